@@ -1,0 +1,59 @@
+"""Sharding by convention: the batch over the mesh's "data" axis, heads over its "model" axis."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+T = TypeVar("T")
+
+DATA = "data"
+MODEL = "model"
+
+
+def mesh_of(*values: Any) -> AbstractMesh | None:
+    """The mesh that XLA would partition `values` over; None on one device or in `shard_map`."""
+    arrays = [leaf for leaf in jax.tree.leaves(values) if isinstance(leaf, Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    return None if mesh is None or mesh.size == 1 or mesh.manual_axes else mesh
+
+
+def split(mesh: Any, axis: str, size: int) -> str | None:
+    """`axis`, if the mesh has it and it divides `size`."""
+    return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
+
+
+def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[str]) -> T:
+    """Shards the leading dimensions of each leaf over `axes`, and leaves the rest to XLA."""
+    if mesh is None or mesh.explicit_axes:
+        return values
+
+    def leaf(array: Array) -> Array:
+        leading = [split(mesh, axis, size) for axis, size in zip(axes, array.shape, strict=False)]
+        spec = P(*leading, *[P.UNCONSTRAINED] * (array.ndim - len(leading)))
+        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+    return jax.tree.map(leaf, values)
+
+
+def partitioned(function: Callable[..., T]) -> Callable[..., T]:
+    """Leaves the sharding inside `function` to XLA even on a mesh with explicit axes.
+
+    There, results come back replicated. Only positional arguments may hold arrays.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **static: Any) -> T:
+        bound = functools.partial(function, **static)
+        mesh = mesh_of(args)
+        if mesh is None or not mesh.explicit_axes:
+            return bound(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(bound, out_sharding=P())(*args)
+
+    return wrapper

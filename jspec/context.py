@@ -1,0 +1,77 @@
+"""The text of each row so far, and the penalties that depend on it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import _control
+from jspec._pytree import Pytree, align, take
+from jspec.sampling import Sampling, is_penalized
+
+
+class Context(Pytree):
+    """B rows of text in a buffer of C tokens.
+
+    Attributes:
+        keys: [B] each row's key.
+        tokens: [B, C] the prompt, then the output.
+        lengths: [B] how many of them there are. The last is the next tree's root.
+        prompt_lengths: [B].
+        sampling: the rows' settings, each [B].
+        eos_ids: [B, E] the tokens that end a row.
+    """
+
+    keys: Array
+    tokens: Array
+    lengths: Array
+    prompt_lengths: Array
+    sampling: Sampling
+    eos_ids: Array
+
+    @property
+    def position(self) -> Array:
+        """[B] how many tokens each row has emitted."""
+        return self.lengths - self.prompt_lengths
+
+    @property
+    def last_token(self) -> Array:
+        """[B] the next tree's root."""
+        return take(self.tokens, self.lengths - 1)
+
+
+def penalize(logits: Array, context: Context, paths: Array) -> Array:
+    """Applies penalties and `min_new_tokens`, at no cost if no row has any.
+
+    Args:
+        logits: [B, T, V] for T nodes.
+        context: the text up to the root.
+        paths: [B, T, M] the drafts from below the root to each node, in any order; -1 is none.
+    """
+    vocab_size = logits.shape[-1]
+
+    def count(tokens: Array) -> Array:
+        zeros = jnp.zeros(vocab_size, jnp.float32)
+        return zeros.at[tokens].add(1.0, mode="drop", wrap_negative_indices=False)
+
+    def row(logits: Array, context: Context, paths: Array) -> Array:
+        sampling, place = context.sampling, jnp.arange(len(context.tokens))
+        text = jnp.where(place < context.lengths, context.tokens, -1)
+        in_prompt = count(jnp.where(place < context.prompt_lengths, text, -1))[None]
+        in_output = count(jnp.where(place < context.prompt_lengths, -1, text))[None]
+        in_output += jax.vmap(count)(paths)
+
+        penalty = sampling.repetition_penalty
+        repeated = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        logits = jnp.where(in_prompt + in_output > 0, repeated, logits)
+        logits -= sampling.frequency_penalty * in_output
+        logits -= jnp.where(in_output > 0, sampling.presence_penalty, 0.0)
+        too_early = context.position + (paths >= 0).sum(-1) < sampling.min_new_tokens
+        ends = count(context.eos_ids)[None] > 0
+        return jnp.where(align(too_early, logits) & ends, -jnp.inf, logits)
+
+    logits = logits.astype(jnp.float32)
+    return _control.cond(
+        is_penalized(context.sampling).any(),
+        lambda: jax.vmap(row)(logits, context, paths),
+        lambda: logits,
+    )

@@ -1,0 +1,136 @@
+"""Whole generations as one compiled program."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import _checks, _control, _mesh
+from jspec._pytree import Pytree, take
+from jspec.decode.start import Prompts, check_prompts, start
+from jspec.decode.stepping import Options, advance, check_options, write_step
+from jspec.drafters.protocol import Drafter, memory_of
+from jspec.models.protocol import Model
+from jspec.rules import Rule
+from jspec.sampling import Sampling
+
+
+class Generation(Pytree):
+    """The output of B rows. T is `max_new_tokens`.
+
+    Attributes:
+        tokens: [B, T] the new tokens, then `pad_id`.
+        logprobs: [B, T] the target's log-probability of each, then 0.
+        mask: [B, T] which of them are real.
+        lengths: [B] how many; an end-of-text token counts.
+        steps: [B] passes of the target that the row took part in.
+        drafted: [B] drafts that were scored.
+        accepted: [B] drafts that were emitted.
+        finish: [B] a `Finish` for each row.
+        memory: what the drafter has learned, for the next call's `memory`.
+    """
+
+    tokens: Array
+    logprobs: Array
+    mask: Array
+    lengths: Array
+    steps: Array
+    drafted: Array
+    accepted: Array
+    finish: Array
+    memory: Any
+
+
+def generate(
+    key: Array,
+    target: Model,
+    prompts: Any,
+    lengths: Any = None,
+    *,
+    max_new_tokens: int,
+    attention_mask: Any = None,
+    budgets: Any = None,
+    drafter: Drafter | None = None,
+    sampling: Sampling = Sampling(),
+    eos_ids: Any = None,
+    pad_id: Any = 0,
+    rule: Rule | None = None,
+    logprobs: str = "raw",
+    memory: Any = None,
+    backend: str = "auto",
+) -> Generation:
+    """Generates from token ids. Pure: callable inside `jit`, `scan` and `vmap`.
+
+    New weights, keys, sampling settings, lengths and budgets compile nothing. No gradient flows
+    through the result.
+
+    Args:
+        key: [B] keys, or one that is folded with each row's index.
+        target: the model.
+        prompts: [B, L] token ids, padded on the right.
+        lengths: [B] the prompts' lengths; L if neither this nor `attention_mask` is given.
+        max_new_tokens: the output's static capacity.
+        attention_mask: [B, L] non-zero at real tokens, for prompts that are padded on the left.
+        budgets: a scalar or [B], to stop rows before `max_new_tokens`.
+        drafter: one of `jspec.drafters`. None is plain decoding.
+        sampling: temperature, filters and penalties.
+        eos_ids: the tokens that end a row; the model's own by default.
+        pad_id: fills `tokens` past a row's end.
+        rule: one of `jspec.rules`. Under the default every drafter gives the same tokens.
+        logprobs: "raw" for the target's plain log-softmax, or "processed" for the distribution
+            that was sampled: after penalties, temperature and filters.
+        memory: an earlier `Generation.memory`, which carries `Recycle`'s table over.
+        backend: as in `verify`.
+    """
+    checked = check_prompts(
+        key, target, prompts, lengths, attention_mask, max_new_tokens, budgets, sampling, eos_ids
+    )
+    rule, options = check_options(drafter, rule, None, logprobs, backend)
+    pad_id, size = _checks.integers("pad_id", pad_id), int(max_new_tokens)
+    return _generate(target, checked, drafter, rule, memory, pad_id, size=size, options=options)
+
+
+@functools.partial(jax.jit, static_argnames=("size", "options"))
+@_mesh.partitioned
+def _generate(
+    target: Model,
+    prompts: Prompts,
+    drafter: Drafter | None,
+    rule: Rule,
+    memory: Any,
+    pad_id: Array,
+    size: int,
+    options: Options,
+) -> Generation:
+    prompts, rule, memory = jax.lax.stop_gradient((prompts, rule, memory))
+
+    def one_step(carry: Any) -> Any:
+        before, logprobs, counts = carry
+        after, info = advance(target, before, drafter, rule, options=options)
+        logprobs = write_step(logprobs, before.context.position, info, info.logprobs)
+        added = jnp.stack([before.running.astype(jnp.int32), info.drafted, info.accepted])
+        return after, logprobs, counts + added
+
+    batch = len(prompts.tokens)
+    empty = jnp.zeros((batch, max(size, 1)), jnp.float32), jnp.zeros((3, batch), jnp.int32)
+    state, logprobs, (steps, drafted, accepted) = _control.while_loop(
+        lambda carry: carry[0].running.any(),
+        one_step,
+        (start(target, prompts, drafter, memory), *empty),
+    )
+    context, place = state.context, jnp.arange(size)[None]
+    mask = place < context.position[:, None]
+    tokens = take(context.tokens, context.prompt_lengths[:, None] + place)
+    return Generation(
+        tokens=jnp.where(mask, tokens, pad_id),
+        logprobs=logprobs[:, :size],
+        mask=mask,
+        lengths=context.position,
+        steps=steps,
+        drafted=drafted,
+        accepted=accepted,
+        finish=state.finish,
+        memory=memory_of(state.drafter_state),
+    )

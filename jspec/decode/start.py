@@ -1,0 +1,147 @@
+"""From prompts to the loop's first state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec import _checks, _mesh, noise
+from jspec._pytree import Pytree, put, static
+from jspec.context import Context
+from jspec.decode.state import Finish, State, first_reason, room
+from jspec.drafters.protocol import Drafter, Request, require_drafter, with_memory
+from jspec.models import cache as caches
+from jspec.models.protocol import Model, can_branch, require_model
+from jspec.sampling import Sampling, per_row
+
+
+class Prompts(Pytree):
+    """Checked arguments, as `start` takes them."""
+
+    key: Array
+    tokens: Array  # [B, L]
+    mask: Array  # [B, L] which tokens are real
+    budgets: Array
+    sampling: Sampling
+    eos_ids: Array  # [E]
+    capacity: int = static()  # the longest that a prompt and its output can get
+
+
+def init(
+    key: Array,
+    target: Model,
+    prompts: Any,
+    lengths: Any = None,
+    *,
+    max_new_tokens: int,
+    attention_mask: Any = None,
+    budgets: Any = None,
+    drafter: Drafter | None = None,
+    sampling: Sampling = Sampling(),
+    eos_ids: Any = None,
+    memory: Any = None,
+) -> State:
+    """Reads the prompts and returns the state for the first `step`. Arguments are as in `generate`."""
+    checked = check_prompts(
+        key, target, prompts, lengths, attention_mask, max_new_tokens, budgets, sampling, eos_ids
+    )
+    if drafter is not None:
+        require_drafter(drafter)
+    return start(target, checked, drafter, memory)
+
+
+def check_prompts(
+    key: Array,
+    target: Model,
+    prompts: Any,
+    lengths: Any,
+    attention_mask: Any,
+    max_new_tokens: int,
+    budgets: Any,
+    sampling: Sampling,
+    eos_ids: Any,
+) -> Prompts:
+    require_model("target", target)
+    prompts = _checks.integers("prompts", prompts)
+    if prompts.ndim != 2 or 0 in prompts.shape:
+        raise ValueError(f"prompts must be [B, L] and not empty, got shape {prompts.shape}")
+    mask = _real_tokens(prompts.shape, lengths, attention_mask)
+    if (real := _checks.concrete(mask)) is not None:
+        _checks.require("a prompt's length", real.sum(1), lambda n: n > 0, "at least 1, not empty")
+        if limit := target.max_length:
+            fits = f"at most the model's context of {limit} tokens"
+            _checks.require("a prompt's length", real.sum(1), lambda n: n <= limit, fits)
+        size = target.vocab_size
+        known = f"token ids from 0 to {size - 1}"
+        _checks.require("prompts", prompts, lambda ids: ~real | ((ids >= 0) & (ids < size)), known)
+
+    most = _checks.count("max_new_tokens", max_new_tokens, 0)
+    budgets = _checks.integers("budgets", most if budgets is None else budgets)
+    _checks.require("budgets", budgets, lambda n: (n >= 0) & (n <= most), f"from 0 to {most}")
+    if not isinstance(sampling, Sampling):
+        raise TypeError(f"sampling must be a jspec.Sampling, got {type(sampling).__name__}")
+    ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids).ravel()
+    length = prompts.shape[1]
+    capacity = max(length, min(length + most, target.max_length or length + most))
+    return Prompts(noise.typed_key(key), prompts, mask, budgets.clip(0, most), sampling, ends, capacity)
+
+
+def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> Array:
+    if attention_mask is not None:
+        if lengths is not None:
+            raise ValueError("give lengths or attention_mask, not both")
+        if np.shape(attention_mask) != shape:
+            raise ValueError(f"attention_mask must be {shape}, got {np.shape(attention_mask)}")
+        return _checks.as_array("attention_mask", attention_mask) != 0
+    batch, length = shape
+    lengths = _checks.integers("lengths", np.full(batch, length) if lengths is None else lengths)
+    if lengths.shape != (batch,):
+        raise ValueError(f"lengths must have shape ({batch},), got {lengths.shape}")
+    _checks.require("lengths", lengths, lambda n: n <= length, f"at most L = {length}")
+    return lengths[:, None] > np.arange(length, dtype=np.int32)[None]
+
+
+@jax.jit
+@_mesh.partitioned
+def start(target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any) -> State:
+    target, drafter = jax.lax.stop_gradient((target, drafter))
+    batch, length = prompts.tokens.shape
+    nodes = 1 if drafter is None else drafter.nodes
+    capacity = prompts.capacity + nodes  # room for a whole tree after the last token
+
+    # Real tokens move to the front, wherever the padding was.
+    places = jnp.where(prompts.mask, prompts.mask.cumsum(1) - 1, -1)
+    tokens = put(jnp.zeros((batch, capacity), jnp.int32), places, prompts.tokens)
+    lengths = prompts.mask.sum(1, dtype=jnp.int32)
+    invalid = (lengths == 0) | ((tokens < 0) | (tokens >= target.vocab_size)).any(1)
+    lengths = jnp.maximum(lengths, 1)
+    context = Context(
+        keys=noise.row_keys(prompts.key, batch),
+        tokens=_mesh.constrain(tokens, _mesh.mesh_of(target, tokens), [_mesh.DATA]),
+        lengths=lengths,
+        prompt_lengths=lengths,
+        sampling=per_row(prompts.sampling, batch),
+        eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, len(prompts.eos_ids))),
+    )
+    budgets = _checks.per_row("budgets", prompts.budgets, batch)
+    in_budget, in_context = room(target, context, budgets)
+    finish = first_reason(
+        (invalid, Finish.BAD_PROMPT),
+        (in_budget <= 0, Finish.LENGTH),
+        (in_context <= 0, Finish.CONTEXT),
+    )
+
+    # The last token stays out of the cache: it is the first tree's root.
+    cache = caches.prefill(target, context.tokens[:, :length], lengths - 1, capacity)
+    state = State(context, budgets, finish, cache, None)
+    if drafter is None:
+        return state
+    request = Request(
+        context, state.running, target.vocab_size, nodes, can_branch(target), False, "jnp"
+    )
+    drafter_state = drafter.init(request)
+    if memory:
+        drafter_state = with_memory(drafter_state, memory)
+    return state.replace(drafter_state=drafter_state)

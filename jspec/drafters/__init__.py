@@ -1,0 +1,22 @@
+"""Drafters guess the next tokens. Under the default rule they change only the speed."""
+
+from jspec.context import Context
+from jspec.drafters.combined import Combined
+from jspec.drafters.draft import Draft
+from jspec.drafters.draft_model import DraftModel
+from jspec.drafters.ngram import Ngram
+from jspec.drafters.protocol import Drafter, Outcome, Request, Shared
+from jspec.drafters.recycle import Recycle
+
+__all__ = [
+    "Combined",
+    "Context",
+    "Draft",
+    "DraftModel",
+    "Drafter",
+    "Ngram",
+    "Outcome",
+    "Recycle",
+    "Request",
+    "Shared",
+]

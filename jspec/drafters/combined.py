@@ -1,0 +1,67 @@
+"""Several drafters sharing one budget of nodes."""
+
+from typing import Any
+
+from jspec import _checks
+from jspec._pytree import Pytree, static
+from jspec.drafters.draft import Draft
+from jspec.drafters.draft_model import DraftModel
+from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
+from jspec.tree import MAX_NODES
+
+
+class Combined(Pytree):
+    """Pools the guesses of several drafters and keeps those most likely to be accepted.
+
+    Draft models go last, whatever the order given. They score the free guesses along with their
+    own, several levels in one pass, and skip their passes when those are already confident.
+
+    Attributes:
+        drafters: the members, in the order in which they run.
+        nodes: the tree's size, root included; by default the largest that a member asks for.
+    """
+
+    drafters: tuple[Drafter, ...]
+    nodes: int = static()
+
+    sampled = False
+
+    def __init__(self, *drafters: Drafter, nodes: int | None = None) -> None:
+        if not drafters:
+            raise ValueError("Combined needs at least one drafter")
+        for drafter in drafters:
+            require_drafter(drafter)
+            if drafter.sampled:
+                raise ValueError("Combined reranks its guesses, so it can't take sampled drafts")
+        flat = [member for drafter in drafters for member in members(drafter)]
+        nodes = max(drafter.nodes for drafter in drafters) if nodes is None else nodes
+        self._set(
+            drafters=tuple(sorted(flat, key=lambda member: isinstance(member, DraftModel))),
+            nodes=_checks.count("nodes", nodes, 2, MAX_NODES),
+        )
+
+    @property
+    def depth(self) -> int:
+        """The most drafts on one path."""
+        return max(drafter.depth for drafter in self.drafters)
+
+    def init(self, request: Request) -> tuple[Any, ...]:
+        return tuple(drafter.init(request) for drafter in self.drafters)
+
+    def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
+        states = []
+        for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
+            own, draft = drafter.propose(own, request, draft.replace(source=source))
+            states.append(own)
+        return tuple(states), draft
+
+    def update(self, state: Any, outcome: Outcome) -> tuple[Any, ...]:
+        pairs = zip(self.drafters, state, strict=True)
+        return tuple(drafter.update(own, outcome) for drafter, own in pairs)
+
+
+def members(drafter: Drafter | None) -> tuple[Drafter, ...]:
+    """The drafters that `Draft.sources` counts."""
+    if drafter is None:
+        return ()
+    return drafter.drafters if isinstance(drafter, Combined) else (drafter,)

@@ -1,0 +1,114 @@
+"""What jspec asks of a drafter."""
+
+from typing import Any, Protocol
+
+import jax
+from jax import Array
+
+from jspec._pytree import Pytree, static
+from jspec.context import Context
+from jspec.drafters.draft import Draft
+from jspec.tree import Tree
+from jspec.verify import Verdict
+
+
+class Request(Pytree):
+    """What the loop wants drafted.
+
+    Attributes:
+        context: the text so far.
+        active: [B] which rows are still running.
+        vocab_size: the target's V.
+        nodes: N, the size of the tree that the target will score, root included.
+        branching: whether that tree may branch.
+        wants_logits: whether the rule reads `Draft.logits`.
+        backend: the backend in use.
+    """
+
+    context: Context
+    active: Array
+    vocab_size: int = static()
+    nodes: int = static()
+    branching: bool = static()
+    wants_logits: bool = static()
+    backend: str = static()
+
+
+class Outcome(Pytree):
+    """What became of a draft.
+
+    Attributes:
+        request: the request that it answered.
+        tree: [B, N] the nodes that the target scored.
+        origins: [B, N] the index of each of them in the `Draft`.
+        logits: [B, N, V] the target's raw logits, at rejected nodes too.
+        verdict: the accepted path. Meaningless for rows that were not active.
+    """
+
+    request: Request
+    tree: Tree
+    origins: Array
+    logits: Array
+    verdict: Verdict
+
+
+class Shared(Pytree):
+    """Marks the part of a drafter's state that has no batch axis and outlives any one prompt.
+
+    Attributes:
+        value: any pytree.
+    """
+
+    value: Any
+
+
+class Drafter(Protocol):
+    """A pytree that guesses tokens. Its state is a pytree of [B, ...] arrays and `Shared` parts."""
+
+    @property
+    def nodes(self) -> int:
+        """The size of the tree that it asks for, root included."""
+
+    @property
+    def depth(self) -> int:
+        """The most drafts on one path."""
+
+    @property
+    def sampled(self) -> bool:
+        """Whether siblings are drawn from `Draft.logits` without replacement, rather than picked."""
+
+    def init(self, request: Request) -> Any:
+        """The state for rows that hold only their prompts."""
+
+    def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
+        """Adds guesses to `draft`, which holds the root and those of earlier drafters."""
+
+    def update(self, state: Any, outcome: Outcome) -> Any:
+        """Learns what the target made of them."""
+
+
+def require_drafter(drafter: Any) -> None:
+    needed = ("nodes", "depth", "sampled", "init", "propose", "update")
+    if isinstance(drafter, type) or not all(hasattr(drafter, member) for member in needed):
+        raise TypeError(
+            "drafter must be an instance such as jspec.drafters.Ngram() or DraftModel(model), "
+            f"got a {type(drafter).__name__}"
+        )
+
+
+def is_shared(node: Any) -> bool:
+    return isinstance(node, Shared)
+
+
+def memory_of(state: Any) -> tuple[Shared, ...]:
+    return tuple(filter(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
+
+
+def with_memory(state: Any, memory: tuple[Shared, ...]) -> Any:
+    def shapes(parts: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.shape, [vars(part) for part in parts])
+
+    if str(shapes(memory)) != str(shapes(memory_of(state))):
+        raise ValueError("memory must come from a call with the same drafter and vocabulary")
+    parts = iter(memory)
+    return jax.tree.map(lambda x: next(parts) if is_shared(x) else x, state, is_leaf=is_shared)

@@ -1,0 +1,106 @@
+"""Drafts from what the target has already said about each token."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jspec import _checks
+from jspec._pytree import Pytree, put, static, take
+from jspec.drafters.draft import Draft, top_tokens
+from jspec.drafters.protocol import Outcome, Request, Shared
+from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
+
+_TRUST = 0.45  # how much of a successor's probability carries over to another context
+_POPULAR_TRUST = 0.7
+
+
+class _Table(Pytree):
+    successors: Array  # [V, width], or -1
+    probs: Array  # [V, width]
+    popularity: Array  # [V] the probability that each token has had, summed over all contexts
+
+
+class Recycle(Pytree):
+    """Token Recycling (Luo et al., arXiv 2408.08696). Needs no second model and no training.
+
+    It keeps the target's likeliest successors of every token that was scored, at rejected nodes
+    too, and grows a tree from that table. A token that it hasn't seen is followed by the most
+    popular ones. Pass `Generation.memory` to the next `generate` to keep the table; an `LLM` does.
+
+    Attributes:
+        k: the tree's depth.
+        width: the successors kept for each token, and the nodes expanded at each depth.
+        nodes: the tree's size, root included.
+    """
+
+    k: int = static()
+    width: int = static()
+    nodes: int = static()
+
+    sampled = False
+
+    def __init__(self, k: int = 4, *, width: int = 4, nodes: int = 8) -> None:
+        self._set(
+            k=_checks.count("k", k, 1, 15),
+            width=_checks.count("width", width, 1, 8),
+            nodes=_checks.count("nodes", nodes, 2, MAX_NODES),
+        )
+
+    @property
+    def depth(self) -> int:
+        """The most drafts on one path."""
+        return self.k
+
+    def init(self, request: Request) -> Shared:
+        shape = (request.vocab_size, min(self.width, request.vocab_size))
+        zeros = jnp.zeros(shape, jnp.float32)
+        return Shared(_Table(jnp.full(shape, NO_TOKEN, jnp.int32), zeros, zeros[:, 0]))
+
+    def propose(self, state: Shared, request: Request, draft: Draft) -> tuple[Shared, Draft]:
+        table, depth = state.value, min(self.k, draft.depth)
+        width = table.successors.shape[1]
+        weights, popular = top_tokens(table.popularity, width)
+        popular_chances = _POPULAR_TRUST * weights / jnp.maximum(table.popularity.sum(), 1.0)
+
+        def grow(root: Array) -> tuple[Array, Array, Array]:
+            levels = [(root[None], jnp.array([NO_NODE]), jnp.ones(1, jnp.float32))]
+            frontier, scores, nodes, size = root[None], levels[0][2], jnp.array([ROOT]), 1
+            for _ in range(depth):
+                seen = table.successors[frontier] >= 0
+                tokens = jnp.where(seen, table.successors[frontier], popular[None]).ravel()
+                chances = jnp.where(seen, _TRUST * table.probs[frontier], popular_chances[None])
+                levels.append((tokens, jnp.repeat(nodes, width), chances.ravel()))
+                scores, best = lax.top_k((scores[:, None] * chances).ravel(), width)
+                frontier, nodes, size = tokens[best], size + best, size + len(tokens)
+            return jax.tree.map(lambda *parts: jnp.concatenate(parts), *levels)
+
+        tokens, parents, chances = jax.vmap(grow)(request.context.last_token)
+        return state, draft.merge(Tree(tokens, parents, depth + 1), chances)
+
+    def update(self, state: Shared, outcome: Outcome) -> Shared:
+        table, tree = state.value, outcome.tree
+        vocab_size, width = table.successors.shape
+        logits, successors = top_tokens(outcome.logits.astype(jnp.float32), width)
+        probs = jax.nn.softmax(logits)
+        usable = (tree.depths() >= 0) & outcome.request.active[:, None] & ~jnp.isnan(probs[..., 0])
+        path = outcome.verdict.indices
+        accepted = put(jnp.zeros_like(usable), path, jnp.ones(path.shape, bool)) & usable
+
+        # One node speaks for each token: an accepted one if there is any, since its context is real.
+        order = jnp.arange(usable.size, dtype=jnp.int32).reshape(usable.shape)
+        rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
+        best = jnp.full(vocab_size, -1, jnp.int32).at[tree.tokens].max(rank)
+        speaks = usable & (rank == best[tree.tokens])
+        speaks &= accepted | (table.successors[tree.tokens, 0] < 0) | _OVERWRITE
+        rows = jnp.where(speaks, tree.tokens, vocab_size)
+        mass = jnp.where(accepted[..., None], probs, 0.0)
+        return Shared(
+            _Table(
+                table.successors.at[rows].set(successors, mode="drop"),
+                table.probs.at[rows].set(probs, mode="drop"),
+                table.popularity.at[successors].add(mass),
+            )
+        )
+
+
+_OVERWRITE = True

@@ -1,0 +1,20 @@
+"""Models: the protocol, checkpoints from Hugging Face, and wrappers for your own."""
+
+from jspec.models.cache import write_cache
+from jspec.models.checking import check
+from jspec.models.function import from_function
+from jspec.models.loading import load
+from jspec.models.protocol import Inputs, Model, Scores, with_params
+from jspec.models.source import CheckpointError
+
+__all__ = [
+    "CheckpointError",
+    "Inputs",
+    "Model",
+    "Scores",
+    "check",
+    "from_function",
+    "load",
+    "with_params",
+    "write_cache",
+]

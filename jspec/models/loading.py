@@ -1,0 +1,91 @@
+"""`load`. Flax and transformers are imported only when it is called."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jspec import _mesh
+from jspec.models.architectures import ARCHITECTURES, Architecture
+from jspec.models.config import Config
+from jspec.models.source import CheckpointError, Source
+
+if TYPE_CHECKING:
+    from jspec.models.decoder import Decoder
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load(
+    uri_or_folder: str | os.PathLike[str],
+    dtype: Any = None,
+    *,
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+) -> "Decoder":
+    """Loads a safetensors checkpoint as a Flax NNX module that follows `Model`.
+
+    Calling the result on tokens [B, L] gives logits [B, L, V], differentiably. Nothing is ever
+    unpickled, and a checkpoint's own code never runs.
+
+    Args:
+        uri_or_folder: a hub name, `name@revision`, or a folder.
+        dtype: float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own
+            type on an accelerator.
+        revision: a branch, tag or commit on the hub.
+        mesh: with an axis "model", over which heads and feed-forward layers are split where it
+            divides them, an axis "data" for the batch, or both.
+
+    Raises:
+        CheckpointError: naming what is missing, damaged or unsupported.
+    """
+    if dtype is not None and str(getattr(dtype, "__name__", dtype)) not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
+        raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
+    source = Source(uri_or_folder, revision)
+    architecture, config = _read_config(source)
+
+    from jspec.models.filling import fill
+    from jspec.models.tensors import Tensors
+
+    dtype = None if dtype is None else jnp.dtype(dtype)
+    return fill(config, architecture, Tensors(source), dtype, mesh)
+
+
+def _read_config(source: Source) -> tuple[Architecture, Config]:
+    stored = source.read_config()
+    if stored.get("quantization_config"):
+        raise CheckpointError(f"{source} is quantised: use a checkpoint with float weights")
+    text = stored
+    if stored.get("model_type") == "gemma3":
+        text = stored.get("text_config", {}) | {"model_type": "gemma3_text"}
+    kind = text.get("model_type")
+    if kind not in ARCHITECTURES:
+        raise CheckpointError(
+            f"{source} has the unsupported architecture {kind!r}. Supported: "
+            f"{', '.join(ARCHITECTURES)}. Others can come in through jspec.models.from_function"
+        )
+
+    import transformers
+
+    from jspec.models.layers import ACTIVATIONS
+
+    try:  # transformers fills in the defaults and translates older spellings
+        parsed = transformers.AutoConfig.for_model(**text)
+        config = ARCHITECTURES[kind].configure(parsed)
+    except Exception as error:  # its validation raises many unrelated types
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"config.json of {source} can't be used: {reason}") from error
+    if config.activation not in ACTIVATIONS:
+        raise CheckpointError(f"{source} has the unsupported activation {config.activation!r}")
+
+    # As in transformers, generation_config.json has the last word where it exists.
+    generation = source.read_json("generation_config.json")
+    if generation is None:
+        generation = {"eos_token_id": parsed.eos_token_id} | stored
+    eos = generation.get("eos_token_id")
+    eos_ids = (eos,) if isinstance(eos, int) else tuple(eos or ())
+    return ARCHITECTURES[kind], dataclasses.replace(config, eos_ids=eos_ids)

@@ -1,0 +1,1 @@
+"""GPU kernels on plain arrays. Internal: users reach them through `backend`."""

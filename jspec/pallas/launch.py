@@ -1,0 +1,166 @@
+"""Runs a program over a grid: through Mosaic GPU, Triton, their interpreters, or `vmap`.
+
+A program is a pure function `(index, *operands) -> results`. It may only index its operands,
+which are references inside a kernel and arrays under `vmap`. Its results are scalars or vectors
+of `LANES` times a power of two, and the launcher stores them at `index`.
+"""
+
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+
+from jspec import _control, _device, _mesh
+
+Program = Callable[..., Any]
+
+BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
+LANES = 128  # threads in a Mosaic GPU warpgroup
+MAX_ELEMENTS = 2**31 - 1  # kernels address an operand with 32 bits
+
+
+def _gpu_compiler() -> str | None:
+    major = _device.cuda_major()
+    if major >= 9:
+        return "mosaic"
+    return "triton" if major == 8 and has_triton() else None
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def resolve(backend: str) -> str:
+    """Checks `backend`. "auto" stays only where there is a GPU for it to use."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    if backend in ("auto", "pallas") and _gpu_compiler() is None:
+        if backend == "auto":
+            return "jnp"
+        raise ValueError(
+            f'backend="pallas" needs an NVIDIA GPU, Ampere or newer, and this device is '
+            f'{_device.current().device_kind}: use "auto", "jnp" or "interpret"'
+        )
+    return backend
+
+
+def vector_size(size: int) -> int:
+    """The shortest vector that holds `size` elements and that both compilers accept."""
+    return max(LANES, 1 << (size - 1).bit_length())
+
+
+def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str) -> Any:
+    """The results of `program` at every index of `grid`, as arrays of shape [*grid, ...].
+
+    The first axis of the grid and of every operand is the batch.
+    """
+    if backend != "jnp" and max(operand.size for operand in operands) > MAX_ELEMENTS:
+        if backend != "auto":
+            raise ValueError("kernels take arrays of under 2**31 elements: split the batch")
+        backend = "jnp"
+
+    def mapped(*arrays: Array) -> Any:
+        return _vmap(program, (len(arrays[0]), *grid[1:]), arrays)
+
+    def kernel(*arrays: Array) -> Any:
+        return _kernel(program, (len(arrays[0]), *grid[1:]), arrays, backend)
+
+    if backend == "jnp" or 0 in grid:
+        return mapped(*operands)
+    sharded = _shard_by_batch(kernel, operands)
+    if backend == "auto":  # arrays may be committed to the CPU of a machine with a GPU
+        return lax.platform_dependent(*operands, cuda=sharded, default=mapped)
+    return sharded(*operands)
+
+
+def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> Any:
+    def request(*rows: Array) -> Any:
+        def at(*index: Array) -> Any:
+            return program((0, *index), *(row[None] for row in rows))
+
+        for axis in reversed(range(len(grid) - 1)):
+            at = jax.vmap(at, tuple(0 if i == axis else None for i in range(len(grid) - 1)))
+        return at(*(jnp.arange(size, dtype=jnp.int32) for size in grid[1:]))
+
+    return jax.vmap(request)(*operands)
+
+
+def _shard_by_batch(kernel: Program, operands: Sequence[Array]) -> Program:
+    """XLA can't partition a kernel, so on a mesh each device is handed its own requests."""
+    mesh = _mesh.mesh_of(operands)
+    if mesh is None:
+        return kernel
+    rows = P(_mesh.split(mesh, _mesh.DATA, len(operands[0])))
+    return jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+
+
+def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], backend: str) -> Any:
+    one = jax.eval_shape(program, (0,) * len(grid), *operands)
+    results, structure = jax.tree.flatten(one)
+    blocks = math.prod(grid)  # a flat grid, since CUDA's other axes end at 65,535
+    outputs = [jax.ShapeDtypeStruct((blocks, *x.shape), x.dtype) for x in results]
+
+    def body(block: Array, refs: Sequence[Any]) -> None:
+        index, rest = [], block
+        for size in reversed(grid):
+            index.append(lax.rem(rest, jnp.int32(size)))
+            rest = lax.div(rest, jnp.int32(size))
+        values = jax.tree.leaves(program(tuple(reversed(index)), *refs[: len(operands)]))
+        for output, value in zip(refs[len(operands) :], values, strict=True):
+            output[block] = value
+
+    interpret = backend.startswith("interpret")
+    if interpret:
+        triton = backend == "interpret" and has_triton()
+    else:
+        triton = _gpu_compiler() == "triton"
+    build = _triton if triton else _mosaic
+    call = build(body, blocks, outputs, f"jspec_{program.__name__}", interpret)
+    if axes := _control.varying_axes(operands):
+        flat = [_control.vary(x, axes) for x in _unchecked(call, operands)]
+    else:
+        flat = call(*operands)
+    return jax.tree.unflatten(structure, [x.reshape(*grid, *x.shape[1:]) for x in flat])
+
+
+def _unchecked(call: Program, operands: Sequence[Array]) -> Any:
+    """Calls a kernel inside a user's `shard_map`, whose type checks don't reach into Pallas."""
+    from jspec.pallas import _private
+
+    with _private.no_varying_checks():
+        return call(*operands)
+
+
+def _triton(body: Program, blocks: int, outputs: Any, name: str, interpret: bool) -> Program:
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    return pl.pallas_call(
+        lambda *refs: body(pl.program_id(0), refs),
+        outputs,
+        grid=(blocks,),
+        name=name,
+        interpret=interpret,
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
+    )
+
+
+def _mosaic(body: Program, blocks: int, outputs: Any, name: str, interpret: bool) -> Program:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jspec.pallas import _private
+
+    return plgpu.kernel(
+        lambda *refs: body(lax.axis_index("block"), refs),
+        out_type=outputs,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        interpret=_private.race_detecting_interpreter() if interpret else None,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+    )

@@ -1,0 +1,184 @@
+"""One pass over chosen rows of [B, N, V] arrays: the kernel behind every rule.
+
+A pass computes terms for each token and reduces them. The kernel gives each block of threads one
+slice of one row, so a single request fills a GPU, and writes a few numbers a slice.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jspec._pytree import take
+from jspec.pallas.launch import LANES, launch
+
+SLICE = 2048  # 16 elements a thread, which leaves Threefry room in the registers
+
+# (params, token ids, one float32 slice of each array) -> one vector for each reducer
+Terms = Callable[..., Sequence[Array]]
+
+_LOWEST = float(np.finfo(np.float32).min)
+_NO_ID = np.iinfo(np.int32).max
+
+
+class Reducer(NamedTuple):
+    identity: float
+    reduce: Callable[[Array, Array], Any]  # the ids and terms of a slice
+    merge: Callable[[Any], Any]  # the results of a row's slices, on the last axis
+
+
+def _argmax(ids: Array, terms: Array) -> tuple[Array, Array]:
+    peak = jnp.max(terms)
+    return peak, jnp.min(jnp.where(terms == peak, ids, _NO_ID))
+
+
+def _merge_argmax(slices: tuple[Array, Array]) -> Array:
+    peaks, ids = slices
+    best = jnp.where(peaks == peaks.max(-1, keepdims=True), ids, _NO_ID).min(-1)
+    return jnp.where(best == _NO_ID, 0, best)
+
+
+def _exp_sum(ids: Array, terms: Array) -> tuple[Array, Array]:
+    peak = jnp.maximum(jnp.max(terms), _LOWEST)
+    return peak, jnp.sum(jnp.exp(terms - peak))
+
+
+def _merge_exp_sum(slices: tuple[Array, Array]) -> tuple[Array, Array]:
+    peaks, totals = slices
+    peak = peaks.max(-1)
+    return peak, jnp.log(jnp.sum(totals * jnp.exp(peaks - peak[..., None]), -1))
+
+
+SUM = Reducer(0.0, lambda ids, terms: jnp.sum(terms), lambda sums: sums.sum(-1))
+ARGMAX = Reducer(-np.inf, _argmax, _merge_argmax)  # ties go to the lowest id
+LOG_SUM_EXP = Reducer(-np.inf, _exp_sum, _merge_exp_sum)  # (peak, log of the sum below the peak)
+
+
+def sweep(
+    terms: Terms,
+    reducers: Sequence[Reducer],
+    arrays: Sequence[Array],
+    nodes: Array,
+    params: Any,
+    backend: str,
+) -> list[Any]:
+    """Reduces `terms` over the rows `array[b, nodes[b]]`.
+
+    Args:
+        terms: computes a vector for each reducer.
+        reducers: how to reduce each.
+        arrays: [B, N, V] each, or [B, 1, V] for one row that serves every node.
+        nodes: [B] or [B, R].
+        params: a pytree of 32-bit arrays shaped like `nodes`; `terms` sees scalars.
+        backend: a resolved backend.
+
+    Returns:
+        Each reducer's result, shaped like `nodes`.
+    """
+    by_slices = _whole_rows if backend == "jnp" else _slices
+    partial = by_slices(terms, reducers, arrays, nodes, params, backend)
+    return [reducer.merge(part) for reducer, part in zip(reducers, partial, strict=True)]
+
+
+def _whole_rows(
+    terms: Terms, reducers: Sequence[Reducer], arrays: Any, nodes: Array, params: Any, backend: str
+) -> list[Any]:
+    ids = jnp.arange(arrays[0].shape[-1], dtype=jnp.int32)
+
+    def row(scalars: Any, rows: Sequence[Array]) -> list[Any]:
+        vectors = terms(scalars, ids, *(values.astype(jnp.float32) for values in rows))
+        results = [r.reduce(ids, vector) for r, vector in zip(reducers, vectors, strict=True)]
+        return jax.tree.map(lambda result: result[None], results)
+
+    for _ in nodes.shape:
+        row = jax.vmap(row)
+    return row(params, take(arrays, nodes))
+
+
+class _Slicing(NamedTuple):
+    """The last slice ends with the row, overlapping the one before, so no load is masked."""
+
+    vocab_size: int
+
+    @property
+    def size(self) -> int:
+        return max(LANES, min(SLICE, 1 << (self.vocab_size.bit_length() - 1)))
+
+    @property
+    def count(self) -> int:
+        return -(-self.vocab_size // self.size)
+
+    def pad(self, array: Array) -> Array:
+        short = self.size - self.vocab_size
+        return jnp.pad(array, ((0, 0), (0, 0), (0, short))) if short > 0 else array
+
+    def load(self, arrays: Any, request: Any, node: Array, index: Array) -> Any:
+        """Slice `index`: its ids, which of them are its own, and each array's values."""
+        start = jnp.minimum(index * self.size, max(self.vocab_size - self.size, 0))
+        ids = start + lax.iota(jnp.int32, self.size)
+        own = (ids >= index * self.size) & (ids < self.vocab_size)
+        rows = [jnp.minimum(jnp.maximum(node, 0), array.shape[1] - 1) for array in arrays]
+        span = jax.ds(start, self.size)
+        values = [array[request, row, span] for array, row in zip(arrays, rows, strict=True)]
+        return ids, own, [value.astype(jnp.float32) for value in values]
+
+
+def _slices(
+    terms: Terms, reducers: Sequence[Reducer], arrays: Any, nodes: Array, params: Any, backend: str
+) -> list[Any]:
+    slicing = _Slicing(arrays[0].shape[-1])
+    scalars, structure = jax.tree.flatten((nodes, params))
+    scalars = [scalar if nodes.ndim == 2 else scalar[:, None] for scalar in scalars]
+
+    def sweep_slice(index: tuple[Array, ...], *refs: Any) -> list[Any]:
+        request, row, part = index
+        node, own_params = structure.unflatten(ref[request, row] for ref in refs[len(arrays) :])
+        ids, own, values = slicing.load(refs[: len(arrays)], request, node, part)
+        return [
+            reducer.reduce(ids, jnp.where(own, vector, reducer.identity))
+            for reducer, vector in zip(reducers, terms(own_params, ids, *values), strict=True)
+        ]
+
+    grid = (*scalars[0].shape, slicing.count)
+    partial = launch(sweep_slice, grid, *map(slicing.pad, arrays), *scalars, backend=backend)
+    return jax.tree.map(lambda part: part.reshape(*nodes.shape, slicing.count), partial)
+
+
+def draw(
+    weights: Callable[..., Array],
+    arrays: Sequence[Array],
+    nodes: Array,
+    params: Any,
+    coins: Array,
+    backend: str,
+) -> tuple[Array, Array]:
+    """Samples a token from each request's row of unnormalised `weights`, by inverse CDF.
+
+    A sweep finds the slice, so only that slice needs a cumulative sum. `nodes` and `coins`
+    are [B]. Returns the tokens, and the total weights.
+    """
+    slicing = _Slicing(arrays[0].shape[-1])
+    (sums,) = _slices(lambda *args: [weights(*args)], [SUM], arrays, nodes, params, backend)
+
+    def request(rows: Any, node: Array, scalars: Any, sums: Array, coin: Array) -> Array:
+        part, remainder = _invert(sums, coin * sums.sum())
+        ids, own, values = slicing.load([slicing.pad(row[None]) for row in rows], 0, node, part)
+        place, _ = _invert(jnp.where(own, weights(scalars, ids, *values), 0.0), remainder)
+        return ids[place]
+
+    return jax.vmap(request)(arrays, nodes, params, sums, coins), sums.sum(-1)
+
+
+def _invert(weights: Array, goal: Array) -> tuple[Array, Array]:
+    """The first positive entry whose cumulative weight exceeds `goal`, and what is left of it.
+
+    If rounding leaves none, the last positive entry.
+    """
+    cumulative, positive = jnp.cumsum(weights), weights > 0
+    beyond = positive & (cumulative > goal)
+    last = jnp.max(jnp.where(positive, jnp.arange(len(weights)), 0))
+    place = jnp.where(beyond.any(), beyond.argmax(), last).astype(jnp.int32)
+    return place, goal - jnp.where(place > 0, cumulative[place - 1], 0.0)

@@ -1,0 +1,92 @@
+"""Walks down trees given as first-child and next-sibling links, one block a request."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jspec import _control
+from jspec.pallas.launch import launch, vector_size
+
+# (node, child, running sum) -> (whether the child is accepted, the new sum)
+_Test = Callable[[Array, Array, Array], tuple[Array, Array]]
+
+
+def _walk(request: Any, first_child: Any, next_sibling: Any, length: int, test: _Test) -> Array:
+    """The path from the root through the first accepted child of each node, then -1."""
+    size = first_child.shape[1]
+    place = lax.iota(jnp.int32, vector_size(length))
+
+    def proceed(carry: Any) -> Array:
+        _, _, child, depth, tried, _ = carry
+        # A sound tree offers each node once, so counting ends the walk on links that loop.
+        return (child >= 0) & (child < size) & (depth < length) & (tried < size)
+
+    def try_child(carry: Any) -> Any:
+        path, node, child, depth, tried, total = carry
+        accepted, total = test(node, child, total)
+        return (
+            jnp.where(place == jnp.where(accepted, depth, -1), child, path),
+            jnp.where(accepted, child, node),
+            jnp.where(accepted, first_child[request, child], next_sibling[request, child]),
+            jnp.where(accepted, depth + 1, depth),
+            tried + 1,
+            jnp.where(accepted, 0.0, total),
+        )
+
+    root, one = jnp.int32(0), jnp.int32(1)
+    start = (jnp.where(place == 0, root, -one), root, first_child[request, 0], one, root)
+    return _control.while_loop(proceed, try_child, (*start, jnp.float32(0)))[0]
+
+
+def follow_picks(
+    tokens: Array, first_child: Array, next_sibling: Array, picks: Array, length: int, backend: str
+) -> Array:
+    """[B, length] the path on which each token is its parent's pick. All arrays are [B, N]."""
+
+    def walk_picks(index: Any, tokens: Any, first_child: Any, next_sibling: Any, picks: Any) -> Any:
+        (request,) = index
+
+        def test(node: Array, child: Array, total: Array) -> tuple[Array, Array]:
+            return tokens[request, child] == picks[request, node], total
+
+        return _walk(request, first_child, next_sibling, length, test)
+
+    operands = (tokens, first_child, next_sibling, picks)
+    return launch(walk_picks, tokens.shape[:1], *operands, backend=backend)[:, :length]
+
+
+def follow_coins(
+    tokens: Array,
+    first_child: Array,
+    next_sibling: Array,
+    coins: Array,
+    probs: Array,
+    thresholds: Array,
+    length: int,
+    backend: str,
+) -> Array:
+    """[B, length] the path of SGLang's target-only sampling.
+
+    `probs` is [B, N, V], `thresholds` [B, 2] (single, accumulated), and the rest [B, N].
+    """
+    vocab_size = probs.shape[-1]
+
+    def walk_coins(index: Any, *refs: Any) -> Array:
+        (request,) = index
+        tokens, first_child, next_sibling, coins, probs, thresholds = refs
+        single, accumulated = thresholds[request, 0], jnp.maximum(thresholds[request, 1], 1e-9)
+
+        def test(node: Array, child: Array, total: Array) -> tuple[Array, Array]:
+            token = tokens[request, child]
+            inside = jnp.minimum(jnp.maximum(token, 0), vocab_size - 1)
+            prob = jnp.where(token == inside, probs[request, node, inside], 0.0)
+            total = total + prob
+            by_coin = (prob > 0) & (coins[request, node] <= total / accumulated)
+            return (token == inside) & (by_coin | (prob >= single)), total
+
+        return _walk(request, first_child, next_sibling, length, test)
+
+    operands = (tokens, first_child, next_sibling, coins, probs, thresholds)
+    return launch(walk_coins, tokens.shape[:1], *operands, backend=backend)[:, :length]

@@ -1,0 +1,165 @@
+"""Batches of token trees."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec import _checks
+from jspec._pytree import Pytree, static, take
+
+ROOT = 0
+NO_NODE = -1
+NO_TOKEN = -1
+MAX_NODES = 1024
+
+
+class Tree(Pytree):
+    """Guessed continuations of B sequences, N nodes each.
+
+    Node 0 is the root, the last token that was emitted. Parents precede their children.
+
+    Attributes:
+        tokens: [B, N] the token at each node.
+        parents: [B, N] each node's parent. -1 marks the root, and padding anywhere else.
+            Everything below padding is padding too.
+        longest_path: D, the most nodes on a path, root included. Static; N unless given.
+            Deeper nodes count as padding.
+    """
+
+    tokens: Array
+    parents: Array
+    longest_path: int = static()
+
+    def __init__(self, tokens: Any, parents: Any, longest_path: int | None = None) -> None:
+        tokens, parents = _checks.integers("tokens", tokens), _checks.integers("parents", parents)
+        if tokens.ndim != 2 or tokens.shape != parents.shape:
+            raise ValueError(
+                f"tokens and parents must both be [B, N], got {tokens.shape} and {parents.shape}"
+            )
+        size = _checks.count("the number of nodes", tokens.shape[1], 1, MAX_NODES)
+        _checks.require(
+            "parents",
+            parents,
+            lambda parent: (parent >= NO_NODE) & (parent < np.arange(size)),
+            "-1 or the index of an earlier node",
+        )
+        longest = size if longest_path is None else _checks.count("longest_path", longest_path)
+        self._set(
+            tokens=jnp.asarray(tokens),
+            parents=jnp.asarray(parents),
+            longest_path=min(longest, size),
+        )
+
+    @classmethod
+    def chain(cls, tokens: Any) -> "Tree":
+        """The tree without branches through `tokens` ([B, N], root first)."""
+        tokens = _checks.integers("tokens", tokens)
+        if tokens.ndim != 2:
+            raise ValueError(f"tokens must be [B, N], got {tokens.shape}")
+        return cls(tokens, np.broadcast_to(np.arange(tokens.shape[1]) - 1, tokens.shape))
+
+    @classmethod
+    def from_links(cls, tokens: Any, first_child: Any, next_sibling: Any) -> "Tree":
+        """The tree of SGLang's `retrive_next_token` and `retrive_next_sibling`, all [B, N].
+
+        Parents must precede their children; `jspec.sgl.to_tree` takes any order.
+        """
+        first_child = _checks.integers("first_child", first_child)
+        next_sibling = _checks.integers("next_sibling", next_sibling)
+        return cls(tokens, parents_from_links(first_child, next_sibling))
+
+    def links(self) -> tuple[Array, Array]:
+        """Each node's first child and next sibling, or -1: two [B, N] arrays."""
+        parents = self.sanitized().parents
+        node = jnp.arange(self.size)[None]
+        children = parents[:, None, :] == node[..., None]
+        siblings = (parents[:, None, :] == parents[..., None]) & (parents[..., None] >= 0)
+        return first_true(children), first_true(siblings & (node[:, None] > node[..., None]))
+
+    @property
+    def size(self) -> int:
+        """N."""
+        return self.tokens.shape[1]
+
+    def depths(self) -> Array:
+        """[B, N] each node's distance from the root, or -1 for padding."""
+        node = jnp.arange(self.size)[None]
+        linked = jnp.where(self.parents < node, self.parents, NO_NODE)
+        on_path = path_sum(jnp.ones_like(linked), linked, self.longest_path)
+        is_root = jnp.broadcast_to(node == ROOT, linked.shape).astype(jnp.int32)
+        rooted = path_sum(is_root, linked, self.longest_path) > 0
+        return jnp.where(rooted & (on_path <= self.longest_path), on_path - 1, -1)
+
+    def mask(self) -> Array:
+        """[B, N, N] booleans: `mask[b, n, m]` is whether m is n or one of its ancestors."""
+        itself = jnp.broadcast_to(
+            jnp.eye(self.size, dtype=jnp.int8), (*self.tokens.shape, self.size)
+        )
+        return path_sum(itself, self.sanitized().parents, self.longest_path) > 0
+
+    def sanitized(self, vocab_size: int | None = None) -> "Tree":
+        """The same tree with parent -1 at all padding, and at tokens outside the vocabulary."""
+        tree = self
+        if vocab_size is not None:
+            known = (self.tokens >= 0) & (self.tokens < vocab_size)
+            tree = self.replace(parents=jnp.where(known, self.parents, NO_NODE))
+        return tree.replace(parents=jnp.where(tree.depths() > 0, tree.parents, NO_NODE))
+
+    def render(
+        self, accepted: Any = None, *, row: int = 0, label: Callable[[int], str] = str
+    ) -> str:
+        """Draws one row.
+
+        Args:
+            accepted: [B, D] nodes to mark with a star, such as `Verdict.indices`.
+            row: which row of the batch.
+            label: names a token, such as a tokenizer's `decode`.
+        """
+        tokens = np.asarray(self.tokens[row])
+        parents = np.asarray(self.sanitized().parents[row])
+        marked = [] if accepted is None else np.asarray(accepted[row]).tolist()
+
+        def lines(node: int, lead: str, indent: str) -> Iterator[str]:
+            yield lead + label(int(tokens[node])) + (" *" if node in marked else "")
+            children = np.flatnonzero(parents == node).tolist()
+            for child in children:
+                branch, below = ("└─ ", "   ") if child == children[-1] else ("├─ ", "│  ")
+                yield from lines(child, indent + branch, indent + below)
+
+        return "\n".join(lines(ROOT, "", ""))
+
+    def __str__(self) -> str:
+        if _checks.concrete([self.tokens, self.parents]) is None:
+            return repr(self)
+        return "\n\n".join(self.render(row=row) for row in range(len(self.tokens)))
+
+
+def first_true(mask: Array) -> Array:
+    """The lowest true index along the last axis, or -1."""
+    return jnp.where(mask.any(-1), mask.argmax(-1), NO_NODE).astype(jnp.int32)
+
+
+def path_sum(values: Array, parents: Array, longest_path: int) -> Array:
+    """Sums `values` ([B, N, ...]) over each node and its ancestors, by pointer jumping."""
+    for _ in range((longest_path - 1).bit_length()):
+        has_parent = jnp.expand_dims(parents >= 0, range(2, values.ndim))
+        values = values + jnp.where(has_parent, take(values, parents), 0)
+        parents = jnp.where(parents >= 0, take(parents, parents), NO_NODE)
+        # Without this XLA fuses the rounds into one gather of exponential size.
+        values, parents = jax.lax.optimization_barrier((values, parents))
+    return values
+
+
+def parents_from_links(first_child: Array, next_sibling: Array) -> Array:
+    """[B, N] parents, in any node order. A node that nothing links to gets -1."""
+    size = first_child.shape[1]
+    node = jnp.arange(size)[None, :, None]
+    eldest_of = first_true(first_child[:, None, :] == node)
+    elder = jnp.where(eldest_of >= 0, NO_NODE, first_true(next_sibling[:, None, :] == node))
+    # Along a run of siblings only the eldest knows the parent.
+    parents = path_sum(eldest_of + 1, elder, size) - 1
+    return parents.at[:, ROOT].set(NO_NODE)

@@ -1,0 +1,154 @@
+"""From a tree and its logits to the accepted path."""
+
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec import _checks, _mesh, noise
+from jspec._pytree import Pytree, put, take
+from jspec.logits import Logits
+from jspec.pallas.launch import resolve
+from jspec.rules import Coupled, Rule
+from jspec.rules.base import Ruling, Trial
+from jspec.sampling import Sampling, is_penalized, per_row
+from jspec.tree import NO_NODE, NO_TOKEN, Tree, first_true
+
+
+class Verdict(Pytree):
+    """The accepted path of each tree. D is the tree's `longest_path`.
+
+    Attributes:
+        indices: [B, D] the root, then the accepted nodes, then -1.
+        tokens: [B, D] `tokens[b, i]` follows node `indices[b, i]`. The last is the target's own
+            choice; then -1.
+        num_accepted: [B] drafts kept. The row emits `num_accepted + 1` tokens.
+        logprobs: [B, D] the target's raw log-softmax of those tokens; then 0.
+        ok: [B] False where the path met a row of logits with NaN, +inf or only -inf. The path
+            stops at that node, and its own token is -1.
+    """
+
+    indices: Array
+    tokens: Array
+    num_accepted: Array
+    logprobs: Array
+    ok: Array
+
+
+def verify(
+    key: Array,
+    tree: Tree,
+    target_logits: Array,
+    draft_logits: Array | None = None,
+    *,
+    sampling: Sampling = Sampling(),
+    draft_sampling: Sampling | None = None,
+    position: Any = 0,
+    rule: Rule | None = None,
+    backend: str = "auto",
+) -> Verdict:
+    """Decides which drafts to keep. Pure: works under `jit`, `vmap`, `scan` and `shard_map`.
+
+    Args:
+        key: [B] keys, or one that is folded with each row's index. Keep it the same from step
+            to step and advance `position`.
+        tree: the drafts, [B, N].
+        target_logits: [B, N, V] raw float32, bfloat16 or float16; `[b, n]` scores the token
+            after node n.
+        draft_logits: the draft's logits likewise, for the rules that read them.
+        sampling: the target's temperature and filters.
+        draft_sampling: the settings that the drafts were drawn with; `sampling` by default.
+        position: a scalar or [B], the number of tokens that each row has emitted.
+        rule: one of `jspec.rules`. The default, `Coupled`, is lossless for any tree.
+        backend: "auto" is Pallas on a GPU that can run the kernels, and jnp elsewhere. "pallas",
+            "jnp", "interpret" and "interpret-mosaic" (the kernels on a CPU) never fall back.
+
+    Example:
+        >>> import jax, jspec
+        >>> tree = jspec.Tree.chain([[0, 1, 2, 0]])
+        >>> logits = jax.nn.one_hot(jax.numpy.array([[1, 2, 1, 0]]), 3)
+        >>> jspec.verify(jax.random.key(0), tree, logits).tokens.tolist()
+        [[1, 2, 1, -1]]
+    """
+    rule = checked_rule(rule)
+    if not isinstance(tree, Tree):
+        raise TypeError(f"tree must be a jspec.Tree, got {type(tree).__name__}")
+    _check_logits("target_logits", target_logits, (*tree.tokens.shape, None))
+    if draft_logits is not None:
+        _check_logits("draft_logits", draft_logits, target_logits.shape)
+    elif rule.needs_sampled_drafts:
+        raise ValueError(f"{type(rule).__name__} needs the draft_logits that were sampled from")
+    if isinstance(sampling, Sampling) and np.any(_checks.concrete(is_penalized(sampling))):
+        raise ValueError(
+            "verify doesn't see the text, so it can't apply penalties or min_new_tokens: "
+            "apply them to the logits first, or use generate"
+        )
+    position = _checks.integers("position", position)
+    _checks.require("position", position, lambda x: x >= 0, "at least 0")
+    logits = (target_logits, draft_logits if rule.reads_draft_logits else None)
+    samplings = (sampling, sampling if draft_sampling is None else draft_sampling)
+    key = noise.typed_key(key)
+    return _verify(key, tree, logits, samplings, position, rule, backend=resolve(backend))
+
+
+def checked_rule(rule: Rule | None) -> Rule:
+    if not isinstance(rule, Rule | None):
+        raise TypeError(f"rule must be an instance such as jspec.rules.Coupled(), got {rule!r}")
+    return Coupled() if rule is None else rule
+
+
+def _check_logits(name: str, logits: Array, shape: tuple[int | None, ...]) -> None:
+    chex.assert_shape(logits, shape, custom_message=f"{name} must be [B, N, V].")
+    chex.assert_type(logits, float, custom_message=f"{name} must be floating point.")
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+@_mesh.partitioned
+def _verify(
+    key: Array, tree: Tree, logits: Any, samplings: Any, position: Array, rule: Rule, backend: str
+) -> Verdict:
+    batch, _, vocab_size = logits[0].shape
+    target, draft = jax.lax.stop_gradient(
+        [
+            Logits(values, per_row(sampling, batch), backend)
+            for values, sampling in zip(logits, samplings, strict=True)
+        ]
+    )
+    keys, position = noise.row_keys(key, batch), _checks.per_row("position", position, batch)
+    given = None if draft.values is None else draft
+    return verify_rows(keys, position, tree.sanitized(vocab_size), target, given, rule)
+
+
+def verify_rows(
+    keys: Array, position: Array, tree: Tree, target: Logits, draft: Logits | None, rule: Rule
+) -> Verdict:
+    """`verify` for a sanitized tree, with every argument already given for each row."""
+    trial = Trial(keys, position, tree, target, draft)
+    return _conclude(trial, rule._judge(trial))
+
+
+def _conclude(trial: Trial, ruling: Ruling) -> Verdict:
+    tree = trial.tree
+    place = jnp.arange(tree.longest_path)[None]
+    nodes = jnp.broadcast_to(jnp.arange(tree.size, dtype=jnp.int32), tree.tokens.shape)
+    path_depths = jnp.where(take(tree.mask(), ruling.leaf), tree.depths(), -1)
+    path = put(jnp.full((len(nodes), tree.longest_path), NO_NODE, jnp.int32), path_depths, nodes)
+    drafts = take(tree.tokens, jnp.roll(path, -1, axis=1))
+    tokens = jnp.where(path == ruling.leaf[:, None], ruling.token[:, None], drafts)
+
+    normalizers = take(ruling.normalizers, path)
+    first_bad = first_true((path >= 0) & ~normalizers.ok)
+    ok = first_bad < 0
+    num_accepted = jnp.where(ok, path_depths.max(1), first_bad)
+    emitted = place < (num_accepted + ok.astype(jnp.int32))[:, None]
+    return Verdict(
+        indices=jnp.where(place <= num_accepted[:, None], path, NO_NODE),
+        tokens=jnp.where(emitted, tokens, NO_TOKEN),
+        num_accepted=num_accepted,
+        logprobs=jnp.where(emitted, normalizers.log_prob(trial.target.at(path, tokens)), 0.0),
+        ok=ok,
+    )
