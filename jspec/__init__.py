@@ -1,6 +1,63 @@
-from jspec import drafters, models, rules, schedules
-from jspec.decode import *
-from jspec.noise import gumbel_noise
-from jspec.sampling import Sampling
-from jspec.tree import Tree
-from jspec.verify import Verdict, verify
+"""Speculative decoding for JAX: faster generation, the same tokens."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jspec import drafters, models, rules, schedules, sgl
+    from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
+    from jspec.llm import LLM
+    from jspec.noise import gumbel_noise
+    from jspec.sampling import Sampling
+    from jspec.text.results import Completion, Stats
+    from jspec.tree import Tree
+    from jspec.verification import Verdict, verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "Finish",
+    "Generation",
+    "Sampling",
+    "State",
+    "Stats",
+    "StepInfo",
+    "Tree",
+    "Verdict",
+    "drafters",
+    "generate",
+    "gumbel_noise",
+    "init",
+    "models",
+    "rules",
+    "schedules",
+    "sgl",
+    "step",
+    "verify",
+]
+
+# Names load on first use, so that `jspec --help` doesn't wait for JAX.
+_HOMES = {
+    "decode": ("Finish", "Generation", "State", "StepInfo", "generate", "init", "step"),
+    "llm": ("LLM",),
+    "noise": ("gumbel_noise",),
+    "sampling": ("Sampling",),
+    "text.results": ("Completion", "Stats"),
+    "tree": ("Tree",),
+    "verification": ("Verdict", "verify"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"jspec.{home}"), name)
+        if name in __all__:
+            return importlib.import_module(f"jspec.{name}")
+        raise AttributeError(f"module 'jspec' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -57,3 +57,10 @@ def partitioned(function: Callable[..., T]) -> Callable[..., T]:
             return jax.sharding.auto_axes(bound, out_sharding=P())(*args)
 
     return wrapper
+
+
+def replicate(values: T, mesh: AbstractMesh | None) -> T:
+    """Gives every device, and so every process, all of `values`."""
+    if mesh is None:
+        return values
+    return jax.lax.with_sharding_constraint(values, NamedSharding(mesh, P()))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jspec import _checks
@@ -17,14 +18,20 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 
 
-def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on int32 bit patterns."""
+def _shift_in_zeros(x: Any, bits: int) -> Any:
+    if isinstance(x, np.ndarray):
+        return (x.view(np.uint32) >> bits).view(np.int32)
+    return lax.shift_right_logical(x, jnp.int32(bits))
+
+
+def threefry(key0: Any, key1: Any, x0: Any, x1: Any) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on int32 arrays of JAX or NumPy."""
     schedule = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
     x0, x1 = x0 + key0, x1 + key1
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
             x0 = x0 + x1
-            x1 = ((x1 << bits) | lax.shift_right_logical(x1, jnp.int32(32 - bits))) ^ x0
+            x1 = ((x1 << bits) | _shift_in_zeros(x1, 32 - bits)) ^ x0
         x0, x1 = x0 + schedule[group % 3], x1 + (schedule[(group + 1) % 3] + group)
     return x0, x1
 
@@ -33,7 +40,7 @@ def gumbel(key0: Array, key1: Array, position: Array, token_ids: Array) -> Array
     """The noise for `token_ids` at one output position."""
     bits, _ = threefry(key0, key1, position, token_ids)
     # 23 bits and a half are exact in float32, and strictly inside (0, 1).
-    uniform = (lax.shift_right_logical(bits, jnp.int32(9)).astype(jnp.float32) + 0.5) * 2.0**-23
+    uniform = (_shift_in_zeros(bits, 9).astype(jnp.float32) + 0.5) * 2.0**-23
     return -jnp.log(0.0 - jnp.log(uniform))
 
 

@@ -21,7 +21,7 @@ from jspec.pallas.launch import resolve
 from jspec.rules import Rule
 from jspec.sampling import is_penalized
 from jspec.tree import NO_TOKEN, Tree, first_true
-from jspec.verify import Verdict, checked_rule, verify_rows
+from jspec.verification import Verdict, checked_rule, verify_rows
 
 
 class StepInfo(Pytree):
@@ -30,21 +30,21 @@ class StepInfo(Pytree):
     Attributes:
         tokens: [B, D] the tokens emitted, then -1.
         logprobs: [B, D] their log-probabilities, then 0.
-        sources: [B, D] which drafter of a `Combined` guessed each; -1 for the target's own.
         emitted: [B] how many tokens.
         drafted: [B] how many drafts were scored.
         accepted: [B] how many of them were emitted.
         tree: [B, N] the drafts, likeliest first.
+        sources: [B, N] which drafter of a `Combined` guessed each of them, or -1.
         verdict: the accepted path, before budgets and end-of-text cut it.
     """
 
     tokens: Array
     logprobs: Array
-    sources: Array
     emitted: Array
     drafted: Array
     accepted: Array
     tree: Tree
+    sources: Array
     verdict: Verdict
 
 
@@ -146,17 +146,15 @@ def advance(
         drafter_state = drafter.update(drafter_state, outcome)
 
     emitted, finish = _cut(target, state, verdict)
-    place = jnp.arange(tree.longest_path)[None]
-    kept, accepted = place < emitted[:, None], jnp.minimum(verdict.num_accepted, emitted)
-    sources = take(draft.sources, take(origins, jnp.roll(verdict.indices, -1, axis=1)))
+    kept = jnp.arange(tree.longest_path)[None] < emitted[:, None]
     info = StepInfo(
         tokens=jnp.where(kept, verdict.tokens, NO_TOKEN),
         logprobs=jnp.where(kept, _logprobs(verdict, scores.logits, logits, options), 0.0),
-        sources=jnp.where(place < accepted[:, None], sources, -1),
         emitted=emitted,
         drafted=jnp.where(state.running, (tree.parents >= 0).sum(1, dtype=jnp.int32), 0),
-        accepted=accepted,
+        accepted=jnp.minimum(verdict.num_accepted, emitted),
         tree=tree,
+        sources=jnp.where(tree.parents >= 0, take(draft.sources, origins), -1),
         verdict=verdict,
     )
     return State(_append(context, info), state.budgets, finish, cache, drafter_state), info

@@ -9,7 +9,7 @@ from jspec._pytree import Pytree, static
 from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.tree import Tree
-from jspec.verify import Verdict
+from jspec.verification import Verdict
 
 
 class Request(Pytree):

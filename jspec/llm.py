@@ -1,0 +1,287 @@
+"""Text in, text out."""
+
+import collections
+import functools
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jspec import _checks, _device, models
+from jspec.models.protocol import Model, require_model
+from jspec.pallas.launch import resolve
+from jspec.sampling import GREEDY
+from jspec.text import tokenizer as tokenizers
+from jspec.text.engine import Batch, Engine
+from jspec.text.jobs import Call, Settings
+from jspec.text.results import Completion, Stats
+from jspec.text.speculation import Speculation, choose_drafter, drafter_names, read_settings
+from jspec.text.transcript import Transcript
+
+
+def _is_uri(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+class LLM:
+    """A model with its tokenizer, decoding speculatively. Not for use from several threads at once.
+
+    With no settings it drafts with `Ngram` and `Recycle`, and with the draft model if there is
+    one, and tunes the tree's size to the device. In float32 none of that changes a token.
+
+    Args:
+        model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
+        draft_model_uri: a smaller model with the same tokenizer, given in any of those ways.
+        k: drafts in the first step, from 1 to 32. Giving `k` or `scheduler` means a chain from
+            the draft model; the other is then 5 or 2.
+        scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
+        generation_kw_args: the three settings above, as a dict.
+        drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
+        tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
+        dtype: as in `jspec.models.load`.
+        tune: False fixes the tree's size, which makes bfloat16 runs repeat exactly.
+        batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
+        revision: as in `jspec.models.load`.
+        mesh: as in `jspec.models.load`.
+        backend: as in `jspec.verify`.
+
+    Attributes:
+        tokenizer: the tokenizer.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Model,
+        *,
+        draft_model_uri: str | os.PathLike[str] | Model | None = None,
+        k: int | None = None,
+        scheduler: float | None = None,
+        generation_kw_args: Mapping[str, Any] | None = None,
+        drafter: Any = "auto",
+        tokenizer: Any = None,
+        dtype: Any = None,
+        tune: bool = True,
+        batch_size: int | None = None,
+        revision: str | None = None,
+        mesh: Mesh | None = None,
+        backend: str = "auto",
+    ) -> None:
+        uri, schedule = read_settings(
+            generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
+        )
+        batch_size = (8 if _device.is_cpu() else 64) if batch_size is None else batch_size
+        batch_size = _checks.count("batch_size", batch_size)
+        resolve(backend)
+
+        def load(name: str, given: Any, revision: str | None = None) -> Model:
+            if _is_uri(given):
+                return models.load(given, dtype, revision=revision, mesh=mesh)
+            require_model(name, given)
+            return given
+
+        target = load("model", model, revision)
+        if tokenizer is None and isinstance(model, str | os.PathLike):
+            tokenizer = tokenizers.load_tokenizer(model, revision)
+        elif _is_uri(tokenizer):
+            tokenizer = tokenizers.load_tokenizer(tokenizer)
+        if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
+            raise ValueError("give the model's tokenizer: a name, or an object with encode and decode")
+        self.tokenizer = tokenizer
+
+        draft = None if uri is None else load("draft_model_uri", uri)
+        if _is_uri(uri):
+            tokenizers.require_same_vocabulary(tokenizer, tokenizers.load_tokenizer(uri), str(uri))
+        speculation = None
+        if drafter is not None:
+            automatic = isinstance(drafter, str)
+            speculation = Speculation(
+                drafter=choose_drafter(target, draft, schedule) if automatic else drafter,
+                draft_model_uri=uri,
+                k=schedule.k if schedule else None,
+                scheduler=schedule.scheduler if schedule else None,
+                tune=bool(tune) and not schedule,
+                automatic=automatic and not schedule,
+            )
+        self._engine = Engine(target, speculation, batch_size, backend)
+
+    @property
+    def model(self) -> Model:
+        """The target."""
+        return self._engine.target
+
+    @property
+    def speculative_sampling(self) -> Speculation | None:
+        """The set-up in use: `drafter`, `draft_model_uri`, `k`, `scheduler` and `tune`.
+
+        None for plain decoding.
+        """
+        return self._engine.speculation
+
+    def set_params(self, params: Any) -> None:
+        """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing."""
+        self._engine.target = models.with_params(self.model, params)
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: Any = 128,
+        *,
+        alignment: float = 1.0,
+        temperature: Any = GREEDY,
+        seed: Any = 0,
+        stop: str | Sequence[str] = (),
+        **settings: Unpack[Settings],
+    ) -> Any:
+        """Continues a prompt, or each of a list of prompts.
+
+        `max_new_tokens`, `seed` and the sampling settings may be lists, with one value a prompt.
+
+        Args:
+            prompt: text, token ids or chat messages, or a list of those.
+            max_new_tokens: the most tokens to add.
+            alignment: 1 gives exactly the target's tokens. Lower values, down to 0, keep more
+                drafts and are lossy; see `jspec.rules.Aligned`.
+            temperature: 0 is greedy.
+            seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index. With
+                one for each prompt, a result doesn't depend on order or neighbours.
+            stop: strings that end the text.
+            **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule` and `logprobs` as in
+                `jspec.generate`; `n`, to get a list of n samples for each prompt from one prefill;
+                `progress`, which by default shows a bar for several prompts on a terminal.
+
+        Returns:
+            A `Completion`, or a list of them in the prompts' order. A bad prompt raises if it is
+            alone. In a list it warns and gets the finish reason "error", and the others run.
+        """
+        alone = tokenizers.is_one_prompt(prompt)
+        prompts = [prompt] if alone else list(prompt)
+        fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
+        call = Call(len(prompts), max_new_tokens, **fixed, **settings)
+        results = dict(self._completed(prompts, call, (), strict=alone))
+        for index, result in results.items():
+            if error := next(filter(None, (sample.error for sample in result)), None):
+                warnings.warn(f"prompt {index} failed: {error}", RuntimeWarning, stacklevel=2)
+        ordered = [results[i] if call.n else results[i][0] for i in range(len(prompts))]
+        return ordered[0] if alone else ordered
+
+    def complete(
+        self,
+        prompt: Any,
+        max_new_tokens: Any = 128,
+        *,
+        alignment: float = 1.0,
+        temperature: Any = GREEDY,
+        seed: Any = 0,
+        stop: str | Sequence[str] = (),
+        **settings: Unpack[Settings],
+    ) -> Any:
+        """Like `generate`, but each result is only its list of new token ids."""
+
+        def ids(result: Any) -> Any:
+            return list(map(ids, result)) if isinstance(result, list) else result.token_ids
+
+        fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
+        return ids(self.generate(prompt, max_new_tokens, **fixed, **settings))
+
+    def stream(
+        self,
+        prompt: Any,
+        max_new_tokens: Any = 128,
+        *,
+        alignment: float = 1.0,
+        temperature: Any = GREEDY,
+        seed: Any = 0,
+        stop: str | Sequence[str] = (),
+        **settings: Unpack[Settings],
+    ) -> Iterator[str]:
+        """Yields the text of `generate` for one prompt, piece by piece.
+
+        The generator's return value is the `Completion`.
+        """
+        if not tokenizers.is_one_prompt(prompt) or settings.get("n") is not None:
+            raise ValueError("stream takes one prompt, not empty, and no n: use generate for more")
+        fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
+        call = Call(1, max_new_tokens, **fixed, **settings)
+        job = call.job(0, tokenizers.encode(self.tokenizer, prompt, self.model))
+        batch = Batch(self._engine, call, [job])
+
+        def pieces() -> Any:
+            for sample in batch.run(self._transcripts(batch), eager=True):
+                if piece := sample.transcript.new_text():
+                    yield piece
+            completion = sample.transcript.completion()
+            if completion.error:
+                warnings.warn(completion.error, RuntimeWarning, stacklevel=2)
+            return completion
+
+        return pieces()
+
+    def as_completed(
+        self,
+        prompts: Sequence[Any],
+        max_new_tokens: Any = 128,
+        *,
+        skip: Collection[int] = (),
+        **settings: Any,
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields `(index, result)` for each of a list of prompts as soon as it has finished.
+
+        Arguments and results are those of `generate`. Leaving out the indices in `skip` changes
+        no other result, so an interrupted job can resume.
+        """
+        if tokenizers.is_one_prompt(prompts):
+            raise ValueError("as_completed takes a list of prompts")
+        defaults = {"alignment": 1.0, "seed": 0, "stop": ()}
+        call = Call(len(prompts), max_new_tokens, **defaults | settings)
+        results = self._completed(prompts, call, set(skip), strict=False)
+        return ((index, samples if call.n else samples[0]) for index, samples in results)
+
+    def warmup(self, prompts: int = 1, length: int = 256) -> None:
+        """Compiles every tree size now, rather than when it has proved worth the wait.
+
+        Args:
+            prompts: how many prompts a call will have.
+            length: the most tokens in a prompt and its output together.
+        """
+        call = Call(1, _checks.count("length", length) - 1, alignment=1.0, seed=0, stop=())
+        jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
+        batch = Batch(self._engine, call, jobs)
+        batch.compile_all(self._transcripts(batch)())
+
+    def _transcripts(self, batch: Batch) -> Any:
+        decode = functools.partial(tokenizers.decode, self.tokenizer)
+        return functools.partial(Transcript, decode, batch.call.stops, drafter_names(batch.drafter))
+
+    def _completed(
+        self, prompts: Sequence[Any], call: Call, skip: Collection[int], strict: bool
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        from tqdm import tqdm
+
+        jobs = []
+        for index, prompt in enumerate(prompts):
+            if index in skip:
+                continue
+            try:
+                jobs.append(call.job(index, tokenizers.encode(self.tokenizer, prompt, self.model)))
+            except (TypeError, ValueError) as error:
+                if strict:
+                    raise
+                yield index, [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples
+        if not jobs:
+            return
+        batch = Batch(self._engine, call, jobs)
+        finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+        by_default = None if len(jobs) > 1 else True  # None: hidden unless on a terminal
+        hidden = by_default if call.progress is None else not call.progress
+        with tqdm(total=len(jobs), unit="prompt", disable=hidden, leave=False) as bar:
+            for sample in batch.run(self._transcripts(batch), eager=bool(call.stops)):
+                if sample.transcript.finish_reason is None:
+                    continue
+                index = sample.job.index
+                finished[index][sample.number] = sample.transcript.completion()
+                if len(finished[index]) == call.samples:
+                    bar.update()
+                    yield index, [done for _, done in sorted(finished.pop(index).items())]

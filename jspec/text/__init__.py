@@ -1,0 +1,1 @@
+"""The host side of `LLM`: tokenizers, batching of many prompts, and tuning. Internal."""

@@ -1,0 +1,232 @@
+"""Runs any number of prompts through a fixed number of rows, refilling each as it finishes."""
+
+import collections
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jspec import _memory, _mesh
+from jspec.decode import Finish, State
+from jspec.decode.start import Prompts, start
+from jspec.decode.stepping import check_options
+from jspec.drafters.protocol import memory_of, with_memory
+from jspec.models.protocol import Model
+from jspec.text import programs, tuning
+from jspec.text.jobs import Call, Job
+from jspec.text.speculation import Speculation, for_rule
+from jspec.text.transcript import Transcript
+
+_RUN_SECONDS = 0.5  # between trips to the host, when nobody is waiting for the text
+_SCHEDULED_SIZES = (2, 4, 8, 16, 33)
+
+
+@dataclasses.dataclass
+class Engine:
+    """What lasts from call to call."""
+
+    target: Model
+    speculation: Speculation | None
+    batch_size: int
+    backend: str
+    memory: Any = ()
+    tuners: dict[int, tuning.Tuner] = dataclasses.field(default_factory=dict)
+    # For each kind of batch: the tree sizes compiled (0 is prefill), and the seconds each took.
+    compiled: dict[Any, dict[int, float]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    job: Job
+    number: int
+    transcript: Transcript
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class Batch:
+    """The rows of one call."""
+
+    def __init__(self, engine: Engine, call: Call, jobs: Sequence[Job]) -> None:
+        self.engine, self.call, self.jobs = engine, call, jobs
+        self.speculation = for_rule(engine.speculation, call.rule)
+        self.drafter = self.speculation.drafter if self.speculation else None
+        self.target = target = engine.target
+        self._options(1)  # refuses a rule that doesn't suit the drafter
+
+        # Rows and lengths fall into a few buckets, so that few programs are compiled.
+        self.mesh = _mesh.mesh_of(target)
+        shards = self.mesh.shape.get(_mesh.DATA, 1) if self.mesh else 1
+        rows = min(engine.batch_size, _power_of_two(len(jobs) * call.samples))
+        self.rows = -(-rows // shards) * shards
+        longest = max(len(job.ids) + job.budget for job in jobs)
+        capacity = max(_power_of_two(longest), 1024 if self.rows == 1 else 256)
+        if not getattr(target, "branching", True):  # it pays for every slot in every pass
+            capacity = max(_power_of_two(longest), 32)
+        self.capacity = min(capacity, target.max_length or capacity)
+        self.eos_ids = np.array(target.eos_ids if call.eos_ids is None else call.eos_ids, np.int32)
+
+        self.sizes = self._sizes()
+        # Processes have different clocks, and must all run the same programs.
+        self.tuner = None
+        if self.speculation and self.speculation.tune and jax.process_count() == 1:
+            self.tuner = engine.tuners.setdefault(self.rows, tuning.Tuner(self.rows, self.sizes))
+        kind = jax.tree.structure((call.rule, self.drafter)), call.logprobs, len(self.eos_ids)
+        self.compiled = engine.compiled.setdefault((self.rows, self.capacity, kind), {})
+        self.samples: list[Sample | None] = [None] * self.rows
+        self.state: State | None = None
+
+    def _sizes(self) -> Sequence[int]:
+        if self.speculation is None:
+            return [1]
+        if self.speculation.scheduler:
+            return _SCHEDULED_SIZES
+        sizes = tuning.sizes_for(self.rows, self.speculation.drafter.nodes)
+        if self.speculation.tune and jax.process_count() == 1:
+            return sizes
+        if self.speculation.automatic:
+            return [tuning.first_size(self.rows, sizes)]
+        return [self.speculation.drafter.nodes]
+
+    def _options(self, size: int) -> Any:
+        call = self.call
+        return check_options(self.drafter, call.rule, size, call.logprobs, self.engine.backend)[1]
+
+    def run(self, new_transcript: Callable[[], Transcript], eager: bool) -> Iterator[Sample]:
+        """Yields each sample whenever it has grown or finished; after every step if `eager`."""
+        waiting = collections.deque((job, n) for job in self.jobs for n in range(self.call.samples))
+        steps, prefilled = 1, None
+        while waiting or any(self.samples):
+            while waiting and None in self.samples:
+                job, number = waiting.popleft()
+                sample = Sample(job, number, new_transcript())
+                prefilled = self._admit(sample, prefilled if number else None)
+                steps = 1  # its first token is timed, and shown at once
+            size = self._next_size()
+            self._compile(size)
+            step_seconds = self._advance(size, steps)
+            if not (eager or self.sizes is _SCHEDULED_SIZES):
+                steps = int(np.clip(_RUN_SECONDS / step_seconds, 2, programs.MAX_STEPS))
+                steps = steps if jax.process_count() == 1 else programs.MAX_STEPS
+            for row, grown in enumerate(self.samples):
+                if grown is not None:
+                    if grown.transcript.finish_reason is not None:
+                        self.samples[row] = None
+                    yield grown
+
+    def compile_all(self, transcript: Transcript) -> None:
+        self._admit(Sample(self.jobs[0], 0, transcript), None)
+        for size in self.sizes:
+            self._compile(size)
+
+    def _prompts(self, job: Job) -> Prompts:
+        tokens = np.pad(job.ids, (0, self.capacity - len(job.ids)))[None]
+        mask = np.arange(self.capacity)[None] < len(job.ids)
+        key = jax.random.wrap_key_data(job.key_data[:1], impl="threefry2x32")
+        budget: Any = np.int32(job.budget)
+        return Prompts(key, tokens, mask, budget, job.sampling, self.eos_ids, self.capacity)  # type: ignore[arg-type]
+
+    def _prefill(self, job: Job) -> State:
+        return jax.block_until_ready(start(self.target, self._prompts(job), self.drafter, None))
+
+    def _admit(self, sample: Sample, prefilled: State | None) -> State | None:
+        """Gives `sample` a free row. Returns its prompt's prefill, for the next sample to share."""
+        job, row = sample.job, self.samples.index(None)
+        self.samples[row] = sample
+        self._once(0, lambda: self._compile_prefill(job))
+        began = time.perf_counter()
+        prefilled = prefilled or self._prefill(job)
+        if self.rows == self.call.samples == 1:
+            self.state, prefilled = self._remembering(prefilled), None
+        else:
+            state = self.state or self._remembering(programs.idle_batch(prefilled, rows=self.rows))
+            inserted = programs.insert(state, prefilled, row, job.key_data[sample.number])
+            self.state = jax.block_until_ready(inserted)
+        seconds = time.perf_counter() - began
+        sample.transcript.seconds["prefill_seconds"] = seconds
+        for waiting in self._before_first_token():
+            waiting.seconds["time_to_first_token"] += seconds
+        return prefilled
+
+    def _before_first_token(self) -> list[Transcript]:
+        transcripts = [sample.transcript for sample in self.samples if sample]
+        return [one for one in transcripts if "decode_seconds" not in one.seconds]
+
+    def _remembering(self, state: State) -> State:
+        """`state` with what the drafter has learned; a copy, since runs donate their state."""
+        if not (self.engine.memory and memory_of(state.drafter_state)):
+            return state
+        memory = jax.tree.map(jnp.copy, self.engine.memory)
+        return state.replace(drafter_state=with_memory(state.drafter_state, memory))
+
+    def _compile_prefill(self, job: Job) -> None:
+        one_row = jax.eval_shape(start, self.target, self._prompts(job), self.drafter, None)
+        _memory.require_room(
+            f"the weights and {self.rows} rows of {self.capacity} tokens",
+            _memory.size_of((self.target, self.drafter))
+            + _memory.size_of(one_row) * (self.rows + (self.rows > 1)),
+            self.mesh,
+            "lower batch_size or max_new_tokens, or shorten the prompts",
+        )
+        prefilled = self._prefill(dataclasses.replace(job, ids=job.ids[:1]))
+        if self.rows > 1:
+            idle = programs.idle_batch(prefilled, rows=self.rows)
+            programs.insert(idle, prefilled, 0, job.key_data[0])
+
+    def _compile(self, size: int) -> None:
+        self._once(size, functools.partial(self._run, size, 0))
+
+    def _once(self, size: int, compile_: Callable[[], Any]) -> None:
+        """Runs a program with no work to do, so that compiling is timed apart."""
+        if size in self.compiled:
+            return
+        began = time.perf_counter()
+        compile_()
+        self.compiled[size] = time.perf_counter() - began
+        for sample in filter(None, self.samples):
+            sample.transcript.seconds["compile_seconds"] += self.compiled[size]
+
+    def _next_size(self) -> int:
+        if self.tuner is not None:
+            return self.tuner.choose(self.compiled.keys() - {0}, max(self.compiled.values()))
+        if len(self.sizes) == 1:
+            return self.sizes[0]
+        assert self.state is not None
+        ks = zip(programs.fetch(self.state.drafter_state.k), self.samples, strict=True)
+        longest = max(k for k, sample in ks if sample)
+        return next(size for size in self.sizes if size > longest)
+
+    def _run(self, size: int, steps: int) -> Any:
+        stopped = np.array([sample is None for sample in self.samples])
+        arguments = (self.target, self.state, self.drafter, self.call.rule, stopped, steps)
+        self.state, report = programs.run(*arguments, options=self._options(size))
+        return jax.device_get(report)
+
+    def _advance(self, size: int, steps: int) -> float:
+        """One run, dealt out to the transcripts. Returns the seconds that a step took."""
+        began = time.perf_counter()
+        taken, infos, depths, finish = self._run(size, steps)
+        seconds = time.perf_counter() - began
+        for waiting in self._before_first_token():
+            waiting.seconds["time_to_first_token"] += seconds
+        for row, sample in enumerate(self.samples):
+            if sample is None:
+                continue
+            for step in np.flatnonzero(infos.emitted[:taken, row]):
+                info = jax.tree.map(lambda leaf: leaf[step, row], infos)  # noqa: B023
+                sample.transcript.add(info, depths[step, row])
+            sample.transcript.finish(Finish(finish[row]))
+            sample.transcript.seconds["decode_seconds"] += seconds
+        if self.tuner is not None and taken:
+            self.tuner.record(seconds, int(taken), infos.verdict.indices[infos.emitted > 0])
+        assert self.state is not None
+        if self.speculation is self.engine.speculation and (finish != Finish.RUNNING).any():
+            self.engine.memory = jax.tree.map(jnp.copy, memory_of(self.state.drafter_state))
+        return seconds / max(taken, 1)

@@ -1,0 +1,139 @@
+"""A call's settings, checked and dealt out to its prompts."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+
+from jspec import _checks, noise
+from jspec.rules import Aligned, Rule
+from jspec.sampling import Sampling
+from jspec.verification import checked_rule
+
+
+class Settings(TypedDict, total=False):
+    """The further keywords of `LLM.generate`."""
+
+    top_k: Any
+    top_p: Any
+    min_p: Any
+    repetition_penalty: Any
+    presence_penalty: Any
+    frequency_penalty: Any
+    min_new_tokens: Any
+    n: int | None
+    eos_ids: Any
+    rule: Rule | None
+    logprobs: str
+    progress: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One prompt, with a key for each of its samples."""
+
+    index: int
+    ids: np.ndarray
+    budget: int
+    sampling: Sampling
+    key_data: np.ndarray  # [samples, 2]
+
+
+class Call:
+    """The settings for `count` prompts."""
+
+    def __init__(
+        self,
+        count: int,
+        max_new_tokens: Any,
+        *,
+        alignment: Any,
+        seed: Any,
+        stop: Any,
+        n: int | None = None,
+        eos_ids: Any = None,
+        rule: Rule | None = None,
+        logprobs: str = "raw",
+        progress: bool | None = None,
+        **sampling: Any,
+    ) -> None:
+        known = {field.name for field in dataclasses.fields(Sampling)}  # type: ignore[arg-type]
+        if unknown := sampling.keys() - known:
+            choices = ", ".join(Settings.__annotations__)
+            raise TypeError(f"unknown setting {min(unknown)!r}; the further ones are {choices}")
+        self.count, self.n, self.logprobs, self.progress = count, n, logprobs, progress
+        self.samples = 1 if n is None else _checks.count("n", n)
+        self.eos_ids = None if eos_ids is None else _checks.integers("eos_ids", eos_ids).ravel()
+        self.stops = _stops(stop)
+        self.rule = _rule(rule, alignment)
+        budgets = _checks.integers("max_new_tokens", max_new_tokens)
+        _checks.require("max_new_tokens", budgets, lambda budget: budget >= 0, "at least 0")
+        self._budgets = self._per_prompt("max_new_tokens", budgets)
+        checked = Sampling(**sampling)
+        self._sampling = checked.replace(
+            **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
+        )
+        self._key_data = self._keys(seed)
+
+    def job(self, index: int, ids: np.ndarray) -> Job:
+        sampling = jax.tree.map(lambda values: values[index], self._sampling)
+        return Job(index, ids, int(self._budgets[index]), sampling, self._key_data[index])
+
+    def _per_prompt(self, name: str, values: Any) -> np.ndarray:
+        if np.shape(values) not in ((), (self.count,)):
+            raise ValueError(
+                f"{name} must be one value, or one for each of the {self.count} prompts; "
+                f"got {np.size(values)}"
+            )
+        return np.broadcast_to(np.asarray(values), self.count)
+
+    def _keys(self, seed: Any) -> np.ndarray:
+        """[count, samples, 2]. A prompt with a seed of its own counts as the first of its call."""
+        words = _seed_words(seed)
+        self._per_prompt("seed", words[..., 0])
+        place = np.arange(self.count) * (words.ndim == 1)
+        keys = _fold(np.broadcast_to(words, (self.count, 2)), place)[:, None]
+        further = _fold(keys, np.arange(1, self.samples)[None])
+        return np.concatenate([keys, further], axis=1)
+
+
+def _fold(words: np.ndarray, data: np.ndarray) -> np.ndarray:
+    """`jax.random.fold_in` on the host, where a new number of prompts compiles nothing."""
+    key0, key1, data = np.broadcast_arrays(words[..., 0], words[..., 1], data.astype(np.uint32))
+    signed = (part.astype(np.int32) for part in (key0, key1, 0 * data, data))
+    return np.stack(noise.threefry(*signed), axis=-1).astype(np.uint32)
+
+
+def _seed_words(seed: Any) -> np.ndarray:
+    """[2] or [prompts, 2], as `jax.random.key` would make them."""
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        words = np.stack(noise.key_words(seed.reshape(-1)), axis=-1)
+        return words.astype(np.uint32).reshape(*seed.shape, 2)
+    if isinstance(seed, Sequence) and not isinstance(seed, str):
+        return np.array([_seed_words(one) for one in seed], np.uint32).reshape(-1, 2)
+    if hasattr(seed, "tolist"):
+        return _seed_words(seed.tolist())
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or a jax.random.key, got {seed!r}")
+    return np.array(divmod(_checks.count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
+
+
+def _stops(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    if not all(isinstance(one, str) and one for one in stops):
+        raise ValueError(f"stop must be a string or a list of strings, none empty; got {stop!r}")
+    return stops
+
+
+def _rule(rule: Rule | None, alignment: Any) -> Rule:
+    aligned = Aligned(alignment)
+    if aligned.alignment.ndim:
+        raise ValueError(f"alignment must be one number, got {alignment!r}")
+    if aligned.alignment == 1:
+        return checked_rule(rule)
+    if rule is not None:
+        raise ValueError("alignment chooses a rule of its own: give alignment or rule, not both")
+    return aligned

@@ -1,0 +1,95 @@
+"""The compiled programs that move prompts through a fixed number of rows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import _mesh
+from jspec.decode import Finish, State, StepInfo
+from jspec.decode.stepping import Options, advance
+from jspec.drafters.protocol import Drafter, is_shared
+from jspec.models.protocol import Model
+from jspec.rules import Rule
+
+MAX_STEPS = 16  # in one run
+
+
+def _map_rows(function: Any, *states: State) -> State:
+    """Maps over the leaves that have a batch axis. The first state's shared parts are kept."""
+
+    def leaf(first: Any, *rest: Any) -> Any:
+        return first if is_shared(first) else function(first, *rest)
+
+    return jax.tree.map(leaf, *states, is_leaf=is_shared)
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+@_mesh.partitioned
+def idle_batch(single: State, rows: int) -> State:
+    """A batch of finished rows, shaped after a state of one row."""
+
+    def repeat(leaf: Array) -> Array:
+        repeated = jnp.broadcast_to(leaf, (rows, *leaf.shape[1:]))
+        return _mesh.constrain(repeated, _mesh.mesh_of(single), [_mesh.DATA])
+
+    return _map_rows(repeat, single.replace(finish=jnp.full_like(single.finish, Finish.LENGTH.value)))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+@_mesh.partitioned
+def insert(batch: State, single: State, row: Array, key_data: Array) -> State:
+    """Puts a prefilled state of one row into `row`, with its own key."""
+    key = jax.random.wrap_key_data(key_data[None], impl="threefry2x32")
+    single = single.replace(context=single.context.replace(keys=key))
+    return _map_rows(lambda rows, new: rows.at[row].set(new[0]), batch, single)
+
+
+@functools.partial(jax.jit, static_argnames="options", donate_argnums=1)
+@_mesh.partitioned
+def run(
+    target: Model,
+    state: State,
+    drafter: Drafter | None,
+    rule: Rule,
+    stopped: Array,
+    steps: Array,
+    options: Options,
+) -> tuple[State, Any]:
+    """Ends the `stopped` rows, then takes up to `steps` steps, fewer if a row finishes.
+
+    Returns the state, and the steps taken, their stacked infos and tree depths, and `finish`.
+    """
+    state = state.replace(finish=jnp.where(stopped, Finish.LENGTH.value, state.finish))
+    running = state.running
+
+    def logged_step(state: State) -> tuple[State, tuple[StepInfo, Array]]:
+        state, info = advance(target, state, drafter, rule, options=options)
+        return state, (info, info.tree.depths().max(1))
+
+    def proceed(carry: Any) -> Array:
+        state, taken, _ = carry
+        return (taken < steps) & running.any() & (state.running == running).all()
+
+    def one_step(carry: Any) -> Any:
+        state, taken, log = carry
+        state, entry = logged_step(state)
+        return state, taken + 1, jax.tree.map(lambda all_, new: all_.at[taken].set(new), log, entry)
+
+    shapes = jax.eval_shape(logged_step, state)[1]
+    blank = jax.tree.map(lambda leaf: jnp.zeros((MAX_STEPS, *leaf.shape), leaf.dtype), shapes)
+    state, taken, log = jax.lax.while_loop(proceed, one_step, (state, jnp.int32(0), blank))
+    report = _mesh.replicate((taken, *log, state.finish), _mesh.mesh_of(target))
+    return state, report
+
+
+def fetch(values: Array) -> Any:
+    """`values` on the host, even if other processes hold part of them."""
+    return jax.device_get(values if values.is_fully_addressable else _replicated(values))
+
+
+@jax.jit
+def _replicated(values: Array) -> Array:
+    return _mesh.replicate(values, _mesh.mesh_of(values))

@@ -1,0 +1,68 @@
+"""What an `LLM` returns."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """How one completion came about. Times are wall-clock seconds.
+
+    Attributes:
+        tokens: the tokens emitted.
+        steps: the passes of the target.
+        drafted: the drafts that were scored.
+        accepted: the drafts that were emitted.
+        acceptance_by_depth: of the steps that offered a draft at depth 1, 2, ..., the share that
+            accepted one there.
+        acceptance_by_drafter: of each drafter's drafts, the share that was accepted. A guess that
+            several drafters made counts for the first.
+        time_to_first_token: from the prompt's turn in the queue, without compiling.
+        prefill_seconds: reading the prompt.
+        decode_seconds: the steps, shared with the other rows of the batch.
+        compile_seconds: compiling that it had to wait for.
+    """
+
+    tokens: int = 0
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    acceptance_by_depth: tuple[float, ...] = ()
+    acceptance_by_drafter: dict[str, float] = dataclasses.field(default_factory=dict)
+    time_to_first_token: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    @property
+    def tokens_per_step(self) -> float:
+        """1 for plain decoding."""
+        return self.tokens / self.steps if self.steps else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """While decoding, without prefill and compiling."""
+        return self.tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """One prompt's output.
+
+    Attributes:
+        text: the new text, without special tokens, and cut before any stop string.
+        token_ids: [T] the new ids, up to and with the end-of-text token or the stop string.
+        logprobs: [T] the target's log-probability of each.
+        finish_reason: "eos", "length", "context", "stop", "bad_logits", or "error" for a prompt
+            that was refused.
+        stats: counts and times.
+        sources: [T] the drafter that guessed each token, or "target".
+        error: what went wrong, for the last two finish reasons.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    stats: Stats = dataclasses.field(compare=False)
+    sources: list[str] = dataclasses.field(default_factory=list, compare=False)
+    error: str | None = None

@@ -1,0 +1,113 @@
+"""From an `LLM`'s settings to a drafter."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jspec import _device, _memory
+from jspec.drafters import Combined, Drafter, DraftModel, Ngram, Recycle
+from jspec.drafters.combined import members
+from jspec.drafters.protocol import require_drafter
+from jspec.models.protocol import Model
+from jspec.rules import Coupled, Rule
+from jspec.schedules import MAX_K, Schedule
+
+_KEYS = ("draft_model_uri", "k", "scheduler")
+_MOST_NODES = 32
+_TYPICAL_SPEEDUP = 2.5  # over plain decoding; it makes a pass dearer in tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Speculation:
+    """The set-up in use, as `LLM.speculative_sampling` shows it.
+
+    Attributes:
+        drafter: the drafter, at its largest tree.
+        draft_model_uri: the draft model as it was given, or None.
+        k: the drafts in the first step, or None when jspec chooses.
+        scheduler: how k changes (see `jspec.schedules.Schedule`), or None when jspec chooses.
+        tune: whether the tree's size follows measured speed.
+        automatic: whether jspec chose the drafter.
+    """
+
+    drafter: Drafter
+    draft_model_uri: Any
+    k: int | None
+    scheduler: float | None
+    tune: bool
+    automatic: bool
+
+    def __repr__(self) -> str:
+        uri = self.draft_model_uri
+        shown = type(uri).__name__ if hasattr(uri, "score") else repr(uri)
+        return (
+            f"Speculation(drafter={' + '.join(drafter_names(self.drafter))}, "
+            f"draft_model_uri={shown}, k={self.k}, scheduler={self.scheduler}, tune={self.tune})"
+        )
+
+
+def drafter_names(drafter: Drafter | None) -> list[str]:
+    return [type(member).__name__ for member in members(drafter)]
+
+
+def read_settings(
+    generation_kw_args: Mapping[str, Any] | None, drafter: Any, **keywords: Any
+) -> tuple[Any, Schedule | None]:
+    """The draft model and the schedule, checked before anything is loaded."""
+    if not isinstance(generation_kw_args, Mapping | None):
+        raise TypeError(f"generation_kw_args must be a dict, got {generation_kw_args!r}")
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for name, value in (generation_kw_args or {}).items():
+        if name not in _KEYS:
+            raise ValueError(
+                f"unknown key {name!r} in generation_kw_args, which takes {', '.join(_KEYS)}. "
+                "Sampling settings go to complete, generate or stream"
+            )
+        if value is not None and given.setdefault(name, value) != value:
+            raise ValueError(f"{name} is given both as a keyword and in generation_kw_args")
+    if isinstance(drafter, str) and drafter != "auto":
+        raise ValueError(f'drafter must be "auto", None or a drafter, got {drafter!r}')
+    if not isinstance(drafter, str | None):
+        require_drafter(drafter)
+    if given and not isinstance(drafter, str):
+        raise ValueError(f"{min(given)} has no effect when drafter is given: leave one out")
+    uri = given.pop("draft_model_uri", None)
+    schedule = Schedule(**given) if given else None
+    if schedule and uri is None:
+        raise ValueError(f"{min(given)} sets a chain from a draft model: give draft_model_uri too")
+    return uri, schedule
+
+
+def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None) -> Drafter:
+    free = Ngram(_MOST_NODES - 1), Recycle()
+    if draft is None:
+        return Combined(*free, nodes=_MOST_NODES)
+    if schedule is not None:
+        return DraftModel(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+    cost = _memory.size_of(draft) / max(_memory.size_of(target), 1)
+    if not _device.is_cpu():  # there a small model's pass is bound by its kernel launches
+        cost = max(cost, 0.25 * len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1))
+    width = 4 if _device.is_cpu() else 8
+    model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=_TYPICAL_SPEEDUP * cost)
+    return Combined(*free, model)
+
+
+def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
+    """Under any rule but the default, drafts shape the output.
+
+    So they must not depend on the clock, on other rows or on earlier calls.
+    """
+    if speculation is None or isinstance(rule, Coupled):
+        return speculation
+    drafter = speculation.drafter
+    if speculation.automatic or speculation.k is not None:
+        last = members(drafter)[-1]
+        if isinstance(last, DraftModel):
+            k = last.k if last.schedule else 3
+            sampled = rule.needs_sampled_drafts
+            drafter = DraftModel(last.model, k, sampled=sampled, schedule=last.schedule)
+        else:
+            drafter = Ngram()
+    return dataclasses.replace(speculation, drafter=drafter, tune=False, automatic=False)

@@ -1,0 +1,120 @@
+"""Between text and token ids, for Hugging Face's tokenizers and for users' own."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jspec import _checks
+from jspec.models.protocol import Model
+from jspec.models.source import CheckpointError, Source
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def load_tokenizer(uri: str | os.PathLike[str], revision: str | None = None) -> Any:
+    source = Source(uri, revision)
+    # Without these transformers would quietly make an empty tokenizer.
+    if not any(source.find(name) for name in _VOCABULARY_FILES):
+        raise CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
+
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            source.folder or source.name, revision=source.revision, trust_remote_code=False
+        )
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
+
+
+def require_same_vocabulary(target: Any, draft: Any, draft_name: str) -> None:
+    """One may have extra tokens, but no id may mean two things."""
+    if not hasattr(target, "get_vocab"):
+        return
+    smaller, larger = sorted((target.get_vocab().items(), draft.get_vocab().items()), key=len)
+    if not smaller <= larger:
+        token, index = min(smaller - larger, key=lambda item: item[1])
+        raise ValueError(
+            f"the draft {draft_name} has another tokenizer than the target (only one of them has "
+            f"{token!r} as id {index}): choose a draft from the target's family"
+        )
+
+
+def is_one_prompt(prompt: Any) -> bool:
+    """Text, token ids or chat messages, as opposed to a list of those."""
+    if hasattr(prompt, "ndim"):
+        return prompt.ndim < 2 and np.asarray(prompt).dtype.kind not in "OUT"
+    if isinstance(prompt, str | bytes) or not isinstance(prompt, Sequence):
+        return True
+    return len(prompt) > 0 and all(map(_is_message_or_id, prompt))
+
+
+def _is_message_or_id(item: Any) -> bool:
+    is_scalar = isinstance(item, int | float) or getattr(item, "ndim", None) == 0
+    return isinstance(item, Mapping) or (is_scalar and not isinstance(item, str))
+
+
+def encode(tokenizer: Any, prompt: Any, model: Model) -> np.ndarray:
+    """One prompt's ids, checked against the model."""
+    if isinstance(prompt, str):
+        ids = _encode_text(tokenizer, prompt, add_special_tokens=True) if prompt else []
+    elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        ids = _encode_text(tokenizer, _render_chat(tokenizer, prompt), add_special_tokens=False)
+    elif isinstance(prompt, bytes) or np.ndim(prompt) != 1:
+        raise TypeError(f"a prompt is text, token ids or chat messages, got {prompt!r:.60}")
+    else:
+        ids = prompt
+    checked = np.asarray(_checks.integers("a prompt's token ids", ids))
+    if not len(checked):
+        raise ValueError("the prompt is empty: give at least one token")
+    if model.max_length is not None and len(checked) >= model.max_length:
+        raise ValueError(
+            f"the prompt is too long: it has {len(checked)} tokens, and the model's context of "
+            f"{model.max_length} must hold the output too. Shorten it"
+        )
+    size = model.vocab_size
+    inside = f"from 0 to {size - 1}"
+    _checks.require("a prompt's token ids", checked, lambda x: (x >= 0) & (x < size), inside)
+    return checked
+
+
+def _is_hugging_face(tokenizer: Any) -> bool:
+    return hasattr(tokenizer, "all_special_ids")
+
+
+def _encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> Any:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+    if not _is_hugging_face(tokenizer):
+        encoded = tokenizer.encode(text)
+        return getattr(encoded, "ids", encoded)
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tokenizer.encode(
+        text, add_special_tokens=add_special_tokens and not has_start, verbose=False
+    )
+
+
+def _render_chat(tokenizer: Any, messages: Sequence[Any]) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("this model's tokenizer has no chat template: give the prompt as text")
+    for message in messages:
+        if not (isinstance(message, Mapping) and {"role", "content"} <= message.keys()):
+            raise ValueError(f'a chat message needs "role" and "content", got {message!r:.60}')
+    try:
+        return tokenizer.apply_chat_template(
+            list(messages), add_generation_prompt=True, tokenize=False
+        )
+    except Exception as error:  # templates raise what they like
+        raise ValueError(f"the chat template refused the messages: {error}") from error
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    if not _is_hugging_face(tokenizer):
+        return tokenizer.decode(list(ids))
+    # Cleaning up spaces would rewrite text that has already been streamed.
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
