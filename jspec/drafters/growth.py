@@ -141,7 +141,8 @@ class Growth(Pytree):
         if self.sampled:
             children = sample_children(logits, places, request, self.children)
         else:
-            children, draft = pick_children(logits, frontier, draft, request, self.children)
+            trust = jnp.minimum(self.hit_rate / USUAL_HIT_RATE, 0.95)
+            children, draft = pick_children(logits, frontier, draft, request, self.children, trust)
         batch = len(frontier)
         draft = draft._write(
             first_new + progress.passes * self.width * self.children,

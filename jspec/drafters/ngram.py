@@ -15,7 +15,7 @@ from jspec.drafters.protocol import Outcome, Request
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 
 _LONGEST_MATCH = 16
-_HALF_CHANCE_MATCH = 2.5  # a match this long is continued half of the time
+_HALF_CHANCE_MATCH = 1.8  # an undisputed match this long is continued half of the time
 
 
 class Ngram(Pytree):
@@ -107,7 +107,8 @@ def _continuations(
         agrees &= (jnp.roll(text, back) == text[end - back]) & (back <= length)
         matched += agrees.astype(jnp.int32)
 
-    branches, chances, unclaimed = [], [], 1.0
+    votes = jnp.where(matched > 0, 4.0**matched, 0.0).astype(jnp.float32)
+    branches, chances = [], []
     steps = jnp.arange(depth)
     for _ in range(width):
         longest = matched.max()
@@ -116,7 +117,8 @@ def _continuations(
         branches.append(text[start + steps % jnp.maximum(end - start, 1)])
         evidence = (longest + steps).astype(jnp.float32)
         chance = jnp.where(longest > 0, evidence / (evidence + _HALF_CHANCE_MATCH), 0.0)
-        chances.append(chance.at[0].multiply(unclaimed))
-        unclaimed *= (1 - chance[0]) / 2
-        matched = jnp.where(text == text[start], 0, matched)
+        alike = text == text[start]
+        share = jnp.where(alike, votes, 0.0).sum() / jnp.maximum(votes.sum(), 1.0)
+        chances.append(chance.at[0].multiply(share**0.75))
+        matched = jnp.where(alike, 0, matched)
     return jnp.stack(branches), jnp.stack(chances)

@@ -4,15 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control, noise
-from jspec._pytree import Pytree, align, put, take
+from jspec._pytree import Pytree, align, take
 from jspec.drafters.draft import Draft, top_tokens
 from jspec.drafters.protocol import Request
 from jspec.logits import Logits
 from jspec.sampling import divisor
 from jspec.tree import first_true
 
-_SPREAD = 0.7  # how far the target's logits stray from the draft's, as a Gumbel scale
-_SECOND_OPINION = 1.5  # the weight of another drafter's guess against the draft's logits
+_SPREAD = 0.9  # how far the target's logits stray from the draft's, as a Gumbel scale
 _FIRST_DRAW_CHANCE, _LATER_DRAW_CHANCE = 0.7, 0.15
 
 
@@ -30,11 +29,12 @@ def _filtered(logits: Array, request: Request) -> Array:
 
 
 def pick_children(
-    logits: Array, nodes: Array, draft: Draft, request: Request, count: int
+    logits: Array, nodes: Array, draft: Draft, request: Request, count: int, trust: Array
 ) -> tuple[Children, Draft]:
     """Ranks tokens with the very noise that the target will use at that position.
 
-    Children that `nodes` ([B, W], or -1) already have get new chances in the returned draft.
+    Children that `nodes` ([B, W], or -1) already have get new chances in the returned draft: the
+    model's own, as far as it has earned `trust` ([B]).
     """
     context = request.context
     temperature = context.sampling.temperature
@@ -46,16 +46,13 @@ def pick_children(
 
     scores = _control.cond((temperature > 0).any(), perturbed, lambda: logits) / _SPREAD
 
-    lanes = first_true((nodes[:, None] == draft.parents[..., None]) & (nodes[:, None] >= 0))
-    guessed = jnp.where(lanes >= 0, lanes * request.vocab_size + draft.tokens, -1)
-    support = -_SECOND_OPINION * jnp.log1p(-jnp.minimum(draft.chances, 0.99))
-    flat = scores.reshape(len(scores), -1)
-    supported = take(flat, guessed) + support
-    scores = put(flat, guessed, supported).reshape(scores.shape)
-
     best, tokens = top_tokens(scores, count)
     log_total = best[..., 0] + jnp.log(jnp.exp(scores - best[..., :1]).sum(-1))
-    revised = jnp.exp(supported - take(log_total, lanes))
+
+    lanes = first_true((nodes[:, None] == draft.parents[..., None]) & (nodes[:, None] >= 0))
+    guessed = jnp.where(lanes >= 0, lanes * request.vocab_size + draft.tokens, -1)
+    own = jnp.exp(take(scores.reshape(len(scores), -1), guessed) - take(log_total, lanes))
+    revised = draft.chances + trust[:, None] * (own - draft.chances)
     revised = jnp.where((lanes >= 0) & ~jnp.isnan(revised), revised, draft.chances)
 
     places = jnp.arange(nodes.shape[1])[None, :, None] * request.vocab_size + tokens

@@ -10,8 +10,8 @@ from jspec.drafters.draft import Draft, top_tokens
 from jspec.drafters.protocol import Outcome, Request, Shared
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 
-_TRUST = 0.45  # how much of a successor's probability carries over to another context
-_POPULAR_TRUST = 0.7
+# How a successor's probability in one context carries over to the next, fitted on chat prompts.
+_CARRIED, _BASE_CHANCE = 0.2, 0.03
 
 
 class _Table(Pytree):
@@ -60,7 +60,7 @@ class Recycle(Pytree):
         table, depth = state.value, min(self.k, draft.depth)
         width = table.successors.shape[1]
         weights, popular = top_tokens(table.popularity, width)
-        popular_chances = _POPULAR_TRUST * weights / jnp.maximum(table.popularity.sum(), 1.0)
+        popular_chances = weights / jnp.maximum(table.popularity.sum(), 1.0)
 
         def grow(root: Array) -> tuple[Array, Array, Array]:
             levels = [(root[None], jnp.array([NO_NODE]), jnp.ones(1, jnp.float32))]
@@ -68,7 +68,8 @@ class Recycle(Pytree):
             for _ in range(depth):
                 seen = table.successors[frontier] >= 0
                 tokens = jnp.where(seen, table.successors[frontier], popular[None]).ravel()
-                chances = jnp.where(seen, _TRUST * table.probs[frontier], popular_chances[None])
+                chances = _BASE_CHANCE + _CARRIED * table.probs[frontier]
+                chances = jnp.where(seen, chances, popular_chances[None])
                 levels.append((tokens, jnp.repeat(nodes, width), chances.ravel()))
                 scores, best = lax.top_k((scores[:, None] * chances).ravel(), width)
                 frontier, nodes, size = tokens[best], size + best, size + len(tokens)
@@ -91,7 +92,6 @@ class Recycle(Pytree):
         rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
         best = jnp.full(vocab_size, -1, jnp.int32).at[tree.tokens].max(rank)
         speaks = usable & (rank == best[tree.tokens])
-        speaks &= accepted | (table.successors[tree.tokens, 0] < 0) | _OVERWRITE
         rows = jnp.where(speaks, tree.tokens, vocab_size)
         mass = jnp.where(accepted[..., None], probs, 0.0)
         return Shared(
@@ -101,6 +101,3 @@ class Recycle(Pytree):
                 table.popularity.at[successors].add(mass),
             )
         )
-
-
-_OVERWRITE = True

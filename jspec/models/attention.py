@@ -27,6 +27,14 @@ def filled_length(mask: Array) -> Array | None:
     return jnp.max(jnp.where(mask.any((0, 1)), jnp.arange(mask.shape[-1]) + 1, 0))
 
 
+def _scores(queries: Array, keys: Array) -> Array:
+    if not _device.is_cpu():
+        return jnp.einsum("bhqd,bhsd->bhqs", queries, keys, preferred_element_type=jnp.float32)
+    # The larger operand goes on the left, as in `layers.project`.
+    scores = jnp.einsum("bhsd,bhqd->bhsq", keys, queries, preferred_element_type=jnp.float32)
+    return lax.optimization_barrier(scores).swapaxes(2, 3)
+
+
 def attend(
     queries: Array, keys: Array, values: Array, mask: Array, filled: Array | None, cap: float | None
 ) -> Array:
@@ -49,7 +57,7 @@ def attend(
 
     def absorb(running: Any, keys: Array, values: Array, mask: Array) -> Any:
         peak, total, output = running
-        scores = jnp.einsum("bhqd,bhsd->bhqs", flat, keys, preferred_element_type=jnp.float32)
+        scores = _scores(flat, keys)
         if cap is not None:
             scores = cap * jnp.tanh(scores / cap)
         scores = jnp.where(jnp.tile(mask, (1, group, 1))[:, None], scores, -jnp.inf)

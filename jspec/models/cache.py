@@ -17,20 +17,14 @@ def write_cache(leaf: Array, slots: Array, values: Array) -> Array:
     def row(leaf: Array, start: Array, values: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(leaf, values, start, leaf.ndim - 2)
 
-    return _each_row(row, leaf, slots[:, 0], values.astype(leaf.dtype))
-
-
-def _each_row(function: Any, *arrays: Array) -> Array:
-    if len(arrays[0]) == 1:  # plain slices, where vmap would make gathers and scatters
-        return function(*(array[0] for array in arrays))[None]
-    return jax.vmap(function)(*arrays)
+    return jax.vmap(row)(leaf, slots[:, 0], values.astype(leaf.dtype))
 
 
 def move(cache: Any, sources: Array, start: Array) -> Any:
     """Copies each row's slots `sources` ([B, M]) to the M slots from `start` ([B])."""
 
     def leaf(array: Array) -> Array:
-        moved = _each_row(lambda row, at: jnp.take(row, at, axis=-2, mode="clip"), array, sources)
+        moved = jax.vmap(lambda row, at: jnp.take(row, at, axis=-2, mode="clip"))(array, sources)
         # Fused with the write, the read would make XLA copy the whole leaf.
         return write_cache(array, start[:, None], lax.optimization_barrier(moved))
 

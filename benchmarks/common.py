@@ -1,0 +1,47 @@
+"""What the benchmarks share."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+from jspec.text.prompt_file import read_prompts
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def smol(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def chat_ids(tokenizer, text: str) -> list[int]:
+    messages = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def prompt_ids(tokenizer, path: str) -> list[list[int]]:
+    return [chat_ids(tokenizer, text) for text in read_prompts(path)]
+
+
+def machine() -> str:
+    device = jax.devices()[0]
+    name = platform.machine() if device.platform == "cpu" else device.device_kind
+    return f"{name}, JAX {jax.__version__}, transformers {metadata.version('transformers')}"
+
+
+def load_records(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def append_record(path: Path, record: dict) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def print_table(header: list[str], rows: list[list]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

@@ -1,0 +1,109 @@
+"""llama.cpp as a peer. Needs `pip install llama-cpp-python gguf`."""
+
+import json
+import os
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from benchmarks.engines import NEW_TOKENS, Run, Stopwatch
+from jspec.models.source import Source
+from jspec.models.tensors import Tensors
+
+CONTEXT = 1024
+
+
+def convert(name: str, dtype: str, folder: Path) -> Path:
+    """Writes a Llama checkpoint as GGUF. Prompts go in as ids, so it needs no vocabulary."""
+    path = folder / f"{name.rpartition('/')[2]}-{dtype}.gguf"
+    if path.exists():
+        return path
+    source = Source(name)
+    config, tensors = json.loads(source.find("config.json").read_text()), Tensors(source)
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    folder.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama", use_temp_file=True)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for stored, shape in tensors.shapes.items():
+        values = tensors.read(stored).astype(dtype if len(shape) == 2 else "float32")
+        if count := heads.get(stored.split(".")[-2]):  # llama.cpp rotates adjacent pairs
+            values = values.reshape(count, 2, -1, shape[1]).swapaxes(1, 2).reshape(shape)
+        writer.add_tensor(names.get_name(f"model.{stored}", try_suffixes=[".weight"]), values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".part").rename(path)
+
+
+class Model:
+    """The C API, so that no time goes to the Python wrapper's sampling or logit copies."""
+
+    def __init__(self, path: Path):
+        llama_cpp.llama_backend_init()
+        model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = CONTEXT
+        params.n_threads = params.n_threads_batch = os.cpu_count()
+        self.context = llama_cpp.llama_init_from_model(model, params)
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self.batch, self.cached = llama_cpp.llama_batch_init(CONTEXT, 0, 1), []
+        self.score([1], 1)  # pages the weights in
+
+    def score(self, text: list[int], last: int) -> np.ndarray:
+        """The logits after the `last` tokens of `text`, reusing the cache for any shared start."""
+        kept = len(os.path.commonprefix([self.cached, text[: len(text) - last]]))
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
+        batch = self.batch
+        batch.n_tokens = len(text) - kept
+        for lane, position in enumerate(range(kept, len(text))):
+            batch.token[lane], batch.pos[lane] = text[position], position
+            batch.n_seq_id[lane], batch.seq_id[lane][0] = 1, 0
+            batch.logits[lane] = position >= len(text) - last
+        if llama_cpp.llama_decode(self.context, batch):
+            raise RuntimeError("llama_decode failed")
+        self.cached = list(text)
+        logits = llama_cpp.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (last, self.vocab_size))
+
+
+def mode(target: Model, eos_ids, draft: Model | None = None, k: int = 0, confidence: float = 0.0):
+    """Greedy decoding with a chain of up to `k` drafts, cut short after an unsure one.
+
+    A mode that follows another on the same prompt reuses its prefill, so only decoding compares.
+    """
+
+    def run(prompt) -> Run:
+        stopwatch, text, end = Stopwatch(), list(prompt), len(prompt) + NEW_TOKENS
+        while len(text) < end and not (stopwatch.emissions and text[-1] in eos_ids):
+            drafts = []
+            while len(drafts) < min(k, end - len(text) - 1):
+                (logits,) = draft.score(text + drafts, 1)
+                drafts.append(int(logits.argmax()))
+                if 1 / np.exp(logits - logits.max()).sum() < confidence:
+                    break
+            new = []
+            picks = target.score(text + drafts, len(drafts) + 1).argmax(1).tolist()
+            for pick, guess in zip(picks, [*drafts, None], strict=True):
+                new.append(pick)
+                if pick != guess or pick in eos_ids:
+                    break
+            text += new
+            stopwatch.emit(new)
+        return stopwatch.run()
+
+    return run
