@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -196,7 +196,7 @@ class LLM:
         seed: Any = 0,
         stop: str | Sequence[str] = (),
         **settings: Unpack[Settings],
-    ) -> Iterator[str]:
+    ) -> Generator[str, None, Completion]:
         """Yields the text of `generate` for one prompt, piece by piece.
 
         The generator's return value is the `Completion`.
@@ -234,8 +234,7 @@ class LLM:
         """
         if tokenizers.is_one_prompt(prompts):
             raise ValueError("as_completed takes a list of prompts")
-        defaults = {"alignment": 1.0, "seed": 0, "stop": ()}
-        call = Call(len(prompts), max_new_tokens, **defaults | settings)
+        call = Call(len(prompts), max_new_tokens, **settings)
         results = self._completed(prompts, call, set(skip), strict=False)
         return ((index, samples if call.n else samples[0]) for index, samples in results)
 
@@ -246,7 +245,7 @@ class LLM:
             prompts: how many prompts a call will have.
             length: the most tokens in a prompt and its output together.
         """
-        call = Call(1, _checks.count("length", length) - 1, alignment=1.0, seed=0, stop=())
+        call = Call(1, _checks.count("length", length) - 1)
         jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
         batch = Batch(self._engine, call, jobs)
         batch.compile_all(self._transcripts(batch)())

@@ -39,7 +39,8 @@ class Softmax(Pytree):
 
     def log_prob(self, ids: Array, logits: Array) -> Array:
         tempered = (logits - self.raw.peak) / self.temperature - self.log_total
-        kept = (logits >= self.floor) & (jnp.where(self.only < 0, ids, self.only) == ids)
+        only = jnp.broadcast_to(self.only, ids.shape)  # kernels can't mix scalar and vector tests
+        kept = (logits >= self.floor) & ((only < 0) | (only == ids))
         return jnp.where(kept, tempered, -jnp.inf)
 
     def prob(self, ids: Array, logits: Array) -> Array:

@@ -62,16 +62,6 @@ class Tree(Pytree):
             raise ValueError(f"tokens must be [B, N], got {tokens.shape}")
         return cls(tokens, np.broadcast_to(np.arange(tokens.shape[1]) - 1, tokens.shape))
 
-    @classmethod
-    def from_links(cls, tokens: Any, first_child: Any, next_sibling: Any) -> "Tree":
-        """The tree of SGLang's `retrive_next_token` and `retrive_next_sibling`, all [B, N].
-
-        Parents must precede their children; `jspec.sgl.to_tree` takes any order.
-        """
-        first_child = _checks.integers("first_child", first_child)
-        next_sibling = _checks.integers("next_sibling", next_sibling)
-        return cls(tokens, parents_from_links(first_child, next_sibling))
-
     def links(self) -> tuple[Array, Array]:
         """Each node's first child and next sibling, or -1: two [B, N] arrays."""
         parents = self.sanitized().parents
@@ -152,14 +142,3 @@ def path_sum(values: Array, parents: Array, longest_path: int) -> Array:
         # Without this XLA fuses the rounds into one gather of exponential size.
         values, parents = jax.lax.optimization_barrier((values, parents))
     return values
-
-
-def parents_from_links(first_child: Array, next_sibling: Array) -> Array:
-    """[B, N] parents, in any node order. A node that nothing links to gets -1."""
-    size = first_child.shape[1]
-    node = jnp.arange(size)[None, :, None]
-    eldest_of = first_true(first_child[:, None, :] == node)
-    elder = jnp.where(eldest_of >= 0, NO_NODE, first_true(next_sibling[:, None, :] == node))
-    # Along a run of siblings only the eldest knows the parent.
-    parents = path_sum(eldest_of + 1, elder, size) - 1
-    return parents.at[:, ROOT].set(NO_NODE)

@@ -105,7 +105,10 @@ def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> A
 
 @jax.jit
 @_mesh.partitioned
-def start(target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any) -> State:
+def start(
+    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any, drafting: Any = True
+) -> State:
+    """If `drafting` is false the drafter may skip its prefill, and catch up later."""
     target, drafter = jax.lax.stop_gradient((target, drafter))
     batch, length = prompts.tokens.shape
     nodes = 1 if drafter is None else drafter.nodes
@@ -138,10 +141,11 @@ def start(target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any)
     state = State(context, budgets, finish, cache, None)
     if drafter is None:
         return state
-    request = Request(
-        context, state.running, target.vocab_size, nodes, can_branch(target), False, "jnp"
-    )
-    drafter_state = drafter.init(request)
-    if memory:
-        drafter_state = with_memory(drafter_state, memory)
-    return state.replace(drafter_state=drafter_state)
+    return start_drafter(target, state, drafter, state.running & drafting, memory)
+
+
+def start_drafter(target: Model, state: State, drafter: Drafter, rows: Array, memory: Any) -> State:
+    """`state` with the drafter started afresh on the text so far."""
+    shape = target.vocab_size, drafter.nodes, can_branch(target)
+    fresh = drafter.init(Request(state.context, rows, *shape, wants_logits=False, backend="jnp"))
+    return state.replace(drafter_state=with_memory(fresh, memory) if memory else fresh)

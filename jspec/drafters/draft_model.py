@@ -93,7 +93,7 @@ class DraftModel(Pytree):
     def init(self, request: Request) -> _State:
         context = request.context
         batch, length = context.tokens.shape
-        slots, fed = self.k * self.width, context.lengths - 1
+        slots, fed = self.k * self.width, jnp.where(request.active, context.lengths - 1, 0)
         capacity = length + slots + self.width + 1  # a pass always writes all its lanes
         none = jnp.full((batch, slots), -1, jnp.int32)
         return _State(

@@ -78,7 +78,7 @@ class Drafter(Protocol):
         """Whether siblings are drawn from `Draft.logits` without replacement, rather than picked."""
 
     def init(self, request: Request) -> Any:
-        """The state for rows that hold only their prompts."""
+        """The state for the text so far. Work for rows that are not active can wait."""
 
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
         """Adds guesses to `draft`, which holds the root and those of earlier drafters."""

@@ -21,6 +21,7 @@ Program = Callable[..., Any]
 
 BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
 LANES = 128  # threads in a Mosaic GPU warpgroup
+_WIDE_VECTOR = 8 * LANES  # the shortest that holds 16 bytes a thread in any float type
 MAX_ELEMENTS = 2**31 - 1  # kernels address an operand with 32 bits
 
 
@@ -33,6 +34,13 @@ def _gpu_compiler() -> str | None:
 
 def has_triton() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def found_race() -> bool:
+    """Whether the last kernel that the Mosaic GPU interpreter ran had a data race."""
+    from jspec.pallas import _private
+
+    return _private.found_race()
 
 
 def resolve(backend: str) -> str:
@@ -155,8 +163,14 @@ def _mosaic(body: Program, blocks: int, outputs: Any, name: str, interpret: bool
 
     from jspec.pallas import _private
 
+    def kernel(*refs: Any) -> None:
+        inputs, results = refs[: -len(outputs)], refs[-len(outputs) :]
+        if not interpret and jax.__version_info__ >= (0, 11):
+            inputs = tuple(map(_WideLoads, inputs))
+        body(lax.axis_index("block"), (*inputs, *results))
+
     return plgpu.kernel(
-        lambda *refs: body(lax.axis_index("block"), refs),
+        kernel,
         out_type=outputs,
         grid=(blocks,),
         grid_names=("block",),
@@ -164,3 +178,19 @@ def _mosaic(body: Program, blocks: int, outputs: Any, name: str, interpret: bool
         interpret=_private.race_detecting_interpreter() if interpret else None,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
     )
+
+
+class _WideLoads:
+    """A Mosaic GPU reference that gives each thread 16 adjacent bytes, where the default is 8."""
+
+    def __init__(self, ref: Any) -> None:
+        self.ref, self.shape = ref, ref.shape
+
+    def __getitem__(self, index: Any) -> Array:
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        value = self.ref[index]
+        width = 16 // value.dtype.itemsize
+        if value.size < _WIDE_VECTOR:
+            return value
+        return plgpu.layout_cast(value, plgpu.Layout.WG_STRIDED(value.shape, vec_size=width))

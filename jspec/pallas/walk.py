@@ -1,8 +1,10 @@
 """Walks down trees given as first-child and next-sibling links, one block a request."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -36,10 +38,11 @@ def _walk(request: Any, first_child: Any, next_sibling: Any, length: int, test: 
         )
 
     root, one = jnp.int32(0), jnp.int32(1)
-    start = (jnp.where(place == 0, root, -one), root, first_child[request, 0], one, root)
+    start = (jnp.where(place == 0, root, jnp.int32(-1)), root, first_child[request, 0], one, root)
     return _control.while_loop(proceed, try_child, (*start, jnp.float32(0)))[0]
 
 
+@functools.partial(jax.jit, static_argnames=("length", "backend"))
 def follow_picks(
     tokens: Array, first_child: Array, next_sibling: Array, picks: Array, length: int, backend: str
 ) -> Array:
@@ -57,6 +60,7 @@ def follow_picks(
     return launch(walk_picks, tokens.shape[:1], *operands, backend=backend)[:, :length]
 
 
+@functools.partial(jax.jit, static_argnames=("length", "backend"))
 def follow_coins(
     tokens: Array,
     first_child: Array,

@@ -24,6 +24,7 @@ from jspec.text.transcript import Transcript
 
 _RUN_SECONDS = 0.5  # between trips to the host, when nobody is waiting for the text
 _SCHEDULED_SIZES = (2, 4, 8, 16, 33)
+_PREFILL, _WAKE = "prefill", "wake"
 
 
 @dataclasses.dataclass
@@ -36,8 +37,12 @@ class Engine:
     backend: str
     memory: Any = ()
     tuners: dict[int, tuning.Tuner] = dataclasses.field(default_factory=dict)
-    # For each kind of batch: the tree sizes compiled (0 is prefill), and the seconds each took.
-    compiled: dict[Any, dict[int, float]] = dataclasses.field(default_factory=dict)
+    # For each kind of batch: the seconds that each program, or tree size, took to compile.
+    compiled: dict[Any, dict[Any, float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(sum(seconds.values()) for seconds in self.compiled.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Batch:
         self.eos_ids = np.array(target.eos_ids if call.eos_ids is None else call.eos_ids, np.int32)
 
         self.sizes = self._sizes()
+        self.draft_share = _memory.size_of(self.drafter) / max(_memory.size_of(target), 1)
         # Processes have different clocks, and must all run the same programs.
         self.tuner = None
         if self.speculation and self.speculation.tune and jax.process_count() == 1:
@@ -82,6 +88,7 @@ class Batch:
         self.compiled = engine.compiled.setdefault((self.rows, self.capacity, kind), {})
         self.samples: list[Sample | None] = [None] * self.rows
         self.state: State | None = None
+        self.drafter_asleep = False  # it has missed some of the text
 
     def _sizes(self) -> Sequence[int]:
         if self.speculation is None:
@@ -111,6 +118,9 @@ class Batch:
                 steps = 1  # its first token is timed, and shown at once
             size = self._next_size()
             self._compile(size)
+            if size > 1 and self.drafter_asleep:
+                self._wake()
+            self.drafter_asleep = size == 1
             step_seconds = self._advance(size, steps)
             if not (eager or self.sizes is _SCHEDULED_SIZES):
                 steps = int(np.clip(_RUN_SECONDS / step_seconds, 2, programs.MAX_STEPS))
@@ -134,13 +144,30 @@ class Batch:
         return Prompts(key, tokens, mask, budget, job.sampling, self.eos_ids, self.capacity)  # type: ignore[arg-type]
 
     def _prefill(self, job: Job) -> State:
-        return jax.block_until_ready(start(self.target, self._prompts(job), self.drafter, None))
+        drafting = self.tuner is None or self.tuner.size > 1
+        self.drafter_asleep |= not drafting
+        state = start(self.target, self._prompts(job), self.drafter, None, drafting)
+        return jax.block_until_ready(state)
+
+    def _wake(self) -> None:
+        def wake(rows: np.ndarray) -> None:
+            woken = programs.wake(self.target, self.state, self.drafter, rows)
+            self.state = jax.block_until_ready(woken)
+
+        self._once(_WAKE, lambda: wake(np.zeros(self.rows, bool)))
+        began = time.perf_counter()
+        wake(np.array([sample is not None for sample in self.samples]))
+        self._charge("decode_seconds", time.perf_counter() - began)
+
+    def _charge(self, field: str, seconds: float) -> None:
+        for sample in filter(None, self.samples):
+            sample.transcript.seconds[field] += seconds
 
     def _admit(self, sample: Sample, prefilled: State | None) -> State | None:
         """Gives `sample` a free row. Returns its prompt's prefill, for the next sample to share."""
         job, row = sample.job, self.samples.index(None)
         self.samples[row] = sample
-        self._once(0, lambda: self._compile_prefill(job))
+        self._once(_PREFILL, lambda: self._compile_prefill(job))
         began = time.perf_counter()
         prefilled = prefilled or self._prefill(job)
         if self.rows == self.call.samples == 1:
@@ -157,7 +184,7 @@ class Batch:
 
     def _before_first_token(self) -> list[Transcript]:
         transcripts = [sample.transcript for sample in self.samples if sample]
-        return [one for one in transcripts if "decode_seconds" not in one.seconds]
+        return [one for one in transcripts if not one.steps]
 
     def _remembering(self, state: State) -> State:
         """`state` with what the drafter has learned; a copy, since runs donate their state."""
@@ -167,7 +194,7 @@ class Batch:
         return state.replace(drafter_state=with_memory(state.drafter_state, memory))
 
     def _compile_prefill(self, job: Job) -> None:
-        one_row = jax.eval_shape(start, self.target, self._prompts(job), self.drafter, None)
+        one_row = jax.eval_shape(start, self.target, self._prompts(job), self.drafter, None, True)
         _memory.require_room(
             f"the weights and {self.rows} rows of {self.capacity} tokens",
             _memory.size_of((self.target, self.drafter))
@@ -183,19 +210,19 @@ class Batch:
     def _compile(self, size: int) -> None:
         self._once(size, functools.partial(self._run, size, 0))
 
-    def _once(self, size: int, compile_: Callable[[], Any]) -> None:
+    def _once(self, program: int | str, compile_: Callable[[], Any]) -> None:
         """Runs a program with no work to do, so that compiling is timed apart."""
-        if size in self.compiled:
-            return
-        began = time.perf_counter()
-        compile_()
-        self.compiled[size] = time.perf_counter() - began
-        for sample in filter(None, self.samples):
-            sample.transcript.seconds["compile_seconds"] += self.compiled[size]
+        if program not in self.compiled:
+            began = time.perf_counter()
+            compile_()
+            self.compiled[program] = time.perf_counter() - began
+            self._charge("compile_seconds", self.compiled[program])
 
     def _next_size(self) -> int:
         if self.tuner is not None:
-            return self.tuner.choose(self.compiled.keys() - {0}, max(self.compiled.values()))
+            prefill = sum(s.transcript.seconds["prefill_seconds"] for s in self.samples if s)
+            ready = [size for size in self.sizes if size in self.compiled]
+            return self.tuner.choose(ready, max(self.compiled.values()), prefill * self.draft_share)
         if len(self.sizes) == 1:
             return self.sizes[0]
         assert self.state is not None
@@ -223,7 +250,7 @@ class Batch:
                 info = jax.tree.map(lambda leaf: leaf[step, row], infos)  # noqa: B023
                 sample.transcript.add(info, depths[step, row])
             sample.transcript.finish(Finish(finish[row]))
-            sample.transcript.seconds["decode_seconds"] += seconds
+        self._charge("decode_seconds", seconds)
         if self.tuner is not None and taken:
             self.tuner.record(seconds, int(taken), infos.verdict.indices[infos.emitted > 0])
         assert self.state is not None

@@ -9,8 +9,9 @@ from jax import Array
 
 from jspec import _mesh
 from jspec.decode import Finish, State, StepInfo
+from jspec.decode.start import start_drafter
 from jspec.decode.stepping import Options, advance
-from jspec.drafters.protocol import Drafter, is_shared
+from jspec.drafters.protocol import Drafter, is_shared, memory_of
 from jspec.models.protocol import Model
 from jspec.rules import Rule
 
@@ -45,6 +46,13 @@ def insert(batch: State, single: State, row: Array, key_data: Array) -> State:
     key = jax.random.wrap_key_data(key_data[None], impl="threefry2x32")
     single = single.replace(context=single.context.replace(keys=key))
     return _map_rows(lambda rows, new: rows.at[row].set(new[0]), batch, single)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+@_mesh.partitioned
+def wake(target: Model, state: State, drafter: Drafter, rows: Array) -> State:
+    """Brings the drafter up to date after plain decoding: one prefill beats many narrow passes."""
+    return start_drafter(target, state, drafter, rows, memory_of(state.drafter_state))
 
 
 @functools.partial(jax.jit, static_argnames="options", donate_argnums=1)

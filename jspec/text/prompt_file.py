@@ -15,9 +15,8 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 def read_prompts(name: str) -> list[Any]:
     """Each prompt as text, token ids or chat messages. "-" is standard input."""
-    path = Path(name).expanduser()
-    text = _decode(sys.stdin.buffer.read() if name == "-" else path.read_bytes(), name)
-    if path.suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+    text = read_text(name)
+    if Path(name).suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         prompts = [_prompt(record, f"{name}, line {line}") for line, record in _records(text, name)]
     else:
         prompts = [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
@@ -26,7 +25,8 @@ def read_prompts(name: str) -> list[Any]:
     return prompts
 
 
-def _decode(content: bytes, name: str) -> str:
+def read_text(name: str) -> str:
+    content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
     encoding = json.detect_encoding(content)  # by BOM, or by the zero bytes of UTF-16 and UTF-32
     try:
         text = content.decode(encoding)

@@ -18,7 +18,7 @@ class Transcript:
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._sources: list[str] = []
-        self._steps = 0
+        self.steps = 0
         # Keyed by drafter's name, and by depth.
         self._offered: collections.Counter[str | int] = collections.Counter()
         self._accepted: collections.Counter[str | int] = collections.Counter()
@@ -35,7 +35,7 @@ class Transcript:
         self._ids += step.tokens[:emitted].tolist()
         self._logprobs += step.logprobs[:emitted].tolist()
         self._sources += guessers + [TARGET] * (emitted - accepted)
-        self._steps += 1
+        self.steps += 1
         self._offered.update([self._drafters[source] for source in step.sources if source >= 0])
         self._offered.update(range(1, depth + 1))
         self._accepted.update([*guessers, *range(1, accepted + 1)])
@@ -75,7 +75,7 @@ class Transcript:
         names = [key for key in rates if isinstance(key, str)]
         stats = Stats(
             tokens=len(self._ids),
-            steps=self._steps,
+            steps=self.steps,
             drafted=sum(self._offered[name] for name in names),
             accepted=sum(source != TARGET for source in self._sources),
             acceptance_by_depth=tuple(rates[d] for d in range(1, len(rates) - len(names) + 1)),

@@ -8,6 +8,7 @@ import numpy as np
 from jspec import _device
 
 _FORGETTING = 0.98  # a step
+_PROBE_SHARE = 0.02  # of the time in plain decoding, which may go to trying drafts again
 _SWITCH_MARGIN = 1.03  # a wider tree must promise this much more, since its promise is noisy
 
 
@@ -30,7 +31,8 @@ class Tuner:
     """Nodes are ranked best first, so a step of one size also shows what each smaller one yields.
 
     A size is compiled only once going without it has lost as much time as compiling takes. So
-    tuning never slows a short call, and at worst doubles a loss.
+    tuning never slows a short call, and at worst doubles a loss. After falling back to plain
+    decoding it tries drafts again only when a small share of that time has paid for the attempt.
     """
 
     def __init__(self, rows: int, sizes: Sequence[int]) -> None:
@@ -42,6 +44,7 @@ class Tuner:
         # Drafts accepted among the nodes that each size adds to the one before.
         self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
         self._lost_seconds = 0.0
+        self._credit = 0.0  # seconds; negative after drafts were slower than plain decoding
 
     def record(self, seconds: float, steps: int, paths: np.ndarray) -> None:
         """Takes a run of `steps` at the current size, and the [M, D] paths that its rows kept."""
@@ -64,6 +67,11 @@ class Tuner:
 
         rates = self.rates()
         self._lost_seconds += seconds * (1 - rates[self.size] / max(rates.values()))
+        if self.size == 1:
+            self._credit += _PROBE_SHARE * seconds
+        else:
+            plain_seconds = self._cost(1) * steps * (paths >= 0).sum() / max(len(paths), 1)
+            self._credit = min(self._credit + plain_seconds - seconds, 0.0)
 
     def rates(self) -> dict[int, float]:
         """The tokens a second that each size is expected to give a row."""
@@ -81,12 +89,12 @@ class Tuner:
         nearest = min(self._seconds, key=lambda known: abs(np.log(known / size)))
         return self._seconds[nearest] * self._guessed_cost[size] / self._guessed_cost[nearest]
 
-    def choose(self, compiled: Collection[int], compile_seconds: float) -> int:
-        """The size for the next run."""
-        if self._seconds:
-            affordable = not compiled or self._lost_seconds > compile_seconds
-            rates = self.rates()
-            self.size = max(self.sizes if affordable else compiled, key=rates.__getitem__)
-            if affordable:
-                self._lost_seconds = 0.0
+    def choose(self, compiled: Collection[int], compile_seconds: float, wake_seconds: float) -> int:
+        """The size for the next run. Leaving plain decoding costs the drafter `wake_seconds`."""
+        if not self._seconds or (self.size == 1 and self._credit < wake_seconds):
+            return self.size
+        affordable = not compiled or self._lost_seconds > compile_seconds
+        self.size = max(self.sizes if affordable else compiled, key=self.rates().__getitem__)
+        if affordable:
+            self._lost_seconds = 0.0
         return self.size

@@ -1,0 +1,7 @@
+"""`python -m jspec`."""
+
+import sys
+
+from jspec.cli import main
+
+sys.exit(main())

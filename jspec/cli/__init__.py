@@ -1,0 +1,45 @@
+"""The `jspec` command. It parses its arguments before importing JAX, so `--help` is instant."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from jspec.cli.parser import make_parser
+from jspec.cli.terminal import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        _prepare_libraries()
+        status = importlib.import_module(f"jspec.cli.{args.command}").run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("\njspec: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Python would otherwise complain as it flushes standard output on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"jspec: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        return 2
+
+
+def _prepare_libraries() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="jspec")  # commands say it
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jspec" / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,65 @@
+"""`jspec check`."""
+
+import argparse
+import functools
+import timeit
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import _device
+from jspec.cli.kernel_cases import Case, cases
+from jspec.pallas.launch import found_race, has_triton, resolve
+
+_ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
+_INTERPRETED = [(2, 4, 300)]
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _device.current().device_kind
+    if resolve("auto") == "auto":
+        print(f"Running the kernels on {device}.")
+        backends, sizes = ["pallas"], _ON_GPU
+    else:
+        print(
+            f"No GPU that can run the kernels (the device is {device}). Using the Triton and "
+            "Mosaic GPU interpreters: their times say nothing about a GPU."
+        )
+        backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
+    print(f"\n{'case':<40}{'B, N, V':<20}{'backend':<18}{'agrees':<8}{'kernel ms':>10}{'jnp ms':>9}")
+    mismatches = 0
+    for size in sizes:
+        for case in cases(*size):
+            expected, jnp_ms = _measure(case, "jnp")
+            for backend in backends:
+                got, kernel_ms = _measure(case, backend)
+                agrees = agree(got, expected) and not (backend.endswith("mosaic") and found_race())
+                mismatches += not agrees
+                print(
+                    f"{case.name:<40}{size!s:<20}{backend:<18}{'yes' if agrees else 'NO':<8}"
+                    f"{kernel_ms:>10.3f}{jnp_ms:>9.3f}",
+                    flush=True,
+                )
+    print(f"\n{mismatches} mismatches." if mismatches else "\nEvery kernel agrees with jnp.")
+    return 1 if mismatches else 0
+
+
+def _measure(case: Case, backend: str) -> tuple[Any, float]:
+    function = jax.jit(functools.partial(case.function, backend=backend))
+    arguments = jax.device_put(case.arguments)
+
+    def call() -> Any:
+        return jax.block_until_ready(function(*arguments))
+
+    result, repeats = call(), 1 if backend.startswith("interpret") else 10
+    return result, 1e3 * min(timeit.repeat(call, number=1, repeat=repeats))
+
+
+def agree(got: Any, expected: Any) -> bool:
+    """Integers must be equal, and floats close."""
+    pairs = zip(*(jax.tree.leaves(jax.device_get(x)) for x in (got, expected)), strict=True)
+    return all(
+        np.allclose(a, b, atol=1e-4) if a.dtype.kind == "f" else np.array_equal(a, b)
+        for a, b in pairs
+    )

@@ -1,0 +1,111 @@
+"""`jspec generate`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Generator
+from typing import Any
+
+from jspec.cli.output_file import OutputFile, fingerprint
+from jspec.cli.shared import as_chat, call_settings
+from jspec.cli.terminal import colored, printable
+from jspec.llm import LLM
+from jspec.text.prompt_file import read_prompts, read_text
+from jspec.text.results import Completion
+from jspec.text.tokenizer import decode
+from jspec.text.transcript import TARGET, UNFINISHED_CHARACTER
+
+_COLORS = {TARGET: None, "DraftModel": 32, "Ngram": 36, "Recycle": 35}
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, prompts = call_settings(args), _prompts(args)
+    if args.show_drafts and (args.json or args.output):
+        raise ValueError('--show-drafts is for text; JSON has the same facts under "sources"')
+    identity = settings | {"model": args.model, "dtype": args.dtype, "chat": not args.no_chat_template}
+    fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
+    output = OutputFile(args.output, fingerprints) if args.output else None
+    if output and output.done:
+        _note(f"{len(output.done)} of {len(prompts)} results are already in {args.output}")
+    llm = LLM(
+        args.model,
+        draft_model_uri=args.draft,
+        k=args.k,
+        scheduler=args.scheduler,
+        drafter=None if args.plain else "auto",
+        dtype=args.dtype,
+        tune=not args.no_tune,
+        batch_size=args.batch_size,
+    )
+    inputs = as_chat(prompts, llm.tokenizer, args)
+    if args.show_drafts:
+        _note(" ".join(colored(name, code) for name, code in _COLORS.items()))
+    if not (args.prompts or args.json or args.output or args.show_drafts):
+        return _stream(llm.stream(inputs[0], **settings))
+
+    failures = output.failures if output else 0
+    for index, result in llm.as_completed(inputs, skip=output.done if output else (), **settings):
+        if result.error and not args.prompts:
+            raise ValueError(result.error)
+        if result.error:
+            failures += 1
+            _note(f"jspec: prompt {index} failed: {printable(result.error)}")
+        record = {"index": index, "prompt": prompts[index], **dataclasses.asdict(result)}
+        record["stats"]["tokens_per_step"] = result.stats.tokens_per_step
+        line = json.dumps(record | {"fingerprint": fingerprints[index]})
+        if output:
+            output.append(line)
+        elif args.json:
+            print(line, flush=True)
+        elif not result.error:
+            text = _by_source(llm.tokenizer, result) if args.show_drafts else printable(result.text)
+            print(f"[{index}] {text}" if args.prompts else text, flush=True)
+    return 1 if failures else 0
+
+
+def _prompts(args: argparse.Namespace) -> list[Any]:
+    if args.prompts is not None:
+        if args.prompt is not None:
+            raise ValueError("give a PROMPT or --prompts, not both")
+        return read_prompts(args.prompts)
+    if args.prompt is None and sys.stdin.isatty():
+        raise ValueError("give a PROMPT, --prompts FILE, or text on standard input")
+    prompt = read_text("-").removesuffix("\n") if args.prompt is None else args.prompt
+    if not prompt:
+        raise ValueError("the prompt is empty: give a PROMPT or --prompts FILE")
+    return [prompt]
+
+
+def _stream(pieces: Generator[str, None, Completion]) -> int:
+    try:
+        while True:
+            print(printable(next(pieces)), end="", flush=True)
+    except StopIteration as end:
+        result = end.value
+    print(flush=True)
+    if result.error:
+        raise ValueError(result.error)
+    if sys.stderr.isatty():
+        stats = result.stats
+        _note(
+            f"{stats.tokens} tokens, {stats.tokens_per_second:.1f} a second, "
+            f"{stats.tokens_per_step:.2f} a step; the first after {stats.time_to_first_token:.2f} s"
+        )
+    return 0
+
+
+def _by_source(tokenizer: Any, result: Completion) -> str:
+    """A character that spans tokens takes the colour of its last."""
+    pieces, shown = [], 0
+    for count, source in enumerate(result.sources, 1):
+        text = decode(tokenizer, result.token_ids[:count])
+        end = len(text.rstrip(UNFINISHED_CHARACTER)) if count < len(result.sources) else len(text)
+        if piece := result.text[shown:end]:
+            pieces.append(colored(piece, _COLORS[source]))
+            shown = end
+    return "".join(pieces)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,91 @@
+"""One call for every op that has a kernel, on random inputs of a given size."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jspec import rules, sgl
+from jspec.sampling import Sampling
+from jspec.tree import Tree
+from jspec.verification import verify
+
+_LIKELY = 3  # tokens that hold most of each row's mass, so that walks go deep
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Any]  # takes `backend`
+    arguments: tuple[Any, ...]
+
+
+def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    likely = np.linspace(0, vocab_size - 1, _LIKELY).astype(np.int32)  # first and last slice too
+    parents = (rng.random((batch, size)) * np.arange(size)).astype(np.int32) - (np.arange(size) == 0)
+    tree = Tree(rng.choice(likely, (batch, size)), parents)
+
+    def random_logits() -> np.ndarray:
+        logits = rng.standard_normal((batch, size, vocab_size), np.float32)
+        logits[..., likely] += 16
+        return logits
+
+    target, draft = random_logits(), random_logits()
+    yield from _verify_cases(tree, target, draft)
+    yield from _sgl_cases(rng, tree, target)
+
+
+def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator[Case]:
+    def case(name: str, rule: rules.Rule, sampling: Sampling, dtype: Any = np.float32) -> Case:
+        def call(key: Any, tree: Tree, logits: Any, sampling: Sampling, backend: str) -> Any:
+            return verify(key, tree, *logits, sampling=sampling, rule=rule, backend=backend)
+
+        logits = (target.astype(dtype), draft.astype(dtype))
+        return Case(f"verify, {name}", call, (jax.random.key(0), tree, logits, sampling))
+
+    warm, filtered = Sampling(0.8), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01)
+    yield case("Coupled, greedy, bfloat16", rules.Coupled(), Sampling(), jnp.bfloat16)
+    yield case("Coupled", rules.Coupled(), warm)
+    yield case("TargetOnly, filtered", rules.TargetOnly(), filtered)
+    yield case("Rejection", rules.Rejection(), warm)
+    yield case("Traversal", rules.Traversal(), warm)
+    yield case("Aligned", rules.Aligned(0.5), warm)
+    yield case("Typical", rules.Typical(0.09, 0.3), warm)
+
+
+def _sgl_cases(rng: np.random.Generator, tree: Tree, logits: np.ndarray) -> Iterator[Case]:
+    def case(op: Any, *arguments: Any, **static: int) -> Case:
+        return Case(op.__name__, functools.partial(op, **static), arguments)
+
+    def blank(*shape: int) -> np.ndarray:
+        return np.full(shape, -1, np.int32)
+
+    batch, size = tree.tokens.shape
+    walk = (blank(batch * size), blank(batch, size), blank(batch), *sgl.from_tree(tree))
+    yield case(sgl.verify_tree_greedy, *walk, logits.argmax(-1).astype(np.int32))
+    coins = rng.random((batch, size), np.float32), rng.random(batch, np.float32)
+    yield case(sgl.tree_speculative_sampling_target_only, *walk, *coins, jax.nn.softmax(logits), None)
+
+    lengths = rng.integers(0, 100, batch, np.int32)
+    buffers = (blank(batch * size), *[blank(batch, size)] * 3)
+    mask = tree.mask().ravel()
+    # With topk = N, node n's children are group n, and group n's parent is node n's own index.
+    selected = np.asarray(tree.parents) * size + np.arange(size)
+    parent_list = np.pad(selected, ((0, 0), (0, 1)))
+    yield case(
+        sgl.build_tree_kernel_efficient,
+        *(parent_list, selected[:, 1:], lengths, jnp.zeros_like(mask), *buffers),
+        topk=size,
+        depth=2,
+        draft_token_num=size,
+        tree_mask_mode=1,
+    )
+    op = sgl.reconstruct_indices_from_tree_mask
+    yield case(op, mask, lengths, *buffers, batch_size=batch, draft_token_num=size)
+
+    starts, places = (np.append(0, np.cumsum(n)) for n in (lengths, (lengths + 7) // 8))
+    booleans, packed = rng.random(starts[-1]) < 0.5, np.zeros(places[-1], np.uint8)
+    yield case(sgl.segment_packbits, booleans, starts, places, packed, batch_size=batch)

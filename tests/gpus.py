@@ -1,0 +1,54 @@
+"""Lowering and compiling for GPUs that aren't there."""
+
+import contextlib
+
+import jax
+import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+NAMES = {"H100": "NVIDIA H100 80GB HBM3", "A100": "NVIDIA A100-SXM4-80GB"}
+CALLS = {"H100": "mosaic_gpu", "A100": "triton"}
+
+_DIFFERENCES = {
+    "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 232448, 233472),
+    "A100": ("major: 8", 166912, 167936),
+}
+_TARGET = """platform_name: "CUDA" device_description_str: "{}" gpu_device_info {{
+  cuda_compute_capability {{ {} }}
+  shared_memory_per_block_optin: {} shared_memory_per_core: {} shared_memory_per_block: 49152
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
+}}"""
+
+
+@contextlib.contextmanager
+def pretend(gpu):
+    device = AbstractDevice(NAMES[gpu], None, "cuda")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
+        yield
+
+
+def lowered(gpu, function, *arguments):
+    """The text of `function` lowered for `gpu`."""
+    with pretend(gpu):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def compiled(gpu, function, *arguments):
+    """`function` as machine code for `gpu`. Needs JAX's CUDA plugin."""
+    from jax.experimental import topologies
+
+    jax.devices()
+    config = _TARGET.format(NAMES[gpu], *_DIFFERENCES[gpu])
+    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    mesh = Mesh(np.array(topology.devices), ("x",))
+    sharding = NamedSharding(mesh, PartitionSpec())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        jax.eval_shape(lambda: arguments),
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(function).lower(*shapes).compile()
