@@ -11,7 +11,7 @@ from jspec import _checks, _control, _mesh
 from jspec._pytree import Pytree, take
 from jspec.decode.start import Prompts, check_prompts, start
 from jspec.decode.stepping import Options, advance, check_options, write_step
-from jspec.drafters.protocol import Drafter, memory_of
+from jspec.drafters.protocol import Drafter
 from jspec.models.protocol import Model
 from jspec.rules import Rule
 from jspec.sampling import Sampling
@@ -132,5 +132,5 @@ def _generate(
         drafted=drafted,
         accepted=accepted,
         finish=state.finish,
-        memory=memory_of(state.drafter_state),
+        memory=state.memory,
     )

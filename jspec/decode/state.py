@@ -8,6 +8,7 @@ from jax import Array
 
 from jspec._pytree import Pytree
 from jspec.context import Context
+from jspec.drafters.protocol import memory_of
 from jspec.models.protocol import Model
 
 
@@ -43,6 +44,11 @@ class State(Pytree):
     def running(self) -> Array:
         """[B] which rows have not finished."""
         return self.finish == Finish.RUNNING.value
+
+    @property
+    def memory(self) -> Any:
+        """What the drafter has learned, for a later call's `memory`."""
+        return memory_of(self.drafter_state)
 
 
 def first_reason(*reasons: tuple[Array, Finish]) -> Array:

@@ -38,7 +38,9 @@ def _walk(request: Any, first_child: Any, next_sibling: Any, length: int, test: 
         )
 
     root, one = jnp.int32(0), jnp.int32(1)
-    start = (jnp.where(place == 0, root, jnp.int32(-1)), root, first_child[request, 0], one, root)
+    # Inside `shard_map` a bare load is typed as varying, unlike all that the kernel computes.
+    eldest = jnp.maximum(first_child[request, 0], -1)
+    start = (jnp.where(place == 0, root, jnp.int32(-1)), root, eldest, one, root)
     return _control.while_loop(proceed, try_child, (*start, jnp.float32(0)))[0]
 
 

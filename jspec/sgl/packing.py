@@ -38,4 +38,4 @@ def segment_packbits(
     first = starts[segment] + done
     window = sum(arguments.read(nibbles, first // 4 + n, jnp.int32(0)) << 4 * n for n in range(3))
     packed = (window >> first % 4) & ((1 << jnp.clip(left, 0, 8)) - 1)
-    return jnp.where(left > 0, packed.astype(y.dtype), y)
+    return jnp.where((segment >= 0) & (left > 0), packed.astype(y.dtype), y)

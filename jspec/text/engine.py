@@ -15,7 +15,7 @@ from jspec import _memory, _mesh
 from jspec.decode import Finish, State
 from jspec.decode.start import Prompts, start
 from jspec.decode.stepping import check_options
-from jspec.drafters.protocol import memory_of, with_memory
+from jspec.drafters.protocol import with_memory
 from jspec.models.protocol import Model
 from jspec.text import programs, tuning
 from jspec.text.jobs import Call, Job
@@ -188,7 +188,7 @@ class Batch:
 
     def _remembering(self, state: State) -> State:
         """`state` with what the drafter has learned; a copy, since runs donate their state."""
-        if not (self.engine.memory and memory_of(state.drafter_state)):
+        if not (self.engine.memory and state.memory):
             return state
         memory = jax.tree.map(jnp.copy, self.engine.memory)
         return state.replace(drafter_state=with_memory(state.drafter_state, memory))
@@ -255,5 +255,5 @@ class Batch:
             self.tuner.record(seconds, int(taken), infos.verdict.indices[infos.emitted > 0])
         assert self.state is not None
         if self.speculation is self.engine.speculation and (finish != Finish.RUNNING).any():
-            self.engine.memory = jax.tree.map(jnp.copy, memory_of(self.state.drafter_state))
+            self.engine.memory = jax.tree.map(jnp.copy, self.state.memory)
         return seconds / max(taken, 1)

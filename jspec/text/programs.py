@@ -11,7 +11,7 @@ from jspec import _mesh
 from jspec.decode import Finish, State, StepInfo
 from jspec.decode.start import start_drafter
 from jspec.decode.stepping import Options, advance
-from jspec.drafters.protocol import Drafter, is_shared, memory_of
+from jspec.drafters.protocol import Drafter, is_shared
 from jspec.models.protocol import Model
 from jspec.rules import Rule
 
@@ -52,7 +52,7 @@ def insert(batch: State, single: State, row: Array, key_data: Array) -> State:
 @_mesh.partitioned
 def wake(target: Model, state: State, drafter: Drafter, rows: Array) -> State:
     """Brings the drafter up to date after plain decoding: one prefill beats many narrow passes."""
-    return start_drafter(target, state, drafter, rows, memory_of(state.drafter_state))
+    return start_drafter(target, state, drafter, rows, state.memory)
 
 
 @functools.partial(jax.jit, static_argnames="options", donate_argnums=1)

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+GPU_VENV := .venv-gpu
+PYTEST := -m pytest -q -n 2 --dist worksteal
+
+# The newest JAX needs Python 3.12 or later. Set GPU_PYTHON if none is found.
+GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
+	$${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.*/bin/python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+.PHONY: demo test lint compile-gpu wheel-check
+
+demo: $(VENV)/.base
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# Compiles every kernel for H100 and A100 with no device, and runs the tests that need no PyTorch.
+compile-gpu: $(GPU_VENV)/.ready
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub'
+
+wheel-check:
+	PYTHON=$(PYTHON) bash .ci/try-installing
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(VENV)/bin/pip install -q -e '.[test,reference,lint]'
+	touch $@
+
+$(GPU_VENV)/.ready: pyproject.toml
+	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
+	$(GPU_PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install -q -U -e '.[test]' jax jaxlib jax-cuda13-plugin nvidia-cuda-nvcc absl-py
+	touch $@

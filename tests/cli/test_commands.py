@@ -1,0 +1,149 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jspec
+from jspec import cli
+from jspec.cli import check, kernel_cases
+from jspec.cli.terminal import printable
+
+SAMPLED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "_prepare_libraries", lambda: None)
+
+    def run(*arguments):
+        try:
+            status = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoint):
+    return jspec.LLM(checkpoint, tune=False)
+
+
+def test_generate_applies_the_chat_template_unless_told_not_to(command, checkpoint, llm):
+    for flags, prompt in [([], "<user>hi<assistant>"), (["--no-chat-template"], "hi")]:
+        status, out, _ = command("generate", checkpoint, *SAMPLED, *flags, "hi", "--json")
+        assert (status, json.loads(out)["token_ids"]) == (0, llm.complete(prompt, 40, temperature=2))
+
+
+def test_text_cannot_control_the_terminal_in_any_mode(command, checkpoint, llm):
+    text = llm.generate("<user>hi<assistant>", 40, temperature=2).text
+    assert re.search(r"[\x00-\x08\x0b-\x1f]", text)
+    assert printable("\x1b[2J\x9b\r[b]\n") == "\\x1b[2J\\x9b\\x0d[b]\n"
+    assert command("generate", checkpoint, "hi", *SAMPLED)[1] == printable(text) + "\n"
+
+    greedy = ["generate", checkpoint, "hi", "--no-tune", "--max-new-tokens", 90]
+    coloured = command(*greedy, "--show-drafts")[1]
+    assert "\x1b[36m" in coloured
+    assert re.sub(r"\x1b\[\d+m", "", coloured) == command(*greedy)[1]
+
+
+def test_an_interrupted_job_resumes_to_the_same_results(command, checkpoint, tmp_path):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    prompts.write_text("a\nb\n" + "c" * 200 + "\nd\ne\n")
+    arguments = ["generate", checkpoint, "--prompts", prompts, "--output", output, *SAMPLED]
+
+    def results():
+        records = map(json.loads, output.read_text().splitlines())
+        return sorted((record["index"], record["token_ids"]) for record in records)
+
+    status, _, err = command(*arguments)
+    assert status == 1 and "prompt 2 failed: the prompt is too long" in err
+    whole, lines = results(), output.read_bytes().splitlines(keepends=True)
+    assert len(whole) == 5
+    for kept in (b"".join(lines[:3]) + lines[3][:25], b"".join(lines[:3])[:-1]):
+        output.write_bytes(kept)
+        assert "3 of 5" in command(*arguments)[2]
+        assert results() == whole and output.read_bytes().startswith(b"".join(lines[:3]))
+
+    before = output.read_bytes()
+    status, _, err = command(*arguments, "--seed", 1)
+    assert status == 2 and "choose another --output" in err and output.read_bytes() == before
+    assert command(*arguments[:5], prompts)[0] == 2 and prompts.read_text().endswith("e\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["./missing", "hi"], "model not found"),
+        (["MODEL", ""], "prompt is empty"),
+        (["MODEL", "x" * 200], "too long"),
+        (["MODEL", "hi", "--top-p", "0.5"], "give a temperature"),
+        (["MODEL", "hi", "--k", "3"], "draft"),
+        (["MODEL", "hi", "--max-new-tokens", "many"], "invalid int"),
+        (["MODEL", "--prompts", "missing.txt"], "missing.txt"),
+        (["MODEL", "hi", "--prompts", "x"], "not both"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
+    status, out, err = command("generate", *(checkpoint if a == "MODEL" else a for a in arguments))
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_bench_has_a_row_for_each_drafter(command, checkpoint):
+    status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", __file__ + "x")
+    assert status == 2
+    prompts = checkpoint / "prompts.txt"
+    prompts.write_text("hi")
+    status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", prompts)
+    assert status == 0
+    assert re.findall(r"^(\w+).* 1 of 1$", out, re.M) == ["plain", "Ngram", "Recycle", "all"]
+
+
+def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
+    sound = list(kernel_cases.cases(2, 4, 300))[-2:]
+    monkeypatch.setattr(check, "cases", lambda *size: sound)
+    status, out, _ = command("check")
+    assert status == 0 and re.search("interpreters|Running the kernels on", out)
+    wrong = kernel_cases.Case("wrong", lambda x, backend: x + (backend != "jnp"), (np.ones(2),))
+    sound.append(wrong)
+    status, out, _ = command("check")
+    assert status == 1 and re.search("wrong .* NO", out)
+
+
+def test_help_does_not_wait_for_jax():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "jspec", "generate", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0 and "--draft URI" in run.stdout and " jax" not in run.stderr
+
+
+def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(checkpoint, tmp_path):
+    def start(*arguments):
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        flags = ["--plain", "--batch-size", "1", "--json", *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-m", "jspec", "generate", checkpoint, *flags], env=environment, **pipes)
+
+    def programs():
+        return sorted(path.name for path in (tmp_path / "jspec" / "jax").glob("jit_run-*cache"))
+
+    with start("hi") as first:
+        first.stdout.close()
+        assert (first.wait(), first.stderr.read()) == (141, b"")
+    compiled = programs()
+    (tmp_path / "many.txt").write_text("hello\n" * 2000)
+    with start("--prompts", tmp_path / "many.txt") as second:
+        json.loads(second.stdout.readline())
+        second.send_signal(signal.SIGINT)
+        assert second.communicate()[1].strip() == b"jspec: interrupted"
+    assert second.returncode == 130
+    assert compiled and programs() == compiled

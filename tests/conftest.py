@@ -1,0 +1,68 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+COMPILED = "/jax/core/compile/backend_compile_duration"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Compiled programs hold memory mappings, of which a process has a limited number."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def optimized():
+    """Compiles as users do."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == COMPILED:
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def races():
+    """Fails the test if any kernel that it runs in the Mosaic GPU interpreter has a data race."""
+    from tests.backends import watch_for_races
+
+    with watch_for_races() as found:
+        yield found
+    assert not found
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_checkpoint(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft_checkpoint(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_checkpoint(tmp_path_factory.mktemp("draft"), noise=0.05)

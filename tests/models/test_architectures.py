@@ -1,0 +1,143 @@
+"""Tiny random checkpoints of every architecture, against transformers."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jspec
+from jspec.models import cache as caches
+from tests import tiny
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 12}
+
+
+def scaled(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0} | settings}
+
+
+SHORT = {"original_max_position_embeddings": 64}
+ARCHITECTURES = {
+    "gpt2": ("gpt2", {}),
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16}),
+    "linear": ("llama", scaled("linear")),
+    "llama3": ("llama", scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
+    "yarn": ("qwen2", scaled("yarn", **SHORT)),
+    "qwen2": ("qwen2", MIXED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+}
+
+
+def randomized(model, folder):
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        weight.data.normal_(0, 0.3)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def make(name, folder):
+    kind, settings = ARCHITECTURES[name]
+    config = transformers.AutoConfig.for_model(kind, **SMALL | settings)
+    return randomized(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), folder
+    )
+
+
+def logits_of(reference, ids):
+    return reference(torch.tensor(np.array([ids]))).logits[0].detach().numpy()
+
+
+def assert_same_logits(model, reference):
+    ids = np.random.default_rng(0).integers(3, 50, 250)
+    np.testing.assert_allclose(tiny.forward(model, ids), logits_of(reference, ids), atol=2e-4)
+    return ids
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_match_on_text_and_on_a_cached_tree(name, tmp_path):
+    reference, model = make(name, tmp_path), jspec.models.load(tmp_path)
+    ids = assert_same_logits(model, reference)
+
+    @jax.jit
+    def score(model, tree, lengths):
+        cache = caches.prefill(model, np.stack([ids, ids]), lengths, 256)
+        return caches.score(model, caches.tree_inputs(tree, lengths, 256), cache).logits
+
+    # The long branch is deeper than the window.
+    parents = [-1, 0, 0, 1, 2, *range(4, 12)]
+    tree, lengths = jspec.Tree([ids[:13]] * 2, [parents] * 2), np.array([5, 200])
+    logits = np.asarray(score(model, tree, lengths))
+    for path in ([0, 1, 3], [0, 2, *range(4, 13)]):
+        for row, length in enumerate(lengths):
+            expected = logits_of(reference, [*ids[:length], *ids[path]])[length:]
+            np.testing.assert_allclose(logits[row, path], expected, atol=2e-4)
+
+
+def test_the_older_spelling_of_rope_settings(tmp_path):
+    reference = make("llama3", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    scaling["type"] = scaling.pop("rope_type")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_logits(jspec.models.load(tmp_path), reference)
+
+
+def test_the_text_side_of_multimodal_gemma_3(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=SMALL | GEMMA,
+        vision_config=vision | {"num_attention_heads": 1},
+        mm_tokens_per_image=4,
+    )
+    reference = randomized(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
+    assert_same_logits(jspec.models.load(tmp_path), reference)
+
+
+def test_stops_and_penalties_match_generate(tmp_path):
+    make("llama, biases", tmp_path)
+    prompt = np.array([[5, 6, 7, 5, 6]])
+
+    def compare(generation_config, **settings):
+        (tmp_path / "generation_config.json").unlink(missing_ok=True)
+        if generation_config is not None:
+            (tmp_path / "generation_config.json").write_text(json.dumps(generation_config))
+        reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = reference.generate(torch.tensor(prompt), max_new_tokens=20, **settings)[0, 5:]
+        ends = jspec.models.load(tmp_path).eos_ids
+        arguments = {"sampling": jspec.Sampling(**settings), "eos_ids": [*ends, -1, -1][:2]}
+        drafter = jspec.drafters.DraftModel(model, 3, width=2)
+        out = jspec.generate(tiny.KEY, model, prompt, max_new_tokens=20, drafter=drafter, **arguments)
+        assert tiny.rows(out) == [expected.tolist()]
+        return expected.tolist()
+
+    model = jspec.models.load(tmp_path)
+    free = compare({"eos_token_id": None}, repetition_penalty=1.5)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"eos_token_id": free[2]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert len(compare(None, repetition_penalty=1.5)) <= 3
+    assert len(compare(None, repetition_penalty=1.5, min_new_tokens=7)) > 7
+    for eos in (None, free[8], [free[12], free[6]]):
+        compare({"eos_token_id": eos}, repetition_penalty=1.5)

@@ -1,0 +1,154 @@
+import json
+import shutil
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jspec
+from jspec import _memory
+from jspec.models import CheckpointError, load
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "model")
+
+
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def retensor(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def without(name):
+    return lambda tensors: {key: value for key, value in tensors.items() if key != name}
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part{n % 2}.safetensors" for n, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
+def recode(encoding):
+    def change(folder):
+        text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
+        (folder / "config.json").write_text(text, encoding, newline="\r\n")
+
+    return change
+
+
+HARMLESS = {
+    "shards": shard,
+    "BOM": recode("utf-8-sig"),
+    "UTF-16": recode("utf-16"),
+    "no prefix": lambda f: retensor(f, lambda t: {k.removeprefix("model."): v for k, v in t.items()}),
+    "float64": lambda f: retensor(f, lambda t: {k: np.float64(v) for k, v in t.items()}),
+    "old buffers": lambda f: retensor(f, lambda t: t | {"a.rotary_emb.inv_freq": np.ones(4)}),
+    "tied, but another head is stored": lambda f: configure(f, tie_word_embeddings=True),
+    "remote code": lambda f: configure(f, auto_map={"AutoConfig": "missing.Config"}),
+}
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+def test_other_ways_to_save_give_the_same_model(change, folder, checkpoint):
+    HARMLESS[change](folder)
+    chex.assert_trees_all_equal(load(folder), load(checkpoint))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_checkpoints_load_as_float32_on_a_cpu_unless_asked(dtype, folder):
+    retensor(folder, lambda tensors: {k: v.astype(dtype) for k, v in tensors.items()})
+    with jax.default_device("cpu"):
+        wide, narrow = load(folder), load(folder, dtype)
+    assert {leaf.dtype for leaf in jax.tree.leaves(wide)} == {np.dtype("float32")}
+    chex.assert_trees_all_equal(jax.tree.map(lambda w: w.astype(dtype), wide), narrow, strict=True)
+    jspec.models.check(narrow)
+
+
+def test_tied_embeddings_with_or_without_a_stored_head(folder):
+    configure(folder, tie_word_embeddings=True)
+    retensor(folder, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].copy()})
+    stored = load(folder)
+    retensor(folder, without("lm_head.weight"))
+    assert stored.head is None
+    chex.assert_trees_all_equal(load(folder), stored)
+
+
+def test_a_folder_under_the_home_directory(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert load("~/model").vocab_size == 260
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+NORM = "model.norm.weight"
+HARMFUL = {
+    "no config.json": lambda f: (f / "config.json").unlink(),
+    "there is no folder": shutil.rmtree,
+    "config.json .* damaged": lambda f: cut(f / "config.json"),
+    "damaged or cut short": lambda f: cut(f / "model.safetensors"),
+    "never unpickles": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
+    "unsupported architecture 'bert'": lambda f: configure(f, model_type="bert"),
+    "unsupported activation": lambda f: configure(f, hidden_act="mish"),
+    "'dynamic' is not supported": lambda f: configure(f, rope_scaling={"type": "dynamic", "factor": 2.0}),
+    "can't be used": lambda f: configure(f, hidden_size="wide"),
+    "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
+    "is quantised .*I8": lambda f: retensor(f, lambda t: t | {NORM: np.ones(16, np.int8)}),
+    "lacks tensor norm.weight": lambda f: retensor(f, without(NORM)),
+    "lacks tensor lm_head": lambda f: retensor(f, without("lm_head.weight")),
+    "unknown tensor score.weight": lambda f: retensor(f, lambda t: t | {"score.weight": np.ones(2)}),
+    "config.json implies": lambda f: configure(f, intermediate_size=32),
+    "missing the shard part1": lambda f: (shard(f), (f / "part1.safetensors").unlink()),
+}
+
+
+@pytest.mark.parametrize("message", HARMFUL)
+def test_an_unusable_checkpoint_names_the_cause(message, folder):
+    HARMFUL[message](folder)
+    with pytest.raises(CheckpointError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RevisionNotFoundError", "no revision 'v2'"),
+        ("RepositoryNotFoundError", "model not found"),
+        ("LocalEntryNotFoundError", "model not found"),
+    ],
+)
+def test_the_hubs_refusals_name_the_cause(error, message, monkeypatch):
+    import huggingface_hub.errors
+
+    def refuse(name, filename, revision):
+        assert (name, revision) == ("org/model", "v2")
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(CheckpointError, match=message):
+        load("org/model@v2")
+
+
+def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):
+    with pytest.raises(ValueError, match="dtype must be one of"):
+        load(checkpoint, "int8")
+    with pytest.raises(CheckpointError, match="is a file"):
+        load(checkpoint / "config.json")
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 1000)
+    with pytest.raises(MemoryError, match="use a smaller model"):
+        load(checkpoint)

@@ -1,0 +1,81 @@
+"""Proof that the kernels are what runs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jspec
+from jspec.cli.kernel_cases import cases
+from jspec.pallas import launch
+from tests import backends, gpus, tiny
+
+CASES = list(cases(2, 5, 2100))
+GPUS = ["H100"] + ["A100"] * launch.has_triton()
+
+
+def kernel_calls(function, *arguments):
+    text = str(jax.make_jaxpr(function)(*arguments))
+    return text.count("pallas_call") + text.count("mpmd_map") + text.count("core_map")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_each_backend_runs_what_it_says(case):
+    def on(backend):
+        return functools.partial(case.function, backend=backend)
+
+    assert kernel_calls(on("jnp"), *case.arguments) == 0
+    for backend in backends.KERNELS:
+        assert kernel_calls(on(backend), *case.arguments) > 0
+    for gpu in GPUS:
+        text = gpus.lowered(gpu, on("auto"), *case.arguments)
+        assert gpus.CALLS[gpu] in text and "jspec_" in text
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_generate_has_both_kernels_and_no_callback_on_a_gpu(gpu):
+    def generate(target, prompts):
+        drafter = jspec.drafters.DraftModel(target, width=2)
+        return jspec.generate(tiny.KEY, target, prompts, max_new_tokens=4, drafter=drafter)
+
+    text = gpus.lowered(gpu, generate, tiny.decoder(), np.ones((2, 3), np.int32))
+    assert gpus.CALLS[gpu] in text and "jspec_sweep_slice" in text and "jspec_walk_picks" in text
+    assert "callback" not in text
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_kernels_lower_under_vmap_and_shard_map(gpu):
+    def verify(tokens, logits):
+        return jspec.verify(tiny.KEY, jspec.Tree.chain(tokens), logits)
+
+    rows = jax.sharding.PartitionSpec("x")
+    nested = jax.shard_map(jax.vmap(verify), in_specs=rows, out_specs=rows)
+    text = gpus.lowered(gpu, nested, np.ones((2, 3, 4), np.int32), np.ones((2, 3, 4, 300), "f"))
+    assert gpus.CALLS[gpu] in text
+
+
+def test_pallas_never_falls_back():
+    with jax.default_device("cpu"), pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        launch.resolve("pallas")
+
+
+def test_the_race_detector_can_fail():
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jspec.pallas import _private
+
+    def racing(out):
+        out[0] = jax.lax.axis_index("thread")
+
+    kernel = plgpu.kernel(
+        racing,
+        out_type=jax.ShapeDtypeStruct((1,), jnp.int32),
+        num_threads=2,
+        thread_name="thread",
+        interpret=_private.race_detecting_interpreter(),
+    )
+    with backends.watch_for_races() as found:
+        jax.jit(kernel)().block_until_ready()
+    assert found and launch.found_race()

@@ -1,0 +1,51 @@
+"""Runs the code in the README, the docs, the docstrings and the examples, on a tiny checkpoint."""
+
+import doctest
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import jspec.text.tokenizer
+import jspec.verification
+from jspec.models.source import Source
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_with_tiny_models(checkpoint, monkeypatch):
+    locate = Source.__init__
+    monkeypatch.setattr(Source, "__init__", lambda self, *_: locate(self, checkpoint))
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["example"])
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
+    text, namespace = page.read_text(), {"__name__": "page"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
+        exec(compile(block, str(page), "exec"), namespace)
+    for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs(example, capsys, monkeypatch):
+    if example.stem == "demo":  # the tiny model's context is too short for the first prompt
+        encode = jspec.text.tokenizer._encode_text
+        monkeypatch.setattr(jspec.text.tokenizer, "_encode_text", lambda *a, **k: encode(*a, **k)[:99])
+    runpy.run_path(str(example), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed and "False" not in printed
+
+
+def test_docstring_examples():
+    results = doctest.testmod(jspec.verification)
+    assert results.attempted and not results.failed

@@ -1,0 +1,47 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jspec
+
+PACKAGE = Path(jspec.__file__).parent
+# A module imports only from its own layer and earlier ones.
+LAYERS = [
+    ["_checks", "_control", "_device", "_memory", "_mesh", "_pytree"],
+    ["tree", "sampling", "noise", "context"],
+    ["pallas"],
+    ["logits", "rules", "verification"],
+    ["sgl"],
+    ["models"],
+    ["drafters", "schedules"],
+    ["decode"],
+    ["text", "llm"],
+    ["cli", "__main__", "__init__", "__version__"],
+]
+LAYER = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path.relative_to(PACKAGE), prefix + one.name) for one in node.names)
+
+
+def test_imports_point_only_to_earlier_layers():
+    own = [(path, name) for path, name in imports() if name.startswith("jspec.")]
+    assert own
+    for path, name in own:
+        assert LAYER[name.split(".")[1]] <= LAYER[path.parts[0].removesuffix(".py")], (path, name)
+
+
+def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
+    assert {path for path, name in imports() if "._src" in name} == {Path("pallas/_private.py")}
+    assert not [path for path, name in imports() if name.startswith("torch")]
+
+
+def test_importing_loads_neither_flax_nor_transformers():
+    code = "from jspec import *; import sys; assert not {'flax', 'transformers'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)

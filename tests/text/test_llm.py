@@ -1,0 +1,240 @@
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jspec
+from jspec import LLM, _memory
+from jspec.text import engine, tuning
+from tests import tiny
+
+PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoint):
+    return LLM(checkpoint, batch_size=2, tune=False)
+
+
+def plain(llm, prompt, count, seed=0, index=0, **settings):
+    key = jax.random.fold_in(jax.random.key(seed), index)
+    ids = llm.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    return tiny.plain(llm.model, ids, count, key, [tiny.END], **settings)
+
+
+def test_a_completion_is_plain_decoding_with_its_text_and_statistics(llm):
+    result = llm.generate("abc abc abc", 60)
+    assert result.token_ids == plain(llm, "abc abc abc", 60) == llm.complete("abc abc abc", 60)
+    assert result.text == llm.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+    assert (result.finish_reason, len(result.logprobs), len(result.sources)) == ("length", 60, 60)
+    stats = result.stats
+    assert stats.tokens_per_step == 60 / stats.steps > 1
+    assert stats.accepted == 60 - result.sources.count("target") <= stats.drafted
+    assert set(stats.acceptance_by_drafter) == {"Ngram", "Recycle"}
+    assert 0 < stats.acceptance_by_depth[0] <= 1
+    assert 0 < stats.prefill_seconds < stats.time_to_first_token
+
+
+def test_many_prompts_follow_the_rule_for_keys_whatever_row_runs_them(llm):
+    budgets = [3, 20, 0, 9, 120, 5]
+    results = llm.generate(PROMPTS, budgets, temperature=1.0, seed=7)
+    for index, (prompt, budget, result) in enumerate(zip(PROMPTS, budgets, results, strict=True)):
+        assert result.token_ids == plain(llm, prompt, budget, 7, index, temperature=1.0)
+    own = llm.complete(PROMPTS, 8, temperature=1.0, seed=range(6))
+    assert llm.complete(PROMPTS[::-1], 8, temperature=1.0, seed=[5, 4, 3, 2, 1, 0]) == own[::-1]
+    assert llm.complete(PROMPTS[3], 8, temperature=1.0, seed=jax.random.key(3)) == own[3]
+    resumed = llm.as_completed(PROMPTS, budgets, temperature=1.0, seed=7, skip={0, 4})
+    assert dict(resumed) == {index: results[index] for index in (1, 2, 3, 5)}
+    assert llm.generate([]) == []
+
+
+def test_a_row_is_refilled_as_soon_as_it_finishes(llm):
+    order = [index for index, _ in llm.as_completed(PROMPTS, [90, 2, 2, 2, 2, 2], temperature=2.0, eos_ids=[259])]
+    assert order == [1, 2, 3, 4, 5, 0]
+
+
+def test_samples_of_a_prompt_share_its_prefill(llm, monkeypatch):
+    first = llm.complete(PROMPTS[:2], 12, temperature=1.0)
+    prefills, prefill = [], engine.Batch._prefill
+    monkeypatch.setattr(engine.Batch, "_prefill", lambda *args: prefills.append(1) or prefill(*args))
+    samples = llm.complete(PROMPTS[:2], 12, temperature=1.0, n=3)
+    assert len(prefills) == 2 and [group[0] for group in samples] == first
+    assert len({tuple(ids) for group in samples for ids in group}) == 6
+
+
+def test_every_form_of_a_prompt(llm):
+    ids = llm.tokenizer.encode("<user>hi<assistant>")
+    expected = plain(llm, ids, 6)
+    for prompt in (ids, tuple(ids), np.uint16(ids), jnp.array(ids), [{"role": "user", "content": "hi"}]):
+        assert llm.complete(prompt, 6) == expected
+    assert llm.complete(np.array([ids, ids]), 6) == [expected] * 2
+    assert llm.complete(np.array(["<user>hi<assistant>"] * 2), 6) == [expected] * 2
+
+
+def test_one_failed_prompt_loses_no_other(llm):
+    with pytest.warns(RuntimeWarning, match="prompt [0-9] failed"):
+        results = llm.generate(["", "x", "y" * 200, [999], None, "zz"], 4)
+    assert [result.finish_reason == "error" for result in results] == [1, 0, 1, 1, 1, 0]
+    assert "too long" in results[2].error and results[5].token_ids == plain(llm, "zz", 4)
+
+
+def test_streams_join_to_the_text_and_stop_strings_cut_it_anywhere(llm):
+    whole = llm.generate("abc", 100, temperature=1.5, eos_ids=[259])
+    assert "".join(llm.stream("abc", 100, temperature=1.5, eos_ids=[259])) == whole.text
+    text = llm.generate("abc abc abc", 60).text
+    for start in range(0, len(text) - 3, 5):
+        stop = text[start : start + 3]
+        if "\ufffd" not in stop:
+            assert "".join(llm.stream("abc abc abc", 60, stop=stop)) == text[: text.index(stop)]
+    stop = next(c for c in whole.text[9:] if c.isascii())
+    results = llm.generate(["abc"] * 3, 100, temperature=1.5, seed=[0] * 3, stop=[stop], eos_ids=[259])
+    for result in results:
+        assert (result.text, result.finish_reason) == (whole.text.partition(stop)[0], "stop")
+        assert result.token_ids == whole.token_ids[: len(result.token_ids)]
+
+
+def test_streams_can_be_abandoned_and_interleaved(llm):
+    first, second = llm.stream("abc", 30), llm.stream("zz", 30)
+    pieces = [next(first)]
+    assert "".join(second) == llm.generate("zz", 30).text
+    assert "".join([*pieces, *first]) == llm.generate("abc", 30).text
+
+
+def test_new_weights_settings_and_lengths_compile_nothing(checkpoint, compilations):
+    llm = LLM(checkpoint, batch_size=2, tune=False)
+    for _ in range(2):
+        llm.generate(PROMPTS[:2], 5)
+    other = tiny.perturbed(llm.model, 0.5)
+    compilations.clear()
+    llm.set_params(other)
+    got = llm.complete(PROMPTS, 17, temperature=0.5, top_k=3, seed=9, repetition_penalty=1)
+    assert not compilations
+    assert llm.model.head[...] is other.head[...]
+    assert got[3] == plain(llm, PROMPTS[3], 17, 9, 3, temperature=0.5, top_k=3)
+
+
+def test_the_tuner_may_switch_at_will_without_changing_a_token(checkpoint, draft_checkpoint, monkeypatch):
+    sizes = iter([4, 1, 1, 4, 1] * 99)
+
+    def erratic(self, *_):
+        self.size = next(sizes)
+        return self.size
+
+    monkeypatch.setattr(tuning.Tuner, "choose", erratic)
+    monkeypatch.setattr(engine, "_RUN_SECONDS", 0)
+    llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, batch_size=2)
+    setup = llm.speculative_sampling
+    assert "Ngram + Recycle + DraftModel" in repr(setup) and setup.k is None
+    llm._engine.speculation.drafter.drafters[-1]._set(pass_cost=np.float32(0))
+    results = llm.generate(PROMPTS, 30, temperature=0.9)
+    for index, (prompt, result) in enumerate(zip(PROMPTS, results, strict=True)):
+        assert result.token_ids == plain(llm, prompt, 30, 0, index, temperature=0.9)
+    assert sum(result.sources.count("DraftModel") for result in results) > 20
+
+
+def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
+    llm = LLM(checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 1})
+    result = llm.generate("zz", 4 + 7 + 13, eos_ids=[259])
+    assert (result.stats.steps, result.stats.drafted) == (3, 3 + 6 + 12)
+    assert result.token_ids == plain(llm, "zz", 24)
+    assert [list(sizes) for sizes in llm._engine.compiled.values()] == [["prefill", 4, 8, 16]]
+
+
+def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):
+    def setup(**settings):
+        used = LLM(checkpoint, draft_model_uri=checkpoint, **settings).speculative_sampling
+        return used.k, used.scheduler
+
+    assert (setup(k=3), setup(generation_kw_args={"scheduler": 0})) == ((3, 2), (5, 0))
+    assert LLM(checkpoint, drafter=None).speculative_sampling is None
+
+
+def test_lower_alignment_keeps_more_drafts(checkpoint, draft_checkpoint):
+    llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, k=3, scheduler=0)
+    exact, loose = (llm.generate("zz", 60, alignment=a, eos_ids=[259]) for a in (1.0, 0.0))
+    assert exact.token_ids == plain(llm, "zz", 60) != loose.token_ids
+    assert loose.stats.steps == 15 < exact.stats.steps
+
+
+class Digits:
+    def encode(self, text):
+        return [int(digit) for digit in text]
+
+    def decode(self, ids):
+        return "".join(map(str, ids))
+
+
+def test_wraps_a_users_own_model_and_tokenizer():
+    successor = jnp.roll(jnp.eye(10), 1, axis=1).at[7].set(jnp.nan)
+    model = jspec.models.from_function(lambda table, tokens: table[tokens], successor, eos_ids=3)
+    with pytest.raises(ValueError, match="tokenizer"):
+        LLM(model)
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        results = LLM(model, tokenizer=Digits(), tune=False).generate(["5", "8", "9"], [9, 9, 2])
+    outcomes = [(result.text, result.finish_reason) for result in results]
+    assert outcomes == [("67", "bad_logits"), ("9012", "eos"), ("01", "length")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"generation_kw_args": {"temperature": 1}}, "unknown key 'temperature'"),
+        ({"k": 3}, "give draft_model_uri too"),
+        ({"draft_model_uri": "x", "k": 0}, "k must be from 1 to 32"),
+        ({"draft_model_uri": "x", "k": 2.5}, "k must be a static integer"),
+        ({"draft_model_uri": "x", "scheduler": -1}, "scheduler must be"),
+        ({"draft_model_uri": "x", "k": 2, "generation_kw_args": {"k": 3}}, "both"),
+        ({"draft_model_uri": "x", "drafter": None}, "leave one out"),
+        ({"draft_model_uri": "./missing"}, "model not found"),
+        ({"drafter": "ngram"}, "drafter must be"),
+        ({"batch_size": 0}, "batch_size"),
+    ],
+)
+def test_a_bad_set_up_says_what_to_change(settings, message, checkpoint):
+    with pytest.raises((ValueError, TypeError), match=message):
+        LLM(checkpoint, **settings)
+
+
+def test_a_draft_needs_the_same_tokenizer(checkpoint, tmp_path):
+    draft = shutil.copytree(checkpoint, tmp_path / "draft")
+    tiny.save_tokenizer(draft, reverse=True)
+    with pytest.raises(ValueError, match="another tokenizer"):
+        LLM(checkpoint, draft_model_uri=draft)
+    (draft / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        LLM(checkpoint, draft_model_uri=draft)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": "x" * 128}, "too long"),
+        ({"prompt": [1, 260]}, "from 0 to 259"),
+        ({"prompt": [1.5]}, "must hold integers"),
+        ({"prompt": "\ud800"}, "not valid Unicode"),
+        ({"prompt": [{"text": "hi"}]}, '"role" and "content"'),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"max_new_tokens": [1, 2]}, "one for each of the 1 prompts"),
+        ({"alignment": 1.5}, "alignment must be from 0 to 1"),
+        ({"top_p": 0.5}, "give a temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"seed": -1}, "seed"),
+        ({"stop": [""]}, "stop"),
+        ({"top_q": 1}, "unknown setting 'top_q'"),
+        ({"rule": jspec.rules.Traversal()}, "would bias"),
+    ],
+)
+def test_a_bad_call_says_what_to_change(arguments, message, llm):
+    for method in (llm.complete, llm.stream):
+        with pytest.raises((ValueError, TypeError), match=message):
+            method(**{"prompt": "x"} | arguments)
+
+
+def test_a_cache_that_cannot_fit_is_refused(checkpoint, monkeypatch):
+    llm = LLM(checkpoint)
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
+    with pytest.raises(MemoryError, match="lower batch_size"):
+        llm.generate(PROMPTS)
