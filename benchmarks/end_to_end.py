@@ -78,7 +78,9 @@ class Cases:
 
     def useless(self):
         mode, rng = self._jspec("360M"), np.random.default_rng(0)
-        shuffled = jax.tree.map(lambda w: jax.device_put(rng.permutation(np.asarray(w))), self.draft)
+        shuffled = jax.tree.map(
+            lambda w: jax.device_put(rng.permutation(np.asarray(w))), self.draft
+        )
         return self.prompts, {
             "jspec, plain": mode(drafter=None),
             "jspec, useless draft": mode(drafter=jspec.drafters.DraftModel(shuffled, k=4)),

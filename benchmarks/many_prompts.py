@@ -24,8 +24,12 @@ ROWS = 8
 
 def job(path, count, shortest, longest):
     """Short prompts only, so that padding isn't what slows the peer."""
-    prompts = [ids for ids in common.prompt_ids(load_tokenizer(smol("135M")), path) if len(ids) < 128]
-    budgets = np.random.default_rng(0).permutation(np.linspace(shortest, longest, count).astype(int))
+    prompts = [
+        ids for ids in common.prompt_ids(load_tokenizer(smol("135M")), path) if len(ids) < 128
+    ]
+    budgets = np.random.default_rng(0).permutation(
+        np.linspace(shortest, longest, count).astype(int)
+    )
     return (prompts * count)[:count], budgets.tolist()
 
 
@@ -107,9 +111,20 @@ def long_prompt(_):
         program = jax.jit(generate).lower(model, np.ones((1, length), np.int32)).compile()
         cache = _memory.size_of(jax.eval_shape(lambda length=length: model.init_cache(1, length)))
         temporary = program.memory_analysis().temp_size_in_bytes
-        sizes = (temporary, cache, 4 * length * model.vocab_size, 4 * model.config.heads * length**2)
+        sizes = (
+            temporary,
+            cache,
+            4 * length * model.vocab_size,
+            4 * model.config.heads * length**2,
+        )
         rows.append([length, *(f"{size / 1e6:.0f}" for size in sizes)])
-    header = ["L", "MB beyond the weights", "of it, the cache", "[L, V] logits would be", "[L, L] scores would be"]
+    header = [
+        "L",
+        "MB beyond the weights",
+        "of it, the cache",
+        "[L, V] logits would be",
+        "[L, L] scores would be",
+    ]
     common.print_table(header, rows)
 
 

@@ -15,7 +15,9 @@ def summarize(path):
     modes = {}
     for label, first in records[0].items():
         sums = {key: sum(runs[label][key] for runs in records) for key in first}
-        same = sum(runs[label]["checksum"] == next(iter(runs.values()))["checksum"] for runs in records)
+        same = sum(
+            runs[label]["checksum"] == next(iter(runs.values()))["checksum"] for runs in records
+        )
         speed = sums["decode_tokens"] / sums["decode_seconds"]
         modes[label] = sums | {"speed": speed, "same": f"{same} of {len(records)}"}
         if "agreement" in first:
@@ -29,7 +31,16 @@ def print_case(path):
     base = next(iter(modes.values()))["speed"]
     print(f"### {path.stem}\n")
     common.print_table(
-        ["mode", "tokens/s", "ratio", "tokens a step", "to first token, s", "whole job, s", "compile, s", "same output"],
+        [
+            "mode",
+            "tokens/s",
+            "ratio",
+            "tokens a step",
+            "to first token, s",
+            "whole job, s",
+            "compile, s",
+            "same output",
+        ],
         [
             [
                 label,
@@ -53,7 +64,9 @@ def draw_chart(results, path):
     figure, axes = plt.subplots(figsize=(7.5, 2.6), layout="constrained")
     bars = axes.barh([label for label, _ in modes], [m["speed"] for _, m in modes], color=colors)
     axes.bar_label(bars, fmt="%.1f", padding=3)
-    axes.set_title("Tokens a second: SmolLM2-1.7B, float32, greedy, 2 CPU cores", loc="left", size=10)
+    axes.set_title(
+        "Tokens a second: SmolLM2-1.7B, float32, greedy, 2 CPU cores", loc="left", size=10
+    )
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.tick_params(left=False, bottom=False, labelbottom=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

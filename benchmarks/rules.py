@@ -42,7 +42,11 @@ def step(target, drafter, state):
         return caches.score(model, inputs, cache).logits
 
     # The later caches hold all the text before the root, which the draft's may not have before.
-    return after, (info.tree, score(target, after.cache), score(drafter.model, after.drafter_state.cache))
+    return after, (
+        info.tree,
+        score(target, after.cache),
+        score(drafter.model, after.drafter_state.cache),
+    )
 
 
 def main(path):

@@ -103,7 +103,9 @@ def grid():
         if 3 * 4 * batch * SHAPES[shape][0] * vocab_size > _memory.device_bytes():
             continue
         case = make_case(batch, shape, vocab_size)
-        rows.append([vocab_size, batch, shape, f"{milliseconds(baseline, *case, WARM, repeats=3):.1f}"])
+        rows.append(
+            [vocab_size, batch, shape, f"{milliseconds(baseline, *case, WARM, repeats=3):.1f}"]
+        )
         for rule, backend in modes:
             spent = milliseconds(functools.partial(verify, rule=rule, backend=backend), *case, WARM)
             share = 4 * batch * VISITED * vocab_size / spent / bandwidth
@@ -117,7 +119,9 @@ def scaling():
     rows = []
     for batch, vocab_size in sizes:
         spent = milliseconds(verify, *make_case(batch, "tree 32", vocab_size), WARM)
-        rows.append([batch, vocab_size, f"{spent:.1f}", f"{1e6 * spent / (batch * vocab_size):.1f}"])
+        rows.append(
+            [batch, vocab_size, f"{spent:.1f}", f"{1e6 * spent / (batch * vocab_size):.1f}"]
+        )
     common.print_table(["B", "V", "TargetOnly ms", "ns for each of B x V"], rows)
 
 

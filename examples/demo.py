@@ -23,10 +23,15 @@ def invoice_lines(items, tax_rate=0.2):
 QUESTION = "Explain in a few sentences why the sky is blue."
 
 print("Loading and compiling...", flush=True)
-llm = jspec.LLM(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
+llm = jspec.LLM(
+    sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32"
+)
 plain = jspec.LLM(llm.model, tokenizer=llm.tokenizer, drafter=None)
 
-for title, text in [("An edit, where drafts gain most", TASK), ("A question, where they gain least", QUESTION)]:
+for title, text in [
+    ("An edit, where drafts gain most", TASK),
+    ("A question, where they gain least", QUESTION),
+]:
     messages = [{"role": "user", "content": text}]
     slow, fast = plain.generate(messages, 160), llm.generate(messages, 160)
     before, after = slow.stats.tokens_per_second, fast.stats.tokens_per_second

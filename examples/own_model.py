@@ -25,7 +25,10 @@ class Transformer(nnx.Module):
         x = self.embed(inputs.tokens) + self.place(inputs.positions)
         x /= x.std(-1, keepdims=True)
         q, *new = jnp.split(self.qkv(x), 3, axis=-1)
-        k, v = (jspec.models.write_cache(old, inputs.slots, part) for old, part in zip(cache, new, strict=True))
+        k, v = (
+            jspec.models.write_cache(old, inputs.slots, part)
+            for old, part in zip(cache, new, strict=True)
+        )
         scores = q @ k.mT / q.shape[-1] ** 0.5
         x += jax.nn.softmax(jnp.where(inputs.mask, scores, -jnp.inf)) @ v
         return jspec.models.Scores(self.head(jax.nn.gelu(self.hidden(x))), [k, v])

@@ -39,9 +39,13 @@ def train_step(policy, optimizer_state, memory, key):
 
 policy = Transformer(32, nnx.Rngs(0))
 optimizer_state = optimizer.init(policy)
-memory = jspec.init(jax.random.key(0), policy, [[0]], max_new_tokens=0, drafter=jspec.drafters.Recycle()).memory
+memory = jspec.init(
+    jax.random.key(0), policy, [[0]], max_new_tokens=0, drafter=jspec.drafters.Recycle()
+).memory
 for step, key in enumerate(jax.random.split(jax.random.key(0), 31)):
-    policy, optimizer_state, memory, (reward, speed) = train_step(policy, optimizer_state, memory, key)
+    policy, optimizer_state, memory, (reward, speed) = train_step(
+        policy, optimizer_state, memory, key
+    )
     if step % 10 == 0:
         print(f"step {step:2}: reward {reward:.2f}, {speed:.2f} tokens a step")
 assert reward > 0.5 and speed > 2

@@ -58,7 +58,7 @@ def align(values: Array, like: Array) -> Array:
 
 
 def select(rows: Array, new: T, old: T) -> T:
-    """`new` where `rows` ([B]) is true, and `old` elsewhere."""
+    """`new` where `rows` ([B], or more leading axes) is true, and `old` elsewhere."""
     return jax.tree.map(lambda a, b: jnp.where(align(rows, a), a, b), new, old)
 
 

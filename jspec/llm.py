@@ -88,7 +88,9 @@ class LLM:
         elif _is_uri(tokenizer):
             tokenizer = tokenizers.load_tokenizer(tokenizer)
         if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
-            raise ValueError("give the model's tokenizer: a name, or an object with encode and decode")
+            raise ValueError(
+                "give the model's tokenizer: a name, or an object with encode and decode"
+            )
         self.tokenizer = tokenizer
 
         draft = None if uri is None else load("draft_model_uri", uri)
@@ -268,7 +270,10 @@ class LLM:
             except (TypeError, ValueError) as error:
                 if strict:
                     raise
-                yield index, [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples
+                yield (
+                    index,
+                    [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples,
+                )
         if not jobs:
             return
         batch = Batch(self._engine, call, jobs)

@@ -1,5 +1,6 @@
 """Batches of token trees."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks
-from jspec._pytree import Pytree, static, take
+from jspec import _checks, _control
+from jspec._pytree import Pytree, select, static, take
 
 ROOT = 0
 NO_NODE = -1
@@ -79,10 +80,10 @@ class Tree(Pytree):
         """[B, N] each node's distance from the root, or -1 for padding."""
         node = jnp.arange(self.size)[None]
         linked = jnp.where(self.parents < node, self.parents, NO_NODE)
-        on_path = path_sum(jnp.ones_like(linked), linked, self.longest_path)
-        is_root = jnp.broadcast_to(node == ROOT, linked.shape).astype(jnp.int32)
-        rooted = path_sum(is_root, linked, self.longest_path) > 0
-        return jnp.where(rooted & (on_path <= self.longest_path), on_path - 1, -1)
+        # The top of any path that doesn't start at the root makes it too long.
+        steps = jnp.where(node == ROOT, 0, jnp.where(linked < 0, self.longest_path, 1))
+        depths = path_sum(steps.astype(jnp.int32), linked, self.longest_path)
+        return jnp.where(depths < self.longest_path, depths, -1)
 
     def mask(self) -> Array:
         """[B, N, N] booleans: `mask[b, n, m]` is whether m is n or one of its ancestors."""
@@ -133,12 +134,13 @@ def first_true(mask: Array) -> Array:
     return jnp.where(mask.any(-1), mask.argmax(-1), NO_NODE).astype(jnp.int32)
 
 
+@functools.partial(jax.jit, static_argnames="longest_path")
 def path_sum(values: Array, parents: Array, longest_path: int) -> Array:
     """Sums `values` ([B, N, ...]) over each node and its ancestors, by pointer jumping."""
-    for _ in range((longest_path - 1).bit_length()):
-        has_parent = jnp.expand_dims(parents >= 0, range(2, values.ndim))
-        values = values + jnp.where(has_parent, take(values, parents), 0)
-        parents = jnp.where(parents >= 0, take(parents, parents), NO_NODE)
-        # Without this XLA fuses the rounds into one gather of exponential size.
-        values, parents = jax.lax.optimization_barrier((values, parents))
-    return values
+
+    def jump(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, above = carry
+        reached = select(above >= 0, take(carry, above), (jnp.zeros_like(sums), above))
+        return sums + reached[0], reached[1]
+
+    return _control.fori_loop((longest_path - 1).bit_length(), jump, (values, parents))[0]

@@ -8,7 +8,9 @@ import pytest
 
 from jspec.pallas.launch import has_triton, resolve
 
-KERNELS = ["interpret"] * has_triton() + ["interpret-mosaic"] + ["pallas"] * (resolve("auto") != "jnp")
+KERNELS = (
+    ["interpret"] * has_triton() + ["interpret-mosaic"] + ["pallas"] * (resolve("auto") != "jnp")
+)
 ALL = ["jnp", *KERNELS]
 
 every_backend = pytest.mark.parametrize("backend", ALL)

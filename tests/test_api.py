@@ -9,7 +9,10 @@ from pathlib import Path
 import jspec
 
 PINNED = Path(__file__).with_name("api.txt")
-MODULES = ["jspec", *(f"jspec.{name}" for name in ("drafters", "models", "rules", "schedules", "sgl"))]
+MODULES = [
+    "jspec",
+    *(f"jspec.{name}" for name in ("drafters", "models", "rules", "schedules", "sgl")),
+]
 
 
 def public():
@@ -42,7 +45,9 @@ def describe(name, value):
 def describe_class(name, cls):
     opaque = issubclass(cls, Exception) or getattr(cls, "_is_protocol", False)
     yield name if opaque else name + signature(cls)
-    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    fields = (
+        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
     for member in sorted({*fields, *vars(cls)}):
         if not member.startswith("_"):
             value = getattr(cls, member, None)
@@ -67,7 +72,9 @@ def test_every_public_name_is_documented():
     manual = "".join(page.read_text() for page in (PINNED.parents[1] / "docs").glob("*.md"))
     for name, value in public():
         assert name.rpartition(".")[2].removesuffix("_cpu") in manual, name
-        assert value.__doc__ and not value.__doc__.startswith(f"{getattr(value, '__name__', name)}("), name
+        assert value.__doc__ and not value.__doc__.startswith(
+            f"{getattr(value, '__name__', name)}("
+        ), name
 
 
 if __name__ == "__main__":

@@ -42,4 +42,6 @@ def test_a_cached_revision_loads_offline():
     name = "distilbert/distilgpt2@main"
     jspec.LLM(name)
     code = f"import jspec; assert jspec.LLM({name!r}).model.vocab_size == 50257"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True
+    )

@@ -40,7 +40,9 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
 def test_an_example_runs(example, capsys, monkeypatch):
     if example.stem == "demo":  # the tiny model's context is too short for the first prompt
         encode = jspec.text.tokenizer._encode_text
-        monkeypatch.setattr(jspec.text.tokenizer, "_encode_text", lambda *a, **k: encode(*a, **k)[:99])
+        monkeypatch.setattr(
+            jspec.text.tokenizer, "_encode_text", lambda *a, **k: encode(*a, **k)[:99]
+        )
     runpy.run_path(str(example), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed and "False" not in printed

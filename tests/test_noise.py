@@ -16,7 +16,9 @@ def test_noise_is_jaxs_threefry_of_the_key_the_position_and_the_token():
 
 
 def test_noise_is_pinned_because_users_seeds_depend_on_it():
-    np.testing.assert_allclose(jspec.gumbel_noise(jax.random.key(0), 0, 3), [0.13791, -0.42599, 3.34404], atol=1e-5)
+    np.testing.assert_allclose(
+        jspec.gumbel_noise(jax.random.key(0), 0, 3), [0.13791, -0.42599, 3.34404], atol=1e-5
+    )
 
 
 def test_one_key_is_folded_with_each_row_in_either_key_style():
@@ -30,5 +32,7 @@ def test_one_key_is_folded_with_each_row_in_either_key_style():
 
 def test_noise_is_gumbel_for_any_kind_of_key():
     for impl in ("threefry2x32", "rbg"):
-        noise = jspec.gumbel_noise(jax.random.key(0, impl=impl), np.arange(200).reshape(2, 100), 100)
+        noise = jspec.gumbel_noise(
+            jax.random.key(0, impl=impl), np.arange(200).reshape(2, 100), 100
+        )
         assert scipy.stats.kstest(np.ravel(noise), "gumbel_r").pvalue > 0.001

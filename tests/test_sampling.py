@@ -33,8 +33,6 @@ def test_filters_match_a_sort_and_keep_ties(seed, offset, **chosen):
     np.testing.assert_allclose(np.exp(got), np.exp(expected), rtol=1e-4, atol=1e-30)
 
 
-
-
 @pytest.mark.parametrize(
     "chosen",
     [

@@ -95,7 +95,9 @@ def forward(model, ids):
 def plain(model, prompt, count, key=KEY, eos_ids=(), penalties=None, **settings):
     """One row's tokens, recomputing everything for each."""
     text, new = [int(token) for token in prompt], []
-    while len(new) < count and len(text) < (model.max_length or 512) and not set(new) & set(eos_ids):
+    while (
+        len(new) < count and len(text) < (model.max_length or 512) and not set(new) & set(eos_ids)
+    ):
         logits = forward(model, text)[-1].astype(np.float64)
         if penalties:
             logits = penalties(logits, text, new)
@@ -138,7 +140,9 @@ def save_checkpoint(folder, noise=0.0):
     rng = np.random.default_rng(0)
     tensors = {
         f"{name}.weight": np.float32(
-            (len(shape) == 1) + 0.5 * rng.standard_normal(shape) + noise * rng.standard_normal(shape)
+            (len(shape) == 1)
+            + 0.5 * rng.standard_normal(shape)
+            + noise * rng.standard_normal(shape)
         )
         for name, shape in shapes.items()
     }

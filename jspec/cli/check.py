@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> int:
             "Mosaic GPU interpreters: their times say nothing about a GPU."
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
-    print(f"\n{'case':<40}{'B, N, V':<20}{'backend':<18}{'agrees':<8}{'kernel ms':>10}{'jnp ms':>9}")
+    print(
+        f"\n{'case':<40}{'B, N, V':<20}{'backend':<18}{'agrees':<8}{'kernel ms':>10}{'jnp ms':>9}"
+    )
     mismatches = 0
     for size in sizes:
         for case in cases(*size):

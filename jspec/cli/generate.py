@@ -23,7 +23,11 @@ def run(args: argparse.Namespace) -> int:
     settings, prompts = call_settings(args), _prompts(args)
     if args.show_drafts and (args.json or args.output):
         raise ValueError('--show-drafts is for text; JSON has the same facts under "sources"')
-    identity = settings | {"model": args.model, "dtype": args.dtype, "chat": not args.no_chat_template}
+    identity = settings | {
+        "model": args.model,
+        "dtype": args.dtype,
+        "chat": not args.no_chat_template,
+    }
     fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
     output = OutputFile(args.output, fingerprints) if args.output else None
     if output and output.done:

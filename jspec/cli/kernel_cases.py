@@ -25,7 +25,9 @@ class Case(NamedTuple):
 def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     rng = np.random.default_rng(0)
     likely = np.linspace(0, vocab_size - 1, _LIKELY).astype(np.int32)  # first and last slice too
-    parents = (rng.random((batch, size)) * np.arange(size)).astype(np.int32) - (np.arange(size) == 0)
+    parents = (rng.random((batch, size)) * np.arange(size)).astype(np.int32) - (
+        np.arange(size) == 0
+    )
     tree = Tree(rng.choice(likely, (batch, size)), parents)
 
     def random_logits() -> np.ndarray:
@@ -67,7 +69,9 @@ def _sgl_cases(rng: np.random.Generator, tree: Tree, logits: np.ndarray) -> Iter
     walk = (blank(batch * size), blank(batch, size), blank(batch), *sgl.from_tree(tree))
     yield case(sgl.verify_tree_greedy, *walk, logits.argmax(-1).astype(np.int32))
     coins = rng.random((batch, size), np.float32), rng.random(batch, np.float32)
-    yield case(sgl.tree_speculative_sampling_target_only, *walk, *coins, jax.nn.softmax(logits), None)
+    yield case(
+        sgl.tree_speculative_sampling_target_only, *walk, *coins, jax.nn.softmax(logits), None
+    )
 
     lengths = rng.integers(0, 100, batch, np.int32)
     buffers = (blank(batch * size), *[blank(batch, size)] * 3)

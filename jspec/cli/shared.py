@@ -22,6 +22,8 @@ def as_chat(prompts: Sequence[Any], tokenizer: Any, args: argparse.Namespace) ->
     """Makes text the user's message, for a model that has a chat template."""
     wrap = tokenizer.chat_template and not args.no_chat_template
     return [
-        [{"role": "user", "content": prompt}] if wrap and isinstance(prompt, str) and prompt else prompt
+        [{"role": "user", "content": prompt}]
+        if wrap and isinstance(prompt, str) and prompt
+        else prompt
         for prompt in prompts
     ]

@@ -85,7 +85,9 @@ def check_prompts(
     ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids).ravel()
     length = prompts.shape[1]
     capacity = max(length, min(length + most, target.max_length or length + most))
-    return Prompts(noise.typed_key(key), prompts, mask, budgets.clip(0, most), sampling, ends, capacity)
+    return Prompts(
+        noise.typed_key(key), prompts, mask, budgets.clip(0, most), sampling, ends, capacity
+    )
 
 
 def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> Array:

@@ -135,7 +135,9 @@ class Growth(Pytree):
         tokens, positions, mask = put(text, lanes, drafts)
         scores = caches.score(self.model, Inputs(tokens, positions, slots, mask), progress.cache)
 
-        paths = jnp.where(on_path & (scored > ROOT)[:, None], take(draft.tokens, scored)[:, None], -1)
+        paths = jnp.where(
+            on_path & (scored > ROOT)[:, None], take(draft.tokens, scored)[:, None], -1
+        )
         logits = _fit_vocabulary(take(scores.logits, lanes), request.vocab_size)
         logits = penalize(logits, request.context, paths)
         if self.sampled:

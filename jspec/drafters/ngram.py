@@ -68,7 +68,9 @@ class Ngram(Pytree):
 
         node = 1 + np.arange(self.width * depth).reshape(self.width, depth)
         parents = np.append(NO_NODE, np.where(np.arange(depth) == 0, ROOT, node - 1))
-        tokens, chances = (jnp.pad(x.reshape(batch, -1), ((0, 0), (1, 0))) for x in (tokens, chances))
+        tokens, chances = (
+            jnp.pad(x.reshape(batch, -1), ((0, 0), (1, 0))) for x in (tokens, chances)
+        )
         tree = Tree(tokens, np.broadcast_to(parents, tokens.shape), depth + 1)
         return None, draft.merge(tree, jnp.where(tokens < request.vocab_size, chances, 0.0))
 
@@ -90,7 +92,9 @@ def _joined(corpus: Any) -> Array:
     if array.ndim not in (2, 3):
         raise ValueError(f"corpus must be [R, M] or [B, R, M], got {array.shape}")
     array = array if array.ndim == 3 else array[None]
-    return jnp.pad(array, ((0, 0), (0, 0), (0, 1)), constant_values=NO_TOKEN).reshape(len(array), -1)
+    return jnp.pad(array, ((0, 0), (0, 0), (0, 1)), constant_values=NO_TOKEN).reshape(
+        len(array), -1
+    )
 
 
 def _continuations(

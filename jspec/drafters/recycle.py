@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _checks
-from jspec._pytree import Pytree, put, static, take
+from jspec._pytree import Pytree, put, static
 from jspec.drafters.draft import Draft, top_tokens
 from jspec.drafters.protocol import Outcome, Request, Shared
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree

@@ -132,7 +132,8 @@ class Decoder(nnx.Module):
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         mask = positions[:, None] <= positions[..., None]
         inputs = Inputs(tokens, positions, positions, mask)
-        return self._forward(inputs, [None] * len(self.blocks), None).logits
+        forward = _mesh.partitioned(Decoder._forward)
+        return forward(self, inputs, [None] * len(self.blocks), None).logits
 
     def _forward(self, inputs: Inputs, cache: list[Any], filled: Array | None) -> Scores:
         config = self.config

@@ -124,7 +124,9 @@ def _indices(
 ) -> TreeIndices:
     positions = (lengths[:, None] + depths).ravel()
     new = (positions, flat_places(*parents.shape), *trees.link(parents, backend))
-    return TreeIndices(*(value.astype(buffer.dtype) for value, buffer in zip(new, old, strict=True)))
+    return TreeIndices(
+        *(value.astype(buffer.dtype) for value, buffer in zip(new, old, strict=True))
+    )
 
 
 def _write_mask(given: Any, ancestors: Array, lengths: Array, mode: TreeMaskMode) -> Array:
@@ -151,6 +153,8 @@ def _packed_mask(given: Any, ancestors: Array) -> Array:
     dtype = arguments.typed("tree_mask", given, np.integer, (None,)).dtype
     if dtype != np.uint8 and dtype.itemsize != word.itemsize:
         raise TypeError(f"tree_mask must have dtype {word} or uint8 for {size} nodes, got {dtype}")
-    arguments.typed("tree_mask", given, np.integer, (batch * size * word.itemsize // dtype.itemsize,))
+    arguments.typed(
+        "tree_mask", given, np.integer, (batch * size * word.itemsize // dtype.itemsize,)
+    )
     bits = ancestors.astype(word) << jnp.arange(size, dtype=word)[None, None]
     return lax.bitcast_convert_type(bits.sum(-1, dtype=word), dtype).ravel()

@@ -137,7 +137,9 @@ def _sample(
     buffers: Accepted, links: Links, coins: Any, probs: list[Array], thresholds: Array, backend: str
 ) -> Accepted:
     length = buffers.accept_index.shape[1]
-    path = follow_coins(links.candidates, *links[2:], coins[0], probs[0], thresholds, length, backend)
+    path = follow_coins(
+        links.candidates, *links[2:], coins[0], probs[0], thresholds, length, backend
+    )
     leaf = _leaf(path)
     children = parents_and_ranks(*links[2:])[0] == leaf[:, None]
     tokens = jnp.where(children, links.candidates, -1)

@@ -36,7 +36,9 @@ def idle_batch(single: State, rows: int) -> State:
         repeated = jnp.broadcast_to(leaf, (rows, *leaf.shape[1:]))
         return _mesh.constrain(repeated, _mesh.mesh_of(single), [_mesh.DATA])
 
-    return _map_rows(repeat, single.replace(finish=jnp.full_like(single.finish, Finish.LENGTH.value)))
+    return _map_rows(
+        repeat, single.replace(finish=jnp.full_like(single.finish, Finish.LENGTH.value))
+    )
 
 
 @functools.partial(jax.jit, donate_argnums=0)

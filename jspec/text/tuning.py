@@ -8,7 +8,7 @@ import numpy as np
 from jspec import _device
 
 _FORGETTING = 0.98  # a step
-_PROBE_SHARE = 0.02  # of the time in plain decoding, which may go to trying drafts again
+_PROBE_SHARE = 0.01  # of the time in plain decoding, which may go to trying drafts again
 _SWITCH_MARGIN = 1.03  # a wider tree must promise this much more, since its promise is noisy
 
 

@@ -38,7 +38,10 @@ def llm(checkpoint):
 def test_generate_applies_the_chat_template_unless_told_not_to(command, checkpoint, llm):
     for flags, prompt in [([], "<user>hi<assistant>"), (["--no-chat-template"], "hi")]:
         status, out, _ = command("generate", checkpoint, *SAMPLED, *flags, "hi", "--json")
-        assert (status, json.loads(out)["token_ids"]) == (0, llm.complete(prompt, 40, temperature=2))
+        assert (status, json.loads(out)["token_ids"]) == (
+            0,
+            llm.complete(prompt, 40, temperature=2),
+        )
 
 
 def test_text_cannot_control_the_terminal_in_any_mode(command, checkpoint, llm):
@@ -96,7 +99,9 @@ def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
 
 
 def test_bench_has_a_row_for_each_drafter(command, checkpoint):
-    status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", __file__ + "x")
+    status, out, _ = command(
+        "bench", checkpoint, "--max-new-tokens", 4, "--prompts", __file__ + "x"
+    )
     assert status == 2
     prompts = checkpoint / "prompts.txt"
     prompts.write_text("hi")
@@ -125,13 +130,19 @@ def test_help_does_not_wait_for_jax():
     assert run.returncode == 0 and "--draft URI" in run.stdout and " jax" not in run.stderr
 
 
-def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(checkpoint, tmp_path):
+def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
+    checkpoint, tmp_path
+):
     def start(*arguments):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         flags = ["--plain", "--batch-size", "1", "--json", *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([sys.executable, "-m", "jspec", "generate", checkpoint, *flags], env=environment, **pipes)
+        return subprocess.Popen(
+            [sys.executable, "-m", "jspec", "generate", checkpoint, *flags],
+            env=environment,
+            **pipes,
+        )
 
     def programs():
         return sorted(path.name for path in (tmp_path / "jspec" / "jax").glob("jit_run-*cache"))

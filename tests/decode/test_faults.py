@@ -58,7 +58,9 @@ def oracle(expected, right):
 
 def generate(drafter, target=TARGET, eos=-1, **arguments):
     fixed = {"max_new_tokens": NEW, "sampling": jspec.Sampling(1.0), "budgets": np.full(3, NEW)}
-    return jspec.generate(KEY, target, PROMPTS, LENGTHS, drafter=drafter, eos_ids=[eos], **fixed | arguments)
+    return jspec.generate(
+        KEY, target, PROMPTS, LENGTHS, drafter=drafter, eos_ids=[eos], **fixed | arguments
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,9 @@ def test_nan_fails_only_the_rows_that_reach_it(expected):
     broken = tiny.edited(TARGET, embedding=TARGET.embedding[...].at[poison].set(jnp.nan))
     out = generate(oracle(expected, 4), broken)
     assert tiny.rows(out) == [row[: [*row, poison].index(poison) + 1] for row in expected]
-    assert [reason == Finish.BAD_LOGITS for reason in out.finish] == [poison in row for row in expected]
+    assert [reason == Finish.BAD_LOGITS for reason in out.finish] == [
+        poison in row for row in expected
+    ]
     assert np.isfinite(out.logprobs).all()
 
 

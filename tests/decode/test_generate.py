@@ -14,12 +14,16 @@ from tests.tiny import KEY
 
 TARGET = tiny.decoder(layers=1)
 PROMPTS, LENGTHS = tiny.prompts([2, 6])
-generate = functools.partial(jspec.generate, max_new_tokens=10, drafter=Ngram(3), sampling=Sampling(0.8))
+generate = functools.partial(
+    jspec.generate, max_new_tokens=10, drafter=Ngram(3), sampling=Sampling(0.8)
+)
 
 
 def test_works_inside_jit_scan_and_vmap_and_new_weights_trace_nothing():
     models, keys = [TARGET, tiny.decoder(1, layers=1)], jax.random.split(KEY)
-    expected = [generate(key, model, PROMPTS, LENGTHS) for key, model in zip(keys, models, strict=True)]
+    expected = [
+        generate(key, model, PROMPTS, LENGTHS) for key, model in zip(keys, models, strict=True)
+    ]
     chex.assert_shape([expected[0].tokens, expected[0].logprobs, expected[0].mask], (2, 10))
 
     jitted = jax.jit(chex.assert_max_traces(lambda *args: generate(*args), n=1))
@@ -41,7 +45,9 @@ def test_no_gradient_flows_through_it():
 
 def test_init_and_step_give_what_generate_gives_at_any_tree_size():
     drafter = DraftModel(TARGET, 3)
-    state = jspec.init(KEY, TARGET, PROMPTS, LENGTHS, max_new_tokens=10, drafter=drafter, sampling=Sampling(0.8))
+    state = jspec.init(
+        KEY, TARGET, PROMPTS, LENGTHS, max_new_tokens=10, drafter=drafter, sampling=Sampling(0.8)
+    )
     emitted = []
     for nodes in (1, 1, 1, 4, 4, 4):
         state, info = jspec.step(TARGET, state, drafter=drafter, nodes=nodes)
@@ -75,7 +81,9 @@ def test_processed_logprobs_are_those_of_the_distribution_sampled():
     logits = tiny.forward(TARGET, [*PROMPTS[0, :2], *new])[1:]
     for n, token in enumerate(new):
         penalized = logits[n] - 0.3 * np.bincount(new[:n], minlength=tiny.VOCAB)
-        assert out.logprobs[0, n] == pytest.approx(tiny.filtered(penalized, 0.5, 5)[token], abs=1e-4)
+        assert out.logprobs[0, n] == pytest.approx(
+            tiny.filtered(penalized, 0.5, 5)[token], abs=1e-4
+        )
     assert not out.logprobs[1].any()
 
 
@@ -87,8 +95,14 @@ def test_the_program_holds_no_weights_and_copies_no_cache(optimized):
         lowered = jax.jit(run).lower(TARGET, Ngram())
     loop, entry = lowered.compile().as_text().split("\nENTRY")
     assert "f32[1,4,214,8]" in loop
-    assert not [line for line in loop.splitlines() if "= f32[1,4,214,8]" in line and " copy(" in line]
-    assert not [line for line in (loop + entry).splitlines() if "= f32[80,16]" in line and (" copy(" in line or " constant(" in line)]
+    assert not [
+        line for line in loop.splitlines() if "= f32[1,4,214,8]" in line and " copy(" in line
+    ]
+    assert not [
+        line
+        for line in (loop + entry).splitlines()
+        if "= f32[80,16]" in line and (" copy(" in line or " constant(" in line)
+    ]
 
 
 def test_a_bad_traced_prompt_fails_alone():

@@ -35,7 +35,9 @@ def expected(checkpoint):
 @pytest.mark.parametrize(
     ("data", "model", "backend"), [(4, 1, "jnp"), (1, 4, "jnp"), (2, 2, "interpret")]
 )
-def test_the_same_tokens_with_no_gathering_of_weights_or_cache(data, model, backend, checkpoint, expected):
+def test_the_same_tokens_with_no_gathering_of_weights_or_cache(
+    data, model, backend, checkpoint, expected
+):
     sharded = jspec.models.load(checkpoint, mesh=mesh_of(data, model))
     block = sharded.blocks[0]
     assert block.attention.qkv.weight[...].addressable_shards[0].data.shape == (48 // model, 16)
@@ -66,7 +68,9 @@ def test_two_processes(checkpoint, expected):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-m", "tests.decode.worker", address, str(checkpoint)]
     root = Path(__file__).parents[2]
-    workers = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, cwd=root) for rank in "01"]
+    workers = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, cwd=root) for rank in "01"
+    ]
     try:
         outputs = [worker.communicate(timeout=300)[0].splitlines()[-1] for worker in workers]
     finally:

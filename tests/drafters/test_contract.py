@@ -100,7 +100,10 @@ def run(name, seed, batch, end):
 def test_every_row_gets_what_plain_decoding_gives_it_alone(name, seed, batch, end):
     prompts, keys, out = run(name, seed, batch, end)
     for b, row in enumerate(batch):
-        prompt, chosen = prompts[b, : row.length].tolist(), row.filters | {"temperature": row.temperature}
+        prompt, chosen = (
+            prompts[b, : row.length].tolist(),
+            row.filters | {"temperature": row.temperature},
+        )
         new = tiny.plain(TARGET, prompt, row.budget, keys[b], [end], row.penalize(end), **chosen)
         padding = NEW - len(new)
         assert out.tokens[b].tolist() == new + [-7] * padding

@@ -129,7 +129,9 @@ def test_stops_and_penalties_match_generate(tmp_path):
         ends = jspec.models.load(tmp_path).eos_ids
         arguments = {"sampling": jspec.Sampling(**settings), "eos_ids": [*ends, -1, -1][:2]}
         drafter = jspec.drafters.DraftModel(model, 3, width=2)
-        out = jspec.generate(tiny.KEY, model, prompt, max_new_tokens=20, drafter=drafter, **arguments)
+        out = jspec.generate(
+            tiny.KEY, model, prompt, max_new_tokens=20, drafter=drafter, **arguments
+        )
         assert tiny.rows(out) == [expected.tolist()]
         return expected.tolist()
 

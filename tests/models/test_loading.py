@@ -52,7 +52,9 @@ HARMLESS = {
     "shards": shard,
     "BOM": recode("utf-8-sig"),
     "UTF-16": recode("utf-16"),
-    "no prefix": lambda f: retensor(f, lambda t: {k.removeprefix("model."): v for k, v in t.items()}),
+    "no prefix": lambda f: retensor(
+        f, lambda t: {k.removeprefix("model."): v for k, v in t.items()}
+    ),
     "float64": lambda f: retensor(f, lambda t: {k: np.float64(v) for k, v in t.items()}),
     "old buffers": lambda f: retensor(f, lambda t: t | {"a.rotary_emb.inv_freq": np.ones(4)}),
     "tied, but another head is stored": lambda f: configure(f, tie_word_embeddings=True),
@@ -103,13 +105,17 @@ HARMFUL = {
     "never unpickles": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
     "unsupported architecture 'bert'": lambda f: configure(f, model_type="bert"),
     "unsupported activation": lambda f: configure(f, hidden_act="mish"),
-    "'dynamic' is not supported": lambda f: configure(f, rope_scaling={"type": "dynamic", "factor": 2.0}),
+    "'dynamic' is not supported": lambda f: configure(
+        f, rope_scaling={"type": "dynamic", "factor": 2.0}
+    ),
     "can't be used": lambda f: configure(f, hidden_size="wide"),
     "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
     "is quantised .*I8": lambda f: retensor(f, lambda t: t | {NORM: np.ones(16, np.int8)}),
     "lacks tensor norm.weight": lambda f: retensor(f, without(NORM)),
     "lacks tensor lm_head": lambda f: retensor(f, without("lm_head.weight")),
-    "unknown tensor score.weight": lambda f: retensor(f, lambda t: t | {"score.weight": np.ones(2)}),
+    "unknown tensor score.weight": lambda f: retensor(
+        f, lambda t: t | {"score.weight": np.ones(2)}
+    ),
     "config.json implies": lambda f: configure(f, intermediate_size=32),
     "missing the shard part1": lambda f: (shard(f), (f / "part1.safetensors").unlink()),
 }

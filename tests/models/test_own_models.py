@@ -64,7 +64,9 @@ def linen_model():
 def test_check_passes_sound_models_and_catches_a_function_that_looks_ahead():
     models.check(tiny.decoder())
     models.check(linen_model())
-    peeking = models.from_function(lambda table, tokens: table[jnp.roll(tokens, -1, 1)], jnp.eye(30))
+    peeking = models.from_function(
+        lambda table, tokens: table[jnp.roll(tokens, -1, 1)], jnp.eye(30)
+    )
     with pytest.raises(ValueError, match="tokens after it"):
         models.check(peeking)
 
@@ -76,7 +78,9 @@ def test_a_function_is_a_target_and_a_draft_and_branching_drafters_give_it_chain
     arguments = {"max_new_tokens": 16, "drafter": drafter, "sampling": jspec.Sampling(0.7)}
     out = jspec.generate(keys, model, prompts, lengths, **arguments)
     rows = zip(prompts, lengths, keys, strict=True)
-    assert tiny.rows(out) == [tiny.plain(model, p[:n], 16, key, temperature=0.7) for p, n, key in rows]
+    assert tiny.rows(out) == [
+        tiny.plain(model, p[:n], 16, key, temperature=0.7) for p, n, key in rows
+    ]
     assert out.finish.tolist() == [jspec.Finish.LENGTH, jspec.Finish.CONTEXT]
     assert (out.steps <= 7).all()
 

@@ -53,7 +53,9 @@ def fit(verdict, p=P):
     for text in itertools.product(range(3), repeat=LENGTH):
         prefixes = list(itertools.accumulate(text, extend, initial=0))
         exact.append(np.prod(p[prefixes[:-1], text]))
-    return scipy.stats.chisquare(np.bincount(prefix, minlength=121)[40:], STEPS * np.array(exact))[1]
+    return scipy.stats.chisquare(np.bincount(prefix, minlength=121)[40:], STEPS * np.array(exact))[
+        1
+    ]
 
 
 @pytest.mark.parametrize("parents", [CHAIN, TREE], ids=["chain", "tree"])
@@ -93,7 +95,9 @@ def test_filtered_greedy_and_nearly_greedy_drafts_fit(rule):
         assert fit(verdict, p) > 0.001, sampling
 
 
-@pytest.mark.parametrize(("rule", "mean"), [(rules.Rejection(), 10 / 9), (rules.Traversal(), 11 / 9)])
+@pytest.mark.parametrize(
+    ("rule", "mean"), [(rules.Rejection(), 10 / 9), (rules.Traversal(), 11 / 9)]
+)
 def test_the_papers_example_keeps_the_known_number_of_drafts(rule, mean):
     p, q = np.tile([1 / 3, 2 / 3, 1e-30], (121, 1)), np.tile([2 / 3, 1 / 3, 1e-30], (121, 1))
     assert np.mean(run(rule, CHAIN[:3], p=p, q=q).num_accepted) == pytest.approx(mean, abs=0.015)

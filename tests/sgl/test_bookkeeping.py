@@ -70,7 +70,9 @@ def test_bonus_tokens_and_accepted_slots(seed):
     index = np.where(rng.random((B, 3)) < 0.5, -1, rng.integers(0, B * 3, (B, 3)))
     kept = [tokens[place] for place in index.ravel() if place != -1]
     old = -np.arange(B * 3)
-    check(sgl.fill_accept_out_cache_loc_cpu, index, tokens, old, expected=[*kept, *old[len(kept) :]])
+    check(
+        sgl.fill_accept_out_cache_loc_cpu, index, tokens, old, expected=[*kept, *old[len(kept) :]]
+    )
 
 
 @seeded

@@ -51,7 +51,9 @@ OPS = [name for name in sgl.__all__ if name.islower() and name not in ("to_tree"
 def call(op, **changes):
     function = getattr(sgl, op)
     names = inspect.signature(function).parameters
-    return function(**{name: value for name, value in (VALID | SIZES).items() if name in names} | changes)
+    return function(
+        **{name: value for name, value in (VALID | SIZES).items() if name in names} | changes
+    )
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -104,7 +106,9 @@ def test_a_value_out_of_range_names_its_argument(op, changes):
 
 
 def test_packed_masks_end_at_32_nodes():
-    links = dict.fromkeys(["retrive_index", "retrive_next_token", "retrive_next_sibling"], [[0] * 33])
+    links = dict.fromkeys(
+        ["retrive_index", "retrive_next_token", "retrive_next_sibling"], [[0] * 33]
+    )
     tree = {"selected_index": [[0] * 32], "positions": [0] * 33, "draft_token_num": 33}
     with pytest.raises(ValueError, match="draft_token_num of at most 32"):
         call("build_tree_kernel_efficient", tree_mask_mode=2, **links, **tree)

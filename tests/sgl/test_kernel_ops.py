@@ -39,7 +39,10 @@ def random_links(rng, batch, size, tokens):
     for _ in range(batch):
         label = np.append(0, 1 + rng.permutation(size - 1))
         pairs.append(
-            [np.where(x < 0, -1, label[x])[np.argsort(label)] for x in reference.links(random_parents(rng, size))]
+            [
+                np.where(x < 0, -1, label[x])[np.argsort(label)]
+                for x in reference.links(random_parents(rng, size))
+            ]
         )
     places = rng.permutation(batch * size).reshape(batch, size)
     return rng.choice(tokens, (batch, size)), places, *np.swapaxes(pairs, 0, 1)
@@ -76,7 +79,10 @@ def test_target_only(shape, backend):
         q = q if size > 1 else None
         coins = [np.float32(rng.integers(0, 17, dims) / 16) for dims in ((batch, size), batch)]
         thresholds = rng.choice([1, 1, 0.5, 0], 2)
-        buffers, links = junk(rng, batch * size, (batch, 3), batch), random_links(rng, batch, size, likely)
+        buffers, links = (
+            junk(rng, batch * size, (batch, 3), batch),
+            random_links(rng, batch, size, likely),
+        )
         inputs = (*coins, p, q, *thresholds)
         got = sgl.tree_speculative_sampling_target_only(*buffers, *links, *inputs, backend=backend)
         assert_equal(got, reference.target_only(buffers, links, *inputs))
@@ -116,7 +122,9 @@ def check_build(rng, batch, size, mode, backend, word=None):
     elif mode == 1:
         before, expected = rng.random(masks.size) < 0.5, masks.ravel()
     else:
-        words = (masks @ (1 << np.arange(size))).astype(f"<u{1 if size <= 8 else 2 if size <= 16 else 4}")
+        words = (masks @ (1 << np.arange(size))).astype(
+            f"<u{1 if size <= 8 else 2 if size <= 16 else 4}"
+        )
         expected = words.ravel().view(word or words.dtype)
         before = ~expected
     buffers = [*junk(rng, batch * size, (batch, size)), *np.full((2, batch, size), -1)]
@@ -135,7 +143,8 @@ def test_build_tree(batch, size, backend):
 
 
 @pytest.mark.parametrize(
-    ("mode", "size", "word"), [(0, 11, None), (2, 8, None), (2, 9, None), (2, 32, None), (2, 17, "u1")]
+    ("mode", "size", "word"),
+    [(0, 11, None), (2, 8, None), (2, 9, None), (2, 32, None), (2, 17, "u1")],
 )
 def test_mask_modes(mode, size, word):
     search("jnp", lambda rng: check_build(rng, 3, size, mode, "jnp", word))
@@ -143,7 +152,9 @@ def test_mask_modes(mode, size, word):
 
 def test_depth_one_takes_an_empty_parent_list():
     buffers = (np.zeros(9, bool), np.zeros(3, int), *np.full((3, 1, 3), -1))
-    built = sgl.build_tree_kernel_efficient_cpu(np.zeros((1, 0), int), [[1, 0]], [5], *buffers, 2, 1, 3, 1)
+    built = sgl.build_tree_kernel_efficient_cpu(
+        np.zeros((1, 0), int), [[1, 0]], [5], *buffers, 2, 1, 3, 1
+    )
     assert built.positions.tolist() == [5, 6, 6]
     assert built.retrive_next_sibling.tolist() == [[-1, 2, -1]]
 

@@ -51,14 +51,21 @@ def test_many_prompts_follow_the_rule_for_keys_whatever_row_runs_them(llm):
 
 
 def test_a_row_is_refilled_as_soon_as_it_finishes(llm):
-    order = [index for index, _ in llm.as_completed(PROMPTS, [90, 2, 2, 2, 2, 2], temperature=2.0, eos_ids=[259])]
+    order = [
+        index
+        for index, _ in llm.as_completed(
+            PROMPTS, [90, 2, 2, 2, 2, 2], temperature=2.0, eos_ids=[259]
+        )
+    ]
     assert order == [1, 2, 3, 4, 5, 0]
 
 
 def test_samples_of_a_prompt_share_its_prefill(llm, monkeypatch):
     first = llm.complete(PROMPTS[:2], 12, temperature=1.0)
     prefills, prefill = [], engine.Batch._prefill
-    monkeypatch.setattr(engine.Batch, "_prefill", lambda *args: prefills.append(1) or prefill(*args))
+    monkeypatch.setattr(
+        engine.Batch, "_prefill", lambda *args: prefills.append(1) or prefill(*args)
+    )
     samples = llm.complete(PROMPTS[:2], 12, temperature=1.0, n=3)
     assert len(prefills) == 2 and [group[0] for group in samples] == first
     assert len({tuple(ids) for group in samples for ids in group}) == 6
@@ -67,7 +74,13 @@ def test_samples_of_a_prompt_share_its_prefill(llm, monkeypatch):
 def test_every_form_of_a_prompt(llm):
     ids = llm.tokenizer.encode("<user>hi<assistant>")
     expected = plain(llm, ids, 6)
-    for prompt in (ids, tuple(ids), np.uint16(ids), jnp.array(ids), [{"role": "user", "content": "hi"}]):
+    for prompt in (
+        ids,
+        tuple(ids),
+        np.uint16(ids),
+        jnp.array(ids),
+        [{"role": "user", "content": "hi"}],
+    ):
         assert llm.complete(prompt, 6) == expected
     assert llm.complete(np.array([ids, ids]), 6) == [expected] * 2
     assert llm.complete(np.array(["<user>hi<assistant>"] * 2), 6) == [expected] * 2
@@ -89,7 +102,9 @@ def test_streams_join_to_the_text_and_stop_strings_cut_it_anywhere(llm):
         if "\ufffd" not in stop:
             assert "".join(llm.stream("abc abc abc", 60, stop=stop)) == text[: text.index(stop)]
     stop = next(c for c in whole.text[9:] if c.isascii())
-    results = llm.generate(["abc"] * 3, 100, temperature=1.5, seed=[0] * 3, stop=[stop], eos_ids=[259])
+    results = llm.generate(
+        ["abc"] * 3, 100, temperature=1.5, seed=[0] * 3, stop=[stop], eos_ids=[259]
+    )
     for result in results:
         assert (result.text, result.finish_reason) == (whole.text.partition(stop)[0], "stop")
         assert result.token_ids == whole.token_ids[: len(result.token_ids)]
@@ -115,7 +130,9 @@ def test_new_weights_settings_and_lengths_compile_nothing(checkpoint, compilatio
     assert got[3] == plain(llm, PROMPTS[3], 17, 9, 3, temperature=0.5, top_k=3)
 
 
-def test_the_tuner_may_switch_at_will_without_changing_a_token(checkpoint, draft_checkpoint, monkeypatch):
+def test_the_tuner_may_switch_at_will_without_changing_a_token(
+    checkpoint, draft_checkpoint, monkeypatch
+):
     sizes = iter([4, 1, 1, 4, 1] * 99)
 
     def erratic(self, *_):
@@ -135,7 +152,9 @@ def test_the_tuner_may_switch_at_will_without_changing_a_token(checkpoint, draft
 
 
 def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
-    llm = LLM(checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 1})
+    llm = LLM(
+        checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 1}
+    )
     result = llm.generate("zz", 4 + 7 + 13, eos_ids=[259])
     assert (result.stats.steps, result.stats.drafted) == (3, 3 + 6 + 12)
     assert result.token_ids == plain(llm, "zz", 24)

@@ -9,7 +9,10 @@ PROMPTS = ["naïve\u2028line", "[not] json", "日本語"]
 RECORDS = [{"prompt": PROMPTS[0], "id": 1}, {"turns": [PROMPTS[1], "later"]}, {"messages": CHAT}]
 FILES = {
     "lines.txt": ("\n".join(PROMPTS), PROMPTS),
-    "lines.jsonl": ("\n".join(json.dumps(r, ensure_ascii=False) for r in RECORDS), [*PROMPTS[:2], CHAT]),
+    "lines.jsonl": (
+        "\n".join(json.dumps(r, ensure_ascii=False) for r in RECORDS),
+        [*PROMPTS[:2], CHAT],
+    ),
     "array.json": (json.dumps(RECORDS, indent=1), [*PROMPTS[:2], CHAT]),
     "unnamed": (json.dumps(PROMPTS), PROMPTS),
 }
