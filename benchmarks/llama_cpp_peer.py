@@ -66,7 +66,9 @@ class Model:
 
     def score(self, text: list[int], last: int) -> np.ndarray:
         """The logits after the `last` tokens of `text`, reusing the cache for any shared start."""
-        kept = len(os.path.commonprefix([self.cached, text[: len(text) - last]]))
+        kept = min(len(self.cached), len(text) - last)
+        while self.cached[:kept] != text[:kept]:
+            kept -= 1
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
         batch = self.batch
         batch.n_tokens = len(text) - kept

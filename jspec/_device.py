@@ -14,7 +14,7 @@ _MAJOR_VERSIONS = {
 
 def current() -> Any:
     """The abstract mesh's device when lowering ahead of time, else JAX's default device."""
-    chosen = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    chosen = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jspec import _device
+from jspec import _device, _mesh
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -21,7 +21,10 @@ def size_of(values: Any) -> int:
 def device_bytes() -> float:
     """The memory of one device, or infinity if it is unknown."""
     if not _device.is_cpu():
-        return (_device.current().memory_stats() or {}).get("bytes_limit", math.inf)
+        stats: Any = getattr(
+            _device.current(), "memory_stats", dict
+        )()  # an abstract device has none
+        return (stats or {}).get("bytes_limit", math.inf)
     try:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):
@@ -30,10 +33,13 @@ def device_bytes() -> float:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def require_room(what: str, size: int, mesh: Any = None, advice: str = "") -> None:
-    available = device_bytes() * (1 if mesh is None else mesh.size)
-    if size > available:
+def require_room(what: str, *, weights: int, cache: int = 0, mesh: Any, advice: str) -> None:
+    """At best, weights are split over a mesh's model axis, and the cache over all of it."""
+    needed: float = weights + cache
+    if mesh is not None and not _device.is_cpu():  # CPU devices share one memory
+        needed = weights / mesh.shape.get(_mesh.MODEL, 1) + cache / mesh.size
+    if needed > (available := device_bytes()):
         raise MemoryError(
-            f"{what} need {size / 1e9:.1f} GB, and there is {available / 1e9:.1f} GB in all: "
-            f"{advice or 'use a smaller model, a narrower dtype or more devices'}"
+            f"{what} need {needed / 1e9:.1f} GB on a device that has {available / 1e9:.1f} GB: "
+            f"{advice}"
         )

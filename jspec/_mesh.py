@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 T = TypeVar("T")
@@ -64,3 +64,21 @@ def replicate(values: T, mesh: AbstractMesh | None) -> T:
     if mesh is None:
         return values
     return jax.lax.with_sharding_constraint(values, NamedSharding(mesh, P()))
+
+
+def automatic(values: T) -> T:
+    """`values` with the same shards, on a mesh whose axes are left to XLA.
+
+    State can then pass from one program to the next without being replicated.
+    """
+
+    def leaf(array: Any) -> Any:
+        sharding = getattr(array, "sharding", None)
+        if not (isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes):
+            return array
+        mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        shards = [shard.data for shard in array.addressable_shards]
+        relabeled = NamedSharding(mesh, sharding.spec)
+        return jax.make_array_from_single_device_arrays(array.shape, relabeled, shards)
+
+    return jax.tree.map(leaf, values)

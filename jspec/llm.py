@@ -10,13 +10,14 @@ from typing import Any, Unpack
 import numpy as np
 from jax.sharding import Mesh
 
-from jspec import _checks, _device, models
-from jspec.models.protocol import Model, require_model
+from jspec import _checks, _device, _mesh, models
+from jspec.models.protocol import Model, has_narrow_weights, require_model
 from jspec.pallas.launch import resolve
 from jspec.sampling import GREEDY
+from jspec.text import buckets
 from jspec.text import tokenizer as tokenizers
 from jspec.text.engine import Batch, Engine
-from jspec.text.jobs import Call, Settings
+from jspec.text.jobs import Call, Job, Settings
 from jspec.text.results import Completion, Stats
 from jspec.text.speculation import Speculation, choose_drafter, drafter_names, read_settings
 from jspec.text.transcript import Transcript
@@ -78,9 +79,9 @@ class LLM:
 
         def load(name: str, given: Any, revision: str | None = None) -> Model:
             if _is_uri(given):
-                return models.load(given, dtype, revision=revision, mesh=mesh)
+                given = models.load(given, dtype, revision=revision, mesh=mesh)
             require_model(name, given)
-            return given
+            return _mesh.automatic(given)
 
         target = load("model", model, revision)
         if tokenizer is None and isinstance(model, str | os.PathLike):
@@ -100,14 +101,18 @@ class LLM:
         if drafter is not None:
             automatic = isinstance(drafter, str)
             speculation = Speculation(
-                drafter=choose_drafter(target, draft, schedule) if automatic else drafter,
+                drafter=choose_drafter(target, draft, schedule)
+                if automatic
+                else _mesh.automatic(drafter),
                 draft_model_uri=uri,
                 k=schedule.k if schedule else None,
                 scheduler=schedule.scheduler if schedule else None,
                 tune=bool(tune) and not schedule,
                 automatic=automatic and not schedule,
             )
-        self._engine = Engine(target, speculation, batch_size, backend)
+        # In 16 bits a draft's shape can flip a near tie, so repeatable runs must start alike.
+        remembers = tune or not has_narrow_weights(target)
+        self._engine = Engine(target, speculation, batch_size, backend, remembers)
 
     @property
     def model(self) -> Model:
@@ -124,7 +129,7 @@ class LLM:
 
     def set_params(self, params: Any) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing."""
-        self._engine.target = models.with_params(self.model, params)
+        self._engine.target = _mesh.automatic(models.with_params(self.model, params))
 
     def generate(
         self,
@@ -147,8 +152,8 @@ class LLM:
             alignment: 1 gives exactly the target's tokens. Lower values, down to 0, keep more
                 drafts and are lossy; see `jspec.rules.Aligned`.
             temperature: 0 is greedy.
-            seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index. With
-                one for each prompt, a result doesn't depend on order or neighbours.
+            seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index.
+                With one for each prompt, a result doesn't depend on order or neighbours.
             stop: strings that end the text.
             **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule` and `logprobs` as in
                 `jspec.generate`; `n`, to get a list of n samples for each prompt from one prefill;
@@ -208,10 +213,10 @@ class LLM:
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
         call = Call(1, max_new_tokens, **fixed, **settings)
         job = call.job(0, tokenizers.encode(self.tokenizer, prompt, self.model))
-        batch = Batch(self._engine, call, [job])
+        batch = self._batch(call, [job])
 
         def pieces() -> Any:
-            for sample in batch.run(self._transcripts(batch), eager=True):
+            for sample in batch.run(functools.partial(self._transcript, batch), eager=True):
                 if piece := sample.transcript.new_text():
                     yield piece
             completion = sample.transcript.completion()
@@ -249,43 +254,56 @@ class LLM:
         """
         call = Call(1, _checks.count("length", length) - 1)
         jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
-        batch = Batch(self._engine, call, jobs)
-        batch.compile_all(self._transcripts(batch)())
+        batch = self._batch(call, jobs)
+        batch.compile_all(self._transcript(batch, jobs[0]))
 
-    def _transcripts(self, batch: Batch) -> Any:
-        decode = functools.partial(tokenizers.decode, self.tokenizer)
-        return functools.partial(Transcript, decode, batch.call.stops, drafter_names(batch.drafter))
+    def _batch(self, call: Call, jobs: Sequence[Job]) -> Batch:
+        # Special tokens never show in the text, so as stop strings they must act by id.
+        return Batch(self._engine, call, jobs, tokenizers.special_ids(self.tokenizer, call.stops))
+
+    def _transcript(self, batch: Batch, job: Job) -> Transcript:
+        decode = tokenizers.decoder_after(self.tokenizer, job.ids)
+        return Transcript(decode, batch.call.stops, drafter_names(batch.drafter))
 
     def _completed(
         self, prompts: Sequence[Any], call: Call, skip: Collection[int], strict: bool
     ) -> Iterator[tuple[int, list[Completion]]]:
         from tqdm import tqdm
 
+        def refused(error: Exception) -> list[Completion]:
+            return [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples
+
         jobs = []
-        for index, prompt in enumerate(prompts):
-            if index in skip:
-                continue
+        for index in (index for index in range(len(prompts)) if index not in skip):
             try:
-                jobs.append(call.job(index, tokenizers.encode(self.tokenizer, prompt, self.model)))
+                ids = tokenizers.encode(self.tokenizer, prompts[index], self.model)
+                jobs.append(call.job(index, ids))
             except (TypeError, ValueError) as error:
                 if strict:
                     raise
-                yield (
-                    index,
-                    [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples,
-                )
-        if not jobs:
-            return
-        batch = Batch(self._engine, call, jobs)
-        finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+                yield index, refused(error)
+
         by_default = None if len(jobs) > 1 else True  # None: hidden unless on a terminal
         hidden = by_default if call.progress is None else not call.progress
         with tqdm(total=len(jobs), unit="prompt", disable=hidden, leave=False) as bar:
-            for sample in batch.run(self._transcripts(batch), eager=bool(call.stops)):
-                if sample.transcript.finish_reason is None:
-                    continue
+            for number, group in enumerate(buckets.by_length(self.model, jobs)):
+                unfinished = {job.index for job in group}
+                try:
+                    for index, samples in self._run(self._batch(call, group)):
+                        unfinished.remove(index)
+                        bar.update()
+                        yield index, samples
+                except MemoryError as error:
+                    if number == 0:  # not even the shortest prompts fit
+                        raise
+                    yield from ((index, refused(error)) for index in sorted(unfinished))
+
+    def _run(self, batch: Batch) -> Iterator[tuple[int, list[Completion]]]:
+        finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+        transcript = functools.partial(self._transcript, batch)
+        for sample in batch.run(transcript, eager=bool(batch.call.stops)):
+            if sample.transcript.finish_reason is not None:
                 index = sample.job.index
                 finished[index][sample.number] = sample.transcript.completion()
-                if len(finished[index]) == call.samples:
-                    bar.update()
+                if len(finished[index]) == batch.call.samples:
                     yield index, [done for _, done in sorted(finished.pop(index).items())]

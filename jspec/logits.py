@@ -93,8 +93,8 @@ class Logits(Pytree):
         """The token that plain decoding emits at each output position, reading each row once."""
 
         def perturbed(params: Any, ids: Array, logits: Array) -> list[Array]:
-            floor, temperature, noisy, *counter = params
-            scores = logits / temperature + noisy * noise.gumbel(*counter, token_ids=ids)
+            floor, temperature, noisy, key0, key1, position = params
+            scores = logits / temperature + noisy * noise.gumbel(key0, key1, position, ids)
             return [jnp.where(logits >= floor, scores, -jnp.inf), logits]
 
         def sampled() -> Any:

@@ -60,7 +60,8 @@ def verify(
         target_logits: [B, N, V] raw float32, bfloat16 or float16; `[b, n]` scores the token
             after node n.
         draft_logits: the draft's logits likewise, for the rules that read them.
-        sampling: the target's temperature and filters.
+        sampling: the target's temperature and filters. Penalties need the text: here they are
+            an error, or ignored if they are traced.
         draft_sampling: the settings that the drafts were drawn with; `sampling` by default.
         position: a scalar or [B], the number of tokens that each row has emitted.
         rule: one of `jspec.rules`. The default, `Coupled`, is lossless for any tree.

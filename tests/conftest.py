@@ -51,7 +51,7 @@ def compilations():
 @pytest.fixture
 def races():
     """Fails the test if any kernel that it runs in the Mosaic GPU interpreter has a data race."""
-    from tests.backends import watch_for_races
+    from jspec.pallas.launch import watch_for_races
 
     with watch_for_races() as found:
         yield found

@@ -39,7 +39,7 @@ def _prepare_libraries() -> None:
 
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(caches / "jspec" / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

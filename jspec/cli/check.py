@@ -10,7 +10,7 @@ import numpy as np
 
 from jspec import _device
 from jspec.cli.kernel_cases import Case, cases
-from jspec.pallas.launch import found_race, has_triton, resolve
+from jspec.pallas.launch import has_triton, resolve, watch_for_races
 
 _ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
 _INTERPRETED = [(2, 4, 300)]
@@ -35,8 +35,9 @@ def run(args: argparse.Namespace) -> int:
         for case in cases(*size):
             expected, jnp_ms = _measure(case, "jnp")
             for backend in backends:
-                got, kernel_ms = _measure(case, backend)
-                agrees = agree(got, expected) and not (backend.endswith("mosaic") and found_race())
+                with watch_for_races() as races:
+                    got, kernel_ms = _measure(case, backend)
+                agrees = agree(got, expected) and not races
                 mismatches += not agrees
                 print(
                     f"{case.name:<40}{size!s:<20}{backend:<18}{'yes' if agrees else 'NO':<8}"

@@ -13,8 +13,8 @@ from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
 from jspec.text.prompt_file import read_prompts, read_text
 from jspec.text.results import Completion
-from jspec.text.tokenizer import decode
-from jspec.text.transcript import TARGET, UNFINISHED_CHARACTER
+from jspec.text.tokenizer import UNFINISHED_CHARACTER, decoder_after, encode
+from jspec.text.transcript import TARGET
 
 _COLORS = {TARGET: None, "DraftModel": 32, "Ngram": 36, "Recycle": 35}
 
@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
         "dtype": args.dtype,
         "chat": not args.no_chat_template,
     }
+    if args.alignment < 1:  # drafts then shape the output
+        identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain]
     fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
     output = OutputFile(args.output, fingerprints) if args.output else None
     if output and output.done:
@@ -63,7 +65,11 @@ def run(args: argparse.Namespace) -> int:
         elif args.json:
             print(line, flush=True)
         elif not result.error:
-            text = _by_source(llm.tokenizer, result) if args.show_drafts else printable(result.text)
+            text = (
+                _by_source(llm, inputs[index], result)
+                if args.show_drafts
+                else printable(result.text)
+            )
             print(f"[{index}] {text}" if args.prompts else text, flush=True)
     return 1 if failures else 0
 
@@ -99,11 +105,12 @@ def _stream(pieces: Generator[str, None, Completion]) -> int:
     return 0
 
 
-def _by_source(tokenizer: Any, result: Completion) -> str:
+def _by_source(llm: LLM, prompt: Any, result: Completion) -> str:
     """A character that spans tokens takes the colour of its last."""
+    decode = decoder_after(llm.tokenizer, encode(llm.tokenizer, prompt, llm.model))
     pieces, shown = [], 0
     for count, source in enumerate(result.sources, 1):
-        text = decode(tokenizer, result.token_ids[:count])
+        text = decode(result.token_ids[:count])
         end = len(text.rstrip(UNFINISHED_CHARACTER)) if count < len(result.sources) else len(text)
         if piece := result.text[shown:end]:
             pieces.append(colored(piece, _COLORS[source]))

@@ -11,7 +11,7 @@ from jspec.text.jobs import Call
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM.generate`, checked now rather than after the model has loaded."""
-    sampling = [field.name for field in dataclasses.fields(Sampling)]  # type: ignore[arg-type]
+    sampling = [field.name for field in dataclasses.fields(Sampling)]
     names = ["max_new_tokens", "seed", "alignment", "stop", *sampling]
     settings = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     Call(1, **settings)

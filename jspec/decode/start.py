@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _mesh, noise
+from jspec import _checks, _memory, _mesh, noise
 from jspec._pytree import Pytree, put, static
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
@@ -20,13 +20,13 @@ from jspec.sampling import Sampling, per_row
 class Prompts(Pytree):
     """Checked arguments, as `start` takes them."""
 
+    capacity: int = static()  # the longest that a prompt and its output can get
     key: Array
     tokens: Array  # [B, L]
     mask: Array  # [B, L] which tokens are real
     budgets: Array
     sampling: Sampling
     eos_ids: Array  # [E]
-    capacity: int = static()  # the longest that a prompt and its output can get
 
 
 def init(
@@ -43,7 +43,7 @@ def init(
     eos_ids: Any = None,
     memory: Any = None,
 ) -> State:
-    """Reads the prompts and returns the state for the first `step`. Arguments are as in `generate`."""
+    """Reads the prompts, and returns the first `State`. Arguments are as in `generate`."""
     checked = check_prompts(
         key, target, prompts, lengths, attention_mask, max_new_tokens, budgets, sampling, eos_ids
     )
@@ -85,9 +85,8 @@ def check_prompts(
     ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids).ravel()
     length = prompts.shape[1]
     capacity = max(length, min(length + most, target.max_length or length + most))
-    return Prompts(
-        noise.typed_key(key), prompts, mask, budgets.clip(0, most), sampling, ends, capacity
-    )
+    key, budgets = noise.typed_key(key), budgets.clip(0, most)
+    return Prompts(capacity, key, prompts, mask, budgets, sampling, ends)
 
 
 def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> Array:
@@ -105,6 +104,17 @@ def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> A
     return lengths[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
+def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: str) -> None:
+    one_slot = _memory.size_of(jax.eval_shape(lambda model: model.init_cache(1, 1), target))
+    _memory.require_room(
+        f"the weights and {rows} rows of {capacity} tokens",
+        weights=_memory.size_of((target, drafter)),
+        cache=rows * capacity * (one_slot + 8),  # with the tokens and their logprobs
+        mesh=_mesh.mesh_of(target),
+        advice=f"{advice}max_new_tokens, or shorten the prompts",
+    )
+
+
 @jax.jit
 @_mesh.partitioned
 def start(
@@ -115,6 +125,8 @@ def start(
     batch, length = prompts.tokens.shape
     nodes = 1 if drafter is None else drafter.nodes
     capacity = prompts.capacity + nodes  # room for a whole tree after the last token
+
+    require_room(target, drafter, batch, capacity, "lower the batch or ")
 
     # Real tokens move to the front, wherever the padding was.
     places = jnp.where(prompts.mask, prompts.mask.cumsum(1) - 1, -1)

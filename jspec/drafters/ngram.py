@@ -1,5 +1,6 @@
 """Drafts by copying what followed the same words before."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,10 +41,11 @@ class Ngram(Pytree):
     def __init__(
         self, k: int = 7, *, width: int = 3, nodes: int | None = None, corpus: Any = None
     ) -> None:
-        k = _checks.count("k", k, 1, MAX_NODES - 1)
+        width = _checks.count("width", width, 1, 64)
+        k = _checks.count(f"k, at width {width},", k, 1, (MAX_NODES - 1) // width)
         self._set(
             k=k,
-            width=_checks.count("width", width, 1, 64),
+            width=width,
             nodes=k + 1 if nodes is None else _checks.count("nodes", nodes, 2, MAX_NODES),
             corpus=None if corpus is None else _joined(corpus),
         )
@@ -63,7 +65,7 @@ class Ngram(Pytree):
         if len(corpus) not in (1, batch):
             raise ValueError(f"corpus is for {len(corpus)} rows, but the batch has {batch}")
         corpus = jnp.broadcast_to(corpus, (batch, corpus.shape[1]))
-        copy = jax.vmap(lambda *row: _continuations(*row, self.width, depth))
+        copy = jax.vmap(functools.partial(_continuations, width=self.width, depth=depth))
         tokens, chances = copy(corpus, context.tokens, context.lengths)
 
         node = 1 + np.arange(self.width * depth).reshape(self.width, depth)

@@ -75,7 +75,7 @@ class Drafter(Protocol):
 
     @property
     def sampled(self) -> bool:
-        """Whether siblings are drawn from `Draft.logits` without replacement, rather than picked."""
+        """Whether siblings are drawn from `Draft.logits` without replacement, not picked."""
 
     def init(self, request: Request) -> Any:
         """The state for the text so far. Work for rows that are not active can wait."""

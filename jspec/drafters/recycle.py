@@ -87,7 +87,7 @@ class Recycle(Pytree):
         path = outcome.verdict.indices
         accepted = put(jnp.zeros_like(usable), path, jnp.ones(path.shape, bool)) & usable
 
-        # One node speaks for each token: an accepted one if there is any, since its context is real.
+        # One node speaks for each token: an accepted one if any, since its context is real.
         order = jnp.arange(usable.size, dtype=jnp.int32).reshape(usable.shape)
         rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
         best = jnp.full(vocab_size, -1, jnp.int32).at[tree.tokens].max(rank)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jspec.models import cache as caches
-from jspec.models.protocol import Model, can_branch, require_model
+from jspec.models.protocol import Model, can_branch, has_narrow_weights, require_model
 from jspec.tree import Tree
 
 _CAPACITY = 19  # a prime, unlikely to be the size of another axis too
@@ -24,15 +24,14 @@ def check(model: Model, *, tolerance: float | None = None) -> None:
     Args:
         model: the model, with weights that make its logits depend on the context.
         tolerance: the largest difference allowed, as a share of the logits' spread. By default
-            0.002, or 0.1 if any weight has 16 bits or the device may round products to fewer.
+            0.002, or 0.1 if any weight has 16 bits.
 
     Raises:
         ValueError: naming what is wrong: the cache layout, the slots, the mask or the positions.
     """
     require_model("model", model)
     if tolerance is None:
-        narrow = any(jnp.result_type(leaf).itemsize == 2 for leaf in jax.tree.leaves(model))
-        tolerance = 0.1 if narrow else 2e-3
+        tolerance = 0.1 if has_narrow_weights(model) else 2e-3
     with jax.default_matmul_precision("highest"):
         _Probe(model, tolerance).run()
 
@@ -98,7 +97,8 @@ class _Probe:
                     if np.array_equal(shifted, logits)
                     else "slots ignored: write the cache at inputs.slots, not at inputs.positions"
                 )
-        moved = caches.move(filled, self.start[:, None] + jnp.array([_ACCEPTED]), self.start)
+        start = jnp.asarray(self.start)
+        moved = caches.move(filled, start[:, None] + jnp.array([_ACCEPTED]), start)
         after, _ = self.score(moved, self.drafts, _CHAIN, self.start + len(_ACCEPTED))
         expected = self.recomputed(self.drafts[:, [*_ACCEPTED, 0]])
         if self.differ(after[:, 0], expected[:, -1]):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jspec import _mesh
+from jspec import _device, _mesh
 from jspec._pytree import Pytree
 from jspec.models import attention, rope
 from jspec.models.cache import write_cache
@@ -136,6 +136,13 @@ class Decoder(nnx.Module):
         return forward(self, inputs, [None] * len(self.blocks), None).logits
 
     def _forward(self, inputs: Inputs, cache: list[Any], filled: Array | None) -> Scores:
+        # Accelerators round float32 products to fewer bits by default, which would flip near ties.
+        exact = self.embedding.dtype == jnp.float32 and not _device.is_cpu()
+        precision = jax.default_matmul_precision.value or ("highest" if exact else None)
+        with jax.default_matmul_precision(precision):
+            return self._layers(inputs, cache, filled)
+
+    def _layers(self, inputs: Inputs, cache: list[Any], filled: Array | None) -> Scores:
         config = self.config
 
         def view(layer: Layer) -> _View:

@@ -42,7 +42,12 @@ def fill(
     _check_tensors(weights, tensors, config)
     dtype = np.dtype(dtype or ("float32" if _device.is_cpu() else tensors.dtypes[embedding]))
     size = sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize
-    _memory.require_room(f"the weights of {tensors.source} in {dtype}", size, mesh)
+    _memory.require_room(
+        f"the weights of {tensors.source} in {dtype}",
+        weights=size,
+        mesh=mesh,
+        advice="use a smaller model, a narrower dtype or more devices",
+    )
 
     # Largest first, so that the biggest temporary copies come and go while memory is empty.
     placed = {}

@@ -56,7 +56,7 @@ def from_function(
         max_length = _checks.count("max_length", max_length, 2)
     length = min(8, max_length or 8)
     logits = jax.eval_shape(fn, params, jax.ShapeDtypeStruct((1, length), jnp.int32))
-    shape = getattr(logits, "shape", ())
+    shape: tuple[int, ...] = getattr(logits, "shape", ())
     if len(shape) != 3 or shape[:2] != (1, length):
         raise ValueError(
             f"fn must return logits [B, L, V], but for tokens [1, {length}] it gave "

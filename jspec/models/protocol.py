@@ -85,6 +85,10 @@ def can_branch(model: Model) -> bool:
     return getattr(model, "branching", True)
 
 
+def has_narrow_weights(model: Model) -> bool:
+    return any(jnp.result_type(leaf).itemsize == 2 for leaf in jax.tree.leaves(model))
+
+
 def with_params(model: M, params: Any) -> M:
     """`model` with other weights. Nothing is copied, and nothing compiles again.
 

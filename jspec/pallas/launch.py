@@ -5,9 +5,11 @@ which are references inside a kernel and arrays under `vmap`. Its results are sc
 of `LANES` times a power of two, and the launcher stores them at `index`.
 """
 
+import contextlib
 import importlib.util
+import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -36,11 +38,17 @@ def has_triton() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
-def found_race() -> bool:
-    """Whether the last kernel that the Mosaic GPU interpreter ran had a data race."""
-    from jspec.pallas import _private
+@contextlib.contextmanager
+def watch_for_races() -> Iterator[list[str]]:
+    """On exit, the list holds the data races that the Mosaic GPU interpreter found.
 
-    return _private.found_race()
+    It forgets them after each kernel but prints them, so this takes over standard output.
+    """
+    found: list[str] = []
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield found
+        jax.effects_barrier()
+    found += [line for line in printed.getvalue().splitlines() if "RACE" in line]
 
 
 def resolve(backend: str) -> str:
@@ -123,11 +131,10 @@ def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], ba
             output[block] = value
 
     interpret = backend.startswith("interpret")
-    if interpret:
-        triton = backend == "interpret" and has_triton()
-    else:
-        triton = _gpu_compiler() == "triton"
-    build = _triton if triton else _mosaic
+    on_triton = (backend == "interpret" and has_triton()) or (
+        not interpret and _gpu_compiler() == "triton"
+    )
+    build = _triton if on_triton else _mosaic
     call = build(body, blocks, outputs, f"jspec_{program.__name__}", interpret)
     if axes := _control.varying_axes(operands):
         flat = [_control.vary(x, axes) for x in _unchecked(call, operands)]

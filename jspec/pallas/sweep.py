@@ -108,7 +108,7 @@ class _Slicing(NamedTuple):
         return max(LANES, min(SLICE, 1 << (self.vocab_size.bit_length() - 1)))
 
     @property
-    def count(self) -> int:
+    def parts(self) -> int:
         return -(-self.vocab_size // self.size)
 
     def pad(self, array: Array) -> Array:
@@ -135,16 +135,17 @@ def _slices(
 
     def sweep_slice(index: tuple[Array, ...], *refs: Any) -> list[Any]:
         request, row, part = index
-        node, own_params = structure.unflatten(ref[request, row] for ref in refs[len(arrays) :])
+        loaded = [ref[request, row] for ref in refs[len(arrays) :]]
+        node, own_params = jax.tree.unflatten(structure, loaded)
         ids, own, values = slicing.load(refs[: len(arrays)], request, node, part)
         return [
             reducer.reduce(ids, jnp.where(own, vector, reducer.identity))
             for reducer, vector in zip(reducers, terms(own_params, ids, *values), strict=True)
         ]
 
-    grid = (*scalars[0].shape, slicing.count)
+    grid = (*scalars[0].shape, slicing.parts)
     partial = launch(sweep_slice, grid, *map(slicing.pad, arrays), *scalars, backend=backend)
-    return jax.tree.map(lambda part: part.reshape(*nodes.shape, slicing.count), partial)
+    return jax.tree.map(lambda part: part.reshape(*nodes.shape, slicing.parts), partial)
 
 
 def draw(

@@ -69,7 +69,7 @@ class Residual(Pytree):
             so_far = jnp.arange(trial.tree.size)[None] <= child[:, None]
             arrays.append(trial.token_mask(trial.children(nodes) & so_far))
             mass, unused = sweep(_both, [SUM, LOG_SUM_EXP], arrays, nodes, params, backend)
-            log_unused = sum(unused)
+            log_unused = jnp.add(*unused)
         unchanged = self.replace(log_unused=log_unused, tried=child)
         reduced = unchanged.replace(log_c=log_c, mass=mass)
         residual = select((mass > 0) & ~self._greedy, reduced, unchanged)

@@ -14,7 +14,7 @@ from jspec.tree import ROOT, first_true
 
 
 class Typical(Rule):
-    """Typical acceptance (Cai et al., arXiv 2401.10774). **Lossy** at any temperature above 0.
+    """Typical acceptance, from Medusa. **Lossy** at any temperature above 0.
 
     A token passes if p(x) > min(epsilon, delta * exp(-entropy of p)). The longest passing path is
     kept, the likeliest of them if several tie, and the final token is sampled from p.

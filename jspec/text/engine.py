@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec import _memory, _mesh
+from jspec import _memory
 from jspec.decode import Finish, State
-from jspec.decode.start import Prompts, start
+from jspec.decode.start import Prompts, require_room, start
 from jspec.decode.stepping import check_options
 from jspec.drafters.protocol import with_memory
 from jspec.models.protocol import Model
-from jspec.text import programs, tuning
+from jspec.text import buckets, programs, tuning
 from jspec.text.jobs import Call, Job
 from jspec.text.speculation import Speculation, for_rule
 from jspec.text.transcript import Transcript
@@ -35,6 +35,7 @@ class Engine:
     speculation: Speculation | None
     batch_size: int
     backend: str
+    remembers: bool
     memory: Any = ()
     tuners: dict[int, tuning.Tuner] = dataclasses.field(default_factory=dict)
     # For each kind of batch: the seconds that each program, or tree size, took to compile.
@@ -52,38 +53,33 @@ class Sample:
     transcript: Transcript
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 class Batch:
     """The rows of one call."""
 
-    def __init__(self, engine: Engine, call: Call, jobs: Sequence[Job]) -> None:
+    def __init__(
+        self, engine: Engine, call: Call, jobs: Sequence[Job], ends: Sequence[int]
+    ) -> None:
+        """`ends` are tokens that end a row besides the call's own."""
         self.engine, self.call, self.jobs = engine, call, jobs
         self.speculation = for_rule(engine.speculation, call.rule)
         self.drafter = self.speculation.drafter if self.speculation else None
         self.target = target = engine.target
         self._options(1)  # refuses a rule that doesn't suit the drafter
 
-        # Rows and lengths fall into a few buckets, so that few programs are compiled.
-        self.mesh = _mesh.mesh_of(target)
-        shards = self.mesh.shape.get(_mesh.DATA, 1) if self.mesh else 1
-        rows = min(engine.batch_size, _power_of_two(len(jobs) * call.samples))
-        self.rows = -(-rows // shards) * shards
-        longest = max(len(job.ids) + job.budget for job in jobs)
-        capacity = max(_power_of_two(longest), 1024 if self.rows == 1 else 256)
-        if not getattr(target, "branching", True):  # it pays for every slot in every pass
-            capacity = max(_power_of_two(longest), 32)
-        self.capacity = min(capacity, target.max_length or capacity)
-        self.eos_ids = np.array(target.eos_ids if call.eos_ids is None else call.eos_ids, np.int32)
+        self.rows = buckets.rows_for(target, len(jobs) * call.samples, engine.batch_size)
+        self.capacity = buckets.capacity_for(target, jobs, self.rows)
+        own_ends = target.eos_ids if call.eos_ids is None else call.eos_ids
+        self.eos_ids = np.array([*own_ends, *ends], np.int32)
+        # What the drafter learned earlier may shape only the speed, never the output.
+        self.remembers = engine.remembers and self.speculation is engine.speculation
 
         self.sizes = self._sizes()
         self.draft_share = _memory.size_of(self.drafter) / max(_memory.size_of(target), 1)
         # Processes have different clocks, and must all run the same programs.
         self.tuner = None
         if self.speculation and self.speculation.tune and jax.process_count() == 1:
-            self.tuner = engine.tuners.setdefault(self.rows, tuning.Tuner(self.rows, self.sizes))
+            fresh = tuning.Tuner(self.rows, self.sizes, self.draft_share)
+            self.tuner = engine.tuners.setdefault(self.rows, fresh)
         kind = jax.tree.structure((call.rule, self.drafter)), call.logprobs, len(self.eos_ids)
         self.compiled = engine.compiled.setdefault((self.rows, self.capacity, kind), {})
         self.samples: list[Sample | None] = [None] * self.rows
@@ -106,14 +102,14 @@ class Batch:
         call = self.call
         return check_options(self.drafter, call.rule, size, call.logprobs, self.engine.backend)[1]
 
-    def run(self, new_transcript: Callable[[], Transcript], eager: bool) -> Iterator[Sample]:
+    def run(self, new_transcript: Callable[[Job], Transcript], eager: bool) -> Iterator[Sample]:
         """Yields each sample whenever it has grown or finished; after every step if `eager`."""
         waiting = collections.deque((job, n) for job in self.jobs for n in range(self.call.samples))
         steps, prefilled = 1, None
         while waiting or any(self.samples):
             while waiting and None in self.samples:
                 job, number = waiting.popleft()
-                sample = Sample(job, number, new_transcript())
+                sample = Sample(job, number, new_transcript(job))
                 prefilled = self._admit(sample, prefilled if number else None)
                 steps = 1  # its first token is timed, and shown at once
             size = self._next_size()
@@ -135,16 +131,18 @@ class Batch:
         self._admit(Sample(self.jobs[0], 0, transcript), None)
         for size in self.sizes:
             self._compile(size)
+        if self.tuner is not None:
+            self._wake()
 
     def _prompts(self, job: Job) -> Prompts:
         tokens = np.pad(job.ids, (0, self.capacity - len(job.ids)))[None]
         mask = np.arange(self.capacity)[None] < len(job.ids)
-        key = jax.random.wrap_key_data(job.key_data[:1], impl="threefry2x32")
-        budget: Any = np.int32(job.budget)
-        return Prompts(key, tokens, mask, budget, job.sampling, self.eos_ids, self.capacity)  # type: ignore[arg-type]
+        key = jax.random.wrap_key_data(jnp.asarray(job.key_data[:1]), impl="threefry2x32")
+        fields: Any = (tokens, mask, np.int32(job.budget), job.sampling, self.eos_ids)
+        return Prompts(self.capacity, key, *fields)
 
     def _prefill(self, job: Job) -> State:
-        drafting = self.tuner is None or self.tuner.size > 1
+        drafting = (self.tuner.size if self.tuner else max(self.sizes)) > 1
         self.drafter_asleep |= not drafting
         state = start(self.target, self._prompts(job), self.drafter, None, drafting)
         return jax.block_until_ready(state)
@@ -188,20 +186,14 @@ class Batch:
 
     def _remembering(self, state: State) -> State:
         """`state` with what the drafter has learned; a copy, since runs donate their state."""
-        if not (self.engine.memory and state.memory):
+        if not (self.remembers and self.engine.memory):
             return state
         memory = jax.tree.map(jnp.copy, self.engine.memory)
         return state.replace(drafter_state=with_memory(state.drafter_state, memory))
 
     def _compile_prefill(self, job: Job) -> None:
-        one_row = jax.eval_shape(start, self.target, self._prompts(job), self.drafter, None, True)
-        _memory.require_room(
-            f"the weights and {self.rows} rows of {self.capacity} tokens",
-            _memory.size_of((self.target, self.drafter))
-            + _memory.size_of(one_row) * (self.rows + (self.rows > 1)),
-            self.mesh,
-            "lower batch_size or max_new_tokens, or shorten the prompts",
-        )
+        rows = self.rows + (self.rows > 1)  # a prompt is read in a row of its own
+        require_room(self.target, self.drafter, rows, self.capacity, "lower batch_size or ")
         prefilled = self._prefill(dataclasses.replace(job, ids=job.ids[:1]))
         if self.rows > 1:
             idle = programs.idle_batch(prefilled, rows=self.rows)
@@ -254,6 +246,6 @@ class Batch:
         if self.tuner is not None and taken:
             self.tuner.record(seconds, int(taken), infos.verdict.indices[infos.emitted > 0])
         assert self.state is not None
-        if self.speculation is self.engine.speculation and (finish != Finish.RUNNING).any():
+        if self.remembers and any(s.transcript.finish_reason for s in self.samples if s):
             self.engine.memory = jax.tree.map(jnp.copy, self.state.memory)
         return seconds / max(taken, 1)

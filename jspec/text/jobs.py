@@ -60,7 +60,7 @@ class Call:
         progress: bool | None = None,
         **sampling: Any,
     ) -> None:
-        known = {field.name for field in dataclasses.fields(Sampling)}  # type: ignore[arg-type]
+        known = {field.name for field in dataclasses.fields(Sampling)}
         if unknown := sampling.keys() - known:
             choices = ", ".join(Settings.__annotations__)
             raise TypeError(f"unknown setting {min(unknown)!r}; the further ones are {choices}")
@@ -109,6 +109,8 @@ def _fold(words: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 def _seed_words(seed: Any) -> np.ndarray:
     """[2] or [prompts, 2], as `jax.random.key` would make them."""
+    if isinstance(seed, jax.Array) and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
+        seed = noise.typed_key(seed)  # jax.random.PRNGKey's style
     if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
         words = np.stack(noise.key_words(seed.reshape(-1)), axis=-1)
         return words.astype(np.uint32).reshape(*seed.shape, 2)

@@ -16,7 +16,7 @@ from jspec.schedules import MAX_K, Schedule
 
 _KEYS = ("draft_model_uri", "k", "scheduler")
 _MOST_NODES = 32
-_TYPICAL_SPEEDUP = 2.5  # over plain decoding; it makes a pass dearer in tokens
+_BEST_SPEEDUP = 2.7  # with a draft that cost nothing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +71,9 @@ def read_settings(
         raise ValueError(f'drafter must be "auto", None or a drafter, got {drafter!r}')
     if not isinstance(drafter, str | None):
         require_drafter(drafter)
+        corpora = [one.corpus for one in members(drafter) if isinstance(one, Ngram)]
+        if any(corpus is not None and len(corpus) > 1 for corpus in corpora):
+            raise ValueError("prompts move between an LLM's rows: give Ngram one corpus for all")
     if given and not isinstance(drafter, str):
         raise ValueError(f"{min(given)} has no effect when drafter is given: leave one out")
     uri = given.pop("draft_model_uri", None)
@@ -89,8 +92,10 @@ def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None
     cost = _memory.size_of(draft) / max(_memory.size_of(target), 1)
     if not _device.is_cpu():  # there a small model's pass is bound by its kernel launches
         cost = max(cost, 0.25 * len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1))
+    # The faster tokens come, the dearer a pass is in tokens; a dear draft slows them itself.
+    cost *= _BEST_SPEEDUP / (1 + _BEST_SPEEDUP * cost)
     width = 4 if _device.is_cpu() else 8
-    model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=_TYPICAL_SPEEDUP * cost)
+    model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
     return Combined(*free, model)
 
 

@@ -1,7 +1,7 @@
 """Between text and token ids, for Hugging Face's tokenizers and for users' own."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jspec import _checks
 from jspec.models.protocol import Model
 from jspec.models.source import CheckpointError, Source
 
+UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -113,8 +114,27 @@ def _render_chat(tokenizer: Any, messages: Sequence[Any]) -> str:
         raise ValueError(f"the chat template refused the messages: {error}") from error
 
 
-def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+def special_ids(tokenizer: Any, texts: Sequence[str]) -> list[int]:
+    """The ids of those of `texts` that are special tokens."""
+    added = tokenizer.added_tokens_decoder if texts and _is_hugging_face(tokenizer) else {}
+    return [index for index, token in added.items() if token.special and token.content in texts]
+
+
+def decoder_after(tokenizer: Any, prompt: np.ndarray) -> Callable[[Sequence[int]], str]:
+    """Decodes ids as the continuation of `prompt`. Alone, some would lose their leading space."""
     if not _is_hugging_face(tokenizer):
-        return tokenizer.decode(list(ids))
-    # Cleaning up spaces would rewrite text that has already been streamed.
-    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return lambda ids: tokenizer.decode(list(ids))
+
+    def decode(ids: Sequence[int]) -> str:
+        # Cleaning up spaces would rewrite text that has already been streamed.
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    tails = (prompt[-count:].tolist() for count in range(1, 5))  # a character has up to 4 bytes
+    tail: list[int] = next((ids for ids in tails if UNFINISHED_CHARACTER not in decode(ids)), [])
+    before = decode(tail)
+
+    def continuation(ids: Sequence[int]) -> str:
+        text = decode([*tail, *ids])
+        return text[len(before) :] if text.startswith(before) else decode(ids)
+
+    return continuation

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from jspec.decode import Finish, StepInfo
 from jspec.text.results import Completion, Stats
+from jspec.text.tokenizer import UNFINISHED_CHARACTER
 
 TARGET = "target"
-UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Transcript:
@@ -31,7 +31,9 @@ class Transcript:
         if self.finish_reason is not None:
             return
         emitted, accepted = int(step.emitted), int(step.accepted)
-        guessers = [self._drafters[step.sources[n]] for n in step.verdict.indices[1 : accepted + 1]]
+        guessers = [
+            self._drafters[int(step.sources[n])] for n in step.verdict.indices[1 : accepted + 1]
+        ]
         self._ids += step.tokens[:emitted].tolist()
         self._logprobs += step.logprobs[:emitted].tolist()
         self._sources += guessers + [TARGET] * (emitted - accepted)

@@ -1,6 +1,7 @@
 """Picks the tree's size from the measured cost of a step and the running acceptance."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -8,8 +9,11 @@ import numpy as np
 from jspec import _device
 
 _FORGETTING = 0.98  # a step
+_FADING = 0.99  # a step
 _PROBE_SHARE = 0.01  # of the time in plain decoding, which may go to trying drafts again
-_SWITCH_MARGIN = 1.03  # a wider tree must promise this much more, since its promise is noisy
+# Another size must promise this much more. Promises are noisy, and flatter smaller trees, which
+# would not have been drafted with as many passes.
+_SWITCH_MARGIN = 1.06
 
 
 def free_tokens() -> int:
@@ -35,12 +39,16 @@ class Tuner:
     decoding it tries drafts again only when a small share of that time has paid for the attempt.
     """
 
-    def __init__(self, rows: int, sizes: Sequence[int]) -> None:
+    def __init__(self, rows: int, sizes: Sequence[int], draft_share: float = 0.0) -> None:
+        """`draft_share` is the drafter's weights as a share of the target's."""
         self.sizes, self.size = sizes, first_size(rows, sizes)
         # Until a size has run, its cost is guessed from the nearest one that has.
-        self._guessed_cost = {size: 1 + rows * size / (3 * free_tokens()) for size in sizes}
+        self._guessed_cost = {
+            size: (1 + rows * size / (3 * free_tokens())) * (1 + draft_share * math.log2(size))
+            for size in sizes
+        }
         self._seconds: dict[int, float] = {}
-        self._last_size = 0
+        self._last_size, self._warm = 0, set[int]()
         # Drafts accepted among the nodes that each size adds to the one before.
         self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
         self._lost_seconds = 0.0
@@ -55,38 +63,48 @@ class Tuner:
                 self._hits[size] += int(((paths >= smaller) & (paths < size)).sum())
                 self._tries[size] += len(paths)
 
-        measured = seconds / steps
-        known = self._seconds.get(self.size, measured)
-        self._seconds[self.size] = known
-        change = (measured / known) ** (1 - 0.8**steps)
-        # A drift while the size stays the same comes from the context or the machine, and so
-        # holds for every size.
-        for size in self._seconds if self._last_size == self.size else [self.size]:
-            self._seconds[size] *= change
-        self._last_size = self.size
-
-        rates = self.rates()
-        self._lost_seconds += seconds * (1 - rates[self.size] / max(rates.values()))
+        self._record_cost(seconds / steps, steps)
+        promises = self._promises()
+        self._lost_seconds += seconds * (1 - promises[self.size] / max(promises.values()))
         if self.size == 1:
             self._credit += _PROBE_SHARE * seconds
         else:
             plain_seconds = self._cost(1) * steps * (paths >= 0).sum() / max(len(paths), 1)
             self._credit = min(self._credit + plain_seconds - seconds, 0.0)
 
-    def rates(self) -> dict[int, float]:
-        """The tokens a second that each size is expected to give a row."""
-        tokens, hope, rates = 1.0, 0.7, {1: 1 / self._cost(1)}
-        for rank, (smaller, size) in enumerate(itertools.pairwise(self.sizes), 1):
+    def _record_cost(self, measured: float, steps: int) -> None:
+        current, known = self.size, self._seconds
+        if current not in self._warm:  # a program's first run is slow, so its second replaces it
+            self._warm |= {current} & known.keys()
+            known[current] = measured
+        change = (measured / known[current]) ** (1 - 0.85**steps)
+        # A drift while the size stays the same comes from the context or the machine, and so
+        # holds for every size.
+        for size in known if self._last_size == current else [current]:
+            known[size] *= change
+        # An old measurement fades into the guess, so that one unlucky run doesn't stand for good.
+        for size in known:
+            guess = known[current] * self._guessed_cost[size] / self._guessed_cost[current]
+            known[size] *= min(guess / known[size], 1) ** (1 - _FADING**steps)
+        self._last_size = current
+
+    def _promises(self) -> dict[int, float]:
+        """The tokens a second that each size should give a row, with a bonus for staying put.
+
+        Plain decoding always has that bonus, since it can't disappoint.
+        """
+        tokens, hope, rates = 1.0, 0.7, {1: _SWITCH_MARGIN / self._cost(1)}
+        for smaller, size in itertools.pairwise(self.sizes):
             # One imagined step at the hoped-for rate brings back a size that has long been idle.
             gain = (self._hits[size] + hope * (size - smaller)) / (self._tries[size] + 1)
             tokens += gain
-            rates[size] = tokens / self._cost(size) / _SWITCH_MARGIN**rank
+            rates[size] = tokens / self._cost(size) * (_SWITCH_MARGIN if size == self.size else 1)
             per_node = gain / (size - smaller)
-            hope = per_node * max(per_node, 0.35)
+            hope = per_node * max(per_node, 0.5)
         return rates
 
     def _cost(self, size: int) -> float:
-        nearest = min(self._seconds, key=lambda known: abs(np.log(known / size)))
+        nearest = min(self._seconds, key=lambda known: abs(math.log(known / size)))
         return self._seconds[nearest] * self._guessed_cost[size] / self._guessed_cost[nearest]
 
     def choose(self, compiled: Collection[int], compile_seconds: float, wake_seconds: float) -> int:
@@ -94,7 +112,7 @@ class Tuner:
         if not self._seconds or (self.size == 1 and self._credit < wake_seconds):
             return self.size
         affordable = not compiled or self._lost_seconds > compile_seconds
-        self.size = max(self.sizes if affordable else compiled, key=self.rates().__getitem__)
+        self.size = max(self.sizes if affordable else compiled, key=self._promises().__getitem__)
         if affordable:
             self._lost_seconds = 0.0
         return self.size

@@ -1,4 +1,4 @@
-"""One of the two processes of `test_two_processes`. Prints the tokens of `generate` and of `LLM`."""
+"""One process of `test_two_processes`. Prints the tokens of `generate` and of `LLM`."""
 
 import json
 import sys

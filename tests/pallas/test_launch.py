@@ -40,7 +40,9 @@ def test_generate_has_both_kernels_and_no_callback_on_a_gpu(gpu):
         drafter = jspec.drafters.DraftModel(target, width=2)
         return jspec.generate(tiny.KEY, target, prompts, max_new_tokens=4, drafter=drafter)
 
-    text = gpus.lowered(gpu, generate, tiny.decoder(), np.ones((2, 3), np.int32))
+    with jax.default_matmul_precision(None):
+        text = gpus.lowered(gpu, generate, tiny.decoder(), np.ones((2, 3), np.int32))
+    assert "HIGHEST" in text  # float32 weights mean float32 products
     assert gpus.CALLS[gpu] in text and "jspec_sweep_slice" in text and "jspec_walk_picks" in text
     assert "callback" not in text
 
@@ -76,6 +78,6 @@ def test_the_race_detector_can_fail():
         thread_name="thread",
         interpret=_private.race_detecting_interpreter(),
     )
-    with backends.watch_for_races() as found:
+    with launch.watch_for_races() as found:
         jax.jit(kernel)().block_until_ready()
-    assert found and launch.found_race()
+    assert found

@@ -37,7 +37,7 @@ SETTINGS = [
 
 
 def compare(name, backend, seed, shape, chosen, dtype=jnp.float32):
-    """Checks random trees whose tokens come from a few likely ones, the first and last among them."""
+    """Checks random trees of a few likely tokens, the first and the last among them."""
     (batch, size, vocab_size), rng = shape, np.random.default_rng(seed)
     likely = np.unique([0, vocab_size - 1, *rng.integers(0, vocab_size, 2)])
     tokens = rng.choice(likely, (batch, size))

@@ -106,9 +106,7 @@ def test_a_value_out_of_range_names_its_argument(op, changes):
 
 
 def test_packed_masks_end_at_32_nodes():
-    links = dict.fromkeys(
-        ["retrive_index", "retrive_next_token", "retrive_next_sibling"], [[0] * 33]
-    )
+    links = {name: [[0] * 33] for name in VALID if name.startswith("retrive")}
     tree = {"selected_index": [[0] * 32], "positions": [0] * 33, "draft_token_num": 33}
     with pytest.raises(ValueError, match="draft_token_num of at most 32"):
         call("build_tree_kernel_efficient", tree_mask_mode=2, **links, **tree)

@@ -257,3 +257,31 @@ def test_a_cache_that_cannot_fit_is_refused(checkpoint, monkeypatch):
     monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
     with pytest.raises(MemoryError, match="lower batch_size"):
         llm.generate(PROMPTS)
+
+
+def test_a_prompt_too_long_for_memory_fails_alone(monkeypatch):
+    model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
+    with pytest.warns(RuntimeWarning, match="prompt 0 failed.* GB"):
+        ids = LLM(model, tokenizer=Digits(), drafter=None).complete(["1", "2"], [10**9, 3])
+    assert ids == [[], [2, 2, 2]]
+    with pytest.raises(MemoryError, match="max_new_tokens"):
+        jspec.generate(tiny.KEY, model, [[1]], max_new_tokens=10**9)
+
+
+def test_a_special_token_as_a_stop_string_and_a_key_of_either_style(llm):
+    settings = {"temperature": 9.0, "eos_ids": [], "seed": jax.random.PRNGKey(1)}
+    got = llm.complete(PROMPTS, 100, stop="<end>", **settings)
+    assert got == llm.complete(PROMPTS, 100, temperature=9.0, seed=1)
+    assert any(ids[-1] == tiny.END for ids in got)
+
+
+def test_the_table_is_kept_after_a_stop_string(checkpoint):
+    llm = LLM(checkpoint, tune=False)
+    stop = next(c for c in plain_text(llm, "abc abc abc", 60)[20:] if c.isascii())
+    assert llm.generate("abc abc abc", 60, stop=stop).finish_reason == "stop"
+    assert llm._engine.memory[0].value.popularity.any()
+
+
+def plain_text(llm, prompt, count):
+    return llm.tokenizer.decode(plain(llm, prompt, count))
