@@ -51,6 +51,8 @@ class Tuner:
         self._last_size, self._warm = 0, set[int]()
         # Drafts accepted among the nodes that each size adds to the one before.
         self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
+        # How acceptance falls from one size's nodes to the next's. A model has more good guesses.
+        self._least_falloff = 0.75 if draft_share else 0.5
         self._lost_seconds = 0.0
         self._credit = 0.0  # seconds; negative after drafts were slower than plain decoding
 
@@ -100,7 +102,7 @@ class Tuner:
             tokens += gain
             rates[size] = tokens / self._cost(size) * (_SWITCH_MARGIN if size == self.size else 1)
             per_node = gain / (size - smaller)
-            hope = per_node * max(per_node, 0.5)
+            hope = per_node * max(per_node, self._least_falloff)
         return rates
 
     def _cost(self, size: int) -> float:
