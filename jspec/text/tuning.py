@@ -9,6 +9,7 @@ import numpy as np
 from jspec import _device
 
 _FORGETTING = 0.98  # a step
+_FIRST_STEPS = 5  # fewer say more about the luck of the text than about the drafter
 _FADING = 0.99  # a step
 _PROBE_SHARE = 0.01  # of the time in plain decoding, which may go to trying drafts again
 # Another size must promise this much more. Promises are noisy, and flatter smaller trees, which
@@ -52,8 +53,8 @@ class Tuner:
         # Drafts accepted among the nodes that each size adds to the one before.
         self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
         # How acceptance falls from one size's nodes to the next's. A model has more good guesses.
-        self._least_falloff = 0.75 if draft_share else 0.5
-        self._lost_seconds = 0.0
+        self._least_falloff = 0.7 if draft_share else 0.5
+        self._steps, self._lost_seconds = 0, 0.0
         self._credit = 0.0  # seconds; negative after drafts were slower than plain decoding
 
     def record(self, seconds: float, steps: int, paths: np.ndarray) -> None:
@@ -65,6 +66,7 @@ class Tuner:
                 self._hits[size] += int(((paths >= smaller) & (paths < size)).sum())
                 self._tries[size] += len(paths)
 
+        self._steps += steps
         self._record_cost(seconds / steps, steps)
         promises = self._promises()
         self._lost_seconds += seconds * (1 - promises[self.size] / max(promises.values()))
@@ -111,7 +113,7 @@ class Tuner:
 
     def choose(self, compiled: Collection[int], compile_seconds: float, wake_seconds: float) -> int:
         """The size for the next run. Leaving plain decoding costs the drafter `wake_seconds`."""
-        if not self._seconds or (self.size == 1 and self._credit < wake_seconds):
+        if self._steps < _FIRST_STEPS or (self.size == 1 and self._credit < wake_seconds):
             return self.size
         affordable = not compiled or self._lost_seconds > compile_seconds
         self.size = max(self.sizes if affordable else compiled, key=self._promises().__getitem__)
