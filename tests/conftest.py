@@ -1,7 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The tests run in parallel already, so splitting each compilation only adds work.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
 jax.config.update("jax_numpy_rank_promotion", "raise")

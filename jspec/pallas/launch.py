@@ -148,7 +148,8 @@ def _unchecked(call: Program, operands: Sequence[Array]) -> Any:
     from jspec.pallas import _private
 
     with _private.no_varying_checks():
-        return call(*operands)
+        # Any op forgets which axes its operand varies over, and this one compiles to nothing.
+        return call(*(lax.squeeze(lax.expand_dims(x, [0]), [0]) for x in operands))
 
 
 def _triton(body: Program, blocks: int, outputs: Any, name: str, interpret: bool) -> Program:

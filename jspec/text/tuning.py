@@ -10,6 +10,7 @@ from jspec import _device
 
 _FORGETTING = 0.98  # a step
 _FIRST_STEPS = 5  # fewer say more about the luck of the text than about the drafter
+_SETTLING_STEPS = 12
 _FADING = 0.99  # a step
 _PROBE_SHARE = 0.01  # of the time in plain decoding, which may go to trying drafts again
 # Another size must promise this much more. Promises are noisy, and flatter smaller trees, which
@@ -49,7 +50,7 @@ class Tuner:
             for size in sizes
         }
         self._seconds: dict[int, float] = {}
-        self._last_size, self._warm = 0, set[int]()
+        self._last_size, self._stayed, self._warm = 0, 0, set[int]()
         # Drafts accepted among the nodes that each size adds to the one before.
         self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
         # How acceptance falls from one size's nodes to the next's. A model has more good guesses.
@@ -81,11 +82,13 @@ class Tuner:
         if current not in self._warm:  # a program's first run is slow, so its second replaces it
             self._warm |= {current} & known.keys()
             known[current] = measured
-        change = (measured / known[current]) ** (1 - 0.85**steps)
-        # A drift while the size stays the same comes from the context or the machine, and so
-        # holds for every size.
-        for size in known if self._last_size == current else [current]:
-            known[size] *= change
+        self._stayed = steps + (self._stayed if self._last_size == current else 0)
+        if self._stayed - steps < _SETTLING_STEPS:  # a mean since the switch, from the old figure
+            known[current] *= (measured / known[current]) ** (steps / (self._stayed + 1))
+        else:  # a later drift comes from the context or the machine, and so holds for every size
+            drift = (measured / known[current]) ** (1 - 0.85**steps)
+            for size in known:
+                known[size] *= drift
         # An old measurement fades into the guess, so that one unlucky run doesn't stand for good.
         for size in known:
             guess = known[current] * self._guessed_cost[size] / self._guessed_cost[current]

@@ -152,6 +152,8 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
         assert (first.wait(), first.stderr.read()) == (141, b"")
     compiled = programs()
     (tmp_path / "many.txt").write_text("hello\n" * 2000)
+    # A background job ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with start("--prompts", tmp_path / "many.txt") as second:
         json.loads(second.stdout.readline())
         second.send_signal(signal.SIGINT)

@@ -34,7 +34,7 @@ def build(gpu, tmp_path, monkeypatch, optimized):
 
 
 @every_gpu
-@pytest.mark.parametrize("case", cases(2, 33, 50_257), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(cases(2, 33, 50_257)), ids=lambda case: case.name)
 def test_every_kernel_compiles(case, gpu, build):
     build(functools.partial(case.function, backend="pallas"), *case.arguments)
 
