@@ -6,7 +6,9 @@ from typing import Any
 def race_detecting_interpreter() -> Any:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-    return InterpretGPUParams(detect_races=True)
+    # Newer JAX would raise inside a callback, which also fails every later call that has effects.
+    warn: Any = {"on_race": "warn"} if hasattr(InterpretGPUParams, "on_race") else {}
+    return InterpretGPUParams(detect_races=True, **warn)
 
 
 def no_varying_checks() -> Any:

@@ -8,6 +8,7 @@ of `LANES` times a power of two, and the launcher stores them at `index`.
 import contextlib
 import importlib.util
 import io
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -42,12 +43,16 @@ def has_triton() -> bool:
 def watch_for_races() -> Iterator[list[str]]:
     """On exit, the list holds the data races that the Mosaic GPU interpreter found.
 
-    It forgets them after each kernel but prints them, so this takes over standard output.
+    It forgets them after each kernel but prints or logs them, so this takes over standard output.
     """
     found: list[str] = []
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        yield found
-        jax.effects_barrier()
+        logging.root.addHandler(handler := logging.StreamHandler(printed))
+        try:
+            yield found
+            jax.effects_barrier()
+        finally:
+            logging.root.removeHandler(handler)
     found += [line for line in printed.getvalue().splitlines() if "RACE" in line]
 
 

@@ -52,8 +52,13 @@ def test_kernels_lower_under_vmap_and_shard_map(gpu):
     def verify(tokens, logits):
         return jspec.verify(tiny.KEY, jspec.Tree.chain(tokens), logits)
 
+    whole = jax.sharding.PartitionSpec()
     rows = jax.sharding.PartitionSpec("x")
-    nested = jax.shard_map(jax.vmap(verify), in_specs=rows, out_specs=rows)
+
+    @functools.partial(jax.shard_map, in_specs=whole, out_specs=rows)
+    def nested(*arguments):
+        return jax.vmap(verify)(*jax.lax.pcast(arguments, "x", to="varying"))
+
     text = gpus.lowered(gpu, nested, np.ones((2, 3, 4), np.int32), np.ones((2, 3, 4, 300), "f"))
     assert gpus.CALLS[gpu] in text
 
