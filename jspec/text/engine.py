@@ -37,7 +37,8 @@ class Engine:
     backend: str
     remembers: bool
     memory: Any = ()
-    tuners: dict[int, tuning.Tuner] = dataclasses.field(default_factory=dict)
+    # For each number of rows: a tuner for each `tuning.repeat_length`.
+    tuners: dict[int, list[tuning.Tuner]] = dataclasses.field(default_factory=dict)
     # For each kind of batch: the seconds that each program, or tree size, took to compile.
     compiled: dict[Any, dict[Any, float]] = dataclasses.field(default_factory=dict)
 
@@ -76,10 +77,15 @@ class Batch:
         self.sizes = self._sizes()
         self.draft_share = _memory.size_of(self.drafter) / max(_memory.size_of(target), 1)
         # Processes have different clocks, and must all run the same programs.
-        self.tuner = None
+        self.tuner, self.follows_repeats = None, False
         if self.speculation and self.speculation.tune and jax.process_count() == 1:
-            fresh = tuning.Tuner(self.rows, self.sizes, self.draft_share)
-            self.tuner = engine.tuners.setdefault(self.rows, fresh)
+            costs = tuning.Costs(self.rows, self.sizes, self.draft_share)
+            fresh = [tuning.Tuner(costs) for _ in range(3)]
+            self.tuner = engine.tuners.setdefault(self.rows, fresh)[0]
+            # A draft model would have to catch up after every plain step.
+            free = self.speculation.automatic and not self.draft_share
+            slow = tuning.tunes_every_step(self.rows, _memory.size_of(target))
+            self.follows_repeats = free and slow
         kind = jax.tree.structure((call.rule, self.drafter)), call.logprobs, len(self.eos_ids)
         self.compiled = engine.compiled.setdefault((self.rows, self.capacity, kind), {})
         self.samples: list[Sample | None] = [None] * self.rows
@@ -118,7 +124,7 @@ class Batch:
                 self._wake()
             self.drafter_asleep = size == 1
             step_seconds = self._advance(size, steps)
-            if not (eager or self.sizes is _SCHEDULED_SIZES):
+            if not (eager or self.follows_repeats or self.sizes is _SCHEDULED_SIZES):
                 steps = int(np.clip(_RUN_SECONDS / step_seconds, 2, programs.MAX_STEPS))
                 steps = steps if jax.process_count() == 1 else programs.MAX_STEPS
             for row, grown in enumerate(self.samples):
@@ -211,6 +217,9 @@ class Batch:
             self._charge("compile_seconds", self.compiled[program])
 
     def _next_size(self) -> int:
+        if self.follows_repeats and (only := self.samples[0]):
+            text = [*only.job.ids, *only.transcript.ids]
+            self.tuner = self.engine.tuners[self.rows][tuning.repeat_length(text)]
         if self.tuner is not None:
             prefill = sum(s.transcript.seconds["prefill_seconds"] for s in self.samples if s)
             ready = [size for size in self.sizes if size in self.compiled]

@@ -15,7 +15,7 @@ class Transcript:
         self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], drafters: Sequence[str]
     ) -> None:
         self._decode, self._stops, self._drafters = decode, stops, drafters
-        self._ids: list[int] = []
+        self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._sources: list[str] = []
         self.steps = 0
@@ -34,17 +34,17 @@ class Transcript:
         guessers = [
             self._drafters[int(step.sources[n])] for n in step.verdict.indices[1 : accepted + 1]
         ]
-        self._ids += step.tokens[:emitted].tolist()
+        self.ids += step.tokens[:emitted].tolist()
         self._logprobs += step.logprobs[:emitted].tolist()
         self._sources += guessers + [TARGET] * (emitted - accepted)
         self.steps += 1
         self._offered.update([self._drafters[source] for source in step.sources if source >= 0])
         self._offered.update(range(1, depth + 1))
         self._accepted.update([*guessers, *range(1, accepted + 1)])
-        if self._has_stop(len(self._ids)):
-            ends = range(len(self._ids) - emitted + 1, len(self._ids) + 1)
+        if self._has_stop(len(self.ids)):
+            ends = range(len(self.ids) - emitted + 1, len(self.ids) + 1)
             end = next(filter(self._has_stop, ends))
-            del self._ids[end:], self._logprobs[end:], self._sources[end:]
+            del self.ids[end:], self._logprobs[end:], self._sources[end:]
             self.finish_reason = "stop"
 
     def finish(self, reason: Finish) -> None:
@@ -52,11 +52,11 @@ class Transcript:
             self.finish_reason = reason.name.lower()
 
     def _has_stop(self, length: int) -> bool:
-        text = self._decode(self._ids[:length]) if self._stops else ""
+        text = self._decode(self.ids[:length]) if self._stops else ""
         return any(stop in text for stop in self._stops)
 
     def _text(self) -> str:
-        text = self._decode(self._ids[:-1] if self.finish_reason == "eos" else self._ids)
+        text = self._decode(self.ids[:-1] if self.finish_reason == "eos" else self.ids)
         return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
 
     def new_text(self) -> str:
@@ -76,7 +76,7 @@ class Transcript:
         rates = {key: self._accepted[key] / offered for key, offered in self._offered.items()}
         names = [key for key in rates if isinstance(key, str)]
         stats = Stats(
-            tokens=len(self._ids),
+            tokens=len(self.ids),
             steps=self.steps,
             drafted=sum(self._offered[name] for name in names),
             accepted=sum(source != TARGET for source in self._sources),
@@ -86,7 +86,7 @@ class Transcript:
         )
         error = None
         if self.finish_reason == "bad_logits":
-            error = f"the model's logits were NaN or infinite after {len(self._ids)} tokens"
+            error = f"the model's logits were NaN or infinite after {len(self.ids)} tokens"
         return Completion(
-            self._text(), self._ids, self._logprobs, self.finish_reason, stats, self._sources, error
+            self._text(), self.ids, self._logprobs, self.finish_reason, stats, self._sources, error
         )

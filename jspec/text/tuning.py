@@ -1,5 +1,6 @@
 """Picks the tree's size from the measured cost of a step and the running acceptance."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -16,6 +17,8 @@ _PROBE_SHARE = 0.01  # of the time in plain decoding, which may go to trying dra
 # Another size must promise this much more. Promises are noisy, and flatter smaller trees, which
 # would not have been drafted with as many passes.
 _SWITCH_MARGIN = 1.06
+_UNTRIED_PLAIN_BONUS = 1.3  # with slow arithmetic it is that much cheaper than guessed
+_SLOW_MODEL_BYTES = 10**9
 
 
 def free_tokens() -> int:
@@ -33,6 +36,66 @@ def first_size(rows: int, sizes: Sequence[int]) -> int:
     return max(size for size in sizes if size == 1 or rows * size <= free_tokens())
 
 
+def tunes_every_step(rows: int, weight_bytes: int) -> bool:
+    """Whether a step is so slow that a trip to the host after each costs next to nothing."""
+    return rows == 1 and _device.is_cpu() and weight_bytes >= _SLOW_MODEL_BYTES
+
+
+def repeat_length(text: Sequence[int]) -> int:
+    """How many of the last two tokens have occurred before, in a row.
+
+    That foretells what a free drafter will achieve, so each length gets a tuner of its own.
+    """
+    ids = np.asarray(text)
+    last = ids[:-1] == ids[-1]
+    return int(last.any()) + int((last[1:] & (ids[:-2] == ids[-2:-1])).any())
+
+
+@dataclasses.dataclass
+class Costs:
+    """The seconds that a step of each size takes."""
+
+    rows: int
+    sizes: Sequence[int]
+    draft_share: float = 0.0  # the drafter's weights as a share of the target's
+
+    def __post_init__(self) -> None:
+        self._seconds: dict[int, float] = {}
+        self._last_size, self._stayed, self._warm = 0, 0, set[int]()
+
+    def is_measured(self, size: int) -> bool:
+        return size in self._warm
+
+    def of(self, size: int) -> float:
+        """Until a size has run, its cost is guessed from the nearest one that has."""
+        nearest = min(self._seconds, key=lambda known: abs(math.log(known / size)))
+        return self._guess(size, nearest)
+
+    def _guess(self, size: int, known: int) -> float:
+        def work(size: int) -> float:
+            drafting = 1 + self.draft_share * math.log2(size)
+            return (1 + self.rows * size / (3 * free_tokens())) * drafting
+
+        return self._seconds[known] * work(size) / work(known)
+
+    def record(self, current: int, measured: float, steps: int) -> None:
+        known = self._seconds
+        if current not in self._warm:  # a program's first run is slow, so its second replaces it
+            self._warm |= {current} & known.keys()
+            known[current] = measured
+        self._stayed = steps + (self._stayed if self._last_size == current else 0)
+        self._last_size = current
+        if self._stayed - steps < _SETTLING_STEPS:  # a mean since the switch, from the old figure
+            known[current] *= (measured / known[current]) ** (steps / (self._stayed + 2))
+        else:  # a later drift comes from the context or the machine, and so holds for every size
+            drift = (measured / known[current]) ** (1 - 0.85**steps)
+            for size in known:
+                known[size] *= drift
+        # An old measurement fades into the guess, so that one unlucky run doesn't stand for good.
+        for size in known:
+            known[size] *= min(self._guess(size, current) / known[size], 1) ** (1 - _FADING**steps)
+
+
 class Tuner:
     """Nodes are ranked best first, so a step of one size also shows what each smaller one yields.
 
@@ -41,20 +104,13 @@ class Tuner:
     decoding it tries drafts again only when a small share of that time has paid for the attempt.
     """
 
-    def __init__(self, rows: int, sizes: Sequence[int], draft_share: float = 0.0) -> None:
-        """`draft_share` is the drafter's weights as a share of the target's."""
-        self.sizes, self.size = sizes, first_size(rows, sizes)
-        # Until a size has run, its cost is guessed from the nearest one that has.
-        self._guessed_cost = {
-            size: (1 + rows * size / (3 * free_tokens())) * (1 + draft_share * math.log2(size))
-            for size in sizes
-        }
-        self._seconds: dict[int, float] = {}
-        self._last_size, self._stayed, self._warm = 0, 0, set[int]()
+    def __init__(self, costs: Costs) -> None:
+        self.costs, self.sizes = costs, costs.sizes
+        self.size = first_size(costs.rows, costs.sizes)
         # Drafts accepted among the nodes that each size adds to the one before.
-        self._hits, self._tries = dict.fromkeys(sizes, 0.0), dict.fromkeys(sizes, 0.0)
+        self._hits, self._tries = dict.fromkeys(self.sizes, 0.0), dict.fromkeys(self.sizes, 0.0)
         # How acceptance falls from one size's nodes to the next's. A model has more good guesses.
-        self._least_falloff = 0.7 if draft_share else 0.5
+        self._least_falloff = 0.7 if costs.draft_share else 0.5
         self._steps, self._lost_seconds = 0, 0.0
         self._credit = 0.0  # seconds; negative after drafts were slower than plain decoding
 
@@ -68,55 +124,37 @@ class Tuner:
                 self._tries[size] += len(paths)
 
         self._steps += steps
-        self._record_cost(seconds / steps, steps)
+        self.costs.record(self.size, seconds / steps, steps)
         promises = self._promises()
         self._lost_seconds += seconds * (1 - promises[self.size] / max(promises.values()))
         if self.size == 1:
             self._credit += _PROBE_SHARE * seconds
         else:
-            plain_seconds = self._cost(1) * steps * (paths >= 0).sum() / max(len(paths), 1)
+            plain_seconds = self.costs.of(1) * steps * (paths >= 0).sum() / max(len(paths), 1)
             self._credit = min(self._credit + plain_seconds - seconds, 0.0)
-
-    def _record_cost(self, measured: float, steps: int) -> None:
-        current, known = self.size, self._seconds
-        if current not in self._warm:  # a program's first run is slow, so its second replaces it
-            self._warm |= {current} & known.keys()
-            known[current] = measured
-        self._stayed = steps + (self._stayed if self._last_size == current else 0)
-        if self._stayed - steps < _SETTLING_STEPS:  # a mean since the switch, from the old figure
-            known[current] *= (measured / known[current]) ** (steps / (self._stayed + 1))
-        else:  # a later drift comes from the context or the machine, and so holds for every size
-            drift = (measured / known[current]) ** (1 - 0.85**steps)
-            for size in known:
-                known[size] *= drift
-        # An old measurement fades into the guess, so that one unlucky run doesn't stand for good.
-        for size in known:
-            guess = known[current] * self._guessed_cost[size] / self._guessed_cost[current]
-            known[size] *= min(guess / known[size], 1) ** (1 - _FADING**steps)
-        self._last_size = current
 
     def _promises(self) -> dict[int, float]:
         """The tokens a second that each size should give a row, with a bonus for staying put.
 
-        Plain decoding always has that bonus, since it can't disappoint.
+        Plain decoding always has a bonus, since it can't disappoint.
         """
-        tokens, hope, rates = 1.0, 0.7, {1: _SWITCH_MARGIN / self._cost(1)}
+        bonus = _SWITCH_MARGIN if self.costs.is_measured(1) else _UNTRIED_PLAIN_BONUS
+        tokens, hope, rates = 1.0, 0.7, {1: bonus / self.costs.of(1)}
         for smaller, size in itertools.pairwise(self.sizes):
             # One imagined step at the hoped-for rate brings back a size that has long been idle.
             gain = (self._hits[size] + hope * (size - smaller)) / (self._tries[size] + 1)
             tokens += gain
-            rates[size] = tokens / self._cost(size) * (_SWITCH_MARGIN if size == self.size else 1)
+            rates[size] = (
+                tokens / self.costs.of(size) * (_SWITCH_MARGIN if size == self.size else 1)
+            )
             per_node = gain / (size - smaller)
             hope = per_node * max(per_node, self._least_falloff)
         return rates
 
-    def _cost(self, size: int) -> float:
-        nearest = min(self._seconds, key=lambda known: abs(math.log(known / size)))
-        return self._seconds[nearest] * self._guessed_cost[size] / self._guessed_cost[nearest]
-
     def choose(self, compiled: Collection[int], compile_seconds: float, wake_seconds: float) -> int:
         """The size for the next run. Leaving plain decoding costs the drafter `wake_seconds`."""
-        if self._steps < _FIRST_STEPS or (self.size == 1 and self._credit < wake_seconds):
+        settling = self._steps < _FIRST_STEPS or not self.costs.is_measured(self.size)
+        if settling or (self.size == 1 and self._credit < wake_seconds):
             return self.size
         affordable = not compiled or self._lost_seconds > compile_seconds
         self.size = max(self.sizes if affordable else compiled, key=self._promises().__getitem__)

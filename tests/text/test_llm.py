@@ -151,6 +151,19 @@ def test_the_tuner_may_switch_at_will_without_changing_a_token(
     assert sum(result.sources.count("DraftModel") for result in results) > 20
 
 
+def test_a_slow_model_gets_a_size_for_each_length_of_repeat(checkpoint, monkeypatch):
+    def wide_only_in_a_repeat(self, *_):
+        self.size = 4 if self is llm._engine.tuners[1][2] else 1
+        return self.size
+
+    monkeypatch.setattr(tuning, "tunes_every_step", lambda *_: True)
+    monkeypatch.setattr(tuning.Tuner, "choose", wide_only_in_a_repeat)
+    llm = LLM(checkpoint)
+    result = llm.generate("<user>hi<assistant>", 90)
+    assert result.token_ids == plain(llm, "<user>hi<assistant>", 90)
+    assert result.stats.accepted > 0 and result.stats.drafted < 2 * result.stats.steps
+
+
 def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
     llm = LLM(
         checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 1}

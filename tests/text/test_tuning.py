@@ -15,7 +15,8 @@ def on_a_cpu(monkeypatch):
 
 def simulate(acceptance, rows=1, cost=COST, compile_seconds=0):
     """Runs two steps for each entry of `acceptance`. Returns the speed-up and the sizes used."""
-    rng, tuner = np.random.default_rng(0), tuning.Tuner(rows, tuning.sizes_for(rows, 32))
+    rng = np.random.default_rng(0)
+    tuner = tuning.Tuner(tuning.Costs(rows, tuning.sizes_for(rows, 32)))
     tokens, seconds, used = 0, 0.0, []
     for chance in acceptance:
         size = tuner.choose(set(used), compile_seconds, 0.0)
@@ -47,3 +48,16 @@ def test_it_returns_to_drafts_when_they_become_good():
 def test_a_short_call_compiles_one_size_and_a_long_one_more():
     assert set(simulate([0.0] * 20, compile_seconds=40)[1]) == {8}
     assert np.median(simulate([0.0] * 400, compile_seconds=40)[1]) == 1
+
+
+def test_it_finds_out_when_plain_decoding_is_cheaper_than_guessed():
+    dear_trees = {1: 1.0, 2: 1.45, 4: 1.5, 8: 1.7, 16: 2.6, 32: 4.5}
+    assert simulate([0.2] * 300, cost=dear_trees)[0] > 0.96
+
+
+@pytest.mark.parametrize(
+    ("text", "length"),
+    [([5], 0), ([5, 6], 0), ([5, 5], 1), ([5, 6, 7, 6], 1), ([5, 6, 7, 5, 6], 2), ([5, 5, 5], 2)],
+)
+def test_repeat_length(text, length):
+    assert tuning.repeat_length(text) == length
