@@ -45,6 +45,7 @@ class Cases:
     def __init__(self, args):
         self.args, self.tokenizer = args, load_tokenizer(smol("135M"))
         self.prompts = common.prompt_ids(self.tokenizer, args.prompts)
+        self.short_prompts = [prompt for prompt in self.prompts if len(prompt) < 128]
         self.draft = jspec.models.load(smol("135M"), "float32")
 
     def _jspec(self, size, **shared):
@@ -62,6 +63,13 @@ class Cases:
             "transformers, plain": peer(),
             "transformers, assisted": peer(assistant_model=draft),
             "transformers, prompt lookup": peer(prompt_lookup_num_tokens=10),
+        }
+
+    def prefill(self):
+        peer = engines.transformers_mode(engines.transformers_model(smol("1.7B")))
+        return self.prompts, {
+            "jspec, plain": self._jspec("1.7B")(drafter=None, new_tokens=2),
+            "transformers, plain": functools.partial(peer, new_tokens=2),
         }
 
     def sampled(self):
@@ -87,8 +95,14 @@ class Cases:
         }
 
     def batch(self):
-        mode = self._jspec("360M", batch_size=32)
-        return [(self.prompts * 32)[:32]], {
+        return [(self.prompts * 32)[:32]], self._batch_modes()
+
+    def rollouts(self):
+        return self.short_prompts, self._batch_modes(call={"n": 32, "temperature": 0.7})
+
+    def _batch_modes(self, **shared):
+        mode = self._jspec("360M", batch_size=32, **shared)
+        return {
             "jspec, plain": mode(drafter=None),
             "jspec, no draft model": mode(),
             "jspec, 135M draft": mode(draft_model_uri=self.draft),
@@ -111,7 +125,7 @@ class Cases:
     def alignment(self):
         mode = self._jspec("1.7B", draft_model_uri=self.draft, k=7, scheduler=0)
         modes = {f"alignment {a}": mode(call={"alignment": a}) for a in (1.0, 0.5, 0.1)}
-        return [prompt for prompt in self.prompts if len(prompt) < 128], modes
+        return self.short_prompts, modes
 
 
 def run_case(name, args):

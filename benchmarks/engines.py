@@ -41,12 +41,14 @@ def jspec_mode(model, tokenizer, *, new_tokens=NEW_TOKENS, call=None, **settings
 
     def run(prompt) -> Run:
         prompts = prompt if isinstance(prompt[0], list) else [prompt]
-        began = time.perf_counter()
-        if len(prompts) not in warmed and "alignment" not in call:
-            llm.warmup(len(prompts), max(map(len, prompts)) + new_tokens)
-            warmed.add(len(prompts))
+        began, rows = time.perf_counter(), len(prompts) * call.get("n", 1)
+        if rows not in warmed and "alignment" not in call:
+            llm.warmup(rows, max(map(len, prompts)) + new_tokens)
+            warmed.add(rows)
         warmed_at = time.perf_counter()
         results = llm.generate(prompts, new_tokens, progress=False, **call)
+        if "n" in call:
+            results = [sample for samples in results for sample in samples]
         stats = [result.stats for result in results]
         compiling = max(one.compile_seconds for one in stats)
         total = time.perf_counter() - warmed_at - compiling

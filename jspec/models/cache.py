@@ -80,8 +80,8 @@ def prefill(model: Model, tokens: Array, lengths: Array, capacity: int) -> Any:
     Chunks keep memory linear in the length, and work stops with the longest row.
     """
     batch, width = tokens.shape
-    # A CPU pass is already bound by arithmetic at 32 tokens, so longer chunks only add padding.
-    size = min(width, 32 if _device.is_cpu() else 512)
+    # A CPU pass is already bound by arithmetic at 48 tokens, so longer chunks only add padding.
+    size = min(width, 48 if _device.is_cpu() else 512)
 
     def feed(chunk: Array, cache: Any) -> Any:
         start = jnp.minimum(chunk * size, width - size)
