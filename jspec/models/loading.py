@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jspec import _mesh
+from jspec._transformers import import_transformers
 from jspec.models.architectures import ARCHITECTURES, Architecture
 from jspec.models.config import Config
 from jspec.models.source import CheckpointError, Source
@@ -69,10 +70,9 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
             f"{', '.join(ARCHITECTURES)}. Others can come in through jspec.models.from_function"
         )
 
-    import transformers
-
     from jspec.models.layers import ACTIVATIONS
 
+    transformers = import_transformers()
     try:  # transformers fills in the defaults and translates older spellings
         parsed = transformers.AutoConfig.for_model(**text)
         config = ARCHITECTURES[kind].configure(parsed)

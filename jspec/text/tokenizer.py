@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jspec import _checks
+from jspec._transformers import import_transformers
 from jspec.models.protocol import Model
 from jspec.models.source import CheckpointError, Source
 
@@ -20,8 +21,7 @@ def load_tokenizer(uri: str | os.PathLike[str], revision: str | None = None) -> 
     if not any(source.find(name) for name in _VOCABULARY_FILES):
         raise CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
 
-    import transformers
-
+    transformers = import_transformers()
     try:
         return transformers.AutoTokenizer.from_pretrained(
             source.folder or source.name, revision=source.revision, trust_remote_code=False
