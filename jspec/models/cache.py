@@ -80,8 +80,8 @@ def prefill(model: Model, tokens: Array, lengths: Array, capacity: int) -> Any:
     Chunks keep memory linear in the length, and work stops with the longest row.
     """
     batch, width = tokens.shape
-    # A CPU pass is already bound by arithmetic at 48 tokens, so longer chunks only add padding.
-    size = min(width, 48 if _device.is_cpu() else 512)
+    # On a CPU longer chunks only add padding, and 48 tokens cost AVX-512 as much as 64.
+    size = min(width, 64 if _device.is_cpu() else 512)
 
     def feed(chunk: Array, cache: Any) -> Any:
         start = jnp.minimum(chunk * size, width - size)

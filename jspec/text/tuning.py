@@ -100,8 +100,8 @@ class Tuner:
     """Nodes are ranked best first, so a step of one size also shows what each smaller one yields.
 
     A size is compiled only once going without it has lost as much time as compiling takes. So
-    tuning never slows a short call, and at worst doubles a loss. After falling back to plain
-    decoding it tries drafts again only when a small share of that time has paid for the attempt.
+    a short call never waits for a second program, and a loss at worst doubles. After falling back
+    to plain decoding it tries drafts again only once a small share of that time has paid for it.
     """
 
     def __init__(self, costs: Costs) -> None:
