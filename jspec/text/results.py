@@ -48,6 +48,9 @@ class Stats:
 class Completion:
     """One prompt's output.
 
+    Equality leaves out what depends on the drafts: `stats`, `sources`, and `logprobs`, whose
+    rounding varies with a token's place in the tree.
+
     Attributes:
         text: the new text, without special tokens, and cut before any stop string.
         token_ids: [T] the new ids, up to and with the end-of-text token or the stop string.
@@ -61,7 +64,7 @@ class Completion:
 
     text: str
     token_ids: list[int]
-    logprobs: list[float]
+    logprobs: list[float] = dataclasses.field(compare=False)
     finish_reason: str
     stats: Stats = dataclasses.field(compare=False)
     sources: list[str] = dataclasses.field(default_factory=list, compare=False)

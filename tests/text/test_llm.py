@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import jax
@@ -45,9 +46,17 @@ def test_many_prompts_follow_the_rule_for_keys_whatever_row_runs_them(llm):
     own = llm.complete(PROMPTS, 8, temperature=1.0, seed=range(6))
     assert llm.complete(PROMPTS[::-1], 8, temperature=1.0, seed=[5, 4, 3, 2, 1, 0]) == own[::-1]
     assert llm.complete(PROMPTS[3], 8, temperature=1.0, seed=jax.random.key(3)) == own[3]
-    resumed = llm.as_completed(PROMPTS, budgets, temperature=1.0, seed=7, skip={0, 4})
-    assert dict(resumed) == {index: results[index] for index in (1, 2, 3, 5)}
+    resumed = dict(llm.as_completed(PROMPTS, budgets, temperature=1.0, seed=7, skip={0, 4}))
+    assert resumed == {index: results[index] for index in (1, 2, 3, 5)}
+    for index, result in resumed.items():
+        np.testing.assert_allclose(result.logprobs, results[index].logprobs, atol=1e-4)
     assert llm.generate([]) == []
+
+
+def test_completions_are_equal_whatever_the_rounding_of_their_logprobs(llm):
+    result = llm.generate("abc abc abc", 60)
+    assert result == dataclasses.replace(result, logprobs=[p + 1e-6 for p in result.logprobs])
+    assert result != dataclasses.replace(result, token_ids=result.token_ids[:-1])
 
 
 def test_a_row_is_refilled_as_soon_as_it_finishes(llm):
