@@ -10,6 +10,7 @@ import jax
 from jspec.text.prompt_file import read_prompts
 
 RESULTS = Path(__file__).parent / "results"
+SHORT_TOKENS = 128
 
 
 def smol(size: str) -> str:
@@ -23,6 +24,10 @@ def chat_ids(tokenizer, text: str) -> list[int]:
 
 def prompt_ids(tokenizer, path: str) -> list[list[int]]:
     return [chat_ids(tokenizer, text) for text in read_prompts(path)]
+
+
+def short(prompts: list[list[int]]) -> list[list[int]]:
+    return [ids for ids in prompts if len(ids) < SHORT_TOKENS]
 
 
 def machine() -> str:

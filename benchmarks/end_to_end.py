@@ -45,7 +45,7 @@ class Cases:
     def __init__(self, args):
         self.args, self.tokenizer = args, load_tokenizer(smol("135M"))
         self.prompts = common.prompt_ids(self.tokenizer, args.prompts)
-        self.short_prompts = [prompt for prompt in self.prompts if len(prompt) < 128]
+        self.short_prompts = common.short(self.prompts)
         self.draft = jspec.models.load(smol("135M"), "float32")
 
     def _jspec(self, size, **shared):

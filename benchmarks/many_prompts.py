@@ -24,9 +24,7 @@ ROWS = 8
 
 def job(path, count, shortest, longest):
     """Short prompts only, so that padding isn't what slows the peer."""
-    prompts = [
-        ids for ids in common.prompt_ids(load_tokenizer(smol("135M")), path) if len(ids) < 128
-    ]
+    prompts = common.short(common.prompt_ids(load_tokenizer(smol("135M")), path))
     budgets = np.random.default_rng(0).permutation(
         np.linspace(shortest, longest, count).astype(int)
     )

@@ -51,8 +51,8 @@ def step(target, drafter, state):
 
 def main(path):
     target, draft = (jspec.models.load(smol(size), "float32") for size in ("360M", "135M"))
-    short = [ids for ids in common.prompt_ids(load_tokenizer(smol("135M")), path) if len(ids) < 128]
-    prompts = np.array([np.pad(ids, (0, 128 - len(ids))) for ids in short])
+    short = common.short(common.prompt_ids(load_tokenizer(smol("135M")), path))
+    prompts = np.array([np.pad(ids, (0, common.SHORT_TOKENS - len(ids))) for ids in short])
     drafter = jspec.drafters.DraftModel(draft, 4, width=2, nodes=8, sampled=True)
     settings = {"max_new_tokens": 5 * STEPS, "drafter": drafter, "sampling": SAMPLING}
     state = jspec.init(jax.random.key(0), target, prompts, list(map(len, short)), **settings)
