@@ -1,5 +1,6 @@
-"""Facts about the device that the program being traced will run on."""
+"""The device that the program being traced will run on, and how each op is done there."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,6 +11,68 @@ _MAJOR_VERSIONS = {
     9: ("H100", "H200", "H800", "H20"),
     8: ("A100", "A800", "A10", "A30", "A40", "A6000", "L4", "RTX 30", "RTX 40"),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Every choice that depends on the kind of device. Any plan is right on any device.
+
+    Whether an op runs as a kernel is for `jspec.pallas.backends` to say.
+    """
+
+    # Products
+    weights_left: bool  # a CPU streams a left operand without repacking it
+    splits_activations: bool  # float32 as three bfloat16 terms, for tensor cores
+    rounds_float32: bool  # unless a product asks for the highest precision
+    # Loops and launches
+    cheap_loops: bool  # else a loop of unknown length waits for the host
+    launch_bound: bool  # whether a small model's time follows its layers, not its bytes
+    threshold_bits: int  # of a top-k or top-p cut that one sweep decides
+    # Sizes
+    slot_multiple: int  # of a cache's capacity
+    prefill_chunk: int  # tokens
+    free_tokens: int  # roughly how many a pass can score for the price of one
+    single_lane: bool  # whether a pass of one token is much cheaper than one of two
+    # Defaults
+    weight_dtype: str | None  # None is the checkpoint's own
+    batch_size: int
+    draft_width: int
+
+
+CPU = Plan(
+    weights_left=True,
+    splits_activations=False,
+    rounds_float32=False,
+    cheap_loops=True,
+    launch_bound=False,
+    threshold_bits=1,
+    slot_multiple=1,
+    prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
+    free_tokens=8,
+    single_lane=True,
+    weight_dtype="float32",
+    batch_size=8,
+    draft_width=4,
+)
+ACCELERATOR = Plan(
+    weights_left=False,
+    splits_activations=True,
+    rounds_float32=True,
+    cheap_loops=False,
+    launch_bound=True,
+    threshold_bits=4,
+    slot_multiple=128,
+    prefill_chunk=512,
+    free_tokens=128,
+    single_lane=False,
+    weight_dtype=None,
+    batch_size=64,
+    draft_width=8,
+)
+
+
+def plan() -> Plan:
+    return CPU if is_cpu() else ACCELERATOR
 
 
 def current() -> Any:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jspec import _checks, _device, _mesh, models
 from jspec.models.protocol import Model, has_narrow_weights, require_model
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
 from jspec.text import buckets
 from jspec.text import tokenizer as tokenizers
@@ -43,6 +43,7 @@ class LLM:
         drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
         dtype: as in `jspec.models.load`.
+        compute_dtype: as in `jspec.models.load`.
         tune: False fixes the tree's size, which makes bfloat16 runs repeat exactly.
         batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
         revision: as in `jspec.models.load`.
@@ -64,6 +65,7 @@ class LLM:
         drafter: Any = "auto",
         tokenizer: Any = None,
         dtype: Any = None,
+        compute_dtype: Any = None,
         tune: bool = True,
         batch_size: int | None = None,
         revision: str | None = None,
@@ -73,13 +75,15 @@ class LLM:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
         )
-        batch_size = (8 if _device.is_cpu() else 64) if batch_size is None else batch_size
+        batch_size = _device.plan().batch_size if batch_size is None else batch_size
         batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
 
         def load(name: str, given: Any, revision: str | None = None) -> Model:
             if _is_uri(given):
-                given = models.load(given, dtype, revision=revision, mesh=mesh)
+                given = models.load(
+                    given, dtype, compute_dtype=compute_dtype, revision=revision, mesh=mesh
+                )
             require_model(name, given)
             return _mesh.automatic(given)
 

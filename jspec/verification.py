@@ -12,7 +12,7 @@ from jax import Array
 from jspec import _checks, _mesh, noise
 from jspec._pytree import Pytree, put, take
 from jspec.logits import Logits
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.rules import Coupled, Rule
 from jspec.rules.base import Ruling, Trial
 from jspec.sampling import Sampling, is_penalized, per_row

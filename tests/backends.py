@@ -2,7 +2,7 @@
 
 import pytest
 
-from jspec.pallas.launch import has_triton, resolve
+from jspec.pallas.backends import has_triton, resolve
 
 KERNELS = (
     ["interpret"] * has_triton() + ["interpret-mosaic"] + ["pallas"] * (resolve("auto") != "jnp")

@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> int:
     settings = call_settings(args)
     prompts = read_prompts(args.prompts) if args.prompts else _PROMPTS
     shared = {"batch_size": args.batch_size}
-    default = LLM(args.model, draft_model_uri=args.draft, dtype=args.dtype, **shared)
+    types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
+    default = LLM(args.model, draft_model_uri=args.draft, **types, **shared)
     tokenizer, model = default.tokenizer, default.model
     ids = [encode(tokenizer, prompt, model) for prompt in as_chat(prompts, tokenizer, args)]
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from jspec import _device
 from jspec.cli.kernel_cases import Case, cases
-from jspec.pallas.launch import has_triton, resolve, watch_for_races
+from jspec.pallas.backends import has_triton, resolve
+from jspec.pallas.launch import watch_for_races
 
 _ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
 _INTERPRETED = [(2, 4, 300)]

@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
         "dtype": args.dtype,
         "chat": not args.no_chat_template,
     }
+    if args.compute_dtype:
+        identity["compute_dtype"] = args.compute_dtype
     if args.alignment < 1:  # drafts then shape the output
         identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain]
     fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
@@ -41,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         scheduler=args.scheduler,
         drafter=None if args.plain else "auto",
         dtype=args.dtype,
+        compute_dtype=args.compute_dtype,
         tune=not args.no_tune,
         batch_size=args.batch_size,
     )

@@ -63,6 +63,7 @@ def _add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N")
     add("--batch-size", type=int, metavar="N", help="the most prompts decoded together")
     add("--dtype", choices=["float32", "bfloat16", "float16"])
+    add("--compute-dtype", choices=["float32", "bfloat16", "float16"])
     add("--seed", type=int, default=0)
     add("--temperature", type=float, help="greedy if left out")
     add("--top-k", type=int)

@@ -17,7 +17,7 @@ from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
 from jspec.logits import Logits
 from jspec.models import cache as caches
 from jspec.models.protocol import Model, can_branch
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.rules import Rule
 from jspec.sampling import is_penalized
 from jspec.tree import NO_TOKEN, Tree, first_true

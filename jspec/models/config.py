@@ -46,3 +46,4 @@ class Config:
     embedding_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
+    compute_dtype: str | None = None  # of activations and the cache; None follows the weights

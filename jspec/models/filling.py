@@ -40,7 +40,7 @@ def fill(
     named, structure = jax.tree.flatten_with_path(jax.eval_shape(lambda: Decoder(config)))
     weights = [_describe(path, leaf.shape, architecture) for path, leaf in named]
     _check_tensors(weights, tensors, config)
-    dtype = np.dtype(dtype or ("float32" if _device.is_cpu() else tensors.dtypes[embedding]))
+    dtype = np.dtype(dtype or _device.plan().weight_dtype or tensors.dtypes[embedding])
     size = sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize
     _memory.require_room(
         f"the weights of {tensors.source} in {dtype}",

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jspec import _mesh
@@ -23,6 +22,7 @@ def load(
     uri_or_folder: str | os.PathLike[str],
     dtype: Any = None,
     *,
+    compute_dtype: Any = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
 ) -> "Decoder":
@@ -35,6 +35,8 @@ def load(
         uri_or_folder: a hub name, `name@revision`, or a folder.
         dtype: float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own
             type on an accelerator.
+        compute_dtype: the type of activations and the cache; by default the weights'. "float32"
+            over 16-bit weights gives the float32 model's tokens, with half the memory for weights.
         revision: a branch, tag or commit on the hub.
         mesh: with an axis "model", over which heads and feed-forward layers are split where it
             divides them, an axis "data" for the batch, or both.
@@ -42,8 +44,7 @@ def load(
     Raises:
         CheckpointError: naming what is missing, damaged or unsupported.
     """
-    if dtype is not None and str(getattr(dtype, "__name__", dtype)) not in _DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    dtype, compute_dtype = _type_name("dtype", dtype), _type_name("compute_dtype", compute_dtype)
     if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = Source(uri_or_folder, revision)
@@ -52,8 +53,15 @@ def load(
     from jspec.models.filling import fill
     from jspec.models.tensors import Tensors
 
-    dtype = None if dtype is None else jnp.dtype(dtype)
+    config = dataclasses.replace(config, compute_dtype=compute_dtype)
     return fill(config, architecture, Tensors(source), dtype, mesh)
+
+
+def _type_name(argument: str, dtype: Any) -> str | None:
+    name = None if dtype is None else str(getattr(dtype, "__name__", dtype))
+    if name not in (None, *_DTYPES):
+        raise ValueError(f"{argument} must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    return name
 
 
 def _read_config(source: Source) -> tuple[Architecture, Config]:

@@ -6,7 +6,6 @@ of `LANES` times a power of two, and the launcher stores them at `index`.
 """
 
 import contextlib
-import importlib.util
 import io
 import logging
 import math
@@ -18,25 +17,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jspec import _control, _device, _mesh
+from jspec import _control, _mesh
+from jspec.pallas.backends import gpu_compiler, has_triton
 
 Program = Callable[..., Any]
 
-BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
 LANES = 128  # threads in a Mosaic GPU warpgroup
 _WIDE_VECTOR = 8 * LANES  # the shortest that holds 16 bytes a thread in any float type
 MAX_ELEMENTS = 2**31 - 1  # kernels address an operand with 32 bits
-
-
-def _gpu_compiler() -> str | None:
-    major = _device.cuda_major()
-    if major >= 9:
-        return "mosaic"
-    return "triton" if major == 8 and has_triton() else None
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 @contextlib.contextmanager
@@ -54,20 +42,6 @@ def watch_for_races() -> Iterator[list[str]]:
         finally:
             logging.root.removeHandler(handler)
     found += [line for line in printed.getvalue().splitlines() if "RACE" in line]
-
-
-def resolve(backend: str) -> str:
-    """Checks `backend`. "auto" stays only where there is a GPU for it to use."""
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-    if backend in ("auto", "pallas") and _gpu_compiler() is None:
-        if backend == "auto":
-            return "jnp"
-        raise ValueError(
-            f'backend="pallas" needs an NVIDIA GPU, Ampere or newer, and this device is '
-            f'{_device.current().device_kind}: use "auto", "jnp" or "interpret"'
-        )
-    return backend
 
 
 def vector_size(size: int) -> int:
@@ -137,7 +111,7 @@ def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], ba
 
     interpret = backend.startswith("interpret")
     on_triton = (backend == "interpret" and has_triton()) or (
-        not interpret and _gpu_compiler() == "triton"
+        not interpret and gpu_compiler() == "triton"
     )
     build = _triton if on_triton else _mosaic
     call = build(body, blocks, outputs, f"jspec_{program.__name__}", interpret)

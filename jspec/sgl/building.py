@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jspec import _checks
 from jspec.pallas import trees
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
 from jspec.sgl.convert import flat_places
 from jspec.tree import MAX_NODES

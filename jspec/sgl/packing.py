@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec.pallas.backends import resolve
 from jspec.pallas.bits import pack_nibbles
-from jspec.pallas.launch import resolve
 from jspec.sgl import arguments
 
 

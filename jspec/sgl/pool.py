@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
 
 

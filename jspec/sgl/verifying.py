@@ -9,7 +9,7 @@ from jax import Array
 
 from jspec import _checks, _control
 from jspec._pytree import put, take
-from jspec.pallas.launch import resolve
+from jspec.pallas.backends import resolve
 from jspec.pallas.sweep import draw
 from jspec.pallas.walk import follow_coins, follow_picks
 from jspec.sgl import arguments

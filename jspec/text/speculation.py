@@ -90,11 +90,11 @@ def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None
     if schedule is not None:
         return DraftModel(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
     cost = _memory.size_of(draft) / max(_memory.size_of(target), 1)
-    if not _device.is_cpu():  # there a small model's pass is bound by its kernel launches
+    if _device.plan().launch_bound:
         cost = max(cost, 0.25 * len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1))
     # The faster tokens come, the dearer a pass is in tokens; a dear draft slows them itself.
     cost *= _BEST_SPEEDUP / (1 + _BEST_SPEEDUP * cost)
-    width = 4 if _device.is_cpu() else 8
+    width = _device.plan().draft_width
     model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
     return Combined(*free, model)
 

@@ -23,7 +23,7 @@ _SLOW_MODEL_BYTES = 10**9
 
 def free_tokens() -> int:
     """Roughly how many tokens a pass can score for the price of one."""
-    return 8 if _device.is_cpu() else 128
+    return _device.plan().free_tokens
 
 
 def sizes_for(rows: int, most: int) -> list[int]:
@@ -38,7 +38,7 @@ def first_size(rows: int, sizes: Sequence[int]) -> int:
 
 def tunes_every_step(rows: int, weight_bytes: int) -> bool:
     """Whether a step is so slow that a trip to the host after each costs next to nothing."""
-    return rows == 1 and _device.is_cpu() and weight_bytes >= _SLOW_MODEL_BYTES
+    return rows == 1 and not _device.plan().launch_bound and weight_bytes >= _SLOW_MODEL_BYTES
 
 
 def repeat_length(text: Sequence[int]) -> int:

@@ -10,10 +10,11 @@ import pytest
 import jspec
 from jspec.cli.kernel_cases import cases
 from jspec.pallas import launch
+from jspec.pallas.backends import has_triton, resolve
 from tests import backends, gpus, tiny
 
 CASES = list(cases(2, 5, 2100))
-GPUS = ["H100"] + ["A100"] * launch.has_triton()
+GPUS = ["H100"] + ["A100"] * has_triton()
 
 
 def kernel_calls(function, *arguments):
@@ -65,7 +66,7 @@ def test_kernels_lower_under_vmap_and_shard_map(gpu):
 
 def test_pallas_never_falls_back():
     with jax.default_device("cpu"), pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        launch.resolve("pallas")
+        resolve("pallas")
 
 
 def test_the_race_detector_can_fail():

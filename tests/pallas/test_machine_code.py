@@ -11,7 +11,7 @@ import pytest
 import jspec
 from jspec.cli.kernel_cases import cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
-from jspec.pallas.launch import has_triton
+from jspec.pallas.backends import has_triton
 from tests import gpus, tiny
 
 pytestmark = pytest.mark.compile

@@ -1,0 +1,32 @@
+"""Decides whether an op runs as a kernel, and through which compiler."""
+
+import importlib.util
+
+from jspec import _device
+
+BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
+
+
+def gpu_compiler() -> str | None:
+    major = _device.cuda_major()
+    if major >= 9:
+        return "mosaic"
+    return "triton" if major == 8 and has_triton() else None
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def resolve(backend: str) -> str:
+    """Checks `backend`. "auto" stays only where there is a GPU for it to use."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    if backend in ("auto", "pallas") and gpu_compiler() is None:
+        if backend == "auto":
+            return "jnp"
+        raise ValueError(
+            f'backend="pallas" needs an NVIDIA GPU, Ampere or newer, and this device is '
+            f'{_device.current().device_kind}: use "auto", "jnp" or "interpret"'
+        )
+    return backend
