@@ -9,8 +9,8 @@ import llama_cpp
 import numpy as np
 
 from benchmarks.engines import NEW_TOKENS, Run, Stopwatch
-from jspec.models.source import Source
-from jspec.models.tensors import Tensors
+from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.tensors import Tensors
 
 CONTEXT = 1024
 

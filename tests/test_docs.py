@@ -11,7 +11,7 @@ import pytest
 
 import jspec.text.tokenizer
 import jspec.verification
-from jspec.models.source import Source
+from jspec.models.checkpoints.source import Source
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -2,10 +2,10 @@
 
 from jspec.models.cache import write_cache
 from jspec.models.checking import check
+from jspec.models.checkpoints.loading import load
+from jspec.models.checkpoints.source import CheckpointError
 from jspec.models.function import from_function
-from jspec.models.loading import load
 from jspec.models.protocol import Inputs, Model, Scores
-from jspec.models.source import CheckpointError
 from jspec.models.weights import with_params
 
 __all__ = [

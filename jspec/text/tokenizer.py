@@ -8,8 +8,8 @@ import numpy as np
 
 from jspec import _checks
 from jspec._transformers import import_transformers
+from jspec.models.checkpoints.source import CheckpointError, Source
 from jspec.models.protocol import Model
-from jspec.models.source import CheckpointError, Source
 
 UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")

@@ -8,9 +8,9 @@ from jax.sharding import Mesh
 
 from jspec import _mesh
 from jspec._transformers import import_transformers
-from jspec.models.architectures import ARCHITECTURES, Architecture
+from jspec.models.checkpoints.architectures import ARCHITECTURES, Architecture
+from jspec.models.checkpoints.source import CheckpointError, Source
 from jspec.models.config import Config
-from jspec.models.source import CheckpointError, Source
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
@@ -50,8 +50,8 @@ def load(
     source = Source(uri_or_folder, revision)
     architecture, config = _read_config(source)
 
-    from jspec.models.filling import fill
-    from jspec.models.tensors import Tensors
+    from jspec.models.checkpoints.filling import fill
+    from jspec.models.checkpoints.tensors import Tensors
 
     config = dataclasses.replace(config, compute_dtype=compute_dtype)
     return fill(config, architecture, Tensors(source), dtype, mesh)

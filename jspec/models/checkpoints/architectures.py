@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jspec.models import rope
+from jspec.models.checkpoints import rope_scaling
+from jspec.models.checkpoints.source import CheckpointError
 from jspec.models.config import Config, Layer
-from jspec.models.source import CheckpointError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ def _llama_like(hf: Any, **changes: Any) -> Config:
 
     def layer(kind: str) -> Layer:
         parameters = hf.rope_parameters.get(kind, hf.rope_parameters)
-        rotary = rope.from_parameters(parameters, head_size, hf.max_position_embeddings)
+        rotary = rope_scaling.from_parameters(parameters, head_size, hf.max_position_embeddings)
         return Layer(rotary, window if kind == "sliding_attention" else None)
 
     kinds = getattr(hf, "layer_types", None) or [default_kind] * hf.num_hidden_layers

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jspec.models.source import CheckpointError, Source
+from jspec.models.checkpoints.source import CheckpointError, Source
 
 _FLOATS = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _PREFIX = re.compile(r"^((transformer|model|language_model)\.)+")

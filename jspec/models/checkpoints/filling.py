@@ -10,11 +10,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jspec import _device, _memory, _mesh
-from jspec.models.architectures import Architecture
+from jspec.models.checkpoints.architectures import Architecture
+from jspec.models.checkpoints.source import CheckpointError
+from jspec.models.checkpoints.tensors import Tensors
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
-from jspec.models.source import CheckpointError
-from jspec.models.tensors import Tensors
 
 _HEAD = "lm_head.weight"
 
