@@ -10,7 +10,7 @@ import safetensors.numpy
 import tokenizers
 
 import jspec
-from jspec.models import rope
+from jspec.models.checkpoints import rope_scaling
 from jspec.models.config import Config, Layer
 from jspec.models.decoder import Decoder
 
@@ -20,7 +20,7 @@ KEY = jax.random.key(0)
 
 @functools.cache
 def decoder(seed=0, *, vocab_size=VOCAB, max_length=256, window=None, heads=4, layers=2):
-    rotary = rope.from_parameters({"rope_theta": 100.0}, 8, max_length)
+    rotary = rope_scaling.from_parameters({"rope_theta": 100.0}, 8, max_length)
     config = Config(
         vocab_size=vocab_size,
         max_length=max_length,
