@@ -62,7 +62,7 @@ def follow_picks(
     return launch(walk_picks, tokens.shape[:1], *operands, backend=backend)[:, :length]
 
 
-@functools.partial(jax.jit, static_argnames=("length", "backend"))
+@functools.partial(jax.jit, static_argnames=("length", "backend", "legacy_rule"))
 def follow_coins(
     tokens: Array,
     first_child: Array,
@@ -72,6 +72,7 @@ def follow_coins(
     thresholds: Array,
     length: int,
     backend: str,
+    legacy_rule: bool = False,
 ) -> Array:
     """[B, length] the path of SGLang's target-only sampling.
 
@@ -89,8 +90,11 @@ def follow_coins(
             inside = jnp.minimum(jnp.maximum(token, 0), vocab_size - 1)
             prob = jnp.where(token == inside, probs[request, node, inside], 0.0)
             total = total + prob
-            by_coin = (prob > 0) & (coins[request, node] <= total / accumulated)
-            return (token == inside) & (by_coin | (prob >= single)), total
+            coin, bound = coins[request, node], total / accumulated
+            if legacy_rule:
+                by_coin = (prob > 0) & (coin <= bound)
+                return (token == inside) & (by_coin | (prob >= single)), total
+            return (prob > 0) & ((coin < bound) | (prob >= single)), total
 
         return _walk(request, first_child, next_sibling, length, test)
 

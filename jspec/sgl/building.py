@@ -62,7 +62,8 @@ def build_tree_kernel_efficient(
 
     `parent_list` is [B, topk * (depth - 1) + 1], or empty at depth 1; `selected_index` is
     [B, N - 1] and `verified_seq_len` [B]. The next five are the buffers of `BuiltTree`, with the
-    links filled with -1. A node whose parent wasn't selected is linked from nowhere, at depth 1.
+    links filled with -1; `tree_mask` may be longer than needed. A node whose parent wasn't
+    selected is linked from nowhere, at depth 1.
     """
     topk, depth = _checks.count("topk", topk), _checks.count("depth", depth)
     size = _checks.count("draft_token_num", draft_token_num, 1, MAX_NODES)
@@ -100,13 +101,15 @@ def reconstruct_indices_from_tree_mask(
     *,
     backend: str = "auto",
 ) -> TreeIndices:
-    """Fills every entry of the four buffers from a [B * N * N] mask. `verified_seq_len` is [B].
+    """Fills every entry of the four buffers from the first B * N * N entries of a flat mask.
 
+    `verified_seq_len` is [B].
     A node's parent is the highest true column below its own, and its depth the number of them.
     """
     batch = _checks.count("batch_size", batch_size, 0)
     size = _checks.count("draft_token_num", draft_token_num, 1, MAX_NODES)
-    mask = arguments.typed("tree_mask", tree_mask, np.bool_, (batch * size * size,))
+    entries = batch * size * size
+    mask = _flat_mask(tree_mask, np.bool_, entries)[:entries]
     lengths = arguments.indices("verified_seq_len", verified_seq_len, (batch,), 0)
     old = _buffers(batch, size, positions, retrive_index, retrive_next_token, retrive_next_sibling)
     backend = resolve(backend)
@@ -133,8 +136,7 @@ def _write_mask(given: Any, ancestors: Array, lengths: Array, mode: TreeMaskMode
     if mode == TreeMaskMode.QLEN_ONLY_BITPACKING:
         return _packed_mask(given, ancestors)
     if mode == TreeMaskMode.QLEN_ONLY:
-        arguments.typed("tree_mask", given, np.bool_, (ancestors.size,))
-        return ancestors.ravel()
+        return _write_front(given, np.bool_, ancestors.ravel())
     mask = jnp.asarray(arguments.typed("tree_mask", given, np.bool_, (None,)))
     size = ancestors.shape[1]
     # Under jit a wild length must not wrap around into another request's rows.
@@ -146,15 +148,25 @@ def _write_mask(given: Any, ancestors: Array, lengths: Array, mode: TreeMaskMode
 
 
 def _packed_mask(given: Any, ancestors: Array) -> Array:
-    batch, size, _ = ancestors.shape
+    size = ancestors.shape[1]
     if size > 32:
         raise ValueError(f"tree_mask_mode 2 takes a draft_token_num of at most 32, got {size}")
     word = np.dtype(np.uint8 if size <= 8 else np.uint16 if size <= 16 else np.uint32)
     dtype = arguments.typed("tree_mask", given, np.integer, (None,)).dtype
     if dtype != np.uint8 and dtype.itemsize != word.itemsize:
         raise TypeError(f"tree_mask must have dtype {word} or uint8 for {size} nodes, got {dtype}")
-    arguments.typed(
-        "tree_mask", given, np.integer, (batch * size * word.itemsize // dtype.itemsize,)
-    )
     bits = ancestors.astype(word) << jnp.arange(size, dtype=word)[None, None]
-    return lax.bitcast_convert_type(bits.sum(-1, dtype=word), dtype).ravel()
+    words = lax.bitcast_convert_type(bits.sum(-1, dtype=word), dtype)
+    return _write_front(given, np.integer, words.ravel())
+
+
+def _write_front(given: Any, kind: type, entries: Array) -> Array:
+    return _flat_mask(given, kind, len(entries)).at[: len(entries)].set(entries)
+
+
+def _flat_mask(given: Any, kind: type, needed: int) -> Array:
+    """Servers allocate one mask for their largest batch, so it may be longer than needed."""
+    mask = arguments.typed("tree_mask", given, kind, (None,))
+    if len(mask) < needed:
+        raise ValueError(f"tree_mask must hold at least {needed} entries, got {len(mask)}")
+    return jnp.asarray(mask)

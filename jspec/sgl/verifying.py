@@ -73,12 +73,16 @@ def tree_speculative_sampling_target_only(
     deterministic: bool = True,
     *,
     backend: str = "auto",
+    legacy_rule: bool = False,
 ) -> Accepted:
     """Like `verify_tree_greedy`, but one coin a node picks among its children by probability.
 
-    A child passes if `coin <= sum / threshold_acc`, where the sum runs over it and its elder
-    siblings, or if its own probability reaches `threshold_single`. The final token is drawn from
+    A child with p > 0 passes if `coin < sum / threshold_acc`, where the sum runs over it and its
+    elder siblings, or if its own p reaches `threshold_single`. The final token is drawn from
     (p - draft_probs)+ without the rejected children, or from p after S - 1 drafts.
+
+    `legacy_rule=True` gives the test that SGLang has since corrected: the coin is compared with
+    `<=`, and a `threshold_single` of 0 accepts even a child of probability 0.
 
     `uniform_samples` is [B, N], the final coins are [B], and both probability arrays [B, N, V].
     `draft_probs` may be None, for zeros. Results are deterministic whatever `deterministic` says.
@@ -104,7 +108,7 @@ def tree_speculative_sampling_target_only(
     arguments.indices("candidates", drafts, (batch, size - 1), 0, probs[0].shape[-1] - 1)
     single = threshold("threshold_single", threshold_single)
     thresholds = jnp.stack([single, threshold("threshold_acc", threshold_acc)], axis=1)
-    return _sample(buffers, links, coins, probs, thresholds, resolve(backend))
+    return _sample(buffers, links, coins, probs, thresholds, resolve(backend), bool(legacy_rule))
 
 
 def _links(candidates: Any, retrive_index: Any, next_token: Any, next_sibling: Any) -> Links:
@@ -132,13 +136,19 @@ def _greedy(buffers: Accepted, links: Links, target: Array, backend: str) -> Acc
     return _record(buffers, links, path, take(picks, _leaf(path)))
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@functools.partial(jax.jit, static_argnames=("backend", "legacy_rule"))
 def _sample(
-    buffers: Accepted, links: Links, coins: Any, probs: list[Array], thresholds: Array, backend: str
+    buffers: Accepted,
+    links: Links,
+    coins: tuple[Array, Array],
+    probs: list[Array],
+    thresholds: Array,
+    backend: str,
+    legacy_rule: bool,
 ) -> Accepted:
     length = buffers.accept_index.shape[1]
     path = follow_coins(
-        links.candidates, *links[2:], coins[0], probs[0], thresholds, length, backend
+        links.candidates, *links[2:], coins[0], probs[0], thresholds, length, backend, legacy_rule
     )
     leaf = _leaf(path)
     children = parents_and_ranks(*links[2:])[0] == leaf[:, None]

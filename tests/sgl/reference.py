@@ -47,7 +47,7 @@ def target_only(buffers, links, coins, final_coins, p, q, single, accumulated):
         for child in offered:
             prob = p[b, node, candidates[b, child]]
             total += prob
-            if (prob > 0 and coins[b, node] <= total / max(accumulated, 1e-9)) or prob >= single:
+            if prob > 0 and (coins[b, node] < total / max(accumulated, 1e-9) or prob >= single):
                 return child
 
     def final(b, node, rejected, full):

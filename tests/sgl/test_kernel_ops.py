@@ -90,6 +90,21 @@ def test_target_only(shape, backend):
     search(backend, check)
 
 
+@backends.every_backend
+@pytest.mark.parametrize(("legacy_rule", "chosen"), [(False, [-1, 5]), (True, [1, 4])])
+def test_an_impossible_draft_and_a_coin_on_the_boundary(legacy_rule, chosen, backend):
+    """Request 0 offers only tokens of probability 0, and request 1 tokens of 0.25 and 0.75."""
+    links = sgl.from_tree(jspec.Tree([[0, 1, 2]] * 2, [[-1, 0, 0]] * 2))
+    buffers = np.full(6, -1), np.full((2, 2), -1), np.zeros(2, int)
+    coins = np.full((2, 3), 0.25, "f"), np.zeros(2, "f")
+    p = np.float32([[[1, 0, 0]] * 3, [[0, 0.25, 0.75]] * 3])
+    keywords = {"legacy_rule": True} if legacy_rule else {}
+    got = sgl.tree_speculative_sampling_target_only(
+        *buffers, *links, *coins, p, None, np.float32([0, 1]), backend=backend, **keywords
+    )
+    assert got.accept_index[:, 1].tolist() == chosen
+
+
 def eagle_draft(rng, batch, size, topk):
     """Random choices of N - 1 candidates, with some parents left unselected."""
     depth = 2 + size // topk
@@ -105,7 +120,7 @@ def eagle_draft(rng, batch, size, topk):
     return parent_list, selected, depth
 
 
-def check_build(rng, batch, size, mode, backend, word=None):
+def check_build(rng, batch, size, mode, backend, word=None, spare=0):
     parent_list, selected, depth = eagle_draft(rng, batch, size, 3)
     lengths = rng.permutation(batch) * 2
     trees = [
@@ -127,6 +142,8 @@ def check_build(rng, batch, size, mode, backend, word=None):
         )
         expected = words.ravel().view(word or words.dtype)
         before = ~expected
+    tail = rng.integers(0, 2, spare).astype(before.dtype)
+    before, expected = np.append(before, tail), np.append(expected, tail)
     buffers = [*junk(rng, batch * size, (batch, size)), *np.full((2, batch, size), -1)]
     got = sgl.build_tree_kernel_efficient(
         parent_list, selected, lengths, before, *buffers, 3, depth, size, mode, backend=backend
@@ -150,6 +167,11 @@ def test_mask_modes(mode, size, word):
     search("jnp", lambda rng: check_build(rng, 3, size, mode, "jnp", word))
 
 
+@pytest.mark.parametrize(("mode", "size", "word"), [(1, 11, None), (2, 9, None), (2, 17, "u1")])
+def test_a_mask_larger_than_needed_keeps_its_tail(mode, size, word):
+    check_build(np.random.default_rng(0), 3, size, mode, "jnp", word, spare=37)
+
+
 def test_depth_one_takes_an_empty_parent_list():
     buffers = (np.zeros(9, bool), np.zeros(3, int), *np.full((3, 1, 3), -1))
     built = sgl.build_tree_kernel_efficient_cpu(
@@ -168,7 +190,8 @@ def test_reconstruct(batch, size, backend):
         masks, positions, *links = map(np.array, zip(*trees, strict=True))
         buffers = junk(rng, batch * size, *[(batch, size)] * 3)
         op = sgl.reconstruct_indices_from_tree_mask
-        got = op(masks.ravel(), lengths, *buffers, batch, size, backend=backend)
+        oversized = np.append(masks, np.ones(size // 2, bool))
+        got = op(oversized, lengths, *buffers, batch, size, backend=backend)
         assert_equal(got, (positions.ravel(), np.arange(batch * size).reshape(batch, size), *links))
 
     search(backend, check, size)
