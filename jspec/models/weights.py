@@ -1,27 +1,145 @@
 """Giving a model other weights."""
 
-from typing import Any, TypeVar
+import itertools
+import numbers
+import re
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 M = TypeVar("M")
 
 
+class _Weight(NamedTuple):
+    place: int  # among all the leaves of its pytree
+    label: str
+    path: tuple[str, ...]
+    names: tuple[str, ...]  # the parts of `path` that are not mere positions
+    value: Any
+
+    @property
+    def is_array(self) -> bool:
+        return hasattr(self.value, "shape")
+
+
 def with_params(model: M, params: Any) -> M:
-    """`model` with other weights. Nothing is copied, and nothing compiles again.
+    """`model` with other weights. Nothing compiles again, and arrays that fit are not copied.
+
+    Weights are matched by name, and by order where they have no names, as in a list. Floats are
+    cast to the model's types. Leaves that are no arrays may be left out.
 
     Args:
         model: any `Model`.
-        params: a pytree with the model's leaves in the model's order: the `params` of
-            `from_function`, an `nnx.State` of the model, or a model of the same kind.
+        params: the `params` of `from_function`, a model of the same kind, its `nnx.State`, or
+            their weights in nested or flat dicts, as Orbax and safetensors restore them.
+
+    Raises:
+        ValueError: naming a weight that is missing, unknown, or of another shape or kind.
     """
-    named, structure = jax.tree.flatten_with_path(model)
-    leaves = jax.tree.leaves(params)
-    if len(leaves) != len(named):
-        raise ValueError(f"the model has {len(named)} weights, but params has {len(leaves)}")
-    for (path, old), new in zip(named, leaves, strict=True):
-        expected, given = ((jnp.shape(x), jnp.result_type(x).name) for x in (old, new))
-        if expected != given:
-            raise ValueError(f"weight {jax.tree_util.keystr(path)} is {expected}, got {given}")
+    leaves, structure = jax.tree.flatten(model)
+    for old, new in _pairs(_weights(model), _weights(params)):
+        leaves[old.place] = _fitted(old, new)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _weights(tree: Any) -> list[_Weight]:
+    """The arrays and numbers among the leaves, which may also be functions or strings."""
+    weights = []
+    for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
+        if hasattr(leaf, "shape") or isinstance(leaf, numbers.Number):
+            label = jax.tree_util.keystr(keys, simple=True, separator=".") or "with no name"
+            named = tuple(key for key in keys if isinstance(key, DictKey | GetAttrKey))
+            weights.append(_Weight(place, label, _parts(keys), _parts(named), leaf))
+    return weights
+
+
+def _parts(keys: KeyPath) -> tuple[str, ...]:
+    """The same for nested keys, for "a.b" or "a/b", and for ("a", "b")."""
+    parts = re.findall(r"\w+", jax.tree_util.keystr(keys, simple=True, separator="."))
+    while parts[-1:] == ["value"]:  # Flax keeps each array in a box, which saving may drop
+        parts.pop()
+    return tuple(parts)
+
+
+def _pairs(olds: list[_Weight], news: list[_Weight]) -> list[tuple[_Weight, _Weight]]:
+    if [old.path for old in olds] == [new.path for new in news]:
+        return list(zip(olds, news, strict=True))
+    # Either side may sit inside wrappers that the other lacks, such as {"params": ...}.
+    old_paths, new_paths = max(
+        itertools.product(_unwrappings(olds), _unwrappings(news)),
+        key=lambda sides: len(set(sides[0]) & set(sides[1])),
+    )
+    by_path = dict(zip(old_paths, olds, strict=True))
+    pairs, unknown = [], []
+    for path, new in zip(new_paths, news, strict=True):
+        if path in by_path:
+            pairs.append((by_path.pop(path), new))
+        else:
+            unknown.append(new)
+    matched = {old.place for old, _ in pairs}
+    missing = [old for old in olds if old.is_array and old.place not in matched]
+    if not missing and not unknown:
+        return pairs
+    for wanted in (olds, [old for old in olds if old.is_array]):
+        if len(wanted) == len(news) and _order_decides(wanted, news):
+            return list(zip(wanted, news, strict=True))
+    problems = [_listed("lacks", missing), _listed("has the unknown", unknown)]
+    raise ValueError(
+        f"params {', and '.join(filter(None, problems))}: "
+        f"the model has {len(olds)} weights, and params has {len(news)}"
+    )
+
+
+def _unwrappings(weights: list[_Weight]) -> list[list[tuple[str, ...]]]:
+    """The paths as they are, then without more and more of the start that they all share."""
+    paths = [weight.path for weight in weights]
+    shared = _shared_length(paths)
+    return [[path[depth:] for path in paths] for depth in range(shared + 1)]
+
+
+def _shared_length(paths: list[tuple[str, ...]]) -> int:
+    levels = zip(*paths, strict=False)
+    return len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+
+
+def _order_decides(olds: list[_Weight], news: list[_Weight]) -> bool:
+    """Whether pairing by order goes against no name."""
+    if len({old.names for old in olds}) == 1:
+        # The model names nothing. But dicts sort "10" before "2", so their order may mislead.
+        return not any(re.search(r"\d", name) for new in news for name in new.names)
+    wrappers = _shared_length([new.names for new in news])
+    # A list of layers, say, still names the weights inside each layer.
+    return all(
+        _is_subsequence(new.names[wrappers:], old.path) for old, new in zip(olds, news, strict=True)
+    )
+
+
+def _is_subsequence(names: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    rest = iter(path)
+    return all(name in rest for name in names)
+
+
+def _listed(problem: str, weights: list[_Weight]) -> str:
+    more = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
+    return f"{problem} weight {weights[0].label}{more}" if weights else ""
+
+
+def _fitted(old: _Weight, new: _Weight) -> Any:
+    """The new value, with the type of the old one and on its devices."""
+    value, shape = new.value, jnp.shape(old.value)
+    dtype, given = jnp.result_type(old.value), jnp.result_type(value)
+    floats = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(given, jnp.floating)
+    if jnp.shape(value) != shape or not (floats or given == dtype):
+        raise ValueError(
+            f"the model's weight {old.label} is {dtype}{list(shape)}, "
+            f"but the given {new.label} is {given}{list(jnp.shape(value))}"
+        )
+    if given != dtype and (old.is_array or new.is_array):
+        value = value.astype(dtype) if new.is_array else np.asarray(value, dtype)
+    on_device = isinstance(old.value, jax.Array) and not isinstance(old.value, jax.core.Tracer)
+    if on_device and isinstance(value, np.ndarray):  # or every pass would copy it there
+        return jax.device_put(value, old.value.sharding if old.value.committed else None)
+    return value
