@@ -1,6 +1,7 @@
 """`jspec generate`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -33,9 +34,21 @@ def run(args: argparse.Namespace) -> int:
     if args.alignment < 1:  # drafts then shape the output
         identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain]
     fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
-    output = OutputFile(args.output, fingerprints) if args.output else None
-    if output and output.done:
-        _note(f"{len(output.done)} of {len(prompts)} results are already in {args.output}")
+    if not args.output:
+        return _generate(args, settings, prompts, fingerprints, None)
+    with contextlib.closing(OutputFile(args.output, fingerprints)) as output:
+        if output.done:
+            _note(f"{len(output.done)} of {len(prompts)} results are already in {args.output}")
+        return _generate(args, settings, prompts, fingerprints, output)
+
+
+def _generate(
+    args: argparse.Namespace,
+    settings: dict[str, Any],
+    prompts: list[Any],
+    fingerprints: list[str],
+    output: OutputFile | None,
+) -> int:
     llm = LLM(
         args.model,
         draft_model_uri=args.draft,

@@ -1,12 +1,19 @@
 """A file of results, one line of JSON each, that an interrupted run can continue."""
 
+import contextlib
 import hashlib
 import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 _FAILED = ("error", "bad_logits")
 _RECORD_START = b'{"index": '
+_RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
 
 
 def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
@@ -15,42 +22,113 @@ def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
 
 
 class OutputFile:
-    """Nothing is changed until the first `append`, and no whole record is ever lost."""
+    """Locked until it is closed. Nothing changes before the first `append`, and no record is lost.
 
-    def __init__(self, name: str, fingerprints: list[str]) -> None:
-        self.path = Path(name).expanduser()
+    A device or a pipe, such as /dev/stdout, is only written to.
+    """
+
+    def __init__(self, name: str, fingerprints: Sequence[str]) -> None:
+        self.name, self._fingerprints = name, fingerprints
         self.done: set[int] = set()
         self.failures = 0
-        self.path.touch()
-        content = self.path.read_bytes()
-        self._sound_bytes: int | None = len(content)
-        lines = content.split(b"\n")
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-                index, saved = record["index"], record["fingerprint"]
-                matches = 0 <= index < len(fingerprints) and saved == fingerprints[index]
-            except (ValueError, KeyError, TypeError):
-                if number == len(lines) and _RECORD_START.startswith(line[: len(_RECORD_START)]):
-                    self._sound_bytes = len(content) - len(line)  # a write that was cut short
-                    continue
-                matches = False
-            if not matches:
-                raise ValueError(
-                    f"{name}, line {number} is no result of these prompts, model and settings: "
-                    "choose another --output, or remove the file"
-                )
-            self.done.add(index)
-            self.failures += record.get("finish_reason") in _FAILED
-        sound = content[: self._sound_bytes]
-        self._missing_newline = bool(sound) and not sound.endswith(b"\n")
+        self._size_when_read = self._sound_size = 0
+        self._missing_newline = False
+        path = Path(name).expanduser()
+        with self._naming_the_file(), contextlib.ExitStack() as on_failure:
+            resumable = path.is_file() or not path.exists()
+            self._file = on_failure.enter_context(path.open("a+b" if resumable else "ab", 0))
+            if resumable:
+                self._lock()
+                self._file.seek(0)
+                self._read(self._file.read())
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self._file.close()
 
     def append(self, line: str) -> None:
-        with self.path.open("ab") as file:
-            if self._sound_bytes is not None:
-                file.truncate(self._sound_bytes)
-                file.write(b"\n" * self._missing_newline)
-                self._sound_bytes = None
-            file.write(f"{line}\n".encode())
+        unwritten = b"\n" * self._missing_newline + f"{line}\n".encode()
+        with self._naming_the_file():
+            # If the file has grown, something has ignored the lock, and its records must stay.
+            if self._sound_size < self._size_when_read == os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(self._sound_size)
+            self._size_when_read, self._missing_newline = 0, False
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise OSError(f"can't write results to {self.name}: {error.strerror}") from error
+
+    def _lock(self) -> None:
+        try:
+            _lock_without_waiting(self._file.fileno())
+        except (BlockingIOError, PermissionError):
+            raise ValueError(
+                f"another job is writing to {self.name}: wait for it, or choose another --output"
+            ) from None
+        except OSError as error:  # some network file systems have no locks
+            warnings.warn(
+                f"{self.name} can't be locked ({error.strerror}): run one job on it at a time",
+                stacklevel=1,
+            )
+
+    def _read(self, content: bytes) -> None:
+        sound = content.rstrip(b"\0")  # after a crash, blocks that were never written read as zeros
+        *lines, last = sound.split(b"\n")
+        if _was_cut_short(last):
+            sound = sound.removesuffix(last)
+        else:
+            lines.append(last)
+            self._missing_newline = True
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                self._count(line, f"{self.name}, line {number}")
+        self._size_when_read, self._sound_size = len(content), len(sound)
+
+    def _count(self, line: bytes, where: str) -> None:
+        try:
+            record = json.loads(line)
+            index, saved = record["index"], record["fingerprint"]
+            matches = 0 <= index < len(self._fingerprints) and saved == self._fingerprints[index]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ValueError(
+                f"{where} is damaged, or is no result of jspec: "
+                "choose another --output, or delete that line"
+            ) from None
+        if not matches:
+            raise ValueError(
+                f"{where} is no result of these prompts, model and settings: "
+                "choose another --output"
+            )
+        self.done.add(index)
+        self.failures += record.get("finish_reason") in _FAILED
+
+
+def _was_cut_short(line: bytes) -> bool:
+    """Whether `line` is the start of a record, and holds no whole one."""
+    if not _RECORD_START.startswith(line[: len(_RECORD_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return not _RECORD_END.search(line)  # which a later record on the same line would have
+    return False
+
+
+def _lock_without_waiting(descriptor: int) -> None:
+    """The system drops the lock when the process ends, however it ends."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

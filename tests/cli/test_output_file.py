@@ -1,0 +1,95 @@
+import contextlib
+import errno
+import json
+import os
+
+import pytest
+
+from jspec.cli import output_file
+from jspec.cli.output_file import OutputFile
+
+FINGERPRINTS = [f"{index:016x}" for index in range(3)]
+LINES = [json.dumps({"index": n, "fingerprint": mark}) for n, mark in enumerate(FINGERPRINTS)]
+FIRST, SECOND, THIRD = (f"{line}\n".encode() for line in LINES)
+
+
+def opened(path):
+    return contextlib.closing(OutputFile(str(path), FINGERPRINTS))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def test_a_second_job_is_refused_until_the_first_has_ended(path, tmp_path):
+    (tmp_path / "link").symlink_to(path)
+    with opened(path) as first:
+        for name in (path, tmp_path / "link"):
+            with pytest.raises(ValueError, match="another job is writing"):
+                opened(name)
+        first.append(LINES[0])
+    with opened(path) as second:
+        assert second.done == {0}
+
+
+def test_without_locks_a_job_warns_and_removes_no_other_jobs_records(path, monkeypatch):
+    def unsupported(descriptor):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(output_file, "_lock_without_waiting", unsupported)
+    path.write_bytes(FIRST + SECOND[:9])
+    with pytest.warns(match="can't be locked"), opened(path) as slow, opened(path) as quick:
+        quick.append(LINES[1])
+        slow.append(LINES[2])
+    assert path.read_bytes() == FIRST + SECOND + THIRD
+
+
+@pytest.mark.parametrize("zeros", [0, 4096])
+def test_a_file_cut_at_any_byte_resumes(zeros, path):
+    for size in range(len(FIRST + SECOND) + 1):
+        left = (FIRST + SECOND)[:size] + bytes(zeros)
+        path.write_bytes(left)
+        with opened(path) as output:
+            assert output.done == set(range(left.count(b"}"))) and path.read_bytes() == left
+            for line in LINES[len(output.done) :]:
+                output.append(line)
+        assert path.read_bytes() == FIRST + SECOND + THIRD
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"[" * 100_000 + b"\n",
+        b'{"index": 1, "prompt": "a prompt file, given by mistake"}',
+        SECOND.strip() + THIRD.strip(),
+        SECOND[:14] + THIRD.strip(),
+        bytes(9) + SECOND,
+    ],
+    ids=["deep", "foreign", "two records", "a record after a cut one", "a hole"],
+)
+def test_a_line_that_is_no_record_is_named_and_left_alone(line, path):
+    path.write_bytes(FIRST + line)
+    with pytest.raises(ValueError, match=r"out\.jsonl, line 2 is damaged"):
+        opened(path)
+    assert path.read_bytes() == FIRST + line
+
+
+def test_devices_and_pipes_are_written_to_and_never_read():
+    reader, writer = os.pipe()
+    with open(reader, "rb") as pipe:
+        with opened(f"/dev/fd/{writer}") as output:
+            os.close(writer)
+            output.append(LINES[0])
+        assert pipe.read() == FIRST
+    with opened(os.devnull) as one, opened(os.devnull) as other:
+        one.append(LINES[0])
+        assert not other.done
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("/dev/full", "No space"), (".", "Is a directory"), ("no/out", "No such")]
+)
+def test_a_place_that_takes_no_results_is_refused_by_name(name, cause):
+    with pytest.raises(OSError, match=f"results to {name}: {cause}"), opened(name) as output:
+        output.append(LINES[0])
