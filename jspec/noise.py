@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jspec import _checks
 
@@ -58,18 +59,28 @@ def row_keys(key: Any, batch: int) -> Array:
     """[B] keys: one key is folded with each row's index, and B keys are used as they are."""
     key = typed_key(key)
     if key.ndim == 0:
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
+        fold_in = jax.random.fold_in if _has_two_words(key) else sequential_vmap(jax.random.fold_in)
+        key = jax.vmap(fold_in, (None, 0))(key, jnp.arange(batch))
     if key.shape != (batch,):
         raise ValueError(f"key must be one key or one for each of {batch} rows, got {key.shape}")
-    return key
+    return _independent(key)
+
+
+def _has_two_words(key: Array) -> bool:
+    return jax.eval_shape(jax.random.key_data, key).shape[-1] == 2
+
+
+def _independent(keys: Array) -> Array:
+    """[B] keys that are safe under `vmap`, where `rbg` keys would all follow the first one."""
+    if _has_two_words(keys):
+        return keys
+    words = jax.vmap(sequential_vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32)))(keys)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def key_words(keys: Array) -> tuple[Array, Array]:
     """The two int32 words of each of [B] keys."""
-    words = jax.random.key_data(keys)
-    if words.shape[-1] != 2:
-        words = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
-    words = lax.bitcast_convert_type(words, jnp.int32)
+    words = lax.bitcast_convert_type(jax.random.key_data(_independent(keys)), jnp.int32)
     return words[:, 0], words[:, 1]
 
 
