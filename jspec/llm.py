@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jspec import _checks, _device, _mesh, models
+from jspec.models.checkpoints.source import Source
 from jspec.models.protocol import Model, has_narrow_weights, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
@@ -79,17 +80,16 @@ class LLM:
         batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
 
-        def load(name: str, given: Any, revision: str | None = None) -> Model:
-            if _is_uri(given):
-                given = models.load(
-                    given, dtype, compute_dtype=compute_dtype, revision=revision, mesh=mesh
-                )
+        def load(name: str, given: Any, revision: str | None = None) -> tuple[Model, Source | None]:
+            source = Source(given, revision) if _is_uri(given) else None
+            if source is not None:
+                given = models.load(source, dtype, compute_dtype=compute_dtype, mesh=mesh)
             require_model(name, given)
-            return _mesh.automatic(given)
+            return _mesh.automatic(given), source
 
-        target = load("model", model, revision)
-        if tokenizer is None and isinstance(model, str | os.PathLike):
-            tokenizer = tokenizers.load_tokenizer(model, revision)
+        target, source = load("model", model, revision)
+        if tokenizer is None and source is not None:
+            tokenizer = tokenizers.load_tokenizer(source)
         elif _is_uri(tokenizer):
             tokenizer = tokenizers.load_tokenizer(tokenizer)
         if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
@@ -98,9 +98,10 @@ class LLM:
             )
         self.tokenizer = tokenizer
 
-        draft = None if uri is None else load("draft_model_uri", uri)
-        if _is_uri(uri):
-            tokenizers.require_same_vocabulary(tokenizer, tokenizers.load_tokenizer(uri), str(uri))
+        draft, source = (None, None) if uri is None else load("draft_model_uri", uri)
+        if source is not None:
+            drafts_tokenizer = tokenizers.load_tokenizer(source)
+            tokenizers.require_same_vocabulary(tokenizer, drafts_tokenizer, str(uri))
         speculation = None
         if drafter is not None:
             automatic = isinstance(drafter, str)

@@ -45,6 +45,15 @@ def with_params(model: M, params: Any) -> M:
     return jax.tree.unflatten(structure, leaves)
 
 
+def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
+    """Shows a missing name beside an unknown one, since that often reveals a renaming."""
+    return ", and ".join(
+        f"{problem} {noun} {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
+        for problem, names in (("lacks", missing), ("has the unknown", unknown))
+        if names
+    )
+
+
 def _weights(tree: Any) -> list[_Weight]:
     """The arrays and numbers among the leaves, which may also be functions or strings."""
     weights = []
@@ -86,11 +95,8 @@ def _pairs(olds: list[_Weight], news: list[_Weight]) -> list[tuple[_Weight, _Wei
     for wanted in (olds, [old for old in olds if old.is_array]):
         if len(wanted) == len(news) and _order_decides(wanted, news):
             return list(zip(wanted, news, strict=True))
-    problems = [_listed("lacks", missing), _listed("has the unknown", unknown)]
-    raise ValueError(
-        f"params {', and '.join(filter(None, problems))}: "
-        f"the model has {len(olds)} weights, and params has {len(news)}"
-    )
+    problem = mismatch("weight", [old.label for old in missing], [new.label for new in unknown])
+    raise ValueError(f"params {problem}: the model has {len(olds)} weights, params {len(news)}")
 
 
 def _unwrappings(weights: list[_Weight]) -> list[list[tuple[str, ...]]]:
@@ -120,11 +126,6 @@ def _order_decides(olds: list[_Weight], news: list[_Weight]) -> bool:
 def _is_subsequence(names: tuple[str, ...], path: tuple[str, ...]) -> bool:
     rest = iter(path)
     return all(name in rest for name in names)
-
-
-def _listed(problem: str, weights: list[_Weight]) -> str:
-    more = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
-    return f"{problem} weight {weights[0].label}{more}" if weights else ""
 
 
 def _fitted(old: _Weight, new: _Weight) -> Any:

@@ -8,23 +8,39 @@ import numpy as np
 
 from jspec import _checks
 from jspec._transformers import import_transformers
-from jspec.models.checkpoints.source import CheckpointError, Source
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.protocol import Model
 
 UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_SETTINGS_FILES = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
-def load_tokenizer(uri: str | os.PathLike[str], revision: str | None = None) -> Any:
-    source = Source(uri, revision)
-    # Without these transformers would quietly make an empty tokenizer.
-    if not any(source.find(name) for name in _VOCABULARY_FILES):
-        raise CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
+def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = None) -> Any:
+    source = as_source(uri, revision)
+    # transformers would take a file that it couldn't fetch for one that doesn't exist. The
+    # vocabulary comes last, so that a cache which has it has the rest.
+    for name in _SETTINGS_FILES:
+        source.find(name)
+    vocabulary = source.find("tokenizer.json")
+    if vocabulary is None:
+        source.find("merges.txt")
+        vocabulary = source.find_any("vocab.json", "tokenizer.model")
+    if vocabulary is None:  # transformers would quietly make an empty tokenizer
+        missing = CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
+        raise source.outage_hiding("tokenizer.json") or missing
+    source.warn_if_hidden("tokenizer_config.json", "the tokenizer has its default settings")
 
     transformers = import_transformers()
     try:
         return transformers.AutoTokenizer.from_pretrained(
-            source.folder or source.name, revision=source.revision, trust_remote_code=False
+            vocabulary.parent, trust_remote_code=False
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         reason = str(error).strip().partition("\n")[0]

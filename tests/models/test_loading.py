@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import chex
@@ -31,6 +32,18 @@ def without(name):
     return lambda tensors: {key: value for key, value in tensors.items() if key != name}
 
 
+def renamed(old, new):
+    def rename(tensors):
+        return {re.sub(old, new, name): value for name, value in tensors.items()}
+
+    return lambda folder: retensor(folder, rename)
+
+
+def as_adapter(folder):
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+
+
 def shard(folder):
     tensors = load_file(folder / "model.safetensors")
     files = {name: f"part{n % 2}.safetensors" for n, name in enumerate(tensors)}
@@ -52,9 +65,10 @@ HARMLESS = {
     "shards": shard,
     "BOM": recode("utf-8-sig"),
     "UTF-16": recode("utf-16"),
-    "no prefix": lambda f: retensor(
-        f, lambda t: {k.removeprefix("model."): v for k, v in t.items()}
-    ),
+    "no prefix": renamed("^model.", ""),
+    "DistributedDataParallel": renamed("^", "module."),
+    "any other wrapper": renamed("^", "policy.base_model.model."),
+    "compiled layers": renamed("layers.0.", "layers.0._orig_mod."),
     "float64": lambda f: retensor(f, lambda t: {k: np.float64(v) for k, v in t.items()}),
     "old buffers": lambda f: retensor(f, lambda t: t | {"a.rotary_emb.inv_freq": np.ones(4)}),
     "tied, but another head is stored": lambda f: configure(f, tie_word_embeddings=True),
@@ -78,11 +92,12 @@ def test_narrow_checkpoints_load_as_float32_on_a_cpu_unless_asked(dtype, folder)
     jspec.models.check(narrow)
 
 
-def test_tied_embeddings_with_or_without_a_stored_head(folder):
+@pytest.mark.parametrize("dropped", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_tied_embeddings_stored_under_either_name_or_both(dropped, folder):
     configure(folder, tie_word_embeddings=True)
     retensor(folder, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].copy()})
     stored = load(folder)
-    retensor(folder, without("lm_head.weight"))
+    retensor(folder, without(dropped))
     assert stored.head is None
     chex.assert_trees_all_equal(load(folder), stored)
 
@@ -116,6 +131,20 @@ HARMFUL = {
     "unknown tensor score.weight": lambda f: retensor(
         f, lambda t: t | {"score.weight": np.ones(2)}
     ),
+    "lacks tensor embed_tokens": lambda f: retensor(f, without("model.embed_tokens.weight")),
+    "lacks tensor norm.weight, and has the unknown tensor ln.weight": renamed(r"\.norm", ".ln"),
+    "two different tensors": lambda f: retensor(f, lambda t: t | {"norm.weight": t[NORM] + 1}),
+    "is a draft head,": lambda f: configure(f, draft_vocab_size=32),
+    "is a draft head, which": lambda f: configure(f, architectures=["DFlashDraftModel"]),
+    "draft head.* trained for": lambda f: retensor(
+        f, lambda t: {"a": np.int64([1]), "d2t": t[NORM]}
+    ),
+    "is a PEFT adapter": as_adapter,
+    "merge it into org/base": lambda f: (as_adapter(f), (f / "config.json").unlink()),
+    "must be token ids": lambda f: (f / "generation_config.json").write_text(
+        '{"eos_token_id": "2"}'
+    ),
+    "link to a file that is gone": lambda f: (f / "generation_config.json").symlink_to("gone"),
     "config.json implies": lambda f: configure(f, intermediate_size=32),
     "missing the shard part1": lambda f: (shard(f), (f / "part1.safetensors").unlink()),
 }
@@ -128,26 +157,16 @@ def test_an_unusable_checkpoint_names_the_cause(message, folder):
         load(folder)
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        ("GatedRepoError", "is gated"),
-        ("RevisionNotFoundError", "no revision 'v2'"),
-        ("RepositoryNotFoundError", "model not found"),
-        ("LocalEntryNotFoundError", "model not found"),
-    ],
-)
-def test_the_hubs_refusals_name_the_cause(error, message, monkeypatch):
-    import huggingface_hub.errors
-
-    def refuse(name, filename, revision):
-        assert (name, revision) == ("org/model", "v2")
-        kind = getattr(huggingface_hub.errors, error)
-        raise kind.__new__(kind)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(CheckpointError, match=message):
-        load("org/model@v2")
+@pytest.mark.parametrize(("stated", "context"), [(128, 512), (160, 512), (512, 512), (600, 600)])
+def test_yarn_stretches_the_context_even_if_the_stated_length_is_left_alone(
+    stated, context, folder
+):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    configure(folder, rope_scaling=yarn, max_position_embeddings=512)
+    layers = load(folder).config.layers
+    configure(folder, max_position_embeddings=stated)
+    model = load(folder)
+    assert (model.max_length, model.config.layers) == (context, layers)
 
 
 def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jspec.models.checkpoints import rope_scaling
-from jspec.models.checkpoints.source import CheckpointError
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Config, Layer
 
 
@@ -23,15 +23,20 @@ def _llama_like(hf: Any, **changes: Any) -> Config:
     window = changes.pop("window", None)
     default_kind = "sliding_attention" if window else "full_attention"
 
+    stated_length = hf.max_position_embeddings
+
+    def rope_parameters(kind: str) -> Mapping[str, Any]:
+        return hf.rope_parameters.get(kind, hf.rope_parameters)
+
     def layer(kind: str) -> Layer:
-        parameters = hf.rope_parameters.get(kind, hf.rope_parameters)
-        rotary = rope_scaling.from_parameters(parameters, head_size, hf.max_position_embeddings)
+        rotary = rope_scaling.from_parameters(rope_parameters(kind), head_size, stated_length)
         return Layer(rotary, window if kind == "sliding_attention" else None)
 
     kinds = getattr(hf, "layer_types", None) or [default_kind] * hf.num_hidden_layers
+    lengths = [rope_scaling.context_length(rope_parameters(kind), stated_length) for kind in kinds]
     config = Config(
         vocab_size=hf.vocab_size,
-        max_length=hf.max_position_embeddings,
+        max_length=max(lengths, default=stated_length),
         hidden_size=hf.hidden_size,
         mlp_size=hf.intermediate_size,
         heads=hf.num_attention_heads,

@@ -11,10 +11,11 @@ from jax.sharding import PartitionSpec as P
 
 from jspec import _device, _memory, _mesh
 from jspec.models.checkpoints.architectures import Architecture
-from jspec.models.checkpoints.source import CheckpointError
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.tensors import Tensors
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
+from jspec.models.weights import mismatch
 
 _HEAD = "lm_head.weight"
 
@@ -33,6 +34,8 @@ def fill(
     config: Config, architecture: Architecture, tensors: Tensors, dtype: Any, mesh: Mesh | None
 ) -> Decoder:
     embedding = f"{architecture.tensors['embedding'][0]}.weight"
+    if config.tied_head and _HEAD in tensors.shapes and embedding not in tensors.shapes:
+        tensors.rename(_HEAD, embedding)  # safetensors keeps either one of two tied tensors
     if config.tied_head and {_HEAD, embedding} <= tensors.shapes.keys():
         # As in transformers, a stored head that differs wins over the config.
         same = np.array_equal(tensors.read(_HEAD), tensors.read(embedding))
@@ -81,13 +84,10 @@ def _check_tensors(weights: list[_Weight], tensors: Tensors, config: Config) -> 
         counts = _row_counts(weight, config) if len(weight.sources) > 1 else weight.shape[:1]
         for name, rows in zip(weight.sources, counts, strict=True):
             expected[name] = (rows, *weight.shape[1:])[:: -1 if weight.transposed else 1]
-    for problem, names in (
-        ("lacks", expected.keys() - tensors.shapes.keys()),
-        ("has the unknown", tensors.shapes.keys() - expected.keys() - {_HEAD}),
-    ):
-        if names:
-            more = f" and {len(names) - 1} more" * (len(names) > 1)
-            raise CheckpointError(f"{tensors.source} {problem} tensor {min(names)}{more}")
+    missing = sorted(expected.keys() - tensors.shapes.keys())
+    unknown = sorted(tensors.shapes.keys() - expected.keys() - {_HEAD})
+    if missing or unknown:
+        raise CheckpointError(f"{tensors.source} {mismatch('tensor', missing, unknown)}")
     for name, shape in expected.items():
         if tensors.shapes[name] != shape:
             raise CheckpointError(

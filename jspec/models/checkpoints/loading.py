@@ -5,24 +5,29 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jspec import _mesh
 from jspec._transformers import import_transformers
+from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.architectures import ARCHITECTURES, Architecture
-from jspec.models.checkpoints.source import CheckpointError, Source
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.source import Source, as_source
+from jspec.models.checkpoints.tensors import WEIGHT_FILES, Tensors
 from jspec.models.config import Config
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_GENERATION = "generation_config.json"
 
 
 def load(
-    uri_or_folder: str | os.PathLike[str],
-    dtype: Any = None,
+    uri_or_folder: str | os.PathLike[str] | Source,
+    dtype: DTypeLike | None = None,
     *,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
 ) -> "Decoder":
@@ -47,11 +52,10 @@ def load(
     dtype, compute_dtype = _type_name("dtype", dtype), _type_name("compute_dtype", compute_dtype)
     if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
-    source = Source(uri_or_folder, revision)
+    source = as_source(uri_or_folder, revision)
     architecture, config = _read_config(source)
 
     from jspec.models.checkpoints.filling import fill
-    from jspec.models.checkpoints.tensors import Tensors
 
     config = dataclasses.replace(config, compute_dtype=compute_dtype)
     return fill(config, architecture, Tensors(source), dtype, mesh)
@@ -65,14 +69,20 @@ def _type_name(argument: str, dtype: Any) -> str | None:
 
 
 def _read_config(source: Source) -> tuple[Architecture, Config]:
-    stored = source.read_config()
+    stored = source.read_json("config.json")
+    if stored is None:
+        companions.refuse_adapter(source)
+        missing = CheckpointError(f"model not found: {source} has no config.json")
+        raise source.outage_hiding("config.json") or missing
+    if companions.is_draft_head(stored):
+        raise companions.draft_head_error(source)
     if stored.get("quantization_config"):
         raise CheckpointError(f"{source} is quantised: use a checkpoint with float weights")
     text = stored
     if stored.get("model_type") == "gemma3":
-        text = stored.get("text_config", {}) | {"model_type": "gemma3_text"}
+        text = (stored.get("text_config") or {}) | {"model_type": "gemma3_text"}
     kind = text.get("model_type")
-    if kind not in ARCHITECTURES:
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise CheckpointError(
             f"{source} has the unsupported architecture {kind!r}. Supported: "
             f"{', '.join(ARCHITECTURES)}. Others can come in through jspec.models.from_function"
@@ -89,11 +99,17 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
         raise CheckpointError(f"config.json of {source} can't be used: {reason}") from error
     if config.activation not in ACTIVATIONS:
         raise CheckpointError(f"{source} has the unsupported activation {config.activation!r}")
-
-    # As in transformers, generation_config.json has the last word where it exists.
-    generation = source.read_json("generation_config.json")
-    if generation is None:
-        generation = {"eos_token_id": parsed.eos_token_id} | stored
-    eos = generation.get("eos_token_id")
-    eos_ids = (eos,) if isinstance(eos, int) else tuple(eos or ())
+    eos_ids = _read_eos_ids(source, stored.get("eos_token_id", parsed.eos_token_id))
     return ARCHITECTURES[kind], dataclasses.replace(config, eos_ids=eos_ids)
+
+
+def _read_eos_ids(source: Source, in_config: Any) -> tuple[int, ...]:
+    """As in transformers, generation_config.json has the last word where it exists."""
+    generation = source.read_json(_GENERATION)
+    if source.outage_hiding(_GENERATION) and source.find_any(*WEIGHT_FILES):
+        source.warn_if_hidden(_GENERATION, "the end-of-text tokens are those of config.json")
+    eos = in_config if generation is None else generation.get("eos_token_id")
+    ids = [] if eos is None else eos if isinstance(eos, list | tuple) else [eos]
+    if not all(isinstance(one, int) for one in ids):
+        raise CheckpointError(f"eos_token_id of {source} must be token ids, got {eos!r}")
+    return tuple(ids)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec.models.checkpoints.source import CheckpointError
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Rope
 
 
@@ -41,6 +41,14 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
         )
     frequencies = base * (1 - slowed) + base / factor * slowed
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def context_length(parameters: Mapping[str, Any], max_length: int) -> int:
+    """Qwen has YaRN added to a config with `max_position_embeddings` left as it was."""
+    if parameters.get("rope_type") != "yarn":
+        return max_length
+    trained_length = parameters.get("original_max_position_embeddings") or max_length
+    return max(max_length, int(trained_length * (parameters.get("factor") or 1)))
 
 
 def _yarn_ramp(parameters: Mapping[str, Any], head_size: int, trained_length: int) -> np.ndarray:

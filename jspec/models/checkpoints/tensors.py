@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jspec.models.checkpoints.source import CheckpointError, Source
+from jspec.models.checkpoints import companions
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.source import Source
 
 _FLOATS = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
-_PREFIX = re.compile(r"^((transformer|model|language_model)\.)+")
+WEIGHT_FILES = _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PREFIX = re.compile(r"^((transformer|model|language_model|module)\.)+")
+# PyTorch's compiler, FSDP and activation checkpointing wrap modules at any depth.
+_INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_DRAFT_HEAD_TENSORS = {"fc.weight", "d2t"}
 # Buffers that older exporters saved, and the image side of Gemma 3.
 _UNUSED = re.compile(
     r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$|^(vision_tower|multi_modal_projector)\."
@@ -23,26 +29,44 @@ class Tensors:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._stored: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, Any] = {}
+        headers = {}
         for path in _weight_files(source):
             with self._open(path) as file:
                 for stored in file.keys():  # noqa: SIM118, since it is no dict
-                    self._index(path, stored, file.get_slice(stored))
+                    part = file.get_slice(stored)
+                    headers[stored] = path, part.get_dtype(), tuple(part.get_shape())
+        names = _plain_names(list(headers))
+        if _DRAFT_HEAD_TENSORS & set(names):
+            raise companions.draft_head_error(source)
+        self._stored: dict[str, tuple[Path, str]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, Any] = {}
+        for name, (stored, header) in zip(names, headers.items(), strict=True):
+            if not _UNUSED.search(name):
+                self._index(name, stored, *header)
 
-    def _index(self, path: Path, stored: str, header: Any) -> None:
-        name = _PREFIX.sub("", stored)
-        if _UNUSED.search(name):
-            return
-        if header.get_dtype() not in _FLOATS:
+    def rename(self, name: str, new_name: str) -> None:
+        self._stored[new_name] = self._stored.pop(name)
+        self.shapes[new_name], self.dtypes[new_name] = self.shapes.pop(name), self.dtypes.pop(name)
+
+    def read(self, name: str) -> np.ndarray:
+        return self._read(*self._stored[name])
+
+    def _index(
+        self, name: str, stored: str, path: Path, dtype: str, shape: tuple[int, ...]
+    ) -> None:
+        if dtype not in _FLOATS:
             raise CheckpointError(
-                f"{self.source} is quantised ({stored} is {header.get_dtype()}): "
+                f"{self.source} is quantised ({stored} is {dtype}): "
                 "use a float32, bfloat16 or float16 checkpoint"
             )
+        if name in self._stored and not np.array_equal(self.read(name), self._read(path, stored)):
+            raise CheckpointError(
+                f"{self.source} has two different tensors for one weight: "
+                f"{self._stored[name][1]} and {stored}"
+            )
         self._stored[name] = path, stored
-        self.shapes[name] = tuple(header.get_shape())
-        self.dtypes[name] = _FLOATS[header.get_dtype()]
+        self.shapes[name], self.dtypes[name] = shape, _FLOATS[dtype]
 
     def _open(self, path: Path) -> Any:
         try:
@@ -52,27 +76,40 @@ class Tensors:
                 f"{path.name} of {self.source} is damaged or cut short ({error}): download it again"
             ) from None
 
-    def read(self, name: str) -> np.ndarray:
-        path, stored = self._stored[name]
+    def _read(self, path: Path, stored: str) -> np.ndarray:
         with self._open(path) as file:
             return file.get_tensor(stored)
 
 
+def _plain_names(stored: list[str]) -> list[str]:
+    """Whatever all the names start with is a wrapper's prefix, since a model has several parts."""
+    names = [_INNER_WRAPPER.sub("", name) for name in stored]
+    while len({name.partition(".")[0] for name in names}) == 1 and all("." in n for n in names):
+        names = [name.partition(".")[2] for name in names]
+    return [_PREFIX.sub("", name) for name in names]
+
+
 def _weight_files(source: Source) -> list[Path]:
-    if single := source.find("model.safetensors"):
-        return [single]
-    if index := source.read_json("model.safetensors.index.json"):
-        if not isinstance(index.get("weight_map"), dict):
-            raise CheckpointError(f"model.safetensors.index.json of {source} has no weight_map")
-        return [_shard(source, name) for name in sorted(set(index["weight_map"].values()))]
-    pickled = source.folder is None or any(source.folder.glob("*.bin"))
-    advice = ". jspec never unpickles pytorch_model.bin: convert it to safetensors" * pickled
-    raise CheckpointError(f"{source} has no model.safetensors, or it could not be fetched{advice}")
+    found = source.find_any(*WEIGHT_FILES)
+    if found is None:
+        companions.refuse_adapter(source)
+        if outage := source.outage_hiding(_SINGLE):
+            raise outage
+        pickled = source.folder is None or any(source.folder.glob("*.bin"))
+        advice = ". jspec never unpickles pytorch_model.bin: convert it to safetensors" * pickled
+        raise CheckpointError(f"{source} has no {_SINGLE}{advice}")
+    if found.name == _SINGLE:
+        return [found]
+    shards = (source.read_json(_INDEX) or {}).get("weight_map")
+    if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
+        raise CheckpointError(f"{_INDEX} of {source} has no weight_map of file names")
+    return [_shard(source, name) for name in sorted(set(shards.values()))]
 
 
 def _shard(source: Source, name: str) -> Path:
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise CheckpointError(f"the index of {source} names a shard outside it: {name}")
     if (path := source.find(name)) is None:
-        raise CheckpointError(f"{source} is missing the shard {name}")
+        missing = CheckpointError(f"{source} is missing the shard {name}")
+        raise source.outage_hiding(name) or missing
     return path

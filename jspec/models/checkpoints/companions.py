@@ -1,0 +1,39 @@
+"""Recognises folders that go with a model but are none: draft heads and adapters."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.source import Source
+
+_HEAD_KEYS = {
+    "dflash_config",
+    "draft_vocab_size",
+    "eagle_config",
+    "medusa_num_heads",
+    "speculators_config",
+    "speculators_model_type",
+}
+_HEAD_CLASS = re.compile("eagle|medusa|dflash|dspark|draftmodel", re.IGNORECASE)
+
+
+def is_draft_head(config: Mapping[str, Any]) -> bool:
+    """Most heads say that they are a Llama or a Qwen, so `model_type` doesn't tell."""
+    return bool(_HEAD_KEYS & config.keys() or _HEAD_CLASS.search(str(config.get("architectures"))))
+
+
+def draft_head_error(source: Source) -> CheckpointError:
+    return CheckpointError(
+        f"{source} is a draft head, which reads another model's hidden states and can't run by "
+        "itself: give the model that it was trained for, and a whole model as any draft"
+    )
+
+
+def refuse_adapter(source: Source) -> None:
+    if (adapter := source.read_json("adapter_config.json")) is not None:
+        base = adapter.get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(
+            f"{source} is a PEFT adapter, not a whole model: merge it into {base} with PEFT's "
+            "merge_and_unload(), and give the folder that save_pretrained() writes"
+        )
