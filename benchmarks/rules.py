@@ -16,7 +16,7 @@ import jspec
 from benchmarks import common
 from benchmarks.common import smol
 from jspec import rules
-from jspec.models import cache as caches
+from jspec.models import passes
 from jspec.text.tokenizer import load_tokenizer
 
 SAMPLING = jspec.Sampling(0.7)
@@ -38,8 +38,8 @@ def step(target, drafter, state):
 
     def score(model, cache):
         capacity = jax.tree.leaves(cache)[0].shape[-2]
-        inputs = caches.tree_inputs(info.tree, state.context.lengths - 1, capacity)
-        return caches.score(model, inputs, cache).logits
+        inputs = passes.tree_inputs(model, info.tree, state.context.lengths - 1, capacity)
+        return passes.score(model, inputs, cache).logits
 
     # The later caches hold all the text before the root, which the draft's may not have before.
     return after, (

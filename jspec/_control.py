@@ -40,8 +40,15 @@ def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], carry: T) 
     return lax.while_loop(proceed, body, _settle(body, carry))
 
 
-def fori_loop(count: int | Array, body: Callable[[Any, T], T], carry: T) -> T:
-    return lax.fori_loop(0, count, body, _settle(lambda value: body(0, value), carry))
+def fori_loop(count: int | Array, body: Callable[[Any, T], T], carry: T, unroll: bool = False) -> T:
+    carry = _settle(lambda value: body(0, value), carry)
+    return lax.fori_loop(0, count, body, carry, unroll=unroll or None)
+
+
+def when(name: str, rows: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """Work that is skipped unless one of `rows` needs it. A profile shows it under `name`."""
+    with jax.named_scope(name):
+        return cond(rows.any(), then, otherwise)
 
 
 def cond(predicate: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:

@@ -81,6 +81,14 @@ def current() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
+def attached() -> jax.Device | None:
+    """A device like the current one that can run programs now; None when compiling ahead."""
+    device = current()
+    if isinstance(device, jax.Device):
+        return device
+    return next((one for one in jax.local_devices() if one.device_kind == device.device_kind), None)
+
+
 def is_cpu() -> bool:
     return current().platform == "cpu"
 

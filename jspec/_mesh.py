@@ -28,13 +28,14 @@ def split(mesh: Any, axis: str, size: int) -> str | None:
     return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
 
 
-def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[str]) -> T:
-    """Shards the leading dimensions of each leaf over `axes`, and leaves the rest to XLA."""
+def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[str | None]) -> T:
+    """Shards leading dimensions of each leaf over `axes`, and leaves None and the rest to XLA."""
     if mesh is None or mesh.explicit_axes:
         return values
 
     def leaf(array: Array) -> Array:
-        leading = [split(mesh, axis, size) for axis, size in zip(axes, array.shape, strict=False)]
+        sizes = zip(axes, array.shape, strict=False)
+        leading = [split(mesh, axis, size) if axis else P.UNCONSTRAINED for axis, size in sizes]
         spec = P(*leading, *[P.UNCONSTRAINED] * (array.ndim - len(leading)))
         return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 

@@ -75,3 +75,8 @@ def put(table: T, nodes: Array, values: T) -> T:
         return leaf.at[index].set(value, mode="drop", wrap_negative_indices=False)
 
     return jax.tree.map(lambda leaf, value: jax.vmap(row)(leaf, nodes, value), table, values)
+
+
+def set_row(batch: T, row: Array, single: T) -> T:
+    """`batch` with `single`, whose leaves are [1, ...], at index `row`."""
+    return jax.tree.map(lambda rows, new: rows.at[row].set(new[0]), batch, single)

@@ -70,8 +70,9 @@ def penalize(logits: Array, context: Context, paths: Array) -> Array:
         return jnp.where(align(too_early, logits) & ends, -jnp.inf, logits)
 
     logits = logits.astype(jnp.float32)
-    return _control.cond(
-        is_penalized(context.sampling).any(),
+    return _control.when(
+        "penalties",
+        is_penalized(context.sampling),
         lambda: jax.vmap(row)(logits, context, paths),
         lambda: logits,
     )

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, noise
+from jspec import _control, _device, noise
 from jspec._pytree import Pytree, align, static
-from jspec.pallas.sweep import ARGMAX, LOG_SUM_EXP, SUM, Reducer, Terms, sweep
+from jspec.pallas.sweep import ARGMAX, LOG_SUM_EXP, SUM, SUMS, Reducer, Terms, sweep
 from jspec.sampling import Sampling, divisor, is_filtered
 
 
@@ -81,8 +81,9 @@ class Logits(Pytree):
         greedy = _like(self.sampling.temperature <= 0, nodes)
         floor = self.floor(nodes)
         total = self._mass_from(floor, nodes, raw.peak)
-        only = _control.cond(
-            greedy.any(),
+        only = _control.when(
+            "greedy",
+            greedy,
             lambda: self.sweep(lambda _, ids, logits: [logits], [ARGMAX], nodes)[0],
             lambda: jnp.zeros_like(nodes),
         )
@@ -106,67 +107,88 @@ class Logits(Pytree):
             return self.sweep(lambda _, ids, logits: [logits, logits], [ARGMAX, LOG_SUM_EXP], nodes)
 
         noisy = self.sampling.temperature > 0
-        tokens, raw = _control.cond(noisy.any(), sampled, greedy)
-        return tokens, Normalizer(*raw)
+        tokens, raw = _control.when("temperature", noisy, sampled, greedy)
+        peak, log_total = raw
+        overflows = jnp.isinf(peak / _like(divisor(self.sampling), nodes))  # all would tie
+        return tokens, Normalizer(peak, jnp.where(overflows, jnp.nan, log_total))
 
     def floor(self, nodes: Array) -> Array:
         """The lowest logit that top-k, top-p and min-p keep. A filter that no row uses is free."""
         sampling, filtered = self.sampling, is_filtered(self.sampling)
 
-        def tighten(used: Array, floor: Array, cut: Callable[[], Array]) -> Array:
+        def tighten(name: str, used: Array, floor: Array, cut: Callable[[], Array]) -> Array:
             used &= filtered
-            return _control.cond(
-                used.any(),
+            return _control.when(
+                name,
+                used,
                 lambda: jnp.where(_like(used, nodes), jnp.fmax(floor, cut()), floor),
                 lambda: floor,
             )
 
-        def count_from(floor: Array) -> Array:
-            def kept(floor: Array, ids: Array, logits: Array) -> list[Array]:
-                return [jnp.where(logits >= floor, 1.0, 0.0)]
-
-            return self.sweep(kept, [SUM], nodes, floor)[0]
-
         def top_k() -> Array:
-            return _highest_floor(count_from, _like(sampling.top_k.astype(jnp.float32), nodes))
+            count = _like(sampling.top_k.astype(jnp.float32), nodes)
+            return self._highest_floor(nodes, lambda _, logits: 1.0, (), count)
 
         def top_p(floor: Array) -> Array:
             peak = self.normalizer(nodes).peak
             goal = _like(sampling.top_p, nodes) * self._mass_from(floor, nodes, peak)
-            return _highest_floor(lambda cut: self._mass_from(cut, nodes, peak), goal)
+            goal = jnp.maximum(goal, 1.0)  # the top token's mass, lest a tiny top_p underflow
+            return self._highest_floor(nodes, _mass, (peak, divisor(sampling)), goal)
 
         def min_p() -> Array:
             gap = divisor(sampling) * jnp.log(sampling.min_p)
             return self.normalizer(nodes).peak + _like(gap, nodes)
 
-        by_k = tighten(sampling.top_k > 0, jnp.full(nodes.shape, -jnp.inf, jnp.float32), top_k)
-        by_p = tighten(sampling.top_p < 1, by_k, lambda: top_p(by_k))
-        return tighten(sampling.min_p > 0, by_p, min_p)
+        by_k = tighten("top_k", sampling.top_k > 0, jnp.full(nodes.shape, -jnp.inf, jnp.float32), top_k)
+        by_p = tighten("top_p", sampling.top_p < 1, by_k, lambda: top_p(by_k))
+        return tighten("min_p", sampling.min_p > 0, by_p, min_p)
 
     def _mass_from(self, floor: Array, nodes: Array, peak: Array) -> Array:
         def kept(params: Any, ids: Array, logits: Array) -> list[Array]:
-            floor, peak, temperature = params
-            return [jnp.where(logits >= floor, jnp.exp((logits - peak) / temperature), 0.0)]
+            return [jnp.where(logits >= params[0], _mass(params[1:], logits), 0.0)]
 
         return self.sweep(kept, [SUM], nodes, (floor, peak, divisor(self.sampling)))[0]
+
+    def _highest_floor(
+        self, nodes: Array, weigh: Callable[[Any, Array], Any], params: Any, goal: Array
+    ) -> Array:
+        """The highest float32 at or above which the weights reach `goal`, or NaN if there is none.
+
+        Each sweep tries evenly spaced floors, and so decides a few of the answer's 32 bits. That
+        is exact, and far cheaper than a sort.
+        """
+        plan = _device.plan()
+        bits, tried = plan.threshold_bits, 2**plan.threshold_bits - 1
+
+        def above_each(scalars: Any, ids: Array, logits: Array) -> list[list[Array]]:
+            lowest, shift, own = scalars
+            logits = jnp.where(logits == 0, 0.0, logits)  # -0.0 would rank below 0.0
+            ranks = _flip_negatives(lax.bitcast_convert_type(logits, jnp.int32))
+            weights, floors = weigh(own, logits), [lowest + ((n + 1) << shift) for n in range(tried)]
+            return [[jnp.where(ranks >= floor, weights, 0.0) for floor in floors]]
+
+        @jax.jit  # traced once for all the rounds
+        def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            lowest, shift = bounds
+            (weights,) = self.sweep(above_each, [SUMS], nodes, (lowest, shift, params))
+            passed = (weights[..., :tried] >= goal[..., None]).sum(-1, dtype=jnp.int32)
+            return lowest + (passed << shift), shift - bits
+
+        bounds = jnp.full_like(nodes, -(2**31)), jnp.full_like(nodes, 32 - bits)
+        rounds, unroll = 32 // bits, not plan.cheap_loops
+        rank, _ = _control.fori_loop(rounds, lambda _, bounds: narrow(bounds), bounds, unroll)
+        return lax.bitcast_convert_type(_flip_negatives(rank), jnp.float32)
 
 
 def _like(values: Array, nodes: Array) -> Array:
     return jnp.broadcast_to(align(values, nodes), nodes.shape)
 
 
-def _highest_floor(weight_from: Callable[[Array], Array], goal: Array) -> Array:
-    """The highest float32 t with `weight_from(t) >= goal`, or NaN if there is none.
+def _mass(params: Any, logits: Array) -> Array:
+    peak, temperature = params
+    return jnp.exp((logits - peak) / temperature)
 
-    Deciding its 32 bits one at a time is exact, and far cheaper than a sort.
-    """
-    sign = jnp.uint32(1 << 31)
 
-    def to_float(rank: Array) -> Array:
-        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
-
-    def decide(bit: Array, rank: Array) -> Array:
-        higher = rank | (sign >> jnp.asarray(bit).astype(jnp.uint32))
-        return jnp.where(weight_from(to_float(higher)) >= goal, higher, rank)
-
-    return to_float(_control.fori_loop(32, decide, jnp.zeros(goal.shape, jnp.uint32)))
+def _flip_negatives(bits: Array) -> Array:
+    """Between a float32's bits and an int32 that has the floats' order, either way."""
+    return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)

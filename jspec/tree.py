@@ -74,7 +74,7 @@ class Tree(Pytree):
     @property
     def size(self) -> int:
         """N."""
-        return self.tokens.shape[1]
+        return self.tokens.shape[-1]
 
     def depths(self) -> Array:
         """[B, N] each node's distance from the root, or -1 for padding."""
@@ -87,18 +87,11 @@ class Tree(Pytree):
 
     def mask(self) -> Array:
         """[B, N, N] booleans: `mask[b, n, m]` is whether m is n or one of its ancestors."""
-        itself = jnp.broadcast_to(
-            jnp.eye(self.size, dtype=jnp.int8), (*self.tokens.shape, self.size)
-        )
-        return path_sum(itself, self.sanitized().parents, self.longest_path) > 0
+        return resolved(self).mask()
 
     def sanitized(self, vocab_size: int | None = None) -> "Tree":
         """The same tree with parent -1 at all padding, and at tokens outside the vocabulary."""
-        tree = self
-        if vocab_size is not None:
-            known = (self.tokens >= 0) & (self.tokens < vocab_size)
-            tree = self.replace(parents=jnp.where(known, self.parents, NO_NODE))
-        return tree.replace(parents=jnp.where(tree.depths() > 0, tree.parents, NO_NODE))
+        return _sanitize(self, vocab_size)[0]
 
     def render(
         self, accepted: Any = None, *, row: int = 0, label: Callable[[int], str] = str
@@ -127,6 +120,40 @@ class Tree(Pytree):
         if _checks.concrete([self.tokens, self.parents]) is None:
             return repr(self)
         return "\n\n".join(self.render(row=row) for row in range(len(self.tokens)))
+
+
+class ResolvedTree(Tree):
+    """A sanitized tree that keeps its depths and ancestors, so that a step works them out once."""
+
+    known_depths: Array
+    known_mask: Array
+
+    def depths(self) -> Array:
+        return self.known_depths
+
+    def mask(self) -> Array:
+        return self.known_mask
+
+    def sanitized(self, vocab_size: int | None = None) -> Tree:
+        """A plain `Tree`, whose fields can be replaced."""
+        tree = Tree(self.tokens, self.parents, self.longest_path)
+        return tree if vocab_size is None else tree.sanitized(vocab_size)
+
+
+def _sanitize(tree: Tree, vocab_size: int | None) -> tuple[Tree, Array]:
+    if vocab_size is not None:
+        known = (tree.tokens >= 0) & (tree.tokens < vocab_size)
+        tree = tree.replace(parents=jnp.where(known, tree.parents, NO_NODE))
+    depths = tree.depths()
+    return tree.replace(parents=jnp.where(depths > 0, tree.parents, NO_NODE)), depths
+
+
+def resolved(tree: Tree, vocab_size: int | None = None) -> ResolvedTree:
+    """Sanitizes a plain tree, and works out its depths and ancestors."""
+    tree, depths = _sanitize(tree, vocab_size)
+    itself = jnp.broadcast_to(jnp.eye(tree.size, dtype=jnp.int8), (*depths.shape, tree.size))
+    mask = path_sum(itself, tree.parents, tree.longest_path) > 0
+    return ResolvedTree(tree.tokens, tree.parents, tree.longest_path, depths, mask)
 
 
 def first_true(mask: Array) -> Array:

@@ -16,7 +16,7 @@ from jspec.pallas.backends import resolve
 from jspec.rules import Coupled, Rule
 from jspec.rules.base import Ruling, Trial
 from jspec.sampling import Sampling, is_penalized, per_row
-from jspec.tree import NO_NODE, NO_TOKEN, Tree, first_true
+from jspec.tree import NO_NODE, NO_TOKEN, Tree, first_true, resolved
 
 
 class Verdict(Pytree):
@@ -121,13 +121,13 @@ def _verify(
     )
     keys, position = noise.row_keys(key, batch), _checks.per_row("position", position, batch)
     given = None if draft.values is None else draft
-    return verify_rows(keys, position, tree.sanitized(vocab_size), target, given, rule)
+    return verify_rows(keys, position, resolved(tree, vocab_size), target, given, rule)
 
 
 def verify_rows(
     keys: Array, position: Array, tree: Tree, target: Logits, draft: Logits | None, rule: Rule
 ) -> Verdict:
-    """`verify` for a sanitized tree, with every argument already given for each row."""
+    """`verify` for a resolved tree, with every argument already given for each row."""
     trial = Trial(keys, position, tree, target, draft)
     return _conclude(trial, rule._judge(trial))
 

@@ -4,6 +4,13 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Without these, libtpu would look for a cloud's metadata server.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+)
 # The tests run in parallel already, so splitting each compilation only adds work.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)

@@ -1,4 +1,4 @@
-"""Lowering and compiling for GPUs that aren't there."""
+"""Lowering and compiling for accelerators that aren't there."""
 
 import contextlib
 
@@ -6,12 +6,14 @@ import jax
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-NAMES = {"H100": "NVIDIA H100 80GB HBM3", "A100": "NVIDIA A100-SXM4-80GB"}
-CALLS = {"H100": "mosaic_gpu", "A100": "triton"}
+NAMES = {"H100": "NVIDIA H100 80GB HBM3", "A100": "NVIDIA A100-SXM4-80GB", "B200": "NVIDIA B200"}
+CALLS = {"H100": "mosaic_gpu", "A100": "triton", "B200": "mosaic_gpu"}
+TPU = "TPU v5e"
 
 _DIFFERENCES = {
     "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 232448, 233472),
     "A100": ("major: 8", 166912, 167936),
+    "B200": ("major: 10 feature_extension: ACCELERATED_FEATURES", 232448, 233472),
 }
 _TARGET = """platform_name: "CUDA" device_description_str: "{}" gpu_device_info {{
   cuda_compute_capability {{ {} }}
@@ -37,18 +39,24 @@ def lowered(gpu, function, *arguments):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def compiled(gpu, function, *arguments):
-    """`function` as machine code for `gpu`. Needs JAX's CUDA plugin."""
+def _device(name):
     from jax.experimental import topologies
 
     jax.devices()
-    config = _TARGET.format(NAMES[gpu], *_DIFFERENCES[gpu])
+    if name == TPU:  # conftest.py has the settings that keep libtpu off the network
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+    config = _TARGET.format(NAMES[name], *_DIFFERENCES[name])
     topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    mesh = Mesh(np.array(topology.devices), ("x",))
+    return topology.devices[0]
+
+
+def compiled(device, function, *arguments, donate=()):
+    """`function` as machine code for `device`. Needs JAX's CUDA plugin, or libtpu."""
+    mesh = Mesh(np.array([_device(device)]), ("x",))
     sharding = NamedSharding(mesh, PartitionSpec())
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(lambda: arguments),
+        jax.eval_shape(lambda given: given, arguments),
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function).lower(*shapes).compile()
+        return jax.jit(function, donate_argnums=donate).lower(*shapes).compile()

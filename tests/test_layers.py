@@ -8,7 +8,7 @@ import jspec
 PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
-    ["_checks", "_control", "_device", "_memory", "_mesh", "_pytree", "_transformers"],
+    ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["tree", "sampling", "noise", "context"],
     ["pallas"],
     ["logits", "rules", "verification"],

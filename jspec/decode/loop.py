@@ -1,16 +1,16 @@
 """Whole generations as one compiled program."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control, _mesh
+from jspec import _checks, _control, _program
 from jspec._pytree import Pytree, take
+from jspec.decode.commit import write_step
 from jspec.decode.start import Prompts, check_prompts, start
-from jspec.decode.stepping import Options, advance, check_options, write_step
+from jspec.decode.stepping import Options, advance, check_options
 from jspec.drafters.protocol import Drafter
 from jspec.models.protocol import Model
 from jspec.rules import Rule
@@ -92,8 +92,7 @@ def generate(
     return _generate(target, checked, drafter, rule, memory, pad_id, size=size, options=options)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "options"))
-@_mesh.partitioned
+@_program.program(static_argnames=["size", "options"])
 def _generate(
     target: Model,
     prompts: Prompts,
@@ -109,7 +108,7 @@ def _generate(
     def one_step(carry: Any) -> Any:
         before, logprobs, counts = carry
         after, info = advance(target, before, drafter, rule, options=options)
-        logprobs = write_step(logprobs, before.context.position, info, info.logprobs)
+        logprobs = write_step(logprobs, before.context.position, info.emitted, info.logprobs)
         added = jnp.stack([before.running.astype(jnp.int32), info.drafted, info.accepted])
         return after, logprobs, counts + added
 
@@ -118,7 +117,7 @@ def _generate(
     state, logprobs, (steps, drafted, accepted) = _control.while_loop(
         lambda carry: carry[0].running.any(),
         one_step,
-        (start(target, prompts, drafter, memory), *empty),
+        (start(target, prompts, drafter, memory, backend=options.backend), *empty),
     )
     context, place = state.context, jnp.arange(size)[None]
     mask = place < context.position[:, None]

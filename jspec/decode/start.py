@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _memory, _mesh, noise
+from jspec import _checks, _memory, _mesh, _program, noise
 from jspec._pytree import Pytree, put, static
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
 from jspec.drafters.protocol import Drafter, Request, require_drafter, with_memory
-from jspec.models import cache as caches
+from jspec.models import passes
 from jspec.models.protocol import Model, can_branch, require_model
+from jspec.pallas.backends import resolve
 from jspec.sampling import Sampling, per_row
 
 
@@ -42,6 +42,7 @@ def init(
     sampling: Sampling = Sampling(),
     eos_ids: Any = None,
     memory: Any = None,
+    backend: str = "auto",
 ) -> State:
     """Reads the prompts, and returns the first `State`. Arguments are as in `generate`."""
     checked = check_prompts(
@@ -49,7 +50,7 @@ def init(
     )
     if drafter is not None:
         require_drafter(drafter)
-    return start(target, checked, drafter, memory)
+    return start(target, checked, drafter, memory, backend=resolve(backend))
 
 
 def check_prompts(
@@ -83,6 +84,9 @@ def check_prompts(
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a jspec.Sampling, got {type(sampling).__name__}")
     ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids).ravel()
+    if eos_ids is not None:
+        inside = f"below the vocabulary's size of {target.vocab_size}"
+        _checks.require("eos_ids", ends, lambda ids: ids < target.vocab_size, inside)
     length = prompts.shape[1]
     capacity = max(length, min(length + most, target.max_length or length + most))
     key, budgets = noise.typed_key(key), budgets.clip(0, most)
@@ -105,26 +109,36 @@ def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> A
 
 
 def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: str) -> None:
-    one_slot = _memory.size_of(jax.eval_shape(lambda model: model.init_cache(1, 1), target))
+    def row_bytes(slots: int) -> int:
+        return _memory.size_of(_program.shapes_of(lambda model: model.init_cache(1, slots), target))
+
+    # A recurrent state doesn't grow with the slots. Each slot also has a token and a logprob.
+    one_slot = row_bytes(2) - row_bytes(1)
     _memory.require_room(
         f"the weights and {rows} rows of {capacity} tokens",
         weights=_memory.size_of((target, drafter)),
-        cache=rows * capacity * (one_slot + 8),  # with the tokens and their logprobs
+        cache=rows * (row_bytes(1) + capacity * (one_slot + 8)),
         mesh=_mesh.mesh_of(target),
         advice=f"{advice}max_new_tokens, or shorten the prompts",
     )
 
 
-@jax.jit
-@_mesh.partitioned
+@_program.program(static_argnames=["backend"])
 def start(
-    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any, drafting: Any = True
+    target: Model,
+    prompts: Prompts,
+    drafter: Drafter | None,
+    memory: Any,
+    drafting: Any = True,
+    *,
+    backend: str,
 ) -> State:
     """If `drafting` is false the drafter may skip its prefill, and catch up later."""
-    target, drafter = jax.lax.stop_gradient((target, drafter))
+    target, drafter = _program.without_gradient((target, drafter))
     batch, length = prompts.tokens.shape
     nodes = 1 if drafter is None else drafter.nodes
-    capacity = prompts.capacity + nodes  # room for a whole tree after the last token
+    # There is room for a whole tree after the last token.
+    capacity = passes.capacity_for(target, length, prompts.capacity + nodes)
 
     require_room(target, drafter, batch, capacity, "lower the batch or ")
 
@@ -151,15 +165,17 @@ def start(
     )
 
     # The last token stays out of the cache: it is the first tree's root.
-    cache = caches.prefill(target, context.tokens[:, :length], lengths - 1, capacity)
+    cache = passes.prefill(target, context.tokens[:, :length], lengths - 1, capacity, backend)
     state = State(context, budgets, finish, cache, None)
     if drafter is None:
         return state
-    return start_drafter(target, state, drafter, state.running & drafting, memory)
+    return start_drafter(target, state, drafter, state.running & drafting, memory, backend)
 
 
-def start_drafter(target: Model, state: State, drafter: Drafter, rows: Array, memory: Any) -> State:
+def start_drafter(
+    target: Model, state: State, drafter: Drafter, rows: Array, memory: Any, backend: str
+) -> State:
     """`state` with the drafter started afresh on the text so far."""
     shape = target.vocab_size, drafter.nodes, can_branch(target)
-    fresh = drafter.init(Request(state.context, rows, *shape, wants_logits=False, backend="jnp"))
+    fresh = drafter.init(Request(state.context, rows, *shape, wants_logits=False, backend=backend))
     return state.replace(drafter_state=with_memory(fresh, memory) if memory else fresh)

@@ -1,26 +1,27 @@
 """One speculative step: draft, score, verify, commit."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control, _mesh
-from jspec._pytree import Pytree, put, take
+from jspec import _checks, _control, _program
+from jspec._pytree import Pytree, take
 from jspec.context import Context, penalize
-from jspec.decode.state import Finish, State, first_reason, room
+from jspec.decode import commit
+from jspec.decode.state import State
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
 from jspec.logits import Logits
-from jspec.models import cache as caches
+from jspec.models import passes
+from jspec.models.cache import Path, keep_path
 from jspec.models.protocol import Model, can_branch
 from jspec.pallas.backends import resolve
 from jspec.rules import Rule
 from jspec.sampling import is_penalized
-from jspec.tree import NO_TOKEN, Tree, first_true
+from jspec.tree import NO_TOKEN, Tree
 from jspec.verification import Verdict, checked_rule, verify_rows
 
 
@@ -100,18 +101,52 @@ def check_options(
     return rule, Options(nodes, resolve(backend), logprobs)
 
 
-@functools.partial(jax.jit, static_argnames="options")
-@_mesh.partitioned
+@_program.program(static_argnames=["options"])
 def advance(
     target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
 ) -> tuple[State, StepInfo]:
-    target, drafter = jax.lax.stop_gradient((target, drafter))
-    drafter = drafter if options.nodes > 1 else None
-    context, drafter_state = state.context, state.drafter_state
+    target, drafter = _program.without_gradient((target, drafter if options.nodes > 1 else None))
+    context, drafter_state, root = state.context, state.drafter_state, state.context.lengths - 1
+    request, depth = _request(target, state, drafter, rule, options)
+
+    with jax.named_scope("draft"):
+        draft = Draft.start(context.last_token, depth)
+        if drafter is not None:
+            drafter_state, draft = drafter.propose(drafter_state, request, draft)
+        tree, origins = draft.best(request.nodes, target.vocab_size, request.branching)
+
+    with jax.named_scope("score"):
+        capacity = context.tokens.shape[1]
+        inputs = passes.tree_inputs(target, tree, root, capacity, state.running, options.backend)
+        scores = passes.score(target, inputs, state.cache)
+
+    with jax.named_scope("verify"):
+        logits = scores.logits, draft.logits_at(origins)
+        verdict, logprobs = _verify(context, tree, *logits, rule, options)
+
+    with jax.named_scope("commit"):
+        # The last token emitted is the next root, so the cache keeps as many nodes as tokens.
+        emitted, finish = commit.cut(target, state, verdict)
+        is_chain = tree.size <= 2 or not request.branching
+        path = Path(root, jnp.maximum(verdict.indices, 0), emitted, in_order=is_chain)
+        cache = keep_path(target, scores.cache, path)
+        context = commit.append(context, verdict.tokens, emitted)
+        if drafter is not None:
+            outcome = Outcome(request, tree.sanitized(), origins, scores.logits, verdict)
+            drafter_state = drafter.update(drafter_state, outcome)
+
+    info = _info(state.running, tree, take(draft.sources, origins), verdict, logprobs, emitted)
+    return State(context, state.budgets, finish, cache, drafter_state), info
+
+
+def _request(
+    target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
+) -> tuple[Request, int]:
+    """What to draft, and the most drafts on one path."""
     branching = can_branch(target)
     depth = 0 if drafter is None else min(drafter.depth, options.nodes - 1)
     request = Request(
-        context=context,
+        context=state.context,
         active=state.running,
         vocab_size=target.vocab_size,
         nodes=options.nodes if branching else depth + 1,
@@ -119,73 +154,36 @@ def advance(
         wants_logits=rule.reads_draft_logits,
         backend=options.backend,
     )
+    return request, depth
 
-    draft = Draft._start(context.last_token, depth)
-    if drafter is not None:
-        drafter_state, draft = drafter.propose(drafter_state, request, draft)
-    tree, origins = draft._best(request.nodes, branching)
-    tree = tree.sanitized(target.vocab_size)
 
-    root = context.lengths - 1
-    inputs = caches.tree_inputs(tree, root, context.tokens.shape[1])
-    scores = caches.score(target, inputs, state.cache)
+def _verify(
+    context: Context, tree: Tree, raw: Array, drafted: Array | None, rule: Rule, options: Options
+) -> tuple[Verdict, Array]:
+    """The verdict on the target's `raw` logits after penalties, and the logprobs to report."""
     paths = jnp.where(tree.mask(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
-    logits = Logits(penalize(scores.logits, context, paths), context.sampling, options.backend)
-
-    draft_logits = draft._logits_at(origins)
-    if draft_logits is None and rule.needs_sampled_drafts:
-        draft_logits = jnp.full_like(logits.values, jnp.nan)  # the rule then samples from p
-    drafts = None if draft_logits is None else logits.replace(values=draft_logits)
+    logits = Logits(penalize(raw, context, paths), context.sampling, options.backend)
+    if drafted is None and rule.needs_sampled_drafts:
+        drafted = jnp.full_like(logits.values, jnp.nan)  # the rule then samples from p
+    drafts = None if drafted is None else logits.replace(values=drafted)
     verdict = verify_rows(context.keys, context.position, tree, logits, drafts, rule)
+    return verdict, _logprobs(verdict, raw, logits, options)
 
-    cache = scores.cache
-    if branching and tree.size > 2:
-        cache = caches.move(cache, root[:, None] + jnp.maximum(verdict.indices[:, 1:], 0), root + 1)
-    if drafter is not None:
-        outcome = Outcome(request, tree, origins, scores.logits, verdict)
-        drafter_state = drafter.update(drafter_state, outcome)
 
-    emitted, finish = _cut(target, state, verdict)
-    kept = jnp.arange(tree.longest_path)[None] < emitted[:, None]
-    info = StepInfo(
+def _info(
+    running: Array, tree: Tree, sources: Array, verdict: Verdict, logprobs: Array, emitted: Array
+) -> StepInfo:
+    kept, is_draft = jnp.arange(tree.longest_path)[None] < emitted[:, None], tree.parents >= 0
+    return StepInfo(
         tokens=jnp.where(kept, verdict.tokens, NO_TOKEN),
-        logprobs=jnp.where(kept, _logprobs(verdict, scores.logits, logits, options), 0.0),
+        logprobs=jnp.where(kept, logprobs, 0.0),
         emitted=emitted,
-        drafted=jnp.where(state.running, (tree.parents >= 0).sum(1, dtype=jnp.int32), 0),
+        drafted=jnp.where(running, is_draft.sum(1, dtype=jnp.int32), 0),
         accepted=jnp.minimum(verdict.num_accepted, emitted),
-        tree=tree,
-        sources=jnp.where(tree.parents >= 0, take(draft.sources, origins), -1),
+        tree=tree.sanitized(),
+        sources=jnp.where(is_draft, sources, -1),
         verdict=verdict,
     )
-    return State(_append(context, info), state.budgets, finish, cache, drafter_state), info
-
-
-def _cut(target: Model, state: State, verdict: Verdict) -> tuple[Array, Array]:
-    """How many of the verdict's tokens each row emits, and why it then stops."""
-    in_budget, in_context = room(target, state.context, state.budgets)
-    tokens = verdict.tokens
-    is_end = (tokens[..., None] == state.context.eos_ids[:, None]).any(-1) & (tokens >= 0)
-    until_end = jnp.where(is_end.any(1), first_true(is_end) + 1, tokens.shape[1] + 1)
-    offered = (tokens >= 0).sum(1, dtype=jnp.int32)
-    emitted = jnp.stack([offered, until_end, in_budget, in_context]).min(0)
-    finish = first_reason(
-        (emitted == until_end, Finish.EOS),
-        (emitted == in_budget, Finish.LENGTH),
-        (emitted == in_context, Finish.CONTEXT),
-        (~verdict.ok, Finish.BAD_LOGITS),
-    )
-    return jnp.where(state.running, emitted, 0), jnp.where(state.running, finish, state.finish)
-
-
-def _append(context: Context, info: StepInfo) -> Context:
-    tokens = write_step(context.tokens, context.lengths, info, info.tokens)
-    return context.replace(tokens=tokens, lengths=context.lengths + info.emitted)
-
-
-def write_step(buffer: Array, start: Array, info: StepInfo, values: Array) -> Array:
-    """Writes the [B, D] `values` of a step's emitted tokens into `buffer`, from `start` on."""
-    places = start[:, None] + jnp.arange(values.shape[1])[None]
-    return put(buffer, jnp.where(info.tokens >= 0, places, -1), values)
 
 
 def _logprobs(verdict: Verdict, raw: Array, penalized: Logits, options: Options) -> Array:
@@ -197,5 +195,5 @@ def _logprobs(verdict: Verdict, raw: Array, penalized: Logits, options: Options)
         logits = penalized.replace(values=raw)
         return logits.normalizer(path).log_prob(logits.at(path, tokens))
 
-    changed = is_penalized(penalized.sampling).any()
-    return _control.cond(changed, before_penalties, lambda: verdict.logprobs)
+    changed = is_penalized(penalized.sampling)
+    return _control.when("penalties", changed, before_penalties, lambda: verdict.logprobs)

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax
+from jax import Array
+
 from jspec import _checks
 from jspec._pytree import Pytree, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.draft_model import DraftModel
-from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
+from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter, take_row
 from jspec.tree import MAX_NODES
 
 
@@ -51,13 +54,19 @@ class Combined(Pytree):
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
         states = []
         for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
-            own, draft = drafter.propose(own, request, draft.replace(source=source))
+            with jax.named_scope(type(drafter).__name__):
+                own, draft = drafter.propose(own, request, draft.replace(source=source))
             states.append(own)
         return tuple(states), draft
 
     def update(self, state: Any, outcome: Outcome) -> tuple[Any, ...]:
         pairs = zip(self.drafters, state, strict=True)
         return tuple(drafter.update(own, outcome) for drafter, own in pairs)
+
+    def take_row(self, state: Any, row: Array, single: Any) -> tuple[Any, ...]:
+        """`state` with `single`, the state of one row, at index `row`."""
+        parts = zip(self.drafters, state, single, strict=True)
+        return tuple(take_row(drafter, own, row, new) for drafter, own, new in parts)
 
 
 def members(drafter: Drafter | None) -> tuple[Drafter, ...]:

@@ -1,20 +1,41 @@
 """The pool of guesses that drafters add to, and from which a step's tree is chosen."""
 
-from typing import Self
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._pytree import Pytree, put, static, take
-from jspec.tree import NO_NODE, ROOT, Tree, first_true, path_sum
+from jspec._pytree import Pytree, static
+from jspec.tree import NO_NODE, ROOT, ResolvedTree, Tree, first_true
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Below 1, so that a child always ranks under its parent and is never chosen without it.
 _HIGHEST_CHANCE = 0.999
 
 
+def _for_each_row(method: Method) -> Method:
+    """Lets a method that is written for one row take a batch too."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Draft", *arguments: Any, **keywords: Any) -> Any:
+        if self.tokens.ndim == 1:
+            return method(self, *arguments, **keywords)
+        axes = jax.tree.map(lambda x: None if isinstance(x, int) else 0, (arguments, keywords))
+        mapped = jax.vmap(lambda row, given: method(row, *given[0], **given[1]), (0, axes))
+        return mapped(self, (arguments, keywords))
+
+    return cast(Method, wrapper)
+
+
 class Draft(Pytree):
     """P candidate nodes for each of B rows, without duplicate siblings. Node 0 is the root.
+
+    Under `jax.vmap` it is one row, and its methods take and return arrays without the B.
 
     Attributes:
         tokens: [B, P].
@@ -25,6 +46,10 @@ class Draft(Pytree):
         logit_rows: [B, P] each node's row of `logits`, or -1.
         depth: the most drafts on one path.
         source: the drafter whose turn it is.
+        ancestors: [B, P, depth + 1] each node, its parent and so on up to the root, then -1.
+        depths: [B, P] each node's distance from the root.
+        scores: [B, P] the log of the chance that a node's whole path is accepted; -inf if the
+            node is unused or too deep.
     """
 
     tokens: Array
@@ -35,12 +60,33 @@ class Draft(Pytree):
     logit_rows: Array
     depth: int = static()
     source: int = static()
+    ancestors: Array = dataclasses.field(init=False)
+    depths: Array = dataclasses.field(init=False)
+    scores: Array = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._set(ancestors=None, depths=None, scores=None)
+        self._set(**vars(self._relinked()))
 
     @classmethod
-    def _start(cls, roots: Array, depth: int) -> Self:
+    def start(cls, roots: Array, depth: int) -> Self:
+        """A pool that holds only the `roots` ([B]), for paths of up to `depth` drafts."""
         none = jnp.full((len(roots), 1), NO_NODE, jnp.int32)
         return cls(roots[:, None], none, jnp.ones(none.shape, "f"), none, None, none, depth, 0)
 
+    @property
+    def size(self) -> int:
+        """P."""
+        return self.tokens.shape[-1]
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with some fields changed. `ancestors`, `depths` and `scores` follow."""
+        changed = self._with(**fields)
+        if fields.keys() & {"parents", "depth"}:
+            return changed._relinked()
+        return changed._rescored() if "chances" in fields else changed
+
+    @_for_each_row
     def merge(self, tree: Tree, chances: Array) -> Self:
         """Adds a tree of guesses. Guesses that agree become one node, with a higher chance.
 
@@ -48,102 +94,145 @@ class Draft(Pytree):
             tree: [B, M]; its root stands for this draft's root.
             chances: [B, M] as in the attribute. They need only be rough.
         """
-        size, parents = self.tokens.shape[1], tree.sanitized().parents[:, 1:]
-        known = (parents >= 0) & (tree.tokens[:, 1:] >= 0)
-        added = self._reserve(tree.size - 1)._write(
-            jnp.full(len(parents), size),
-            tree.tokens[:, 1:],
-            jnp.where(parents > ROOT, parents + size - 1, parents),
-            jnp.where(known, chances[:, 1:], 0.0),
-        )
-        return added._deduplicate()
+        ancestors, tokens = _ancestors(tree.parents, self.depth + 1)[1:], tree.tokens[1:]
+        rooted = (ancestors[:, : tree.longest_path] == ROOT).any(1)
+        chances = jnp.where(rooted & (tokens >= 0) & (chances[1:] > 0), chances[1:], 0.0)
+        ancestors = jnp.where(ancestors > ROOT, ancestors + self.size - 1, ancestors)
+        return self._append(tokens, chances, ancestors)._deduplicated()
 
-    def _reserve(self, count: int) -> Self:
-        def pad(array: Array, value: int) -> Array:
-            return jnp.pad(array, ((0, 0), (0, count)), constant_values=value)
+    @_for_each_row
+    def reserve(self, count: int) -> Self:
+        """Adds `count` unused nodes, for `add` to fill inside a loop."""
+        alone = jnp.full((count, self.depth + 1), NO_NODE, jnp.int32)
+        return self._append(jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.float32), alone)
 
-        return self.replace(
-            tokens=pad(self.tokens, 0),
-            parents=pad(self.parents, NO_NODE),
-            chances=pad(self.chances, 0),
-            sources=pad(self.sources, self.source),
-            logit_rows=pad(self.logit_rows, -1),
-        )
+    @_for_each_row
+    def add(self, nodes: Array, tokens: Array, parents: Array, chances: Array) -> Self:
+        """Fills the reserved `nodes` with new children of nodes in use. All are [B, M].
 
-    def _write(self, start: Array, tokens: Array, parents: Array, chances: Array) -> Self:
-        """Fills reserved nodes from `start` ([B]) on. A chance of 0 or NaN writes nothing."""
-        nodes = jnp.where(chances > 0, start[:, None] + jnp.arange(tokens.shape[1])[None], -1)
-        tokens, parents, chances = put(
-            (self.tokens, self.parents, self.chances),
-            nodes,
-            (tokens.astype(jnp.int32), parents.astype(jnp.int32), chances.astype(jnp.float32)),
-        )
-        return self.replace(tokens=tokens, parents=parents, chances=chances)
+        A chance of 0 or NaN, or a parent of -1, leaves a node unused.
+        """
+        nodes = jnp.where((chances > 0) & (parents >= 0), nodes, self.size).astype(jnp.int32)
+        new = {
+            "tokens": tokens,
+            "parents": parents,
+            "chances": chances,
+            "ancestors": jnp.concatenate([nodes[:, None], self.ancestors[parents, :-1]], axis=1),
+            "depths": self.depths[parents] + 1,
+        }
+        for name, values in new.items():
+            old = getattr(self, name)
+            new[name] = old.at[nodes].set(values.astype(old.dtype), mode="drop")
+        return self._with(**new)._rescored()
 
-    def _path_sum(self, values: Array) -> Array:
-        return path_sum(values, self.parents, self.depth + 2)
-
-    def _depths(self) -> Array:
-        return self._path_sum(jnp.ones_like(self.parents)) - 1
-
-    def _scores(self) -> Array:
-        """[B, P] the log of the chance that a node's whole path is accepted."""
-        logs = jnp.log(jnp.minimum(self.chances, _HIGHEST_CHANCE)).at[:, ROOT].set(0.0)
-        return jnp.where(self._depths() <= self.depth, self._path_sum(logs), -jnp.inf)
-
-    def _deduplicate(self) -> Self:
-        # Equal paths have equal hashes. A chance collision costs speed, never correctness.
-        depths = self._depths()
-        mixed = (self.tokens * 1031 + depths).astype(jnp.uint32)
-        for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-            mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
-        hashes, live = self._path_sum(mixed), self._scores() > -jnp.inf
-        same = (hashes[:, None] == hashes[..., None]) & live[:, None] & live[..., None]
-        first = first_true(same)
-        kept = first == jnp.arange(first.shape[1])[None]
-        all_miss = jnp.where(same, 1 - jnp.minimum(self.chances, 1)[:, None], 1.0).prod(-1)
-        return self.replace(
-            parents=jnp.where(kept & (self.parents >= 0), take(first, self.parents), NO_NODE),
-            chances=jnp.where(kept, 1 - all_miss, 0.0),
-        )
-
-    def _best_chain(self, scores: Array) -> Array:
+    @_for_each_row
+    def chain_scores(self) -> Array:
         """`scores`, with -inf off the path that always takes the likeliest child."""
-        index = jnp.broadcast_to(jnp.arange(scores.shape[1]), scores.shape)
-        siblings = self.parents[:, None] == self.parents[..., None]
-        beaten = jnp.where(siblings, scores[:, None], -jnp.inf).argmax(-1) != index
-        return jnp.where(self._path_sum(beaten.astype(jnp.int32)) > 0, -jnp.inf, scores)
+        siblings = self.parents[None] == self.parents[:, None]
+        eldest = jnp.where(siblings, self.scores[None], -jnp.inf).argmax(1)
+        beaten = self._along_paths(eldest != jnp.arange(self.size)).any(1)
+        return jnp.where(beaten, -jnp.inf, self.scores)
 
-    def _best(self, nodes: int, branching: bool) -> tuple[Tree, Array]:
-        """The tree of the likeliest `nodes` nodes, best first, and their [B, N] places here."""
-        pool = self._reserve(max(nodes - self.tokens.shape[1], 0))
-        scores = pool._scores() if branching else pool._best_chain(pool._scores())
-        scores, origins = lax.top_k(scores, nodes)
-        wanted = take(pool.parents, origins)
-        parents = first_true(origins[:, None] == wanted[..., None])
-        parents = jnp.where(scores > -jnp.inf, parents, NO_NODE)
-        return Tree(take(pool.tokens, origins), parents, self.depth + 1), origins
+    @_for_each_row
+    def best(self, nodes: int, vocab_size: int, branching: bool = True) -> tuple[Tree, Array]:
+        """The tree of the likeliest `nodes` nodes, best first, and their [B, N] places here.
 
-    def _logits_at(self, origins: Array) -> Array | None:
+        Nodes at or below a token outside the vocabulary become padding.
+        """
+        pool = self.reserve(nodes - self.size) if nodes > self.size else self
+        scores, origins = lax.top_k(pool.scores if branching else pool.chain_scores(), nodes)
+        tokens, depths, node = pool.tokens[origins], pool.depths[origins], jnp.arange(nodes)
+        rises = depths[:, None] - depths[None]
+        reached = pool.ancestors.at[origins[:, None], rises].get(mode="clip") == origins[None]
+        usable = (node == ROOT) | ((scores > -jnp.inf) & (tokens >= 0) & (tokens < vocab_size))
+        mask = reached & (rises >= 0) & (node[None] <= node[:, None]) & usable[None]
+        whole = usable & (mask.sum(1) == depths + 1)
+        tree = ResolvedTree(
+            tokens=tokens,
+            parents=first_true(mask & (rises == 1) & whole[:, None]),
+            longest_path=min(self.depth + 1, nodes),
+            known_depths=jnp.where(whole, depths, -1),
+            known_mask=jnp.where(whole[:, None], mask, jnp.eye(nodes, dtype=bool)),
+        )
+        return tree, origins
+
+    @_for_each_row
+    def logits_at(self, nodes: Array) -> Array | None:
         """[B, N, V] for `verify`, which takes NaN to mean that a node has no draft logits."""
         if self.logits is None:
             return None
-        rows = take(self.logit_rows, origins)
-        return jnp.where(rows[..., None] >= 0, take(self.logits, rows), jnp.nan)
+        rows = self.logit_rows[nodes]
+        return jnp.where(rows[:, None] >= 0, self.logits[rows], jnp.nan)
+
+    def _with(self, **fields: Any) -> Self:
+        return super().replace(**fields)
+
+    def _append(self, tokens: Array, chances: Array, ancestors: Array) -> Self:
+        none = jnp.full_like(tokens, NO_NODE)
+        new = {
+            "tokens": tokens,
+            "parents": ancestors[:, 1] if self.depth else none,
+            "chances": chances.astype(jnp.float32),
+            "sources": jnp.full_like(tokens, self.source),
+            "logit_rows": none,
+            "ancestors": ancestors,
+            "depths": _depths(ancestors),
+        }
+        joined = {name: jnp.concatenate([getattr(self, name), new[name]]) for name in new}
+        return self._with(**joined)._rescored()
+
+    def _along_paths(self, values: Array) -> Array:
+        """[P, depth + 1] the `values` of each node's `ancestors`, then zeros."""
+        return jnp.where(self.ancestors >= 0, values[self.ancestors], jnp.zeros((), values.dtype))
+
+    @_for_each_row
+    def _relinked(self) -> Self:
+        ancestors = _ancestors(self.parents, self.depth + 1)
+        return self._with(ancestors=ancestors, depths=_depths(ancestors))._rescored()
+
+    @_for_each_row
+    def _rescored(self) -> Self:
+        logs = jnp.log(jnp.minimum(self.chances, _HIGHEST_CHANCE))
+        terms = self._along_paths(jnp.where(jnp.arange(self.size) == ROOT, 0.0, logs))
+        # Added pair by pair on every device: rounding breaks the ties of a sampled tree, and
+        # the order of its nodes decides what a seed gives under rules that toss coins.
+        while terms.shape[1] > 1:
+            terms = jnp.pad(terms, ((0, 0), (0, terms.shape[1] % 2)))
+            terms = terms[:, 0::2] + terms[:, 1::2]
+        rooted = (self.ancestors == ROOT).any(1)
+        return self._with(scores=jnp.where(rooted, terms[:, 0], -jnp.inf))
+
+    def _deduplicated(self) -> Self:
+        # Equal paths have equal hashes. A chance collision costs speed, never correctness.
+        mixed = (self.tokens * 1031 + self.depths).astype(jnp.uint32)
+        for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+            mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
+        hashes, live = self._along_paths(mixed).sum(1), self.scores > -jnp.inf
+        same = (hashes[None] == hashes[:, None]) & live[None] & live[:, None]
+        first = first_true(same)
+        kept = first == jnp.arange(self.size)
+        all_miss = jnp.where(same, 1 - jnp.minimum(self.chances, 1)[None], 1.0).prod(1)
+
+        def renamed(nodes: Array, kept: Array) -> Array:
+            return jnp.where(kept & (nodes >= 0), first[nodes], NO_NODE)
+
+        return self._with(
+            parents=renamed(self.parents, kept),
+            ancestors=renamed(self.ancestors, kept[:, None]),
+            chances=jnp.where(kept, 1 - all_miss, 0.0),
+        )._rescored()
 
 
-def top_tokens(scores: Array, count: int) -> tuple[Array, Array]:
-    """`lax.top_k` over a vocabulary, looking closely only at the blocks with the highest peaks."""
-    block, size = 128, scores.shape[-1]
-    if size <= 4 * block * count:
-        return tuple(lax.top_k(scores, count))  # type: ignore[return-value]
+def _ancestors(parents: Array, length: int) -> Array:
+    """[P, length] each node and those above it, then -1. Each round doubles the known length."""
+    node = jnp.arange(len(parents), dtype=jnp.int32)
+    above = jnp.where((parents >= 0) & (parents < node), parents, NO_NODE)
+    known = jnp.stack([node, above], axis=1)
+    while known.shape[1] < length:
+        top = known[:, -1:]
+        known = jnp.concatenate([known, jnp.where(top >= 0, known[top[:, 0], 1:], NO_NODE)], axis=1)
+    return known[:, :length]
 
-    def row(scores: Array) -> tuple[Array, Array]:
-        blocks = jnp.pad(scores, (0, -size % block), constant_values=-jnp.inf).reshape(-1, block)
-        chosen = jnp.sort(lax.top_k(blocks.max(-1), count)[1])
-        values, places = lax.top_k(blocks[chosen].ravel(), count)
-        return values, chosen[places // block] * block + places % block
 
-    for _ in scores.shape[:-1]:
-        row = jax.vmap(row)
-    return row(scores)
+def _depths(ancestors: Array) -> Array:
+    return (ancestors > ROOT).sum(1, dtype=jnp.int32)

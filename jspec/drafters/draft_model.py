@@ -2,28 +2,30 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._pytree import Pytree, static, take
+from jspec import _checks, _device
+from jspec._pytree import Pytree, set_row, static, take
 from jspec.drafters.draft import Draft
-from jspec.drafters.growth import USUAL_HIT_RATE, Growth
+from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Scored
+from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, node_states
 from jspec.drafters.protocol import Outcome, Request
 from jspec.models import cache as caches
+from jspec.models import passes
+from jspec.models.cache import Path
 from jspec.models.protocol import Model, can_branch, require_model
 from jspec.schedules import MAX_K, Schedule
-from jspec.tree import MAX_NODES, first_true
+from jspec.tree import MAX_NODES, NO_NODE, first_true
 
 _MAX_WIDTH = 32
 
 
 class _State(Pytree):
-    cache: Any
-    fed: Array  # [B] how many tokens of the text are in the cache; it may lag, and catches up
-    scored: Array  # [B, M] the draft's node in each slot from the root's on, or -1
-    favorites: Array  # [B, M] the model's first choice after each of them
-    hit_rate: Array  # [B] how often the target has lately agreed with that choice
+    progress: Progress
+    scored: Scored  # in the last step
+    hit_rate: Array  # [B] how often the target has lately agreed with the model's first choice
     k: Array  # [B]
 
 
@@ -34,7 +36,7 @@ class DraftModel(Pytree):
     ranked with the target's own noise, so they stay good at any temperature.
 
     Attributes:
-        model: the draft model. If it can't branch, neither does the tree.
+        model: the draft model. If it can't branch, or has a recurrent state, it drafts a chain.
         k: the most passes in a step, and so the tree's depth; at most 32.
         width: the nodes expanded in a pass, and the children of each (at most 8). 1 is a chain.
         nodes: the tree's size, root included; 1 + k * width by default. Giving it makes the tree
@@ -67,7 +69,11 @@ class DraftModel(Pytree):
     ) -> None:
         require_model("model", model)
         k, width = _checks.count("k", k, 1, MAX_K), _checks.count("width", width, 1, _MAX_WIDTH)
-        width = width if can_branch(model) else 1
+        axes = caches.named_axes(model)
+        if any(leaf.batch is None for leaf in jax.tree.leaves(axes)):
+            raise ValueError("a draft model's cache needs a batch axis in every leaf")
+        if not can_branch(model) or any(leaf.slot is None for leaf in jax.tree.leaves(axes)):
+            width = 1
         if sampled and pass_cost is not None:
             raise ValueError("a sampled tree has a fixed shape, so it takes no pass_cost")
         if pass_cost is None:
@@ -91,59 +97,65 @@ class DraftModel(Pytree):
         return self.k
 
     def init(self, request: Request) -> _State:
-        context = request.context
-        batch, length = context.tokens.shape
-        slots, fed = self.k * self.width, jnp.where(request.active, context.lengths - 1, 0)
-        capacity = length + slots + self.width + 1  # a pass always writes all its lanes
-        none = jnp.full((batch, slots), -1, jnp.int32)
+        context, batch = request.context, len(request.active)
+        fed = jnp.where(request.active, context.lengths - 1, 0)
+        capacity = self._capacity(request)
+        cache = passes.prefill(self.model, context.tokens, fed, capacity, request.backend)
         return _State(
-            cache=caches.prefill(self.model, context.tokens, fed, capacity),
-            fed=fed,
-            scored=none,
-            favorites=none,
+            progress=Progress(cache, fed),
+            scored=self._nothing_scored(node_states(self.model, cache, self.k * self.width), batch),
             hit_rate=jnp.full(batch, USUAL_HIT_RATE, jnp.float32),
             k=jnp.full(batch, min(self.k, self.schedule.k) if self.schedule else self.k, jnp.int32),
         )
 
+    def _capacity(self, request: Request) -> int:
+        length = request.context.tokens.shape[1]
+        # A pass always writes all its lanes.
+        return passes.capacity_for(self.model, length, length + (self.k + 1) * self.width + 1)
+
+    def _nothing_scored(self, states: Any, batch: int) -> Scored:
+        none = jnp.full((batch, self.k * self.width), NO_NODE, jnp.int32)
+        return Scored(none, none, states, jnp.zeros(batch, jnp.int32))
+
     def propose(self, state: _State, request: Request, draft: Draft) -> tuple[_State, Draft]:
-        growth = Growth(
-            model=self.model,
-            request=request,
-            passes=jnp.minimum(state.k, draft.depth),
-            hit_rate=state.hit_rate,
-            pass_cost=self.pass_cost,
-            most_passes=min(self.k, draft.depth),
-            width=self.width if request.branching else 1,
-            sampled=self.sampled,
-        )
-        grown = growth.run(draft, state.cache, state.fed, state.scored.shape[1])
-        fed = jnp.minimum(grown.cursor, request.context.lengths - 1)
-        state = state.replace(
-            cache=grown.cache, fed=fed, scored=grown.scored, favorites=grown.favorites
-        )
-        return state, grown.draft
+        width, batch = self.width if request.branching else 1, len(request.active)
+        # A second lane carries the text after a fully accepted chain, and saves a pass.
+        lanes = width if batch == 1 and _device.plan().single_lane else max(width, 2)
+        network = ModelNetwork(self.model, request, width, lanes, self._capacity(request))
+        most_passes = min(self.k, draft.depth)
+        growth = Growth(network, request, self.pass_cost, most_passes, width, self.sampled)
+        blank = self._nothing_scored(state.scored.states, batch)
+        allowed = jnp.minimum(state.k, most_passes)
+        progress, draft, scored = growth.run(state.progress, draft, blank, allowed, state.hit_rate)
+        return state.replace(progress=progress, scored=scored), draft
+
+    def take_row(self, state: _State, row: Array, single: _State) -> _State:
+        """`state` with `single`, the state of one row, at index `row`."""
+        ours, theirs = state.progress, single.progress
+        cache = caches.take_row(self.model, ours.cache, row, theirs.cache)
+        rest = set_row(state.replace(progress=None), row, single.replace(progress=None))
+        return rest.replace(progress=Progress(cache, set_row(ours.fed, row, theirs.fed)))
 
     def update(self, state: _State, outcome: Outcome) -> _State:
-        verdict, active = outcome.verdict, outcome.request.active
-        reach = min(verdict.indices.shape[1], state.scored.shape[1])
+        verdict, request, scored = outcome.verdict, outcome.request, state.scored
+        reach = min(verdict.indices.shape[1], scored.nodes.shape[1])
         indices, tokens = verdict.indices[:, :reach], verdict.tokens[:, :reach]
-        path = take(outcome.origins, indices)
-        slots = first_true(state.scored[:, None] == path[..., None])
-        cached = (slots >= 0) & (indices >= 0) & (tokens >= 0) & active[:, None]
+        places = first_true(scored.nodes[:, None] == take(outcome.origins, indices)[..., None])
+        cached = (places >= 0) & (indices >= 0) & (tokens >= 0) & request.active[:, None]
 
-        root = outcome.request.context.lengths - 1
-        cache = state.cache
-        if self.width > 1:  # one node a pass can only be a chain, which is already in place
-            cache = caches.move(cache, root[:, None] + jnp.maximum(slots, 0), root)
+        # One node a pass can only be a chain, which is already in place.
+        lengths, root = cached.sum(1, dtype=jnp.int32), request.context.lengths - 1
+        path = Path(root, jnp.maximum(places, 0), lengths, in_order=self.width == 1)
+        cache = keep_places(self.model, state.progress.cache, scored.states, path)
 
         # The rate drifts back to the usual one, so that a drafter that fell silent is tried again.
-        hits = (cached & (take(state.favorites, slots) == tokens)).sum(1, dtype=jnp.float32)
-        tries = cached.sum(1, dtype=jnp.float32)
-        hit_rate = (20 * state.hit_rate + hits + 0.2 * USUAL_HIT_RATE) / (20.2 + tries)
+        hits = (cached & (take(scored.favorites, places) == tokens)).sum(1, dtype=jnp.float32)
+        hit_rate = (20 * state.hit_rate + hits + 0.2 * USUAL_HIT_RATE) / (
+            20.2 + lengths.astype(jnp.float32)
+        )
         k = self.schedule.next(state.k, verdict.num_accepted) if self.schedule else state.k
         return state.replace(
-            cache=cache,
-            fed=state.fed + cached.sum(1, dtype=jnp.int32),
+            progress=Progress(cache, state.progress.fed + lengths),
             hit_rate=hit_rate,
             k=jnp.minimum(k, self.k),
         )

@@ -1,171 +1,183 @@
-"""Grows a draft with passes of a model, best nodes first.
+"""Grows a draft with passes of a network, best nodes first.
 
-The model appears once in the program, inside a loop. A pass has a fixed number of lanes: text that
-the model's cache lacks takes the first, and the likeliest unscored nodes take the rest.
+The network appears once in the program, inside a loop. It is batched, and all that happens between
+its passes is written for one row. Each node that it has scored gets a place, numbered in order, and
+a state of the network's choosing.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
-from jspec._pytree import Pytree, put, static, take
+from jspec import _control
+from jspec._pytree import Pytree, static
 from jspec.context import penalize
+from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
-from jspec.drafters.ranking import pick_children, sample_children
-from jspec.models import cache as caches
-from jspec.models.protocol import Inputs, Model
-from jspec.tree import NO_NODE, ROOT
+from jspec.tree import NO_NODE, NO_TOKEN, ROOT
 
 USUAL_HIT_RATE = 0.7
 _MAX_CHILDREN = 8
+_HIGHEST_TRUST = 0.95  # in the network's chances for other drafters' guesses
 
 
-class Progress(Pytree):
+class Scored(Pytree):
+    """The nodes in M places, of which `count` are taken."""
+
+    nodes: Array  # [M] or -1
+    favorites: Array  # [M] the first child that each was given
+    states: Any  # [M, ...]
+    count: Array
+
+
+class Frontier(Pytree):
+    """The W nodes of one pass. Those in use come first."""
+
+    nodes: Array  # [W] or -1
+    tokens: Array  # [W]
+    places: Array  # [W] or -1
+    on_path: Array  # [W, M] the places of each node and its ancestors
+    scored: Scored  # by earlier passes
+
+
+class Network(Protocol):
+    """Scores nodes for B rows. Its `progress`, such as a cache, goes from pass to pass."""
+
+    def room(self, progress: Any) -> Array:
+        """[B] the most nodes that the next pass can take."""
+
+    def expand(self, progress: Any, frontier: Frontier) -> tuple[Any, Array, Any]:
+        """One pass. Returns the progress after it, [B, W, V] logits, and [B, W, ...] states."""
+
+
+class _Row(Pytree):
     draft: Draft
-    cache: Any
-    cursor: Array  # [B] the next free slot
-    scored: Array  # [B, M] the node in each slot from the root's on, or -1
-    favorites: Array  # [B, M] the first child that each of them was given
-    passes: Array  # [B] the passes that have expanded a node
+    scored: Scored
+    passes: Array  # that have expanded a node
+    allowed_passes: Array
+    hit_rate: Array
 
 
 class Growth(Pytree):
-    model: Model
+    network: Network
     request: Request
-    passes: Array  # [B] each row's allowance
-    hit_rate: Array  # [B]
     pass_cost: Array
     most_passes: int = static()
     width: int = static()
     sampled: bool = static()
 
     @property
-    def root_slot(self) -> Array:
-        return self.request.context.lengths - 1
-
-    @property
     def children(self) -> int:
         return min(self.width, _MAX_CHILDREN, self.request.vocab_size)
 
-    @property
-    def lanes(self) -> int:
-        """A second lane carries the text after a fully accepted chain, and saves a pass.
-
-        For one row on a CPU, though, one token is much cheaper than two.
-        """
-        return self.width if _device.is_cpu() and len(self.passes) == 1 else max(self.width, 2)
-
-    def run(self, draft: Draft, cache: Any, fed: Array, slots: int) -> Progress:
-        batch, first_new = draft.tokens.shape
-        draft = draft._reserve(self.most_passes * self.width * self.children)
-        keeps_logits = self.request.wants_logits and draft.logits is None
+    def run(
+        self, progress: Any, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
+    ) -> tuple[Any, Draft, Scored]:
+        """Up to `passes` ([B]) for each row, while they are worth their cost."""
+        request, first_new = self.request, draft.size
+        draft = draft.reserve(self.most_passes * self.width * self.children)
+        keeps_logits = request.wants_logits and draft.logits is None
         if keeps_logits:
-            shape = (batch, self.most_passes * self.width, self.request.vocab_size)
+            shape = (len(passes), self.most_passes * self.width, request.vocab_size)
             draft = draft.replace(logits=jnp.zeros(shape, jnp.float32))
+        price = self.pass_cost * request.active.sum(dtype=jnp.float32)
 
-        def plan(progress: Progress) -> tuple[Progress, Array, Array]:
-            return progress, *self.frontier(progress)
+        def plan(progress: Any, rows: _Row) -> tuple[Any, _Row, Array, Array]:
+            nodes, gains = jax.vmap(self._choose)(rows)
+            return progress, rows, nodes, (nodes >= 0).any() & (gains.sum() >= price)
 
         def one_pass(carry: Any) -> Any:
-            return plan(self.expand(carry[0], carry[1], first_new, keeps_logits))
+            progress, rows, nodes, _ = carry
+            frontier = jax.vmap(_frontier)(rows, nodes, self.network.room(progress))
+            progress, logits, states = self.network.expand(progress, frontier)
+            paths = jax.vmap(_drafts_above)(rows.draft, frontier.nodes)
+            logits = penalize(_fit_vocabulary(logits, request.vocab_size), request.context, paths)
+            if self.sampled:
+                scores = ranking.with_fresh_noise(logits, frontier.places, request)
+            else:
+                scores = ranking.with_targets_noise(logits, (paths >= 0).sum(-1), request)
+            attach = jax.vmap(self._attach, (0, 0, 0, 0, 0, None))
+            kept = logits if keeps_logits else None
+            return plan(progress, attach(rows, frontier, scores, states, kept, first_new))
 
-        none = jnp.full((batch, slots), NO_NODE, jnp.int32)
-        start = plan(Progress(draft, cache, fed, none, none, jnp.zeros_like(fed)))
-        return _control.while_loop(lambda carry: carry[2], one_pass, start)[0]
+        rows = _Row(draft, blank, jnp.zeros_like(passes), passes * request.active, hit_rate)
+        progress, rows, *_ = _control.while_loop(lambda c: c[3], one_pass, plan(progress, rows))
+        return progress, rows.draft, rows.scored
 
-    def frontier(self, progress: Progress) -> tuple[Array, Array]:
-        """The [B, width] nodes to expand next, or -1, and whether that is worth a pass."""
-        draft, scores = progress.draft, progress.draft._scores()
-        index = jnp.arange(scores.shape[1])[None]
-        if not self.request.branching:
-            scores = draft._best_chain(scores)
+    def _choose(self, row: _Row) -> tuple[Array, Array]:
+        """The [W] nodes to expand next, or -1, and the accepted drafts that each should add."""
+        draft, scored, size = row.draft, row.scored, self.request.nodes
+        scores = draft.scores if self.request.branching else draft.chain_scores()
         # Only nodes that rank above the tree's last one leave room for a child.
-        ranked, _ = lax.top_k(scores, min(self.request.nodes, scores.shape[1]))
-        cut = ranked[:, -1:] if ranked.shape[1] == self.request.nodes else -jnp.inf
-        unscored = ~(progress.scored[:, None] == index[..., None]).any(-1)
-        allowed = self.request.active & (progress.passes < self.passes)
-        eligible = unscored & (scores > cut) & (draft._depths() < draft.depth) & allowed[:, None]
-        if self.width == 1:  # stay on a chain, where a node's slot is its position
-            last = take(progress.scored, progress.cursor - self.root_slot - 1)
-            eligible &= draft.parents == jnp.where(progress.passes > 0, last, NO_NODE)[:, None]
+        cut = lax.top_k(scores, size)[0][-1] if size <= draft.size else -jnp.inf
+        unscored = (jnp.arange(draft.size)[:, None] != scored.nodes[None]).all(1)
+        eligible = unscored & (scores > cut) & (draft.depths < draft.depth)
+        eligible &= row.passes < row.allowed_passes
+        if self.width == 1:  # stay on a chain, where a node's place is its depth
+            last = jnp.where(scored.count > 0, scored.nodes[scored.count - 1], NO_NODE)
+            eligible &= draft.parents == last
         best, nodes = lax.top_k(jnp.where(eligible, scores, -jnp.inf), self.width)
         nodes = jnp.where(best > -jnp.inf, nodes, NO_NODE)
 
         # A pass gains the new children's chances, less those of the nodes that they push out.
-        below = draft.parents[:, None] == nodes[..., None]
-        covered = jnp.where(below, draft.chances[:, None], 0.0).max(-1)
-        found = jnp.exp(best) * self.hit_rate[:, None] * (1 - covered)
-        gain = jnp.maximum(found - jnp.exp(cut), 0.0).sum()
-        price = self.pass_cost * self.request.active.sum(dtype=jnp.float32)
-        return nodes, (nodes >= 0).any() & (gain >= price)
+        covered = jnp.where(draft.parents[None] == nodes[:, None], draft.chances[None], 0.0).max(1)
+        found = jnp.exp(best) * row.hit_rate * (1 - covered)
+        return nodes, jnp.maximum(found - jnp.exp(cut), 0.0)
 
-    def expand(
-        self, progress: Progress, frontier: Array, first_new: int, keeps_logits: bool
-    ) -> Progress:
-        draft, cursor, request = progress.draft, progress.cursor, self.request
-        lane = jnp.arange(self.lanes, dtype=jnp.int32)[None]
-        slots = cursor[:, None] + lane
-        behind = jnp.clip(self.root_slot - cursor, 0, self.lanes)
-        rank = jnp.arange(self.width, dtype=jnp.int32)[None]
-        frontier = jnp.where(behind[:, None] + rank < self.lanes, frontier, NO_NODE)
-        places = jnp.where(frontier >= 0, (cursor + behind - self.root_slot)[:, None] + rank, -1)
-        scored = put(progress.scored, places, frontier)
-
-        # [B, width, M]: the slots on each node's path, counted from the root's.
-        holds = scored[:, None] == jnp.arange(draft.tokens.shape[1])[None, :, None]
-        on_path = take(draft._path_sum(holds.astype(jnp.int8)), frontier) > 0
-
-        # Lanes that hold no node are plain causal text; those past it write to free slots.
-        lanes = jnp.where(frontier >= 0, behind[:, None] + rank, -1)
-        capacity = jax.tree.leaves(progress.cache)[0].shape[-2]
-        text = (
-            take(request.context.tokens, slots),
-            slots,
-            jnp.arange(capacity)[None, None] <= slots[..., None],
-        )
-        drafts = (
-            take(draft.tokens, frontier),
-            self.root_slot[:, None] + take(draft._depths(), frontier),
-            caches.visible(self.root_slot, on_path, capacity),
-        )
-        tokens, positions, mask = put(text, lanes, drafts)
-        scores = caches.score(self.model, Inputs(tokens, positions, slots, mask), progress.cache)
-
-        paths = jnp.where(
-            on_path & (scored > ROOT)[:, None], take(draft.tokens, scored)[:, None], -1
-        )
-        logits = _fit_vocabulary(take(scores.logits, lanes), request.vocab_size)
-        logits = penalize(logits, request.context, paths)
+    def _attach(
+        self,
+        row: _Row,
+        frontier: Frontier,
+        scores: Array,
+        states: Any,
+        logits: Array | None,
+        first_new: int,
+    ) -> _Row:
+        """Gives the frontier its children, from their [W, V] `scores`."""
+        draft, nodes, places = row.draft, frontier.nodes, frontier.places
         if self.sampled:
-            children = sample_children(logits, places, request, self.children)
+            tokens, chances = ranking.drawn_children(scores, self.children)
         else:
-            trust = jnp.minimum(self.hit_rate / USUAL_HIT_RATE, 0.95)
-            children, draft = pick_children(logits, frontier, draft, request, self.children, trust)
-        batch = len(frontier)
-        draft = draft._write(
-            first_new + progress.passes * self.width * self.children,
-            children.tokens.reshape(batch, -1),
-            jnp.repeat(frontier, self.children, axis=1),
-            jnp.where(frontier[..., None] >= 0, children.chances, 0.0).reshape(batch, -1),
-        )
-        if keeps_logits:
-            draft = draft.replace(
-                logits=put(draft.logits, places, logits),
-                logit_rows=put(draft.logit_rows, frontier, places),
+            trust = jnp.minimum(row.hit_rate / USUAL_HIT_RATE, _HIGHEST_TRUST)
+            tokens, chances, draft = ranking.best_children(
+                scores, nodes, draft, self.children, trust
             )
-        expanded = (frontier >= 0).sum(1, dtype=jnp.int32)
-        return Progress(
-            draft=draft,
-            cache=scores.cache,
-            cursor=cursor + behind + expanded,
-            scored=scored,
-            favorites=put(progress.favorites, places, children.tokens[..., 0]),
-            passes=progress.passes + jnp.minimum(expanded, 1),
-        )
+        new = first_new + row.passes * tokens.size + jnp.arange(tokens.size)
+        draft = draft.add(new, tokens.ravel(), jnp.repeat(nodes, self.children), chances.ravel())
+        if logits is not None:
+            draft = draft.replace(
+                logits=_set(draft.logits, places, logits),
+                logit_rows=_set(draft.logit_rows, nodes, places),
+            )
+        old, count = row.scored, (nodes >= 0).sum(dtype=jnp.int32)
+        placed = _set((old.nodes, old.favorites, old.states), places, (nodes, tokens[:, 0], states))
+        scored = Scored(*placed, old.count + count)
+        return row.replace(draft=draft, scored=scored, passes=row.passes + jnp.minimum(count, 1))
+
+
+def _set(table: Any, index: Array, values: Any) -> Any:
+    def leaf(old: Array, new: Array) -> Array:
+        return old.at[index].set(new, mode="drop", wrap_negative_indices=False)
+
+    return jax.tree.map(leaf, table, values)
+
+
+def _frontier(row: _Row, nodes: Array, room: Array) -> Frontier:
+    rank = jnp.arange(len(nodes), dtype=jnp.int32)
+    nodes = jnp.where(rank < room, nodes, NO_NODE)
+    places = jnp.where(nodes >= 0, row.scored.count + rank, -1)
+    holders = _set(row.scored.nodes, places, nodes)[None]
+    on_path = (row.draft.ancestors[nodes][..., None] == holders[None]).any(1) & (holders >= 0)
+    return Frontier(nodes, row.draft.tokens[nodes], places, on_path, row.scored)
+
+
+def _drafts_above(draft: Draft, nodes: Array) -> Array:
+    """[W, depth + 1] the tokens from each node up to below the root, then -1."""
+    ancestors = draft.ancestors[nodes]
+    return jnp.where(ancestors > ROOT, draft.tokens[ancestors], NO_TOKEN)
 
 
 def _fit_vocabulary(logits: Array, size: int) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import jax
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._pytree import Pytree, set_row, static
 from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.tree import Tree
@@ -63,7 +63,10 @@ class Shared(Pytree):
 
 
 class Drafter(Protocol):
-    """A pytree that guesses tokens. Its state is a pytree of [B, ...] arrays and `Shared` parts."""
+    """A pytree that guesses tokens. Its state is a pytree of [B, ...] arrays and `Shared` parts.
+
+    For a state of another layout, define `take_row(state, row, single)` as a `Model` does.
+    """
 
     @property
     def nodes(self) -> int:
@@ -98,6 +101,17 @@ def require_drafter(drafter: Any) -> None:
 
 def is_shared(node: Any) -> bool:
     return isinstance(node, Shared)
+
+
+def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:
+    """`state` with `single`, the state of one row, at index `row`. Shared parts stay."""
+    if hasattr(drafter, "take_row"):
+        return drafter.take_row(state, row, single)
+
+    def leaf(rows: Any, new: Any) -> Any:
+        return rows if is_shared(rows) else set_row(rows, row, new)
+
+    return jax.tree.map(leaf, state, single, is_leaf=is_shared)
 
 
 def memory_of(state: Any) -> tuple[Shared, ...]:

@@ -1,11 +1,12 @@
-"""From a draft model's logits at a few nodes to their children and those children's chances."""
+"""From a network's logits at a few nodes to their children and those children's chances."""
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jspec import _control, noise
-from jspec._pytree import Pytree, align, take
-from jspec.drafters.draft import Draft, top_tokens
+from jspec._pytree import align
+from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
 from jspec.logits import Logits
 from jspec.sampling import divisor
@@ -15,11 +16,21 @@ _SPREAD = 0.9  # how far the target's logits stray from the draft's, as a Gumbel
 _FIRST_DRAW_CHANCE, _LATER_DRAW_CHANCE = 0.7, 0.15
 
 
-class Children(Pytree):
-    """[B, W, K] the guesses below each of W nodes, best first."""
+def top_tokens(scores: Array, count: int) -> tuple[Array, Array]:
+    """`lax.top_k` over a vocabulary, looking closely only at the blocks with the highest peaks."""
+    block, size = 128, scores.shape[-1]
+    if size <= 4 * block * count:
+        return tuple(lax.top_k(scores, count))  # type: ignore[return-value]
 
-    tokens: Array
-    chances: Array
+    def row(scores: Array) -> tuple[Array, Array]:
+        blocks = jnp.pad(scores, (0, -size % block), constant_values=-jnp.inf).reshape(-1, block)
+        chosen = jnp.sort(lax.top_k(blocks.max(-1), count)[1])
+        values, places = lax.top_k(blocks[chosen].ravel(), count)
+        return values, chosen[places // block] * block + places % block
+
+    for _ in scores.shape[:-1]:
+        row = jax.vmap(row)
+    return row(scores)
 
 
 def _filtered(logits: Array, request: Request) -> Array:
@@ -28,50 +39,56 @@ def _filtered(logits: Array, request: Request) -> Array:
     return jnp.where(logits >= floor[..., None], logits, -jnp.inf)
 
 
-def pick_children(
-    logits: Array, nodes: Array, draft: Draft, request: Request, count: int, trust: Array
-) -> tuple[Children, Draft]:
-    """Ranks tokens with the very noise that the target will use at that position.
-
-    Children that `nodes` ([B, W], or -1) already have get new chances in the returned draft: the
-    model's own, as far as it has earned `trust` ([B]).
-    """
+def with_targets_noise(logits: Array, depths: Array, request: Request) -> Array:
+    """[B, W, V] scores that hold the very noise that the target will use at `depths` ([B, W])."""
     context = request.context
     temperature = context.sampling.temperature
 
     def perturbed() -> Array:
-        positions = context.position[:, None] + take(draft._depths(), nodes)
+        positions = context.position[:, None] + depths
         gumbel = noise.gumbel_noise(context.keys, positions, request.vocab_size)
         return _filtered(logits, request) + align(temperature, logits) * gumbel
 
-    scores = _control.cond((temperature > 0).any(), perturbed, lambda: logits) / _SPREAD
-
-    best, tokens = top_tokens(scores, count)
-    log_total = best[..., 0] + jnp.log(jnp.exp(scores - best[..., :1]).sum(-1))
-
-    lanes = first_true((nodes[:, None] == draft.parents[..., None]) & (nodes[:, None] >= 0))
-    guessed = jnp.where(lanes >= 0, lanes * request.vocab_size + draft.tokens, -1)
-    own = jnp.exp(take(scores.reshape(len(scores), -1), guessed) - take(log_total, lanes))
-    revised = draft.chances + trust[:, None] * (own - draft.chances)
-    revised = jnp.where((lanes >= 0) & ~jnp.isnan(revised), revised, draft.chances)
-
-    places = jnp.arange(nodes.shape[1])[None, :, None] * request.vocab_size + tokens
-    new = ~(places[..., None] == guessed[:, None, None]).any(-1)
-    chances = jnp.where(new, jnp.exp(best - log_total[..., None]), 0.0)
-    return Children(tokens, chances), draft.replace(chances=revised)
+    return _control.when("temperature", temperature > 0, perturbed, lambda: logits) / _SPREAD
 
 
-def sample_children(logits: Array, slots: Array, request: Request, count: int) -> Children:
-    """Draws tokens without replacement, with fresh noise for each of `slots` ([B, W]).
-
-    Chances depend only on the order of the draws. Choosing nodes by their tokens would bias
-    `Rejection` and `Traversal`; this way the tree has a fixed shape.
-    """
+def with_fresh_noise(logits: Array, places: Array, request: Request) -> Array:
+    """[B, W, V] scores whose order is a draw without replacement, anew for each of `places`."""
     context = request.context
     keys = noise.step_keys(context.keys, context.position, noise.DRAFTS)
-    gumbel = noise.gumbel_noise(keys, slots, request.vocab_size)
+    gumbel = noise.gumbel_noise(keys, places, request.vocab_size)
     gumbel = jnp.where(align(context.sampling.temperature > 0, gumbel), gumbel, 0.0)
-    scores = _filtered(logits, request) / align(divisor(context.sampling), logits) + gumbel
+    return _filtered(logits, request) / align(divisor(context.sampling), logits) + gumbel
+
+
+def best_children(
+    scores: Array, nodes: Array, draft: Draft, count: int, trust: Array
+) -> tuple[Array, Array, Draft]:
+    """For one row, the [W, count] best tokens after `nodes` ([W], or -1), and their chances.
+
+    A child that a node already has gets the chance 0 here, and a new chance in the returned
+    draft: the network's own, as far as it has earned `trust`.
+    """
+    best, tokens = top_tokens(scores, count)
+    log_total = best[:, 0] + jnp.log(jnp.exp(scores - best[:, :1]).sum(1))
+
+    is_child = (draft.parents[:, None] == nodes[None]) & (nodes[None] >= 0)  # [P, W]
+    lanes = first_true(is_child)
+    own = jnp.exp(scores[lanes, draft.tokens] - log_total[lanes])
+    revised = draft.chances + trust * (own - draft.chances)
+    revised = jnp.where((lanes >= 0) & ~jnp.isnan(revised), revised, draft.chances)
+
+    known = (is_child[..., None] & (draft.tokens[:, None, None] == tokens[None])).any(0)
+    chances = jnp.where(known, 0.0, jnp.exp(best - log_total[:, None]))
+    return tokens, chances, draft.replace(chances=revised)
+
+
+def drawn_children(scores: Array, count: int) -> tuple[Array, Array]:
+    """For one row, the first [W, count] draws, with chances that depend only on their order.
+
+    Choosing nodes by their tokens would bias `Rejection` and `Traversal`. This way the tree has a
+    fixed shape.
+    """
     _, tokens = top_tokens(scores, count)
     by_order = [_FIRST_DRAW_CHANCE, *(_LATER_DRAW_CHANCE / 2**n for n in range(count - 1))]
-    return Children(tokens, jnp.broadcast_to(jnp.array(by_order, jnp.float32), tokens.shape))
+    return tokens, jnp.broadcast_to(jnp.array(by_order, jnp.float32), tokens.shape)

@@ -6,8 +6,9 @@ from jax import Array, lax
 
 from jspec import _checks
 from jspec._pytree import Pytree, put, static
-from jspec.drafters.draft import Draft, top_tokens
+from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request, Shared
+from jspec.drafters.ranking import top_tokens
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 
 # How a successor's probability in one context carries over to the next, fitted on chat prompts.
@@ -83,16 +84,18 @@ class Recycle(Pytree):
         vocab_size, width = table.successors.shape
         logits, successors = top_tokens(outcome.logits.astype(jnp.float32), width)
         probs = jax.nn.softmax(logits)
-        usable = (tree.depths() >= 0) & outcome.request.active[:, None] & ~jnp.isnan(probs[..., 0])
+        real = (tree.parents >= 0) | (jnp.arange(tree.size)[None] == ROOT)
+        usable = real & outcome.request.active[:, None] & ~jnp.isnan(probs[..., 0])
         path = outcome.verdict.indices
         accepted = put(jnp.zeros_like(usable), path, jnp.ones(path.shape, bool)) & usable
 
-        # One node speaks for each token: an accepted one if any, since its context is real.
+        # Of the nodes that hold one token, only one writes its row of the table. An accepted
+        # node comes first, since its context is real.
         order = jnp.arange(usable.size, dtype=jnp.int32).reshape(usable.shape)
         rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
         best = jnp.full(vocab_size, -1, jnp.int32).at[tree.tokens].max(rank)
-        speaks = usable & (rank == best[tree.tokens])
-        rows = jnp.where(speaks, tree.tokens, vocab_size)
+        writes = usable & (rank == best[tree.tokens])
+        rows = jnp.where(writes, tree.tokens, vocab_size)
         mass = jnp.where(accepted[..., None], probs, 0.0)
         return Shared(
             _Table(

@@ -1,21 +1,26 @@
 """Models: the protocol, checkpoints from Hugging Face, and wrappers for your own."""
 
-from jspec.models.cache import write_cache
+from jspec.models.attention import tree_attention
+from jspec.models.cache import CacheAxes, Path, write_cache
 from jspec.models.checking import check
 from jspec.models.checkpoints.loading import load
 from jspec.models.checkpoints.source import CheckpointError
 from jspec.models.function import from_function
-from jspec.models.protocol import Inputs, Model, Scores
+from jspec.models.inputs import Inputs
+from jspec.models.protocol import Model, Scores
 from jspec.models.weights import with_params
 
 __all__ = [
+    "CacheAxes",
     "CheckpointError",
     "Inputs",
     "Model",
+    "Path",
     "Scores",
     "check",
     "from_function",
     "load",
+    "tree_attention",
     "with_params",
     "write_cache",
 ]

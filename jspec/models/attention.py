@@ -1,84 +1,178 @@
-"""Masked attention over the filled part of a cache."""
+"""Attention of a tree of new tokens over a cache."""
 
-from typing import Any
+import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
+from jspec import _checks
+from jspec.models import portable_attention
+from jspec.pallas import attention as kernel
+from jspec.pallas import backends, examples
+from jspec.pallas.attention import Operands, Settings
+from jspec.pallas.launch import only_on_cuda
+from jspec.pallas.trial import tried_first
 
-CPU_CHUNK = 128  # slots
-
-
-def windowed(mask: Array, window: int | None) -> Array:
-    """Keeps each token's last `window` visible slots, which hold its last `window` positions."""
-    if window is None or window >= mask.shape[-1]:
-        return mask
-    return mask & (lax.cumsum(mask.astype(jnp.int32), mask.ndim - 1, reverse=True) <= window)
-
-
-def filled_length(mask: Array) -> Array | None:
-    """How many leading slots any token sees, or None where it is better to read them all.
-
-    On an accelerator a loop of unknown length costs a wait for the host in every layer.
-    """
-    if not _device.is_cpu() or mask.shape[-1] <= CPU_CHUNK:
-        return None
-    return jnp.max(jnp.where(mask.any((0, 1)), jnp.arange(mask.shape[-1]) + 1, 0))
+_SLOT_AXES = {"BHSD": 2, "BSHD": 1}
 
 
-def _scores(queries: Array, keys: Array) -> Array:
-    if not _device.is_cpu():
-        return jnp.einsum("bhqd,bhsd->bhqs", queries, keys, preferred_element_type=jnp.float32)
-    # The larger operand goes on the left, as in `layers.project`.
-    scores = jnp.einsum("bhsd,bhqd->bhsq", keys, queries, preferred_element_type=jnp.float32)
-    return lax.optimization_barrier(scores).swapaxes(2, 3)
-
-
-def attend(
-    queries: Array, keys: Array, values: Array, mask: Array, filled: Array | None, cap: float | None
+def tree_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: tuple[Array, Array] | None,
+    prefix_lengths: Array | None,
+    tree_mask: Array,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    cap: float | None = None,
+    layout: str = "BHSD",
+    backend: str = "auto",
 ) -> Array:
-    """Grouped-query attention.
+    """Grouped-query attention over each row's cached prefix, and over the new tokens.
+
+    The cache is only read, and it needn't hold the new tokens. What its other slots and the hidden
+    new tokens hold makes no difference, NaN included.
 
     Args:
-        queries: [B, H, G, T, D], already scaled; G query heads share each of H key heads.
-        keys: [B, H, S, D].
-        values: [B, H, S, D].
-        mask: [B, T, S].
-        filled: read only this many leading slots, in chunks. None reads all, differentiably.
-        cap: bounds the scores softly.
+        queries: [B, T, N, D]. Each of the H key heads serves N / H adjacent query heads.
+        keys: [B, T, H, D] of the new tokens.
+        values: [B, T, H, D].
+        cache: the keys and the values in S slots, or None. Fastest if 128 divides S.
+        prefix_lengths: [B] the leading slots, which every new token of the row sees.
+        tree_mask: [B, T, T] the new tokens that each sees: itself and its ancestors. It may have
+            M more columns in front, for the M slots after the prefix, as `Inputs.tree_mask` may.
+        scale: of the scores; 1 / sqrt(D) by default.
+        window: how many positions a token sees, its own included.
+        cap: bounds the scores softly, to `cap * tanh(score / cap)`.
+        layout: the cache's axes, "BHSD" or "BSHD".
+        backend: as in `jspec.verify`. The kernel is for Hopper, 16-bit floats, D of 64, 128 or
+            256, T up to 64, and S divisible by 64. All else takes jnp under every backend.
 
     Returns:
-        [B, H, G, T, D].
+        [B, T, N, D], in the type of `queries`.
     """
-    batch, heads, group, length, _ = queries.shape
-    capacity = keys.shape[2]
-    flat = queries.reshape(batch, heads, group * length, -1)
+    if layout not in _SLOT_AXES:
+        raise ValueError(f'layout must be "BHSD" or "BSHD", got {layout!r}')
+    if cap is not None and not cap > 0:
+        raise ValueError(f"cap must be above 0, got {cap}")
+    window = None if window is None else _checks.count("window", window)
+    _check_shapes(queries, keys, values, cache, tree_mask, layout)
+    if cache is not None:
+        prefix_lengths = _checked_lengths(prefix_lengths, cache[0].shape, layout)
+    settings = Settings(
+        queries.shape[-1] ** -0.5 if scale is None else scale, cap, _SLOT_AXES[layout]
+    )
+    arrays = (queries, keys, values, cache, prefix_lengths, tree_mask)
+    return _tree_attention(*arrays, window, settings, backends.resolve(backend))
 
-    def absorb(running: Any, keys: Array, values: Array, mask: Array) -> Any:
-        peak, total, output = running
-        scores = _scores(flat, keys)
-        if cap is not None:
-            scores = cap * jnp.tanh(scores / cap)
-        scores = jnp.where(jnp.tile(mask, (1, group, 1))[:, None], scores, -jnp.inf)
-        new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        # A hidden slot may hold anything, and 0 times NaN is NaN.
-        values = jnp.where(jnp.isfinite(values), values, 0)
-        mixed = jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), output * decay + mixed
 
-    def absorb_chunk(index: Array, running: Any) -> Any:
-        start = jnp.minimum(index * CPU_CHUNK, capacity - CPU_CHUNK)
-        k, v, m = (lax.dynamic_slice_in_dim(x, start, CPU_CHUNK, 2) for x in (keys, values, mask))
-        unseen = start + jnp.arange(CPU_CHUNK) >= index * CPU_CHUNK
-        return absorb(running, k, v, m & unseen[None, None])
+def _check_shapes(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: tuple[Array, Array] | None,
+    tree_mask: Array,
+    layout: str,
+) -> None:
+    if not (queries.ndim == keys.ndim == 4 and keys.shape == values.shape):
+        shapes = ", ".join(str(x.shape) for x in (queries, keys, values))
+        raise ValueError(
+            f"queries must be [B, T, N, D], keys and values [B, T, H, D]; got {shapes}"
+        )
+    batch, length, heads, size = keys.shape
+    if (*queries.shape[:2], queries.shape[2] % heads, queries.shape[3]) != (batch, length, 0, size):
+        raise ValueError(
+            f"queries must be [{batch}, {length}, a multiple of {heads}, {size}] to suit the keys, "
+            f"got {queries.shape}"
+        )
+    capacity = 0
+    if cache is not None:
+        capacity = cache[0].shape[_SLOT_AXES[layout]] if cache[0].ndim == 4 else -1
+        sizes = {"B": batch, "H": heads, "S": capacity, "D": size}
+        if [part.shape for part in cache] != [tuple(sizes[axis] for axis in layout)] * 2:
+            raise ValueError(
+                f"cache must be keys and values of layout {layout} with B={batch}, H={heads} and "
+                f"D={size}, got {[part.shape for part in cache]}"
+            )
+    if tree_mask.shape[:-1] != (batch, length) or not 0 <= tree_mask.shape[-1] - length <= capacity:
+        raise ValueError(f"tree_mask must be [{batch}, {length}, {length}], got {tree_mask.shape}")
 
-    zeros = jnp.zeros(flat.shape, jnp.float32)
-    nothing = (zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1], zeros)
-    if filled is None:
-        _, total, output = absorb(nothing, keys, values, mask)
+
+def _checked_lengths(lengths: Array | None, cache_shape: tuple[int, ...], layout: str) -> Array:
+    capacity = cache_shape[_SLOT_AXES[layout]]
+    checked = _checks.integers("prefix_lengths", lengths)
+    fits = f"from 0 to the cache's {capacity} slots"
+    _checks.require("prefix_lengths", checked, lambda n: (n >= 0) & (n <= capacity), fits)
+    return jnp.clip(_checks.per_row("prefix_lengths", checked, cache_shape[0]), 0, capacity)
+
+
+def quarantine(keys: Array, values: Array) -> tuple[Array, Array]:
+    """Moves NaN and infinity from values to keys, where they reach only the tokens that see them.
+
+    A hidden value still meets a weight of 0, and 0 times NaN is NaN.
+    """
+    sound = jnp.isfinite(values)
+    return jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+
+
+@functools.partial(jax.jit, static_argnames=("window", "settings", "backend"))
+@jax.named_scope("tree_attention")
+def _tree_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: tuple[Array, Array] | None,
+    lengths: Array,
+    tree_mask: Array,
+    window: int | None,
+    settings: Settings,
+    backend: str,
+) -> Array:
+    batch, length, heads, size = keys.shape
+    keys, values = (x.swapaxes(1, 2).astype(queries.dtype) for x in (keys, values))
+    if cache is not None and (earlier := tree_mask.shape[-1] - length):
+        slots = lengths[:, None] + jnp.arange(earlier)[None]
+        keys, values = (
+            jnp.concatenate(
+                [portable_attention.read(old, slots, settings), new], 2, dtype=new.dtype
+            )
+            for old, new in zip(cache, (keys, values), strict=True)
+        )
+        if earlier == cache[0].shape[settings.slot_axis]:  # which leaves no room for a prefix
+            cache = None
+
+    # The tokens that one sees hold consecutive positions, so a window is a count from the end.
+    visible, first_slots = tree_mask.astype(bool), jnp.zeros((batch, length), jnp.int32)
+    if window is not None:
+        distances = lax.cumsum(visible.astype(jnp.int32), 2, reverse=True)
+        visible &= distances <= window
+        if cache is not None:
+            first_slots = jnp.maximum(lengths[:, None] + distances[..., 0] - window, 0)
+
+    # The query heads that share a key head become more queries of that head.
+    group = queries.shape[2] // heads
+    grouped = queries.swapaxes(1, 2).reshape(batch, heads, group * length, size)
+    tree = (grouped, *quarantine(keys, values), jnp.tile(visible, (1, group, 1)))
+    if cache is None:
+        output = portable_attention.attend_tree(*tree, settings)
     else:
-        chunks = (filled + CPU_CHUNK - 1) // CPU_CHUNK
-        _, total, output = _control.fori_loop(chunks, absorb_chunk, nothing)
-    return (output / total).astype(queries.dtype).reshape(queries.shape)
+        operands = Operands(*tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
+        short = length <= kernel.MAX_NEW_TOKENS
+        if short and backends.runs_attention(backend) and kernel.covers(operands, settings):
+            output = _attend(operands, settings, backend)
+        else:
+            output = portable_attention.attend(operands, settings, short)
+    return output.reshape(batch, -1, length, size).swapaxes(1, 2)
+
+
+@tried_first(examples.tree_attention, tolerance=0.03)
+def _attend(operands: Operands, settings: Settings, backend: str) -> Array:
+    portable = functools.partial(portable_attention.attend, settings=settings, short=True)
+    if backend == "jnp":
+        return portable(operands)
+    interpret = backend.startswith("interpret")
+    fused = functools.partial(kernel.attend, settings=settings, interpret=interpret)
+    return only_on_cuda(backend, fused, portable)(operands)

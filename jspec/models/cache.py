@@ -1,94 +1,171 @@
-"""Filling and tidying the cache of any model."""
+"""A cache's layout, and what jspec does with a cache whose model doesn't say otherwise."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device, _mesh
-from jspec.models.protocol import Inputs, Model, Scores
-from jspec.tree import Tree
+from jspec import _mesh
+from jspec._pytree import Pytree, static, take
+from jspec.models.protocol import Model, defines
 
 
-def write_cache(leaf: Array, slots: Array, values: Array) -> Array:
-    """Writes `values` ([B, ..., T, D]) into `leaf` ([B, ..., S, D]) at `Inputs.slots` ([B, T])."""
+@dataclasses.dataclass(frozen=True)
+class CacheAxes:
+    """Names the axes of a cache leaf. The default is [B, ..., S, D].
+
+    Attributes:
+        batch: the axis of rows. None if there is none, and the model must define `take_row`.
+        slot: the axis of slots. None if there is none, as in a recurrent state, and the model
+            must define `keep_path`.
+    """
+
+    batch: int | None = 0
+    slot: int | None = -2
+
+
+class Path(Pytree):
+    """Which of a pass's tokens stay in the cache.
+
+    Attributes:
+        start: [B] the first slot of the pass, from which the path is to lie.
+        nodes: [B, D] indices of the pass's tokens, in order. Past `lengths` they are in range,
+            and mean nothing.
+        lengths: [B] how many stay. 0 leaves a row as it was before the pass.
+        in_order: whether `nodes` is known to be 0, 1, 2 and so on. Static.
+    """
+
+    start: Array
+    nodes: Array
+    lengths: Array
+    in_order: bool = static(default=False)
+
+    @classmethod
+    def leading(cls, start: Array, lengths: Array, size: int) -> "Path":
+        """The first `lengths` ([B]) of `size` tokens."""
+        nodes = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32), (len(start), size))
+        return cls(start, nodes, lengths, in_order=True)
+
+    @property
+    def last(self) -> Array:
+        """[B] the last token that stays, or -1."""
+        return jnp.where(self.lengths > 0, take(self.nodes, self.lengths - 1), -1)
+
+    def move(self, leaf: Array, axes: CacheAxes = CacheAxes()) -> Array:
+        """Closes up the path in a leaf that holds all of the pass's tokens at `Inputs.slots`."""
+        if self.in_order:
+            return leaf
+        batch, slot = _row_axes(leaf, axes)
+        read = jax.vmap(lambda row, at: jnp.take(row, at, slot, mode="clip"), (batch, 0), batch)
+        # Fused with the write, the read would make XLA copy the whole leaf.
+        moved = lax.optimization_barrier(read(leaf, self.start[:, None] + self.nodes))
+        return write_cache(leaf, self.start[:, None], moved, axes)
+
+    def write(self, leaf: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
+        """Writes only the path to `leaf`, from the pass's `values`, laid out with T for S."""
+        batch, slot = _row_axes(leaf, axes)
+        place = jnp.arange(self.nodes.shape[1], dtype=jnp.int32)[None]
+        slots = jnp.where(place < self.lengths[:, None], self.start[:, None] + place, -1)
+        if not self.in_order:
+            read = jax.vmap(lambda row, at: jnp.take(row, at, slot, mode="clip"), (batch, 0), batch)
+            values = read(values, self.nodes)
+        return _scatter(leaf, slots, lax.slice_in_dim(values, 0, place.size, axis=axes.slot), axes)
+
+
+def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
+    """The batch axis, and the slot axis within one row."""
+    if axes.batch is None or axes.slot is None:
+        raise ValueError(f"a leaf needs a batch axis and a slot axis for this, got {axes}")
+    batch, slot = axes.batch % leaf.ndim, axes.slot % leaf.ndim
+    return batch, slot - (slot > batch)
+
+
+def _scatter(leaf: Array, slots: Array, values: Array, axes: CacheAxes) -> Array:
+    """Sets `slots` ([B, T]; -1 writes nothing).
+
+    Each update covers only axes after the slot's. With wider ones XLA would copy the leaf into a
+    layout that has the slot first.
+    """
+    batch, slot = _row_axes(leaf, axes)
+
+    def write(leaf: Array, slots: Array, values: Array) -> Array:
+        return leaf.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+
+    for _ in range(slot):
+        write = jax.vmap(write, (0, None, 0))
+    return jax.vmap(write, (batch, 0, batch), batch)(leaf, slots, values.astype(leaf.dtype))
+
+
+def write_cache(leaf: Array, slots: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
+    """Writes `values`, laid out as `leaf` with T for S, at `Inputs.slots` ([B, T])."""
+    batch, slot = _row_axes(leaf, axes)
 
     def row(leaf: Array, start: Array, values: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(leaf, values, start, leaf.ndim - 2)
+        return lax.dynamic_update_slice_in_dim(leaf, values, start, slot)
 
-    return jax.vmap(row)(leaf, slots[:, 0], values.astype(leaf.dtype))
-
-
-def move(cache: Any, sources: Array, start: Array) -> Any:
-    """Copies each row's slots `sources` ([B, M]) to the M slots from `start` ([B])."""
-
-    def leaf(array: Array) -> Array:
-        moved = jax.vmap(lambda row, at: jnp.take(row, at, axis=-2, mode="clip"))(array, sources)
-        # Fused with the write, the read would make XLA copy the whole leaf.
-        return write_cache(array, start[:, None], lax.optimization_barrier(moved))
-
-    return jax.tree.map(leaf, cache)
+    return jax.vmap(row, (batch, 0, batch), batch)(leaf, slots[:, 0], values.astype(leaf.dtype))
 
 
-def score(model: Model, inputs: Inputs, cache: Any) -> Scores:
-    """Scores `inputs`. Padding and drafts past the model's limits are made harmless first."""
-    last = None if model.max_length is None else model.max_length - 1
-    safe = inputs.replace(
-        tokens=jnp.clip(inputs.tokens, 0, model.vocab_size - 1),
-        positions=jnp.clip(inputs.positions, 0, last),
-    )
-    scores = model.score(safe, cache)
-    expected = (*inputs.tokens.shape, model.vocab_size)
-    if scores.logits.shape != expected:
-        raise ValueError(f"the model's logits must be {expected}, got {scores.logits.shape}")
-    return scores
+def named_axes(model: Model) -> Any:
+    named = model.cache_axes if defines(model, "cache_axes") else CacheAxes()  # type: ignore[attr-defined]
+    if not all(isinstance(axes, CacheAxes) for axes in jax.tree.leaves(named)):
+        raise TypeError(f"cache_axes must be a CacheAxes or a pytree of them, got {named!r}")
+    return named
 
 
-def visible(start: Array, extra: Array, capacity: int) -> Array:
-    """The [B, T, S] mask of every slot below `start` ([B]), then `extra` ([B, T, M])."""
-    offset = jnp.arange(capacity)[None] - start[:, None]
-    chosen = jnp.take_along_axis(extra, jnp.clip(offset, 0, extra.shape[-1] - 1)[:, None], axis=2)
-    return (offset < 0)[:, None] | (chosen & (offset < extra.shape[-1])[:, None])
+def axes_of(model: Model, cache: Any) -> Any:
+    """The `CacheAxes` of each leaf of `cache`."""
+    named = named_axes(model)
+    try:
+        return jax.tree.broadcast(named, cache)
+    except ValueError as error:
+        raise ValueError(f"cache_axes must follow the structure of the cache: {error}") from None
 
 
-def tree_inputs(tree: Tree, start: Array, capacity: int) -> Inputs:
-    """The inputs that put each tree's root at position and slot `start` ([B])."""
-    return Inputs(
-        tokens=tree.tokens,
-        positions=start[:, None] + jnp.maximum(tree.depths(), 0),
-        slots=start[:, None] + jnp.arange(tree.size, dtype=jnp.int32)[None],
-        mask=visible(start, tree.mask(), capacity),
-    )
+def keep_path(model: Model, cache: Any, path: Path) -> Any:
+    """`cache`, as a pass returned it, with only `path` of that pass's tokens."""
+    if defines(model, "keep_path"):
+        return model.keep_path(cache, path)  # type: ignore[attr-defined]
+    return jax.tree.map(path.move, cache, axes_of(model, cache))
+
+
+def take_row(model: Model, cache: Any, row: Array, single: Any) -> Any:
+    """`cache` with `single`, a cache of one row, in place of `row`."""
+    if defines(model, "take_row"):
+        return model.take_row(cache, row, single)  # type: ignore[attr-defined]
+
+    def leaf(rows: Array, new: Array, axes: CacheAxes) -> Array:
+        assert axes.batch is not None, "empty_cache checks this"
+        return lax.dynamic_update_slice_in_dim(rows, new, row, axes.batch % rows.ndim)
+
+    return jax.tree.map(leaf, cache, single, axes_of(model, cache))
 
 
 def empty_cache(model: Model, batch: int, capacity: int) -> Any:
-    cache = model.init_cache(batch, capacity)
-    for path, leaf in jax.tree.leaves_with_path(cache):
-        if leaf.ndim < 3 or (leaf.shape[0], leaf.shape[-2]) != (batch, capacity):
+    """The model's `init_cache`, checked against its axes and split by row over a mesh."""
+    cache, mesh = model.init_cache(batch, capacity), _mesh.mesh_of(model)
+
+    def leaf(where: Any, array: Array, axes: CacheAxes) -> Array:
+        name = f"cache{jax.tree_util.keystr(where)}"
+        for axis, kind, member in (
+            (axes.batch, "batch", "take_row"),
+            (axes.slot, "slot", "keep_path"),
+        ):
+            if axis is None and not defines(model, member):
+                raise ValueError(f"cache layout: {name} has no {kind} axis, so define {member}")
+        named = [
+            (a, size) for a, size in ((axes.batch, batch), (axes.slot, capacity)) if a is not None
+        ]
+        fits = all(-array.ndim <= a < array.ndim and array.shape[a] == size for a, size in named)
+        if not fits or len({axis % array.ndim for axis, _ in named}) < len(named):
             raise ValueError(
-                f"cache layout: every leaf must be [batch, ..., slots, features], here "
-                f"[{batch}, ..., {capacity}, _], but cache{jax.tree_util.keystr(path)} is "
-                f"{list(leaf.shape)}"
+                f"cache layout: {name} is {list(array.shape)} for {batch} rows of {capacity} "
+                f"slots, which doesn't suit {axes}. Name its axes in the model's cache_axes"
             )
-    return _mesh.constrain(cache, _mesh.mesh_of(model), [_mesh.DATA])
+        if axes.batch is None:
+            return array
+        return _mesh.constrain(array, mesh, [*[None] * (axes.batch % array.ndim), _mesh.DATA])
 
-
-def prefill(model: Model, tokens: Array, lengths: Array, capacity: int) -> Any:
-    """A new cache that holds `tokens[b, :lengths[b]]`.
-
-    Chunks keep memory linear in the length, and work stops with the longest row.
-    """
-    batch, width = tokens.shape
-    # On a CPU longer chunks only add padding, and 48 tokens cost AVX-512 as much as 64.
-    size = min(width, 64 if _device.is_cpu() else 512)
-
-    def feed(chunk: Array, cache: Any) -> Any:
-        start = jnp.minimum(chunk * size, width - size)
-        slots = jnp.broadcast_to(start + jnp.arange(size), (batch, size)).astype(jnp.int32)
-        mask = jnp.arange(capacity)[None, None] <= slots[..., None]
-        inputs = Inputs(lax.dynamic_slice_in_dim(tokens, start, size, axis=1), slots, slots, mask)
-        return score(model, inputs, cache).cache
-
-    chunks = (lengths.max() + size - 1) // size
-    return _control.fori_loop(chunks, feed, empty_cache(model, batch, capacity))
+    return jax.tree.map_with_path(leaf, cache, axes_of(model, cache))

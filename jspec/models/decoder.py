@@ -4,27 +4,41 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from jspec import _device, _mesh
-from jspec._pytree import Pytree
-from jspec.models import attention, rope
-from jspec.models.cache import write_cache
+from jspec._pytree import Pytree, static
+from jspec.models import rope
+from jspec.models.attention import quarantine, tree_attention
+from jspec.models.cache import Path, write_cache
 from jspec.models.config import Config, Layer
+from jspec.models.inputs import Inputs
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, project, weight
-from jspec.models.protocol import Inputs, Scores
+from jspec.models.protocol import Scores
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
+
+
+class _Pending(Pytree):
+    """A layer's cache, and the keys and values of a pass that it doesn't hold yet."""
+
+    cache: KeysAndValues
+    new: KeysAndValues
 
 
 class _View(Pytree):
     """What one kind of layer needs to know about a pass, worked out once."""
 
     slots: Array
-    mask: Array
-    filled: Array | None
+    prefix_lengths: Array
+    tree_mask: Array
     rotation: tuple[Array, Array] | None
+    window: int | None = static()
+    tentative: bool = static()
+    backend: str = static()
 
 
 class Attention(nnx.Module):
@@ -39,22 +53,31 @@ class Attention(nnx.Module):
         self.q_norm = Norm(size, config) if config.qk_norm else None
         self.k_norm = Norm(size, config) if config.qk_norm else None
 
+    @jax.named_scope("attention")
     def __call__(self, x: Array, view: _View, cache: KeysAndValues | None) -> tuple[Array, Any]:
         config, (batch, length, _) = self.config, x.shape
         qkv = self.qkv(x).reshape(batch, length, config.kv_heads, -1, config.head_size)
-        qkv = qkv.transpose(0, 2, 3, 1, 4)
-        q, k, v = qkv[:, :, :-2], qkv[:, :, -2:-1], qkv[:, :, -1]
+        q = qkv[:, :, :, :-2].reshape(batch, length, config.heads, config.head_size)
+        k, v = qkv[:, :, :, -2], qkv[:, :, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if view.rotation is not None:
             q, k = rope.rotate(q, *view.rotation), rope.rotate(k, *view.rotation)
-        # Attention zeroes broken values, so the key must carry the fault to whoever sees it.
-        k = jnp.where(jnp.isfinite(v), k[:, :, 0], jnp.nan)
-        if cache is not None:
-            k, v = write_cache(cache[0], view.slots, k), write_cache(cache[1], view.slots, v)
-        q = q * config.attention_scale
-        mixed = attention.attend(q, k, v, view.mask, view.filled, config.attention_cap)
-        return self.out(mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)), (k, v)
+        new = quarantine(k.swapaxes(1, 2), v.swapaxes(1, 2))
+        if cache is not None and not view.tentative:
+            cache = (
+                write_cache(cache[0], view.slots, new[0]),
+                write_cache(cache[1], view.slots, new[1]),
+            )
+        mixed = tree_attention(
+            *(q, k, v, cache, view.prefix_lengths, view.tree_mask),
+            scale=config.attention_scale,
+            window=view.window,
+            cap=config.attention_cap,
+            backend=view.backend,
+        )
+        after = _Pending(cache, new) if cache is not None and view.tentative else cache
+        return self.out(mixed.reshape(batch, length, -1)), after
 
 
 class MLP(nnx.Module):
@@ -64,6 +87,7 @@ class MLP(nnx.Module):
         self.up = Linear(config.hidden_size, config.mlp_size * (1 + self.gated), config.mlp_bias)
         self.down = Linear(config.mlp_size, config.hidden_size, config.mlp_bias)
 
+    @jax.named_scope("mlp")
     def __call__(self, x: Array) -> Array:
         hidden, activate = self.up(x), ACTIVATIONS[self.activation]
         if not self.gated:
@@ -115,52 +139,89 @@ class Decoder(nnx.Module):
     def eos_ids(self) -> tuple[int, ...]:
         return self.config.eos_ids
 
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The type of activations and of the cache."""
+        return jnp.dtype(self.config.compute_dtype or self.embedding.dtype)
+
     def init_cache(self, batch: int, capacity: int) -> list[KeysAndValues]:
         shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
-        dtype = self.embedding.dtype
-        cache = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self.blocks]
+        cache = [tuple(jnp.zeros(shape, self.compute_dtype) for _ in "kv") for _ in self.blocks]
         return _mesh.constrain(cache, _mesh.mesh_of(self), [_mesh.DATA, _mesh.MODEL])
 
     def score(self, inputs: Inputs, cache: list[KeysAndValues]) -> Scores:
-        return self._forward(inputs, cache, attention.filled_length(inputs.mask))
+        return self._forward(inputs, cache)
 
-    def __call__(self, tokens: Array) -> Array:
-        """[B, L, V] float32 logits for right-padded `tokens` ([B, L]), with no cache."""
+    def keep_path(self, cache: list[KeysAndValues | _Pending], path: Path) -> list[KeysAndValues]:
+        def layer(entry: KeysAndValues | _Pending) -> KeysAndValues:
+            if isinstance(entry, _Pending):
+                return jax.tree.map(path.write, entry.cache, entry.new)
+            return jax.tree.map(path.move, entry)
+
+        return list(map(layer, cache))
+
+    def __call__(self, tokens: ArrayLike, attention_mask: ArrayLike | None = None) -> Array:
+        """[B, L, V] float32 logits for `tokens` ([B, L]), with no cache.
+
+        Args:
+            tokens: ids. Padding on the right needs no mask.
+            attention_mask: [B, L] non-zero at real tokens, wherever the padding is.
+        """
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or tokens.shape[1] > self.max_length:
             raise ValueError(f"tokens must be [B, L <= {self.max_length}], got {tokens.shape}")
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        mask = positions[:, None] <= positions[..., None]
-        inputs = Inputs(tokens, positions, positions, mask)
-        forward = _mesh.partitioned(Decoder._forward)
-        return forward(self, inputs, [None] * len(self.blocks), None).logits
+        if attention_mask is not None and np.shape(attention_mask) != tokens.shape:
+            raise ValueError(
+                f"attention_mask must be {tokens.shape}, got {np.shape(attention_mask)}"
+            )
+        real = (
+            jnp.ones(tokens.shape, bool)
+            if attention_mask is None
+            else jnp.asarray(attention_mask) != 0
+        )
+        return _mesh.partitioned(Decoder._uncached)(self, tokens, real)
 
-    def _forward(self, inputs: Inputs, cache: list[Any], filled: Array | None) -> Scores:
-        # Accelerators round float32 products to fewer bits by default, which would flip near ties.
-        exact = self.embedding.dtype == jnp.float32 and not _device.is_cpu()
+    def _uncached(self, tokens: Array, real: Array) -> Array:
+        batch, length = tokens.shape
+        mask = (jnp.tri(length, dtype=bool)[None] & real[:, None]) | jnp.eye(length, dtype=bool)[
+            None
+        ]
+        start, tokens = jnp.zeros(batch, jnp.int32), jnp.where(real, tokens, 0)
+        inputs = Inputs.after(start, tokens, mask, length, real=real, backend="jnp")
+        return self._forward(inputs, [None] * len(self.blocks)).logits
+
+    def _forward(self, inputs: Inputs, cache: list[Any]) -> Scores:
+        # Rounded float32 products would flip near ties.
+        exact = self.compute_dtype == jnp.float32 and _device.plan().rounds_float32
         precision = jax.default_matmul_precision.value or ("highest" if exact else None)
         with jax.default_matmul_precision(precision):
-            return self._layers(inputs, cache, filled)
+            return self._layers(inputs, cache)
 
-    def _layers(self, inputs: Inputs, cache: list[Any], filled: Array | None) -> Scores:
-        config = self.config
+    def _layers(self, inputs: Inputs, cache: list[Any]) -> Scores:
+        config, dtype = self.config, self.compute_dtype
 
         def view(layer: Layer) -> _View:
-            rotation = layer.rope and rope.rotation(layer.rope, inputs.positions)
-            mask = attention.windowed(inputs.mask, layer.window)
+            rotation = rope.rotation(layer.rope, inputs.positions) if layer.rope else None
             # The barrier keeps XLA from recomputing the sines in every layer.
-            return jax.lax.optimization_barrier(_View(inputs.slots, mask, filled, rotation or None))
+            arrays = (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)
+            return _View(
+                *jax.lax.optimization_barrier(arrays),
+                layer.window,
+                inputs.tentative,
+                inputs.backend,
+            )
 
         views = {layer: view(layer) for layer in dict.fromkeys(config.layers)}
-        x = self.embedding[...][inputs.tokens] * config.embedding_scale
+        x = self.embedding[...][inputs.tokens].astype(dtype) * config.embedding_scale
         if self.positions is not None:
-            x += self.positions[...][inputs.positions]
-        written = []
+            x += self.positions[...][inputs.positions].astype(dtype)
+        after = []
         for block, layer, entry in zip(self.blocks, config.layers, cache, strict=True):
             x, entry = _run_block(block, x, views[layer], entry)
-            written.append(entry)
-        head = self.embedding if self.head is None else self.head
-        logits = project(self.norm(x), head[...]).astype(jnp.float32)
-        if config.logit_cap is not None:
-            logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
-        return Scores(logits, written)
+            after.append(entry)
+        with jax.named_scope("logits"):
+            head = self.embedding if self.head is None else self.head
+            logits = project(self.norm(x), head[...]).astype(jnp.float32)
+            if config.logit_cap is not None:
+                logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
+        return Scores(logits, after)

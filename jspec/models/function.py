@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks
+from jspec import _checks, _program
 from jspec._pytree import Pytree, static, take
 from jspec.models.cache import write_cache
-from jspec.models.protocol import Inputs, Scores
+from jspec.models.inputs import Inputs
+from jspec.models.protocol import Scores
 
 
 class FunctionModel(Pytree):
@@ -55,7 +55,7 @@ def from_function(
     if max_length is not None:
         max_length = _checks.count("max_length", max_length, 2)
     length = min(8, max_length or 8)
-    logits = jax.eval_shape(fn, params, jax.ShapeDtypeStruct((1, length), jnp.int32))
+    logits = _program.shapes_of(fn, params, jnp.zeros((1, length), jnp.int32))
     shape: tuple[int, ...] = getattr(logits, "shape", ())
     if len(shape) != 3 or shape[:2] != (1, length):
         raise ValueError(

@@ -27,16 +27,32 @@ def weight(*shape: int) -> nnx.Param:
 
 
 def project(x: Array, matrix: Array) -> Array:
-    """`x @ matrix.T` for a matrix stored [out, in].
+    """`x @ matrix.T` in the type of `x`, for a matrix stored [out, in]."""
+    plan, rows = _device.plan(), x.reshape(-1, x.shape[-1])
+    if plan.splits_activations and (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
+        product = _project_in_three_terms(rows, matrix)
+    elif plan.weights_left:
+        # The barriers stop XLA from swapping the operands back.
+        columns = jnp.einsum("oi,ri->or", matrix.astype(x.dtype), lax.optimization_barrier(rows))
+        product = lax.optimization_barrier(columns).T
+    else:
+        product = jnp.einsum("ri,oi->ro", rows, matrix.astype(x.dtype))
+    return product.reshape(*x.shape[:-1], -1)
 
-    For the few rows of a decoding pass, XLA on a CPU is several times faster with the weights on
-    the left, since it then streams them without repacking. The barriers stop it from undoing that.
+
+def _project_in_three_terms(rows: Array, matrix: Array) -> Array:
+    """A float32 product that reads bfloat16 weights as they are, with no widened copy.
+
+    Three bfloat16 terms hold all 24 bits of a float32, and each term's products are exact.
     """
-    if not _device.is_cpu():
-        return jnp.einsum("...i,oi->...o", x, matrix)
-    rows = lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
-    columns = lax.optimization_barrier(lax.dot_general(matrix, rows, (((1,), (1,)), ((), ()))))
-    return columns.T.reshape(*x.shape[:-1], -1)
+    terms = []
+    for _ in range(3):
+        # XLA may drop a cast there and back, but must keep this rounding.
+        terms.append(lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7))
+        rows -= terms[-1]
+    narrow = jnp.stack(terms).astype(jnp.bfloat16)
+    exact: Any = {"precision": "default", "preferred_element_type": jnp.float32}
+    return jnp.einsum("tri,oi->tro", narrow, matrix, **exact).sum(0)
 
 
 def _last_axis(vector: Array, like: Array) -> Array:
@@ -50,7 +66,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         y = project(x, self.weight[...])
-        return y if self.bias is None else y + _last_axis(self.bias[...], y)
+        return y if self.bias is None else y + _last_axis(self.bias[...].astype(y.dtype), y)
 
 
 class Norm(nnx.Module):

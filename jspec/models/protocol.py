@@ -1,29 +1,13 @@
 """What jspec asks of a model."""
 
+import inspect
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
-
-
-class Inputs(Pytree):
-    """T new tokens for each of B rows, against a cache of S slots.
-
-    Attributes:
-        tokens: [B, T] ids inside the vocabulary.
-        positions: [B, T] each token's place in its sequence. Siblings share one.
-        slots: [B, T] where each token goes in the cache: consecutive, and always in range.
-        mask: [B, T, S] the slots that each token attends to, its own among them. In slot order
-            they hold positions 0, 1, 2 and so on.
-    """
-
-    tokens: Array
-    positions: Array
-    slots: Array
-    mask: Array
+from jspec.models.inputs import Inputs
 
 
 class Scores(Pytree):
@@ -31,7 +15,8 @@ class Scores(Pytree):
 
     Attributes:
         logits: [B, T, V] raw; `[b, t]` scores the token after `tokens[b, t]`.
-        cache: the cache with the new tokens written.
+        cache: the cache with the new tokens written. A model that defines `keep_path` may return
+            anything here, for that to turn into a cache.
     """
 
     logits: Array
@@ -41,9 +26,14 @@ class Scores(Pytree):
 class Model(Protocol):
     """A causal language model with a cache: a pytree whose leaves are its weights.
 
-    Every leaf of the cache is [B, ..., S, D], with the batch first and the slot second to last.
-    That lets jspec move an accepted path into place, so a model needs no rollback. A model that
-    can't score siblings also sets `branching = False`, and is given only chains.
+    The model owns its cache. If every leaf is [B, ..., S, D], jspec moves an accepted path into
+    place itself. These optional members say otherwise:
+
+    - `cache_axes`: a `CacheAxes` for all leaves, or a pytree of them that follows the cache.
+    - `keep_path(cache, path)`: turns `Scores.cache` into the cache that holds only a `Path` of the
+      pass's tokens. It follows every pass, and a recurrent state needs it.
+    - `take_row(cache, row, single)`: the cache with `single`, a cache of one row, at index `row`.
+    - `branching = False`: the model can't score siblings, and is given only chains.
     """
 
     @property
@@ -79,9 +69,16 @@ def require_model(name: str, model: Any) -> None:
         raise TypeError(f"{name} must be a pytree, so that its weights can be arguments")
 
 
+def defines(model: Model, member: str) -> bool:
+    """A wrapper that forwards unknown attributes may have another cache, so that doesn't count."""
+    return inspect.getattr_static(model, member, None) is not None
+
+
 def can_branch(model: Model) -> bool:
     return getattr(model, "branching", True)
 
 
 def has_narrow_weights(model: Model) -> bool:
-    return any(jnp.result_type(leaf).itemsize == 2 for leaf in jax.tree.leaves(model))
+    return any(
+        leaf.dtype.itemsize == 2 for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")
+    )

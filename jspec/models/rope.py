@@ -8,9 +8,9 @@ from jspec.models.config import Rope
 
 
 def rotation(rope: Rope, positions: Array) -> tuple[Array, Array]:
-    """The cosines and sines for `positions` ([B, T]), as [B, 1, 1, T, D / 2]."""
-    frequencies = np.array(rope.frequencies, np.float32).reshape(1, 1, 1, 1, -1)
-    angles = positions[:, None, None, :, None].astype(jnp.float32) * frequencies
+    """The cosines and sines for `positions` ([B, T]), as [B, T, 1, D / 2]."""
+    frequencies = np.array(rope.frequencies, np.float32).reshape(1, 1, 1, -1)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies
     return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 

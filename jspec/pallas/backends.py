@@ -2,6 +2,8 @@
 
 import importlib.util
 
+import jax
+
 from jspec import _device
 
 BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
@@ -30,3 +32,10 @@ def resolve(backend: str) -> str:
             f'{_device.current().device_kind}: use "auto", "jnp" or "interpret"'
         )
     return backend
+
+
+def runs_attention(backend: str) -> bool:
+    """Its kernel uses `wgmma`, which is Hopper's alone and needs a recent Mosaic GPU."""
+    if backend in ("jnp", "interpret") or jax.__version_info__ < (0, 11):
+        return False
+    return backend == "interpret-mosaic" or _device.cuda_major() == 9

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec.pallas import examples
 from jspec.pallas.launch import launch
+from jspec.pallas.trial import tried_first
 
 _WORDS = 1024  # a block
 _GATHER_LOW_BITS = 0x01020408  # times this, the low bits of a word's four bytes meet at bit 24
 
 
+@tried_first(examples.pack_words)
 @functools.partial(jax.jit, static_argnames="backend")
 def pack_nibbles(booleans: Array, backend: str) -> Array:
     """Entry i holds `booleans[4i:4i + 4]`, lowest bit first. Zeros follow the end.

@@ -6,6 +6,7 @@ of `LANES` times a power of two, and the launcher stores them at `index`.
 """
 
 import contextlib
+import functools
 import io
 import logging
 import math
@@ -21,6 +22,7 @@ from jspec import _control, _mesh
 from jspec.pallas.backends import gpu_compiler, has_triton
 
 Program = Callable[..., Any]
+Axes = Sequence[str | None]  # the mesh axis over which each leading dimension is split
 
 LANES = 128  # threads in a Mosaic GPU warpgroup
 _WIDE_VECTOR = 8 * LANES  # the shortest that holds 16 bytes a thread in any float type
@@ -67,10 +69,9 @@ def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str
 
     if backend == "jnp" or 0 in grid:
         return mapped(*operands)
-    sharded = _shard_by_batch(kernel, operands)
-    if backend == "auto":  # arrays may be committed to the CPU of a machine with a GPU
-        return lax.platform_dependent(*operands, cuda=sharded, default=mapped)
-    return sharded(*operands)
+    by_row = (_mesh.DATA,)
+    sharded = on_each_device(kernel, operands, [by_row] * len(operands), by_row)
+    return only_on_cuda(backend, sharded, mapped)(*operands)
 
 
 def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> Any:
@@ -85,81 +86,110 @@ def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> A
     return jax.vmap(request)(*operands)
 
 
-def _shard_by_batch(kernel: Program, operands: Sequence[Array]) -> Program:
-    """XLA can't partition a kernel, so on a mesh each device is handed its own requests."""
+def only_on_cuda(backend: str, kernel: Program, portable: Program) -> Program:
+    """Under "auto", arrays may be committed to the CPU of a machine that has a GPU."""
+    if backend != "auto":
+        return kernel
+    return functools.partial(lax.platform_dependent, cuda=kernel, default=portable)
+
+
+def on_each_device(
+    kernel: Program, operands: Sequence[Array], operand_axes: Sequence[Axes], result_axes: Axes
+) -> Program:
+    """XLA can't partition a kernel, so on a mesh each device is handed its own part.
+
+    `result_axes` names the mesh axes of the first operand's leading dimensions too.
+    """
     mesh = _mesh.mesh_of(operands)
     if mesh is None:
         return kernel
-    rows = P(_mesh.split(mesh, _mesh.DATA, len(operands[0])))
-    return jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    sizes = zip(result_axes, operands[0].shape, strict=False)
+    used = {_mesh.split(mesh, axis, size) for axis, size in sizes if axis}
+
+    def spec(axes: Axes) -> P:
+        return P(*(axis if axis in used else None for axis in axes))
+
+    in_specs, out_specs = tuple(map(spec, operand_axes)), spec(result_axes)
+    return jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
+    """Also inside a user's `shard_map`, whose type checks don't reach into Pallas."""
+    axes = _control.varying_axes(operands)
+    if not axes:
+        return kernel(*operands)
+    from jspec.pallas import _private
+
+    with _private.no_varying_checks():
+        # Any op forgets which axes its operand varies over, and this one compiles to nothing.
+        results = kernel(*(lax.squeeze(lax.expand_dims(x, [0]), [0]) for x in operands))
+    return [_control.vary(result, axes) for result in results]
 
 
 def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], backend: str) -> Any:
     one = jax.eval_shape(program, (0,) * len(grid), *operands)
     results, structure = jax.tree.flatten(one)
-    blocks = math.prod(grid)  # a flat grid, since CUDA's other axes end at 65,535
-    outputs = [jax.ShapeDtypeStruct((blocks, *x.shape), x.dtype) for x in results]
-
-    def body(block: Array, refs: Sequence[Any]) -> None:
-        index, rest = [], block
-        for size in reversed(grid):
-            index.append(lax.rem(rest, jnp.int32(size)))
-            rest = lax.div(rest, jnp.int32(size))
-        values = jax.tree.leaves(program(tuple(reversed(index)), *refs[: len(operands)]))
-        for output, value in zip(refs[len(operands) :], values, strict=True):
-            output[block] = value
-
+    outputs = [jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype) for x in results]
     interpret = backend.startswith("interpret")
     on_triton = (backend == "interpret" and has_triton()) or (
         not interpret and gpu_compiler() == "triton"
     )
-    build = _triton if on_triton else _mosaic
-    call = build(body, blocks, outputs, f"jspec_{program.__name__}", interpret)
-    if axes := _control.varying_axes(operands):
-        flat = [_control.vary(x, axes) for x in _unchecked(call, operands)]
-    else:
-        flat = call(*operands)
-    return jax.tree.unflatten(structure, [x.reshape(*grid, *x.shape[1:]) for x in flat])
+    loads_widely = not (on_triton or interpret) and jax.__version_info__ >= (0, 11)
+
+    def body(index: tuple[Array, ...], refs: Sequence[Any]) -> None:
+        inputs = [_WideLoads(ref) if loads_widely else ref for ref in refs[: len(operands)]]
+        values = jax.tree.leaves(program(index, *inputs))
+        for output, value in zip(refs[len(operands) :], values, strict=True):
+            output[index] = value
+
+    build = _triton_kernel if on_triton else mosaic_kernel
+    kernel = build(body, grid, outputs, f"jspec_{program.__name__}", interpret)
+    return jax.tree.unflatten(structure, call_kernel(kernel, operands))
 
 
-def _unchecked(call: Program, operands: Sequence[Array]) -> Any:
-    """Calls a kernel inside a user's `shard_map`, whose type checks don't reach into Pallas."""
-    from jspec.pallas import _private
+def _unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
+    """Grids are flat, since CUDA's other axes end at 65,535."""
+    index = []
+    for size in reversed(grid):
+        index.append(lax.rem(block, jnp.int32(size)))
+        block = lax.div(block, jnp.int32(size))
+    return tuple(reversed(index))
 
-    with _private.no_varying_checks():
-        # Any op forgets which axes its operand varies over, and this one compiles to nothing.
-        return call(*(lax.squeeze(lax.expand_dims(x, [0]), [0]) for x in operands))
 
-
-def _triton(body: Program, blocks: int, outputs: Any, name: str, interpret: bool) -> Program:
+def _triton_kernel(
+    body: Program, grid: Sequence[int], outputs: Any, name: str, interpret: bool
+) -> Program:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
     return pl.pallas_call(
-        lambda *refs: body(pl.program_id(0), refs),
+        lambda *refs: body(_unravel(pl.program_id(0), grid), refs),
         outputs,
-        grid=(blocks,),
+        grid=(math.prod(grid),),
         name=name,
         interpret=interpret,
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
     )
 
 
-def _mosaic(body: Program, blocks: int, outputs: Any, name: str, interpret: bool) -> Program:
+def mosaic_kernel(
+    body: Program,
+    grid: Sequence[int],
+    outputs: Any,
+    name: str,
+    interpret: bool,
+    scratch_types: Sequence[Any] = (),
+) -> Program:
+    """One warpgroup runs `body(index, refs)` at each index: operands, outputs, then scratch."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from jspec.pallas import _private
 
-    def kernel(*refs: Any) -> None:
-        inputs, results = refs[: -len(outputs)], refs[-len(outputs) :]
-        if not interpret and jax.__version_info__ >= (0, 11):
-            inputs = tuple(map(_WideLoads, inputs))
-        body(lax.axis_index("block"), (*inputs, *results))
-
     return plgpu.kernel(
-        kernel,
+        lambda *refs: body(_unravel(lax.axis_index("block"), grid), refs),
         out_type=outputs,
-        grid=(blocks,),
+        scratch_types=scratch_types,
+        grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
         interpret=_private.race_detecting_interpreter() if interpret else None,

@@ -13,12 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jspec._pytree import take
+from jspec.pallas import examples
 from jspec.pallas.launch import LANES, launch
+from jspec.pallas.trial import tried_first
 
 SLICE = 2048  # 16 elements a thread, which leaves Threefry room in the registers
 
-# (params, token ids, one float32 slice of each array) -> one vector for each reducer
-Terms = Callable[..., Sequence[Array]]
+# (params, token ids, one float32 slice of each array) -> the vectors for each reducer
+Terms = Callable[..., Sequence[Any]]
 
 _LOWEST = float(np.finfo(np.float32).min)
 _NO_ID = np.iinfo(np.int32).max
@@ -26,8 +28,8 @@ _NO_ID = np.iinfo(np.int32).max
 
 class Reducer(NamedTuple):
     identity: float
-    reduce: Callable[[Array, Array], Any]  # the ids and terms of a slice
-    merge: Callable[[Any], Any]  # the results of a row's slices, on the last axis
+    reduce: Callable[[Array, Any], Any]  # the ids and terms of a slice
+    merge: Callable[[Any], Any]  # the results of a row's slices, on the axis after the nodes'
 
 
 def _argmax(ids: Array, terms: Array) -> tuple[Array, Array]:
@@ -52,6 +54,14 @@ def _merge_exp_sum(slices: tuple[Array, Array]) -> tuple[Array, Array]:
     return peak, jnp.log(jnp.sum(totals * jnp.exp(peaks - peak[..., None]), -1))
 
 
+def _sums(ids: Array, terms: Sequence[Array]) -> Array:
+    lane, packed = lax.iota(jnp.int32, LANES), jnp.zeros(LANES, jnp.float32)
+    for place, vector in enumerate(terms):
+        packed = jnp.where(lane == place, jnp.sum(vector), packed)
+    return packed
+
+
+SUMS = Reducer(0.0, _sums, lambda sums: sums.sum(-2))  # of a list of vectors, as one of LANES
 SUM = Reducer(0.0, lambda ids, terms: jnp.sum(terms), lambda sums: sums.sum(-1))
 ARGMAX = Reducer(-np.inf, _argmax, _merge_argmax)  # ties go to the lowest id
 LOG_SUM_EXP = Reducer(-np.inf, _exp_sum, _merge_exp_sum)  # (peak, log of the sum below the peak)
@@ -126,6 +136,7 @@ class _Slicing(NamedTuple):
         return ids, own, [value.astype(jnp.float32) for value in values]
 
 
+@tried_first(examples.sweep_slice)
 def _slices(
     terms: Terms, reducers: Sequence[Reducer], arrays: Any, nodes: Array, params: Any, backend: str
 ) -> list[Any]:
@@ -139,13 +150,17 @@ def _slices(
         node, own_params = jax.tree.unflatten(structure, loaded)
         ids, own, values = slicing.load(refs[: len(arrays)], request, node, part)
         return [
-            reducer.reduce(ids, jnp.where(own, vector, reducer.identity))
-            for reducer, vector in zip(reducers, terms(own_params, ids, *values), strict=True)
+            reducer.reduce(ids, _masked(own, vectors, reducer.identity))
+            for reducer, vectors in zip(reducers, terms(own_params, ids, *values), strict=True)
         ]
 
     grid = (*scalars[0].shape, slicing.parts)
     partial = launch(sweep_slice, grid, *map(slicing.pad, arrays), *scalars, backend=backend)
-    return jax.tree.map(lambda part: part.reshape(*nodes.shape, slicing.parts), partial)
+    return jax.tree.map(lambda part: part.reshape(*nodes.shape, *part.shape[2:]), partial)
+
+
+def _masked(own: Array, vectors: Any, identity: float) -> Any:
+    return jax.tree.map(lambda vector: jnp.where(own, vector, identity), vectors)
 
 
 def draw(

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control
+from jspec.pallas import examples
 from jspec.pallas.launch import launch, vector_size
+from jspec.pallas.trial import tried_first
 
 
 def _padded(array: Array, fill: int) -> Array:
@@ -24,6 +26,7 @@ def _lowest(matches: Array) -> Array:
     return jnp.where(lowest < size, lowest, -1)
 
 
+@tried_first(examples.build_node)
 @functools.partial(jax.jit, static_argnames=("topk", "backend"))
 def trace_ancestors(
     selected: Array, parent_list: Array, topk: int, backend: str
@@ -62,6 +65,7 @@ def trace_ancestors(
     return parents, depths, paths[..., :size] > 0
 
 
+@tried_first(examples.read_mask_row)
 @functools.partial(jax.jit, static_argnames="backend")
 def read_mask(mask: Array, backend: str) -> tuple[Array, Array]:
     """The [B, N] parents and depths in a [B, N, N] mask of ancestors."""
@@ -76,6 +80,7 @@ def read_mask(mask: Array, backend: str) -> tuple[Array, Array]:
     return launch(read_mask_row, mask.shape[:2], _padded(mask, 0), backend=backend)
 
 
+@tried_first(examples.link_node)
 @functools.partial(jax.jit, static_argnames="backend")
 def link(parents: Array, backend: str) -> tuple[Array, Array]:
     """Each node's first child and next sibling in rising order, or -1. All are [B, N]."""

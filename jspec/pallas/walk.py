@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control
+from jspec.pallas import examples
 from jspec.pallas.launch import launch, vector_size
+from jspec.pallas.trial import tried_first
 
 # (node, child, running sum) -> (whether the child is accepted, the new sum)
 _Test = Callable[[Array, Array, Array], tuple[Array, Array]]
@@ -44,6 +46,7 @@ def _walk(request: Any, first_child: Any, next_sibling: Any, length: int, test: 
     return _control.while_loop(proceed, try_child, (*start, jnp.float32(0)))[0]
 
 
+@tried_first(examples.walk_picks)
 @functools.partial(jax.jit, static_argnames=("length", "backend"))
 def follow_picks(
     tokens: Array, first_child: Array, next_sibling: Array, picks: Array, length: int, backend: str
@@ -62,6 +65,7 @@ def follow_picks(
     return launch(walk_picks, tokens.shape[:1], *operands, backend=backend)[:, :length]
 
 
+@tried_first(examples.walk_coins)
 @functools.partial(jax.jit, static_argnames=("length", "backend", "legacy_rule"))
 def follow_coins(
     tokens: Array,

@@ -17,7 +17,7 @@ Notes = TypeVar("Notes")
 
 
 class Trial(Pytree):
-    """A batch of sanitized trees and the evidence on them."""
+    """A batch of resolved trees and the evidence on them."""
 
     keys: Array  # [B]
     position: Array  # [B] tokens emitted so far

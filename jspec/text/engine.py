@@ -65,7 +65,7 @@ class Batch:
         self.speculation = for_rule(engine.speculation, call.rule)
         self.drafter = self.speculation.drafter if self.speculation else None
         self.target = target = engine.target
-        self._options(1)  # refuses a rule that doesn't suit the drafter
+        self.backend = self._options(1).backend  # also refuses a rule that doesn't suit the drafter
 
         self.rows = buckets.rows_for(target, len(jobs) * call.samples, engine.batch_size)
         self.capacity = buckets.capacity_for(target, jobs, self.rows)
@@ -150,12 +150,18 @@ class Batch:
     def _prefill(self, job: Job) -> State:
         drafting = (self.tuner.size if self.tuner else max(self.sizes)) > 1
         self.drafter_asleep |= not drafting
-        state = start(self.target, self._prompts(job), self.drafter, None, drafting)
-        return jax.block_until_ready(state)
+        arguments = (self.target, self._prompts(job), self.drafter, None, np.bool_(drafting))
+        return jax.block_until_ready(start(*arguments, backend=self.backend))
+
+    def _idle_batch(self, single: State) -> State:
+        return programs.idle_batch(self.target, single, self.drafter, rows=self.rows)
+
+    def _insert(self, batch: State, single: State, row: int, key_data: np.ndarray) -> State:
+        return programs.insert(self.target, batch, self.drafter, single, np.int32(row), key_data)
 
     def _wake(self) -> None:
         def wake(rows: np.ndarray) -> None:
-            woken = programs.wake(self.target, self.state, self.drafter, rows)
+            woken = programs.wake(self.target, self.state, self.drafter, rows, backend=self.backend)
             self.state = jax.block_until_ready(woken)
 
         self._once(_WAKE, lambda: wake(np.zeros(self.rows, bool)))
@@ -177,8 +183,8 @@ class Batch:
         if self.rows == self.call.samples == 1:
             self.state, prefilled = self._remembering(prefilled), None
         else:
-            state = self.state or self._remembering(programs.idle_batch(prefilled, rows=self.rows))
-            inserted = programs.insert(state, prefilled, row, job.key_data[sample.number])
+            state = self.state or self._remembering(self._idle_batch(prefilled))
+            inserted = self._insert(state, prefilled, row, job.key_data[sample.number])
             self.state = jax.block_until_ready(inserted)
         seconds = time.perf_counter() - began
         sample.transcript.seconds["prefill_seconds"] = seconds
@@ -202,8 +208,7 @@ class Batch:
         require_room(self.target, self.drafter, rows, self.capacity, "lower batch_size or ")
         prefilled = self._prefill(dataclasses.replace(job, ids=job.ids[:1]))
         if self.rows > 1:
-            idle = programs.idle_batch(prefilled, rows=self.rows)
-            programs.insert(idle, prefilled, 0, job.key_data[0])
+            self._insert(self._idle_batch(prefilled), prefilled, 0, job.key_data[0])
 
     def _compile(self, size: int) -> None:
         self._once(size, functools.partial(self._run, size, 0))
@@ -233,7 +238,14 @@ class Batch:
 
     def _run(self, size: int, steps: int) -> Any:
         stopped = np.array([sample is None for sample in self.samples])
-        arguments = (self.target, self.state, self.drafter, self.call.rule, stopped, steps)
+        arguments = (
+            self.target,
+            self.state,
+            self.drafter,
+            self.call.rule,
+            stopped,
+            np.int32(steps),
+        )
         self.state, report = programs.run(*arguments, options=self._options(size))
         return jax.device_get(report)
 

@@ -1,64 +1,66 @@
 """The compiled programs that move prompts through a fixed number of rows."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _mesh
+from jspec import _mesh, _program
+from jspec._pytree import set_row
 from jspec.decode import Finish, State, StepInfo
 from jspec.decode.start import start_drafter
 from jspec.decode.stepping import Options, advance
-from jspec.drafters.protocol import Drafter, is_shared
+from jspec.drafters import protocol as drafters
+from jspec.drafters.protocol import Drafter
+from jspec.models import cache as caches
 from jspec.models.protocol import Model
 from jspec.rules import Rule
 
 MAX_STEPS = 16  # in one run
 
 
-def _map_rows(function: Any, *states: State) -> State:
-    """Maps over the leaves that have a batch axis. The first state's shared parts are kept."""
-
-    def leaf(first: Any, *rest: Any) -> Any:
-        return first if is_shared(first) else function(first, *rest)
-
-    return jax.tree.map(leaf, *states, is_leaf=is_shared)
+def _text_of(state: State) -> State:
+    """The parts that are jspec's own, and so have the batch first."""
+    return state.replace(cache=None, drafter_state=None)
 
 
-@functools.partial(jax.jit, static_argnames="rows")
-@_mesh.partitioned
-def idle_batch(single: State, rows: int) -> State:
+@_program.program(static_argnames=["rows"])
+def idle_batch(target: Model, single: State, drafter: Drafter | None, rows: int) -> State:
     """A batch of finished rows, shaped after a state of one row."""
 
     def repeat(leaf: Array) -> Array:
         repeated = jnp.broadcast_to(leaf, (rows, *leaf.shape[1:]))
-        return _mesh.constrain(repeated, _mesh.mesh_of(single), [_mesh.DATA])
+        return _mesh.constrain(repeated, _mesh.mesh_of(target), [_mesh.DATA])
 
-    return _map_rows(
-        repeat, single.replace(finish=jnp.full_like(single.finish, Finish.LENGTH.value))
-    )
+    finished = single.replace(finish=jnp.full_like(single.finish, Finish.LENGTH.value))
+    cache = caches.empty_cache(target, rows, single.context.tokens.shape[1])
+    state = jax.tree.map(repeat, _text_of(finished)).replace(cache=cache)
+    if drafter is None:
+        return state
+    return start_drafter(target, state, drafter, state.running, single.memory, "jnp")
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-@_mesh.partitioned
-def insert(batch: State, single: State, row: Array, key_data: Array) -> State:
+@_program.program(donate_argnums=[1])
+def insert(
+    target: Model, batch: State, drafter: Drafter | None, single: State, row: Array, key_data: Array
+) -> State:
     """Puts a prefilled state of one row into `row`, with its own key."""
     key = jax.random.wrap_key_data(key_data[None], impl="threefry2x32")
     single = single.replace(context=single.context.replace(keys=key))
-    return _map_rows(lambda rows, new: rows.at[row].set(new[0]), batch, single)
+    return set_row(_text_of(batch), row, _text_of(single)).replace(
+        cache=caches.take_row(target, batch.cache, row, single.cache),
+        drafter_state=drafters.take_row(drafter, batch.drafter_state, row, single.drafter_state),
+    )
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-@_mesh.partitioned
-def wake(target: Model, state: State, drafter: Drafter, rows: Array) -> State:
+@_program.program(static_argnames=["backend"], donate_argnums=[1])
+def wake(target: Model, state: State, drafter: Drafter, rows: Array, backend: str) -> State:
     """Brings the drafter up to date after plain decoding: one prefill beats many narrow passes."""
-    return start_drafter(target, state, drafter, rows, state.memory)
+    return start_drafter(target, state, drafter, rows, state.memory, backend)
 
 
-@functools.partial(jax.jit, static_argnames="options", donate_argnums=1)
-@_mesh.partitioned
+@_program.program(static_argnames=["options"], donate_argnums=[1])
 def run(
     target: Model,
     state: State,

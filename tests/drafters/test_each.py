@@ -10,7 +10,7 @@ import jspec
 from jspec import rules
 from jspec._pytree import Pytree
 from jspec.drafters import Combined, Draft, DraftModel, Ngram, Recycle
-from jspec.drafters.draft import top_tokens
+from jspec.drafters.ranking import top_tokens
 from tests import tiny
 from tests.tiny import KEY
 
@@ -60,7 +60,7 @@ def test_the_drafts_cache_equals_a_fresh_one_after_branching_steps():
     text, own = state.context.tokens, state.drafter_state[1]
     for model, cache, filled in [
         (TARGET, state.cache, state.context.lengths - 1),
-        (draft, own.cache, own.fed),
+        (draft, own.progress.cache, own.progress.fed),
     ]:
         assert filled[0] >= state.context.lengths[0] - 8
         fresh = jspec.init(KEY, model, text, filled + 1, max_new_tokens=0).cache
@@ -118,7 +118,7 @@ def test_combined_has_no_duplicates_and_skips_the_model_when_a_copy_is_certain()
     drafter = Combined(DraftModel(TARGET, 3, width=4, nodes=8), Ngram(), Ngram(4), Recycle())
     state, info = first_step(drafter, [1, 2, 3, 4] * 6)
     assert paths(info.tree) == [(1, 2, 3, 4, 1, 2, 3)[:n] for n in range(1, 8)]
-    assert (state.drafter_state[-1].scored == -1).all()
+    assert (state.drafter_state[-1].scored.nodes == -1).all()
 
     _, info = first_step(drafter, list(range(24)))
     assert len(set(paths(info.tree))) == 7 and 3 in info.sources
@@ -182,7 +182,7 @@ def test_broken_guesses_leave_a_valid_tree():
 
 
 def test_agreeing_guesses_become_one_likelier_node():
-    draft = Draft._start(jnp.array([9]), 2)
+    draft = Draft.start(jnp.array([9]), 2)
     for tokens in ([[9, 1, 2]], [[9, 1, 3]]):
         draft = draft.merge(jspec.Tree.chain(tokens), jnp.full((1, 3), 0.5))
     assert draft.chances.tolist() == [[1, 0.75, 0.5, 0, 0.5]]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.models import cache as caches
+from jspec.models import passes
 from tests import tiny
 
 torch = pytest.importorskip("torch")
@@ -82,8 +82,8 @@ def test_logits_match_on_text_and_on_a_cached_tree(name, tmp_path):
 
     @jax.jit
     def score(model, tree, lengths):
-        cache = caches.prefill(model, np.stack([ids, ids]), lengths, 256)
-        return caches.score(model, caches.tree_inputs(tree, lengths, 256), cache).logits
+        cache = passes.prefill(model, np.stack([ids, ids]), lengths, 256, "jnp")
+        return passes.score(model, passes.tree_inputs(model, tree, lengths, 256), cache).logits
 
     # The long branch is deeper than the window.
     parents = [-1, 0, 0, 1, 2, *range(4, 12)]

@@ -1,0 +1,76 @@
+"""Compiled programs whose arguments include users' models and drafters."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jspec import _mesh
+from jspec._pytree import Pytree, static
+
+T = TypeVar("T")
+
+
+class _Argument(Pytree):
+    """A pytree, split into the leaves to trace and those that are fixed."""
+
+    traced: list[Any]
+    fixed: tuple[tuple[int, Any], ...] = static()  # each with its place among the leaves
+    structure: Any = static()
+
+    @classmethod
+    def split(cls, tree: Any) -> "_Argument":
+        leaves, structure = jax.tree.flatten(tree)
+        is_fixed = [callable(leaf) or isinstance(leaf, int | str) for leaf in leaves]
+        fixed = tuple((place, leaf) for place, leaf in enumerate(leaves) if is_fixed[place])
+        return cls(
+            [x for x, skip in zip(leaves, is_fixed, strict=True) if not skip], fixed, structure
+        )
+
+    def join(self) -> Any:
+        leaves = list(self.traced)
+        for place, leaf in self.fixed:
+            leaves.insert(place, leaf)
+        return self.structure.unflatten(leaves)
+
+
+def program(
+    static_argnames: Sequence[str] = (), donate_argnums: Sequence[int] = ()
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.jit` on any mesh. Arrays go by position, and static arguments by keyword.
+
+    Leaves that are functions, Python integers or strings are static too, since Equinox's modules
+    hold their activations and sizes that way.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        def joined(*arguments: _Argument, **settings: Any) -> T:
+            return function(*(argument.join() for argument in arguments), **settings)
+
+        joined.__name__ = joined.__qualname__ = function.__name__  # for profiles
+        jitted = jax.jit(
+            _mesh.partitioned(joined),
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+        )
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **settings: Any) -> T:
+            return jitted(*map(_Argument.split, arguments), **settings)
+
+        return call
+
+    return decorate
+
+
+def without_gradient(tree: T) -> T:
+    """`lax.stop_gradient` for a pytree whose leaves aren't all arrays."""
+    argument = _Argument.split(tree)
+    return argument.replace(traced=jax.lax.stop_gradient(argument.traced)).join()
+
+
+def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.eval_shape` for such pytrees."""
+    split = [_Argument.split(argument) for argument in arguments]
+    return jax.eval_shape(lambda parts: function(*(part.join() for part in parts)), split)

@@ -1,0 +1,80 @@
+"""Running any model: one pass over a tree, or the passes that read a prompt."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import _control, _device
+from jspec.models import cache as caches
+from jspec.models.cache import Path
+from jspec.models.inputs import Inputs
+from jspec.models.protocol import Model, Scores, can_branch, defines
+from jspec.tree import Tree
+
+
+def score(model: Model, inputs: Inputs, cache: Any) -> Scores:
+    """Scores `inputs`. Padding and drafts past the model's limits are made harmless first."""
+    last = None if model.max_length is None else model.max_length - 1
+    safe = inputs.replace(
+        tokens=jnp.clip(inputs.tokens, 0, model.vocab_size - 1),
+        positions=jnp.clip(inputs.positions, 0, last),
+    )
+    scores = model.score(safe, cache)
+    expected = (*inputs.tokens.shape, model.vocab_size)
+    if scores.logits.shape != expected:
+        raise ValueError(f"the model's logits must be {expected}, got {scores.logits.shape}")
+    return scores
+
+
+def tree_inputs(
+    model: Model, tree: Tree, start: Array, capacity: int, active: Any = True, backend: str = "auto"
+) -> Inputs:
+    """Puts each root at position and slot `start` ([B]), for a pass before `keep_path`."""
+    real = (tree.depths() >= 0) & jnp.reshape(active, (-1, 1))
+    tentative = tree.size > 1 and defines(model, "keep_path")
+    settings = {"real": real, "tentative": tentative, "backend": backend}
+    return Inputs.after(start, tree.tokens, tree.mask(), capacity, **settings)
+
+
+def extend(model: Model, inputs: Inputs, cache: Any) -> Scores:
+    """A pass whose real tokens come first, and all stay."""
+    scores, real = score(model, inputs, cache), inputs.real
+    path = Path.leading(inputs.slots[:, 0], real.sum(1, dtype=jnp.int32), real.shape[1])
+    return scores.replace(cache=caches.keep_path(model, scores.cache, path))
+
+
+def _chunks(width: int) -> tuple[int, int]:
+    """How many equal chunks cover `width` tokens, and their size."""
+    count = -(-width // _device.plan().prefill_chunk)
+    return count, -(-width // count)
+
+
+def capacity_for(model: Model, width: int, slots: int) -> int:
+    """At least `slots`, with room for the last chunk of a prefill of `width` tokens."""
+    count, size = _chunks(width)
+    # A model that can't branch may have no real cache, and compute every slot.
+    multiple = _device.plan().slot_multiple if can_branch(model) else 1
+    return -(-max(slots, count * size) // multiple) * multiple
+
+
+@jax.named_scope("prefill")
+def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend: str) -> Any:
+    """A new cache that holds `tokens[b, :lengths[b]]`. `capacity` is from `capacity_for`.
+
+    Chunks keep memory linear in the length, and work stops with the longest row.
+    """
+    batch, width = tokens.shape
+    count, size = _chunks(width)
+    chunks = jnp.pad(tokens, ((0, 0), (0, count * size - width))).reshape(batch, count, size)
+    causal = jnp.broadcast_to(jnp.tri(size, dtype=bool), (batch, size, size))
+
+    def feed(index: Array, cache: Any) -> Any:
+        start = jnp.full(batch, index * size, jnp.int32)
+        real = jnp.arange(size)[None] < (lengths - start)[:, None]
+        inputs = Inputs.after(start, chunks[:, index], causal, capacity, real=real, backend=backend)
+        return extend(model, inputs, cache).cache
+
+    needed = (lengths.max() + size - 1) // size
+    return _control.fori_loop(needed, feed, caches.empty_cache(model, batch, capacity))

@@ -1,0 +1,231 @@
+"""Tree attention on Hopper's tensor cores.
+
+One warpgroup takes 64 queries that share a key head, and a share of the row's filled slots. It
+streams blocks of keys and values through a ring of buffers, fetching ahead of the products. The
+last share also takes the tree's own keys, and the shares are merged by their log-sum-exps.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jspec import _mesh
+from jspec.pallas.launch import call_kernel, mosaic_kernel, on_each_device
+
+BLOCK = 64  # queries, and keys, in one tensor-core product
+MAX_NEW_TOKENS = 64
+_MAX_TREE_KEYS = 256
+_HEAD_SIZES = (64, 128, 256)
+_RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
+_MAX_SHARES = 32
+_RING_BYTES = 64 * 1024  # small enough for two blocks of threads to share a multiprocessor
+_NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
+
+
+class Operands(NamedTuple):
+    """Q queries for each of H key heads, against a cache of S slots and M keys of a tree."""
+
+    queries: Array  # [B, H, Q, D]
+    tree_keys: Array  # [B, H, M, D]
+    tree_values: Array  # [B, H, M, D], finite
+    visible: Array  # [B, Q, M]
+    keys: Array  # [B, H, S, D] or [B, S, H, D]
+    values: Array
+    first_slots: Array  # [B, Q] where each query's window starts
+    lengths: Array  # [B] the filled slots
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    scale: float
+    cap: float | None
+    slot_axis: int  # of the cache: 1 or 2
+
+    def scores(self, products: Array) -> Array:
+        if self.cap is None:
+            return products * self.scale
+        return self.cap * jnp.tanh(products * (self.scale / self.cap))
+
+
+def covers(operands: Operands, settings: Settings) -> bool:
+    """Whether the kernel is written for these types and sizes."""
+    types = {x.dtype.name for x in (operands.queries, operands.keys, operands.values)}
+    return (
+        types in ({"bfloat16"}, {"float16"})
+        and operands.queries.shape[-1] in _HEAD_SIZES
+        and operands.tree_keys.shape[2] <= _MAX_TREE_KEYS
+        and operands.keys.shape[settings.slot_axis] % BLOCK == 0
+    )
+
+
+def attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
+    """[B, H, Q, D]. On a mesh, each device takes its own rows and heads."""
+    by_row, by_head = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL)
+    cache = by_head if settings.slot_axis == 2 else (_mesh.DATA, None, _mesh.MODEL)
+    axes = (by_head, by_head, by_head, by_row, cache, cache, by_row, by_row)
+
+    def run(*arrays: Array) -> Array:
+        return _attend(Operands(*arrays), settings, interpret)
+
+    return on_each_device(run, operands, axes, by_head)(*operands)
+
+
+def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    batch, heads, count, size = operands.queries.shape
+    dtype, tiles = operands.queries.dtype, -(-count // BLOCK)
+    blocks = operands.keys.shape[settings.slot_axis] // BLOCK
+    shares = max(min(_RESIDENT_BLOCKS // (batch * heads * tiles), blocks // 2, _MAX_SHARES), 1)
+    stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
+
+    padded = operands._replace(
+        queries=_whole_blocks(operands.queries, 2),
+        tree_keys=_whole_blocks(operands.tree_keys, 2),
+        tree_values=_whole_blocks(operands.tree_values, 2),
+        visible=_whole_blocks(operands.visible.astype(jnp.int32), 1, 2),
+        first_slots=_whole_blocks(operands.first_slots, 1),
+    )
+    shape = (batch, heads, shares, tiles * BLOCK)
+    kernel = mosaic_kernel(
+        functools.partial(_attend_share, settings),
+        (batch, heads, shares, tiles),
+        [
+            jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+        ],
+        "jspec_tree_attention",
+        interpret,
+        scratch_types=[
+            plgpu.SMEM((BLOCK, size), dtype),
+            *[plgpu.SMEM((stages, BLOCK, size), dtype)] * 2,
+            plgpu.Barrier(),
+            *[plgpu.Barrier(num_barriers=stages)] * 2,
+        ],
+    )
+    results = call_kernel(kernel, [*padded, operands.first_slots.min(1) // BLOCK])
+    outputs, log_totals = (result[:, :, :, :count] for result in results)
+    if shares == 1:
+        return outputs[:, :, 0]
+    weights = jnp.exp2(log_totals - log_totals.max(2, keepdims=True))[..., None]
+    return ((weights * outputs).sum(2) / weights.sum(2)).astype(dtype)
+
+
+def _whole_blocks(array: Array, *axes: int) -> Array:
+    return jnp.pad(array, [(0, -n % BLOCK * (axis in axes)) for axis, n in enumerate(array.shape)])
+
+
+def _by_query(vector: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(vector, like.shape, [0])
+
+
+def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any]) -> None:
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    given, (first_blocks, outputs, log_totals, *scratch) = Operands(*refs[:8]), refs[8:]
+    queries, key_ring, value_ring, queries_ready, keys_ready, values_ready = scratch
+    row, head, share, tile = index
+    shares, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
+    own_queries = pl.ds(tile * BLOCK, BLOCK)
+
+    # Shares take the row's blocks in turns, so that they stay even at any length.
+    length, first_block = given.lengths[row], first_blocks[row] + share
+    end_block = lax.div(length + (BLOCK - 1), jnp.int32(BLOCK))
+    cache_steps = lax.div(jnp.maximum(end_block - first_block + shares - 1, 0), shares)
+    tree_steps = jnp.int32(given.tree_keys.shape[2] // BLOCK)
+    steps = cache_steps + jnp.where(share == shares - 1, tree_steps, 0)
+
+    def first_slot(step: Array) -> Array:
+        return (first_block + step * shares) * BLOCK
+
+    def tree_span(step: Array) -> Any:
+        return pl.ds((step - cache_steps) * BLOCK, BLOCK)
+
+    def stage_of(step: Array) -> Array:
+        return lax.rem(step, jnp.int32(stages))
+
+    def fetch(step: Array) -> None:
+        def copy(keys: Any, values: Any, *place: Any) -> None:
+            stage = stage_of(step)
+            plgpu.copy_gmem_to_smem(keys.at[place], key_ring.at[stage], keys_ready.at[stage])
+            plgpu.copy_gmem_to_smem(values.at[place], value_ring.at[stage], values_ready.at[stage])
+
+        @pl.when(step < cache_steps)
+        def from_cache() -> None:
+            span = pl.ds(first_slot(step), BLOCK)
+            place = (head, span) if settings.slot_axis == 2 else (span, head)
+            copy(given.keys, given.values, row, *place)
+
+        @pl.when((step >= cache_steps) & (step < steps))
+        def from_tree() -> None:
+            copy(given.tree_keys, given.tree_values, row, head, tree_span(step))
+
+    def absorb(step: Array, running: Any, visible: Array, filled: Array | None) -> Any:
+        """One block of the online softmax, in powers of two. Only `filled` values are sound."""
+        (peak, total, output), stage = running, stage_of(step)
+
+        def multiply_keys(accumulator: Any) -> Array:
+            plgpu.wgmma(accumulator, queries, key_ring.at[stage].transpose((1, 0)))
+            return accumulator[...]
+
+        plgpu.barrier_wait(keys_ready.at[stage])
+        products = pl.run_scoped(multiply_keys, plgpu.ACC((BLOCK, BLOCK), jnp.float32))
+        scores = jnp.where(visible, settings.scores(products) * math.log2(math.e), -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(1))
+        weights, decay = jnp.exp2(scores - _by_query(new_peak, scores)), jnp.exp2(peak - new_peak)
+
+        plgpu.barrier_wait(values_ready.at[stage])
+        if filled is not None:
+
+            @pl.when(filled < BLOCK)
+            def clear_stale_values() -> None:  # a weight of 0 times NaN would be NaN
+                values = value_ring[stage]
+                sound = lax.broadcasted_iota(jnp.int32, values.shape, 0) < filled
+                value_ring[stage] = jnp.where(sound, values, jnp.zeros_like(values))
+                plgpu.commit_smem()
+
+        def add_values(accumulator: Any) -> None:
+            plgpu.wgmma(accumulator, weights.astype(value_ring.dtype), value_ring.at[stage])
+
+        output = pl.run_state(add_values)(plgpu.ACC.init(output * _by_query(decay, output)))
+        fetch(step + stages)
+        return new_peak, total * decay + weights.sum(1), output
+
+    def absorb_cache(step: Array, running: Any) -> Any:
+        slots = first_slot(step) + lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
+        visible = (slots >= _by_query(window_starts, slots)) & (slots < length)
+        return absorb(step, running, visible, length - first_slot(step))
+
+    def absorb_tree(step: Array, running: Any) -> Any:
+        visible = _load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
+        return absorb(step, running, visible != 0, None)
+
+    plgpu.copy_gmem_to_smem(given.queries.at[row, head, own_queries], queries, queries_ready)
+    for step in range(stages):
+        fetch(jnp.int32(step))
+    window_starts = _load(given.first_slots.at[row, own_queries], plgpu.Layout.WGMMA.reduce(1))
+    plgpu.barrier_wait(queries_ready)
+
+    zeros = jnp.zeros(BLOCK, jnp.float32)
+    running = (zeros + _NO_PEAK, zeros, jnp.zeros(queries.shape, jnp.float32))
+    running = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, running)
+    peak, total, output = lax.fori_loop(cache_steps, steps, absorb_tree, running)
+
+    total = jnp.where(total == 0, 1.0, total)  # this share had nothing for the query
+    output *= _by_query(1 / total, output)
+    outputs[row, head, share, own_queries] = output.astype(outputs.dtype)
+    log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
+
+
+def _load(ref: Any, layout: Any) -> Array:
+    """Straight from global memory into the registers of the threads that use it."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.load(ref, layout=layout, optimized=False)

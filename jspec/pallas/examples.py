@@ -1,0 +1,94 @@
+"""Small inputs on which each kernel is tried. Each returns the op's arguments that it replaces."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec.pallas.attention import Operands, Settings
+
+_ROWS, _NODES = 8, 7
+# The tree 0 (1 (3, 4 (6)), 2 (5)).
+_PARENTS = (-1, 0, 0, 1, 1, 2, 4)
+_FIRST_CHILD = (1, 3, 5, -1, 6, -1, -1)
+_NEXT_SIBLING = (-1, 2, -1, 4, -1, -1, -1)
+
+
+def _rows(*values: int) -> np.ndarray:
+    return np.tile(np.array(values, np.int32), (_ROWS, 1))
+
+
+def tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+    """Ragged rows with windows and stale NaN, long enough for each share to reuse its buffers."""
+    rng, size = np.random.default_rng(0), operands.queries.shape[-1]
+    lengths = np.resize(np.array([0, 1, 64, 200, 511, 768], np.int32), 24)
+    batch, heads, count, capacity = len(lengths), 4, 10, lengths.max()
+
+    def normal(length: int, scale: Any = 1.0) -> Any:
+        values = scale * rng.standard_normal((batch, heads, length, size), np.float32)
+        return values.astype(operands.queries.dtype)
+
+    def cached() -> Any:
+        filled = np.arange(capacity)[:, None] < lengths[:, None, None, None]
+        return normal(capacity, np.where(filled, 1, np.nan)).swapaxes(settings.slot_axis, 2)
+
+    small: Any = {
+        "queries": normal(count, size**-0.5 / settings.scale),
+        "tree_keys": normal(count),
+        "tree_values": normal(count),
+        "visible": np.tril(rng.random((batch, count, count)) < 0.5) | np.eye(count, dtype=bool),
+        "keys": cached(),
+        "values": cached(),
+        "first_slots": (lengths[:, None] // 9 + np.arange(count)).astype(np.int32),
+        "lengths": lengths,
+    }
+    return {"operands": Operands(**small)}
+
+
+def sweep_slice(arrays: list[Array], params: Any, **_: Any) -> dict[str, Any]:
+    """The caller's terms and types, on rows that end inside their third slice."""
+    rng, nodes = np.random.default_rng(0), np.array([[2, 0, 1], [1, 1, 0]], np.int32)
+
+    def scalars(like: Array) -> np.ndarray:
+        floating = jnp.issubdtype(like.dtype, jnp.floating)
+        whole = np.array([[0, 3, 28], [27, 26, 20]])
+        return (rng.uniform(0.5, 1, nodes.shape) if floating else whole).astype(like.dtype)
+
+    rows = [rng.standard_normal((*nodes.shape, 5000)).astype(array.dtype) for array in arrays]
+    return {"arrays": rows, "nodes": nodes, "params": jax.tree.map(scalars, params)}
+
+
+def _walk() -> dict[str, Any]:
+    links = {"first_child": _rows(*_FIRST_CHILD), "next_sibling": _rows(*_NEXT_SIBLING)}
+    return links | {"tokens": _rows(0, 0, 1, 0, 1, 0, 1), "length": 4}
+
+
+def walk_picks(**_: Any) -> dict[str, Any]:
+    return _walk() | {"picks": np.random.default_rng(0).integers(0, 2, (_ROWS, _NODES), np.int32)}
+
+
+def walk_coins(probs: Array, **_: Any) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    return _walk() | {
+        "coins": rng.random((_ROWS, _NODES), np.float32),
+        "probs": rng.dirichlet([4, 4, 1], (_ROWS, _NODES)).astype(probs.dtype),
+        "thresholds": np.ones((_ROWS, 2), np.float32),
+    }
+
+
+def build_node(**_: Any) -> dict[str, Any]:
+    return {"selected": _rows(0, 1, 2, 3, 4, 6), "parent_list": _rows(-1, 0, 1, 3, 2), "topk": 2}
+
+
+def read_mask_row(**_: Any) -> dict[str, Any]:
+    return {"mask": np.tril(np.random.default_rng(0).random((_ROWS, _NODES, _NODES)) < 0.5)}
+
+
+def link_node(**_: Any) -> dict[str, Any]:
+    return {"parents": _rows(*_PARENTS)}
+
+
+def pack_words(**_: Any) -> dict[str, Any]:
+    return {"booleans": np.random.default_rng(0).random(5000) < 0.5}
