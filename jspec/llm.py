@@ -4,13 +4,15 @@ import collections
 import functools
 import os
 import warnings
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jspec import _checks, _device, _mesh, models
+from jspec.drafters.protocol import Drafter
 from jspec.models.checkpoints.source import Source
 from jspec.models.protocol import Model, has_narrow_weights, require_model
 from jspec.pallas.backends import resolve
@@ -18,7 +20,9 @@ from jspec.sampling import GREEDY
 from jspec.text import buckets
 from jspec.text import tokenizer as tokenizers
 from jspec.text.engine import Batch, Engine
-from jspec.text.jobs import Call, Job, Settings
+from jspec.text.jobs import Call, Job, PerPrompt, Seed, Settings
+from jspec.text.output_text import OutputText
+from jspec.text.prompts import Prompt, encode, split
 from jspec.text.results import Completion, Stats
 from jspec.text.speculation import Speculation, choose_drafter, drafter_names, read_settings
 from jspec.text.transcript import Transcript
@@ -63,10 +67,10 @@ class LLM:
         k: int | None = None,
         scheduler: float | None = None,
         generation_kw_args: Mapping[str, Any] | None = None,
-        drafter: Any = "auto",
+        drafter: Drafter | Literal["auto"] | None = "auto",
         tokenizer: Any = None,
-        dtype: Any = None,
-        compute_dtype: Any = None,
+        dtype: DTypeLike | None = None,
+        compute_dtype: DTypeLike | None = None,
         tune: bool = True,
         batch_size: int | None = None,
         revision: str | None = None,
@@ -107,7 +111,7 @@ class LLM:
             automatic = isinstance(drafter, str)
             speculation = Speculation(
                 drafter=choose_drafter(target, draft, schedule)
-                if automatic
+                if isinstance(drafter, str)
                 else _mesh.automatic(drafter),
                 draft_model_uri=uri,
                 k=schedule.k if schedule else None,
@@ -138,12 +142,12 @@ class LLM:
 
     def generate(
         self,
-        prompt: Any,
-        max_new_tokens: Any = 128,
+        prompt: Prompt | Iterable[Prompt],
+        max_new_tokens: PerPrompt = 128,
         *,
         alignment: float = 1.0,
-        temperature: Any = GREEDY,
-        seed: Any = 0,
+        temperature: PerPrompt = GREEDY,
+        seed: Seed = 0,
         stop: str | Sequence[str] = (),
         **settings: Unpack[Settings],
     ) -> Any:
@@ -152,7 +156,8 @@ class LLM:
         `max_new_tokens`, `seed` and the sampling settings may be lists, with one value a prompt.
 
         Args:
-            prompt: text, token ids or chat messages, or a list of those.
+            prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
+                those. A last message from the assistant is continued.
             max_new_tokens: the most tokens to add.
             alignment: 1 gives exactly the target's tokens. Lower values, down to 0, keep more
                 drafts and are lossy; see `jspec.rules.Aligned`.
@@ -162,16 +167,16 @@ class LLM:
             stop: strings that end the text.
             **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule` and `logprobs` as in
                 `jspec.generate`; `n`, to get a list of n samples for each prompt from one prefill;
-                `progress`, which by default shows a bar for several prompts on a terminal.
+                `progress`, which by default shows a bar for several prompts on a terminal;
+                `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order. A bad prompt raises if it is
             alone. In a list it warns and gets the finish reason "error", and the others run.
         """
-        alone = tokenizers.is_one_prompt(prompt)
-        prompts = [prompt] if alone else list(prompt)
+        prompts, alone = split(prompt)
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        call = Call(len(prompts), max_new_tokens, **fixed, **settings)
+        call = self._call(len(prompts), max_new_tokens, **fixed, **settings)
         results = dict(self._completed(prompts, call, (), strict=alone))
         for index, result in results.items():
             if error := next(filter(None, (sample.error for sample in result)), None):
@@ -181,12 +186,12 @@ class LLM:
 
     def complete(
         self,
-        prompt: Any,
-        max_new_tokens: Any = 128,
+        prompt: Prompt | Iterable[Prompt],
+        max_new_tokens: PerPrompt = 128,
         *,
         alignment: float = 1.0,
-        temperature: Any = GREEDY,
-        seed: Any = 0,
+        temperature: PerPrompt = GREEDY,
+        seed: Seed = 0,
         stop: str | Sequence[str] = (),
         **settings: Unpack[Settings],
     ) -> Any:
@@ -195,17 +200,26 @@ class LLM:
         def ids(result: Any) -> Any:
             return list(map(ids, result)) if isinstance(result, list) else result.token_ids
 
-        fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        return ids(self.generate(prompt, max_new_tokens, **fixed, **settings))
+        return ids(
+            self.generate(
+                prompt,
+                max_new_tokens,
+                alignment=alignment,
+                temperature=temperature,
+                seed=seed,
+                stop=stop,
+                **settings,
+            )
+        )
 
     def stream(
         self,
-        prompt: Any,
-        max_new_tokens: Any = 128,
+        prompt: Prompt,
+        max_new_tokens: PerPrompt = 128,
         *,
         alignment: float = 1.0,
-        temperature: Any = GREEDY,
-        seed: Any = 0,
+        temperature: PerPrompt = GREEDY,
+        seed: Seed = 0,
         stop: str | Sequence[str] = (),
         **settings: Unpack[Settings],
     ) -> Generator[str, None, Completion]:
@@ -213,15 +227,15 @@ class LLM:
 
         The generator's return value is the `Completion`.
         """
-        if not tokenizers.is_one_prompt(prompt) or settings.get("n") is not None:
+        prompts, _ = split(prompt)
+        if len(prompts) != 1 or settings.get("n") is not None:
             raise ValueError("stream takes one prompt, not empty, and no n: use generate for more")
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        call = Call(1, max_new_tokens, **fixed, **settings)
-        job = call.job(0, tokenizers.encode(self.tokenizer, prompt, self.model))
-        batch = self._batch(call, [job])
+        call = self._call(1, max_new_tokens, **fixed, **settings)
+        batch = self._batch(call, [self._job(call, 0, prompts[0])])
 
-        def pieces() -> Any:
-            for sample in batch.run(functools.partial(self._transcript, batch), eager=True):
+        def pieces() -> Generator[str, None, Completion]:
+            for sample in batch.run(self._transcriber(batch), eager=True):
                 if piece := sample.transcript.new_text():
                     yield piece
             completion = sample.transcript.completion()
@@ -233,8 +247,8 @@ class LLM:
 
     def as_completed(
         self,
-        prompts: Sequence[Any],
-        max_new_tokens: Any = 128,
+        prompts: Iterable[Prompt],
+        max_new_tokens: PerPrompt = 128,
         *,
         skip: Collection[int] = (),
         **settings: Any,
@@ -244,10 +258,11 @@ class LLM:
         Arguments and results are those of `generate`. Leaving out the indices in `skip` changes
         no other result, so an interrupted job can resume.
         """
-        if tokenizers.is_one_prompt(prompts):
+        listed, alone = split(prompts)
+        if alone:
             raise ValueError("as_completed takes a list of prompts")
-        call = Call(len(prompts), max_new_tokens, **settings)
-        results = self._completed(prompts, call, set(skip), strict=False)
+        call = self._call(len(listed), max_new_tokens, **settings)
+        results = self._completed(listed, call, set(skip), strict=False)
         return ((index, samples if call.n else samples[0]) for index, samples in results)
 
     def warmup(self, prompts: int = 1, length: int = 256) -> None:
@@ -260,15 +275,45 @@ class LLM:
         call = Call(1, _checks.count("length", length) - 1)
         jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
         batch = self._batch(call, jobs)
-        batch.compile_all(self._transcript(batch, jobs[0]))
+        batch.compile_all(self._transcriber(batch)(jobs[0]))
+
+    def _call(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Call:
+        call, size = Call(count, max_new_tokens, **settings), self.model.vocab_size
+        if call.eos_ids is not None:  # negative ids are padding
+            inside = f"below the vocabulary's size of {size}"
+            _checks.require("eos_ids", call.eos_ids, lambda ids: ids < size, inside)
+        return call
+
+    def _job(self, call: Call, index: int, prompt: Prompt) -> Job:
+        return call.job(index, *encode(self.tokenizer, prompt, self.model, call.template_kwargs))
+
+    def _chat_ends(self, call: Call, job: Job) -> tuple[int, ...]:
+        """The tokenizer's end of turn, where the model's configs have left it out."""
+        end = getattr(self.tokenizer, "eos_token_id", None)
+        has_chats = getattr(self.tokenizer, "chat_template", None) or job.is_chat
+        if not has_chats or call.eos_ids is not None or end is None or end in self.model.eos_ids:
+            return ()
+        # Text gets padding in its place, so that one compiled program serves both.
+        return (end if job.is_chat else -1,)
 
     def _batch(self, call: Call, jobs: Sequence[Job]) -> Batch:
-        # Special tokens never show in the text, so as stop strings they must act by id.
-        return Batch(self._engine, call, jobs, tokenizers.special_ids(self.tokenizer, call.stops))
+        # A stop string that is just one special token acts as an end of text.
+        specials = tokenizers.special_tokens_in(self.tokenizer, call.stops)
+        ends = [index for index, token in specials.items() if token in call.stops]
+        ends += self._chat_ends(call, jobs[0])
+        return Batch(self._engine, call, jobs, [end for end in ends if end < self.model.vocab_size])
 
-    def _transcript(self, batch: Batch, job: Job) -> Transcript:
-        decode = tokenizers.decoder_after(self.tokenizer, job.ids)
-        return Transcript(decode, batch.call.stops, drafter_names(batch.drafter))
+    def _transcriber(self, batch: Batch) -> Callable[[Job], Transcript]:
+        stops = batch.call.stops
+        specials = tokenizers.special_tokens_in(self.tokenizer, stops)
+        inside_stops = {index: token for index, token in specials.items() if token not in stops}
+
+        def transcript(job: Job) -> Transcript:
+            detokenizer = functools.partial(tokenizers.detokenizer_after, self.tokenizer, job.ids)
+            text = OutputText(detokenizer, stops, inside_stops)
+            return Transcript(text, drafter_names(batch.drafter))
+
+        return transcript
 
     def _completed(
         self, prompts: Sequence[Any], call: Call, skip: Collection[int], strict: bool
@@ -281,8 +326,7 @@ class LLM:
         jobs = []
         for index in (index for index in range(len(prompts)) if index not in skip):
             try:
-                ids = tokenizers.encode(self.tokenizer, prompts[index], self.model)
-                jobs.append(call.job(index, ids))
+                jobs.append(self._job(call, index, prompts[index]))
             except (TypeError, ValueError) as error:
                 if strict:
                     raise
@@ -294,7 +338,7 @@ class LLM:
             for number, group in enumerate(buckets.by_length(self.model, jobs)):
                 unfinished = {job.index for job in group}
                 try:
-                    for index, samples in self._run(self._batch(call, group)):
+                    for index, samples in self._run_group(call, group):
                         unfinished.remove(index)
                         bar.update()
                         yield index, samples
@@ -303,10 +347,17 @@ class LLM:
                         raise
                     yield from ((index, refused(error)) for index in sorted(unfinished))
 
+    def _run_group(self, call: Call, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Completion]]]:
+        """The rows of a batch share their end tokens, so chats may need one of their own."""
+        by_ends = collections.defaultdict(list)
+        for job in jobs:
+            by_ends[self._chat_ends(call, job)].append(job)
+        for alike in by_ends.values():
+            yield from self._run(self._batch(call, alike))
+
     def _run(self, batch: Batch) -> Iterator[tuple[int, list[Completion]]]:
         finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-        transcript = functools.partial(self._transcript, batch)
-        for sample in batch.run(transcript, eager=bool(batch.call.stops)):
+        for sample in batch.run(self._transcriber(batch), eager=bool(batch.call.stops)):
             if sample.transcript.finish_reason is not None:
                 index = sample.job.index
                 finished[index][sample.number] = sample.transcript.completion()

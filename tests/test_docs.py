@@ -39,9 +39,9 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(example, capsys, monkeypatch):
     if example.stem == "demo":  # the tiny model's context is too short for the first prompt
-        encode = jspec.text.tokenizer._encode_text
+        encode = jspec.text.tokenizer.encode_text
         monkeypatch.setattr(
-            jspec.text.tokenizer, "_encode_text", lambda *a, **k: encode(*a, **k)[:99]
+            jspec.text.tokenizer, "encode_text", lambda *a, **k: encode(*a, **k)[:99]
         )
     runpy.run_path(str(example), run_name="__main__")
     printed = capsys.readouterr().out

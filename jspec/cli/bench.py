@@ -9,7 +9,7 @@ from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
 from jspec.text.prompt_file import read_prompts
-from jspec.text.tokenizer import encode
+from jspec.text.prompts import encode
 
 _PROMPTS = [
     "Write a Python function that merges two sorted lists, with a docstring.",
@@ -26,7 +26,9 @@ def run(args: argparse.Namespace) -> int:
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
     default = LLM(args.model, draft_model_uri=args.draft, **types, **shared)
     tokenizer, model = default.tokenizer, default.model
-    ids = [encode(tokenizer, prompt, model) for prompt in as_chat(prompts, tokenizer, args)]
+    prompts = as_chat(prompts, tokenizer, args)
+    for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now
+        encode(tokenizer, prompt, model, settings.get("chat_template_kwargs"))
 
     assert default.speculative_sampling is not None
     each = members(default.speculative_sampling.drafter)
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     plain = None
     for name, llm in llms.items():
         began = time.perf_counter()
-        results = llm.generate(ids, **settings)
+        results = llm.generate(prompts, **settings)
         seconds = time.perf_counter() - began
         stats = [result.stats for result in results]
         seconds -= llm._engine.compile_seconds + sum(one.prefill_seconds for one in stats)
@@ -54,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         same = sum(a.token_ids == b.token_ids for a, b in zip(results, plain[1], strict=True))
         print(
             f"{name:<20}{tokens / seconds:>10.1f}{tokens / seconds / plain[0]:>9.2f}x"
-            f"{tokens / steps:>13.2f}{f'{same} of {len(ids)}':>13}",
+            f"{tokens / steps:>13.2f}{f'{same} of {len(prompts)}':>13}",
             flush=True,
         )
     print("\nDecoding only, without prefill and compiling. The last prompt gave:\n")

@@ -13,8 +13,9 @@ from jspec.cli.shared import as_chat, call_settings
 from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
 from jspec.text.prompt_file import read_prompts, read_text
+from jspec.text.prompts import encode
 from jspec.text.results import Completion
-from jspec.text.tokenizer import UNFINISHED_CHARACTER, decoder_after, encode
+from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
 
 _COLORS = {TARGET: None, "DraftModel": 32, "Ngram": 36, "Recycle": 35}
@@ -82,7 +83,7 @@ def _generate(
             print(line, flush=True)
         elif not result.error:
             text = (
-                _by_source(llm, inputs[index], result)
+                _by_source(llm, inputs[index], settings.get("chat_template_kwargs"), result)
                 if args.show_drafts
                 else printable(result.text)
             )
@@ -121,13 +122,15 @@ def _stream(pieces: Generator[str, None, Completion]) -> int:
     return 0
 
 
-def _by_source(llm: LLM, prompt: Any, result: Completion) -> str:
+def _by_source(
+    llm: LLM, prompt: Any, template_kwargs: dict[str, Any] | None, result: Completion
+) -> str:
     """A character that spans tokens takes the colour of its last."""
-    decode = decoder_after(llm.tokenizer, encode(llm.tokenizer, prompt, llm.model))
-    pieces, shown = [], 0
-    for count, source in enumerate(result.sources, 1):
-        text = decode(result.token_ids[:count])
-        end = len(text.rstrip(UNFINISHED_CHARACTER)) if count < len(result.sources) else len(text)
+    ids = encode(llm.tokenizer, prompt, llm.model, template_kwargs).ids
+    detokenizer, pieces, shown = detokenizer_after(llm.tokenizer, ids), [], 0
+    for count, (token, source) in enumerate(zip(result.token_ids, result.sources, strict=True), 1):
+        detokenizer.add(token)
+        end = detokenizer.ready if count < len(result.sources) else len(result.text)
         if piece := result.text[shown:end]:
             pieces.append(colored(piece, _COLORS[source]))
             shown = end

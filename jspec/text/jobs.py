@@ -2,33 +2,39 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
-from typing import Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jspec import _checks, noise
 from jspec.rules import Aligned, Rule
 from jspec.sampling import Sampling
+from jspec.text.chat import checked_template_kwargs
 from jspec.verification import checked_rule
+
+PerPrompt: TypeAlias = ArrayLike | Sequence[float]  # one value, or one for each prompt
+Seed: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
 class Settings(TypedDict, total=False):
     """The further keywords of `LLM.generate`."""
 
-    top_k: Any
-    top_p: Any
-    min_p: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    frequency_penalty: Any
-    min_new_tokens: Any
+    top_k: PerPrompt
+    top_p: PerPrompt
+    min_p: PerPrompt
+    repetition_penalty: PerPrompt
+    presence_penalty: PerPrompt
+    frequency_penalty: PerPrompt
+    min_new_tokens: PerPrompt
     n: int | None
-    eos_ids: Any
+    eos_ids: ArrayLike | Sequence[int] | None
     rule: Rule | None
     logprobs: str
     progress: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Job:
     budget: int
     sampling: Sampling
     key_data: np.ndarray  # [samples, 2]
+    is_chat: bool = False
 
 
 class Call:
@@ -58,6 +65,7 @@ class Call:
         rule: Rule | None = None,
         logprobs: str = "raw",
         progress: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> None:
         known = {field.name for field in dataclasses.fields(Sampling)}
@@ -68,6 +76,7 @@ class Call:
         self.samples = 1 if n is None else _checks.count("n", n)
         self.eos_ids = None if eos_ids is None else _checks.integers("eos_ids", eos_ids).ravel()
         self.stops = _stops(stop)
+        self.template_kwargs = checked_template_kwargs(chat_template_kwargs)
         self.rule = _rule(rule, alignment)
         budgets = _checks.integers("max_new_tokens", max_new_tokens)
         _checks.require("max_new_tokens", budgets, lambda budget: budget >= 0, "at least 0")
@@ -78,9 +87,9 @@ class Call:
         )
         self._key_data = self._keys(seed)
 
-    def job(self, index: int, ids: np.ndarray) -> Job:
+    def job(self, index: int, ids: np.ndarray, is_chat: bool = False) -> Job:
         sampling = jax.tree.map(lambda values: values[index], self._sampling)
-        return Job(index, ids, int(self._budgets[index]), sampling, self._key_data[index])
+        return Job(index, ids, int(self._budgets[index]), sampling, self._key_data[index], is_chat)
 
     def _per_prompt(self, name: str, values: Any) -> np.ndarray:
         if np.shape(values) not in ((), (self.count,)):
@@ -92,6 +101,8 @@ class Call:
 
     def _keys(self, seed: Any) -> np.ndarray:
         """[count, samples, 2]. A prompt with a seed of its own counts as the first of its call."""
+        if self.count == 2 and isinstance(seed, np.ndarray) and seed.ndim == 1:
+            seed = seed.tolist()  # a seed for each prompt, though it could be the words of one key
         words = _seed_words(seed)
         self._per_prompt("seed", words[..., 0])
         place = np.arange(self.count) * (words.ndim == 1)
@@ -109,8 +120,9 @@ def _fold(words: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 def _seed_words(seed: Any) -> np.ndarray:
     """[2] or [prompts, 2], as `jax.random.key` would make them."""
-    if isinstance(seed, jax.Array) and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
-        seed = noise.typed_key(seed)  # jax.random.PRNGKey's style
+    is_array = isinstance(seed, jax.Array | np.ndarray)
+    if is_array and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
+        return np.asarray(seed)  # jax.random.PRNGKey's style
     if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
         words = np.stack(noise.key_words(seed.reshape(-1)), axis=-1)
         return words.astype(np.uint32).reshape(*seed.shape, 2)

@@ -1,14 +1,17 @@
+import copy
 import dataclasses
 import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jspec
 from jspec import LLM, _memory
 from jspec.text import engine, tuning
+from jspec.text.jobs import Call
 from tests import tiny
 
 PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]
@@ -80,19 +83,56 @@ def test_samples_of_a_prompt_share_its_prefill(llm, monkeypatch):
     assert len({tuple(ids) for group in samples for ids in group}) == 6
 
 
-def test_every_form_of_a_prompt(llm):
+def test_prompts_and_their_settings_go_by_position_in_any_container(llm):
     ids = llm.tokenizer.encode("<user>hi<assistant>")
-    expected = plain(llm, ids, 6)
-    for prompt in (
-        ids,
-        tuple(ids),
-        np.uint16(ids),
-        jnp.array(ids),
-        [{"role": "user", "content": "hi"}],
-    ):
-        assert llm.complete(prompt, 6) == expected
-    assert llm.complete(np.array([ids, ids]), 6) == [expected] * 2
-    assert llm.complete(np.array(["<user>hi<assistant>"] * 2), 6) == [expected] * 2
+    column = pd.Series([[{"role": "user", "content": "hi"}], "zz"], index=[1, 0])
+    results = dict(llm.as_completed(column, pd.Series([6, 3], index=[1, 0])))
+    expected = [plain(llm, ids, 6), plain(llm, "zz", 3)]
+    assert [results[index].token_ids for index in range(2)] == expected
+    short = llm.tokenizer.encode("z" * len(ids))
+    padded = {"input_ids": [ids, short], "attention_mask": np.arange(len(ids))[None] < [[99], [2]]}
+    assert llm.complete(padded, [6, 3]) == expected
+    template = {"chat_template": "{{ word }}", "word": "zz"}
+    assert llm.complete(column[1], 3, chat_template_kwargs=template) == expected[1]
+
+
+def test_a_chat_also_ends_at_its_tokenizers_end_token(llm):
+    def successor(_, tokens):
+        return jax.nn.one_hot(tokens + 1, 260)
+
+    model = jspec.models.from_function(successor, ())
+    tokenizer = copy.deepcopy(llm.tokenizer)
+    tokenizer.eos_token = "c"
+    other = LLM(model, tokenizer=tokenizer, drafter=None, batch_size=1)
+    template = {"chat_template_kwargs": {"chat_template": "{{ messages[0].content }}"}}
+    chat = [{"role": "user", "content": "a"}]
+    results = other.generate([chat, "a"], 4, **template)
+    assert [(one.text, one.finish_reason) for one in results] == [("b", "eos"), ("bcde", "length")]
+    assert other.generate(chat, 4, eos_ids=tiny.END, **template).text == "bcde"
+
+
+def test_a_stop_string_may_hold_a_special_token(llm):
+    settings = {"temperature": 9.0, "eos_ids": [-1], "seed": 1}
+    outputs = llm.complete(PROMPTS, 100, **settings)
+    index, ids = next((n, ids) for n, ids in enumerate(outputs) if tiny.END in ids[:-9])
+    start = ids.index(tiny.END)
+    end = next(n for n in range(start + 2, 100) if llm.tokenizer.decode(ids[n - 1]).isascii())
+    stop = llm.tokenizer.decode(ids[start:end])
+    result = llm.generate(PROMPTS, 100, stop=stop, **settings)[index]
+    assert (result.token_ids, result.finish_reason) == (ids[:end], "stop")
+    assert result.text == llm.tokenizer.decode(ids[:start])
+
+
+def test_a_key_of_any_style_is_a_seed():
+    def keys(count, seed):
+        call = Call(count, 1, seed=seed)
+        return [call.job(index, None).key_data.tolist() for index in range(count)]
+
+    legacy = np.asarray(jax.random.PRNGKey(5))
+    for seed in (legacy, jnp.asarray(legacy), jax.random.key(5)):
+        assert keys(3, seed) == keys(3, 5)
+    assert keys(2, [legacy] * 2) == keys(2, np.stack([legacy] * 2)) == keys(2, [5, 5])
+    assert keys(2, np.uint32([3, 4])) == keys(2, [3, 4])
 
 
 def test_one_failed_prompt_loses_no_other(llm):
@@ -262,6 +302,8 @@ def test_a_draft_needs_the_same_tokenizer(checkpoint, tmp_path):
         ({"alignment": 1.5}, "alignment must be from 0 to 1"),
         ({"top_p": 0.5}, "give a temperature"),
         ({"temperature": -1}, "temperature"),
+        ({"eos_ids": [260]}, "eos_ids must be below the vocabulary's size of 260"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "can't set tokenize"),
         ({"seed": -1}, "seed"),
         ({"stop": [""]}, "stop"),
         ({"top_q": 1}, "unknown setting 'top_q'"),

@@ -1,0 +1,150 @@
+"""From prompts in any form and container to checked token ids."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from jax import Array
+
+from jspec import _checks
+from jspec.models.protocol import Model
+from jspec.text import chat
+from jspec.text import tokenizer as tokenizers
+
+# Text, token ids, chat messages, or what a tokenizer returns.
+Prompt: TypeAlias = (
+    str | Sequence[int] | np.ndarray | Array | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+)
+
+# Tokenizing takes hundreds of bytes a character, so text that can't fit is refused before it.
+_CHARACTERS_ALWAYS_ALLOWED = 1_000_000
+_CHARACTERS_A_TOKEN = 16  # about four times what prose has
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    is_chat: bool
+
+
+def split(given: Any) -> tuple[list[Any], bool]:
+    """The prompts in `given`, by position, and whether it is itself one prompt."""
+    if isinstance(given, Mapping):
+        return _split_tokenized(given) if "input_ids" in given else ([given], True)
+    if isinstance(given, set | frozenset):
+        raise TypeError("prompts need an order, which a set lacks: give a list")
+    if hasattr(given, "columns"):
+        raise TypeError("prompts must be one column of the table, such as table['prompt']")
+    if _is_text_or_ids(given) or not _is_container(given):
+        return [given], True
+    items = _items(given)
+    alone = bool(items) and all(map(_is_message_or_id, items))
+    return [items] if alone else items, alone
+
+
+def encode(
+    tokenizer: Any, prompt: Any, model: Model, template_kwargs: Mapping[str, Any] | None = None
+) -> Encoded:
+    """One prompt's ids, checked against the model."""
+    prompt = _unwrapped(prompt)
+    is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+    if is_chat:
+        prompt = chat.render(tokenizer, prompt, template_kwargs or {})
+    if isinstance(prompt, str):
+        _require_short_text(prompt, model)
+        prompt = tokenizers.encode_text(tokenizer, prompt, not is_chat) if prompt else []
+    return Encoded(_checked_ids(prompt, model), is_chat)
+
+
+def _is_container(value: Any) -> bool:
+    indexable = isinstance(value, Iterable) or hasattr(value, "__getitem__")
+    return indexable and getattr(value, "ndim", None) != 0 and not isinstance(value, str | bytes)
+
+
+def _is_text_or_ids(value: Any) -> bool:
+    """Without looking at each item of an array."""
+    if getattr(value, "ndim", None) == 1:
+        return np.asarray(value).dtype.kind in "biuf"
+    return isinstance(value, str)
+
+
+def _items(container: Any) -> list[Any]:
+    return container.to_pylist() if hasattr(container, "to_pylist") else list(container)
+
+
+def _is_message_or_id(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return "input_ids" not in item
+    is_scalar = isinstance(item, numbers.Number) or getattr(item, "ndim", None) == 0
+    return is_scalar and not isinstance(item, str)
+
+
+def _split_tokenized(tokenized: Mapping[str, Any]) -> tuple[list[Any], bool]:
+    rows, alone = split(tokenized["input_ids"])
+    if alone:
+        return [tokenized], True
+    masks = tokenized.get("attention_mask")
+    masks = [None] * len(rows) if masks is None else _items(masks)
+    if len(masks) != len(rows):
+        raise ValueError(f"input_ids has {len(rows)} rows, but attention_mask has {len(masks)}")
+    pairs = zip(rows, masks, strict=True)
+    return [{"input_ids": row, "attention_mask": mask} for row, mask in pairs], False
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """Text, a list of messages, or ids without their padding."""
+    if hasattr(prompt, "ids") and hasattr(prompt, "attention_mask"):  # a `tokenizers.Encoding`
+        return _unpadded(prompt.ids, prompt.attention_mask)
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        return _unpadded(prompt["input_ids"], prompt.get("attention_mask"))
+    if isinstance(prompt, Mapping) and "role" in prompt:
+        return [prompt]
+    if _is_text_or_ids(prompt):
+        return prompt
+    if isinstance(prompt, Mapping | set) or not _is_container(prompt):
+        raise TypeError(f"a prompt is text, token ids or chat messages, got {prompt!r:.60}")
+    return _items(prompt)
+
+
+def _unpadded(ids: Any, mask: Any) -> np.ndarray:
+    ids = _one_row("input_ids", ids)
+    if mask is None:
+        return ids
+    mask = _one_row("attention_mask", mask)
+    if mask.shape != ids.shape:
+        raise ValueError(f"input_ids has {len(ids)} entries, but attention_mask has {len(mask)}")
+    return ids[mask != 0]
+
+
+def _one_row(name: str, values: Any) -> np.ndarray:
+    """Tokenizers give one prompt a batch axis when they are asked for arrays."""
+    array = np.asarray(_checks.as_array(name, values))
+    if array.ndim != 1 and array.shape[:-1] != (1,):
+        raise TypeError(f"{name} must be one row, got the shape {list(array.shape)}")
+    return array.ravel()
+
+
+def _require_short_text(text: str, model: Model) -> None:
+    limit = max(_CHARACTERS_ALWAYS_ALLOWED, _CHARACTERS_A_TOKEN * (model.max_length or 0))
+    if len(text) > limit:
+        raise ValueError(
+            f"the prompt is too long: it has {len(text):,} characters, and the limit for this "
+            f"model is {limit:,}. Shorten it"
+        )
+
+
+def _checked_ids(ids: Any, model: Model) -> np.ndarray:
+    name = "a prompt's token ids"
+    if isinstance(ids, list) and ids and isinstance(ids[0], str):
+        raise TypeError(f"a prompt is text, token ids or chat messages, got {ids!r:.60}")
+    checked = np.asarray(_checks.integers(name, _one_row(name, ids)))
+    if not len(checked):
+        raise ValueError("the prompt is empty: give at least one token")
+    if model.max_length is not None and len(checked) >= model.max_length:
+        raise ValueError(
+            f"the prompt is too long: it has {len(checked)} tokens, and the model's context of "
+            f"{model.max_length} must hold the output too. Shorten it"
+        )
+    size = model.vocab_size
+    _checks.require(name, checked, lambda x: (x >= 0) & (x < size), f"from 0 to {size - 1}")
+    return checked
