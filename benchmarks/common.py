@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from jspec.text.prompt_file import read_prompts
+from jspec.cli.prompt_file import read_prompts
 
 RESULTS = Path(__file__).parent / "results"
 SHORT_TOKENS = 128

@@ -4,11 +4,11 @@ import argparse
 import time
 from typing import Any
 
+from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat, call_settings
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
-from jspec.text.prompt_file import read_prompts
 from jspec.text.prompts import encode
 
 _PROMPTS = [

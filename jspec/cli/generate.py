@@ -9,10 +9,10 @@ from collections.abc import Generator
 from typing import Any
 
 from jspec.cli.output_file import OutputFile, fingerprint
+from jspec.cli.prompt_file import read_prompts, read_text
 from jspec.cli.shared import as_chat, call_settings
 from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
-from jspec.text.prompt_file import read_prompts, read_text
 from jspec.text.prompts import encode
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jspec.text.prompt_file import read_prompts
+from jspec.cli.prompt_file import read_prompts
 
 CHAT = [{"role": "user", "content": "hi"}]
 PROMPTS = ["naïve\u2028line", "[not] json", "日本語"]
