@@ -26,14 +26,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError) as error:
-        print(f"jspec: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        _report("error", str(error) or "out of memory")  # only a MemoryError says nothing
         return 2
+
+
+def _report(kind: str, message: object) -> None:
+    print(f"jspec: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def _prepare_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="jspec")  # commands say it
+    warnings.showwarning = lambda message, *_, **__: _report("warning", message)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
 

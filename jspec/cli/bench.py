@@ -4,8 +4,7 @@ import argparse
 import time
 from typing import Any
 
-from jspec.cli.prompt_file import read_prompts
-from jspec.cli.shared import as_chat, call_settings
+from jspec.cli.shared import as_chat, call_settings, prompts_in_file
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
@@ -21,7 +20,7 @@ _PROMPTS = [
 
 def run(args: argparse.Namespace) -> int:
     settings = call_settings(args)
-    prompts = read_prompts(args.prompts) if args.prompts else _PROMPTS
+    prompts = prompts_in_file(args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
     default = LLM(args.model, draft_model_uri=args.draft, **types, **shared)

@@ -9,8 +9,8 @@ from collections.abc import Generator
 from typing import Any
 
 from jspec.cli.output_file import OutputFile, fingerprint
-from jspec.cli.prompt_file import read_prompts, read_text
-from jspec.cli.shared import as_chat, call_settings
+from jspec.cli.prompt_file import read_text
+from jspec.cli.shared import as_chat, call_settings, prompts_in_file
 from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
 from jspec.text.prompts import encode
@@ -92,10 +92,10 @@ def _generate(
 
 
 def _prompts(args: argparse.Namespace) -> list[Any]:
-    if args.prompts is not None:
-        if args.prompt is not None:
-            raise ValueError("give a PROMPT or --prompts, not both")
-        return read_prompts(args.prompts)
+    if args.prompts is not None and args.prompt is not None:
+        raise ValueError("give a PROMPT or --prompts, not both")
+    if prompts := prompts_in_file(args):
+        return prompts
     if args.prompt is None and sys.stdin.isatty():
         raise ValueError("give a PROMPT, --prompts FILE, or text on standard input")
     prompt = read_text("-").removesuffix("\n") if args.prompt is None else args.prompt

@@ -1,10 +1,13 @@
 """The command's arguments."""
 
 import argparse
+import json
 from typing import Any, NoReturn
 
 from jspec import __version__
 from jspec.cli.terminal import printable
+
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,43 +36,139 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     generate = command("generate", "Continue a prompt, or each prompt in a file.")
-    _add_shared(generate, max_new_tokens=128)
+    _add_shared(generate, max_new_tokens=128, batch_size=None, without_file="PROMPT")
     add = generate.add_argument
-    add("prompt", metavar="PROMPT", nargs="?", help="read from standard input if left out")
-    add("--output", metavar="FILE", help="append JSON Lines here; a second run resumes")
-    add("--json", action="store_true", help="print each result as a line of JSON")
-    add("--show-drafts", action="store_true", help="colour each token by who guessed it")
-    add("--plain", action="store_true", help="decode without drafts")
-    add("--k", type=int, help="draft a chain of this length with --draft")
-    add("--scheduler", type=float, help="how k changes; 0 keeps it fixed")
-    add("--alignment", type=float, default=1.0, help="below 1 keeps more drafts, and is lossy")
-    add("--stop", action="append", default=[], metavar="TEXT", help="may be given several times")
-    add("--no-tune", action="store_true", help="fix the tree's size")
+    add("prompt", metavar="PROMPT", nargs="?", help="the text (default: standard input)")
+    add(
+        "--output",
+        metavar="FILE",
+        help="append JSON Lines here; a second run resumes (default: print)",
+    )
+    add("--json", action="store_true", help="print each result as a line of JSON (default: text)")
+    add(
+        "--show-drafts",
+        action="store_true",
+        help="colour each token by who guessed it (default: off)",
+    )
+    add("--plain", action="store_true", help="decode without drafts (default: off)")
+    add("--k", type=int, help="draft a chain of this length with --draft (default: a tuned tree)")
+    add("--scheduler", type=float, help="how k changes; 0 keeps it fixed (default: 2 with --k)")
+    add(
+        "--alignment",
+        type=float,
+        default=1.0,
+        help="below 1 keeps more drafts, and is lossy (default: %(default)s)",
+    )
+    add(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end the text before this; may be given several times (default: none)",
+    )
+    add("--no-tune", action="store_true", help="fix the tree's size (default: it follows speed)")
 
     bench = command("bench", "Measure what each drafter gives on this machine.")
-    _add_shared(bench, max_new_tokens=64)
-    bench.set_defaults(batch_size=1)
+    _add_shared(bench, max_new_tokens=64, batch_size=1, without_file="three built-in prompts")
 
     command("check", "Compare every GPU kernel with jnp on this device.")
     return parser
 
 
-def _add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def _add_shared(
+    parser: argparse.ArgumentParser, max_new_tokens: int, batch_size: int | None, without_file: str
+) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name, name@revision, or a folder")
-    add("--draft", metavar="URI", help="a smaller model with the same tokenizer")
-    add("--prompts", metavar="FILE", help="text lines, JSON Lines or a JSON array; - is stdin")
-    add("--no-chat-template", action="store_true", help="give text to the model as it is")
-    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N")
-    add("--batch-size", type=int, metavar="N", help="the most prompts decoded together")
-    add("--dtype", choices=["float32", "bfloat16", "float16"])
-    add("--compute-dtype", choices=["float32", "bfloat16", "float16"])
-    add("--seed", type=int, default=0)
-    add("--temperature", type=float, help="greedy if left out")
-    add("--top-k", type=int)
-    add("--top-p", type=float)
-    add("--min-p", type=float)
-    add("--repetition-penalty", type=float)
-    add("--presence-penalty", type=float)
-    add("--frequency-penalty", type=float)
-    add("--min-new-tokens", type=int)
+    add("--draft", metavar="URI", help="a smaller model with the same tokenizer (default: none)")
+    add(
+        "--prompts",
+        metavar="FILE",
+        help="text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not; "
+        f"- is standard input (default: {without_file})",
+    )
+    add(
+        "--field",
+        metavar="NAME",
+        help="the key or column of --prompts (default: prompt; in JSON also messages or turns)",
+    )
+    add(
+        "--no-chat-template",
+        action="store_true",
+        help="give text to the model as it is (default: as a user's message to a chat model)",
+    )
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""for the chat template, such as '{"enable_thinking": false}' (default: none)""",
+    )
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=max_new_tokens,
+        metavar="N",
+        help="the most tokens to add to a prompt (default: %(default)s)",
+    )
+    add(
+        "--batch-size",
+        type=int,
+        default=batch_size,
+        metavar="N",
+        help=f"the most prompts decoded together (default: {batch_size or '8 on a CPU, else 64'})",
+    )
+    add(
+        "--dtype",
+        choices=_DTYPES,
+        help="the type of the weights (default: float32 on a CPU, else the checkpoint's)",
+    )
+    add(
+        "--compute-dtype",
+        choices=_DTYPES,
+        help="the type of activations and the cache (default: that of the weights)",
+    )
+    _add_sampling(parser)
+
+
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
+    # Flags that are left out stay None, and so out of the fingerprints of results.
+    add = parser.add_argument_group("sampling").add_argument
+    add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add("--temperature", type=float, help="higher is more varied (default: 0, which is greedy)")
+    add("--top-k", type=int, help="sample from this many of the likeliest tokens (default: 0, all)")
+    add(
+        "--top-p",
+        type=float,
+        help="sample from the likeliest tokens that hold this much probability (default: 1)",
+    )
+    add(
+        "--min-p",
+        type=float,
+        help="drop tokens less likely than this share of the likeliest (default: 0)",
+    )
+    add(
+        "--repetition-penalty",
+        type=float,
+        help="above 1 discourages tokens of the prompt and the output (default: 1)",
+    )
+    add(
+        "--presence-penalty",
+        type=float,
+        help="taken from the logit of a token that is in the output (default: 0)",
+    )
+    add(
+        "--frequency-penalty",
+        type=float,
+        help="taken from a token's logit for each time it is in the output (default: 0)",
+    )
+    add("--min-new-tokens", type=int, help="forbid end-of-text before this many (default: 0)")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value

@@ -1,25 +1,54 @@
-"""Reads prompts from text lines, JSON Lines or a JSON array, however the file was saved."""
+"""Reads prompts from text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not."""
 
+import gzip
+import io
 import json
 import re
 import sys
-from collections.abc import Iterator
+import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[\s\ufeff]*")
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
+from jspec.cli.json_records import json_records, looks_like_json
+from jspec.cli.table_column import DELIMITERS, read_column
+from jspec.text.chat import is_message
+
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_DELIMITERS_BY_SUFFIX = {".csv": DELIMITERS, ".tsv": "\t" + DELIMITERS.replace("\t", "")}
+_BINARY_SUFFIXES = (".arrow", ".ods", ".parquet", ".xls", ".xlsx", ".zip")
+_GZIP_START = b"\x1f\x8b"
+_MOST_UNZIPPED_BYTES = 2**29
+_KEYS = ("prompt", "messages", "turns")
+_EXPECTED = {
+    "messages": 'a list of objects with "role" and "content"',
+    "turns": "a list of strings",
+}
 
 
-def read_prompts(name: str) -> list[Any]:
-    """Each prompt as text, token ids or chat messages. "-" is standard input."""
+def read_prompts(name: str, field: str | None = None) -> list[Any]:
+    """Each prompt as text, token ids or chat messages.
+
+    Args:
+        name: the file, or "-" for standard input. Its suffix decides the format. With an unknown
+            one it is JSON if it looks so, else a table if there is a `field`, else text.
+        field: the key or column that holds the prompt.
+    """
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix in _BINARY_SUFFIXES:
+        raise ValueError(f"{name} is not a text file: save it as CSV or JSON Lines")
     text = read_text(name)
-    if Path(name).suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
-        prompts = [_prompt(record, f"{name}, line {line}") for line, record in _records(text, name)]
+    if not text.strip():
+        prompts = []
+    elif suffix in _DELIMITERS_BY_SUFFIX:
+        prompts = read_column(text, name, field or "prompt", _DELIMITERS_BY_SUFFIX[suffix])
+    elif suffix in _JSON_SUFFIXES or (suffix != ".txt" and looks_like_json(text)):
+        records = json_records(text, name)
+        prompts = [_prompt(record, field, f"{name}, line {line}") for line, record in records]
+    elif field is not None and suffix != ".txt":
+        prompts = read_column(text, name, field, DELIMITERS)
     else:
-        prompts = [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
+        prompts = _lines(text, name, field)
     if not prompts:
         raise ValueError(f"{name} holds no prompts")
     return prompts
@@ -27,6 +56,8 @@ def read_prompts(name: str) -> list[Any]:
 
 def read_text(name: str) -> str:
     content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    if content.startswith(_GZIP_START):
+        content = _unzipped(content, name)
     encoding = json.detect_encoding(content)  # by BOM, or by the zero bytes of UTF-16 and UTF-32
     try:
         text = content.decode(encoding)
@@ -36,58 +67,56 @@ def read_text(name: str) -> str:
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 
-def _records(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """The JSON values in `text`, or in the array that it holds, with their line numbers."""
-    line, at = 1, 0
-
-    def move_to(place: int) -> None:
-        nonlocal line, at
-        blank = _SPACE.match(text, place)
-        assert blank is not None
-        line, at = line + text.count("\n", at, blank.end()), blank.end()
-
-    def expect(character: str) -> None:
-        if not text.startswith(character, at):
-            raise ValueError(f"{name}, line {line}: not valid JSON: expected {character!r}")
-        move_to(at + 1)
-
-    move_to(0)
-    if in_array := text.startswith("[", at):
-        expect("[")
-    while at < len(text) and not (in_array and text[at] == "]"):
-        try:
-            record, end = _DECODER.raw_decode(text, at)
-        except (json.JSONDecodeError, RecursionError) as error:
-            reason = getattr(error, "msg", "nested too deeply")
-            raise ValueError(f"{name}, line {line}: not valid JSON: {reason}") from None
-        yield line, record
-        move_to(end)
-        if in_array and at < len(text) and text[at] != "]":
-            expect(",")
-    if in_array:
-        expect("]")
-    if at < len(text):
-        raise ValueError(f"{name}, line {line}: not valid JSON: text after the array")
+def _unzipped(content: bytes, name: str) -> bytes:
+    try:
+        with gzip.open(io.BytesIO(content)) as file:
+            # Seeking reads without keeping, so a file that is too large costs no memory.
+            if file.seek(_MOST_UNZIPPED_BYTES + 1) > _MOST_UNZIPPED_BYTES:
+                limit = f"{_MOST_UNZIPPED_BYTES // 2**20} MiB"
+                raise ValueError(f"{name} unzips to more than {limit}: split it, or unzip it first")
+        return gzip.decompress(content)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{name} is damaged or cut short: {error}") from None
 
 
-def _prompt(record: Any, where: str) -> Any:
-    if isinstance(record, str):
+def _lines(text: str, name: str, field: str | None) -> list[str]:
+    advice = "end its name in .jsonl or .csv if it holds records"
+    if field is not None:
+        raise ValueError(f"{name} is read as one prompt a line, so --field has no use: {advice}")
+    if looks_like_json(text):
+        warnings.warn(f"{name} is read as one prompt a line: {advice}", stacklevel=1)
+    return [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
+
+
+def _prompt(record: Any, field: str | None, where: str) -> Any:
+    if isinstance(record, str) and field is None:
         return record
     fields = record if isinstance(record, dict) else {}
-    given = [key for key in ("prompt", "messages", "turns") if fields.get(key) is not None]
-    if len(given) != 1:
-        raise ValueError(f'{where}: a record needs one of "prompt", "messages" or "turns"')
-    key, value = given[0], fields[given[0]]
-    kinds = {type(item) for item in value} if isinstance(value, list) else set()
-    if key == "turns" and kinds == {str}:
+    key = _key(fields, _KEYS if field is None else (field,), where)
+    value, kind = fields[key], key.casefold()
+    items = value if isinstance(value, list) else []
+    types = {type(item) for item in items}
+    if kind == "turns" and types == {str}:
         return value[0]  # later turns answer a reply that doesn't exist yet
-    if key != "turns" and kinds == {dict} and all({"role", "content"} <= m.keys() for m in value):
+    if kind != "turns" and items and all(map(is_message, items)):
         return value
-    if key == "prompt" and (isinstance(value, str) or kinds == {int}):
+    if (field or kind == "prompt") and (isinstance(value, str) or types == {int}):
         return value
-    expected = {
-        "prompt": "text, token ids or chat messages",
-        "messages": 'a list of objects with "role" and "content"',
-        "turns": "a list of strings",
-    }
-    raise ValueError(f'{where}: "{key}" must be {expected[key]}')
+    expected = _EXPECTED.get(kind, "text, token ids or chat messages")
+    raise ValueError(f'{where}: "{key}" must be {expected}')
+
+
+def _key(fields: dict[str, Any], wanted: tuple[str, ...], where: str) -> str:
+    """The one key of a record that is wanted, in another case only if there is no exact one."""
+    filled = [key for key, value in fields.items() if value is not None]
+    folded = [key.casefold() for key in wanted]
+    found = [key for key in filled if key in wanted]
+    found = found or [key for key in filled if key.strip().casefold() in folded]
+    if len(found) != 1:
+        needed = " or ".join(map(json.dumps, wanted))
+        seen = ", ".join(json.dumps(key, ensure_ascii=False) for key in filled) or "no keys"
+        raise ValueError(
+            f"{where}: a record needs {'one of ' * (len(wanted) > 1)}{needed}, but this one has "
+            f"{seen:.200}: name the key of the prompt with --field"
+        )
+    return found[0]

@@ -1,16 +1,19 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jspec
 from jspec import cli
-from jspec.cli import check, kernel_cases
+from jspec.cli import check, generate, kernel_cases
+from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 
 SAMPLED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
@@ -80,6 +83,55 @@ def test_an_interrupted_job_resumes_to_the_same_results(command, checkpoint, tmp
     assert command(*arguments[:5], prompts)[0] == 2 and prompts.read_text().endswith("e\n")
 
 
+def test_a_result_file_of_the_first_release_resumes(command, checkpoint, tmp_path, monkeypatch):
+    release = Path(__file__).with_name("release")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint, "model")  # its name is part of each fingerprint
+    lines = (release / "results.jsonl").read_text().splitlines(keepends=True)
+    Path("out").write_text("".join(lines[:2]))
+    flags = [*SAMPLED, "--max-new-tokens", 6, "--stop", "zz", "--seed", 3, "--output", "out"]
+    status, _, err = command("generate", "model", "--prompts", release / "prompts.jsonl", *flags)
+    assert status == 0 and "2 of 4 results" in err
+
+    def essentials(lines):
+        keys = ("index", "prompt", "token_ids", "text", "finish_reason", "fingerprint")
+        return sorted([record[key] for key in keys] for record in map(json.loads, lines))
+
+    assert essentials(Path("out").read_text().splitlines()) == essentials(lines)
+
+
+def test_the_output_is_locked_while_the_model_loads(command, tmp_path, monkeypatch):
+    arguments = ["generate", "model", "hi", "--output", tmp_path / "out"]
+    second = []
+
+    def load(*_, **__):
+        monkeypatch.setattr(generate, "LLM", jspec.LLM)
+        second.extend(command(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(generate, "LLM", load)
+    assert command(*arguments)[0] == 130
+    assert second[0] == 2 and "another job is writing" in second[2]
+
+
+def test_a_field_and_the_templates_options_reach_the_model(command, checkpoint, llm, tmp_path):
+    (tmp_path / "tasks.csv").write_text("id,question\n1,hi\n")
+    options = json.dumps({"chat_template": "{{ messages[0].content + end }}", "end": "?"})
+    flags = ["--field", "question", "--chat-template-kwargs", options, "--json", *SAMPLED]
+    _, out, _ = command("generate", checkpoint, "--prompts", tmp_path / "tasks.csv", *flags)
+    assert json.loads(out)["token_ids"] == llm.complete("hi?", 40, temperature=2)
+
+
+def test_every_flag_has_help_with_its_default():
+    commands = make_parser()._subparsers._group_actions[0].choices
+    actions = [action for parser in commands.values() for action in parser._actions]
+    flags = [action for action in actions if action.option_strings and action.dest != "help"]
+    assert flags and [flag.dest for flag in flags if "(default: " not in (flag.help or "")] == []
+    stated = {flag.dest: re.search(r"default: (\d*)", flag.help)[1] for flag in flags}
+    for name, value in vars(jspec.Sampling()).items():
+        assert float(stated[name]) == value, name
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -91,6 +143,8 @@ def test_an_interrupted_job_resumes_to_the_same_results(command, checkpoint, tmp
         (["MODEL", "hi", "--max-new-tokens", "many"], "invalid int"),
         (["MODEL", "--prompts", "missing.txt"], "missing.txt"),
         (["MODEL", "hi", "--prompts", "x"], "not both"),
+        (["MODEL", "hi", "--field", "x"], "give --prompts too"),
+        (["MODEL", "hi", "--chat-template-kwargs", "[]"], "must be a JSON object"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
@@ -98,12 +152,8 @@ def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
 
 
-def test_bench_has_a_row_for_each_drafter(command, checkpoint):
-    status, out, _ = command(
-        "bench", checkpoint, "--max-new-tokens", 4, "--prompts", __file__ + "x"
-    )
-    assert status == 2
-    prompts = checkpoint / "prompts.txt"
+def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path):
+    prompts = tmp_path / "prompts.txt"
     prompts.write_text("hi")
     status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", prompts)
     assert status == 0

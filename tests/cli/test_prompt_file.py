@@ -1,7 +1,11 @@
+import csv
+import gzip
+import io
 import json
 
 import pytest
 
+from jspec.cli import prompt_file
 from jspec.cli.prompt_file import read_prompts
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -14,18 +18,31 @@ FILES = {
         [*PROMPTS[:2], CHAT],
     ),
     "array.json": (json.dumps(RECORDS, indent=1), [*PROMPTS[:2], CHAT]),
+    "table.csv": ("id,prompt\n" + "\n".join(f"1,{prompt}" for prompt in PROMPTS), PROMPTS),
+    "table.TSV": ("prompt\tid\n" + "\n".join(f"{prompt}\t1" for prompt in PROMPTS), PROMPTS),
     "unnamed": (json.dumps(PROMPTS), PROMPTS),
 }
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(name, content, field=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_prompts(str(tmp_path / name), field)
+
+    return save_and_read
 
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n", " \n"])
-def test_however_it_was_saved_a_file_gives_the_same_prompts(name, encoding, newline, tmp_path):
+def test_however_it_was_saved_a_file_gives_the_same_prompts(name, encoding, newline, read):
     text, expected = FILES[name]
+    if name == "table.csv":  # a space there would belong to the prompt
+        newline = newline.lstrip(" ")
     for padded in (text, f"\n{text}\n"):
-        (tmp_path / name).write_bytes(padded.replace("\n", newline).encode(encoding))
-        assert read_prompts(str(tmp_path / name)) == expected
+        content = padded.replace("\n", newline).encode(encoding)
+        assert read(name, content) == read(f"{name}.gz", gzip.compress(content)) == expected
 
 
 @pytest.mark.parametrize(
@@ -42,7 +59,98 @@ def test_however_it_was_saved_a_file_gives_the_same_prompts(name, encoding, newl
         (b" \n", "no prompts"),
     ],
 )
-def test_a_bad_record_is_reported_by_line(content, message, tmp_path):
-    (tmp_path / "prompts").write_bytes(content)
+def test_a_bad_record_is_reported_by_line(content, message, read):
     with pytest.raises(ValueError, match=message):
-        read_prompts(str(tmp_path / "prompts"))
+        read("prompts", content)
+
+
+CELLS = ['Say "hi", then; stop', "two\nlines\n", "  indented\tand 007", "=1+1", "x" * 200_000]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "top",
+    [
+        [["id", "prompt"]],
+        [["", " PROMPT ", ""]],
+        [["Prompt", ""], ["", ""], ["id", "Prompt"]],
+        [["Exported; on Monday, at 9"], [], ["id", "prompt"]],
+    ],
+)
+def test_a_spreadsheet_gives_its_prompt_column(top, quoting, delimiter, read):
+    rows = [[n, cell] for n, cell in enumerate(CELLS)]
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=delimiter, quoting=quoting)
+    writer.writerows([*top, *rows[:2], ["", ""], [], top[-1], *rows[2:], ["", " "]])
+    assert read("sheet.csv", file.getvalue()) == CELLS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "expected"),
+    [
+        ("one.csv", 'prompt\n"a, b"\nc; d', None, ["a, b", "c; d"]),
+        ("one.csv", 'prompt\na, b\n"c; d"', None, ["a, b", "c; d"]),
+        ("typed.csv", 'id, prompt\n1, "a, b"\n2, c', None, ["a, b", "c"]),
+        ("excel.csv", "sep=;\nid;prompt\n1;a, b", None, ["a, b"]),
+        ("gaps.csv", "id,prompt\n1,\n2\n3,a", None, ["", "", "a"]),
+        ("raw.tsv", 'id\tprompt\n1\t"Hi", she said', None, ['"Hi", she said']),
+        ("two.csv", "Text,text\na,b", "text", ["b"]),
+        ("piped", "id,question\n1,a", "question", ["a"]),
+        ("gsm.jsonl", '{"question": "a", "answer": "b"}', "question", ["a"]),
+        (
+            "code.jsonl",
+            '{"task_id": "0", "prompt": "def f():\\n", "test": ""}',
+            None,
+            ["def f():\n"],
+        ),
+        ("both.jsonl", json.dumps({"prompt": "a", "messages": CHAT}), "messages", [CHAT]),
+        ("case.json", '[{"Prompt": "a"}]', None, ["a"]),
+        (
+            "sort.txt",
+            '["a", "b"] is a list. Sort it.\nc',
+            None,
+            ['["a", "b"] is a list. Sort it.', "c"],
+        ),
+        ("piped", '{"a": 1} is JSON', None, ['{"a": 1} is JSON']),
+        ("records.log", '{"prompt": "a"}', None, ["a"]),
+    ],
+)
+def test_the_prompts_of_a_file(name, content, field, expected, read):
+    assert read(name, content, field) == expected
+
+
+def test_a_doubtful_reading_is_announced(read):
+    with pytest.warns(match="read as one prompt a line"):
+        assert read("records.txt", '["a", "b"]') == ['["a", "b"]']
+    with pytest.warns(match="line 2 is taken as the header"):
+        assert read("words.csv", "id,word\n1,prompt\n2,late") == ["late"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "message"),
+    [
+        ("a.jsonl", '{"question": "a", "answer": "b"}', None, '"question", "answer".*--field'),
+        ("a.jsonl", '{"q": "a"}\n{"r": "b"}', "q", 'line 2: a record needs "q", but .* "r"'),
+        ("a.jsonl", '{"q": ["a"]}', "q", '"q" must be text'),
+        ("a.csv", "Title\nid;question\n1;a", None, "no column .* 'id', 'question'.*--field"),
+        ("a.csv", "id,prompt\n1,a\n2,b, c", None, "line 3 has more cells"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b', None, "line 2: a cell starts with a quotation mark"),
+        ("a.csv", "prompt,prompt\na,b", None, "several columns"),
+        ("a.csv", "id,prompt\n", None, "no prompts"),
+        ("a.txt", "a", "q", "--field has no use"),
+        ("a.xlsx", "PK", None, "save it as CSV"),
+        ("a.txt.gz", gzip.compress(b"a", mtime=0)[:-3], None, "damaged or cut short"),
+    ],
+)
+def test_a_refusal_names_the_cause(name, content, field, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(name, content, field)
+
+
+def test_a_file_may_unzip_only_up_to_the_limit(read, monkeypatch):
+    monkeypatch.setattr(prompt_file, "_MOST_UNZIPPED_BYTES", 2**20)
+    assert read("a.gz", gzip.compress(b"a" * 2**20)) == ["a" * 2**20]
+    with pytest.raises(ValueError, match="more than 1 MiB"):
+        read("a.gz", gzip.compress(b"a" * (2**20 + 1)))
