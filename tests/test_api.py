@@ -1,14 +1,19 @@
 """What is public must keep working. After adding to it, run this file to rewrite `api.txt`."""
 
+import ast
 import dataclasses
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
+
+import pytest
 
 import jspec
 
 PINNED = Path(__file__).with_name("api.txt")
+RELEASED = PINNED.with_name("api_0.1.0.txt")  # never rewritten
 MODULES = [
     "jspec",
     *(f"jspec.{name}" for name in ("drafters", "models", "rules", "schedules", "sgl")),
@@ -66,6 +71,59 @@ def api():
 def test_names_and_signatures_are_pinned():
     assert api() == PINNED.read_text().splitlines()
     assert len(jspec.__all__) <= 25
+
+
+def parameters(line):
+    """The positional ones in order and the others by name, each with its default or None."""
+    listed = re.sub(r"<class '(\w+)'>", r"\1", line[line.index("(") :])
+    arguments = ast.parse(f"def f{listed}: ...").body[0].args
+    names = [one.arg for one in arguments.posonlyargs + arguments.args + arguments.kwonlyargs]
+    defaults = [*arguments.defaults, *arguments.kw_defaults]
+    defaults = [None] * (len(names) - len(defaults)) + defaults
+    by_name = {name: one and ast.unparse(one) for name, one in zip(names, defaults, strict=True)}
+    by_name |= {"*": "()"} if arguments.vararg else {}
+    by_name |= {"**": "{}"} if arguments.kwarg else {}
+    return names[: len(names) - len(arguments.kwonlyargs)], by_name
+
+
+def still_serves(released, current):
+    """Whether every use of the `released` line means the same under the `current` one."""
+    if "(" not in released or "(" not in current:
+        return released == current
+    (old_order, old), (new_order, new) = parameters(released), parameters(current)
+    kept = all(name in new and default in (None, new[name]) for name, default in old.items())
+    optional = all(default is not None for name, default in new.items() if name not in old)
+    same_order = new_order[: len(old_order)] == old_order
+    return kept and optional and same_order and ("*" not in old or new_order == old_order)
+
+
+def test_everything_that_was_released_still_works():
+    def name_of(line):
+        return re.match(r"[\w.]+", line)[0]
+
+    current = {name_of(line): line for line in api()}
+    released = RELEASED.read_text().splitlines()
+    broken = [line for line in released if not still_serves(line, current.get(name_of(line), ""))]
+    assert released and not broken
+
+
+@pytest.mark.parametrize(
+    ("current", "serves"),
+    [
+        ("f(a, b=1, c=2, *, e=0, d='x', **rest)", True),
+        ("f(a=0, b=1, d='x', **rest)", True),
+        ("f(a, *, d='x', **rest)", False),
+        ("f(a, c=2, b=1, *, d='x', **rest)", False),
+        ("f(a, *, b=1, d='x', **rest)", False),
+        ("f(a, b=2, *, d='x', **rest)", False),
+        ("f(a, b=1, *, d='y', **rest)", False),
+        ("f(a, b=1, *, d='x', e, **rest)", False),
+        ("f(a, b=1, *, d='x')", False),
+        ("", False),
+    ],
+)
+def test_only_additions_count_as_compatible(current, serves):
+    assert still_serves("f(a, b=1, *, d='x', **rest)", current) == serves
 
 
 def test_every_public_name_is_documented():
