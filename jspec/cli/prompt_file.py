@@ -38,6 +38,8 @@ def read_prompts(name: str, field: str | None = None) -> list[Any]:
     if suffix in _BINARY_SUFFIXES:
         raise ValueError(f"{name} is not a text file: save it as CSV or JSON Lines")
     text = read_text(name)
+    if suffix in (*_DELIMITERS_BY_SUFFIX, *_JSON_SUFFIXES):
+        text = _without_fence(text)
     if not text.strip():
         prompts = []
     elif suffix in _DELIMITERS_BY_SUFFIX:
@@ -79,6 +81,12 @@ def _unzipped(content: bytes, name: str) -> bytes:
         raise ValueError(f"{name} is damaged or cut short: {error}") from None
 
 
+def _without_fence(text: str) -> str:
+    """A table or JSON that was copied from a chat may still have its Markdown fence."""
+    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text
+
+
 def _lines(text: str, name: str, field: str | None) -> list[str]:
     advice = "end its name in .jsonl or .csv if it holds records"
     if field is not None:
@@ -113,7 +121,7 @@ def _key(fields: dict[str, Any], wanted: tuple[str, ...], where: str) -> str:
     found = [key for key in filled if key in wanted]
     found = found or [key for key in filled if key.strip().casefold() in folded]
     if len(found) != 1:
-        needed = " or ".join(map(json.dumps, wanted))
+        needed = ", ".join(map(json.dumps, wanted))
         seen = ", ".join(json.dumps(key, ensure_ascii=False) for key in filled) or "no keys"
         raise ValueError(
             f"{where}: a record needs {'one of ' * (len(wanted) > 1)}{needed}, but this one has "

@@ -94,6 +94,8 @@ def test_a_spreadsheet_gives_its_prompt_column(top, quoting, delimiter, read):
         ("one.csv", 'prompt\na, b\n"c; d"', None, ["a, b", "c; d"]),
         ("typed.csv", 'id, prompt\n1, "a, b"\n2, c', None, ["a, b", "c"]),
         ("excel.csv", "sep=;\nid;prompt\n1;a, b", None, ["a, b"]),
+        ("pasted.csv", "```csv\nprompt,id\na,1\n```\n", None, ["a"]),
+        ("pasted.json", '```json\n["a"]\n```', None, ["a"]),
         ("gaps.csv", "id,prompt\n1,\n2\n3,a", None, ["", "", "a"]),
         ("raw.tsv", 'id\tprompt\n1\t"Hi", she said', None, ['"Hi", she said']),
         ("two.csv", "Text,text\na,b", "text", ["b"]),

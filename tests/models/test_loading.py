@@ -123,6 +123,7 @@ HARMFUL = {
     "'dynamic' is not supported": lambda f: configure(
         f, rope_scaling={"type": "dynamic", "factor": 2.0}
     ),
+    "rope_theta is nan": lambda f: configure(f, rope_theta=float("nan")),
     "can't be used": lambda f: configure(f, hidden_size="wide"),
     "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
     "is quantised .*I8": lambda f: retensor(f, lambda t: t | {NORM: np.ones(16, np.int8)}),

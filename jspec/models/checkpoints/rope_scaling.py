@@ -15,6 +15,9 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
     if parameters.get("partial_rotary_factor", 1.0) != 1.0:
         raise CheckpointError("partial_rotary_factor is not supported")
     kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
+    for name, value in parameters.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise CheckpointError(f"the RoPE setting {name} is {value}")
     # float32 throughout, as the checkpoints were trained: late positions magnify any difference.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     base = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
