@@ -33,7 +33,7 @@ def split(given: Any) -> tuple[list[Any], bool]:
         return _split_tokenized(given) if "input_ids" in given else ([given], True)
     if isinstance(given, set | frozenset):
         raise TypeError("prompts need an order, which a set lacks: give a list")
-    if hasattr(given, "columns"):
+    if _is_table(given):
         raise TypeError("prompts must be one column of the table, such as table['prompt']")
     if _is_text_or_ids(given) or not _is_container(given):
         return [given], True
@@ -54,6 +54,13 @@ def encode(
         _require_short_text(prompt, model)
         prompt = tokenizers.encode_text(tokenizer, prompt, not is_chat) if prompt else []
     return Encoded(_checked_ids(prompt, model), is_chat)
+
+
+def _is_table(value: Any) -> bool:
+    """A tokenized data set doesn't count: each of its rows is what a tokenizer returns."""
+    if hasattr(value, "column_names"):
+        return "input_ids" not in value.column_names
+    return hasattr(value, "columns")
 
 
 def _is_container(value: Any) -> bool:

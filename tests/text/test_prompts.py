@@ -115,6 +115,7 @@ def test_a_start_token_is_added_to_text_once_and_never_to_a_chat():
     [
         ({"a", "b"}, "a set lacks"),
         (pd.DataFrame({"prompt": ["a"]}), "one column"),
+        (SimpleNamespace(column_names=["question"]), "one column"),
         (pd.Series(["a", None]), "text, token ids or chat messages"),
         ({"prompt": "a"}, "text, token ids or chat messages"),
         ([["a", "b"]], "text, token ids or chat messages"),
