@@ -5,39 +5,44 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jspec
+from jspec.models import CacheAxes, Inputs, Scores, tree_attention, write_cache
 
 
 class Transformer(nnx.Module):
     vocab_size, max_length, eos_ids = 16, 64, ()
+    cache_axes = CacheAxes(batch=0, slot=1)  # [B, S, H, D]
+    heads = 2
 
     def __init__(self, size, rngs):
         self.embed = nnx.Embed(self.vocab_size, size, rngs=rngs)
         self.place = nnx.Embed(self.max_length, size, rngs=rngs)
-        self.qkv = nnx.Linear(size, 3 * size, rngs=rngs)
+        self.qkv = nnx.LinearGeneral(size, (3, self.heads, size // self.heads), rngs=rngs)
         self.hidden = nnx.Linear(size, 4 * size, rngs=rngs)
         self.head = nnx.Linear(4 * size, self.vocab_size, rngs=rngs)
 
     def init_cache(self, batch, capacity):
-        # Every leaf has the batch first and the slot second to last.
-        return [jnp.zeros((batch, capacity, self.embed.features)) for _ in "kv"]
+        shape = (batch, capacity, self.heads, self.embed.features // self.heads)
+        return jnp.zeros(shape), jnp.zeros(shape)
 
     def score(self, inputs, cache):
         x = self.embed(inputs.tokens) + self.place(inputs.positions)
         x /= x.std(-1, keepdims=True)
-        q, *new = jnp.split(self.qkv(x), 3, axis=-1)
-        k, v = (
-            jspec.models.write_cache(old, inputs.slots, part)
-            for old, part in zip(cache, new, strict=True)
+        q, k, v = jnp.unstack(self.qkv(x), axis=2)
+        cache = tuple(
+            write_cache(old, inputs.slots, new, self.cache_axes)
+            for old, new in zip(cache, (k, v), strict=True)
         )
-        scores = q @ k.mT / q.shape[-1] ** 0.5
-        x += jax.nn.softmax(jnp.where(inputs.mask, scores, -jnp.inf)) @ v
-        return jspec.models.Scores(self.head(jax.nn.gelu(self.hidden(x))), [k, v])
+        seen = inputs.prefix_lengths, inputs.tree_mask
+        mixed = tree_attention(q, k, v, cache, *seen, layout="BSHD", backend=inputs.backend)
+        x += mixed.reshape(x.shape)
+        return Scores(self.head(jax.nn.gelu(self.hidden(x))), cache)
 
     def __call__(self, tokens):
         """For training: one causal pass from an empty cache."""
-        places = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        inputs = jspec.models.Inputs(tokens, places, places, places[:, None] <= places[..., None])
-        return self.score(inputs, self.init_cache(*tokens.shape)).logits
+        batch, length = tokens.shape
+        causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
+        inputs = Inputs.after(jnp.zeros(batch, int), tokens, causal, length)
+        return self.score(inputs, self.init_cache(batch, length)).logits
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
     from jspec.llm import LLM
     from jspec.noise import gumbel_noise
+    from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
     from jspec.text.results import Completion, Stats
     from jspec.tree import Tree
@@ -20,6 +21,7 @@ __all__ = [
     "Completion",
     "Finish",
     "Generation",
+    "KernelError",
     "Sampling",
     "State",
     "Stats",
@@ -43,6 +45,7 @@ _HOMES = {
     "decode": ("Finish", "Generation", "State", "StepInfo", "generate", "init", "step"),
     "llm": ("LLM",),
     "noise": ("gumbel_noise",),
+    "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
     "text.results": ("Completion", "Stats"),
     "tree": ("Tree",),

@@ -49,24 +49,25 @@ def penalize(logits: Array, context: Context, paths: Array) -> Array:
     """
     vocab_size = logits.shape[-1]
 
-    def count(tokens: Array) -> Array:
-        zeros = jnp.zeros(vocab_size, jnp.float32)
-        return zeros.at[tokens].add(1.0, mode="drop", wrap_negative_indices=False)
+    def count(counts: Array, tokens: Array) -> Array:
+        return counts.at[tokens].add(1, mode="drop", wrap_negative_indices=False)
 
     def row(logits: Array, context: Context, paths: Array) -> Array:
         sampling, place = context.sampling, jnp.arange(len(context.tokens))
         text = jnp.where(place < context.lengths, context.tokens, -1)
-        in_prompt = count(jnp.where(place < context.prompt_lengths, text, -1))[None]
-        in_output = count(jnp.where(place < context.prompt_lengths, -1, text))[None]
-        in_output += jax.vmap(count)(paths)
+        unseen = jnp.zeros(vocab_size, bool)
+        in_text = unseen.at[text].set(True, mode="drop", wrap_negative_indices=False)[None]
+        output = jnp.where(place < context.prompt_lengths, -1, text)
+        so_far = count(jnp.zeros(vocab_size, jnp.int32), output)
+        in_output = jax.vmap(count, (None, 0))(so_far, paths).astype(jnp.float32)
 
         penalty = sampling.repetition_penalty
         repeated = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        logits = jnp.where(in_prompt + in_output > 0, repeated, logits)
+        logits = jnp.where(in_text | (in_output > 0), repeated, logits)
         logits -= sampling.frequency_penalty * in_output
         logits -= jnp.where(in_output > 0, sampling.presence_penalty, 0.0)
         too_early = context.position + (paths >= 0).sum(-1) < sampling.min_new_tokens
-        ends = count(context.eos_ids)[None] > 0
+        ends = (jnp.arange(vocab_size)[:, None] == context.eos_ids[None]).any(1)[None]
         return jnp.where(align(too_early, logits) & ends, -jnp.inf, logits)
 
     logits = logits.astype(jnp.float32)

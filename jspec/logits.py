@@ -139,7 +139,9 @@ class Logits(Pytree):
             gap = divisor(sampling) * jnp.log(sampling.min_p)
             return self.normalizer(nodes).peak + _like(gap, nodes)
 
-        by_k = tighten("top_k", sampling.top_k > 0, jnp.full(nodes.shape, -jnp.inf, jnp.float32), top_k)
+        by_k = tighten(
+            "top_k", sampling.top_k > 0, jnp.full(nodes.shape, -jnp.inf, jnp.float32), top_k
+        )
         by_p = tighten("top_p", sampling.top_p < 1, by_k, lambda: top_p(by_k))
         return tighten("min_p", sampling.min_p > 0, by_p, min_p)
 
@@ -161,20 +163,24 @@ class Logits(Pytree):
         bits, tried = plan.threshold_bits, 2**plan.threshold_bits - 1
 
         def above_each(scalars: Any, ids: Array, logits: Array) -> list[list[Array]]:
-            lowest, shift, own = scalars
+            lowest, spacing, own = scalars
             logits = jnp.where(logits == 0, 0.0, logits)  # -0.0 would rank below 0.0
             ranks = _flip_negatives(lax.bitcast_convert_type(logits, jnp.int32))
-            weights, floors = weigh(own, logits), [lowest + ((n + 1) << shift) for n in range(tried)]
+            weights, floors = (
+                weigh(own, logits),
+                [lowest + (n + 1) * spacing for n in range(tried)],
+            )
             return [[jnp.where(ranks >= floor, weights, 0.0) for floor in floors]]
 
         @jax.jit  # traced once for all the rounds
         def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            lowest, shift = bounds
-            (weights,) = self.sweep(above_each, [SUMS], nodes, (lowest, shift, params))
+            lowest, spacing = bounds
+            (weights,) = self.sweep(above_each, [SUMS], nodes, (lowest, spacing, params))
             passed = (weights[..., :tried] >= goal[..., None]).sum(-1, dtype=jnp.int32)
-            return lowest + (passed << shift), shift - bits
+            return lowest + passed * spacing, lax.shift_right_logical(spacing, jnp.int32(bits))
 
-        bounds = jnp.full_like(nodes, -(2**31)), jnp.full_like(nodes, 32 - bits)
+        # These sums wrap round, so a spacing of 2**31 works although int32 reads it as negative.
+        bounds = jnp.full_like(nodes, -(2**31)), jnp.ones_like(nodes) << (32 - bits)
         rounds, unroll = 32 // bits, not plan.cheap_loops
         rank, _ = _control.fori_loop(rounds, lambda _, bounds: narrow(bounds), bounds, unroll)
         return lax.bitcast_convert_type(_flip_negatives(rank), jnp.float32)

@@ -46,6 +46,19 @@ def optimized():
 
 
 @pytest.fixture
+def use_plan(monkeypatch):
+    """Makes this device take another's choices. Programs traced under either are forgotten."""
+    from jspec import _device
+
+    def use(plan):
+        monkeypatch.setattr(_device, "plan", lambda: plan)
+        jax.clear_caches()
+
+    yield use
+    jax.clear_caches()
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one whenever XLA compiles."""
     seen = []

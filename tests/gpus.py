@@ -1,6 +1,7 @@
 """Lowering and compiling for accelerators that aren't there."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -39,24 +40,33 @@ def lowered(gpu, function, *arguments):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def _device(name):
+def devices(name, count=1):
     from jax.experimental import topologies
 
     jax.devices()
     if name == TPU:  # conftest.py has the settings that keep libtpu off the network
-        return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices[:count]
     config = _TARGET.format(NAMES[name], *_DIFFERENCES[name])
-    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    return topology.devices[0]
+    layout = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=layout
+    ).devices
+
+
+def _architecture(name):
+    """With no device to ask, Mosaic GPU assumes Hopper."""
+    if name != "B200":
+        return contextlib.nullcontext()
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (10, 0))
 
 
 def compiled(device, function, *arguments, donate=()):
     """`function` as machine code for `device`. Needs JAX's CUDA plugin, or libtpu."""
-    mesh = Mesh(np.array([_device(device)]), ("x",))
+    mesh = Mesh(np.array(devices(device)), ("x",))
     sharding = NamedSharding(mesh, PartitionSpec())
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(lambda given: given, arguments),
     )
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), _architecture(device):
         return jax.jit(function, donate_argnums=donate).lower(*shapes).compile()

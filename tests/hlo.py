@@ -62,3 +62,24 @@ class Program:
             if inner:
                 launched += self.launches(*conditions, computation=inner) * int(times)
         return launched
+
+    def copies_of(self, size):
+        """What makes a new array of `size` elements, as opposed to updating one in place."""
+
+        def is_in_place(one):
+            if one.opcode == "fusion":
+                inside = self.computations[one.attribute(r"calls=%([\w.-]+)")]
+                return any(map(is_in_place, inside))
+            return one.opcode in ("scatter", "dynamic-update-slice")
+
+        instructions = [one for body in self.computations.values() for one in body]
+        fused = {
+            one.attribute(r"calls=%([\w.-]+)") for one in instructions if one.opcode == "fusion"
+        }
+        return [
+            one.line[:200]
+            for name, body in self.computations.items()
+            for one in body
+            if name not in fused and one.opcode in (*_LAUNCHES, "copy-start", "transpose")
+            if one.largest_result == size and not is_in_place(one)
+        ]

@@ -4,33 +4,40 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec import Sampling
+from jspec import Sampling, _device
 from jspec.logits import Logits
 from jspec.sampling import per_row
 from tests import tiny
 
 
-@jax.jit
 def log_probs(logits, sampling):
     rows, nodes = Logits(logits[None, None], per_row(sampling, 1), "jnp"), jax.numpy.zeros(1, int)
     return rows.log_prob(rows.softmax(nodes), nodes, jax.numpy.arange(len(logits))[None])[0]
 
 
-@settings(max_examples=150)
-@given(
-    seed=st.integers(0, 1000),
-    offset=st.sampled_from([0, -100, 1e4]),
-    temperature=st.sampled_from([0, 1e-8, 0.3, 1, 5]),
-    top_k=st.sampled_from([0, 1, 3, 36, 37, 1000]),
-    top_p=st.sampled_from([1, 1e-6, 0.47, 0.93]),
-    min_p=st.sampled_from([0, 0.07, 1]),
-)
-def test_filters_match_a_sort_and_keep_ties(seed, offset, **chosen):
-    rng = np.random.default_rng(seed)
-    logits = np.float32(offset + rng.integers(-8, 8, 37) / 2)
-    logits[rng.random(37) < 0.1] = -np.inf
-    got, expected = log_probs(logits, Sampling(**chosen)), tiny.filtered(logits, **chosen)
-    np.testing.assert_allclose(np.exp(got), np.exp(expected), rtol=1e-4, atol=1e-30)
+@pytest.mark.parametrize("plan", [_device.CPU, _device.ACCELERATOR], ids=["bit by bit", "4 bits"])
+def test_filters_match_a_sort_and_keep_ties(plan, use_plan):
+    use_plan(plan)
+    jitted = jax.jit(log_probs)
+
+    @settings(max_examples=150)
+    @given(
+        seed=st.integers(0, 1000),
+        offset=st.sampled_from([0, -100, 1e4]),
+        temperature=st.sampled_from([0, 1e-8, 0.3, 1, 5]),
+        top_k=st.sampled_from([0, 1, 3, 18, 36, 37, 1000]),
+        top_p=st.sampled_from([1, 1e-40, 1e-6, 0.47, 0.93]),
+        min_p=st.sampled_from([0, 0.07, 1]),
+    )
+    def check(seed, offset, **chosen):
+        rng = np.random.default_rng(seed)
+        logits = np.float32(offset + rng.integers(-8, 8, 37) / 2)
+        logits[rng.random(37) < 0.1] = -np.inf
+        logits[(logits == 0) & (rng.random(37) < 0.5)] = -0.0
+        got, expected = jitted(logits, Sampling(**chosen)), tiny.filtered(logits, **chosen)
+        np.testing.assert_allclose(np.exp(got), np.exp(expected), rtol=1e-4, atol=1e-30)
+
+    check()
 
 
 @pytest.mark.parametrize(

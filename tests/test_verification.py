@@ -96,6 +96,19 @@ def test_broken_trees_end_at_the_root(rule):
     assert verify(tokens, parents).tokens[:, :2].tolist() == [[2, -1]] * 4
 
 
+def test_extreme_settings_give_the_top_token_or_are_not_ok():
+    logits = np.float32(
+        [[[0, 0.1, 0]], [[2.9e38, 3e38, 0]], [[-3e38, -2.9e38, -3e38]], [[0, 1e37, 0]]]
+    )
+    sampling = Sampling([5, 0.5, 0.5, 0.5], top_p=[1e-40, 1, 1, 1])
+    for seed in range(8):
+        verdict = jspec.verify(
+            jax.random.key(seed), Tree.chain([[0]] * 4), logits, sampling=sampling
+        )
+        assert verdict.tokens.tolist() == [[1], [-1], [-1], [1]]
+        assert verdict.ok.tolist() == [True, False, False, True]
+
+
 def random_case(batch=4):
     rng = np.random.default_rng(0)
     tree = Tree(rng.integers(0, 3, (batch, 5)), np.tile([-1, 0, 0, 1, 2], (batch, 1)))

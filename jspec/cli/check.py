@@ -2,16 +2,18 @@
 
 import argparse
 import functools
+import math
 import timeit
 from typing import Any
 
 import jax
-import numpy as np
 
 from jspec import _device
 from jspec.cli.kernel_cases import Case, cases
+from jspec.cli.terminal import printable
 from jspec.pallas.backends import has_triton, resolve
 from jspec.pallas.launch import watch_for_races
+from jspec.pallas.trial import KernelError, agree
 
 _ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
 _INTERPRETED = [(2, 4, 300)]
@@ -35,18 +37,31 @@ def run(args: argparse.Namespace) -> int:
     for size in sizes:
         for case in cases(*size):
             expected, jnp_ms = _measure(case, "jnp")
-            for backend in backends:
-                with watch_for_races() as races:
-                    got, kernel_ms = _measure(case, backend)
-                agrees = agree(got, expected) and not races
+            for backend in filter(case.runs_on, backends):
+                fault, kernel_ms = _compare(case, backend, expected)
+                agrees = fault is None
                 mismatches += not agrees
                 print(
                     f"{case.name:<40}{size!s:<20}{backend:<18}{'yes' if agrees else 'NO':<8}"
                     f"{kernel_ms:>10.3f}{jnp_ms:>9.3f}",
                     flush=True,
                 )
+                if fault:
+                    print(f"    {printable(fault)}")
     print(f"\n{mismatches} mismatches." if mismatches else "\nEvery kernel agrees with jnp.")
     return 1 if mismatches else 0
+
+
+def _compare(case: Case, backend: str, expected: Any) -> tuple[str | None, float]:
+    """What is wrong with the kernel, if anything, and its milliseconds."""
+    try:
+        with watch_for_races() as races:
+            got, milliseconds = _measure(case, backend)
+    except KernelError as error:
+        return str(error), math.nan
+    if not agree(got, expected, case.tolerance):
+        return "its results differ from jnp's", milliseconds
+    return next(iter(races), None), milliseconds
 
 
 def _measure(case: Case, backend: str) -> tuple[Any, float]:
@@ -58,12 +73,3 @@ def _measure(case: Case, backend: str) -> tuple[Any, float]:
 
     result, repeats = call(), 1 if backend.startswith("interpret") else 10
     return result, 1e3 * min(timeit.repeat(call, number=1, repeat=repeats))
-
-
-def agree(got: Any, expected: Any) -> bool:
-    """Integers must be equal, and floats close."""
-    pairs = zip(*(jax.tree.leaves(jax.device_get(x)) for x in (got, expected)), strict=True)
-    return all(
-        np.allclose(a, b, atol=1e-4) if a.dtype.kind == "f" else np.array_equal(a, b)
-        for a, b in pairs
-    )

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import rules, sgl
+from jspec.models.attention import tree_attention
+from jspec.pallas.backends import runs_attention
 from jspec.sampling import Sampling
 from jspec.tree import Tree
 from jspec.verification import verify
@@ -20,6 +22,8 @@ class Case(NamedTuple):
     name: str
     function: Callable[..., Any]  # takes `backend`
     arguments: tuple[Any, ...]
+    tolerance: float = 1e-4
+    runs_on: Callable[[str], bool] = lambda backend: True  # else that backend has no such kernel
 
 
 def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
@@ -38,6 +42,25 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     target, draft = random_logits(), random_logits()
     yield from _verify_cases(tree, target, draft)
     yield from _sgl_cases(rng, tree, target)
+    yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
+
+
+def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:
+    batch, nodes = tree.tokens.shape
+
+    def case(size: int, dtype: Any, **options: Any) -> Case:
+        def normal(*shape: int) -> np.ndarray:
+            return rng.standard_normal((batch, *shape, size), np.float32).astype(dtype)
+
+        new = normal(nodes, 4), normal(nodes, 1), normal(nodes, 1)
+        cache, lengths = (normal(1, slots), normal(1, slots)), rng.integers(0, slots, batch)
+        name = ", ".join(["tree_attention", f"D={size}", *options])
+        function = functools.partial(tree_attention, **options)
+        return Case(name, function, (*new, cache, lengths, tree.mask()), 0.03, runs_attention)
+
+    yield case(128, jnp.bfloat16)
+    yield case(64, jnp.float16, window=100)
+    yield case(256, jnp.bfloat16, cap=5.0)
 
 
 def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator[Case]:

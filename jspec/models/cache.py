@@ -1,6 +1,7 @@
 """A cache's layout, and what jspec does with a cache whose model doesn't say otherwise."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -57,21 +58,16 @@ class Path(Pytree):
         """Closes up the path in a leaf that holds all of the pass's tokens at `Inputs.slots`."""
         if self.in_order:
             return leaf
-        batch, slot = _row_axes(leaf, axes)
-        read = jax.vmap(lambda row, at: jnp.take(row, at, slot, mode="clip"), (batch, 0), batch)
         # Fused with the write, the read would make XLA copy the whole leaf.
-        moved = lax.optimization_barrier(read(leaf, self.start[:, None] + self.nodes))
+        moved = lax.optimization_barrier(_read(leaf, self.start[:, None] + self.nodes, axes))
         return write_cache(leaf, self.start[:, None], moved, axes)
 
     def write(self, leaf: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
         """Writes only the path to `leaf`, from the pass's `values`, laid out with T for S."""
-        batch, slot = _row_axes(leaf, axes)
+        # As the slots depend on the verdict, XLA knows that the pass has read the leaf by now.
         place = jnp.arange(self.nodes.shape[1], dtype=jnp.int32)[None]
         slots = jnp.where(place < self.lengths[:, None], self.start[:, None] + place, -1)
-        if not self.in_order:
-            read = jax.vmap(lambda row, at: jnp.take(row, at, slot, mode="clip"), (batch, 0), batch)
-            values = read(values, self.nodes)
-        return _scatter(leaf, slots, lax.slice_in_dim(values, 0, place.size, axis=axes.slot), axes)
+        return _write(leaf, slots, _read(values, self.nodes, axes), axes, "drop")
 
 
 def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
@@ -82,30 +78,37 @@ def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
     return batch, slot - (slot > batch)
 
 
-def _scatter(leaf: Array, slots: Array, values: Array, axes: CacheAxes) -> Array:
-    """Sets `slots` ([B, T]; -1 writes nothing).
+def _read(leaf: Array, slots: Array, axes: CacheAxes) -> Array:
+    batch, slot = _row_axes(leaf, axes)
+    row = functools.partial(jnp.take, axis=slot, mode="clip")
+    return jax.vmap(row, (batch, 0), batch)(leaf, slots)
 
-    Each update covers only axes after the slot's. With wider ones XLA would copy the leaf into a
-    layout that has the slot first.
+
+def _write(leaf: Array, slots: Array, values: Array, axes: CacheAxes, mode: str) -> Array:
+    """Each update covers only the axes after the slot's.
+
+    With wider ones, XLA on a TPU would copy the leaf into a layout that has the slot first.
     """
     batch, slot = _row_axes(leaf, axes)
 
     def write(leaf: Array, slots: Array, values: Array) -> Array:
-        return leaf.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+        return leaf.at[slots].set(values, mode=mode, wrap_negative_indices=False)
 
-    for _ in range(slot):
-        write = jax.vmap(write, (0, None, 0))
+    leading = [size for axis, size in enumerate(leaf.shape) if axis != batch][:slot]
+    slots = jnp.expand_dims(slots, range(1, slot + 1))
+    slots = jnp.broadcast_to(slots, (len(slots), *leading, slots.shape[-1]))
+    for _ in leading:
+        write = jax.vmap(write)
     return jax.vmap(write, (batch, 0, batch), batch)(leaf, slots, values.astype(leaf.dtype))
 
 
 def write_cache(leaf: Array, slots: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
     """Writes `values`, laid out as `leaf` with T for S, at `Inputs.slots` ([B, T])."""
-    batch, slot = _row_axes(leaf, axes)
-
-    def row(leaf: Array, start: Array, values: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(leaf, values, start, slot)
-
-    return jax.vmap(row, (batch, 0, batch), batch)(leaf, slots[:, 0], values.astype(leaf.dtype))
+    if axes.slot is None:
+        raise ValueError("write_cache needs a leaf with a slot axis")
+    length = values.shape[axes.slot]
+    start = jnp.clip(slots[:, :1], 0, leaf.shape[axes.slot] - length)
+    return _write(leaf, start + jnp.arange(length)[None], values, axes, "clip")
 
 
 def named_axes(model: Model) -> Any:
@@ -148,24 +151,29 @@ def empty_cache(model: Model, batch: int, capacity: int) -> Any:
     cache, mesh = model.init_cache(batch, capacity), _mesh.mesh_of(model)
 
     def leaf(where: Any, array: Array, axes: CacheAxes) -> Array:
-        name = f"cache{jax.tree_util.keystr(where)}"
-        for axis, kind, member in (
-            (axes.batch, "batch", "take_row"),
-            (axes.slot, "slot", "keep_path"),
-        ):
-            if axis is None and not defines(model, member):
-                raise ValueError(f"cache layout: {name} has no {kind} axis, so define {member}")
-        named = [
-            (a, size) for a, size in ((axes.batch, batch), (axes.slot, capacity)) if a is not None
-        ]
-        fits = all(-array.ndim <= a < array.ndim and array.shape[a] == size for a, size in named)
-        if not fits or len({axis % array.ndim for axis, _ in named}) < len(named):
-            raise ValueError(
-                f"cache layout: {name} is {list(array.shape)} for {batch} rows of {capacity} "
-                f"slots, which doesn't suit {axes}. Name its axes in the model's cache_axes"
-            )
+        _check_leaf(model, f"cache{jax.tree_util.keystr(where)}", array, axes, batch, capacity)
         if axes.batch is None:
             return array
         return _mesh.constrain(array, mesh, [*[None] * (axes.batch % array.ndim), _mesh.DATA])
 
     return jax.tree.map_with_path(leaf, cache, axes_of(model, cache))
+
+
+def _check_leaf(
+    model: Model, name: str, leaf: Array, axes: CacheAxes, batch: int, capacity: int
+) -> None:
+    if axes.batch is None and not defines(model, "take_row"):
+        raise ValueError(f"cache layout: {name} has no batch axis, so define take_row")
+    if axes.slot is None and not defines(model, "keep_path"):
+        raise ValueError(f"cache layout: {name} has no slot axis, so define keep_path")
+    named = [pair for pair in ((axes.batch, batch), (axes.slot, capacity)) if pair[0] is not None]
+    fitting = {
+        axis % leaf.ndim
+        for axis, size in named
+        if axis in range(-leaf.ndim, leaf.ndim) and leaf.shape[axis] == size
+    }
+    if len(fitting) < len(named):
+        raise ValueError(
+            f"cache layout: {name} is {list(leaf.shape)} for {batch} rows of {capacity} slots, "
+            f"which doesn't suit {axes}. Name its axes in the model's cache_axes"
+        )

@@ -55,8 +55,13 @@ def attend(operands: Operands, settings: Settings, short: bool) -> Array:
 
 def read(leaf: Array, slots: Array, settings: Settings) -> Array:
     """[B, H, M, D] at each row's `slots` ([B, M]) of a cache leaf."""
-    head = jax.vmap(lambda rows, at: rows.at[at].get(mode="clip"), (2 - settings.slot_axis, None))
-    return jax.vmap(head)(leaf, slots)
+    return _pick(_heads_first(leaf, settings), slots)
+
+
+def _pick(array: Array, index: Array) -> Array:
+    """`array[b, :, index[b]]`. Each head has its own index, or a TPU would lay `array` out anew."""
+    by_head = jnp.broadcast_to(index[:, None], (*array.shape[:2], *index.shape[1:]))
+    return jax.vmap(jax.vmap(lambda rows, at: rows.at[at].get(mode="clip")))(array, by_head)
 
 
 def _heads_first(leaf: Array, settings: Settings) -> Array:
@@ -129,16 +134,12 @@ def _over_all_chunks(softmax: _Softmax, operands: Operands, settings: Settings) 
     visible = _visible(operands, jnp.arange(capacity))
     softmax, weights = softmax.extend(_scores(operands.queries, keys, visible, settings))
 
-    chunks, lengths = capacity // CHUNK, operands.lengths[:, None]
+    chunks, (full_chunks, left) = capacity // CHUNK, jnp.divmod(operands.lengths, CHUNK)
     weights = weights.reshape(batch, heads, -1, chunks, CHUNK).swapaxes(2, 3)
-    mixed = _mix(weights, values.reshape(batch, heads, chunks, CHUNK, size))
-    full = jnp.arange(chunks)[None] < lengths // CHUNK
-    output = softmax.output + jnp.where(full[:, None, :, None, None], mixed, 0).sum(2)
+    values = values.reshape(batch, heads, chunks, CHUNK, size)
+    is_full = (jnp.arange(chunks)[None] < full_chunks[:, None])[:, None, :, None, None]
+    output = softmax.output + jnp.where(is_full, _mix(weights, values), 0).sum(2)
 
-    slots = lengths // CHUNK * CHUNK + jnp.arange(CHUNK)[None]
-    last_values = read(operands.values, slots, settings)
-    last_values = jnp.where((slots < lengths)[:, None, :, None], last_values, 0)
-    last_weights = jax.vmap(lambda row, chunk: row.at[:, chunk].get(mode="clip"))(
-        weights, operands.lengths // CHUNK
-    )
-    return softmax._replace(output=output).add(last_weights, last_values)
+    is_filled = (jnp.arange(CHUNK)[None] < left[:, None])[:, None, :, None]
+    last_values = jnp.where(is_filled, _pick(values, full_chunks), 0)
+    return softmax._replace(output=output).add(_pick(weights, full_chunks), last_values)

@@ -22,6 +22,7 @@ BLOCK = 64  # queries, and keys, in one tensor-core product
 MAX_NEW_TOKENS = 64
 _MAX_TREE_KEYS = 256
 _HEAD_SIZES = (64, 128, 256)
+_MAX_COLUMNS = 128  # of the output in one warpgroup; more would spill registers
 _RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
 _MAX_SHARES = 32
 _RING_BYTES = 64 * 1024  # small enough for two blocks of threads to share a multiprocessor
@@ -82,7 +83,9 @@ def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
     batch, heads, count, size = operands.queries.shape
     dtype, tiles = operands.queries.dtype, -(-count // BLOCK)
     blocks = operands.keys.shape[settings.slot_axis] // BLOCK
-    shares = max(min(_RESIDENT_BLOCKS // (batch * heads * tiles), blocks // 2, _MAX_SHARES), 1)
+    columns = min(size, _MAX_COLUMNS)
+    unshared = batch * heads * tiles * size // columns
+    shares = max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
     stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
 
     padded = operands._replace(
@@ -95,7 +98,7 @@ def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
     shape = (batch, heads, shares, tiles * BLOCK)
     kernel = mosaic_kernel(
         functools.partial(_attend_share, settings),
-        (batch, heads, shares, tiles),
+        (batch, heads, shares, tiles, size // columns),
         [
             jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
             jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -104,7 +107,8 @@ def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
         interpret,
         scratch_types=[
             plgpu.SMEM((BLOCK, size), dtype),
-            *[plgpu.SMEM((stages, BLOCK, size), dtype)] * 2,
+            plgpu.SMEM((stages, BLOCK, size), dtype),
+            plgpu.SMEM((stages, BLOCK, columns), dtype),
             plgpu.Barrier(),
             *[plgpu.Barrier(num_barriers=stages)] * 2,
         ],
@@ -131,9 +135,10 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
 
     given, (first_blocks, outputs, log_totals, *scratch) = Operands(*refs[:8]), refs[8:]
     queries, key_ring, value_ring, queries_ready, keys_ready, values_ready = scratch
-    row, head, share, tile = index
+    row, head, share, tile, part = index
     shares, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
-    own_queries = pl.ds(tile * BLOCK, BLOCK)
+    columns = value_ring.shape[-1]
+    own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
 
     # Shares take the row's blocks in turns, so that they stay even at any length.
     length, first_block = given.lengths[row], first_blocks[row] + share
@@ -155,7 +160,8 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
         def copy(keys: Any, values: Any, *place: Any) -> None:
             stage = stage_of(step)
             plgpu.copy_gmem_to_smem(keys.at[place], key_ring.at[stage], keys_ready.at[stage])
-            plgpu.copy_gmem_to_smem(values.at[place], value_ring.at[stage], values_ready.at[stage])
+            values = values.at[(*place, own_columns)]
+            plgpu.copy_gmem_to_smem(values, value_ring.at[stage], values_ready.at[stage])
 
         @pl.when(step < cache_steps)
         def from_cache() -> None:
@@ -199,9 +205,10 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
         return new_peak, total * decay + weights.sum(1), output
 
     def absorb_cache(step: Array, running: Any) -> Any:
-        slots = first_slot(step) + lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
-        visible = (slots >= _by_query(window_starts, slots)) & (slots < length)
-        return absorb(step, running, visible, length - first_slot(step))
+        # Counted from the block's start, the slots are constants and take no registers.
+        slots = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
+        starts, filled = window_starts - first_slot(step), length - first_slot(step)
+        return absorb(step, running, (slots >= _by_query(starts, slots)) & (slots < filled), filled)
 
     def absorb_tree(step: Array, running: Any) -> Any:
         visible = _load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
@@ -214,14 +221,24 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
     plgpu.barrier_wait(queries_ready)
 
     zeros = jnp.zeros(BLOCK, jnp.float32)
-    running = (zeros + _NO_PEAK, zeros, jnp.zeros(queries.shape, jnp.float32))
+    running = (zeros + _NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32))
     running = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, running)
     peak, total, output = lax.fori_loop(cache_steps, steps, absorb_tree, running)
 
     total = jnp.where(total == 0, 1.0, total)  # this share had nothing for the query
     output *= _by_query(1 / total, output)
-    outputs[row, head, share, own_queries] = output.astype(outputs.dtype)
-    log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
+    result = outputs.at[row, head, share, own_queries, own_columns]
+    if outputs.dtype == jnp.float32:
+        result[...] = output
+    else:  # a thread's 16-bit results are too scattered to store directly
+        value_ring[0] = output.astype(outputs.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(value_ring.at[0], result)
+        plgpu.wait_smem_to_gmem(0)
+
+    @pl.when(part == 0)
+    def store_log_total() -> None:
+        log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
 
 
 def _load(ref: Any, layout: Any) -> Array:

@@ -53,7 +53,7 @@ def sweep_slice(arrays: list[Array], params: Any, **_: Any) -> dict[str, Any]:
 
     def scalars(like: Array) -> np.ndarray:
         floating = jnp.issubdtype(like.dtype, jnp.floating)
-        whole = np.array([[0, 3, 28], [27, 26, 20]])
+        whole = np.array([[-1, -1, -1], [0, 2**26, 2**27]])
         return (rng.uniform(0.5, 1, nodes.shape) if floating else whole).astype(like.dtype)
 
     rows = [rng.standard_normal((*nodes.shape, 5000)).astype(array.dtype) for array in arrays]

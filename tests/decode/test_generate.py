@@ -125,6 +125,7 @@ def test_a_bad_traced_prompt_fails_alone():
         ({"attention_mask": np.ones((2, 6))}, "not both"),
         ({"budgets": [1, 11]}, "budgets must be from 0 to 10"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"eos_ids": [9999]}, "eos_ids must be below the vocabulary's size of 24, got 9999"),
         ({"logprobs": "warm"}, "logprobs"),
         ({"drafter": Ngram}, "drafter must be an instance"),
     ],

@@ -120,7 +120,7 @@ def test_every_row_gets_what_plain_decoding_gives_it_alone(name, seed, batch, en
 @every_drafter
 def test_it_saves_steps_and_new_values_compile_nothing(name, compilations):
     greedy = [Row(7, NEW, 0, {}, (1, 0, 0, 0))] * BATCH
-    *_, out = run(name, 3, greedy, tiny.VOCAB)
+    *_, out = run(name, 3, greedy, -1)
     assert (out.steps.sum() < out.lengths.sum()) == (name != "plain")
     compilations.clear()
     run(name, 4, [Row(2, 5, 0.5, {"top_k": 2}, (1.2, 1, 1, 1))] * BATCH, 5)

@@ -1,4 +1,5 @@
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,7 @@ class Faulty(Pytree):
             "causal mask": {"mask": causal},
             "no mask": {"mask": jnp.ones_like(causal)},
             "positions": {"positions": inputs.slots},
+            "one index": {"slots": jnp.broadcast_to(inputs.slots[:1], inputs.slots.shape)},
         }
         scores = self.model.score(inputs.replace(**changes.get(self.fault, {})), cache)
         return scores.replace(cache=cache) if self.fault == "forgets" else scores
@@ -40,6 +42,7 @@ class Faulty(Pytree):
         ("causal mask", "^mask ignored.*sibling"),
         ("no mask", "^mask ignored"),
         ("positions", "^positions ignored"),
+        ("one index", "^shared write index"),
         ("layout", "^cache layout"),
         ("forgets", "return the cache"),
     ],
@@ -83,6 +86,52 @@ def test_a_function_is_a_target_and_a_draft_and_branching_drafters_give_it_chain
     ]
     assert out.finish.tolist() == [jspec.Finish.LENGTH, jspec.Finish.CONTEXT]
     assert (out.steps <= 7).all()
+
+
+class Bigram(eqx.Module):
+    """Its activation and its size are leaves."""
+
+    mlp: eqx.nn.MLP
+    vocab_size: int
+
+    max_length, eos_ids = None, ()
+
+    def __call__(self, tokens):
+        return 30 * jax.vmap(jax.vmap(self.mlp))(jax.nn.one_hot(tokens, self.vocab_size))
+
+    def init_cache(self, batch, capacity):
+        return jnp.zeros((batch, capacity, 1))
+
+    def score(self, inputs, cache):
+        return models.Scores(self(inputs.tokens), cache)
+
+
+def test_an_equinox_model_is_a_target_and_a_draft_as_itself_or_as_a_function():
+    class Digits:
+        encode, decode = staticmethod(lambda text: [int(text)]), staticmethod(str)
+
+    model = Bigram(eqx.nn.MLP(10, 10, 8, 1, key=tiny.KEY), 10)
+    function = models.from_function(lambda model, tokens: model(tokens), model)
+    models.check(function)
+    successors, expected = np.asarray(model(jnp.arange(10)[None])[0].argmax(-1)), [3]
+    for _ in range(8):
+        expected.append(int(successors[expected[-1]]))
+    out = jspec.generate(tiny.KEY, function, [[3]], max_new_tokens=8, drafter=DraftModel(model, 3))
+    assert tiny.rows(out) == [expected[1:]] and out.steps[0] == 2
+    llm = jspec.LLM(model, tokenizer=Digits(), drafter=None)
+    llm.set_params(model)
+    assert llm.complete(["3", "3"], 8) == [expected[1:]] * 2
+
+
+def test_the_forward_pass_takes_padding_on_either_side():
+    model, ids = tiny.decoder(window=4), np.arange(1, 8)
+    tokens = np.array([[99, 99, 99, *ids], [*ids, 99, 99, 99], [99, *ids[:3], 99, *ids[3:], 99]])
+    logits = np.asarray(jax.jit(model.__call__)(tokens, attention_mask=tokens != 99))
+    assert np.isfinite(logits).all()
+    for row, real in zip(logits, tokens != 99, strict=True):
+        np.testing.assert_allclose(row[real], tiny.forward(model, ids), atol=1e-4)
+    with pytest.raises(ValueError, match=r"attention_mask must be \(3, 10\)"):
+        model(tokens, np.ones(10))
 
 
 def test_what_is_no_model_is_refused():

@@ -29,10 +29,12 @@ def test_each_backend_runs_what_it_says(case):
 
     assert kernel_calls(on("jnp"), *case.arguments) == 0
     for backend in backends.KERNELS:
-        assert kernel_calls(on(backend), *case.arguments) > 0
+        assert (kernel_calls(on(backend), *case.arguments) > 0) == case.runs_on(backend)
     for gpu in GPUS:
+        with gpus.pretend(gpu):
+            expected = case.runs_on("auto")
         text = gpus.lowered(gpu, on("auto"), *case.arguments)
-        assert gpus.CALLS[gpu] in text and "jspec_" in text
+        assert (gpus.CALLS[gpu] in text and "jspec_" in text) == expected
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jspec
 from jspec.cli.kernel_cases import cases
@@ -36,7 +38,41 @@ def build(gpu, tmp_path, monkeypatch, optimized):
 @every_gpu
 @pytest.mark.parametrize("case", list(cases(2, 33, 50_257)), ids=lambda case: case.name)
 def test_every_kernel_compiles(case, gpu, build):
+    with gpus.pretend(gpu):
+        if not case.runs_on("pallas"):
+            pytest.skip("this kernel is Hopper's")
     build(functools.partial(case.function, backend="pallas"), *case.arguments)
+
+
+@pytest.mark.parametrize("gpu", ["H100"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(("rows", "nodes"), [(1, 1), (64, 1), (1, 64), (64, 64)])
+def test_attention_spills_no_registers_at_any_size(rows, nodes, size, build):
+    def floats(*shape):
+        return jax.ShapeDtypeStruct((rows, *shape, size), jnp.bfloat16)
+
+    new, cache = (floats(nodes, 32), floats(nodes, 8), floats(nodes, 8)), (floats(8, 4096),) * 2
+    attend = functools.partial(jspec.models.tree_attention, window=1000, cap=30.0)
+    _, reports = build(
+        attend, *new, cache, np.zeros(rows, int), np.ones((rows, nodes, nodes), bool)
+    )
+    assert "jspec_tree_attention" in reports and "0 bytes spill stores" in reports
+    assert "wgmma.mma_async instructions are serialized" not in reports
+
+
+def test_attention_compiles_for_a_mesh_of_four_cards_with_no_traffic_between_them(optimized):
+    mesh = Mesh(np.reshape(gpus.devices("H100", 4), (2, 2)), ("data", "model"))
+
+    def array(shape, *axes, dtype=jnp.bfloat16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("data", *axes)))
+
+    new = [array((4, 8, heads, 128), None, "model") for heads in (32, 8, 8)]
+    cache = (array((4, 8, 1024, 128), "model"),) * 2
+    rows = array((4,), dtype=jnp.int32), array((4, 8, 8), dtype=bool)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        text = jax.jit(jspec.models.tree_attention).lower(*new, cache, *rows).compile().as_text()
+    assert "mosaic_gpu" in text and "bf16[2,4,1024,128]" in text
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
 
 
 @every_gpu

@@ -1,0 +1,43 @@
+"""One step at Llama-3-8B's widths and 4,096 slots, compiled for a device that isn't there."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+import jspec
+from benchmarks.shapes import abstract_llama
+from jspec.drafters import Combined, Ngram, Recycle
+from tests import gpus, hlo
+
+SLOTS = 4096
+
+
+@dataclasses.dataclass
+class Step:
+    program: hlo.Program
+    temporaries: float  # as a share of one cache leaf
+    cache_copies: list
+
+
+def compile_step(device, *, rows, nodes=1, layers=2, **changes):
+    drafter = Combined(Ngram(31), Recycle(), nodes=32) if nodes > 1 else None
+
+    def init(model):
+        arguments = {"drafter": drafter, "sampling": jspec.Sampling(0.7)}
+        prompts = np.ones((rows, 8), int)
+        return jspec.init(jax.random.key(0), model, prompts, max_new_tokens=4050, **arguments)
+
+    def step(model, state):
+        return jspec.step(model, state, drafter=drafter, nodes=nodes)
+
+    model = abstract_llama(layers, **changes)
+    with gpus.pretend("H100"):
+        state = jax.eval_shape(init, model)
+    leaf = state.cache[0][0]
+    assert leaf.shape == (rows, 8, SLOTS, 128)
+    compiled = gpus.compiled(device, step, model, state, donate=1)
+    program, memory = hlo.Program(compiled), compiled.memory_analysis()
+    leaf_bytes = leaf.size * leaf.dtype.itemsize
+    assert memory.alias_size_in_bytes >= 2 * layers * leaf_bytes  # it is updated in place
+    return Step(program, memory.temp_size_in_bytes / leaf_bytes, program.copies_of(leaf.size))

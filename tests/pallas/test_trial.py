@@ -1,0 +1,103 @@
+"""A kernel's first trial. The CPU stands in for an H100, where no kernel can compile."""
+
+import functools
+import warnings
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jspec
+from jspec import _device
+from jspec.cli.kernel_cases import cases
+from jspec.pallas import examples, sweep, trial
+from jspec.pallas.backends import runs_attention
+from tests import gpus, tiny
+
+TREE = jspec.Tree([[0, 1, 2, 1]], [[-1, 0, 0, 2]])
+LOGITS = np.float32(9 * np.eye(5)[None, [2, 0, 1, 3]])
+
+
+def verify(logits=LOGITS, backend="auto"):
+    return jspec.verify(tiny.KEY, TREE, logits, backend=backend)
+
+
+@pytest.fixture(autouse=True)
+def a_gpu_with_no_trials_yet(monkeypatch):
+    monkeypatch.setattr(_device, "cuda_major", lambda: 9)
+    for name, empty in (("_passed", set()), ("_failed", {}), ("_warned", set())):
+        monkeypatch.setattr(trial, name, empty)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def working_compiler(monkeypatch):
+    """Trials run in an interpreter."""
+    monkeypatch.setattr(trial, "_ON_TRIAL", "interpret")
+
+
+def test_a_kernel_that_fails_to_compile_warns_once_and_jnp_answers_inside_the_users_jit():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",))
+    nested = jax.jit(jax.shard_map(jax.vmap(verify), mesh=mesh, in_specs=P("x"), out_specs=P("x")))
+    with pytest.warns(UserWarning) as caught:
+        verdicts = nested(np.stack([LOGITS] * 2))
+        again = verify(LOGITS.astype(np.float16))
+    assert verdicts.tokens.tolist() == [again.tokens.tolist()] * 2 == [[[2, 1, 3, -1]]] * 2
+    messages = [str(one.message) for one in caught if "jspec" in str(one.message)]
+    assert [message.split()[2:4] for message in messages] == [
+        ["sweep_slice", "failed"],
+        ["walk_picks", "failed"],
+    ]
+    with pytest.raises(jspec.KernelError, match="sweep_slice failed"):
+        verify(backend="pallas")
+
+
+def test_a_kernel_that_disagrees_is_left_out_alone(working_compiler, monkeypatch):
+    launch = sweep.launch
+
+    def skewed(*arguments, backend):
+        results = launch(*arguments, backend=backend)
+        return results if backend == "jnp" else jax.tree.map(lambda x: x + 1, results)
+
+    monkeypatch.setattr(sweep, "launch", skewed)
+    with pytest.raises(jspec.KernelError, match="sweep_slice disagrees with jnp"):
+        verify(backend="pallas")
+    with pytest.warns(UserWarning, match="sweep_slice disagrees with jnp.*Using jnp"):
+        program = str(jax.make_jaxpr(verify)())
+    assert "jspec_walk_picks" in program and "jspec_sweep_slice" not in program
+    chex.assert_trees_all_close(verify(), verify(backend="jnp"))
+
+
+def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler, monkeypatch):
+    tried, agree = [], trial.agree
+
+    def watched(got, expected, tolerance):
+        tried.append(jax.tree.leaves(expected))
+        return agree(got, expected, tolerance)
+
+    def trace(size):
+        chosen = [
+            case for case in cases(*size) if "verify," not in case.name or "filt" in case.name
+        ]
+        return "".join(
+            str(jax.make_jaxpr(functools.partial(case.function, backend="auto"))(*case.arguments))
+            for case in chosen
+        )
+
+    monkeypatch.setattr(trial, "agree", watched)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        programs, first = trace((2, 5, 300)), len(tried)
+        trace((3, 6, 400))
+    kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
+    assert len(kernels) == 7 + runs_attention("auto") and len(tried) == first >= len(kernels)
+    # Results that were all alike would let a broken kernel through.
+    assert all(any(len(np.unique(leaf)) > 1 for leaf in leaves) for leaves in tried)
+
+
+def test_compiling_for_a_gpu_that_is_not_there_tries_nothing():
+    assert "jspec_sweep_slice" in gpus.lowered("H100", verify, LOGITS)
+    assert not trial._failed and not trial._passed

@@ -1,0 +1,101 @@
+"""The choices for each kind of device, all run on this one."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jspec
+from jspec import _device
+from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.models.layers import project
+from jspec.text import tuning
+from tests import gpus, tiny
+
+every_plan = pytest.mark.parametrize(
+    "plan", [_device.CPU, _device.ACCELERATOR], ids=["cpu", "accelerator"]
+)
+
+
+def test_the_plans_differ_in_every_choice_so_that_running_both_covers_all():
+    cpu, accelerator = map(dataclasses.astuple, (_device.CPU, _device.ACCELERATOR))
+    assert all(one != other for one, other in zip(cpu, accelerator, strict=True))
+    with jax.default_device("cpu"):
+        assert _device.plan() is _device.CPU
+    with gpus.pretend("H100"):
+        assert _device.plan() is _device.ACCELERATOR
+
+
+def test_an_accelerators_step_gives_plain_decodings_tokens(use_plan):
+    model = tiny.decoder(window=100, layers=1)
+    prompts, lengths = tiny.prompts([3, 120])
+    keys, settings = jax.random.split(tiny.KEY), {"temperature": 0.9, "top_k": 7, "top_p": 0.8}
+    rows = zip(prompts, lengths, keys, strict=True)
+    expected = [tiny.plain(model, ids[:n], 20, key, **settings) for ids, n, key in rows]
+
+    use_plan(_device.ACCELERATOR)
+    drafter = Combined(Ngram(), Recycle(), DraftModel(model, 3, width=2), nodes=12)
+    arguments = {"max_new_tokens": 20, "drafter": drafter, "sampling": jspec.Sampling(**settings)}
+    state = jax.eval_shape(lambda: jspec.init(keys, model, prompts, lengths, **arguments))
+    assert state.cache[0][0].shape[2] == 256
+    out = jspec.generate(keys, model, prompts, lengths, **arguments)
+    assert tiny.rows(out) == expected and (out.steps <= 7).all()
+
+
+def test_an_accelerators_defaults(use_plan, checkpoint, draft_checkpoint):
+    def defaults():
+        llm = jspec.LLM(checkpoint, draft_model_uri=draft_checkpoint)
+        width = llm.speculative_sampling.drafter.drafters[-1].width
+        return (
+            llm._engine.batch_size,
+            width,
+            tuning.first_size(4, [1, 2, 32]),
+            tuning.tunes_every_step(1, 10**10),
+        )
+
+    use_plan(_device.CPU)
+    assert defaults() == (8, 4, 2, True)
+    use_plan(_device.ACCELERATOR)
+    assert defaults() == (64, 8, 32, False)
+
+
+@every_plan
+def test_float32_over_bfloat16_weights_loses_no_bits(plan, use_plan):
+    use_plan(plan)
+    rng = np.random.default_rng(0)
+    x, matrix = (
+        rng.standard_normal((2, 3, 64), "f"),
+        rng.standard_normal((5, 64)).astype(jnp.bfloat16),
+    )
+    got = jax.jit(project)(x, matrix)
+    assert got.dtype == np.float32
+    np.testing.assert_allclose(got, np.float64(x) @ np.float64(matrix).T, atol=4e-6, rtol=0)
+
+
+def test_compute_dtype_gives_the_float32_models_tokens_at_half_the_weights(checkpoint):
+    def load(**types):
+        return jspec.models.load(checkpoint, "bfloat16", **types)
+
+    def generate(model):
+        prompts = tiny.prompts([5] * 4)
+        return jspec.generate(
+            tiny.KEY, model, *prompts, max_new_tokens=40, sampling=jspec.Sampling(1.0)
+        )
+
+    mixed = load(compute_dtype="float32")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(mixed)} == {"bfloat16"}
+    got, wide = generate(mixed), generate(jax.tree.map(lambda w: w.astype("float32"), load()))
+    assert tiny.rows(got) == tiny.rows(wide)
+    np.testing.assert_allclose(got.logprobs, wide.logprobs, atol=2e-5)
+    ids = np.arange(20)
+    assert np.abs(tiny.forward(load(), ids) - tiny.forward(mixed, ids)).max() > 1e-2
+
+    with jax.default_matmul_precision(None):
+        texts = [
+            gpus.lowered("H100", lambda model: model(ids[None]), one) for one in (mixed, load())
+        ]
+    assert ["HIGHEST" in text for text in texts] == [True, False]
+    with pytest.raises(ValueError, match="compute_dtype must be one of"):
+        load(compute_dtype="int8")
