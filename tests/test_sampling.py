@@ -24,7 +24,7 @@ def test_filters_match_a_sort_and_keep_ties(plan, use_plan):
     @given(
         seed=st.integers(0, 1000),
         offset=st.sampled_from([0, -100, 1e4]),
-        temperature=st.sampled_from([0, 1e-8, 0.3, 1, 5]),
+        temperature=st.sampled_from([0, 2e-38, 1e-8, 0.3, 1, 5]),
         top_k=st.sampled_from([0, 1, 3, 18, 36, 37, 1000]),
         top_p=st.sampled_from([1, 1e-40, 1e-6, 0.47, 0.93]),
         min_p=st.sampled_from([0, 0.07, 1]),
@@ -51,6 +51,8 @@ def test_filters_match_a_sort_and_keep_ties(plan, use_plan):
         {"top_p": 0},
         {"top_p": [0.5, 1.1]},
         {"min_p": 2},
+        {"min_p": -0.1},
+        {"frequency_penalty": np.inf},
         {"repetition_penalty": 0},
         {"presence_penalty": np.nan},
         {"min_new_tokens": -1},
@@ -69,4 +71,9 @@ def test_a_filter_needs_a_temperature_even_if_that_is_zero(name):
     value = 2 if name == "top_k" else 0.5
     with pytest.raises(ValueError, match=f"{name} has no effect.*give a temperature"):
         Sampling(**{name: value})
+    off = getattr(Sampling(), name)
+    with pytest.raises(ValueError, match="give a temperature"):
+        Sampling(**{name: [off, value]})
+    with pytest.raises(ValueError, match="give a temperature"):
+        jax.eval_shape(lambda traced: Sampling(**{name: traced}), value)
     assert getattr(Sampling(0.0, **{name: value}), name) == value

@@ -18,3 +18,9 @@ def test_every_step_follows_the_formula(scheduler):
     pairs = [(k, accepted) for k in range(1, MAX_K + 1) for accepted in range(k + 1)]
     got = Schedule(5, scheduler).next(*np.array(pairs).T)
     assert got.tolist() == [expected(*pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("scheduler", [-1, math.inf, math.nan, True, "2"])
+def test_a_bad_scheduler_is_refused(scheduler):
+    with pytest.raises((TypeError, ValueError), match="scheduler must be"):
+        Schedule(5, scheduler)

@@ -27,6 +27,15 @@ def test_nodes_beyond_the_longest_path_are_padding(longest):
     assert chain.depths().tolist() == [[n if n < longest else -1 for n in range(9)]]
 
 
+def test_no_path_is_longer_than_the_tree():
+    assert Tree([[1, 2]], [[-1, 0]], 99).longest_path == 2
+
+
+def test_a_token_outside_the_vocabulary_is_padding_with_all_below_it():
+    tree = Tree([[0, 4, 1, -2, 3]], [[-1, 0, 1, 0, 0]])
+    assert tree.sanitized(4).parents.tolist() == [[-1, -1, -1, -1, 0]]
+
+
 def test_a_cycle_is_an_error_or_under_jit_padding():
     tokens, parents = np.zeros((1, 4), int), np.array([[-1, 2, 1, 0]])
     with pytest.raises(ValueError, match="parents must be -1 or the index of an earlier node"):
@@ -39,6 +48,8 @@ def test_a_cycle_is_an_error_or_under_jit_padding():
     [
         (([1, 2], [-1, 0]), ValueError, r"\[B, N\]"),
         (([[1, 2]], [[-1]]), ValueError, r"\[B, N\]"),
+        (([[1, 2]], [[-1, 1]]), ValueError, "an earlier node"),
+        (([[1, 2]], [[-1, -2]]), ValueError, "an earlier node"),
         (([[1.0]], [[-1]]), TypeError, "tokens must hold integers"),
         (([[2**40]], [[-1]]), ValueError, "32 bits"),
         ((np.zeros((1, 1025), int), np.full((1, 1025), -1)), ValueError, "from 1 to 1024"),
@@ -51,4 +62,5 @@ def test_bad_trees_are_refused(arguments, error, message):
 
 def test_prints_as_a_tree_with_the_accepted_path_marked():
     assert TREE.render(np.array([[0, 2, 6, -1]])) == "7 *\n├─ 1\n│  └─ 3\n└─ 2 *\n   └─ 6 *"
+    assert Tree.chain([[1, 2], [3, 4]]).render([[0, 1], [0, -1]], row=1) == "3 *\n└─ 4"
     assert str(Tree.chain([[1, 2], [3, 4]])) == "1\n└─ 2\n\n3\n└─ 4"

@@ -115,7 +115,6 @@ class Detokenizer:
             ending = self._broken_text(self._pending)
             true_end = _shared_length(text[::-1], ending[::-1])
             self._settled, self._overlap = len(self.characters) - true_end, len(ending) - true_end
-            self.ready = max(self.ready, self._settled)
 
 
 def _shared_length(first: str, second: str) -> int:

@@ -75,6 +75,19 @@ def test_a_line_that_is_no_record_is_named_and_left_alone(line, path):
     assert path.read_bytes() == FIRST + line
 
 
+@pytest.mark.parametrize("index", [1, -1, 3])
+def test_another_jobs_record_is_refused(index, path):
+    path.write_text(json.dumps({"index": index, "fingerprint": FINGERPRINTS[2]}))
+    with pytest.raises(ValueError, match="line 1 is no result of these prompts"):
+        opened(path)
+
+
+def test_earlier_failures_still_count(path):
+    path.write_bytes(FIRST + SECOND.replace(b"}", b', "finish_reason": "error"}'))
+    with opened(path) as output:
+        assert (output.done, output.failures) == ({0, 1}, 1)
+
+
 def test_devices_and_pipes_are_written_to_and_never_read():
     reader, writer = os.pipe()
     with open(reader, "rb") as pipe:

@@ -147,6 +147,10 @@ HARMFUL = {
     ),
     "link to a file that is gone": lambda f: (f / "generation_config.json").symlink_to("gone"),
     "config.json implies": lambda f: configure(f, intermediate_size=32),
+    "a shard outside it": lambda f: (
+        shard(f),
+        (f / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../part0"}}'),
+    ),
     "missing the shard part1": lambda f: (shard(f), (f / "part1.safetensors").unlink()),
 }
 

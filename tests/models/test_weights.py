@@ -5,6 +5,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, traverse_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.models import from_function, with_params
 from tests import tiny
@@ -69,6 +70,8 @@ def test_a_mismatch_names_both_sides():
         with_params(model, weights | {"lora": weights["head"]})
     with pytest.raises(ValueError, match=r"float32\[24, 16\], but the given head is int32"):
         with_params(model, weights | {"head": np.int32(weights["head"])})
+    with pytest.raises(ValueError, match=r"the given head is float32\[16, 24\]"):
+        with_params(model, weights | {"head": weights["head"].T})
     del weights["head"]
     with pytest.raises(ValueError, match="lacks weight head"):
         with_params(model, weights)
@@ -92,6 +95,12 @@ def test_floats_are_cast_to_the_models_type():
     narrow = jax.tree.map(lambda w: np.asarray(w).astype(jnp.bfloat16), tiny.decoder(1))
     widened = jax.tree.map(lambda w: w.astype(np.float32), narrow)
     assert_same_weights(with_params(tiny.decoder(), narrow), widened)
+
+
+def test_host_arrays_go_to_the_devices_of_the_weights_they_replace():
+    split = NamedSharding(Mesh(jax.devices("cpu")[:2], "model"), PartitionSpec("model"))
+    model = wrapped(jax.device_put(np.zeros(4, np.float32), split))
+    assert with_params(model, np.ones(4, np.float32)).params.sharding == split
 
 
 def test_functions_strings_and_numbers_among_the_leaves_may_be_left_out():

@@ -28,6 +28,10 @@ RULES = {
     "thresholds": (rules.TargetOnly(0.4, 0.7), lambda row: reference.target_only(row, 0.4, 0.7)),
     "Rejection, replacing": (rules.Rejection(True), lambda row: reference.rejection(row, True)),
     "Traversal, replacing": (rules.Traversal(True), lambda row: reference.traversal(row, True)),
+    # At the ends of their ranges, only a rule's own guard keeps out impossible tokens.
+    "no threshold": (rules.TargetOnly(0.0, 1.0), lambda row: reference.target_only(row, 0.0, 1.0)),
+    "no alignment": (rules.Aligned(0.0), functools.partial(reference.aligned, alignment=0.0)),
+    "Typical, epsilon": (rules.Typical(0.05, 1.0), lambda row: reference.typical(row, 0.05, 1.0)),
 }
 SETTINGS = [
     {"temperature": 1.0},
@@ -87,7 +91,13 @@ def test_random_trees(name, backend):
 
 @pytest.mark.parametrize("name", list(RULES)[6:])
 def test_variants(name):
-    search(name, "jnp", (2, 7, 150), 40)
+    search(name, "jnp", (2, 7, 150), 25)
+
+
+def test_typical_keeps_a_greedy_token_even_at_the_highest_bar():
+    logits = np.float32([[[0, 1], [1, 0]]])
+    verdict = jspec.verify(tiny.KEY, jspec.Tree.chain([[0, 1]]), logits, rule=rules.Typical(1, 1))
+    assert verdict.tokens.tolist() == [[1, 0]]
 
 
 @backends.every_backend

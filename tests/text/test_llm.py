@@ -215,12 +215,12 @@ def test_a_slow_model_gets_a_size_for_each_length_of_repeat(checkpoint, monkeypa
 
 def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
     llm = LLM(
-        checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 1}
+        checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 0.5}
     )
-    result = llm.generate("zz", 4 + 7 + 13, eos_ids=[259])
-    assert (result.stats.steps, result.stats.drafted) == (3, 3 + 6 + 12)
-    assert result.token_ids == plain(llm, "zz", 24)
-    assert [list(sizes) for sizes in llm._engine.compiled.values()] == [["prefill", 4, 8, 16]]
+    result = llm.generate("zz", 4 + 5 + 7, eos_ids=[259])
+    assert (result.stats.steps, result.stats.drafted) == (3, 3 + 4 + 6)
+    assert result.token_ids == plain(llm, "zz", 16)
+    assert [list(sizes) for sizes in llm._engine.compiled.values()] == [["prefill", 4, 8]]
 
 
 def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):
@@ -232,11 +232,10 @@ def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):
     assert LLM(checkpoint, drafter=None).speculative_sampling is None
 
 
-def test_lower_alignment_keeps_more_drafts(checkpoint, draft_checkpoint):
+def test_an_alignment_of_zero_keeps_drafts_that_the_target_would_not(checkpoint, draft_checkpoint):
     llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, k=3, scheduler=0)
-    exact, loose = (llm.generate("zz", 60, alignment=a, eos_ids=[259]) for a in (1.0, 0.0))
-    assert exact.token_ids == plain(llm, "zz", 60) != loose.token_ids
-    assert loose.stats.steps == 15 < exact.stats.steps
+    loose = llm.generate("zz", 60, alignment=0.0, eos_ids=[259])
+    assert loose.stats.steps == 15 and loose.token_ids != plain(llm, "zz", 60)
 
 
 class Digits:

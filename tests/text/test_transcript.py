@@ -117,6 +117,11 @@ def test_a_newline_and_an_emoji_as_bytes():
     assert (streamed, cut.text) == ([" Hi", "\n", "\ufffd"], " Hi\n\ufffd")
 
 
+def test_of_two_stops_that_end_together_the_longer_cuts():
+    _, result = transcribe(output_text(byte_level()[0], ["c", "bc"]), [*b"abcd"], every(4))
+    assert (result.text, result.token_ids) == ("a", [*b"abc"])
+
+
 def test_only_the_start_of_a_text_loses_its_space():
     tokenizer, pieces = byte_fallback()
     start, hi, space = len(pieces), pieces.index(b" Hi"), pieces.index(b" ")
