@@ -3,8 +3,8 @@
 from jspec.models.attention import tree_attention
 from jspec.models.cache import CacheAxes, Path, write_cache
 from jspec.models.checking import check
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.loading import load
-from jspec.models.checkpoints.source import CheckpointError
 from jspec.models.function import from_function
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Model, Scores
