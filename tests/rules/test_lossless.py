@@ -77,6 +77,19 @@ def test_lossless_rules_fit(rule, ways, parents):
         assert fit(run(rule, parents, how)) > 0.001, how
 
 
+@pytest.mark.parametrize("rule", [rules.Rejection(), rules.Traversal()], ids=repr)
+def test_a_repeated_sibling_counts_as_padding(rule):
+    p, q = [0.1, 0.5, 0.4], [0.7, 0.2, 0.1]
+    logits = [np.broadcast_to(np.float32(np.log(x)), (STEPS, 7, 3)) for x in (p, q)]
+
+    def tokens(parents):
+        tree = jspec.Tree(np.zeros((STEPS, 7), int), np.broadcast_to(parents, (STEPS, 7)))
+        arguments = {"sampling": jspec.Sampling(1.0), "rule": rule}
+        return jspec.verify(jax.random.key(0), tree, *logits, **arguments).tokens
+
+    np.testing.assert_array_equal(tokens([-1, *[0] * 6]), tokens([-1, 0, *[-1] * 5]))
+
+
 def test_the_check_has_power():
     assert fit(run(rules.Rejection(), TREE, "picked")) < 0.001
     assert fit(run(rules.Aligned(0.5), TREE)) < 0.001
