@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test lint compile-gpu wheel-check
+.PHONY: demo test lint compile-gpu wheel-check oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -22,12 +22,19 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# Compiles every kernel for H100 and A100 with no device, and runs the tests that need no PyTorch.
+# Without these, libtpu would look for a cloud's metadata server.
+NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
+	TPU_WORKER_ID=0 JAX_PLATFORMS=cpu
+
+# Compiles for GPUs and a TPU with no device, and runs the tests that need no PyTorch.
 compile-gpu: $(GPU_VENV)/.ready
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub'
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub'
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing
+
+oldest-transformers: $(VENV)/.dev
+	VENV=$(VENV) bash .ci/try-oldest-transformers
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -41,5 +48,5 @@ $(VENV)/.dev: $(VENV)/.base
 $(GPU_VENV)/.ready: pyproject.toml
 	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/pip install -q -U -e '.[test]' jax jaxlib jax-cuda13-plugin nvidia-cuda-nvcc absl-py
+	$(GPU_VENV)/bin/pip install -q -U -e '.[test]' 'jax[cuda13-local,tpu]' nvidia-cuda-nvcc absl-py
 	touch $@

@@ -28,6 +28,7 @@ class Plan:
     cheap_loops: bool  # else a loop of unknown length waits for the host
     launch_bound: bool  # whether a small model's time follows its layers, not its bytes
     threshold_bits: int  # of a top-k or top-p cut that one sweep decides
+    writes_slices: bool  # to the cache; on a TPU they would change its layout, unlike a scatter
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens
@@ -46,6 +47,7 @@ CPU = Plan(
     cheap_loops=True,
     launch_bound=False,
     threshold_bits=1,
+    writes_slices=True,
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
     free_tokens=8,
@@ -61,6 +63,7 @@ ACCELERATOR = Plan(
     cheap_loops=False,
     launch_bound=True,
     threshold_bits=4,
+    writes_slices=False,
     slot_multiple=128,
     prefill_chunk=512,
     free_tokens=128,

@@ -155,11 +155,11 @@ def _tree_attention(
     # The query heads that share a key head become more queries of that head.
     group = queries.shape[2] // heads
     grouped = queries.swapaxes(1, 2).reshape(batch, heads, group * length, size)
-    tree = (grouped, *quarantine(keys, values), jnp.tile(visible, (1, group, 1)))
+    tree = portable_attention.Block(*quarantine(keys, values), jnp.tile(visible, (1, group, 1)))
     if cache is None:
-        output = portable_attention.attend_tree(*tree, settings)
+        output = portable_attention.attend_block(grouped, tree, settings)
     else:
-        operands = Operands(*tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
+        operands = Operands(grouped, *tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
         short = length <= kernel.MAX_NEW_TOKENS
         if short and backends.runs_attention(backend) and kernel.covers(operands, settings):
             output = _attend(operands, settings, backend)

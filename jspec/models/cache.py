@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
+from jspec import _device, _mesh
 from jspec._pytree import Pytree, static, take
 from jspec.models.protocol import Model, defines
 
@@ -104,10 +104,12 @@ def _write(leaf: Array, slots: Array, values: Array, axes: CacheAxes, mode: str)
 
 def write_cache(leaf: Array, slots: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
     """Writes `values`, laid out as `leaf` with T for S, at `Inputs.slots` ([B, T])."""
-    if axes.slot is None:
-        raise ValueError("write_cache needs a leaf with a slot axis")
-    length = values.shape[axes.slot]
-    start = jnp.clip(slots[:, :1], 0, leaf.shape[axes.slot] - length)
+    batch, slot = _row_axes(leaf, axes)
+    if _device.plan().writes_slices:
+        row = functools.partial(lax.dynamic_update_slice_in_dim, axis=slot)
+        return jax.vmap(row, (batch, batch, 0), batch)(leaf, values.astype(leaf.dtype), slots[:, 0])
+    length, capacity = (array.shape[slot + (slot >= batch)] for array in (values, leaf))
+    start = jnp.clip(slots[:, :1], 0, capacity - length)
     return _write(leaf, start + jnp.arange(length)[None], values, axes, "clip")
 
 

@@ -10,14 +10,28 @@ from jspec import _control, _device
 from jspec.pallas.attention import Operands, Settings
 
 CHUNK = 128  # slots
+_LARGE_TREE = 48  # keys that are worth a round of the loop to themselves
+
+
+class Block(NamedTuple):
+    """M keys and their values, which are finite even where no query sees them."""
+
+    keys: Array  # [B, H, M, D]
+    values: Array  # [B, H, M, D]
+    visible: Array  # [B, Q, M]
 
 
 class _Softmax(NamedTuple):
-    """Attention over the keys so far, not yet normalised."""
+    """Attention over the blocks so far, not yet normalised."""
 
     peak: Array  # [B, H, Q, 1]
     total: Array  # [B, H, Q, 1]
     output: Array  # [B, H, Q, D]
+
+    @classmethod
+    def empty(cls, queries: Array) -> "_Softmax":
+        zeros = jnp.zeros(queries.shape, jnp.float32)
+        return cls(zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1], zeros)
 
     def extend(self, scores: Array) -> tuple["_Softmax", Array]:
         """Takes in more scores. Returns their weights too, for the caller to add the values."""
@@ -26,31 +40,28 @@ class _Softmax(NamedTuple):
         total = self.total * decay + weights.sum(-1, keepdims=True)
         return _Softmax(peak, total, self.output * decay), weights
 
-    def add(self, weights: Array, values: Array) -> "_Softmax":
-        return self._replace(output=self.output + _mix(weights, values))
+    def absorb(self, queries: Array, block: Block, settings: Settings) -> "_Softmax":
+        softmax, weights = self.extend(_scores(queries, block.keys, block.visible, settings))
+        return softmax._replace(output=softmax.output + _mix(weights, block.values))
 
-    def result(self, like: Array) -> Array:
-        return (self.output / jnp.where(self.total == 0, 1, self.total)).astype(like.dtype)
+    def result(self, queries: Array) -> Array:
+        return (self.output / jnp.where(self.total == 0, 1, self.total)).astype(queries.dtype)
 
 
-def attend_tree(
-    queries: Array, keys: Array, values: Array, visible: Array, settings: Settings
-) -> Array:
-    """With no cache. Differentiable."""
-    return _over_tree(queries, keys, values, visible, settings).result(queries)
+def attend_block(queries: Array, block: Block, settings: Settings) -> Array:
+    """Dense attention. Differentiable."""
+    return _Softmax.empty(queries).absorb(queries, block, settings).result(queries)
 
 
 def attend(operands: Operands, settings: Settings, short: bool) -> Array:
     """[B, H, Q, D]. A `short` pass is one that a wait for the host in each layer would slow."""
-    softmax = _over_tree(*operands[:4], settings)
+    tree = Block(operands.tree_keys, operands.tree_values, operands.visible)
     capacity = operands.keys.shape[settings.slot_axis]
     if capacity <= CHUNK:
-        softmax = _over_span(softmax, operands, settings, 0, capacity)
-    elif short and not _device.plan().cheap_loops and capacity % CHUNK == 0:
-        softmax = _over_all_chunks(softmax, operands, settings)
-    else:
-        softmax = _over_filled_chunks(softmax, operands, settings)
-    return softmax.result(operands.queries)
+        return _over_one_chunk(operands, tree, settings)
+    if short and not _device.plan().cheap_loops and capacity % CHUNK == 0:
+        return _over_all_chunks(operands, tree, settings)
+    return _over_filled_chunks(operands, tree, settings)
 
 
 def read(leaf: Array, slots: Array, settings: Settings) -> Array:
@@ -81,65 +92,78 @@ def _mix(weights: Array, values: Array) -> Array:
     return jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
 
 
-def _over_tree(
-    queries: Array, keys: Array, values: Array, visible: Array, settings: Settings
-) -> _Softmax:
-    zeros = jnp.zeros(queries.shape, jnp.float32)
-    nothing = _Softmax(zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1], zeros)
-    softmax, weights = nothing.extend(_scores(queries, keys, visible, settings))
-    return softmax.add(weights, values)
-
-
 def _visible(operands: Operands, slots: Array) -> Array:
     """[B, Q, M] which of `slots` ([M]) are filled and inside each query's window."""
     slots = slots[None, None]
     return (slots >= operands.first_slots[..., None]) & (slots < operands.lengths[:, None, None])
 
 
-def _over_span(
-    softmax: _Softmax, operands: Operands, settings: Settings, start: Array | int, size: int
-) -> _Softmax:
-    """A span that would pass the cache's end moves back, and hides the slots that it gains."""
-    first = jnp.minimum(start, operands.keys.shape[settings.slot_axis] - size)
+def _cached(operands: Operands, settings: Settings, start: Array | int, size: int) -> Block:
+    """A block that would pass the cache's end moves back, and hides the slots that it gains."""
+    first = jnp.clip(start, 0, operands.keys.shape[settings.slot_axis] - size)
     keys, values = (
         _heads_first(lax.dynamic_slice_in_dim(leaf, first, size, settings.slot_axis), settings)
         for leaf in (operands.keys, operands.values)
     )
     slots = first + jnp.arange(size)
+    filled = (slots[None] < operands.lengths[:, None])[:, None, :, None]
     visible = _visible(operands, slots) & (slots >= start)[None, None]
-    softmax, weights = softmax.extend(_scores(operands.queries, keys, visible, settings))
-    filled = slots[None] < operands.lengths[:, None]
-    return softmax.add(weights, jnp.where(filled[:, None, :, None], values, 0))
+    return Block(keys, jnp.where(filled, values, 0), visible)
 
 
-def _over_filled_chunks(softmax: _Softmax, operands: Operands, settings: Settings) -> _Softmax:
-    """Loops from the earliest window's start to the longest row's end."""
-    start = operands.first_slots.min()
-
-    def over_chunk(index: Array, softmax: _Softmax) -> _Softmax:
-        return _over_span(softmax, operands, settings, start + index * CHUNK, CHUNK)
-
-    chunks = (operands.lengths.max() - start + CHUNK - 1) // CHUNK
-    return _control.fori_loop(chunks, over_chunk, softmax)
+def _joined(one: Block, other: Block) -> Block:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), one, other)
 
 
-def _over_all_chunks(softmax: _Softmax, operands: Operands, settings: Settings) -> _Softmax:
+def _over_one_chunk(operands: Operands, tree: Block, settings: Settings) -> Array:
+    cached = _cached(operands, settings, 0, operands.keys.shape[settings.slot_axis])
+    return attend_block(operands.queries, _joined(cached, tree), settings)
+
+
+def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> Array:
+    """Loops from the earliest window's start to the longest row's end.
+
+    The tree goes through the loop too, since a second set of products would be slow to compile.
+    """
+    start, tree_size = operands.first_slots.min(), tree.keys.shape[2]
+    is_large = _LARGE_TREE <= tree_size <= operands.keys.shape[settings.slot_axis]
+    size = tree_size if is_large else CHUNK
+    chunks = jnp.maximum(operands.lengths.max() - start + size - 1, 0) // size
+
+    def absorb(index: Array, softmax: _Softmax) -> _Softmax:
+        block = _cached(operands, settings, start + index * size, size)
+        if is_large:
+            block = jax.tree.map(lambda *both: jnp.where(index == chunks, *both), tree, block)
+        else:
+            block = _joined(block, tree._replace(visible=tree.visible & (index == 0)))
+        return softmax.absorb(operands.queries, block, settings)
+
+    rounds = chunks + 1 if is_large else jnp.maximum(chunks, 1)
+    return _control.fori_loop(rounds, absorb, _Softmax.empty(operands.queries)).result(
+        operands.queries
+    )
+
+
+def _over_all_chunks(operands: Operands, tree: Block, settings: Settings) -> Array:
     """Reads the whole capacity, with no loop.
 
     Clearing the stale values would copy the cache. So each chunk has a product of its own, only
     those of full chunks count, and the chunk in which a row ends is read again and cleared.
     """
+    queries = operands.queries
     keys, values = (_heads_first(leaf, settings) for leaf in (operands.keys, operands.values))
     batch, heads, capacity, size = values.shape
-    visible = _visible(operands, jnp.arange(capacity))
-    softmax, weights = softmax.extend(_scores(operands.queries, keys, visible, settings))
+    scores = _scores(queries, keys, _visible(operands, jnp.arange(capacity)), settings)
+    softmax, weights = _Softmax.empty(queries).absorb(queries, tree, settings).extend(scores)
 
     chunks, (full_chunks, left) = capacity // CHUNK, jnp.divmod(operands.lengths, CHUNK)
     weights = weights.reshape(batch, heads, -1, chunks, CHUNK).swapaxes(2, 3)
     values = values.reshape(batch, heads, chunks, CHUNK, size)
     is_full = (jnp.arange(chunks)[None] < full_chunks[:, None])[:, None, :, None, None]
-    output = softmax.output + jnp.where(is_full, _mix(weights, values), 0).sum(2)
+    from_full = jnp.where(is_full, _mix(weights, values), 0).sum(2)
 
     is_filled = (jnp.arange(CHUNK)[None] < left[:, None])[:, None, :, None]
-    last_values = jnp.where(is_filled, _pick(values, full_chunks), 0)
-    return softmax._replace(output=output).add(_pick(weights, full_chunks), last_values)
+    from_last = _mix(
+        _pick(weights, full_chunks), jnp.where(is_filled, _pick(values, full_chunks), 0)
+    )
+    return softmax._replace(output=softmax.output + from_full + from_last).result(queries)

@@ -147,7 +147,7 @@ def test_under_a_mesh_each_device_takes_its_own_rows_and_heads(backend, monkeypa
 @pytest.mark.parametrize(
     ("way", "device", "shape"),
     [
-        ("_over_span", _device.CPU, {"capacity": 90, "window": 9}),
+        ("_over_one_chunk", _device.CPU, {"capacity": 90, "window": 9}),
         ("_over_filled_chunks", _device.CPU, {"capacity": 301, "window": 140, "earlier": 2}),
         ("_over_all_chunks", _device.ACCELERATOR, {"window": 140, "cap": 2.0}),
         ("_over_all_chunks", _device.ACCELERATOR, {"layout": "BSHD", "earlier": 3}),

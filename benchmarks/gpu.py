@@ -1,0 +1,288 @@
+"""A step and its parts on an accelerator, on random weights of Llama-3-8B's shape.
+
+    python -m benchmarks.gpu [--tiny] [--minutes 7] [PART ...]
+
+It needs no network. Each line is printed when it is measured, the headline ones first. Compiling
+is most of the time, so a measurement that would start after `--minutes` is skipped, and says so.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jspec
+from benchmarks import common, shapes
+from jspec import _memory
+from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
+from jspec.models import passes, tree_attention
+from jspec.pallas.backends import resolve
+
+KEY = jax.random.key(0)
+SAMPLING, FILTERED = jspec.Sampling(0.7), jspec.Sampling(0.7, top_k=50, top_p=0.9)
+AIMS = {1: "aim: 1.3", 16: "aim: 1.2"}  # at one row and a short context
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    sizes: dict
+    layers: int
+    rows: tuple[int, ...]
+    contexts: tuple[int, ...]  # short and long, in one cache
+    nodes: tuple[int, ...]
+    repeats: int
+
+    @property
+    def drafter(self) -> Combined:
+        return Combined(Ngram(min(31, max(self.nodes) - 1)), Recycle(), nodes=max(self.nodes))
+
+
+FULL = Scale(shapes.LLAMA_3_8B, 32, (1, 32), (256, 4096), (16, 4, 8, 32, 64), repeats=20)
+_TINY_SIZES = {"vocab_size": 300, "hidden_size": 32, "mlp_size": 64, "heads": 4, "kv_heads": 2}
+TINY = Scale(_TINY_SIZES | {"head_size": 16}, 1, (2,), (8, 40), (4,), repeats=2)
+
+# A measurement's name, and what takes it: milliseconds, and a remark.
+Measurement = tuple[str, Callable[[], tuple[float, str]]]
+
+
+def milliseconds(call: Callable[[], object], repeats: int) -> float:
+    """The mean of calls that are queued back to back, at the best of three tries."""
+    jax.block_until_ready(call())
+    tries = []
+    for _ in range(3):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            result = call()
+        jax.block_until_ready(result)
+        tries.append(time.perf_counter() - began)
+    return 1e3 * min(tries) / repeats
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def normal(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
+    return (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16)
+
+
+class Benchmark:
+    def __init__(self, scale: Scale) -> None:
+        self.scale, self.plain_times = scale, {}
+
+    def time(self, function: Callable, *arguments: object) -> float:
+        compiled = functools.partial(jax.jit(function), *jax.device_put(arguments))
+        return milliseconds(compiled, self.scale.repeats)
+
+    @functools.cached_property
+    def model(self) -> jspec.models.Model:
+        keys = (jax.random.key(seed) for seed in itertools.count())
+
+        def weight(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            if leaf.ndim == 1:
+                return jnp.ones(leaf.shape, leaf.dtype)
+            return normal(next(keys), leaf.shape, leaf.shape[1] ** -0.5)
+
+        return jax.tree.map(weight, shapes.abstract_llama(self.scale.layers, self.scale.sizes))
+
+    @functools.cached_property
+    def read_time(self) -> float:
+        """Of the weights that a step reads, at the speed of a sum over one large array."""
+        size = _memory.size_of(self.model) - self.model.embedding[...].nbytes
+        block = jnp.ones(min(size, 2**32) // 4, jnp.float32)
+        return self.time(jnp.sum, block) * size / block.nbytes
+
+    def state(self, rows: int, length: int) -> jspec.State:
+        """A state in the middle of a random text. No prefill is run, since only times matter."""
+        scale, model = self.scale, self.model
+        room = 4 * scale.repeats + max(scale.nodes)
+        capacity = passes.capacity_for(model, 1, max(scale.contexts) + room)
+        lengths = np.full(rows, length, np.int32)
+        context = jspec.drafters.Context(
+            keys=jax.random.split(KEY, rows),
+            tokens=np.random.default_rng(0).integers(0, 200, (rows, capacity), np.int32),
+            lengths=lengths,
+            prompt_lengths=lengths,
+            sampling=jax.tree.map(lambda value: np.full(rows, value), SAMPLING),
+            eos_ids=np.zeros((rows, 0), np.int32),
+        )
+        drafter_state = scale.drafter.init(self.request(context, max(scale.nodes)))
+        cache = jax.jit(model.init_cache, static_argnums=(0, 1))(rows, capacity)
+        state = jspec.State(context, 0 * lengths + room, 0 * lengths, cache, drafter_state)
+        return jax.device_put(state)
+
+    def request(self, context: jspec.drafters.Context, nodes: int) -> Request:
+        active = context.lengths > 0
+        return Request(context, active, self.model.vocab_size, nodes, True, False, resolve("auto"))
+
+    def steps(self, nodes: int, rows: int) -> Iterator[Measurement]:
+        drafter = self.scale.drafter if nodes > 1 else None
+
+        @functools.partial(jax.jit, donate_argnums=1)
+        def step(model: jspec.models.Model, state: jspec.State) -> jspec.State:
+            return jspec.step(model, state, drafter=drafter, nodes=nodes)[0]
+
+        def measure(length: int) -> tuple[float, str]:
+            state = self.state(rows, length)
+
+            def call() -> jax.Array:
+                nonlocal state
+                state = step(self.model, state)
+                return state.finish
+
+            taken = milliseconds(call, self.scale.repeats)
+            assert state.running.all()
+            is_headline = (rows, length) == (1, min(self.scale.contexts)) and nodes in AIMS
+            aim = f" ({AIMS[nodes]})" if is_headline else ""
+            if nodes == 1:
+                self.plain_times[rows, length] = taken
+                return taken, f"{taken / self.read_time:.2f} of the read{aim}"
+            return taken, f"{taken / self.plain_times[rows, length]:.2f} of a plain step{aim}"
+
+        for length in self.scale.contexts:
+            name = "plain step" if nodes == 1 else f"step of {nodes} nodes"
+            yield f"{name}, B={rows}, context {length}", functools.partial(measure, length)
+
+    def headline(self) -> Iterator[Measurement]:
+        yield "reading the weights", lambda: (self.read_time, "")
+        for rows in self.scale.rows:
+            yield from self.steps(1, rows)
+            yield from self.steps(self.scale.nodes[0], rows)
+
+    def sizes(self) -> Iterator[Measurement]:
+        for rows, nodes in itertools.product(self.scale.rows, self.scale.nodes[1:]):
+            if rows not in {rows for rows, _ in self.plain_times}:
+                yield from self.steps(1, rows)
+            yield from self.steps(nodes, rows)
+
+    def drafting(self) -> Iterator[Measurement]:
+        drafter, nodes = self.scale.drafter, min(32, max(self.scale.nodes))
+
+        def draft(context: jspec.drafters.Context, drafter_state: object) -> jspec.Tree:
+            request, pool = (
+                self.request(context, nodes),
+                Draft.start(context.last_token, drafter.depth),
+            )
+            _, pool = drafter.propose(drafter_state, request, pool)
+            return pool.best(nodes, request.vocab_size)[0]
+
+        def measure(rows: int) -> tuple[float, str]:
+            state = self.state(rows, max(self.scale.contexts))
+            return self.time(draft, state.context, state.drafter_state), ""
+
+        for rows in self.scale.rows:
+            yield f"Ngram and Recycle, {nodes} nodes, B={rows}", functools.partial(measure, rows)
+
+    def verification(self) -> Iterator[Measurement]:
+        nodes = self.scale.nodes[0]
+
+        def verify(tree: jspec.Tree, logits: jax.Array, sampling: jspec.Sampling) -> jspec.Verdict:
+            return jspec.verify(KEY, tree, logits, sampling=sampling)
+
+        def measure(rows: int, sampling: jspec.Sampling) -> tuple[float, str]:
+            logits = normal(KEY, (rows, nodes, self.scale.sizes["vocab_size"])).astype(jnp.float32)
+            taken = self.time(verify, binary_tree(rows, nodes), logits, sampling)
+            return (
+                taken,
+                f"{taken / self.time(jax.nn.softmax, logits):.2f} of a softmax of every row",
+            )
+
+        for rows in self.scale.rows:
+            yield f"verify, {nodes} nodes, B={rows}", functools.partial(measure, rows, SAMPLING)
+            yield "  with top-k and top-p", functools.partial(measure, rows, FILTERED)
+
+    def attention(self) -> Iterator[Measurement]:
+        scale = self.scale
+        ways = {"jspec's jnp": "jnp", "XLA's": "xla"} | {"cuDNN's": "cudnn"} * (scale is FULL)
+
+        def measure(rows: int, nodes: int, length: int) -> tuple[float, str]:
+            times = {
+                name: self.attention_time(way, rows, nodes, length)
+                for name, way in ({"ours": "auto"} | ways).items()
+            }
+            ours = times.pop("ours")
+            return ours, ", ".join(f"{ours / time:.2f} of {name}" for name, time in times.items())
+
+        for case in itertools.product(scale.rows, (1, scale.nodes[0]), scale.contexts):
+            yield (
+                "attention, B={}, {} nodes, context {}".format(*case),
+                functools.partial(measure, *case),
+            )
+
+    def attention_time(self, way: str, rows: int, nodes: int, length: int) -> float:
+        """Of one layer. Several run in a program, so that the host's dispatch doesn't count.
+
+        The peers get their own layout, and a cache no longer than the text.
+        """
+        heads, kv_heads, size = (
+            self.scale.sizes[name] for name in ("heads", "kv_heads", "head_size")
+        )
+        mask, lengths = binary_tree(rows, nodes).mask(), jnp.full(rows, length)
+        if way in ("auto", "jnp"):
+            new = normal(KEY, (rows, nodes, kv_heads, size))
+            shape = (rows, kv_heads, max(self.scale.contexts), size)
+
+            def attend(
+                queries: jax.Array, cache: tuple, new: jax.Array, *seen: jax.Array
+            ) -> jax.Array:
+                return tree_attention(queries, new, new, cache, *seen, backend=way)
+
+            rest = new, lengths, mask
+        else:
+            shape = (rows, length, kv_heads, size)
+            dense = jnp.concatenate([jnp.ones((rows, nodes, length - nodes), bool), mask], axis=2)
+
+            def attend(queries: jax.Array, cache: tuple, mask: jax.Array | None) -> jax.Array:
+                return jax.nn.dot_product_attention(queries, *cache, mask=mask, implementation=way)
+
+            rest = (dense[:, None] if nodes > 1 else None,)
+
+        def layers(queries: jax.Array, caches: list, *rest: jax.Array) -> jax.Array:
+            return functools.reduce(lambda x, cache: attend(x, cache, *rest), caches, queries)
+
+        count = min(self.scale.layers, 8)
+        caches = [(normal(KEY, shape), normal(KEY, shape)) for _ in range(count)]
+        return self.time(layers, normal(KEY, (rows, nodes, heads, size)), caches, *rest) / count
+
+
+def binary_tree(rows: int, nodes: int) -> jspec.Tree:
+    index = np.tile(np.arange(nodes), (rows, 1))
+    return jspec.Tree(index, (index - 1) // 2)
+
+
+PARTS = ("headline", "attention", "verification", "drafting", "sizes")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--tiny", action="store_true", help="a small model, to try the code")
+    parser.add_argument("--minutes", type=float, default=7, help="start nothing after this long")
+    args = parser.parse_args(argv)
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    if jax.default_backend() != "gpu" and not args.tiny:
+        parser.error("this needs a GPU; --tiny runs anywhere")
+
+    deadline, failures = time.monotonic() + 60 * args.minutes, 0
+    benchmark = Benchmark(TINY if args.tiny else FULL)
+    print(common.machine() + ". A tiny model: these times mean nothing." * args.tiny)
+    print("\n| what | ms | |\n|---|---|---|")
+    for name, measure in itertools.chain.from_iterable(getattr(benchmark, p)() for p in args.parts):
+        if time.monotonic() > deadline:
+            print(f"| {name} | skipped | out of time |")
+            continue
+        try:
+            taken, remark = measure()
+            print(f"| {name} | {taken:.3f} | {remark} |", flush=True)
+        except Exception as error:  # the rest are still worth having
+            failures += 1
+            print(f"| {name} | failed | {error!r:.200} |", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
