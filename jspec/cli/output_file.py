@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 _FAILED = ("error", "bad_logits")
+# Opened by name, a stream that goes to a log would be read as results, and its place in it lost.
+_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 _RECORD_START = b'{"index": '
 _RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
 
@@ -24,7 +26,7 @@ def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
 class OutputFile:
     """Locked until it is closed. Nothing changes before the first `append`, and no record is lost.
 
-    A device or a pipe, such as /dev/stdout, is only written to.
+    A device, a pipe or standard output is only written to.
     """
 
     def __init__(self, name: str, fingerprints: Sequence[str]) -> None:
@@ -35,8 +37,9 @@ class OutputFile:
         self._missing_newline = False
         path = Path(name).expanduser()
         with self._naming_the_file(), contextlib.ExitStack() as on_failure:
-            resumable = path.is_file() or not path.exists()
-            self._file = on_failure.enter_context(path.open("a+b" if resumable else "ab", 0))
+            resumable = name not in _STREAMS and (path.is_file() or not path.exists())
+            place = os.dup(_STREAMS[name]) if name in _STREAMS else path
+            self._file = on_failure.enter_context(open(place, "a+b" if resumable else "ab", 0))
             if resumable:
                 self._lock()
                 self._file.seek(0)

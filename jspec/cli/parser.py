@@ -42,7 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--output",
         metavar="FILE",
-        help="append JSON Lines here; a second run resumes (default: print)",
+        help="append JSON Lines here; a second run resumes; - is standard output (default: print)",
     )
     add("--json", action="store_true", help="print each result as a line of JSON (default: text)")
     add(

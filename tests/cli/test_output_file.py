@@ -100,6 +100,16 @@ def test_devices_and_pipes_are_written_to_and_never_read():
         assert not other.done
 
 
+@pytest.mark.parametrize("name", ["/dev/stdout", "-"])
+def test_standard_output_may_go_to_a_log_that_holds_other_lines(name, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.write(1, b"before\n")  # pytest sends it to a file
+    with opened(name) as output:
+        output.append(LINES[0])
+    os.write(1, b"after\n")
+    assert capfd.readouterr().out == f"before\n{LINES[0]}\nafter\n"
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("/dev/full", "No space"), (".", "Is a directory"), ("no/out", "No such")]
 )
