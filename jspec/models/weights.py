@@ -29,7 +29,11 @@ def with_params(model: M, params: Any) -> M:
     """`model` with other weights. Nothing compiles again, and arrays that fit are not copied.
 
     Weights are matched by name, and by order where they have no names, as in a list. Floats are
-    cast to the model's types. Leaves that are no arrays may be left out.
+    cast to the model's types, and a weight that lies whole on the host or on one device goes to
+    the devices of the one that it replaces. Leaves that are no arrays may be left out.
+
+    JAX does compile once more for arrays that are sharded differently, or are committed to a device
+    where the model's were not, as Orbax's are.
 
     Args:
         model: any `Model`.
@@ -140,7 +144,18 @@ def _fitted(old: _Weight, new: _Weight) -> Any:
         )
     if given != dtype and (old.is_array or new.is_array):
         value = value.astype(dtype) if new.is_array else np.asarray(value, dtype)
-    on_device = isinstance(old.value, jax.Array) and not isinstance(old.value, jax.core.Tracer)
-    if on_device and isinstance(value, np.ndarray):  # or every pass would copy it there
-        return jax.device_put(value, old.value.sharding if old.value.committed else None)
+    return _placed_like(old.value, value) if _is_on_devices(old.value) else value
+
+
+def _placed_like(old: jax.Array, value: Any) -> Any:
+    if isinstance(value, np.ndarray):  # or every pass would copy it there
+        return jax.device_put(value, old.sharding if old.committed else None)
+    # Left on one device, restored weights would undo the model's sharding.
+    is_whole = _is_on_devices(value) and len(value.sharding.device_set) == 1
+    if is_whole and old.committed and value.sharding.device_set != old.sharding.device_set:
+        return jax.device_put(value, old.sharding)
     return value
+
+
+def _is_on_devices(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)

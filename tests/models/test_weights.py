@@ -97,10 +97,15 @@ def test_floats_are_cast_to_the_models_type():
     assert_same_weights(with_params(tiny.decoder(), narrow), widened)
 
 
-def test_host_arrays_go_to_the_devices_of_the_weights_they_replace():
+def test_whole_arrays_go_to_the_devices_of_the_weights_they_replace():
     split = NamedSharding(Mesh(jax.devices("cpu")[:2], "model"), PartitionSpec("model"))
     model = wrapped(jax.device_put(np.zeros(4, np.float32), split))
-    assert with_params(model, np.ones(4, np.float32)).params.sharding == split
+    ones = np.ones(4, np.float32)
+    for whole in (ones, jnp.asarray(ones), jax.device_put(ones, jax.devices("cpu")[3])):
+        assert with_params(model, whole).params.sharding == split
+    replicated = jax.device_put(ones, split.update(spec=PartitionSpec()))
+    assert with_params(model, replicated).params is replicated
+    assert with_params(wrapped(jnp.zeros(4)), replicated).params is replicated
 
 
 def test_functions_strings_and_numbers_among_the_leaves_may_be_left_out():
