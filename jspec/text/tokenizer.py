@@ -42,6 +42,9 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
             vocabulary.parent, trust_remote_code=False
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
+        for name in (*_SETTINGS_FILES, vocabulary.name):
+            if name.endswith(".json"):
+                source.read_json(name)  # names a damaged file, which transformers doesn't
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
 

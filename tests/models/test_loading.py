@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import jspec
 from jspec import _memory
 from jspec.models import CheckpointError, load
+from jspec.text.tokenizer import load_tokenizer
 
 
 @pytest.fixture
@@ -124,6 +125,8 @@ HARMFUL = {
         f, rope_scaling={"type": "dynamic", "factor": 2.0}
     ),
     "rope_theta is nan": lambda f: configure(f, rope_theta=float("nan")),
+    "rope_theta must be a positive number": lambda f: configure(f, rope_theta="1e6"),
+    "has no model_type": lambda f: configure(f, model_type=None),
     "can't be used": lambda f: configure(f, hidden_size="wide"),
     "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
     "is quantised .*I8": lambda f: retensor(f, lambda t: t | {NORM: np.ones(16, np.int8)}),
@@ -172,6 +175,23 @@ def test_yarn_stretches_the_context_even_if_the_stated_length_is_left_alone(
     configure(folder, max_position_embeddings=stated)
     model = load(folder)
     assert (model.max_length, model.config.layers) == (context, layers)
+
+
+def test_yarn_added_beside_rope_parameters_keeps_their_base(folder):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    configure(folder, rope_scaling=yarn)
+    expected, path = load(folder).config, folder / "config.json"
+    stored = json.loads(path.read_text())
+    parameters = {"rope_type": "default", "rope_theta": stored.pop("rope_theta")}
+    path.write_text(json.dumps(stored | {"rope_parameters": parameters}))
+    assert load(folder).config == expected
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "tokenizer.json"])
+def test_a_damaged_file_of_the_tokenizer_is_named(name, folder):
+    cut(folder / name)
+    with pytest.raises(CheckpointError, match=f"^{name} of .* is damaged"):
+        load_tokenizer(folder)
 
 
 def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):

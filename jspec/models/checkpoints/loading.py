@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jspec import _mesh
 from jspec._transformers import import_transformers
-from jspec.models.checkpoints import companions
+from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, Architecture
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
@@ -82,6 +82,8 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
     if stored.get("model_type") == "gemma3":
         text = (stored.get("text_config") or {}) | {"model_type": "gemma3_text"}
     kind = text.get("model_type")
+    if not kind:
+        raise CheckpointError(f"config.json of {source} has no model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise CheckpointError(
             f"{source} has the unsupported architecture {kind!r}. Supported: "
@@ -92,7 +94,7 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
 
     transformers = import_transformers()
     try:  # transformers fills in the defaults and translates older spellings
-        parsed = transformers.AutoConfig.for_model(**text)
+        parsed = transformers.AutoConfig.for_model(**rope_scaling.with_stated_base(text))
         config = ARCHITECTURES[kind].configure(parsed)
     except Exception as error:  # its validation raises many unrelated types
         reason = " ".join(str(error).split())

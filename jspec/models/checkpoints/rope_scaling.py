@@ -10,6 +10,17 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Rope
 
 
+def with_stated_base(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps `rope_theta` where `rope_scaling` was added by hand beside `rope_parameters`.
+
+    transformers would replace the one by the other, and fall back on its default base.
+    """
+    parameters, scaling = config.get("rope_parameters"), config.get("rope_scaling")
+    if isinstance(parameters, dict) and "rope_theta" in parameters and scaling:
+        return {"rope_theta": parameters["rope_theta"], **config}
+    return dict(config)
+
+
 def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: int) -> Rope:
     """Reads the `rope_parameters` of a transformers config."""
     if parameters.get("partial_rotary_factor", 1.0) != 1.0:
@@ -18,6 +29,8 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
     for name, value in parameters.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise CheckpointError(f"the RoPE setting {name} is {value}")
+    if not (isinstance(theta, int | float) and theta > 0):
+        raise CheckpointError(f"rope_theta must be a positive number, got {theta!r}")
     # float32 throughout, as the checkpoints were trained: late positions magnify any difference.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     base = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
