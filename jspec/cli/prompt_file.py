@@ -120,6 +120,8 @@ def _key(fields: dict[str, Any], wanted: tuple[str, ...], where: str) -> str:
     folded = [key.casefold() for key in wanted]
     found = [key for key in filled if key in wanted]
     found = found or [key for key in filled if key.strip().casefold() in folded]
+    if not found and (nulls := [key for key in wanted if key in fields]):
+        raise ValueError(f'{where}: "{nulls[0]}" is null: fill it in, or remove the record')
     if len(found) != 1:
         needed = ", ".join(map(json.dumps, wanted))
         seen = ", ".join(json.dumps(key, ensure_ascii=False) for key in filled) or "no keys"

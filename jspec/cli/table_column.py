@@ -45,6 +45,8 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[str]
     header = headers[0][1]
     # A header of one column shows no delimiter, so the rows have to.
     candidates = [delimiter for delimiter, row in headers if row == header]
+    if len(header.cells) == 1:
+        candidates.sort(key=lambda delimiter: _cuts_a_last_character(text, delimiter))
     problems = []
     for delimiter in candidates:
         try:
@@ -56,6 +58,12 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[str]
         place = _place(name, header, column)
         return [row.cells[place] if place < len(row.cells) else "" for row in rows]
     raise problems[0]
+
+
+def _cuts_a_last_character(text: str, delimiter: str) -> bool:
+    """Split at its comma, `Dear all,` would pass for a prompt and an empty cell."""
+    lines = text + "\n"
+    return f"{delimiter}\n" in lines and f'"{delimiter}\n' not in lines
 
 
 def _most_filled(rows: list[_Row]) -> int:

@@ -92,6 +92,8 @@ def test_a_spreadsheet_gives_its_prompt_column(top, quoting, delimiter, read):
     [
         ("one.csv", 'prompt\n"a, b"\nc; d', None, ["a, b", "c; d"]),
         ("one.csv", 'prompt\na, b\n"c; d"', None, ["a, b", "c; d"]),
+        ("one.csv", 'prompt\nDear all,\n"c; d"', None, ["Dear all,", "c; d"]),
+        ("one.csv", 'prompt\na,\n"b, c",', None, ["a", "b, c"]),
         ("typed.csv", 'id, prompt\n1, "a, b"\n2, c', None, ["a, b", "c"]),
         ("excel.csv", "sep=;\nid;prompt\n1;a, b", None, ["a, b"]),
         ("pasted.csv", "```csv\nprompt,id\na,1\n```\n", None, ["a"]),
@@ -135,6 +137,7 @@ def test_a_doubtful_reading_is_announced(read):
     [
         ("a.jsonl", '{"question": "a", "answer": "b"}', None, '"question", "answer".*--field'),
         ("a.jsonl", '{"q": "a"}\n{"r": "b"}', "q", 'line 2: a record needs "q", but .* "r"'),
+        ("a.jsonl", '{"id": 1, "prompt": null}', None, 'line 1: "prompt" is null'),
         ("a.jsonl", '{"q": ["a"]}', "q", '"q" must be text'),
         ("a.csv", "Title\nid;question\n1;a", None, "no column .* 'id', 'question'.*--field"),
         ("a.csv", "id,prompt\n1,a\n2,b, c", None, "line 3 has more cells"),
