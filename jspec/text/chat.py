@@ -1,8 +1,10 @@
 """Chat messages, in the forms that people write them, as the text that a model expects."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TOKENIZING = {"tokenize", "padding", "truncation", "max_length", "return_dict", "return_tensors"}
 
@@ -37,6 +39,23 @@ def render(tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str,
     if continues and len(messages) > 1 and not last["content"]:  # there is nothing to continue
         messages, continues, options["add_generation_prompt"] = messages[:-1], False, True
     options["continue_final_message"] = continues
+    apply = functools.partial(_apply_template, tokenizer, options)
+    text = apply(messages)
+    for role in sorted({str(message["role"]) for message in messages}.difference(_USUAL_ROLES)):
+        # Many templates skip a role that they don't know, so that its content changes nothing.
+        altered = [
+            message | {"content": f"{message['content']}?"} if message["role"] == role else message
+            for message in messages
+        ]
+        if apply(altered) == text:
+            raise ValueError(
+                f"the chat template leaves out messages with the role {role!r}: "
+                f"the usual roles are {', '.join(_USUAL_ROLES)}"
+            )
+    return text
+
+
+def _apply_template(tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]]) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except Exception as error:  # templates raise what they like

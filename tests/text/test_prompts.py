@@ -104,6 +104,14 @@ def test_tools_reach_the_template_and_a_tool_call_has_text_to_join(tokenizer):
     assert read(tokenizer, [HI, CALL], chat_template=joining) == ">Hi>"
 
 
+def test_a_role_that_the_template_skips_is_refused(tokenizer):
+    chat = [HI, {"role": "human", "content": " Why?"}]
+    assert read(tokenizer, chat) == "[user]Hi;[human] Why?;[assistant]"
+    skipping = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(ValueError, match="leaves out messages with the role 'human'"):
+        read(tokenizer, chat, chat_template=skipping)
+
+
 def test_a_start_token_is_added_to_text_once_and_never_to_a_chat():
     tokenizer = byte_fallback()[0]
     assert read(tokenizer, ["a", "<s>a"]) == ["<s>a"] * 2
