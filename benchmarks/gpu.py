@@ -196,7 +196,9 @@ class Benchmark:
 
     def attention(self) -> Iterator[Measurement]:
         scale = self.scale
-        ways = {"jspec's jnp": "jnp", "XLA's": "xla"} | {"cuDNN's": "cudnn"} * (scale is FULL)
+        ways = {"jspec's jnp": "jnp", "XLA's": "xla"}
+        if jax.default_backend() == "gpu":
+            ways["cuDNN's"] = "cudnn"
 
         def measure(rows: int, nodes: int, length: int) -> tuple[float, str]:
             times = {

@@ -153,8 +153,8 @@ class Growth(Pytree):
                 logit_rows=_set(draft.logit_rows, nodes, places),
             )
         old, count = row.scored, (nodes >= 0).sum(dtype=jnp.int32)
-        placed = _set((old.nodes, old.favorites, old.states), places, (nodes, tokens[:, 0], states))
-        scored = Scored(*placed, old.count + count)
+        new_ones = Scored(nodes, tokens[:, 0], states, count).replace(count=None)
+        scored = _set(old.replace(count=None), places, new_ones).replace(count=old.count + count)
         return row.replace(draft=draft, scored=scored, passes=row.passes + jnp.minimum(count, 1))
 
 

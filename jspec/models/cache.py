@@ -168,7 +168,7 @@ def _check_leaf(
         raise ValueError(f"cache layout: {name} has no batch axis, so define take_row")
     if axes.slot is None and not defines(model, "keep_path"):
         raise ValueError(f"cache layout: {name} has no slot axis, so define keep_path")
-    named = [pair for pair in ((axes.batch, batch), (axes.slot, capacity)) if pair[0] is not None]
+    named = [(at, n) for at, n in ((axes.batch, batch), (axes.slot, capacity)) if at is not None]
     fitting = {
         axis % leaf.ndim
         for axis, size in named

@@ -1,5 +1,6 @@
 """One configurable transformer decoder, for every supported architecture."""
 
+import functools
 from typing import Any
 
 import jax
@@ -146,7 +147,8 @@ class Decoder(nnx.Module):
 
     def init_cache(self, batch: int, capacity: int) -> list[KeysAndValues]:
         shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
-        cache = [tuple(jnp.zeros(shape, self.compute_dtype) for _ in "kv") for _ in self.blocks]
+        zeros = functools.partial(jnp.zeros, shape, self.compute_dtype)
+        cache = [(zeros(), zeros()) for _ in self.blocks]
         return _mesh.constrain(cache, _mesh.mesh_of(self), [_mesh.DATA, _mesh.MODEL])
 
     def score(self, inputs: Inputs, cache: list[KeysAndValues]) -> Scores:
@@ -183,9 +185,8 @@ class Decoder(nnx.Module):
 
     def _uncached(self, tokens: Array, real: Array) -> Array:
         batch, length = tokens.shape
-        mask = (jnp.tri(length, dtype=bool)[None] & real[:, None]) | jnp.eye(length, dtype=bool)[
-            None
-        ]
+        causal, itself = jnp.tri(length, dtype=bool)[None], jnp.eye(length, dtype=bool)[None]
+        mask = (causal & real[:, None]) | itself
         start, tokens = jnp.zeros(batch, jnp.int32), jnp.where(real, tokens, 0)
         inputs = Inputs.after(start, tokens, mask, length, real=real, backend="jnp")
         return self._forward(inputs, [None] * len(self.blocks)).logits
@@ -203,13 +204,11 @@ class Decoder(nnx.Module):
         def view(layer: Layer) -> _View:
             rotation = rope.rotation(layer.rope, inputs.positions) if layer.rope else None
             # The barrier keeps XLA from recomputing the sines in every layer.
-            arrays = (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)
-            return _View(
-                *jax.lax.optimization_barrier(arrays),
-                layer.window,
-                inputs.tentative,
-                inputs.backend,
+            slots, lengths, mask, rotation = jax.lax.optimization_barrier(
+                (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)
             )
+            settings = layer.window, inputs.tentative, inputs.backend
+            return _View(slots, lengths, mask, rotation, *settings)
 
         views = {layer: view(layer) for layer in dict.fromkeys(config.layers)}
         x = self.embedding[...][inputs.tokens].astype(dtype) * config.embedding_scale

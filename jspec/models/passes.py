@@ -34,7 +34,7 @@ def tree_inputs(
     """Puts each root at position and slot `start` ([B]), for a pass before `keep_path`."""
     real = (tree.depths() >= 0) & jnp.reshape(active, (-1, 1))
     tentative = tree.size > 1 and defines(model, "keep_path")
-    settings = {"real": real, "tentative": tentative, "backend": backend}
+    settings: dict[str, Any] = {"real": real, "tentative": tentative, "backend": backend}
     return Inputs.after(start, tree.tokens, tree.mask(), capacity, **settings)
 
 

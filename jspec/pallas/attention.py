@@ -214,7 +214,7 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
         visible = _load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
         return absorb(step, running, visible != 0, None)
 
-    plgpu.copy_gmem_to_smem(given.queries.at[row, head, own_queries], queries, queries_ready)
+    plgpu.copy_gmem_to_smem(given.queries.at[row, head, own_queries], queries, queries_ready)  # type: ignore[arg-type]
     for step in range(stages):
         fetch(jnp.int32(step))
     window_starts = _load(given.first_slots.at[row, own_queries], plgpu.Layout.WGMMA.reduce(1))

@@ -74,8 +74,8 @@ def _try(
 
     @functools.partial(jax.jit, static_argnums=1)
     def run(arrays: dict[int, Any], backend: str) -> Any:
-        given = structure.unflatten(arrays.get(place, leaf) for place, leaf in enumerate(leaves))
-        return op(**given, backend=backend)
+        given = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return op(**jax.tree.unflatten(structure, given), backend=backend)
 
     with jax.default_device(device):
         # Types and static settings make variants of a kernel. Each is tried, but not each size.
