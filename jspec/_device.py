@@ -32,6 +32,7 @@ class Plan:
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens
+    prefix_block: int  # the slots of a prefix that are kept and restored at once
     free_tokens: int  # roughly how many a pass can score for the price of one
     single_lane: bool  # whether a pass of one token is much cheaper than one of two
     # Defaults
@@ -50,6 +51,7 @@ CPU = Plan(
     writes_slices=True,
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
+    prefix_block=64,
     free_tokens=8,
     single_lane=True,
     weight_dtype="float32",
@@ -66,6 +68,7 @@ ACCELERATOR = Plan(
     writes_slices=False,
     slot_multiple=128,
     prefill_chunk=512,
+    prefix_block=256,
     free_tokens=128,
     single_lane=False,
     weight_dtype=None,

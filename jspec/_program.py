@@ -12,7 +12,7 @@ from jspec._pytree import Pytree, static
 T = TypeVar("T")
 
 
-class _Argument(Pytree):
+class Argument(Pytree):
     """A pytree, split into the leaves to trace and those that are fixed."""
 
     traced: list[Any]
@@ -20,7 +20,10 @@ class _Argument(Pytree):
     structure: Any = static()
 
     @classmethod
-    def split(cls, tree: Any) -> "_Argument":
+    def split(cls, tree: Any) -> "Argument":
+        """Flattening a model takes a millisecond, so a loop splits it once, ahead."""
+        if isinstance(tree, Argument):
+            return tree
         leaves, structure = jax.tree.flatten(tree)
         is_fixed = [callable(leaf) or isinstance(leaf, int | str) for leaf in leaves]
         fixed = tuple((place, leaf) for place, leaf in enumerate(leaves) if is_fixed[place])
@@ -45,7 +48,7 @@ def program(
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        def joined(*arguments: _Argument, **settings: Any) -> T:
+        def joined(*arguments: Argument, **settings: Any) -> T:
             return function(*(argument.join() for argument in arguments), **settings)
 
         joined.__name__ = joined.__qualname__ = function.__name__  # for profiles
@@ -57,7 +60,7 @@ def program(
 
         @functools.wraps(function)
         def call(*arguments: Any, **settings: Any) -> T:
-            return jitted(*map(_Argument.split, arguments), **settings)
+            return jitted(*map(Argument.split, arguments), **settings)
 
         return call
 
@@ -66,11 +69,11 @@ def program(
 
 def without_gradient(tree: T) -> T:
     """`lax.stop_gradient` for a pytree whose leaves aren't all arrays."""
-    argument = _Argument.split(tree)
+    argument = Argument.split(tree)
     return argument.replace(traced=jax.lax.stop_gradient(argument.traced)).join()
 
 
 def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
     """`jax.eval_shape` for such pytrees."""
-    split = [_Argument.split(argument) for argument in arguments]
+    split = [Argument.split(argument) for argument in arguments]
     return jax.eval_shape(lambda parts: function(*(part.join() for part in parts)), split)

@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -13,18 +13,22 @@ from jax.typing import DTypeLike
 
 from jspec import _checks, _device, _mesh, models
 from jspec.drafters.protocol import Drafter
+from jspec.engine import buckets, disk_cache
+from jspec.engine.batch import Batch
+from jspec.engine.compiler import Compiler
+from jspec.engine.engine import Engine, default_prefix_bytes
+from jspec.engine.jobs import Job, Work
+from jspec.engine.rows import Sample
+from jspec.engine.speculation import Speculation, choose_drafter, drafter_names, read_settings
 from jspec.models.checkpoints.source import Source
-from jspec.models.protocol import Model, has_narrow_weights, require_model
+from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
-from jspec.text import buckets
 from jspec.text import tokenizer as tokenizers
-from jspec.text.engine import Batch, Engine
-from jspec.text.jobs import Call, Job, PerPrompt, Seed, Settings
+from jspec.text.call import Call, PerPrompt, Seed, Settings
 from jspec.text.output_text import OutputText
 from jspec.text.prompts import Prompt, encode, split
 from jspec.text.results import Completion, Stats
-from jspec.text.speculation import Speculation, choose_drafter, drafter_names, read_settings
 from jspec.text.transcript import Transcript
 
 
@@ -54,6 +58,10 @@ class LLM:
         revision: as in `jspec.models.load`.
         mesh: as in `jspec.models.load`.
         backend: as in `jspec.verify`.
+        prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
+            keeps none. By default a quarter of the weights' size, and at least 256 MiB.
+        compile_cache: where compiled programs are kept between processes. True is
+            `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -76,6 +84,8 @@ class LLM:
         revision: str | None = None,
         mesh: Mesh | None = None,
         backend: str = "auto",
+        prefix_bytes: int | None = None,
+        compile_cache: bool | str | os.PathLike[str] = True,
     ) -> None:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
@@ -83,6 +93,9 @@ class LLM:
         batch_size = _device.plan().batch_size if batch_size is None else batch_size
         batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
+        if prefix_bytes is not None:
+            prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
+        compiler = Compiler(disk_cache.folder_for(compile_cache))
 
         def load(name: str, given: Any, revision: str | None = None) -> tuple[Model, Source | None]:
             source = Source(given, revision) if _is_uri(given) else None
@@ -119,9 +132,10 @@ class LLM:
                 tune=bool(tune) and not schedule,
                 automatic=automatic and not schedule,
             )
-        # In 16 bits a draft's shape can flip a near tie, so repeatable runs must start alike.
-        remembers = tune or not has_narrow_weights(target)
-        self._engine = Engine(target, speculation, batch_size, backend, remembers)
+        prefix_bytes = default_prefix_bytes(target) if prefix_bytes is None else prefix_bytes
+        self._engine = Engine(
+            target, speculation, compiler, batch_size, backend, bool(tune), prefix_bytes
+        )
 
     @property
     def model(self) -> Model:
@@ -138,7 +152,7 @@ class LLM:
 
     def set_params(self, params: Any) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing."""
-        self._engine.target = _mesh.automatic(models.with_params(self.model, params))
+        self._engine.set_target(_mesh.automatic(models.with_params(self.model, params)))
 
     def generate(
         self,
@@ -235,10 +249,10 @@ class LLM:
         batch = self._batch(call, [self._job(call, 0, prompts[0])])
 
         def pieces() -> Generator[str, None, Completion]:
-            for sample in batch.run(self._transcriber(batch), eager=True):
-                if piece := sample.transcript.new_text():
+            for transcript in self._transcripts(call, batch):
+                if piece := transcript.new_text():
                     yield piece
-            completion = sample.transcript.completion()
+            completion = transcript.completion()
             if completion.error:
                 warnings.warn(completion.error, RuntimeWarning, stacklevel=2)
             return completion
@@ -274,8 +288,7 @@ class LLM:
         """
         call = Call(1, _checks.count("length", length) - 1)
         jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
-        batch = self._batch(call, jobs)
-        batch.compile_all(self._transcriber(batch)(jobs[0]))
+        self._batch(call, jobs).compile_all()
 
     def _call(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Call:
         call, size = Call(count, max_new_tokens, **settings), self.model.vocab_size
@@ -301,19 +314,24 @@ class LLM:
         specials = tokenizers.special_tokens_in(self.tokenizer, call.stops)
         ends = [index for index, token in specials.items() if token in call.stops]
         ends += self._chat_ends(call, jobs[0])
-        return Batch(self._engine, call, jobs, [end for end in ends if end < self.model.vocab_size])
+        own = self.model.eos_ids if call.eos_ids is None else call.eos_ids
+        eos_ids = np.array([*own, *(end for end in ends if end < self.model.vocab_size)], np.int32)
+        return Batch(self._engine, Work(jobs, call.samples, call.rule, call.logprobs, eos_ids))
 
-    def _transcriber(self, batch: Batch) -> Callable[[Job], Transcript]:
-        stops = batch.call.stops
-        specials = tokenizers.special_tokens_in(self.tokenizer, stops)
-        inside_stops = {index: token for index, token in specials.items() if token not in stops}
-
-        def transcript(job: Job) -> Transcript:
-            detokenizer = functools.partial(tokenizers.detokenizer_after, self.tokenizer, job.ids)
-            text = OutputText(detokenizer, stops, inside_stops)
-            return Transcript(text, drafter_names(batch.drafter))
-
-        return transcript
+    def _transcripts(self, call: Call, batch: Batch) -> Iterator[Transcript]:
+        """Runs `batch`, and yields each transcript whenever it has grown or finished."""
+        specials = tokenizers.special_tokens_in(self.tokenizer, call.stops)
+        inside_stops = {index: text for index, text in specials.items() if text not in call.stops}
+        names = drafter_names(batch.setup.drafter)
+        unfinished: dict[Sample, Transcript] = {}
+        for sample in batch.run():
+            if sample not in unfinished:
+                ids = sample.job.ids
+                detokenizer = functools.partial(tokenizers.detokenizer_after, self.tokenizer, ids)
+                text = OutputText(detokenizer, call.stops, inside_stops)
+                unfinished[sample] = Transcript(sample, text, names)
+            unfinished[sample].catch_up()
+            yield unfinished[sample] if sample.running else unfinished.pop(sample)
 
     def _completed(
         self, prompts: Sequence[Any], call: Call, skip: Collection[int], strict: bool
@@ -353,13 +371,10 @@ class LLM:
         for job in jobs:
             by_ends[self._chat_ends(call, job)].append(job)
         for alike in by_ends.values():
-            yield from self._run(self._batch(call, alike))
-
-    def _run(self, batch: Batch) -> Iterator[tuple[int, list[Completion]]]:
-        finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-        for sample in batch.run(self._transcriber(batch), eager=bool(batch.call.stops)):
-            if sample.transcript.finish_reason is not None:
-                index = sample.job.index
-                finished[index][sample.number] = sample.transcript.completion()
-                if len(finished[index]) == batch.call.samples:
-                    yield index, [done for _, done in sorted(finished.pop(index).items())]
+            finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+            for transcript in self._transcripts(call, self._batch(call, alike)):
+                if transcript.finish_reason is not None:
+                    index = transcript.sample.job.index
+                    finished[index][transcript.sample.number] = transcript.completion()
+                    if len(finished[index]) == call.samples:
+                        yield index, [done for _, done in sorted(finished.pop(index).items())]

@@ -9,6 +9,7 @@ PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
+    ["_private"],
     ["tree", "sampling", "noise", "context"],
     ["pallas"],
     ["logits", "rules", "verification"],
@@ -16,6 +17,7 @@ LAYERS = [
     ["models"],
     ["drafters", "schedules"],
     ["decode"],
+    ["engine"],
     ["text", "llm"],
     ["cli", "__main__", "__init__", "__version__"],
 ]
@@ -38,7 +40,7 @@ def test_imports_point_only_to_earlier_layers():
 
 
 def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
-    assert {path for path, name in imports() if "._src" in name} == {Path("pallas/_private.py")}
+    assert {path for path, name in imports() if "._src" in name} == {Path("_private.py")}
     assert not [path for path, name in imports() if name.startswith("torch")]
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
@@ -41,10 +40,3 @@ def _prepare_libraries() -> None:
     warnings.showwarning = lambda message, *_, **__: _report("warning", message)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-    import jax
-
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(caches / "jspec" / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

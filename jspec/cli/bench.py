@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         results = llm.generate(prompts, **settings)
         seconds = time.perf_counter() - began
         stats = [result.stats for result in results]
-        seconds -= llm._engine.compile_seconds + sum(one.prefill_seconds for one in stats)
+        seconds -= llm._engine.compiler.waited + sum(one.prefill_seconds for one in stats)
         tokens, steps = sum(one.tokens for one in stats), sum(one.steps for one in stats)
         if not tokens:
             raise ValueError(results[0].error or "--max-new-tokens must be at least 1")

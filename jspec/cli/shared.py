@@ -7,7 +7,7 @@ from typing import Any
 
 from jspec.cli.prompt_file import read_prompts
 from jspec.sampling import Sampling
-from jspec.text.jobs import Call
+from jspec.text.call import Call
 
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:

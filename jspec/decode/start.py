@@ -125,15 +125,8 @@ def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: 
 
 @_program.program(static_argnames=["backend"])
 def start(
-    target: Model,
-    prompts: Prompts,
-    drafter: Drafter | None,
-    memory: Any,
-    drafting: Any = True,
-    *,
-    backend: str,
+    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any, *, backend: str
 ) -> State:
-    """If `drafting` is false the drafter may skip its prefill, and catch up later."""
     target, drafter = _program.without_gradient((target, drafter))
     batch, length = prompts.tokens.shape
     nodes = 1 if drafter is None else drafter.nodes
@@ -169,13 +162,13 @@ def start(
     state = State(context, budgets, finish, cache, None)
     if drafter is None:
         return state
-    return start_drafter(target, state, drafter, state.running & drafting, memory, backend)
-
-
-def start_drafter(
-    target: Model, state: State, drafter: Drafter, rows: Array, memory: Any, backend: str
-) -> State:
-    """`state` with the drafter started afresh on the text so far."""
-    shape = target.vocab_size, drafter.nodes, can_branch(target)
-    fresh = drafter.init(Request(state.context, rows, *shape, wants_logits=False, backend=backend))
+    fresh = drafter.init(first_request(target, state, drafter, state.running, backend))
     return state.replace(drafter_state=with_memory(fresh, memory) if memory else fresh)
+
+
+def first_request(
+    target: Model, state: State, drafter: Drafter, rows: Array, backend: str
+) -> Request:
+    """For a drafter that is to start on the text of `rows` ([B])."""
+    shape = target.vocab_size, drafter.nodes, can_branch(target)
+    return Request(state.context, rows, *shape, wants_logits=False, backend=backend)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control, _program
-from jspec._pytree import Pytree, take
+from jspec._pytree import Pytree
 from jspec.context import Context, penalize
 from jspec.decode import commit
+from jspec.decode.proposal import Proposal
 from jspec.decode.state import State
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
@@ -106,14 +107,42 @@ def advance(
     target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
 ) -> tuple[State, StepInfo]:
     target, drafter = _program.without_gradient((target, drafter if options.nodes > 1 else None))
-    context, drafter_state, root = state.context, state.drafter_state, state.context.lengths - 1
-    request, depth = _request(target, state, drafter, rule, options)
+    state, proposal = propose(target, state, drafter, rule, options)
+    return settle(target, state, drafter, rule, proposal, options)
 
-    with jax.named_scope("draft"):
-        draft = Draft.start(context.last_token, depth)
-        if drafter is not None:
-            drafter_state, draft = drafter.propose(drafter_state, request, draft)
-        tree, origins = draft.best(request.nodes, target.vocab_size, request.branching)
+
+@jax.named_scope("draft")
+def propose(
+    target: Model,
+    state: State,
+    drafter: Drafter | None,
+    rule: Rule,
+    options: Options,
+    wanted: Array | None = None,
+) -> tuple[State, Proposal]:
+    """The first half of a step. `wanted` is as in `Request`."""
+    request, depth = _request(target, state, drafter, rule, options)
+    draft = Draft.start(state.context.last_token, depth)
+    if drafter is not None:
+        request = request.replace(wanted=wanted)
+        drafter_state, draft = drafter.propose(state.drafter_state, request, draft)
+        state = state.replace(drafter_state=drafter_state)
+    return state, Proposal.best_of(draft, request)
+
+
+def settle(
+    target: Model,
+    state: State,
+    drafter: Drafter | None,
+    rule: Rule,
+    proposal: Proposal,
+    options: Options,
+) -> tuple[State, StepInfo]:
+    """The second half, on the proposal's best `options.nodes`."""
+    context, drafter_state, root = state.context, state.drafter_state, state.context.lengths - 1
+    request, _ = _request(target, state, drafter, rule, options)
+    proposal = proposal.leading(request.nodes)
+    tree = proposal.tree
 
     with jax.named_scope("score"):
         capacity = context.tokens.shape[1]
@@ -121,8 +150,7 @@ def advance(
         scores = passes.score(target, inputs, state.cache)
 
     with jax.named_scope("verify"):
-        logits = scores.logits, draft.logits_at(origins)
-        verdict, logprobs = _verify(context, tree, *logits, rule, options)
+        verdict, logprobs = _verify(context, tree, scores.logits, proposal.logits, rule, options)
 
     with jax.named_scope("commit"):
         # The last token emitted is the next root, so the cache keeps as many nodes as tokens.
@@ -132,10 +160,10 @@ def advance(
         cache = keep_path(target, scores.cache, path)
         context = commit.append(context, verdict.tokens, emitted)
         if drafter is not None:
-            outcome = Outcome(request, tree.sanitized(), origins, scores.logits, verdict)
+            outcome = Outcome(request, tree.sanitized(), proposal.origins, scores.logits, verdict)
             drafter_state = drafter.update(drafter_state, outcome)
 
-    info = _info(state.running, tree, take(draft.sources, origins), verdict, logprobs, emitted)
+    info = _info(state.running, tree, proposal.sources, verdict, logprobs, emitted)
     return State(context, state.budgets, finish, cache, drafter_state), info
 
 

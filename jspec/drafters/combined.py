@@ -7,9 +7,10 @@ from jax import Array
 
 from jspec import _checks
 from jspec._pytree import Pytree, static
+from jspec.drafters import protocol
 from jspec.drafters.draft import Draft
 from jspec.drafters.draft_model import DraftModel
-from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter, take_row
+from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
 from jspec.tree import MAX_NODES
 
 
@@ -66,7 +67,17 @@ class Combined(Pytree):
     def take_row(self, state: Any, row: Array, single: Any) -> tuple[Any, ...]:
         """`state` with `single`, the state of one row, at index `row`."""
         parts = zip(self.drafters, state, single, strict=True)
-        return tuple(take_row(drafter, own, row, new) for drafter, own, new in parts)
+        return tuple(protocol.take_row(drafter, own, row, new) for drafter, own, new in parts)
+
+    def select_rows(self, state: Any, rows: Array) -> tuple[Any, ...]:
+        """The state of a batch that has only `rows`."""
+        pairs = zip(self.drafters, state, strict=True)
+        return tuple(protocol.select_rows(drafter, own, rows) for drafter, own in pairs)
+
+    def catch_up(self, state: Any, request: Request, kept: Array) -> tuple[Any, ...]:
+        """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
+        pairs = zip(self.drafters, state, strict=True)
+        return tuple(protocol.catch_up(drafter, own, request, kept) for drafter, own in pairs)
 
 
 def members(drafter: Drafter | None) -> tuple[Drafter, ...]:

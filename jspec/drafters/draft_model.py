@@ -97,16 +97,38 @@ class DraftModel(Pytree):
         return self.k
 
     def init(self, request: Request) -> _State:
-        context, batch = request.context, len(request.active)
+        context = request.context
         fed = jnp.where(request.active, context.lengths - 1, 0)
         capacity = self._capacity(request)
         cache = passes.prefill(self.model, context.tokens, fed, capacity, request.backend)
+        return self._fresh(Progress(cache, fed))
+
+    def catch_up(self, state: _State, request: Request, kept: Array) -> _State:
+        """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
+        if not caches.has_only_slots(self.model):
+            return self.init(request)
+        context = request.context
+        fed = jnp.where(request.active, context.lengths - 1, 0)
+        kept = jnp.minimum(jnp.minimum(kept, state.progress.fed), fed)
+        cache = caches.clear_from(self.model, state.progress.cache, kept)
+        room = self._capacity(request), request.backend
+        return self._fresh(
+            Progress(passes.resume(self.model, cache, context.tokens, kept, fed, *room), fed)
+        )
+
+    def _fresh(self, progress: Progress) -> _State:
+        batch, states = len(progress.fed), node_states(self.model, progress.cache, self._places)
         return _State(
-            progress=Progress(cache, fed),
-            scored=self._nothing_scored(node_states(self.model, cache, self.k * self.width), batch),
+            progress=progress,
+            scored=self._nothing_scored(states, batch),
             hit_rate=jnp.full(batch, USUAL_HIT_RATE, jnp.float32),
             k=jnp.full(batch, min(self.k, self.schedule.k) if self.schedule else self.k, jnp.int32),
         )
+
+    @property
+    def _places(self) -> int:
+        """The most nodes that the model scores in a step."""
+        return self.k * self.width
 
     def _capacity(self, request: Request) -> int:
         length = request.context.tokens.shape[1]
@@ -114,7 +136,7 @@ class DraftModel(Pytree):
         return passes.capacity_for(self.model, length, length + (self.k + 1) * self.width + 1)
 
     def _nothing_scored(self, states: Any, batch: int) -> Scored:
-        none = jnp.full((batch, self.k * self.width), NO_NODE, jnp.int32)
+        none = jnp.full((batch, self._places), NO_NODE, jnp.int32)
         return Scored(none, none, states, jnp.zeros(batch, jnp.int32))
 
     def propose(self, state: _State, request: Request, draft: Draft) -> tuple[_State, Draft]:
@@ -135,6 +157,12 @@ class DraftModel(Pytree):
         cache = caches.take_row(self.model, ours.cache, row, theirs.cache)
         rest = set_row(state.replace(progress=None), row, single.replace(progress=None))
         return rest.replace(progress=Progress(cache, set_row(ours.fed, row, theirs.fed)))
+
+    def select_rows(self, state: _State, rows: Array) -> _State:
+        """The state of a batch that has only `rows`."""
+        cache = caches.select_rows(self.model, state.progress.cache, rows)
+        rest = jax.tree.map(lambda leaf: leaf[rows], state.replace(progress=None))
+        return rest.replace(progress=Progress(cache, state.progress.fed[rows]))
 
     def update(self, state: _State, outcome: Outcome) -> _State:
         verdict, request, scored = outcome.verdict, outcome.request, state.scored

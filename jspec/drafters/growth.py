@@ -112,7 +112,9 @@ class Growth(Pytree):
         draft, scored, size = row.draft, row.scored, self.request.nodes
         scores = draft.scores if self.request.branching else draft.chain_scores()
         # Only nodes that rank above the tree's last one leave room for a child.
-        cut = lax.top_k(scores, size)[0][-1] if size <= draft.size else -jnp.inf
+        wanted = size if self.request.wanted is None else self.request.wanted
+        ranked = lax.top_k(scores, min(size, draft.size))[0]
+        cut = ranked.at[wanted - 1].get(mode="fill", fill_value=-jnp.inf)
         unscored = (jnp.arange(draft.size)[:, None] != scored.nodes[None]).all(1)
         eligible = unscored & (scores > cut) & (draft.depths < draft.depth)
         eligible &= row.passes < row.allowed_passes

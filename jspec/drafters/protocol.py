@@ -1,5 +1,7 @@
 """What jspec asks of a drafter."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -23,6 +25,7 @@ class Request(Pytree):
         branching: whether that tree may branch.
         wants_logits: whether the rule reads `Draft.logits`.
         backend: the backend in use.
+        wanted: a scalar, if the target will probably score only that many of the N nodes.
     """
 
     context: Context
@@ -32,6 +35,7 @@ class Request(Pytree):
     branching: bool = static()
     wants_logits: bool = static()
     backend: str = static()
+    wanted: Array | None = None
 
 
 class Outcome(Pytree):
@@ -65,7 +69,12 @@ class Shared(Pytree):
 class Drafter(Protocol):
     """A pytree that guesses tokens. Its state is a pytree of [B, ...] arrays and `Shared` parts.
 
-    For a state of another layout, define `take_row(state, row, single)` as a `Model` does.
+    An `LLM` also uses these members, where they exist:
+
+    - `take_row(state, row, single)`, as a `Model` has, and `select_rows(state, rows)`: for a state
+      of another layout.
+    - `catch_up(state, request, kept)`: as `init`, from a state whose text began with the same
+      `kept` ([B]) tokens. It needn't read those again.
     """
 
     @property
@@ -103,15 +112,41 @@ def is_shared(node: Any) -> bool:
     return isinstance(node, Shared)
 
 
+def _member(drafter: Drafter | None, name: str) -> Callable[..., Any] | None:
+    """A wrapper that forwards unknown attributes may have another state, so that doesn't count."""
+    return getattr(drafter, name) if inspect.getattr_static(drafter, name, None) else None
+
+
 def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:
     """`state` with `single`, the state of one row, at index `row`. Shared parts stay."""
-    if hasattr(drafter, "take_row"):
-        return drafter.take_row(state, row, single)
+    if own := _member(drafter, "take_row"):
+        return own(state, row, single)
 
     def leaf(rows: Any, new: Any) -> Any:
         return rows if is_shared(rows) else set_row(rows, row, new)
 
     return jax.tree.map(leaf, state, single, is_leaf=is_shared)
+
+
+def select_rows(drafter: Drafter | None, state: Any, rows: Array) -> Any:
+    """The state of a batch that has only `rows`."""
+    if own := _member(drafter, "select_rows"):
+        return own(state, rows)
+    if _member(drafter, "take_row"):
+        raise NotImplementedError(f"{type(drafter).__name__} has no select_rows")
+    return jax.tree.map(lambda x: x if is_shared(x) else x[rows], state, is_leaf=is_shared)
+
+
+def catch_up(drafter: Drafter, state: Any, request: Request, kept: Array) -> Any:
+    """The state for the text so far, of which `state` has seen the first `kept` ([B]) tokens."""
+    if own := _member(drafter, "catch_up"):
+        return own(state, request, kept)
+    return with_memory(drafter.init(request), memory_of(state))
+
+
+def follows_rows(state: Any) -> bool:
+    """Whether any of `state` belongs to a row, and so goes stale if it misses some text."""
+    return not all(map(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
 
 
 def memory_of(state: Any) -> tuple[Shared, ...]:

@@ -148,17 +148,58 @@ def take_row(model: Model, cache: Any, row: Array, single: Any) -> Any:
     return jax.tree.map(leaf, cache, single, axes_of(model, cache))
 
 
+def select_rows(model: Model, cache: Any, rows: Array) -> Any:
+    """The cache of a batch that has only `rows`."""
+    if defines(model, "take_row"):
+        raise NotImplementedError("only the model knows where its rows are")
+
+    def leaf(array: Array, axes: CacheAxes) -> Array:
+        return jnp.take(array, rows, axis=axes.batch, mode="clip")
+
+    return _split_by_row(model, jax.tree.map(leaf, cache, axes_of(model, cache)))
+
+
+def has_only_slots(model: Model) -> bool:
+    """Whether the first n slots of a row are the whole cache of its first n tokens."""
+    named = jax.tree.leaves(named_axes(model))
+    return not defines(model, "take_row") and all(None not in (a.batch, a.slot) for a in named)
+
+
+def clear_from(model: Model, cache: Any, lengths: Array) -> Any:
+    """Zeroes each row from slot `lengths` ([B]) on, since a dense mask can't hide NaN."""
+
+    def leaf(array: Array, axes: CacheAxes) -> Array:
+        batch, slot = _row_axes(array, axes)
+
+        def row(values: Array, length: Array) -> Array:
+            is_kept = lax.broadcasted_iota(jnp.int32, values.shape, slot) < length
+            return jnp.where(is_kept, values, jnp.zeros_like(values))
+
+        return jax.vmap(row, (batch, 0), batch)(array, lengths)
+
+    return jax.tree.map(leaf, cache, axes_of(model, cache))
+
+
 def empty_cache(model: Model, batch: int, capacity: int) -> Any:
     """The model's `init_cache`, checked against its axes and split by row over a mesh."""
-    cache, mesh = model.init_cache(batch, capacity), _mesh.mesh_of(model)
+    cache = model.init_cache(batch, capacity)
 
-    def leaf(where: Any, array: Array, axes: CacheAxes) -> Array:
+    def check(where: Any, array: Array, axes: CacheAxes) -> None:
         _check_leaf(model, f"cache{jax.tree_util.keystr(where)}", array, axes, batch, capacity)
+
+    jax.tree.map_with_path(check, cache, axes_of(model, cache))
+    return _split_by_row(model, cache)
+
+
+def _split_by_row(model: Model, cache: Any) -> Any:
+    mesh = _mesh.mesh_of(model)
+
+    def leaf(array: Array, axes: CacheAxes) -> Array:
         if axes.batch is None:
             return array
         return _mesh.constrain(array, mesh, [*[None] * (axes.batch % array.ndim), _mesh.DATA])
 
-    return jax.tree.map_with_path(leaf, cache, axes_of(model, cache))
+    return jax.tree.map(leaf, cache, axes_of(model, cache))
 
 
 def _check_leaf(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control, _device
+from jspec._pytree import take
 from jspec.models import cache as caches
 from jspec.models.cache import Path
 from jspec.models.inputs import Inputs
@@ -45,7 +46,7 @@ def extend(model: Model, inputs: Inputs, cache: Any) -> Scores:
     return scores.replace(cache=caches.keep_path(model, scores.cache, path))
 
 
-def _chunks(width: int) -> tuple[int, int]:
+def chunks_for(width: int) -> tuple[int, int]:
     """How many equal chunks cover `width` tokens, and their size."""
     count = -(-width // _device.plan().prefill_chunk)
     return count, -(-width // count)
@@ -53,28 +54,57 @@ def _chunks(width: int) -> tuple[int, int]:
 
 def capacity_for(model: Model, width: int, slots: int) -> int:
     """At least `slots`, with room for the last chunk of a prefill of `width` tokens."""
-    count, size = _chunks(width)
+    count, size = chunks_for(width)
     # A model that can't branch may have no real cache, and compute every slot.
     multiple = _device.plan().slot_multiple if can_branch(model) else 1
     return -(-max(slots, count * size) // multiple) * multiple
 
 
 @jax.named_scope("prefill")
+def read(
+    model: Model, cache: Any, tokens: Array, start: Array, ends: Array, capacity: int, backend: str
+) -> Any:
+    """Feeds one chunk: `tokens` ([B, T]) from position `start`, as far as `ends` (both [B])."""
+    batch, size = tokens.shape
+    causal = jnp.broadcast_to(jnp.tri(size, dtype=bool), (batch, size, size))
+    real = jnp.arange(size)[None] < (ends - start)[:, None]
+    inputs = Inputs.after(start, tokens, causal, capacity, real=real, backend=backend)
+    return extend(model, inputs, cache).cache
+
+
 def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend: str) -> Any:
     """A new cache that holds `tokens[b, :lengths[b]]`. `capacity` is from `capacity_for`.
 
     Chunks keep memory linear in the length, and work stops with the longest row.
     """
     batch, width = tokens.shape
-    count, size = _chunks(width)
+    count, size = chunks_for(width)
     chunks = jnp.pad(tokens, ((0, 0), (0, count * size - width))).reshape(batch, count, size)
-    causal = jnp.broadcast_to(jnp.tri(size, dtype=bool), (batch, size, size))
 
     def feed(index: Array, cache: Any) -> Any:
         start = jnp.full(batch, index * size, jnp.int32)
-        real = jnp.arange(size)[None] < (lengths - start)[:, None]
-        inputs = Inputs.after(start, chunks[:, index], causal, capacity, real=real, backend=backend)
-        return extend(model, inputs, cache).cache
+        return read(model, cache, chunks[:, index], start, lengths, capacity, backend)
 
     needed = (lengths.max() + size - 1) // size
     return _control.fori_loop(needed, feed, caches.empty_cache(model, batch, capacity))
+
+
+def resume(
+    model: Model,
+    cache: Any,
+    tokens: Array,
+    kept: Array,
+    lengths: Array,
+    capacity: int,
+    backend: str,
+) -> Any:
+    """As `prefill`, for a cache of slots alone that holds the first `kept` ([B]) already."""
+    _, size = chunks_for(tokens.shape[1])
+
+    def feed(index: Array, cache: Any) -> Any:
+        # A chunk that would pass the cache's end moves back, and writes some slots anew.
+        start = jnp.minimum(jnp.minimum(kept + index * size, lengths), capacity - size)
+        chunk = take(tokens, start[:, None] + jnp.arange(size)[None])
+        return read(model, cache, chunk, start, lengths, capacity, backend)
+
+    return _control.fori_loop(((lengths - kept).max() + size - 1) // size, feed, cache)

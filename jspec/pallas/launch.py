@@ -118,7 +118,7 @@ def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
     axes = _control.varying_axes(operands)
     if not axes:
         return kernel(*operands)
-    from jspec.pallas import _private
+    from jspec import _private
 
     with _private.no_varying_checks():
         # Any op forgets which axes its operand varies over, and this one compiles to nothing.
@@ -183,7 +183,7 @@ def mosaic_kernel(
     """One warpgroup runs `body(index, refs)` at each index: operands, outputs, then scratch."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jspec.pallas import _private
+    from jspec import _private
 
     return plgpu.kernel(
         lambda *refs: body(_unravel(lax.axis_index("block"), grid), refs),

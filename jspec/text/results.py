@@ -20,6 +20,7 @@ class Stats:
         prefill_seconds: reading the prompt.
         decode_seconds: the steps, shared with the other rows of the batch.
         compile_seconds: compiling that it had to wait for.
+        cached_tokens: the tokens of the prompt that were not read again.
     """
 
     tokens: int = 0
@@ -32,6 +33,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     compile_seconds: float = 0.0
+    cached_tokens: int = 0
 
     @property
     def tokens_per_step(self) -> float:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from jspec.decode import Finish, StepInfo
+from jspec.engine.rows import Sample, Step
 from jspec.text.output_text import OutputText
 from jspec.text.results import Completion, Stats
 
@@ -11,8 +11,8 @@ TARGET = "target"
 
 
 class Transcript:
-    def __init__(self, text: OutputText, drafters: Sequence[str]) -> None:
-        self._text, self._drafters = text, drafters
+    def __init__(self, sample: Sample, text: OutputText, drafters: Sequence[str]) -> None:
+        self.sample, self._text, self._drafters = sample, text, drafters
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._sources: list[str] = []
@@ -20,31 +20,28 @@ class Transcript:
         # Keyed by drafter's name, and by depth.
         self._offered: collections.Counter[str | int] = collections.Counter()
         self._accepted: collections.Counter[str | int] = collections.Counter()
-        self.seconds: dict[str, float] = collections.defaultdict(float)  # by field of Stats
         self.finish_reason: str | None = None
 
-    def add(self, step: StepInfo, depth: int) -> None:
-        """Takes one row of one step, whose tree was `depth` deep."""
-        if self.finish_reason is not None:
-            return
-        emitted, accepted = int(step.emitted), int(step.accepted)
-        guessers = [
-            self._drafters[int(step.sources[n])] for n in step.verdict.indices[1 : accepted + 1]
-        ]
-        self.ids += step.tokens[:emitted].tolist()
-        self._logprobs += step.logprobs[:emitted].tolist()
-        self._sources += guessers + [TARGET] * (emitted - accepted)
+    def catch_up(self) -> None:
+        """Takes the sample's new steps, and stops it at a stop string."""
+        while self.sample.unread and self.finish_reason is None:
+            self._add(self.sample.unread.popleft())
+        if self.finish_reason is None and not self.sample.running:
+            self.finish_reason = self.sample.finish.name.lower()
+
+    def _add(self, step: Step) -> None:
+        guessers = [self._drafters[source] for source in step.guessers]
+        self.ids += step.tokens
+        self._logprobs += step.logprobs
+        self._sources += guessers + [TARGET] * (len(step.tokens) - len(guessers))
         self.steps += 1
-        self._offered.update([self._drafters[source] for source in step.sources if source >= 0])
-        self._offered.update(range(1, depth + 1))
-        self._accepted.update([*guessers, *range(1, accepted + 1)])
+        self._offered.update([self._drafters[source] for source in step.offered])
+        self._offered.update(range(1, step.depth + 1))
+        self._accepted.update([*guessers, *range(1, len(guessers) + 1)])
         if (end := self._text.stop_at(self.ids)) is not None:
             del self.ids[end:], self._logprobs[end:], self._sources[end:]
             self.finish_reason = "stop"
-
-    def finish(self, reason: Finish) -> None:
-        if self.finish_reason is None and reason != Finish.RUNNING:
-            self.finish_reason = reason.name.lower()
+            self.sample.stop()
 
     def new_text(self) -> str:
         """The text since the last call, less any end that later tokens could still change."""
@@ -64,7 +61,8 @@ class Transcript:
             accepted=sum(source != TARGET for source in self._sources),
             acceptance_by_depth=tuple(rates[d] for d in range(1, len(rates) - len(names) + 1)),
             acceptance_by_drafter={name: rates[name] for name in names},
-            **self.seconds,
+            cached_tokens=self.sample.cached_tokens,
+            **self.sample.seconds,
         )
         error = None
         if self.finish_reason == "bad_logits":

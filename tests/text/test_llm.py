@@ -11,7 +11,7 @@ import pytest
 import jspec
 from jspec import LLM, _memory
 from jspec.text import engine, tuning
-from jspec.text.jobs import Call
+from jspec.text.call import Call
 from tests import tiny
 
 PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]

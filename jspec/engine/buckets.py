@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from jspec import _mesh
+from jspec.engine.jobs import Job
 from jspec.models.protocol import Model, can_branch
-from jspec.text.jobs import Job
 
 _SHORT = 1024  # up to here, sharing a batch is cheaper than compiling another
 

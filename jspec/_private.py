@@ -1,6 +1,9 @@
 """Every use of JAX's private modules."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 
 def race_detecting_interpreter() -> Any:
@@ -15,3 +18,11 @@ def no_varying_checks() -> Any:
     from jax._src import config
 
     return config._check_vma(False)
+
+
+def compilation_key(lowered: Any, devices: Sequence[Any]) -> str:
+    """JAX's own hash of a program, its devices, the compiler's version and its flags."""
+    from jax._src import cache_key, compiler
+
+    options = compiler.get_compile_options(num_replicas=1, num_partitions=len(devices))
+    return cache_key.get(lowered.compiler_ir(), np.array(devices), options, devices[0].client)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jspec import _checks, noise
+from jspec.engine.jobs import Job
 from jspec.rules import Aligned, Rule
 from jspec.sampling import Sampling
 from jspec.text.chat import checked_template_kwargs
@@ -35,18 +36,6 @@ class Settings(TypedDict, total=False):
     logprobs: str
     progress: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One prompt, with a key for each of its samples."""
-
-    index: int
-    ids: np.ndarray
-    budget: int
-    sampling: Sampling
-    key_data: np.ndarray  # [samples, 2]
-    is_chat: bool = False
 
 
 class Call:

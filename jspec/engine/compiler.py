@@ -1,0 +1,148 @@
+"""Compiles programs on other threads, so that decoding can go on meanwhile."""
+
+import concurrent.futures
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.stages import Compiled, Lowered
+
+from jspec import _device, _mesh, _private
+from jspec._program import Argument
+from jspec.engine import disk_cache
+
+_threads = concurrent.futures.ThreadPoolExecutor(4, thread_name_prefix="jspec-compile")
+# By JAX's trace, so that `LLM`s share programs, and `jax.clear_caches` frees them.
+_programs: weakref.WeakKeyDictionary[Any, dict[Any, "Program"]] = weakref.WeakKeyDictionary()
+
+
+class Program:
+    """A function that is being compiled, or has been.
+
+    Attributes:
+        results: the shapes of what it returns.
+        seconds: the time that has gone into making it.
+    """
+
+    def __init__(self, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None):
+        self.results, self.seconds, self._sharded = lowered.out_info, 0.0, len(devices) > 1
+        key = _private.compilation_key(lowered, devices) if folder else ""
+        self.future = _threads.submit(self._compile, lowered, devices, folder, key)
+
+    def _compile(
+        self, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str
+    ) -> Compiled:
+        began = time.perf_counter()
+        compiled = disk_cache.load(folder, key, lowered, devices) if folder else None
+        if compiled is None:
+            compiled = lowered.compile(_compiler_options(devices[0]))
+            if folder:
+                disk_cache.save(folder, key, compiled)
+        self.seconds += time.perf_counter() - began
+        return compiled
+
+    @property
+    def ready(self) -> bool:
+        return self.future.done()
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = tuple(Argument.split(argument).traced for argument in arguments)
+        if self._sharded:  # one program's results may lie otherwise than the next one takes them
+            leaves = jax.tree.map(_placed, leaves, self._shardings)
+        return self.future.result()(*leaves)
+
+    @functools.cached_property
+    def _shardings(self) -> Any:
+        return self.future.result().input_shardings[0]
+
+
+class Compiler:
+    """Attributes:
+    waited: the seconds for which it has held up its caller.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self.waited = folder, 0.0
+
+    def order(
+        self, function: Callable[..., Any], *examples: Any, donate: int | None, **static: Any
+    ) -> Program:
+        """Traces now, under the caller's JAX settings, and compiles in the background."""
+        with self._waiting():
+            began = time.perf_counter()
+            split = [Argument.split(example) for example in examples]
+            shapes = [list(map(shape_of, argument.traced)) for argument in split]
+            hollow = tuple(jax.tree.structure(argument) for argument in split)
+            traced = _jitted(function, donate).trace(*shapes, hollow=hollow, **static)
+            shardings = tuple(shape.sharding for leaves in shapes for shape in leaves)
+            devices = _devices_of(shardings)
+            known, key = _programs.setdefault(traced.jaxpr, {}), (shardings, devices, self._folder)
+            if key not in known:
+                # A program that calls back into Python is of no use to another process.
+                is_portable = not traced.jaxpr.effects and jax.process_count() == 1
+                known[key] = Program(traced.lower(), devices, self._folder if is_portable else None)
+                known[key].seconds += time.perf_counter() - began
+            return known[key]
+
+    def first_ready(self, programs: Iterable[Program]) -> None:
+        """Waits until one of `programs` is ready."""
+        with self._waiting():
+            futures = [program.future for program in programs]
+            concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - began
+
+
+def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    kind = jax.typeof(leaf)
+    is_placed = isinstance(leaf, jax.Array) and leaf.committed
+    sharding = leaf.sharding if is_placed else None
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], donate: int | None) -> Any:
+    """`function` over flat lists of arrays, which are the quickest to pass."""
+
+    def flat(*leaves: list[Any], hollow: Sequence[Any], **static: Any) -> Any:
+        parts = zip(hollow, leaves, strict=True)
+        return function(*(structure.unflatten(own).join() for structure, own in parts), **static)
+
+    flat.__name__ = flat.__qualname__ = function.__name__  # for profiles
+    code = function.__code__
+    keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    return jax.jit(
+        _mesh.partitioned(flat),
+        static_argnames=["hollow", *keywords],
+        donate_argnums=() if donate is None else donate,
+        keep_unused=True,  # the weights say which devices to use
+    )
+
+
+def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
+    for sharding in filter(None, shardings):
+        is_named = isinstance(sharding, NamedSharding)
+        return tuple(np.ravel(sharding.mesh.devices) if is_named else sharding.device_set)
+    mesh = jax.sharding.get_mesh()
+    return (_device.current(),) if mesh.empty else tuple(mesh.devices.flat)
+
+
+def _placed(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
+    return leaf if getattr(leaf, "sharding", None) == sharding else jax.device_put(leaf, sharding)
+
+
+def _compiler_options(device: jax.Device) -> dict[str, Any] | None:
+    return None

@@ -1,0 +1,73 @@
+"""What an `LLM` keeps from call to call."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import jax
+
+from jspec import _device, _memory
+from jspec.engine.compiler import Compiler, Program
+from jspec.engine.prefixes import Prefixes
+from jspec.engine.speculation import Speculation
+from jspec.engine.tuner import Tuner
+from jspec.models.cache import has_only_slots
+from jspec.models.protocol import Model, can_branch, has_narrow_weights
+
+_LEAST_PREFIX_BYTES = 2**28
+
+
+@dataclasses.dataclass
+class Engine:
+    target: Model
+    speculation: Speculation | None
+    compiler: Compiler
+    batch_size: int
+    backend: str
+    tune: bool
+    prefix_bytes: int
+    memory: Any = ()  # what the drafter has learned
+    tuner: Tuner = dataclasses.field(default_factory=Tuner)
+    programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
+    _prefixes: Prefixes | None = None
+    _weights_read: "_Weights | None" = None
+
+    @property
+    def remembers(self) -> bool:
+        """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
+        return self.tune or not has_narrow_weights(self.target)
+
+    def prefixes(self) -> Prefixes | None:
+        """The prefixes that were read with the target's present weights."""
+        if not (self.prefix_bytes and can_branch(self.target) and has_only_slots(self.target)):
+            return None
+        if not (self.remembers and self._weights_read and self._weights_read.are(self.target)):
+            self._prefixes = Prefixes(_device.plan().prefix_block, self.prefix_bytes)
+            self._weights_read = _Weights(self.target)
+        return self._prefixes
+
+    def set_target(self, target: Model) -> None:
+        self.target, self._prefixes, self._weights_read = target, None, None
+
+
+class _Weights:
+    """Recognises a model's weights, which an optimiser may replace in place, without keeping them."""
+
+    def __init__(self, model: Model) -> None:
+        leaves, self._structure = jax.tree.flatten(model)
+        self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
+
+    def are(self, model: Model) -> bool:
+        def same(old: Any, new: Any) -> bool:
+            if isinstance(old, weakref.ref):
+                return old() is new
+            return old is new and not hasattr(new, "__setitem__")  # NumPy's can change inside
+
+        leaves, structure = jax.tree.flatten(model)
+        return structure == self._structure and all(map(same, self._leaves, leaves))
+
+
+def default_prefix_bytes(target: Model) -> int:
+    """A quarter of the weights' size or 256 MiB, within a tenth of the device's memory."""
+    wanted = max(_memory.size_of(target) // 4, _LEAST_PREFIX_BYTES)
+    return int(min(wanted, _memory.device_bytes() / 10))

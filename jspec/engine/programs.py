@@ -1,0 +1,163 @@
+"""The functions that the engine compiles. Keywords are static."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jspec import _mesh
+from jspec.decode import State, stepping
+from jspec.decode.proposal import Proposal
+from jspec.decode.start import first_request
+from jspec.decode.stepping import Options
+from jspec.drafters import Combined, Ngram
+from jspec.drafters import protocol as drafters
+from jspec.drafters.protocol import Drafter
+from jspec.models import cache as caches
+from jspec.models import passes
+from jspec.models.cache import CacheAxes
+from jspec.models.protocol import Model
+from jspec.rules import Rule
+
+
+class Report(NamedTuple):
+    """What the host needs of one step."""
+
+    tokens: Array  # [B, D]
+    logprobs: Array  # [B, D]
+    path: Array  # [B, D] the accepted nodes
+    sources: Array  # [B, N]
+    emitted: Array  # [B]
+    accepted: Array  # [B]
+    depth: Array  # [B] of the tree
+    finish: Array  # [B]
+
+
+def empty_cache(target: Model, *, rows: int, slots: int) -> Any:
+    return caches.empty_cache(target, rows, slots)
+
+
+def read(
+    target: Model, cache: Any, tokens: Array, start: Array, ends: Array, *, slots: int, backend: str
+) -> Any:
+    return passes.read(target, cache, tokens, start, ends, slots, backend)
+
+
+def take_row(target: Model, cache: Any, row: Array, single: Any) -> Any:
+    return caches.take_row(target, cache, row, single)
+
+
+def copy_block(target: Model, cache: Any, row: Array, start: Array, *, size: int) -> Any:
+    """`size` slots of one row."""
+
+    def leaf(array: Array, axes: CacheAxes) -> Array:
+        assert axes.batch is not None and axes.slot is not None
+        single = lax.dynamic_slice_in_dim(array, row, 1, axes.batch % array.ndim)
+        return lax.dynamic_slice_in_dim(single, start, size, axes.slot % array.ndim)
+
+    return jax.tree.map(leaf, cache, caches.axes_of(target, cache))
+
+
+def paste_block(target: Model, single: Any, block: Any, start: Array, length: Array) -> Any:
+    """Writes the first `length` slots of `block` to a cache of one row."""
+
+    def leaf(array: Array, values: Array, axes: CacheAxes) -> Array:
+        assert axes.slot is not None
+        return lax.dynamic_update_slice_in_dim(array, values, start, axes.slot % array.ndim)
+
+    block = caches.clear_from(target, block, length[None])
+    return jax.tree.map(leaf, single, block, caches.axes_of(target, single))
+
+
+def idle_drafter(target: Model, text: State, drafter: Drafter, *, backend: str) -> Any:
+    """A drafter's state that has seen no text."""
+    nobody = jnp.zeros_like(text.running)
+    return drafter.init(first_request(target, text, drafter, nobody, backend))
+
+
+def catch_up(
+    target: Model, text: State, drafter: Drafter, own: Any, kept: Array, *, backend: str
+) -> Any:
+    request = first_request(target, text, drafter, text.running, backend)
+    return drafters.catch_up(drafter, own, request, kept)
+
+
+def take_drafter_row(drafter: Drafter, own: Any, row: Array, single: Any) -> Any:
+    return drafters.take_row(drafter, own, row, single)
+
+
+def select_rows(
+    target: Model, cache: Any, drafter: Drafter | None, own: Any, rows: Array
+) -> tuple[Any, Any]:
+    return caches.select_rows(target, cache, rows), drafters.select_rows(drafter, own, rows)
+
+
+def draft(
+    target: Model,
+    text: State,
+    drafter: Drafter,
+    own: Any,
+    rule: Rule,
+    wanted: Array,
+    siblings: Array | None,
+    *,
+    options: Options,
+) -> tuple[Any, Proposal]:
+    """`siblings` ([B, M]) is more text for the default drafter to copy from."""
+    if siblings is not None:
+        assert isinstance(drafter, Combined)
+        members = [
+            member.replace(corpus=siblings) if isinstance(member, Ngram) else member
+            for member in drafter.drafters
+        ]
+        drafter = drafter.replace(drafters=tuple(members))
+    state = text.replace(drafter_state=own)
+    state, proposal = stepping.propose(target, state, drafter, rule, options, wanted)
+    chances = _mesh.replicate(proposal.chances, _mesh.mesh_of(target))
+    return state.drafter_state, proposal.replace(chances=chances)
+
+
+def step(
+    target: Model,
+    state: State,
+    drafter: Drafter | None,
+    rule: Rule,
+    proposal: Proposal | None,
+    *,
+    options: Options,
+) -> tuple[State, Report]:
+    """With no `proposal` a plain step, from which a `drafter` still learns."""
+    if proposal is None:
+        _, proposal = stepping.propose(target, state, None, rule, options)
+    state, info = stepping.settle(target, state, drafter, rule, proposal, options)
+    depth = proposal.leading(info.tree.size).tree.depths().max(1)
+    by_node = info.tokens, info.logprobs, info.verdict.indices, info.sources
+    report = Report(*by_node, info.emitted, info.accepted, depth, state.finish)
+    # Every process reads the report, and makes the text anew whenever a row changes hands.
+    text = state.replace(cache=None, drafter_state=None)
+    text, report = _mesh.replicate((text, report), _mesh.mesh_of(target))
+    return text.replace(cache=state.cache, drafter_state=state.drafter_state), report
+
+
+# The argument that each function may write over.
+DONATED: dict[Callable[..., Any], int] = {
+    read: 1,
+    take_row: 1,
+    paste_block: 1,
+    catch_up: 3,
+    take_drafter_row: 1,
+    draft: 3,
+    step: 1,
+}
+
+
+def fetch(values: Array) -> Any:
+    """`values` on the host, even if other processes hold part of them."""
+    return jax.device_get(values if values.is_fully_addressable else _replicated(values))
+
+
+@jax.jit
+def _replicated(values: Array) -> Array:
+    return _mesh.replicate(values, _mesh.mesh_of(values))

@@ -1,0 +1,132 @@
+"""The programs that make up a step of each shape, and the move to fewer rows."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import _program
+from jspec.decode import State
+from jspec.decode.proposal import Proposal
+from jspec.decode.start import require_room
+from jspec.engine import buckets, programs, sizing
+from jspec.engine.compiler import Program, shape_of
+from jspec.engine.programs import Report
+from jspec.engine.setup import Setup
+from jspec.engine.sizing import Shape
+
+
+class Stepper:
+    """Drafting is a program of its own, so that one serves every size when the tuner chooses.
+
+    Attributes:
+        row_counts: those that the batch may pass through, in falling order.
+    """
+
+    def __init__(self, setup: Setup, state: State, learns: bool, sibling_width: int) -> None:
+        """If the drafter `learns`, it does so from plain steps too."""
+        self._setup, self._kit = setup, setup.kit
+        self._learns, self._sibling_width = learns, sibling_width
+        self._example = jax.tree.map(shape_of, state)
+        self.row_counts = self._row_counts() if setup.is_tuned else [setup.rows]
+
+    def sizes(self, rows: int) -> Sequence[int]:
+        setup = self._setup
+        if setup.speculation and setup.speculation.scheduler:
+            return sizing.SCHEDULED_SIZES
+        if setup.is_tuned:
+            return sizing.sizes_for(rows, setup.nodes)
+        return [sizing.nearly_free(rows, setup.nodes).nodes if setup.is_automatic else setup.nodes]
+
+    def found(self, shape: Shape, rows: int) -> list[Program | None]:
+        """All that a batch of `rows` needs to take a step of `shape`; None if not yet ordered."""
+        needs: list[tuple[Callable[..., Any], Hashable]] = [(programs.step, shape)]
+        needs += [(programs.draft, self._draft_variant(shape))] * (shape.nodes > 1)
+        needs += [(programs.select_rows, n) for n in self.row_counts if shape.rows < n <= rows]
+        return [self._kit.find(*need) for need in needs]
+
+    def order(self, shape: Shape, rows: int) -> None:
+        for before, after in zip(self.row_counts, self.row_counts[1:], strict=False):
+            if shape.rows < before <= rows:
+                arguments = self._selection(self.example_of(before), np.zeros(after, np.int32))
+                self._kit.order(programs.select_rows, before, *arguments)
+        state, proposal = self.example_of(shape.rows), None
+        if shape.nodes > 1:
+            siblings = np.zeros((shape.rows, self._sibling_width), np.int32)
+            _, proposal = self._draft(self._kit.order, shape, state, siblings).results
+        self._step(self._kit.order, shape, state, proposal)
+
+    def can_draft(self, shape: Shape) -> bool:
+        program = self._kit.find(programs.draft, self._draft_variant(shape))
+        return program is not None and program.ready
+
+    def draft(self, shape: Shape, state: State, siblings: Any) -> tuple[State, Proposal]:
+        drafter_state, proposal = self._draft(self._kit.run, shape, state, siblings)
+        return state.replace(drafter_state=drafter_state), proposal
+
+    def step(self, shape: Shape, state: State, proposal: Proposal | None) -> tuple[State, Report]:
+        return self._step(self._kit.run, shape, state, proposal if shape.nodes > 1 else None)
+
+    def with_fewer_rows(self, state: State, rows: int, kept: Sequence[int]) -> State:
+        """From `rows` to the next count down. The text is left for the host to make anew."""
+        arguments = self._selection(state, np.array(kept, np.int32))
+        cache, drafter_state = self._kit.run(programs.select_rows, rows, *arguments)
+        return state.replace(cache=cache, drafter_state=drafter_state)
+
+    def _draft_variant(self, shape: Shape) -> tuple[int, int, int]:
+        """Rows, nodes, and the siblings' tokens. Other drafters may rely on an exact size."""
+        shared = self._setup.is_automatic
+        return (
+            shape.rows,
+            max(self.sizes(shape.rows)) if shared else shape.nodes,
+            self._sibling_width,
+        )
+
+    def _draft(self, do: Callable[..., Any], shape: Shape, state: State, siblings: Any) -> Any:
+        setup, variant = self._setup, self._draft_variant(shape)
+        return do(
+            programs.draft,
+            variant,
+            *(setup.target, state.replace(cache=None, drafter_state=None)),
+            *(setup.split_drafter, state.drafter_state, setup.rule),
+            np.int32(shape.nodes) if setup.is_automatic else None,
+            siblings if self._sibling_width else None,
+            options=setup.options(variant[1]),
+        )
+
+    def _step(self, do: Callable[..., Any], shape: Shape, state: State, proposal: Any) -> Any:
+        setup = self._setup
+        drafter = setup.split_drafter if shape.nodes > 1 or self._learns else None
+        arguments = setup.target, state, drafter, setup.rule, proposal
+        return do(programs.step, shape, *arguments, options=setup.options(shape.nodes))
+
+    def _selection(self, state: State, rows: np.ndarray) -> tuple[Any, ...]:
+        setup = self._setup
+        return setup.target, state.cache, setup.split_drafter, state.drafter_state, rows
+
+    def example_of(self, rows: int) -> State:
+        """The shapes of the state at that many rows."""
+        if rows == self._setup.rows:
+            return self._example
+        selection = self._selection(self._example, np.zeros(rows, np.int32))
+        cache, drafter_state = jax.tree.map(
+            lambda new, old: new.update(sharding=old.sharding),
+            _program.shapes_of(programs.select_rows, *selection),
+            (self._example.cache, self._example.drafter_state),
+        )
+        return self._setup.text([None] * rows).replace(cache=cache, drafter_state=drafter_state)
+
+    def _row_counts(self) -> list[int]:
+        setup = self._setup
+        fewer = {
+            buckets.rows_for(setup.model, 2**n, setup.rows) for n in range(setup.rows.bit_length())
+        }
+        # It takes room for both batches, and a model and a drafter whose rows can be found.
+        with contextlib.suppress(MemoryError, NotImplementedError):
+            if fewer := fewer - {setup.rows}:
+                require_room(setup.model, setup.drafter, setup.rows + max(fewer), setup.slots, "")
+                self.example_of(max(fewer))
+            return [setup.rows, *sorted(fewer, reverse=True)]
+        return [setup.rows]

@@ -1,0 +1,217 @@
+"""Chooses each run's shape from the measured cost of a step and the acceptance of drafts.
+
+Nothing that it has learned is trusted for long. Plain decoding and the sizes next to the best are
+tried again whenever a small share of the time has paid for the try, and a new job starts with only
+a little of the last one's evidence.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jspec import _device
+from jspec.engine.sizing import Choice, Run, Shape, Situation, Sizer
+from jspec.tree import MAX_NODES
+
+_MEMORY = 0.97  # the weight that evidence keeps after a step
+_CARRIED_OVER = 0.2  # and after a job
+_TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
+_MARGIN = 0.1  # estimates of speed are no better than this
+_BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
+
+
+class _Costs:
+    """The seconds that a step takes: a level that drifts for all shapes, times a factor for each.
+
+    A surprise moves the factor of a shape that has seldom run lately, and otherwise the level.
+    """
+
+    def __init__(self) -> None:
+        self._level = 0.0  # both are logarithms
+        self._factors: dict[Shape, float] = {}
+        self.weights: collections.Counter[Shape] = collections.Counter()
+
+    def __getitem__(self, shape: Shape) -> float:
+        """Until a shape has run, its cost is guessed from the nearest one that has."""
+
+        def distance(known: Shape) -> float:
+            return abs(math.log(math.prod(known) / math.prod(shape))) + (known != shape) * _MARGIN
+
+        nearest = min(self._factors, key=distance, default=shape)
+        factor = self._factors.get(nearest, 0.0) + math.log(_work(shape) / _work(nearest))
+        return math.exp(self._level + factor)
+
+    def __contains__(self, shape: Shape) -> bool:
+        return shape in self._factors
+
+    def record(self, shape: Shape, seconds: float) -> None:
+        if not self._factors:
+            self._level = math.log(seconds)
+        guess = self[shape]
+        # One step that the machine held up must not count for much.
+        surprise = min(math.log(seconds / guess), math.log(1.5))
+        own = 1 / (self.weights[shape] + 2)
+        self._factors[shape] = math.log(guess) - self._level + own * surprise
+        self._level += 0.25 * (1 - 2 * own) * surprise
+        self.fade(_MEMORY)
+        self.weights[shape] += 1
+
+    def fade(self, kept: float) -> None:
+        for shape in self.weights:
+            self.weights[shape] *= kept  # type: ignore[assignment]
+
+
+def _work(shape: Shape) -> float:
+    """A step's cost in reads of the weights, roughly. The first further token costs the most."""
+    tokens = math.prod(shape)
+    return 1.0 if tokens == 1 else 1.15 + tokens / (3 * _device.plan().free_tokens)
+
+
+class _Acceptance:
+    """The drafts that each band of nodes yields: what the drafter expects, times its record."""
+
+    def __init__(self) -> None:
+        self._expected = np.full(_BANDS, 0.3)
+        self._hits, self._promised, self._weights = np.zeros((3, _BANDS))
+
+    def tokens(self, chances: np.ndarray | None = None) -> np.ndarray:
+        """For each band, the tokens a step from a tree that ends with it."""
+        overall = (self._hits.sum() + 1) / (self._promised.sum() + 1)
+        record = (self._hits + 2 * overall) / (self._promised + 2)
+        expected = self._expected if chances is None else _by_band(chances)
+        return 1 + np.append(0, (record * expected)[1:].cumsum())
+
+    def record(self, run: Run) -> None:
+        assert run.chances is not None
+        if run.shape.nodes > 1:
+            kept = _MEMORY**run.steps
+            self._hits = kept * self._hits + run.steps * _by_band(run.hits)
+            scored = _by_band(run.chances[: run.shape.nodes])
+            self._promised = kept * self._promised + run.steps * scored
+        drafted = np.arange(_BANDS) <= _band(len(run.chances))
+        self._weights = self._weights * _MEMORY**run.steps + drafted * run.steps
+        share = np.minimum(drafted * run.steps / (self._weights + 2), 1)
+        self._expected += share * (_by_band(run.chances) - self._expected)
+
+    def fade(self, kept: float) -> None:
+        for evidence in (self._hits, self._promised, self._weights):
+            evidence *= kept
+
+
+def _band(nodes: int) -> int:
+    """That of a tree's last node."""
+    return (nodes - 1).bit_length()
+
+
+def _by_band(values: np.ndarray) -> np.ndarray:
+    """Sums of `values` ([N]), without the root's."""
+    bands = np.frexp(np.arange(1, len(values)))[1]
+    return np.bincount(bands, values[1:], _BANDS).astype(float)
+
+
+class Tuner(Sizer):
+    def __init__(self) -> None:
+        self._costs, self._acceptance = _Costs(), _Acceptance()
+        self._drafting: dict[int, float] = collections.defaultdict(float)  # seconds, by rows
+        self._lost: dict[Shape, float] = collections.defaultdict(float)  # for want of a shape
+        self._savings = 0.0  # seconds that trials may lose
+        self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
+        self._missing: Sequence[Shape] = ()
+
+    def begin_job(self) -> None:
+        self._costs.fade(_CARRIED_OVER)
+        self._acceptance.fade(_CARRIED_OVER)
+
+    def choose(self, situation: Situation) -> Choice:
+        tokens = self._acceptance.tokens()
+        rates = {
+            shape: tokens[_band(shape.nodes)] / self._seconds(shape)
+            for shape in (*situation.ready, *situation.missing)
+        }
+        best = max(situation.ready, key=rates.__getitem__)
+        self._rate, self._missing = rates[best], situation.missing
+        wanted = self._worth_compiling(situation, rates)
+        doubtful = self._most_doubtful(situation.ready, best)
+        self._on_trial = False
+        if doubtful is not None:
+            loss = self._seconds(doubtful) * max(1 - rates[doubtful] / self._rate, _MARGIN)
+            self._on_trial = self._savings > loss + (doubtful.nodes > 1) * situation.wake_seconds
+        if doubtful is not None and self._on_trial:
+            return Choice(doubtful, compile=wanted)
+        # Waking the drafter must pay for itself in what is left of the job.
+        plain = Shape(best.rows, 1)
+        if best.nodes > 1 and plain in situation.ready:
+            gain = situation.steps_left / rates[plain] - situation.steps_left / self._rate
+            best = best if gain >= situation.wake_seconds else plain
+        return Choice(best, firm=False, compile=wanted)
+
+    def revise(self, shapes: Sequence[Shape], chances: np.ndarray) -> Shape:
+        tokens = self._acceptance.tokens(chances)
+        return max(shapes, key=lambda s: tokens[_band(s.nodes)] - self._rate * self._costs[s])
+
+    def record(self, run: Run) -> None:
+        if run.seconds is not None:
+            self._account(run, run.seconds + run.draft_seconds)
+            self._costs.record(run.shape, run.seconds)
+            if run.chances is not None:
+                drafting = self._drafting[run.shape.rows]
+                self._drafting[run.shape.rows] += 0.2 * (run.draft_seconds - drafting)
+        elif self._on_trial:
+            self._savings = 0.0
+        if run.chances is not None:
+            self._acceptance.record(run)
+
+    def _seconds(self, shape: Shape) -> float:
+        return self._costs[shape] + (shape.nodes > 1) * self._drafting[shape.rows]
+
+    def _most_doubtful(self, ready: Sequence[Shape], best: Shape) -> Shape | None:
+        """Of plain decoding and the sizes next to the best, the one that is least known."""
+        sizes = sorted(shape for shape in ready if shape.rows == best.rows)
+        place = sizes.index(best)
+        others = {sizes[0], *sizes[max(place - 1, 0) : place + 2]} - {best}
+        return min(sorted(others), key=self._costs.weights.__getitem__, default=None)
+
+    def _account(self, run: Run, seconds: float) -> None:
+        """Adds to the savings, and to what each missing shape would have saved."""
+        if not self._costs.weights:
+            return  # the estimates had no unit yet
+        if self._on_trial:
+            # A trial that beats the best shape has paid for another.
+            worth = (1 + run.hits[1:].sum()) / self._rate
+            self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - run.wake_seconds
+        else:
+            self._savings += _TRIAL_SHARE * run.steps * seconds
+
+        tokens = self._acceptance.tokens()
+        if run.chances is not None:
+            drafted = _band(len(run.chances)) + 1
+            now = self._acceptance.tokens(run.chances)[:drafted]
+            tokens = np.append(now, tokens[drafted:] + now[-1] - tokens[drafted - 1])
+
+        def surplus(shape: Shape) -> float:
+            return tokens[_band(shape.nodes)] / self._rate - self._seconds(shape)
+
+        for shape in self._missing:
+            # Plain decoding is the yardstick, so it is always worth having in the end.
+            least = _MARGIN * seconds if shape == (run.shape.rows, 1) else 0.0
+            self._lost[shape] += run.steps * max(surplus(shape) - surplus(run.shape), least)
+
+    def _worth_compiling(self, situation: Situation, rates: dict[Shape, float]) -> Shape | None:
+        """A shape that has been missed for as long as it takes to compile.
+
+        The rest of the job must be able to win that time back, or else it must have been missed
+        for much longer, as in many short jobs.
+        """
+        shape = max(situation.missing, key=self._lost.__getitem__, default=None)
+        if shape is None:
+            return None
+        to_win = situation.steps_left * (1 / self._rate - 1 / rates[shape])
+        if self._lost[shape] < situation.compile_seconds * (
+            0.5 if to_win > 2 * situation.compile_seconds else 3
+        ):
+            return None
+        for other in situation.missing:
+            self._lost[other] *= _CARRIED_OVER
+        return shape
