@@ -22,13 +22,13 @@ class Plan:
 
     # Products
     weights_left: bool  # a CPU streams a left operand without repacking it
-    splits_activations: bool  # float32 as three bfloat16 terms, for tensor cores
     rounds_float32: bool  # unless a product asks for the highest precision
     # Loops and launches
     cheap_loops: bool  # else a loop of unknown length waits for the host
     launch_bound: bool  # whether a small model's time follows its layers, not its bytes
     threshold_bits: int  # of a top-k or top-p cut that one sweep decides
     writes_slices: bool  # to the cache; on a TPU they would change its layout, unlike a scatter
+    wide_cache: bool  # float32 always; a CPU would widen all of a 16-bit one to write to it
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens
@@ -43,12 +43,12 @@ class Plan:
 
 CPU = Plan(
     weights_left=True,
-    splits_activations=False,
     rounds_float32=False,
     cheap_loops=True,
     launch_bound=False,
     threshold_bits=1,
     writes_slices=True,
+    wide_cache=True,
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
     prefix_block=64,
@@ -60,12 +60,12 @@ CPU = Plan(
 )
 ACCELERATOR = Plan(
     weights_left=False,
-    splits_activations=True,
     rounds_float32=True,
     cheap_loops=False,
     launch_bound=True,
     threshold_bits=4,
     writes_slices=False,
+    wide_cache=False,
     slot_multiple=128,
     prefill_chunk=512,
     prefix_block=256,

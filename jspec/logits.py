@@ -176,7 +176,7 @@ class Logits(Pytree):
         def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             lowest, spacing = bounds
             (weights,) = self.sweep(above_each, [SUMS], nodes, (lowest, spacing, params))
-            passed = (weights[..., :tried] >= goal[..., None]).sum(-1, dtype=jnp.int32)
+            passed = (weights >= goal[..., None]).sum(-1, dtype=jnp.int32)
             return lowest + passed * spacing, lax.shift_right_logical(spacing, jnp.int32(bits))
 
         # These sums wrap round, so a spacing of 2**31 works although int32 reads it as negative.

@@ -30,6 +30,17 @@ settings.load_profile("seeded")
 COMPILED = "/jax/core/compile/backend_compile_duration"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def programs_on_disk(tmp_path_factory):
+    """`LLM` keeps its programs in a folder of this run, which the workers share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    # The hub's cache would move along with it.
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(caches, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_programs():
     """Compiled programs hold memory mappings, of which a process has a limited number."""

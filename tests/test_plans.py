@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import jspec
+from benchmarks import shapes
 from jspec import _device
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.engine import sizing
+from jspec.models import passes
 from jspec.models.layers import project
-from jspec.text import tuning
 from tests import gpus, tiny
 
 every_plan = pytest.mark.parametrize(
@@ -48,17 +50,12 @@ def test_an_accelerators_defaults(use_plan, checkpoint, draft_checkpoint):
     def defaults():
         llm = jspec.LLM(checkpoint, draft_model_uri=draft_checkpoint)
         width = llm.speculative_sampling.drafter.drafters[-1].width
-        return (
-            llm._engine.batch_size,
-            width,
-            tuning.first_size(4, [1, 2, 32]),
-            tuning.tunes_every_step(1, 10**10),
-        )
+        return llm._engine.batch_size, width, sizing.nearly_free(4, 32).nodes
 
     use_plan(_device.CPU)
-    assert defaults() == (8, 4, 2, True)
+    assert defaults() == (8, 4, 2)
     use_plan(_device.ACCELERATOR)
-    assert defaults() == (64, 8, 32, False)
+    assert defaults() == (64, 8, 32)
 
 
 @every_plan
@@ -99,3 +96,21 @@ def test_compute_dtype_gives_the_float32_models_tokens_at_half_the_weights(check
     assert ["HIGHEST" in text for text in texts] == [True, False]
     with pytest.raises(ValueError, match="compute_dtype must be one of"):
         load(compute_dtype="int8")
+
+
+@pytest.mark.parametrize("compute_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_a_cpu_widens_neither_bfloat16_weights_nor_the_cache(nodes, compute_dtype, optimized):
+    sizes = {"vocab_size": 1000, "hidden_size": 256, "mlp_size": 640, "heads": 4, "kv_heads": 2}
+    model = shapes.abstract_llama(1, sizes | {"head_size": 64, "compute_dtype": compute_dtype})
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 300), model)
+
+    def read(model, cache, tokens, start):
+        inputs = passes.tree_inputs(model, jspec.Tree.chain(tokens), start, 300)
+        return passes.extend(model, inputs, cache)
+
+    arguments = model, cache, np.zeros((1, nodes), np.int32), np.zeros(1, np.int32)
+    with jax.default_matmul_precision(None):
+        text = jax.jit(read, donate_argnums=1).lower(*arguments).compile().as_text()
+    assert "bf16[1280,256]" in text and "f32[1280,256]" not in text
+    assert "f32[1,2,300,64]" in text and "bf16[1,2,300,64]" not in text

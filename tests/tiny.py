@@ -10,6 +10,7 @@ import safetensors.numpy
 import tokenizers
 
 import jspec
+from jspec._pytree import Pytree
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.config import Config, Layer
 from jspec.models.decoder import Decoder
@@ -43,6 +44,32 @@ def decoder(seed=0, *, vocab_size=VOCAB, max_length=256, window=None, heads=4, l
         return jax.device_put(values.astype(np.float32))
 
     return jax.tree.map(random, jax.eval_shape(lambda: Decoder(config)))
+
+
+class Ids:
+    """A tokenizer for prompts that are ids already."""
+
+    encode = staticmethod(list)
+
+    def decode(self, ids):
+        return "".join(chr(ord("a") + token) for token in ids)
+
+
+class DenseAttention(Pytree):
+    """One head under the dense mask, so that NaN in a slot that it can't see still reaches it."""
+
+    table: jax.Array
+
+    vocab_size, max_length, eos_ids = VOCAB, 256, ()
+
+    def init_cache(self, batch, capacity):
+        return jnp.zeros((batch, capacity, self.table.shape[1]))
+
+    def score(self, inputs, cache):
+        x = self.table[inputs.tokens]
+        cache = jspec.models.write_cache(cache, inputs.slots, x)
+        weights = jax.nn.softmax(jnp.where(inputs.mask, x @ cache.mT, -jnp.inf))
+        return jspec.models.Scores((weights @ cache) @ jnp.nan_to_num(self.table).T, cache)
 
 
 def perturbed(model, scale=0.03):

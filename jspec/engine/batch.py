@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jspec import _memory
-from jspec.decode import Finish
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import require_room
 from jspec.engine import programs, sizing
@@ -99,11 +98,11 @@ class Batch:
 
     def _start(self) -> None:
         setup = self.setup
-        rows = setup.rows + (setup.rows > 1)  # a prompt is read in a row of its own
+        rows = setup.rows + (not setup.in_place)
         require_room(setup.model, setup.drafter, rows, setup.slots, "lower batch_size or ")
         single = self._reader.empty_cache(1)
         self._reader.prepare(single)
-        cache = single if setup.rows == 1 else self._reader.empty_cache(setup.rows)
+        cache = single if setup.in_place else self._reader.empty_cache(setup.rows)
         self._drafting = Drafting(setup, self._samples, self._engine.memory)
         state = setup.text(self._samples).replace(cache=cache, drafter_state=self._drafting.state)
         self._state = state.replace(drafter_state=None)
@@ -135,8 +134,7 @@ class Batch:
     def _release(self) -> None:
         for row, sample in occupied(self._samples):
             if not sample.running:
-                if sample.finish != Finish.BAD_LOGITS:
-                    self._reader.keep(self._state.cache, len(self._samples), row, sample)
+                self._reader.keep(self._state.cache, len(self._samples), row, sample)
                 self._siblings.retire(sample)
                 self._samples[row], self._text_is_stale = None, True
 

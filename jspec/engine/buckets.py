@@ -35,7 +35,7 @@ def rows_for(target: Model, samples: int, batch_size: int) -> int:
 
 
 def capacity_for(target: Model, jobs: Sequence[Job], rows: int) -> int:
-    # Spare slots cost only memory, unless the model has no cache and reads them all.
-    least = (_SHORT if rows == 1 else 256) if can_branch(target) else 32
+    # Spare slots cost little, unless the model has no cache and reads them all.
+    least = (512 if rows == 1 else 256) if can_branch(target) else 32
     capacity = max(least, *(_length(target, job) for job in jobs))
     return min(capacity, target.max_length or capacity)

@@ -42,7 +42,7 @@ class Program:
         began = time.perf_counter()
         compiled = disk_cache.load(folder, key, lowered, devices) if folder else None
         if compiled is None:
-            compiled = lowered.compile(_compiler_options(devices[0]))
+            compiled = lowered.compile()
             if folder:
                 disk_cache.save(folder, key, compiled)
         self.seconds += time.perf_counter() - began
@@ -142,7 +142,3 @@ def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
 
 def _placed(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
     return leaf if getattr(leaf, "sharding", None) == sharding else jax.device_put(leaf, sharding)
-
-
-def _compiler_options(device: jax.Device) -> dict[str, Any] | None:
-    return None

@@ -41,7 +41,7 @@ class Drafting:
         assert sample is not None
         if not self._needs_text:
             return
-        in_place = setup.rows == setup.work.samples == 1
+        in_place = setup.in_place
         if in_place and not setup.remembers:
             self.state, self._last = self._idle(samples), None
         text, single = self._last or (sample.text[:0], None if in_place else self._idle([sample]))

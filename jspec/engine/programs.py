@@ -35,7 +35,8 @@ class Report(NamedTuple):
     finish: Array  # [B]
 
 
-def empty_cache(target: Model, *, rows: int, slots: int) -> Any:
+def empty_cache(target: Model, spent: Any, *, rows: int, slots: int) -> Any:
+    """In the memory of `spent`, if that is given: on a CPU, fresh pages are slow to touch."""
     return caches.empty_cache(target, rows, slots)
 
 
@@ -143,6 +144,7 @@ def step(
 
 # The argument that each function may write over.
 DONATED: dict[Callable[..., Any], int] = {
+    empty_cache: 1,
     read: 1,
     take_row: 1,
     paste_block: 1,

@@ -22,14 +22,15 @@ class Reader:
 
     def __init__(self, setup: Setup, prefixes: Prefixes | None) -> None:
         self._setup, self._kit, self._prefixes = setup, setup.kit, prefixes
-        self._last: tuple[Job, Any] | None = None  # its cache, for the job's further samples
+        self._job: Job | None = None  # whose prompt is in the cache of one row
 
-    def empty_cache(self, rows: int) -> Any:
-        shape = {"rows": rows, "slots": self._setup.slots}
-        return self._kit.run(programs.empty_cache, rows, self._setup.target, **shape)
+    def empty_cache(self, rows: int, spent: Any = None) -> Any:
+        variant, shape = (rows, spent is None), {"rows": rows, "slots": self._setup.slots}
+        return self._kit.run(programs.empty_cache, variant, self._setup.target, spent, **shape)
 
     def prepare(self, single: Any) -> None:
-        """Orders the program that every batch starts with."""
+        """Takes an empty cache of one row, and orders the program that reads into it."""
+        self._single, self._is_empty = single, True
         self._kit.order(programs.read, 1, *self._chunk(single, [None], 0), **self._static)
 
     def admit(
@@ -71,18 +72,17 @@ class Reader:
 
     def rehearse(self, cache: Any, rows: int) -> None:
         """Orders what a cache of that many rows could need besides."""
-        target, zero, kit = self._setup.target, np.int32(0), self._kit
-        if rows == self._setup.rows > 1:
-            kit.order(programs.take_row, rows, target, cache, zero, self.empty_cache(1))
-            if can_branch(self._setup.model):
-                kit.order(
-                    programs.read, rows, *self._chunk(cache, [None] * rows, 0), **self._static
-                )
+        setup, kit, single, zero = self._setup, self._kit, self._single, np.int32(0)
+        kit.order(programs.empty_cache, (1, False), setup.target, single, rows=1, slots=setup.slots)
+        if rows == setup.rows > 1:
+            kit.order(programs.take_row, rows, setup.target, cache, zero, single)
+            if can_branch(setup.model):
+                chunk = self._chunk(cache, [None] * rows, 0)
+                kit.order(programs.read, rows, *chunk, **self._static)
         if self._prefixes is not None:
-            size, single = self._prefixes.size, self.empty_cache(1)
-            kit.order(programs.copy_block, rows, target, cache, zero, zero, size=size)
-            block = kit.run(programs.copy_block, 1, target, single, zero, zero, size=size)
-            kit.order(programs.paste_block, 1, target, single, block, zero, zero)
+            size = self._prefixes.size
+            copy = kit.order(programs.copy_block, rows, setup.target, cache, zero, zero, size=size)
+            kit.order(programs.paste_block, 1, setup.target, single, copy.results, zero, zero)
 
     def _short(self, waiting: Mapping[int, Sample], rows: int) -> dict[int, Sample]:
         """The prompts that would be read sooner in one go, with a lane for every row."""
@@ -104,7 +104,8 @@ class Reader:
 
     def _restored(self, sample: Sample) -> Any:
         """A cache of one row with as much of the prompt as is kept."""
-        single, (sample.cached_tokens, blocks) = self.empty_cache(1), self._kept(sample)
+        single = self._single if self._is_empty else self.empty_cache(1, self._single)
+        (sample.cached_tokens, blocks), self._is_empty = self._kept(sample), False
         for index, block in enumerate(blocks):
             assert self._prefixes is not None
             start = index * self._prefixes.size
@@ -115,25 +116,26 @@ class Reader:
         return single
 
     def _read_alone(self, cache: Any, rows: int, row: int, sample: Sample) -> Any:
-        if self._last is not None and self._last[0] is sample.job:
-            single, sample.cached_tokens = self._last[1], sample.length - 1
+        if self._setup.in_place:
+            self._single = cache
+            return self._read(self._restored(sample), [sample], {0: sample})
+        if self._job is sample.job:
+            sample.cached_tokens = sample.length - 1
         else:
-            single = self._read(self._restored(sample), [sample], {0: sample})
-        has_more = sample.number + 1 < self._setup.work.samples
-        self._last = (sample.job, single) if has_more else None
-        if self._setup.rows == self._setup.work.samples == 1:
-            return single
-        return self._moved(single, cache, rows, row)
+            self._single = self._read(self._restored(sample), [sample], {0: sample})
+            self._job = sample.job
+        return self._moved(cache, rows, row)
 
     def _read_together(
         self, cache: Any, samples: Sequence[Sample | None], new: Mapping[int, Sample]
     ) -> Any:
         for row, sample in new.items():
-            cache = self._moved(self._restored(sample), cache, len(samples), row)
+            self._single, self._job = self._restored(sample), None
+            cache = self._moved(cache, len(samples), row)
         return self._read(cache, samples, new)
 
-    def _moved(self, single: Any, cache: Any, rows: int, row: int) -> Any:
-        arguments = self._setup.target, cache, np.int32(row), single
+    def _moved(self, cache: Any, rows: int, row: int) -> Any:
+        arguments = self._setup.target, cache, np.int32(row), self._single
         return self._kit.run(programs.take_row, rows, *arguments)
 
     def _read(self, cache: Any, samples: Sequence[Sample | None], new: Mapping[int, Sample]) -> Any:

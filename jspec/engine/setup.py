@@ -43,6 +43,7 @@ class Setup:
         overhang = max(self.chunk, _device.plan().prefix_block) * can_branch(self.model)
         self.slots = passes.capacity_for(self.model, longest, longest + max(self.nodes, overhang))
 
+        self.in_place = self.rows == work.samples == 1  # else prompts are read in a row apart
         self.is_coupled = isinstance(work.rule, Coupled)
         self.is_automatic = bool(speculation and speculation.automatic)
         # What the drafter learned earlier may shape only the speed, never the output.

@@ -84,7 +84,7 @@ def read_settings(
 
 
 def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None) -> Drafter:
-    free = Ngram(_MOST_NODES - 1), Recycle()
+    free = Ngram(_MOST_NODES - 1), Recycle(width=8)
     if draft is None:
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:

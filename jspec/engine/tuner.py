@@ -31,20 +31,24 @@ class _Costs:
     def __init__(self) -> None:
         self._level = 0.0  # both are logarithms
         self._factors: dict[Shape, float] = {}
-        self.weights: collections.Counter[Shape] = collections.Counter()
+        self.weights: dict[Shape, float] = collections.defaultdict(float)  # of the evidence
 
     def __getitem__(self, shape: Shape) -> float:
         """Until a shape has run, its cost is guessed from the nearest one that has."""
 
-        def distance(known: Shape) -> float:
-            return abs(math.log(math.prod(known) / math.prod(shape))) + (known != shape) * _MARGIN
+        def distance(known: Shape) -> tuple[float, bool]:
+            return abs(math.log(math.prod(known) / math.prod(shape))), known != shape
 
         nearest = min(self._factors, key=distance, default=shape)
         factor = self._factors.get(nearest, 0.0) + math.log(_work(shape) / _work(nearest))
-        return math.exp(self._level + factor)
-
-    def __contains__(self, shape: Shape) -> bool:
-        return shape in self._factors
+        # Fewer nodes can't cost more, whatever an older measurement says.
+        bounds = [
+            own
+            for known, own in self._factors.items()
+            if known.rows == shape.rows and known > shape
+            if self.weights[known] > self.weights[shape]
+        ]
+        return math.exp(self._level + min([factor, *bounds]))
 
     def record(self, shape: Shape, seconds: float) -> None:
         if not self._factors:
@@ -60,7 +64,7 @@ class _Costs:
 
     def fade(self, kept: float) -> None:
         for shape in self.weights:
-            self.weights[shape] *= kept  # type: ignore[assignment]
+            self.weights[shape] *= kept
 
 
 def _work(shape: Shape) -> float:
@@ -175,7 +179,7 @@ class Tuner(Sizer):
 
     def _account(self, run: Run, seconds: float) -> None:
         """Adds to the savings, and to what each missing shape would have saved."""
-        if not self._costs.weights:
+        if not any(self._costs.weights.values()):
             return  # the estimates had no unit yet
         if self._on_trial:
             # A trial that beats the best shape has paid for another.

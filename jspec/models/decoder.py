@@ -142,12 +142,13 @@ class Decoder(nnx.Module):
 
     @property
     def compute_dtype(self) -> np.dtype:
-        """The type of activations and of the cache."""
+        """The type of activations, and on an accelerator of the cache."""
         return jnp.dtype(self.config.compute_dtype or self.embedding.dtype)
 
     def init_cache(self, batch: int, capacity: int) -> list[KeysAndValues]:
         shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
-        zeros = functools.partial(jnp.zeros, shape, self.compute_dtype)
+        least = jnp.float32 if _device.plan().wide_cache else self.compute_dtype
+        zeros = functools.partial(jnp.zeros, shape, jnp.promote_types(self.compute_dtype, least))
         cache = [(zeros(), zeros()) for _ in self.blocks]
         return _mesh.constrain(cache, _mesh.mesh_of(self), [_mesh.DATA, _mesh.MODEL])
 

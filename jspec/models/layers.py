@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jspec import _device
 from jspec.models.config import Config
 
+_BFLOAT16_ROWS = 16  # which cost a CPU no more than two
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
@@ -28,16 +30,25 @@ def weight(*shape: int) -> nnx.Param:
 
 def project(x: Array, matrix: Array) -> Array:
     """`x @ matrix.T` in the type of `x`, for a matrix stored [out, in]."""
-    plan, rows = _device.plan(), x.reshape(-1, x.shape[-1])
-    if plan.splits_activations and (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
+    rows = x.reshape(-1, x.shape[-1])
+    if (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
         product = _project_in_three_terms(rows, matrix)
-    elif plan.weights_left:
-        # The barriers stop XLA from swapping the operands back.
-        columns = jnp.einsum("oi,ri->or", matrix.astype(x.dtype), lax.optimization_barrier(rows))
-        product = lax.optimization_barrier(columns).T
     else:
-        product = jnp.einsum("ri,oi->ro", rows, matrix.astype(x.dtype))
+        product = _product(rows, matrix.astype(x.dtype), x.dtype)
     return product.reshape(*x.shape[:-1], -1)
+
+
+def _product(rows: Array, matrix: Array, dtype: DTypeLike) -> Array:
+    if not _device.plan().weights_left:
+        return jnp.einsum("ri,oi->ro", rows, matrix, preferred_element_type=dtype)
+    count, wide = len(rows), jnp.promote_types(dtype, jnp.float32)
+    if rows.dtype == jnp.bfloat16:
+        # With one row, or a 16-bit result, XLA would widen the matrix first: 15 times slower.
+        rows = jnp.pad(rows, ((0, -count % _BFLOAT16_ROWS), (0, 0)))
+    # The barriers stop XLA from swapping the operands back.
+    rows = lax.optimization_barrier(rows)
+    columns = jnp.einsum("oi,ri->or", matrix, rows, preferred_element_type=wide)
+    return lax.optimization_barrier(columns).T[:count].astype(dtype)
 
 
 def _project_in_three_terms(rows: Array, matrix: Array) -> Array:
@@ -50,9 +61,9 @@ def _project_in_three_terms(rows: Array, matrix: Array) -> Array:
         # XLA may drop a cast there and back, but must keep this rounding.
         terms.append(lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7))
         rows -= terms[-1]
-    narrow = jnp.stack(terms).astype(jnp.bfloat16)
-    exact: Any = {"precision": "default", "preferred_element_type": jnp.float32}
-    return jnp.einsum("tri,oi->tro", narrow, matrix, **exact).sum(0)
+    narrow = jnp.stack(terms, axis=1).reshape(-1, rows.shape[1]).astype(jnp.bfloat16)
+    with jax.default_matmul_precision("default"):
+        return _product(narrow, matrix, jnp.float32).reshape(len(rows), 3, -1).sum(1)
 
 
 def _last_axis(vector: Array, like: Array) -> Array:

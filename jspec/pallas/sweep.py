@@ -54,14 +54,11 @@ def _merge_exp_sum(slices: tuple[Array, Array]) -> tuple[Array, Array]:
     return peak, jnp.log(jnp.sum(totals * jnp.exp(peaks - peak[..., None]), -1))
 
 
-def _sums(ids: Array, terms: Sequence[Array]) -> Array:
-    lane, packed = lax.iota(jnp.int32, LANES), jnp.zeros(LANES, jnp.float32)
-    for place, vector in enumerate(terms):
-        packed = jnp.where(lane == place, jnp.sum(vector), packed)
-    return packed
+def _merge_sums(slices: Sequence[Array]) -> Array:
+    return jnp.stack(slices, axis=-1).sum(-2)
 
 
-SUMS = Reducer(0.0, _sums, lambda sums: sums.sum(-2))  # of a list of vectors, as one of LANES
+SUMS = Reducer(0.0, lambda ids, terms: list(map(jnp.sum, terms)), _merge_sums)  # of a list
 SUM = Reducer(0.0, lambda ids, terms: jnp.sum(terms), lambda sums: sums.sum(-1))
 ARGMAX = Reducer(-np.inf, _argmax, _merge_argmax)  # ties go to the lowest id
 LOG_SUM_EXP = Reducer(-np.inf, _exp_sum, _merge_exp_sum)  # (peak, log of the sum below the peak)

@@ -195,7 +195,7 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
         )
 
     def programs():
-        return sorted(path.name for path in (tmp_path / "jspec" / "jax").glob("jit_run-*cache"))
+        return {path.name: path.stat().st_ino for path in tmp_path.glob("jspec/programs/*")}
 
     with start("hi") as first:
         first.stdout.close()
@@ -209,4 +209,4 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
         second.send_signal(signal.SIGINT)
         assert second.communicate()[1].strip() == b"jspec: interrupted"
     assert second.returncode == 130
-    assert compiled and programs() == compiled
+    assert compiled and programs().items() >= compiled.items()  # none was written again

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jspec
 from jspec.drafters import Combined, DraftModel, Ngram
-from jspec.text import programs
+from jspec.engine.stepper import Stepper
 from tests import tiny
 
 PROMPTS, LENGTHS = tiny.prompts([1, 5, 9, 3])
@@ -64,14 +64,14 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
 
 
 def test_an_llm_keeps_its_cache_sharded_between_programs(checkpoint, expected, monkeypatch):
-    shards, run = set(), programs.run
+    shards, run = set(), Stepper.step
 
     def watched(*arguments, **options):
         state, report = run(*arguments, **options)
         shards.add(state.cache[0][0].addressable_shards[0].data.shape[:2])
         return state, report
 
-    monkeypatch.setattr(programs, "run", watched)
+    monkeypatch.setattr(Stepper, "step", watched)
     llm = jspec.LLM(checkpoint, mesh=mesh_of(2, 2, AxisType.Explicit), drafter=None, backend="jnp")
     prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
     assert llm.complete(prompts, 14, temperature=0.8) == expected

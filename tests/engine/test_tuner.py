@@ -1,63 +1,132 @@
-"""The tuner against a simulated device and drafter, so that no real clock is involved."""
+"""The tuner on simulated devices, with a clock that only the simulation advances."""
+
+import dataclasses
+import math
 
 import numpy as np
 import pytest
 
-from jspec.text import tuning
-
-COST = {1: 1.0, 2: 1.15, 4: 1.3, 8: 1.5, 16: 2.1, 32: 3.8}
-
-
-@pytest.fixture(autouse=True)
-def on_a_cpu(monkeypatch):
-    monkeypatch.setattr(tuning, "free_tokens", lambda: 8)
+from jspec.engine import sizing
+from jspec.engine.sizing import Run, Shape, Situation
+from jspec.engine.tuner import Tuner
 
 
-def simulate(acceptance, rows=1, cost=COST, compile_seconds=0):
-    """Runs two steps for each entry of `acceptance`. Returns the speed-up and the sizes used."""
-    rng = np.random.default_rng(0)
-    tuner = tuning.Tuner(tuning.Costs(rows, tuning.sizes_for(rows, 32)))
-    tokens, seconds, used = 0, 0.0, []
-    for chance in acceptance:
-        size = tuner.choose(set(used), compile_seconds, 0.0)
-        kept = np.minimum(rng.geometric(1 - chance, 2 * rows), size)
-        paths = np.where(np.arange(size) < kept[:, None], np.arange(size), -1)
-        elapsed = 2 * cost[size] * rng.uniform(0.9, 1.1)
-        tuner.record(elapsed, 2, paths)
-        tokens, seconds = tokens + kept.sum() / rows, seconds + elapsed
-        used.append(size)
-    return tokens / seconds, used
+def limited_by_bandwidth(shape):
+    return 1 + math.prod(shape) / 200
 
 
-@pytest.mark.parametrize("chance", [0.0, 0.1, 0.4, 0.7, 0.97])
-def test_it_comes_close_to_the_best_fixed_size(chance):
-    best = max(sum(chance**n for n in range(size)) / cost for size, cost in COST.items())
-    assert simulate([chance] * 600)[0] > 0.93 * best
+def limited_by_arithmetic(shape):
+    return 0.3 + 0.7 * math.prod(shape)
 
 
-def test_a_useless_drafter_and_a_large_batch_cost_almost_nothing():
-    assert simulate([0.0] * 400)[0] > 0.97
-    assert simulate([0.4] * 400, rows=32, cost={1: 1.0, 2: 1.9})[0] > 0.97
+def like_a_cpu(shape):
+    return 1.0 if shape == (1, 1) else 1.25 + math.prod(shape) / 25
 
 
-def test_it_returns_to_drafts_when_they_become_good():
-    _, used = simulate([0.0] * 200 + [0.9] * 200)
-    assert np.median(used[100:200]) == 1 and min(used[-50:]) >= 8
+@dataclasses.dataclass
+class Machine:
+    """Runs jobs with a drafter whose tree is a chain, and that always expects 0.6 a draft."""
+
+    cost: object
+    noise: float = 0.05
+    compile_seconds: float = 0.0
+    wake_seconds: float = 0.0
+
+    def __post_init__(self):
+        self.tuner, self.rng, self.compiled = Tuner(), np.random.default_rng(0), set()
+
+    def shapes(self, rows):
+        return [Shape(rows, nodes) for nodes in sizing.sizes_for(rows, 32)]
+
+    def job(self, chance, steps, rows=1, slowdown=1.0):
+        """Returns the speed as a share of the best shape's, and as a multiple of plain's."""
+        self.tuner.begin_job()
+        self.compiled.add(sizing.nearly_free(rows, 32))
+        self.used, tokens, seconds, asleep = [], 0.0, 0.0, False
+        for step in range(steps):
+            ready = [shape for shape in self.shapes(rows) if shape in self.compiled]
+            missing = [shape for shape in self.shapes(rows) if shape not in self.compiled]
+            waking = asleep * self.wake_seconds
+            choice = self.tuner.choose(
+                Situation(ready, missing, self.compile_seconds, steps - step, waking)
+            )
+            if choice.compile:
+                self.compiled.add(choice.compile)
+                seconds += self.compile_seconds
+            shape, asleep = choice.shape, choice.shape.nodes == 1
+            kept = np.minimum(self.rng.geometric(1 - chance, rows), shape.nodes)
+            hits = (np.arange(shape.nodes)[None] < kept[:, None]).mean(0)
+            taken = slowdown * self.cost(shape) * self.rng.lognormal(0, self.noise)
+            chances, waking = (None, 0.0) if asleep else (0.6 ** np.arange(32), waking)
+            self.tuner.record(Run(shape, 1, hits, chances, taken, wake_seconds=waking))
+            tokens, seconds = tokens + kept.mean(), seconds + taken + waking
+            self.used.append(shape.nodes)
+        rates = [sum(chance**n for n in range(s.nodes)) / self.cost(s) for s in self.shapes(rows)]
+        rate = tokens / seconds * slowdown * math.exp(self.noise**2 / 2)
+        return rate / max(rates), rate / rates[0]
 
 
-def test_a_short_call_compiles_one_size_and_a_long_one_more():
-    assert set(simulate([0.0] * 20, compile_seconds=40)[1]) == {8}
-    assert np.median(simulate([0.0] * 400, compile_seconds=40)[1]) == 1
+@pytest.mark.parametrize("chance", [0.0, 0.2, 0.5, 0.8])
+@pytest.mark.parametrize("cost", [limited_by_bandwidth, limited_by_arithmetic, like_a_cpu])
+def test_it_comes_close_to_the_best_fixed_size(cost, chance):
+    of_best, of_plain = Machine(cost).job(chance, 1500)
+    assert of_best > 0.9 and of_plain > 0.95
 
 
-def test_it_finds_out_when_plain_decoding_is_cheaper_than_guessed():
-    dear_trees = {1: 1.0, 2: 1.45, 4: 1.5, 8: 1.7, 16: 2.6, 32: 4.5}
-    assert simulate([0.2] * 300, cost=dear_trees)[0] > 0.96
+@pytest.mark.parametrize("chance", [0.0, 0.7])
+def test_noisy_timings_cost_little(chance):
+    of_best, of_plain = Machine(like_a_cpu, noise=0.3).job(chance, 1500)
+    assert of_best > 0.88 and of_plain > 0.93
 
 
-@pytest.mark.parametrize(
-    ("text", "length"),
-    [([5], 0), ([5, 6], 0), ([5, 5], 1), ([5, 6, 7, 6], 1), ([5, 6, 7, 5, 6], 2), ([5, 5, 5], 2)],
-)
-def test_repeat_length(text, length):
-    assert tuning.repeat_length(text) == length
+def test_it_follows_a_workload_that_changes_and_a_machine_that_slows():
+    machine = Machine(like_a_cpu)
+    for chance, slowdown in [(0.0, 1), (0.85, 1), (0.0, 4), (0.85, 0.5), (0.0, 1)]:
+        of_best, of_plain = machine.job(chance, 600, slowdown=slowdown)
+        assert of_best > 0.8 and of_plain > 0.94
+
+
+def test_a_job_of_misleading_steps_does_not_trap_the_next():
+    machine = Machine(like_a_cpu)
+    machine.job(0.3, 200, rows=8)
+    # Wide trees look free and perfect, and plain steps slow.
+    machine.cost = lambda shape: 5.0 if shape.nodes == 1 else 0.5
+    machine.job(0.99, 24, rows=8)
+    machine.cost = like_a_cpu
+    speeds = [machine.job(0.05, 200, rows=8)[1] for _ in range(3)]
+    assert speeds[0] > 0.93 and min(speeds[1:]) > 0.97
+
+
+def test_plain_steps_are_timed_again_however_well_drafts_do():
+    machine = Machine(limited_by_bandwidth)
+    machine.job(0.8, 1000)
+    assert 0 < machine.used[500:].count(1) < 25
+
+
+def test_a_drafter_that_is_slow_to_wake_is_seldom_woken():
+    assert Machine(like_a_cpu, wake_seconds=5).job(0.0, 2000)[1] > 0.95
+
+
+def test_a_short_job_compiles_nothing_more_and_a_long_one_what_pays():
+    machine = Machine(like_a_cpu, compile_seconds=40)
+    machine.job(0.0, 60)
+    assert len(machine.compiled) == 1
+    assert machine.job(0.0, 3000)[1] > 0.94 and len(machine.compiled) <= 3
+
+
+def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
+    machine = Machine(like_a_cpu)
+    machine.job(0.6, 300)
+
+    def nodes(chance):
+        return machine.tuner.revise(machine.shapes(1), chance ** np.arange(32)).nodes
+
+    assert nodes(0.02) == 1 and 2 <= nodes(0.6) <= 8 and nodes(0.98) >= 16
+
+
+def test_the_survivors_of_a_batch_move_to_fewer_rows_and_larger_trees():
+    machine = Machine(like_a_cpu)
+    machine.job(0.5, 100, rows=8)
+    ready = [shape for rows in (8, 4, 2, 1) for shape in machine.shapes(rows)]
+    chosen = machine.tuner.choose(Situation(ready, [], 1.0, 100)).shape
+    assert chosen.rows == 1 and chosen.nodes > 1

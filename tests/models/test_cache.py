@@ -90,10 +90,6 @@ class Pooled(Pytree):
         return jax.lax.dynamic_update_slice(cache, single, [(row + self.row_offset) * len(single)])
 
 
-class Ids:
-    encode, decode = staticmethod(list), staticmethod(str)
-
-
 @pytest.mark.parametrize(
     ("model", "is_its_own_draft"),
     [
@@ -107,7 +103,11 @@ def test_refilled_rows_decode_as_plain_does_alone(model, is_its_own_draft):
     jspec.models.check(model)
     own = [DraftModel(model, 3, width=2)] if is_its_own_draft else []
     llm = jspec.LLM(
-        model, tokenizer=Ids(), drafter=Combined(Ngram(3), *own, nodes=9), tune=False, batch_size=2
+        model,
+        tokenizer=tiny.Ids(),
+        drafter=Combined(Ngram(3), *own, nodes=9),
+        tune=False,
+        batch_size=2,
     )
     ids, lengths = tiny.prompts([1, 20, 7, 2])
     prompts, budgets = [row[:n] for row, n in zip(ids, lengths, strict=True)], [40, 3, 17, 30]

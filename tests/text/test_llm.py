@@ -10,7 +10,6 @@ import pytest
 
 import jspec
 from jspec import LLM, _memory
-from jspec.text import engine, tuning
 from jspec.text.call import Call
 from tests import tiny
 
@@ -70,17 +69,6 @@ def test_a_row_is_refilled_as_soon_as_it_finishes(llm):
         )
     ]
     assert order == [1, 2, 3, 4, 5, 0]
-
-
-def test_samples_of_a_prompt_share_its_prefill(llm, monkeypatch):
-    first = llm.complete(PROMPTS[:2], 12, temperature=1.0)
-    prefills, prefill = [], engine.Batch._prefill
-    monkeypatch.setattr(
-        engine.Batch, "_prefill", lambda *args: prefills.append(1) or prefill(*args)
-    )
-    samples = llm.complete(PROMPTS[:2], 12, temperature=1.0, n=3)
-    assert len(prefills) == 2 and [group[0] for group in samples] == first
-    assert len({tuple(ids) for group in samples for ids in group}) == 6
 
 
 def test_prompts_and_their_settings_go_by_position_in_any_container(llm):
@@ -179,38 +167,9 @@ def test_new_weights_settings_and_lengths_compile_nothing(checkpoint, compilatio
     assert got[3] == plain(llm, PROMPTS[3], 17, 9, 3, temperature=0.5, top_k=3)
 
 
-def test_the_tuner_may_switch_at_will_without_changing_a_token(
-    checkpoint, draft_checkpoint, monkeypatch
-):
-    sizes = iter([4, 1, 1, 4, 1] * 99)
-
-    def erratic(self, *_):
-        self.size = next(sizes)
-        return self.size
-
-    monkeypatch.setattr(tuning.Tuner, "choose", erratic)
-    monkeypatch.setattr(engine, "_RUN_SECONDS", 0)
-    llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, batch_size=2)
-    setup = llm.speculative_sampling
+def test_the_default_set_up_shows_its_drafters(checkpoint, draft_checkpoint):
+    setup = LLM(checkpoint, draft_model_uri=draft_checkpoint).speculative_sampling
     assert "Ngram + Recycle + DraftModel" in repr(setup) and setup.k is None
-    llm._engine.speculation.drafter.drafters[-1]._set(pass_cost=np.float32(0))
-    results = llm.generate(PROMPTS, 30, temperature=0.9)
-    for index, (prompt, result) in enumerate(zip(PROMPTS, results, strict=True)):
-        assert result.token_ids == plain(llm, prompt, 30, 0, index, temperature=0.9)
-    assert sum(result.sources.count("DraftModel") for result in results) > 20
-
-
-def test_a_slow_model_gets_a_size_for_each_length_of_repeat(checkpoint, monkeypatch):
-    def wide_only_in_a_repeat(self, *_):
-        self.size = 4 if self is llm._engine.tuners[1][2] else 1
-        return self.size
-
-    monkeypatch.setattr(tuning, "tunes_every_step", lambda *_: True)
-    monkeypatch.setattr(tuning.Tuner, "choose", wide_only_in_a_repeat)
-    llm = LLM(checkpoint)
-    result = llm.generate("<user>hi<assistant>", 90)
-    assert result.token_ids == plain(llm, "<user>hi<assistant>", 90)
-    assert result.stats.accepted > 0 and result.stats.drafted < 2 * result.stats.steps
 
 
 def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
@@ -220,7 +179,8 @@ def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
     result = llm.generate("zz", 4 + 5 + 7, eos_ids=[259])
     assert (result.stats.steps, result.stats.drafted) == (3, 3 + 4 + 6)
     assert result.token_ids == plain(llm, "zz", 16)
-    assert [list(sizes) for sizes in llm._engine.compiled.values()] == [["prefill", 4, 8]]
+    (kit,) = llm._engine.programs.values()
+    assert [shape.nodes for function, shape in kit if function.__name__ == "step"] == [4, 8]
 
 
 def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):

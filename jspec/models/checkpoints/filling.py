@@ -1,5 +1,6 @@
 """Builds a decoder abstractly, then fills it from a checkpoint tensor by tensor."""
 
+import concurrent.futures
 import dataclasses
 import math
 from typing import Any
@@ -18,6 +19,7 @@ from jspec.models.decoder import Decoder
 from jspec.models.weights import mismatch
 
 _HEAD = "lm_head.weight"
+_THREADS = 2  # each holds a temporary copy of one weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +54,18 @@ def fill(
         advice="use a smaller model, a narrower dtype or more devices",
     )
 
-    # Largest first, so that the biggest temporary copies come and go while memory is empty.
-    placed = {}
-    for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):
+    def load(weight: _Weight) -> jax.Array:
         host = _assemble(weight, tensors, config).astype(dtype, order="C", copy=False)
-        placed[weight] = _place(host, weight, config, mesh).block_until_ready()
+        with jax.default_device(device):  # which is a setting of the caller's thread
+            return _place(host, weight, config, mesh).block_until_ready()
+
+    # Largest first, so that the biggest temporary copies come and go while memory is empty.
+    by_size, device = (
+        sorted(weights, key=lambda one: -math.prod(one.shape)),
+        jax.default_device.value,
+    )
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        placed = dict(zip(by_size, threads.map(load, by_size), strict=True))
     return jax.tree.unflatten(structure, [placed[weight] for weight in weights])
 
 

@@ -1,0 +1,156 @@
+"""The scheduler, with its choices forced where the clock would make them."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jspec
+from jspec import LLM
+from jspec.engine import batch, programs
+from jspec.engine.kit import Kit
+from jspec.engine.sizing import Choice, Shape
+from jspec.engine.tuner import Tuner
+from jspec.text.transcript import Transcript
+from tests import tiny
+
+MODEL = tiny.decoder(layers=1)
+
+
+def new_llm(**settings):
+    return LLM(MODEL, tokenizer=tiny.Ids(), **settings)
+
+
+def prompts_of(lengths):
+    return [row[:n].tolist() for row, n in zip(*tiny.prompts(lengths), strict=True)]
+
+
+def assert_plain(results, prompts, budgets, **settings):
+    for index, (result, prompt, budget) in enumerate(zip(results, prompts, budgets, strict=True)):
+        key = jax.random.fold_in(tiny.KEY, index)
+        assert result.token_ids == tiny.plain(MODEL, prompt, budget, key, **settings)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The (function, variant) of each program that runs."""
+    seen, run = [], Kit.run
+
+    def watched(self, function, variant, *arguments, **static):
+        seen.append((function, variant))
+        return run(self, function, variant, *arguments, **static)
+
+    monkeypatch.setattr(Kit, "run", watched)
+    return seen
+
+
+def variants(calls, function):
+    return [variant for called, variant in calls if called is function]
+
+
+def force(monkeypatch, nodes):
+    """Takes the fewest rows, and each number of `nodes` in turn, waiting for their programs."""
+    turns = itertools.cycle(nodes)
+
+    def choose(self, situation):
+        rows = min(shape.rows for shape in (*situation.ready, *situation.missing))
+        return Choice(Shape(rows, next(turns)))
+
+    monkeypatch.setattr(Tuner, "choose", choose)
+    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
+
+
+def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeypatch, calls):
+    force(monkeypatch, [4, 1, 1, 4, 4])
+    llm = new_llm(draft_model_uri=MODEL, batch_size=2)
+    llm.speculative_sampling.drafter.drafters[-1]._set(pass_cost=np.float32(0))
+    start = prompts_of([70])[0]
+    prompts, budgets = [start + end for end in prompts_of([1, 9, 5, 3])], [5, 20, 9, 90]
+    results = llm.generate(prompts, budgets, temperature=0.9)
+    assert_plain(results, prompts, budgets, temperature=0.9)
+    assert set(variants(calls, programs.step)) == {(2, 4), (2, 1), (1, 4), (1, 1)}
+    # The draft is the target, so only a fault in its cache could make its first guess miss.
+    assert min(result.stats.acceptance_by_depth[0] for result in results) > 0.85
+
+
+def test_one_drafting_program_serves_every_size(monkeypatch, calls):
+    force(monkeypatch, [8, 2])
+    prompts = prompts_of([30])
+    assert_plain(new_llm().generate(prompts, 40), prompts, [40])
+    assert set(variants(calls, programs.step)) == {(1, 8), (1, 2)}
+    assert len(set(variants(calls, programs.draft))) == 1
+
+
+def test_the_tuner_itself_changes_no_token_and_compiles_in_the_background(monkeypatch, calls):
+    monkeypatch.setattr(Kit, "seconds_to_compile", lambda *_: 0.0)
+    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
+    llm, prompts = new_llm(), prompts_of([30])
+    for _ in range(2):
+        assert_plain(llm.generate(prompts, 150), prompts, [150])
+    (kit,) = llm._engine.programs.values()
+    assert sum(function is programs.step for function, _ in kit) > 1
+
+
+def test_a_short_job_compiles_one_step():
+    llm = new_llm()
+    llm.generate([1, 2, 3], 8)
+    (kit,) = llm._engine.programs.values()
+    ordered = [function.__name__ for function, _ in kit]
+    assert [ordered.count(name) for name in ("step", "read", "take_row")] == [1, 1, 0]
+
+
+def test_short_prompts_are_read_together_beside_running_rows(calls):
+    llm = new_llm(drafter=None, batch_size=8, tune=False)
+    prompts = prompts_of([5, 1, 9, 17, 140, 3, 12, 8] + [6, 2, 11, 4, 9, 7, 3])
+    budgets = [30] + [4] * 14
+    assert_plain(llm.generate(prompts, budgets), prompts, budgets)
+    reads = variants(calls, programs.read)
+    assert reads.count(8) == 2 and reads.count(1) == 1 + 3 + 1
+
+
+def test_the_samples_of_a_prompt_share_its_reading(calls):
+    llm, prompts = (
+        new_llm(drafter=None, batch_size=2, prefix_bytes=0, tune=False),
+        prompts_of([9, 5]),
+    )
+    samples = llm.generate(prompts, 12, temperature=1.0, n=3)
+    assert len(variants(calls, programs.read)) == 2
+    assert [one.stats.cached_tokens for one in samples[0]] == [0, 8, 8]
+    assert_plain([group[0] for group in samples], prompts, [12, 12], temperature=1.0)
+    assert len({tuple(one.token_ids) for group in samples for one in group}) == 6
+
+
+def test_a_sample_drafts_from_its_siblings():
+    def steps(prompts):
+        llm = new_llm(batch_size=1, tune=False)
+        return llm.generate(prompts, 60, temperature=5.0, seed=[0, 0])[1].stats.steps
+
+    assert steps([[1, 2, 3], [1, 2, 3]]) <= 12 and steps([[4, 2, 3], [1, 2, 3]]) > 14
+
+
+def test_text_is_handled_while_the_next_step_is_under_way(monkeypatch, calls):
+    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
+    ahead, catch_up = [], Transcript.catch_up
+
+    def watched(self):
+        catch_up(self)
+        ahead.append(len(variants(calls, programs.step)) - self.steps)
+
+    monkeypatch.setattr(Transcript, "catch_up", watched)
+    llm = new_llm(drafter=None)
+    llm.generate([1, 2, 3], 5, stop="never")
+    assert ahead == [1, 1, 1, 1, 0]
+    ahead.clear(), calls.clear()
+    llm.generate([1, 2, 3], 5, stop="never", rule=jspec.rules.TargetOnly())
+    assert ahead == [0] * 5
+
+
+def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
+    llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
+    llm.warmup(2)
+    force(monkeypatch, [2, 1])
+    compilations.clear()
+    prompts = [prompts_of([70])[0] + end for end in prompts_of([1, 9, 5])]
+    llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3)
+    assert not compilations

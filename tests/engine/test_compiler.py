@@ -1,0 +1,97 @@
+import os
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from jspec import LLM
+from jspec.engine import disk_cache
+from jspec.engine.compiler import Compiler
+from tests import tiny
+
+
+def scaled(values, *, factor):
+    return values * factor
+
+
+def run(folder, factor=2):
+    """As a new process would."""
+    jax.clear_caches()
+    values = np.arange(3, dtype=np.float32)
+    return Compiler(folder).order(scaled, values, donate=None, factor=factor)(values).tolist()
+
+
+def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations):
+    assert [run(tmp_path), run(tmp_path), run(tmp_path, 3)] == [[0, 2, 4], [0, 2, 4], [0, 3, 6]]
+    assert len(compilations) == len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", bytes.swapcase])
+def test_a_damaged_file_is_replaced(damage, tmp_path, compilations):
+    run(tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert run(tmp_path) == run(tmp_path) == [0, 2, 4] and len(compilations) == 2
+
+
+def test_a_folder_that_cannot_be_written_costs_only_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert run(tmp_path / "file" / "programs") == [0, 2, 4]
+
+
+def test_the_programs_that_went_unused_longest_are_removed(tmp_path, monkeypatch):
+    def files_after(factor):
+        run(tmp_path, factor)
+        return set(tmp_path.iterdir())
+
+    (first,) = files_after(2)
+    (second,) = files_after(3) - {first}
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 2.5 * first.stat().st_size)
+    os.utime(first, (1, 1)), os.utime(second, (2, 2))
+    run(tmp_path, 2)
+    assert files_after(4) & {first, second} == {first}
+
+
+def test_ordering_does_not_wait_for_the_compiler(monkeypatch):
+    may_finish, compile_ = threading.Event(), jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda *args: may_finish.wait(60) and compile_(*args)
+    )
+    program = Compiler(None).order(scaled, np.float32(1), donate=None, factor=7)
+    assert not program.ready
+    may_finish.set()
+    assert program(np.float32(2)) == 14
+
+
+def test_the_users_own_settings_come_first(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert disk_cache.folder_for(True) == tmp_path / "jspec" / "programs"
+    assert disk_cache.folder_for(False) is None
+    assert disk_cache.folder_for(str(tmp_path)) == tmp_path
+    for name, value in [
+        ("jax_compilation_cache_dir", "x"),
+        ("jax_enable_compilation_cache", False),
+    ]:
+        before = jax.config.values[name]
+        jax.config.update(name, value)
+        try:
+            assert disk_cache.folder_for(True) is None
+        finally:
+            jax.config.update(name, before)
+    with pytest.raises(TypeError, match="compile_cache must be"):
+        LLM("x", compile_cache=None)
+
+
+def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(tmp_path, compilations):
+    def complete():
+        jax.clear_caches()
+        llm = LLM(tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=tmp_path, tune=False)
+        return llm.complete([1, 2, 3], 9)
+
+    settings, first = dict(jax.config.values), complete()
+    files = set(tmp_path.iterdir())
+    compilations.clear()
+    assert complete() == first and not compilations
+    jax.jit(lambda x: x + 1)(1)
+    assert jax.config.values == settings and set(tmp_path.iterdir()) == files
