@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -32,8 +33,16 @@ def short(prompts: list[list[int]]) -> list[list[int]]:
 
 def machine() -> str:
     device = jax.devices()[0]
-    name = platform.machine() if device.platform == "cpu" else device.device_kind
+    name = _processor() if device.platform == "cpu" else device.device_kind
     return f"{name}, JAX {jax.__version__}, transformers {metadata.version('transformers')}"
+
+
+def _processor() -> str:
+    """Virtual machines hide the model's name, but not its family."""
+    if not (info := Path("/proc/cpuinfo")).exists():
+        return platform.machine()
+    fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)$", info.read_text(), re.M))
+    return f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family')})"
 
 
 def load_records(path: Path) -> list[dict]:

@@ -66,11 +66,23 @@ def jspec_mode(model, tokenizer, *, new_tokens=NEW_TOKENS, call=None, **settings
     return run
 
 
-def transformers_model(name: str):
+def transformers_model(name: str, dtype: str = "float32"):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+
+
+def in_batches(model, tokenizer, prompts, budget: int, size: int, stop: str) -> list[list[int]]:
+    """transformers' outputs, from batches of prompts of like length."""
+    outputs, by_length = {}, sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    for batch in (by_length[start : start + size] for start in range(0, len(prompts), size)):
+        rows = {"input_ids": [prompts[index] for index in batch]}
+        inputs = tokenizer.pad(rows, padding_side="left", return_tensors="pt")
+        ends = {"max_new_tokens": budget, "stop_strings": stop, "tokenizer": tokenizer}
+        ids = model.generate(**inputs, **ends, do_sample=False)[:, inputs.input_ids.shape[1] :]
+        outputs |= dict(zip(batch, ids.tolist(), strict=True))
+    return [outputs[index] for index in range(len(prompts))]
 
 
 def transformers_mode(model, **settings):

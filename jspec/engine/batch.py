@@ -222,7 +222,7 @@ class Batch:
         woke, self._is_drafting = clock(), shape.nodes > 1
         if self._is_drafting and self._drafting.missed_tokens(self._samples):
             self._drafting.wake(self._samples)
-        began = clock()
+        began, first_runs = clock(), self._kit.first_runs
         flight = _Flight(shape, [], [], began, 0.0, began - woke, self._kit.is_compiling)
         steps = self._run_length(situation)
         state = self._state.replace(drafter_state=self._drafting.state)
@@ -243,6 +243,7 @@ class Batch:
             flight.reports.append(report)
         self._state, self._drafting.state = state.replace(drafter_state=None), state.drafter_state
         jax.copy_to_host_async((flight.reports, flight.chances))
+        flight.disturbed |= self._kit.first_runs > first_runs
         if choice.compile is not None:
             self._stepper.order(choice.compile, shape.rows)
             flight.disturbed = True

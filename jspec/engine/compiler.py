@@ -29,10 +29,12 @@ class Program:
     Attributes:
         results: the shapes of what it returns.
         seconds: the time that has gone into making it.
+        has_run: whether it is past its first run, which is slow.
     """
 
     def __init__(self, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None):
         self.results, self.seconds, self._sharded = lowered.out_info, 0.0, len(devices) > 1
+        self.has_run = False
         key = _private.compilation_key(lowered, devices) if folder else ""
         self.future = _threads.submit(self._compile, lowered, devices, folder, key)
 
@@ -56,6 +58,7 @@ class Program:
         leaves = tuple(Argument.split(argument).traced for argument in arguments)
         if self._sharded:  # one program's results may lie otherwise than the next one takes them
             leaves = jax.tree.map(_placed, leaves, self._shardings)
+        self.has_run = True
         return self.future.result()(*leaves)
 
     @functools.cached_property

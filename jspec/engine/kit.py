@@ -19,6 +19,7 @@ class Kit:
         settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
         key = jax.tree.structure(arguments), shapes, settings, kind
         self._programs, self.compiler = engine.programs.setdefault(key, {}), engine.compiler
+        self.first_runs = 0
 
     def find(self, function: Callable[..., Any], variant: Hashable) -> Program | None:
         """`variant` tells apart the programs that a kit makes of one function."""
@@ -39,6 +40,7 @@ class Kit:
         program = self.order(function, variant, *arguments, **static)
         if not program.ready:
             self.compiler.first_ready([program])
+        self.first_runs += not program.has_run
         return program(*arguments)
 
     def wait_for_one(self) -> None:

@@ -149,7 +149,9 @@ class Tuner(Sizer):
         if best.nodes > 1 and plain in situation.ready:
             gain = situation.steps_left / rates[plain] - situation.steps_left / self._rate
             best = best if gain >= situation.wake_seconds else plain
-        return Choice(best, firm=False, compile=wanted)
+        # A plain step drafts too, in case of a good guess, if that costs next to nothing.
+        is_dear = self._drafting[best.rows] > _TRIAL_SHARE * self._costs[best]
+        return Choice(best, firm=best.nodes == 1 and is_dear, compile=wanted)
 
     def revise(self, shapes: Sequence[Shape], chances: np.ndarray) -> Shape:
         tokens = self._acceptance.tokens(chances)
@@ -197,10 +199,13 @@ class Tuner(Sizer):
         def surplus(shape: Shape) -> float:
             return tokens[_band(shape.nodes)] / self._rate - self._seconds(shape)
 
+        rows, nodes = run.shape
         for shape in self._missing:
-            # Plain decoding is the yardstick, so it is always worth having in the end.
-            least = _MARGIN * seconds if shape == (run.shape.rows, 1) else 0.0
-            self._lost[shape] += run.steps * max(surplus(shape) - surplus(run.shape), least)
+            doubt = _MARGIN * seconds * (1 + (shape.nodes > 1))  # guesses flatter an untried tree
+            # Only running them tells what plain steps cost, and whether drafts would pay.
+            curiosity = {(rows, 1): _MARGIN, (rows, 2 * nodes): _TRIAL_SHARE / 2}.get(shape, 0.0)
+            gain = max(surplus(shape) - surplus(run.shape) - doubt, curiosity * seconds)
+            self._lost[shape] += run.steps * gain
 
     def _worth_compiling(self, situation: Situation, rates: dict[Shape, float]) -> Shape | None:
         """A shape that has been missed for as long as it takes to compile.
@@ -212,9 +217,8 @@ class Tuner(Sizer):
         if shape is None:
             return None
         to_win = situation.steps_left * (1 / self._rate - 1 / rates[shape])
-        if self._lost[shape] < situation.compile_seconds * (
-            0.5 if to_win > 2 * situation.compile_seconds else 3
-        ):
+        patience = 0.5 if to_win > 2 * situation.compile_seconds else 2
+        if self._lost[shape] <= patience * situation.compile_seconds:
             return None
         for other in situation.missing:
             self._lost[other] *= _CARRIED_OVER
