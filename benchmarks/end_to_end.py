@@ -1,4 +1,4 @@
-"""Decoding speed on real checkpoints, in float32, beside transformers and llama.cpp.
+"""Decoding speed on real checkpoints, beside transformers and llama.cpp.
 
     python -m benchmarks.end_to_end PROMPTS [CASE ...]
 
@@ -21,23 +21,6 @@ from benchmarks import common, engines
 from benchmarks.common import smol
 from jspec.text.tokenizer import load_tokenizer
 
-EDIT = '''Rename the variable `total` to `amount` in this function. Reply with only the code.
-
-```python
-def invoice_summary(items, tax_rate=0.2, discount=None):
-    """Return the lines of an invoice, ending with the sum to pay."""
-    lines = []
-    total = 0
-    for item in sorted(items, key=lambda item: item["name"]):
-        price = item["unit_price"] * item["quantity"]
-        if discount is not None and item["quantity"] >= discount["minimum"]:
-            price *= 1 - discount["rate"]
-        lines.append(f"{item['name']:<20} {price:>10.2f}")
-        total += price
-    lines.append(f"{'To pay':<20} {total * (1 + tax_rate):>10.2f}")
-    return lines
-```'''
-
 
 class Cases:
     """Each method returns a case's modes, the baseline first, and its prompts."""
@@ -48,64 +31,33 @@ class Cases:
         self.short_prompts = common.short(self.prompts)
         self.draft = jspec.models.load(smol("135M"), "float32")
 
-    def _jspec(self, size, **shared):
-        model = jspec.models.load(smol(size), "float32")
+    def _jspec(self, size, dtype="float32", **shared):
+        model = jspec.models.load(smol(size), dtype)
         return functools.partial(engines.jspec_mode, model, self.tokenizer, **shared)
 
-    def transformers(self):
-        mode = self._jspec("1.7B")
-        target, draft = map(engines.transformers_model, (smol("1.7B"), smol("135M")))
-        peer = functools.partial(engines.transformers_mode, target)
+    def float32(self):
+        mode, modes = self._jspec("1.7B"), self._transformers("float32")
+        del modes["transformers, prompt lookup"]  # by far its slowest mode in float32
         return self.prompts, {
             "jspec, plain": mode(drafter=None),
             "jspec, no draft model": mode(),
             "jspec, 135M draft": mode(draft_model_uri=self.draft),
+            **modes,
+        }
+
+    def bfloat16(self):
+        mode = self._jspec("1.7B", "bfloat16")
+        draft = jspec.models.load(smol("135M"), "bfloat16")
+        ours = {"jspec, 135M draft": mode(draft_model_uri=draft)}
+        return self.prompts, ours | self._transformers("bfloat16")
+
+    def _transformers(self, dtype):
+        target, draft = (engines.transformers_model(smol(size), dtype) for size in ("1.7B", "135M"))
+        peer = functools.partial(engines.transformers_mode, target)
+        return {
             "transformers, plain": peer(),
             "transformers, assisted": peer(assistant_model=draft),
             "transformers, prompt lookup": peer(prompt_lookup_num_tokens=10),
-        }
-
-    def prefill(self):
-        peer = engines.transformers_mode(engines.transformers_model(smol("1.7B")))
-        return self.prompts, {
-            "jspec, plain": self._jspec("1.7B")(drafter=None, new_tokens=2),
-            "transformers, plain": functools.partial(peer, new_tokens=2),
-        }
-
-    def sampled(self):
-        mode = self._jspec("1.7B", call={"temperature": 0.7})
-        return self.prompts, {
-            "jspec, plain": mode(drafter=None),
-            "jspec, 135M draft": mode(draft_model_uri=self.draft),
-        }
-
-    def edit(self):
-        mode = self._jspec("1.7B", new_tokens=192)
-        prompts = [common.chat_ids(self.tokenizer, EDIT)]
-        return prompts, {"jspec, plain": mode(drafter=None), "jspec, no draft model": mode()}
-
-    def useless(self):
-        mode, rng = self._jspec("360M"), np.random.default_rng(0)
-        shuffled = jax.tree.map(
-            lambda w: jax.device_put(rng.permutation(np.asarray(w))), self.draft
-        )
-        return self.prompts, {
-            "jspec, plain": mode(drafter=None),
-            "jspec, useless draft": mode(drafter=jspec.drafters.DraftModel(shuffled, k=4)),
-        }
-
-    def batch(self):
-        return [(self.prompts * 32)[:32]], self._batch_modes()
-
-    def rollouts(self):
-        return self.short_prompts, self._batch_modes(call={"n": 32, "temperature": 0.7})
-
-    def _batch_modes(self, **shared):
-        mode = self._jspec("360M", batch_size=32, **shared)
-        return {
-            "jspec, plain": mode(drafter=None),
-            "jspec, no draft model": mode(),
-            "jspec, 135M draft": mode(draft_model_uri=self.draft),
         }
 
     def llama_cpp(self):
@@ -115,7 +67,6 @@ class Cases:
         for dtype in ("float32", "float16"):
             paths = (peer.convert(smol(size), dtype, self.args.gguf) for size in ("1.7B", "135M"))
             target, draft = map(peer.Model, paths)
-            modes[f"llama.cpp {dtype}, plain"] = peer.mode(target, self.draft.eos_ids)
             modes[f"llama.cpp {dtype}, 135M draft"] = peer.mode(
                 target, self.draft.eos_ids, draft, self.args.chain, self.args.confidence
             )
@@ -142,7 +93,10 @@ def run_case(name, args):
             run |= {"tokens": len(ids), "checksum": zlib.crc32(repr(ids).encode())}
             if name == "alignment":
                 run["agreement"] = round(agreement(modes["alignment 1.0"], prompt, ids), 3)
-        common.append_record(path, {"prompt": index, "machine": common.machine(), "runs": runs})
+        common.append_record(
+            path,
+            {"prompt": index, "length": len(prompt), "machine": common.machine(), "runs": runs},
+        )
         print(f"{name}: {index + 1} of {len(prompts)}", flush=True)
 
 

@@ -4,14 +4,15 @@ python -m benchmarks.report [RESULTS] [--chart docs/speed.svg]
 """
 
 import argparse
+import math
 from pathlib import Path
 
 from benchmarks import common
 
 
-def summarize(path):
+def summarize(path, longest=math.inf):
     """Sums over the prompts for each mode, and how many outputs equal the first mode's."""
-    records = [record["runs"] for record in common.load_records(path)]
+    records = [one["runs"] for one in common.load_records(path) if one.get("length", 0) < longest]
     modes = {}
     for label, first in records[0].items():
         sums = {key: sum(runs[label][key] for runs in records) for key in first}
@@ -26,8 +27,8 @@ def summarize(path):
     return modes
 
 
-def print_case(path):
-    modes = summarize(path)
+def print_case(path, longest):
+    modes = summarize(path, longest)
     base = next(iter(modes.values()))["speed"]
     print(f"### {path.stem}\n")
     common.print_table(
@@ -58,7 +59,7 @@ def print_case(path):
 def draw_chart(results, path):
     import matplotlib.pyplot as plt
 
-    modes = sorted(summarize(results / "transformers.jsonl").items(), key=lambda m: m[1]["speed"])
+    modes = sorted(summarize(results / "float32.jsonl").items(), key=lambda m: m[1]["speed"])
     colors = ["#2a6fdb" if label.startswith("jspec") else "#9aa0a6" for label, _ in modes]
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7.5, 2.6), layout="constrained")
@@ -76,8 +77,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=common.RESULTS)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--short", action="store_true", help="only the short prompts")
     args = parser.parse_args()
     for case in sorted(args.results.glob("*.jsonl")):
-        print_case(case)
+        print_case(case, common.SHORT_TOKENS if args.short else math.inf)
     if args.chart:
         draw_chart(args.results, args.chart)

@@ -95,11 +95,10 @@ def against_plain(args) -> None:
             assert ours["ids"] == theirs["ids"]
             seconds[name].append((ours["seconds"], theirs["seconds"]))
     seconds["all"] = [np.sum([pair for pairs in seconds.values() for pair in pairs], 0)]
-    rows = [
-        [name, *(f"{total:.1f}" for total in np.sum(pairs, 0))]
-        + [", ".join(f"{theirs / ours:.2f}" for ours, theirs in pairs)]
-        for name, pairs in seconds.items()
-    ]
+    rows = []
+    for name, pairs in seconds.items():
+        speeds = ", ".join(f"{theirs / ours:.2f}" for ours, theirs in pairs)
+        rows.append([name, *(f"{total:.1f}" for total in np.sum(pairs, 0)), speeds])
     common.print_table(["job", "default, s", "plain, s", "speed, each time"], rows)
 
 

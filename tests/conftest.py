@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -11,8 +12,12 @@ os.environ.update(
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",
 )
-# The tests run in parallel already, so splitting each compilation only adds work.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# The tests run in parallel already, so threads inside each only add work.
+FLAGS = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
+if jax.__version_info__ < (0, 11):  # the older emitters compile small programs much sooner
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
+gc.set_threshold(100_000)  # tracing makes many objects and few cycles
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -58,7 +58,7 @@ def _generate(
         drafter=None if args.plain else "auto",
         dtype=args.dtype,
         compute_dtype=args.compute_dtype,
-        tune=not args.no_tune,
+        tune=not (args.no_tune or args.show_drafts),  # the tuner might draft nothing
         batch_size=args.batch_size,
     )
     inputs = as_chat(prompts, llm.tokenizer, args)

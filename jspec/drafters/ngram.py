@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 
-_LONGEST_MATCH = 16
+Values = TypeVar("Values", Array, np.ndarray)
+
+LONGEST_MATCH = 16
 _HALF_CHANCE_MATCH = 1.8  # an undisputed match this long is continued half of the time
 
 
@@ -80,6 +82,11 @@ class Ngram(Pytree):
         return None
 
 
+def chance_after(matched: Values) -> Values:
+    """That the next token is copied too, after an undisputed match of that length."""
+    return matched / (matched + _HALF_CHANCE_MATCH)
+
+
 def _joined(corpus: Any) -> Array:
     """[1 or B, M]: each row's sequences one after another, with -1 between them."""
     if isinstance(corpus, Sequence):
@@ -104,12 +111,12 @@ def _continuations(
 ) -> tuple[Array, Array]:
     """For one row, [width, depth] tokens that followed the best matches, and their chances."""
     own = jnp.where(jnp.arange(len(tokens)) < length, tokens, NO_TOKEN)
-    text = jnp.concatenate([jnp.full(_LONGEST_MATCH, NO_TOKEN, jnp.int32), corpus, own])
-    end = _LONGEST_MATCH + len(corpus) + length
+    text = jnp.concatenate([jnp.full(LONGEST_MATCH, NO_TOKEN, jnp.int32), corpus, own])
+    end = LONGEST_MATCH + len(corpus) + length
 
     # matched[i] is how many tokens before text[i] equal those before the end.
     agrees, matched = text >= 0, jnp.zeros_like(text)
-    for back in range(1, _LONGEST_MATCH + 1):
+    for back in range(1, LONGEST_MATCH + 1):
         agrees &= (jnp.roll(text, back) == text[end - back]) & (back <= length)
         matched += agrees.astype(jnp.int32)
 
@@ -122,7 +129,7 @@ def _continuations(
         # A copy that catches up with the end of the text goes on by copying itself.
         branches.append(text[start + steps % jnp.maximum(end - start, 1)])
         evidence = (longest + steps).astype(jnp.float32)
-        chance = jnp.where(longest > 0, evidence / (evidence + _HALF_CHANCE_MATCH), 0.0)
+        chance = jnp.where(longest > 0, chance_after(evidence), 0.0)
         alike = text == text[start]
         share = jnp.where(alike, votes, 0.0).sum() / jnp.maximum(votes.sum(), 1.0)
         chances.append(chance.at[0].multiply(share**0.75))

@@ -67,8 +67,10 @@ class Program:
 
 
 class Compiler:
-    """Attributes:
-    waited: the seconds for which it has held up its caller.
+    """Keeps programs in `folder` between processes, if there is one.
+
+    Attributes:
+        waited: the seconds for which it has held up its caller.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -81,7 +83,7 @@ class Compiler:
         with self._waiting():
             began = time.perf_counter()
             split = [Argument.split(example) for example in examples]
-            shapes = [list(map(shape_of, argument.traced)) for argument in split]
+            shapes = _on_one_mesh([list(map(shape_of, argument.traced)) for argument in split])
             hollow = tuple(jax.tree.structure(argument) for argument in split)
             traced = _jitted(function, donate).trace(*shapes, hollow=hollow, **static)
             shardings = tuple(shape.sharding for leaves in shapes for shape in leaves)
@@ -135,6 +137,16 @@ def _jitted(function: Callable[..., Any], donate: int | None) -> Any:
     )
 
 
+def _on_one_mesh(shapes: list[list[Any]]) -> list[list[Any]]:
+    """If any argument lies on a mesh, those that lie nowhere yet are replicated over it."""
+    shardings = (shape.sharding for leaves in shapes for shape in leaves)
+    named = next((sharding for sharding in shardings if isinstance(sharding, NamedSharding)), None)
+    if named is None:
+        return shapes
+    everywhere = NamedSharding(named.mesh, jax.P())
+    return jax.tree.map(lambda shape: shape.update(sharding=shape.sharding or everywhere), shapes)
+
+
 def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
     for sharding in filter(None, shardings):
         is_named = isinstance(sharding, NamedSharding)
@@ -144,4 +156,6 @@ def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
 
 
 def _placed(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
-    return leaf if getattr(leaf, "sharding", None) == sharding else jax.device_put(leaf, sharding)
+    """What the host made is left to the call, which gives every process's devices their copy."""
+    is_elsewhere = isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding != sharding
+    return jax.device_put(leaf, sharding) if is_elsewhere else leaf

@@ -1,17 +1,20 @@
 """The drafter's state in a batch, kept in step with the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jspec import _memory
 from jspec.drafters.protocol import follows_rows, memory_of, with_memory
 from jspec.engine import programs
 from jspec.engine.prefixes import shared_length
 from jspec.engine.rows import Sample, occupied
 from jspec.engine.setup import Setup
+
+Rows = Sequence[Sample | None]
 
 
 class Drafting:
@@ -20,69 +23,78 @@ class Drafting:
     Attributes:
         state: the drafter's, or None if there is no drafter.
         is_free: whether it has nothing to catch up on, and costs next to nothing.
+        is_awake: whether it reads new prompts at once.
     """
 
-    def __init__(self, setup: Setup, samples: Sequence[Sample | None], memory: Any) -> None:
-        self._setup, self._kit = setup, setup.kit
-        self.state = None if setup.drafter is None else self._idle(samples)
+    def __init__(self, setup: Setup, memory: Any) -> None:
+        self._setup, self._kit, self.is_awake = setup, setup.kit, True
+        self.state: Any = None if setup.drafter is None else self._idle([None] * setup.rows)
         self.is_free = setup.is_automatic and not follows_rows(self.state)
         if setup.remembers and memory:  # a copy, since steps donate their state
             self.state = with_memory(self.state, jax.tree.map(jnp.copy, memory))
         self._needs_text = setup.drafter is not None and not self.is_free
         self._last: tuple[np.ndarray, Any] | None = None  # a prompt, and one row's state after it
+        self._share = _memory.size_of(setup.split_drafter) / max(_memory.size_of(setup.target), 1)
 
     @property
     def memory(self) -> Any:
         return memory_of(self.state)
 
-    def admit(self, samples: Sequence[Sample | None], row: int) -> None:
+    def admit(self, samples: Rows, row: int) -> None:
         """Shows the drafter the prompt in `row`. It needn't read what the last one began with."""
         setup, sample = self._setup, samples[row]
-        assert sample is not None
-        if not self._needs_text:
+        if sample is None or not (self._needs_text and self.is_awake):
             return
-        in_place = setup.in_place
-        if in_place and not setup.remembers:
+        if setup.in_place and not setup.remembers:
             self.state, self._last = self._idle(samples), None
-        text, single = self._last or (sample.text[:0], None if in_place else self._idle([sample]))
-        kept = [shared_length(text, sample.text)]
-        single = self._caught_up([sample], self.state if in_place else single, kept)
-        self._last = sample.text, None if in_place else single
-        if not in_place:
+        text, single = self._last or (sample.text[:0], None)
+        if setup.in_place:
+            self.state = self._caught_up(samples, self.state, [shared_length(text, sample.text)])
+        else:
+            single = single if self._last else self._idle([sample])
+            single = self._caught_up([sample], single, [shared_length(text, sample.text)])
             arguments = setup.split_drafter, self.state, np.int32(row), single
-            single = self._kit.run(programs.take_drafter_row, len(samples), *arguments)
-        self.state, sample.seen_by_drafter = jax.block_until_ready(single), sample.length
+            self.state = self._kit.run(programs.take_drafter_row, len(samples), *arguments)
+        self._last, sample.seen_by_drafter = (sample.text, single), sample.length
+        jax.block_until_ready(self.state)
 
-    def missed_tokens(self, samples: Sequence[Sample | None]) -> int:
-        """The most that it has missed in any row."""
-        missed = [one.length - one.seen_by_drafter for _, one in occupied(samples)]
-        return max(missed) * self._needs_text
+    def set_awake(self, awake: bool, samples: Rows) -> None:
+        self.is_awake = awake
+        if awake and self._missed_tokens(samples):
+            kept = [sample.seen_by_drafter if sample else 0 for sample in samples]
+            self.state = jax.block_until_ready(self._caught_up(samples, self.state, kept))
+            if self._setup.in_place:
+                self._last = None  # the row may have had another prompt since
 
-    def wake(self, samples: Sequence[Sample | None]) -> None:
-        kept = [sample.seen_by_drafter if sample else 0 for sample in samples]
-        self.state = jax.block_until_ready(self._caught_up(samples, self.state, kept))
-        if len(samples) == 1:
-            self._last = None  # its state was that of the row
+    def wake_seconds(self, samples: Rows) -> float:
+        """A guess, from the pace at which the target read these prompts."""
+        if not (missed := self._missed_tokens(samples)):
+            return 0.0
+        seconds = sum(one.seconds["prefill_seconds"] for _, one in occupied(samples))
+        read = sum(len(one.job.ids) - one.cached_tokens for _, one in occupied(samples))
+        tokens = max(missed, self._setup.chunk) * len(samples)
+        return self._share * tokens * seconds / max(read, self._setup.chunk)
 
     def rehearse(self, state: Any, rows: int) -> None:
         """Orders what waking a `state` of that many rows needs."""
         if self._needs_text and self._setup.is_tuned:
-            self._caught_up([None] * rows, state, [0] * rows, self._kit.order)
+            arguments = self._catching_up([None] * rows, state, [0] * rows)
+            self._kit.order(programs.catch_up, rows, *arguments, backend=self._setup.backend)
 
-    def _idle(self, samples: Sequence[Sample | None]) -> Any:
+    def _missed_tokens(self, samples: Rows) -> int:
+        """The most in any row."""
+        missed = [sample.length - sample.seen_by_drafter for _, sample in occupied(samples)]
+        return max(missed) if self._needs_text else 0
+
+    def _idle(self, samples: Rows) -> Any:
         setup = self._setup
         arguments = setup.target, setup.text(samples), setup.split_drafter
         return self._kit.run(programs.idle_drafter, len(samples), *arguments, backend=setup.backend)
 
-    def _caught_up(
-        self,
-        samples: Sequence[Sample | None],
-        state: Any,
-        kept: Sequence[int],
-        do: Callable[..., Any] | None = None,
-    ) -> Any:
+    def _caught_up(self, samples: Rows, state: Any, kept: Sequence[int]) -> Any:
+        arguments, backend = self._catching_up(samples, state, kept), self._setup.backend
+        return self._kit.run(programs.catch_up, len(samples), *arguments, backend=backend)
+
+    def _catching_up(self, samples: Rows, state: Any, kept: Sequence[int]) -> tuple[Any, ...]:
         setup = self._setup
-        arguments = setup.text(samples), setup.split_drafter, state, np.array(kept, np.int32)
-        return (do or self._kit.run)(
-            programs.catch_up, len(samples), setup.target, *arguments, backend=setup.backend
-        )
+        return setup.target, setup.text(samples), setup.split_drafter, state, np.array(kept, "i")

@@ -51,10 +51,11 @@ class Engine:
 
 
 class _Weights:
-    """Recognises a model's weights, which an optimiser may replace in place, without keeping them."""
+    """Recognises weights that an optimiser may replace in place, without keeping them alive."""
 
     def __init__(self, model: Model) -> None:
-        leaves, self._structure = jax.tree.flatten(model)
+        leaves, structure = jax.tree.flatten(model)
+        self._structure: object = structure
         self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
 
     def are(self, model: Model) -> bool:
@@ -64,7 +65,7 @@ class _Weights:
             return old is new and not hasattr(new, "__setitem__")  # NumPy's can change inside
 
         leaves, structure = jax.tree.flatten(model)
-        return structure == self._structure and all(map(same, self._leaves, leaves))
+        return self._structure == structure and all(map(same, self._leaves, leaves))
 
 
 def default_prefix_bytes(target: Model) -> int:

@@ -67,7 +67,7 @@ class Prefixes:
                 self._remove(next(iter(self._by_age)))
 
     def _walk(self, tokens: np.ndarray) -> tuple[int, list[_Block]]:
-        block, length, blocks = self._root, 0, []
+        block, length, blocks = self._root, 0, list[_Block]()
         while block.children and length == len(blocks) * self.size:
             shared = [shared_length(child.tokens, tokens[length:]) for child in block.children]
             if not max(shared):

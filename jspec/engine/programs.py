@@ -129,7 +129,7 @@ def step(
     *,
     options: Options,
 ) -> tuple[State, Report]:
-    """With no `proposal` a plain step, from which a `drafter` still learns."""
+    """With no `drafter` and no `proposal`, a plain step."""
     if proposal is None:
         _, proposal = stepping.propose(target, state, None, rule, options)
     state, info = stepping.settle(target, state, drafter, rule, proposal, options)

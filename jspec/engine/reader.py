@@ -62,13 +62,14 @@ class Reader:
 
     def keep(self, cache: Any, rows: int, row: int, sample: Sample) -> None:
         """Keeps a row's text for later prompts. Its last token isn't in the cache yet."""
+        if (prefixes := self._prefixes) is None:
+            return
 
         def copy(start: int) -> Any:
             arguments = self._setup.target, cache, np.int32(row), np.int32(start)
             return self._kit.run(programs.copy_block, rows, *arguments, size=prefixes.size)
 
-        if (prefixes := self._prefixes) is not None:
-            prefixes.keep(sample.text[:-1], copy)
+        prefixes.keep(sample.text[:-1], copy)
 
     def rehearse(self, cache: Any, rows: int) -> None:
         """Orders what a cache of that many rows could need besides."""

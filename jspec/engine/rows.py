@@ -85,6 +85,13 @@ def deal(report: Report, samples: Sequence[Sample | None]) -> None:
         sample.finish = Finish(finish)
 
 
+def charge_first_tokens(samples: Sequence[Sample | None], seconds: float) -> None:
+    """To the samples whose turn has come, and that have no token yet."""
+    for _, sample in occupied(samples):
+        if sample.seconds["prefill_seconds"] and not sample.emitted:
+            sample.seconds["time_to_first_token"] += seconds
+
+
 def occupied(samples: Sequence[Sample | None]) -> Iterator[tuple[int, Sample]]:
     return ((row, sample) for row, sample in enumerate(samples) if sample is not None)
 

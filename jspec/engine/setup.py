@@ -21,11 +21,13 @@ from jspec.rules import Coupled
 
 
 class Setup:
-    """Attributes:
-    rows: at the start.
-    slots: in each row.
-    chunk: the tokens of one prompt that a pass reads.
-    follows_clock: whether timings may shape the work. They may where they can't change a token.
+    """The sizes of a batch, how it may be tuned, and its arguments, flattened once.
+
+    Attributes:
+        rows: at the start.
+        slots: in each row.
+        chunk: the tokens of one prompt that a pass reads.
+        follows_clock: whether timings may shape the work. They may where they can't change a token.
     """
 
     def __init__(self, engine: Engine, work: Work) -> None:

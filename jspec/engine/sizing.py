@@ -43,7 +43,7 @@ class Run:
     shape: Shape
     steps: int
     hits: np.ndarray  # [N] how often each node was accepted
-    chances: np.ndarray | None  # [N or more] what the drafter expected, if it ran
+    chances: np.ndarray | None  # [N or more] what the drafter expected, if that is known
     seconds: float | None  # a step; None if other work got in the way
     draft_seconds: float = 0.0  # if drafting was timed apart from those
     wake_seconds: float = 0.0
@@ -54,6 +54,10 @@ class Sizer:
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
+
+    def expects_drafts(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the first choice among `shapes` is likely to be a tree."""
+        return any(shape.nodes > 1 for shape in shapes)
 
     def choose(self, situation: Situation) -> Choice:
         """The shape of the next run. If it isn't ready, decoding waits for it."""

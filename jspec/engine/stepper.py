@@ -1,7 +1,7 @@
 """The programs that make up a step of each shape, and the move to fewer rows."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,10 +25,8 @@ class Stepper:
         row_counts: those that the batch may pass through, in falling order.
     """
 
-    def __init__(self, setup: Setup, state: State, learns: bool, sibling_width: int) -> None:
-        """If the drafter `learns`, it does so from plain steps too."""
-        self._setup, self._kit = setup, setup.kit
-        self._learns, self._sibling_width = learns, sibling_width
+    def __init__(self, setup: Setup, state: State, sibling_width: int) -> None:
+        self._setup, self._kit, self._sibling_width = setup, setup.kit, sibling_width
         self._example = jax.tree.map(shape_of, state)
         self.row_counts = self._row_counts() if setup.is_tuned else [setup.rows]
 
@@ -40,19 +38,33 @@ class Stepper:
             return sizing.sizes_for(rows, setup.nodes)
         return [sizing.nearly_free(rows, setup.nodes).nodes if setup.is_automatic else setup.nodes]
 
-    def found(self, shape: Shape, rows: int) -> list[Program | None]:
-        """All that a batch of `rows` needs to take a step of `shape`; None if not yet ordered."""
-        needs: list[tuple[Callable[..., Any], Hashable]] = [(programs.step, shape)]
-        needs += [(programs.draft, self._draft_variant(shape))] * (shape.nodes > 1)
-        needs += [(programs.select_rows, n) for n in self.row_counts if shape.rows < n <= rows]
-        return [self._kit.find(*need) for need in needs]
+    def shapes(self, least: int, rows: int) -> tuple[list[Shape], list[Shape], list[Shape]]:
+        """Those of `least` to `rows` rows that are ready, being compiled, and not yet ordered."""
+        ready, ordered, missing = [], [], []
+        for count in (count for count in self.row_counts if least <= count <= rows):
+            for shape in (Shape(count, nodes) for nodes in self.sizes(count)):
+                needed = self._needed(shape, rows)
+                if None in needed:
+                    missing.append(shape)
+                elif all(program and program.ready for program in needed):
+                    ready.append(shape)
+                else:
+                    ordered.append(shape)
+        return ready, ordered, missing
+
+    def order_all(self) -> Iterator[tuple[int, State]]:
+        """Yields each number of rows, with the shapes of its state."""
+        for rows in self.row_counts:
+            for nodes in self.sizes(rows):
+                self.order(Shape(rows, nodes), self._setup.rows)
+            yield rows, self._example_of(rows)
 
     def order(self, shape: Shape, rows: int) -> None:
         for before, after in zip(self.row_counts, self.row_counts[1:], strict=False):
             if shape.rows < before <= rows:
-                arguments = self._selection(self.example_of(before), np.zeros(after, np.int32))
+                arguments = self._selection(self._example_of(before), np.zeros(after, np.int32))
                 self._kit.order(programs.select_rows, before, *arguments)
-        state, proposal = self.example_of(shape.rows), None
+        state, proposal = self._example_of(shape.rows), None
         if shape.nodes > 1:
             siblings = np.zeros((shape.rows, self._sibling_width), np.int32)
             _, proposal = self._draft(self._kit.order, shape, state, siblings).results
@@ -69,11 +81,17 @@ class Stepper:
     def step(self, shape: Shape, state: State, proposal: Proposal | None) -> tuple[State, Report]:
         return self._step(self._kit.run, shape, state, proposal if shape.nodes > 1 else None)
 
-    def with_fewer_rows(self, state: State, rows: int, kept: Sequence[int]) -> State:
-        """From `rows` to the next count down. The text is left for the host to make anew."""
+    def with_fewer_rows(self, state: State, rows: int, kept: Sequence[int]) -> tuple[Any, Any]:
+        """The cache and the drafter's state, from `rows` to the next count down."""
         arguments = self._selection(state, np.array(kept, np.int32))
-        cache, drafter_state = self._kit.run(programs.select_rows, rows, *arguments)
-        return state.replace(cache=cache, drafter_state=drafter_state)
+        return self._kit.run(programs.select_rows, rows, *arguments)
+
+    def _needed(self, shape: Shape, rows: int) -> list[Program | None]:
+        """For a batch of `rows` to take a step of `shape`; None for each that isn't ordered."""
+        needs: list[tuple[Callable[..., Any], Hashable]] = [(programs.step, shape)]
+        needs += [(programs.draft, self._draft_variant(shape))] * (shape.nodes > 1)
+        needs += [(programs.select_rows, n) for n in self.row_counts if shape.rows < n <= rows]
+        return [self._kit.find(*need) for need in needs]
 
     def _draft_variant(self, shape: Shape) -> tuple[int, int, int]:
         """Rows, nodes, and the siblings' tokens. Other drafters may rely on an exact size."""
@@ -98,7 +116,7 @@ class Stepper:
 
     def _step(self, do: Callable[..., Any], shape: Shape, state: State, proposal: Any) -> Any:
         setup = self._setup
-        drafter = setup.split_drafter if shape.nodes > 1 or self._learns else None
+        drafter = setup.split_drafter if shape.nodes > 1 else None
         arguments = setup.target, state, drafter, setup.rule, proposal
         return do(programs.step, shape, *arguments, options=setup.options(shape.nodes))
 
@@ -106,7 +124,7 @@ class Stepper:
         setup = self._setup
         return setup.target, state.cache, setup.split_drafter, state.drafter_state, rows
 
-    def example_of(self, rows: int) -> State:
+    def _example_of(self, rows: int) -> State:
         """The shapes of the state at that many rows."""
         if rows == self._setup.rows:
             return self._example
@@ -127,6 +145,6 @@ class Stepper:
         with contextlib.suppress(MemoryError, NotImplementedError):
             if fewer := fewer - {setup.rows}:
                 require_room(setup.model, setup.drafter, setup.rows + max(fewer), setup.slots, "")
-                self.example_of(max(fewer))
+                self._example_of(max(fewer))
             return [setup.rows, *sorted(fewer, reverse=True)]
         return [setup.rows]

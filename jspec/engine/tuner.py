@@ -122,36 +122,35 @@ class Tuner(Sizer):
         self._lost: dict[Shape, float] = collections.defaultdict(float)  # for want of a shape
         self._savings = 0.0  # seconds that trials may lose
         self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
+        self._could_try = False  # else savings would pile up, for a burst of trials later
         self._missing: Sequence[Shape] = ()
 
     def begin_job(self) -> None:
         self._costs.fade(_CARRIED_OVER)
         self._acceptance.fade(_CARRIED_OVER)
 
+    def expects_drafts(self, shapes: Sequence[Shape]) -> bool:
+        return max(shapes, key=self._rates(shapes).__getitem__).nodes > 1
+
     def choose(self, situation: Situation) -> Choice:
-        tokens = self._acceptance.tokens()
-        rates = {
-            shape: tokens[_band(shape.nodes)] / self._seconds(shape)
-            for shape in (*situation.ready, *situation.missing)
-        }
+        rates = self._rates([*situation.ready, *situation.missing])
         best = max(situation.ready, key=rates.__getitem__)
         self._rate, self._missing = rates[best], situation.missing
         wanted = self._worth_compiling(situation, rates)
-        doubtful = self._most_doubtful(situation.ready, best)
-        self._on_trial = False
-        if doubtful is not None:
-            loss = self._seconds(doubtful) * max(1 - rates[doubtful] / self._rate, _MARGIN)
-            self._on_trial = self._savings > loss + (doubtful.nodes > 1) * situation.wake_seconds
-        if doubtful is not None and self._on_trial:
-            return Choice(doubtful, compile=wanted)
+
+        trial = self._affordable_trial(situation, rates, best)
+        self._on_trial = trial is not None
+        if trial is not None:
+            return Choice(trial, compile=wanted)
+
         # Waking the drafter must pay for itself in what is left of the job.
         plain = Shape(best.rows, 1)
-        if best.nodes > 1 and plain in situation.ready:
-            gain = situation.steps_left / rates[plain] - situation.steps_left / self._rate
+        if plain in situation.ready:
+            gain = situation.steps_left * (1 / rates[plain] - 1 / self._rate)
             best = best if gain >= situation.wake_seconds else plain
         # A plain step drafts too, in case of a good guess, if that costs next to nothing.
         is_dear = self._drafting[best.rows] > _TRIAL_SHARE * self._costs[best]
-        return Choice(best, firm=best.nodes == 1 and is_dear, compile=wanted)
+        return Choice(best, firm=best == plain and is_dear, compile=wanted)
 
     def revise(self, shapes: Sequence[Shape], chances: np.ndarray) -> Shape:
         tokens = self._acceptance.tokens(chances)
@@ -172,12 +171,21 @@ class Tuner(Sizer):
     def _seconds(self, shape: Shape) -> float:
         return self._costs[shape] + (shape.nodes > 1) * self._drafting[shape.rows]
 
-    def _most_doubtful(self, ready: Sequence[Shape], best: Shape) -> Shape | None:
+    def _rates(self, shapes: Sequence[Shape]) -> dict[Shape, float]:
+        tokens = self._acceptance.tokens()
+        return {shape: tokens[_band(shape.nodes)] / self._seconds(shape) for shape in shapes}
+
+    def _affordable_trial(
+        self, situation: Situation, rates: dict[Shape, float], best: Shape
+    ) -> Shape | None:
         """Of plain decoding and the sizes next to the best, the one that is least known."""
-        sizes = sorted(shape for shape in ready if shape.rows == best.rows)
-        place = sizes.index(best)
-        others = {sizes[0], *sizes[max(place - 1, 0) : place + 2]} - {best}
-        return min(sorted(others), key=self._costs.weights.__getitem__, default=None)
+        sizes = sorted(shape for shape in situation.ready if shape.rows == best.rows)
+        place, self._could_try = sizes.index(best), len(sizes) > 1
+        if not (others := sorted({sizes[0], *sizes[max(place - 1, 0) : place + 2]} - {best})):
+            return None
+        shape = min(others, key=self._costs.weights.__getitem__)
+        loss = self._seconds(shape) * max(1 - rates[shape] / rates[best], _MARGIN)
+        return shape if self._savings > loss + (shape.nodes > 1) * situation.wake_seconds else None
 
     def _account(self, run: Run, seconds: float) -> None:
         """Adds to the savings, and to what each missing shape would have saved."""
@@ -188,7 +196,8 @@ class Tuner(Sizer):
             worth = (1 + run.hits[1:].sum()) / self._rate
             self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - run.wake_seconds
         else:
-            self._savings += _TRIAL_SHARE * run.steps * seconds
+            saved = self._savings + _TRIAL_SHARE * run.steps * seconds
+            self._savings = saved if self._could_try else min(saved, 0.0)
 
         tokens = self._acceptance.tokens()
         if run.chances is not None:

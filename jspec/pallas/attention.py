@@ -245,4 +245,4 @@ def _load(ref: Any, layout: Any) -> Array:
     """Straight from global memory into the registers of the threads that use it."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return plgpu.load(ref, layout=layout, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]

@@ -8,7 +8,7 @@ import pytest
 
 import jspec
 from jspec import LLM
-from jspec.engine import batch, programs
+from jspec.engine import programs, repeats, runner
 from jspec.engine.kit import Kit
 from jspec.engine.sizing import Choice, Shape
 from jspec.engine.tuner import Tuner
@@ -58,7 +58,7 @@ def force(monkeypatch, nodes):
         return Choice(Shape(rows, next(turns)))
 
     monkeypatch.setattr(Tuner, "choose", choose)
-    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
+    monkeypatch.setattr(runner, "_RUN_SECONDS", 0)
 
 
 def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeypatch, calls):
@@ -84,25 +84,42 @@ def test_one_drafting_program_serves_every_size(monkeypatch, calls):
 
 def test_the_tuner_itself_changes_no_token_and_compiles_in_the_background(monkeypatch, calls):
     monkeypatch.setattr(Kit, "seconds_to_compile", lambda *_: 0.0)
-    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
-    llm, prompts = new_llm(), prompts_of([30])
+    monkeypatch.setattr(runner, "_RUN_SECONDS", 0)
+    llm, prompts = new_llm(), prompts_of([100])
     for _ in range(2):
         assert_plain(llm.generate(prompts, 150), prompts, [150])
     (kit,) = llm._engine.programs.values()
     assert sum(function is programs.step for function, _ in kit) > 1
 
 
-def test_a_short_job_compiles_one_step():
+@pytest.mark.parametrize(("prompt", "nodes"), [([1, 2, 3], 1), ([1, 2, 3] * 2, 8)])
+def test_a_short_job_compiles_one_step_with_drafts_if_there_is_text_to_copy(prompt, nodes):
     llm = new_llm()
-    llm.generate([1, 2, 3], 8)
+    llm.generate(prompt, 8)
     (kit,) = llm._engine.programs.values()
-    ordered = [function.__name__ for function, _ in kit]
-    assert [ordered.count(name) for name in ("step", "read", "take_row")] == [1, 1, 0]
+    assert [variant for function, variant in kit if function is programs.step] == [(1, nodes)]
+    assert [variant for function, variant in kit if function is programs.read] == [1]
+
+
+def test_plain_decoding_notices_when_the_text_begins_to_repeat(monkeypatch):
+    cycle = jspec.models.from_function(lambda _, tokens: jax.nn.one_hot((tokens + 1) % 3, 4), ())
+    monkeypatch.setattr(Tuner, "_worth_compiling", lambda *_: None)
+    llm = LLM(cycle, tokenizer=tiny.Ids())
+    result = llm.generate([3], 100)
+    assert result.stats.drafted == 0 and llm._engine.tuner._acceptance.tokens()[3] > 4
+
+
+@pytest.mark.parametrize(
+    ("text", "length"),
+    [([5], 0), ([5, 6], 0), ([5, 5], 1), ([5, 6, 7, 6], 1), ([5, 6, 7, 5, 6], 2), ([5] * 40, 16)],
+)
+def test_repeat_length(text, length):
+    assert repeats.repeat_length(np.array(text)) == length
 
 
 def test_short_prompts_are_read_together_beside_running_rows(calls):
     llm = new_llm(drafter=None, batch_size=8, tune=False)
-    prompts = prompts_of([5, 1, 9, 17, 140, 3, 12, 8] + [6, 2, 11, 4, 9, 7, 3])
+    prompts = prompts_of([5, 1, 9, 17, 140, 3, 12, 8, 6, 2, 11, 4, 9, 7, 3])
     budgets = [30] + [4] * 14
     assert_plain(llm.generate(prompts, budgets), prompts, budgets)
     reads = variants(calls, programs.read)
@@ -130,7 +147,7 @@ def test_a_sample_drafts_from_its_siblings():
 
 
 def test_text_is_handled_while_the_next_step_is_under_way(monkeypatch, calls):
-    monkeypatch.setattr(batch, "_RUN_SECONDS", 0)
+    monkeypatch.setattr(runner, "_RUN_SECONDS", 0)
     ahead, catch_up = [], Transcript.catch_up
 
     def watched(self):
