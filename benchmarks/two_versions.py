@@ -7,6 +7,8 @@
 
 import argparse
 
+import numpy as np
+
 from benchmarks import common
 from benchmarks.common import smol
 from benchmarks.worker import HERE, Worker, in_turns
@@ -37,17 +39,20 @@ def steps(other: str, prompts: list[list[int]]) -> None:
 
 
 def rollouts(other: str, prompts: list[list[int]]) -> None:
-    """Each prompt is a call of its own, as in one step of RL. The model ends each answer."""
-    call = {"n": 8, "temperature": 1.0}
-    with Worker(smol("135M")) as ours, Worker(smol("135M"), other) as theirs:
-        pairs = [in_turns([ours, theirs], n, [ids], 384, **call) for n, ids in enumerate(prompts)]
-    rows = [
-        [" ".join(map(str, sorted(map(len, new["ids"])))), new["seconds"], old["seconds"]]
-        for new, old in pairs
-    ]
+    """Steps of RL: 8 samples each of 4 prompts, all at once. The model ends each answer."""
+    settings, call = {"model": smol("135M"), "batch_size": 32}, {"n": 8, "temperature": 1.0}
+    with Worker(**settings) as ours, Worker(checkout=other, **settings) as theirs:
+        pairs = [
+            in_turns([ours, theirs], step, (prompts * 4)[4 * step :][:4], 384, seed=step, **call)
+            for step in range(4)
+        ]
+    rows = []
+    for new, old in pairs:
+        quartiles = np.percentile(list(map(len, new["ids"])), [0, 25, 50, 75, 100]).round()
+        rows.append([", ".join(f"{n:.0f}" for n in quartiles), new["seconds"], old["seconds"]])
     rows.append([f"all; {same_tokens(pairs)} same", *(sum(row[n] for row in rows) for n in (1, 2))])
     common.print_table(
-        ["lengths", "this, s", "other, s", "speed"],
+        ["quartiles of length", "this, s", "other, s", "speed"],
         [[name, f"{new:.1f}", f"{old:.1f}", f"{old / new:.2f}"] for name, new, old in rows],
     )
 

@@ -287,8 +287,10 @@ class LLM:
             length: the most tokens in a prompt and its output together.
         """
         call = Call(1, _checks.count("length", length) - 1)
-        jobs = [call.job(0, np.zeros(1, np.int32))] * _checks.count("prompts", prompts)
+        count = _checks.count("prompts", prompts)
+        jobs = [call.job(0, np.array([index], np.int32)) for index in range(count)]
         self._batch(call, jobs).compile_all()
+        self._batch(call, jobs[:1] * count).compile_all()  # samples of one prompt draft otherwise
 
     def _call(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Call:
         call, size = Call(count, max_new_tokens, **settings), self.model.vocab_size

@@ -12,6 +12,7 @@ from jspec.engine.rows import Sample, charge_first_tokens, occupied
 from jspec.engine.runner import Runner
 from jspec.engine.setup import Setup
 from jspec.engine.siblings import Siblings
+from jspec.engine.sizing import Shape
 
 
 class Batch:
@@ -19,7 +20,7 @@ class Batch:
         """Checks the work. Nothing is compiled or allocated before it runs."""
         self._engine, self.setup = engine, Setup(engine, work)
         self._reader = Reader(self.setup, engine.prefixes())
-        self._siblings = Siblings(work.jobs, work.samples, self.setup.is_automatic)
+        self._siblings = Siblings(self.setup)
         self._waiting = collections.deque(
             Sample(job, number) for job in work.jobs for number in range(work.samples)
         )
@@ -46,12 +47,12 @@ class Batch:
             self._engine.memory = runner.drafting.memory
 
     def compile_all(self) -> None:
-        """Every program that such a job could use."""
-        runner = self._start()
-        for rows, state in runner.stepper.order_all():
-            self._reader.rehearse(state.cache, rows)
-            runner.drafting.rehearse(state.drafter_state, rows)
-        runner.drafting.admit([self._waiting[0], *runner.samples[1:]], 0)
+        """Every program that such a job could use before its batch shrinks."""
+        runner, rows = self._start(), self.setup.rows
+        for nodes in runner.stepper.sizes(rows):
+            runner.stepper.order(Shape(rows, nodes), rows)
+        self._reader.rehearse(runner.cache)
+        runner.drafting.rehearse()
         self.setup.kit.wait_for_all()
 
     def _start(self) -> Runner:

@@ -113,8 +113,9 @@ def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
     kind = jax.typeof(leaf)
-    is_placed = isinstance(leaf, jax.Array) and leaf.committed
-    sharding = leaf.sharding if is_placed else None
+    sharding = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
+    if sharding is not None and sharding.device_set == {_device.current()}:
+        sharding = None  # the same program serves arrays that are pinned there, as Orbax's are
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 
 

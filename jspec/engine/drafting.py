@@ -75,11 +75,13 @@ class Drafting:
         tokens = max(missed, self._setup.chunk) * len(samples)
         return self._share * tokens * seconds / max(read, self._setup.chunk)
 
-    def rehearse(self, state: Any, rows: int) -> None:
-        """Orders what waking a `state` of that many rows needs."""
+    def rehearse(self) -> None:
+        """Compiles what reading a prompt and waking need."""
+        rows, self.is_awake = self._setup.rows, True
+        if self._needs_text:
+            self.admit([Sample(self._setup.work.jobs[0], 0), *[None] * (rows - 1)], 0)
         if self._needs_text and self._setup.is_tuned:
-            arguments = self._catching_up([None] * rows, state, [0] * rows)
-            self._kit.order(programs.catch_up, rows, *arguments, backend=self._setup.backend)
+            self.state = self._caught_up([None] * rows, self.state, [0] * rows)
 
     def _missed_tokens(self, samples: Rows) -> int:
         """The most in any row."""
@@ -92,9 +94,6 @@ class Drafting:
         return self._kit.run(programs.idle_drafter, len(samples), *arguments, backend=setup.backend)
 
     def _caught_up(self, samples: Rows, state: Any, kept: Sequence[int]) -> Any:
-        arguments, backend = self._catching_up(samples, state, kept), self._setup.backend
-        return self._kit.run(programs.catch_up, len(samples), *arguments, backend=backend)
-
-    def _catching_up(self, samples: Rows, state: Any, kept: Sequence[int]) -> tuple[Any, ...]:
-        setup = self._setup
-        return setup.target, setup.text(samples), setup.split_drafter, state, np.array(kept, "i")
+        setup, lengths = self._setup, np.array(kept, np.int32)
+        arguments = setup.target, setup.text(samples), setup.split_drafter, state, lengths
+        return self._kit.run(programs.catch_up, len(samples), *arguments, backend=setup.backend)

@@ -71,11 +71,12 @@ class Reader:
 
         prefixes.keep(sample.text[:-1], copy)
 
-    def rehearse(self, cache: Any, rows: int) -> None:
-        """Orders what a cache of that many rows could need besides."""
+    def rehearse(self, cache: Any) -> None:
+        """Orders what a job could need besides."""
+        rows = self._setup.rows
         setup, kit, single, zero = self._setup, self._kit, self._single, np.int32(0)
         kit.order(programs.empty_cache, (1, False), setup.target, single, rows=1, slots=setup.slots)
-        if rows == setup.rows > 1:
+        if rows > 1:
             kit.order(programs.take_row, rows, setup.target, cache, zero, single)
             if can_branch(setup.model):
                 chunk = self._chunk(cache, [None] * rows, 0)

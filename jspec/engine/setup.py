@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
 from jspec import _device
 from jspec._program import Argument
@@ -57,7 +59,7 @@ class Setup:
         )
         self.is_tuned = self.follows_clock and (tuned or (engine.tune and speculation is None))
 
-        arguments = tuple(map(Argument.split, (self.model, self.drafter, work.rule)))
+        arguments = tuple(map(_flattened, (self.model, self.drafter, work.rule)))
         self.target, self.split_drafter, self.rule = arguments
         self.kit = Kit(
             engine, arguments, (self.slots, self.chunk, work.logprobs, len(work.eos_ids))
@@ -68,3 +70,9 @@ class Setup:
 
     def text(self, samples: Sequence[Sample | None]) -> State:
         return text_of(samples, self.work.jobs[0], self.slots, self.work.eos_ids)
+
+
+def _flattened(tree: Any) -> Argument:
+    """With any NumPy weights sent to the device once, rather than at every step."""
+    split = Argument.split(tree)
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, split)

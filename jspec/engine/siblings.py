@@ -7,8 +7,10 @@ import numpy as np
 
 from jspec.engine.jobs import Job
 from jspec.engine.rows import Sample, occupied
+from jspec.engine.setup import Setup
 from jspec.tree import NO_TOKEN
 
+_USUAL_SAMPLES = 8  # with more, a row searches those that started last
 _MOST_TOKENS = 2**14  # that a row searches
 _LEAD = 8  # of the prompt's last tokens, so that the first words of an answer match too
 
@@ -20,13 +22,12 @@ class Siblings:
         width: the tokens that each row searches; 0 if no prompt has two samples.
     """
 
-    def __init__(self, jobs: Sequence[Job], samples: int, searched: bool) -> None:
-        counts = collections.Counter(map(_family, jobs))
-        self._unfinished = {family: count * samples for family, count in counts.items()}
+    def __init__(self, setup: Setup) -> None:
+        counts = collections.Counter(map(_family, setup.work.jobs))
+        self._unfinished = {family: count * setup.work.samples for family, count in counts.items()}
         self._members: dict[int, list[Sample]] = collections.defaultdict(list)
-        most = max(self._unfinished.values())
-        longest = 1 << max(job.budget for job in jobs).bit_length()
-        self.width = min(max(most * longest, 2048), _MOST_TOKENS) if searched and most > 1 else 0
+        is_searched = setup.is_automatic and max(self._unfinished.values()) > 1
+        self.width = min(_USUAL_SAMPLES * setup.slots, _MOST_TOKENS) * is_searched
 
     def add(self, sample: Sample) -> None:
         self._members[_family(sample.job)].append(sample)

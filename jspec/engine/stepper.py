@@ -1,7 +1,7 @@
 """The programs that make up a step of each shape, and the move to fewer rows."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -51,13 +51,6 @@ class Stepper:
                 else:
                     ordered.append(shape)
         return ready, ordered, missing
-
-    def order_all(self) -> Iterator[tuple[int, State]]:
-        """Yields each number of rows, with the shapes of its state."""
-        for rows in self.row_counts:
-            for nodes in self.sizes(rows):
-                self.order(Shape(rows, nodes), self._setup.rows)
-            yield rows, self._example_of(rows)
 
     def order(self, shape: Shape, rows: int) -> None:
         for before, after in zip(self.row_counts, self.row_counts[1:], strict=False):

@@ -49,12 +49,12 @@ def variants(calls, function):
     return [variant for called, variant in calls if called is function]
 
 
-def force(monkeypatch, nodes):
+def force(monkeypatch, nodes, pick_rows=min):
     """Takes the fewest rows, and each number of `nodes` in turn, waiting for their programs."""
     turns = itertools.cycle(nodes)
 
     def choose(self, situation):
-        rows = min(shape.rows for shape in (*situation.ready, *situation.missing))
+        rows = pick_rows(shape.rows for shape in (*situation.ready, *situation.missing))
         return Choice(Shape(rows, next(turns)))
 
     monkeypatch.setattr(Tuner, "choose", choose)
@@ -166,7 +166,7 @@ def test_text_is_handled_while_the_next_step_is_under_way(monkeypatch, calls):
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
     llm.warmup(2)
-    force(monkeypatch, [2, 1])
+    force(monkeypatch, [2, 1], pick_rows=max)
     compilations.clear()
     prompts = [prompts_of([70])[0] + end for end in prompts_of([1, 9, 5])]
     llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3)

@@ -158,7 +158,7 @@ def test_new_weights_settings_and_lengths_compile_nothing(checkpoint, compilatio
     llm = LLM(checkpoint, batch_size=2, tune=False)
     for _ in range(2):
         llm.generate(PROMPTS[:2], 5)
-    other = tiny.perturbed(llm.model, 0.5)
+    other = jax.device_put(tiny.perturbed(llm.model, 0.5), jax.devices()[0])  # pinned, as by Orbax
     compilations.clear()
     llm.set_params(other)
     got = llm.complete(PROMPTS, 17, temperature=0.5, top_k=3, seed=9, repetition_penalty=1)

@@ -40,7 +40,7 @@ def load(
         uri_or_folder: a hub name, `name@revision`, or a folder.
         dtype: float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own
             type on an accelerator.
-        compute_dtype: the type of activations and the cache; by default the weights'. "float32"
+        compute_dtype: the type of activations; by default the weights'. "float32"
             over 16-bit weights gives the float32 model's tokens, with half the memory for weights.
         revision: a branch, tag or commit on the hub.
         mesh: with an axis "model", over which heads and feed-forward layers are split where it
