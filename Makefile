@@ -27,8 +27,8 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 	TPU_WORKER_ID=0 JAX_PLATFORMS=cpu
 
 # Compiles for GPUs and a TPU with no device, and runs the tests that need no PyTorch.
-compile-gpu: $(GPU_VENV)/.ready
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub'
+compile-gpu: $(GPU_VENV)/.tpu
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub' -rsfE
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing
@@ -48,5 +48,10 @@ $(VENV)/.dev: $(VENV)/.base
 $(GPU_VENV)/.ready: pyproject.toml
 	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/pip install -q -U -e '.[test]' 'jax[cuda13-local,tpu]' nvidia-cuda-nvcc absl-py
+	$(GPU_VENV)/bin/pip install -q -U -e '.[test]' 'jax[cuda13-local]' nvidia-cuda-nvcc absl-py
 	touch $@
+
+# Not every machine can install libtpu. The version is held, or pip would look for an older JAX.
+$(GPU_VENV)/.tpu: $(GPU_VENV)/.ready
+	$(GPU_VENV)/bin/pip install -q "$$($(GPU_VENV)/bin/pip freeze | sed -n 's/^jax==/jax[tpu]==/p')" \
+		&& touch $@ || echo "WARNING: no libtpu, so nothing will be compiled for a TPU."

@@ -1,41 +1,51 @@
-"""One model, no draft and no settings: the same text as plain decoding, sooner.
+"""One model, no draft and no settings, beside plain decoding.
 
 python examples/demo.py [MODEL]
 """
 
 import sys
+import time
 
 import jspec
 
-TASK = """Rename `total` to `amount` in this function. Reply with only the code.
-
-```python
-def invoice_lines(items, tax_rate=0.2):
-    lines = []
-    total = 0
-    for item in sorted(items, key=lambda item: item["name"]):
-        price = item["unit_price"] * item["quantity"]
-        lines.append(f"{item['name']:<20} {price:>10.2f}")
-        total += price
-    lines.append(f"{'To pay':<20} {total * (1 + tax_rate):>10.2f}")
-    return lines
-```"""
+CORRECTION = (
+    "Correct the spelling mistakes in this text.\n\n"
+    "The comittee met on Tuesday to discuss the new libary. Most members agreed that the old "
+    "bilding is too small for the town, and that it's roof will need repairs before next winter. "
+    "The treasurer said that the goverment would pay for half of the work, if the plans are "
+    "recieved by the end of March. The other half must come from local busineses and from the sale "
+    "of the old site. The next meeting will be held in the school hall, and evryone who lives in "
+    "the town is welcome to attend."
+)
 QUESTION = "Explain in a few sentences why the sky is blue."
 
-print("Loading and compiling...", flush=True)
-llm = jspec.LLM(
-    sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32"
-)
+
+def timed(llm, text):
+    began = time.perf_counter()
+    result = llm.generate([{"role": "user", "content": text}], 160)
+    return result, time.perf_counter() - began
+
+
+print("Loading...", flush=True)
+name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct"
+llm = jspec.LLM(name, dtype="float32")
 plain = jspec.LLM(llm.model, tokenizer=llm.tokenizer, drafter=None)
 
 for title, text in [
-    ("An edit, where drafts gain most", TASK),
+    ("A correction, where drafts gain most", CORRECTION),
     ("A question, where they gain least", QUESTION),
 ]:
-    messages = [{"role": "user", "content": text}]
-    slow, fast = plain.generate(messages, 160), llm.generate(messages, 160)
-    before, after = slow.stats.tokens_per_second, fast.stats.tokens_per_second
-    print(f"\n# {title}\n\n{fast.text}\n")
-    print(f"plain decoding: {before:6.1f} tokens/s")
-    print(f"jspec:          {after:6.1f} tokens/s, {after / before:.2f}x")
-    print(f"the same tokens: {fast.token_ids == slow.token_ids}")
+    print(f"\n# {title}\n\n> {text.splitlines()[-1]}\n", flush=True)
+    runs = {"jspec": timed(llm, text), "plain decoding": timed(plain, text)}
+    (drafted, _), (undrafted, _) = runs.values()
+    print(drafted.text, end="\n\n")
+    for label, (result, waited) in runs.items():
+        stats = result.stats
+        print(
+            f"{label:<15} waited {waited:4.1f} s ({stats.compile_seconds:4.1f} s compiling), "
+            f"decoded {stats.tokens_per_second:5.1f} tokens/s"
+        )
+    print(f"the same tokens: {drafted.token_ids == undrafted.token_ids}")
+
+print("\nPlain decoding went second, and reused the program with which jspec read the prompt.")
+print("Programs are kept on disk, so a second run waits less.")

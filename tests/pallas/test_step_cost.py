@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib.util
 import multiprocessing
 
 import jax
@@ -15,6 +16,9 @@ from tests.compiled_step import compile_step
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("optimized")]
 
 LAYERS = 32
+NEEDS_LIBTPU = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"
+)
 
 
 @functools.cache
@@ -56,7 +60,9 @@ def test_a_large_batch_needs_little_memory_beside_its_cache(record_property):
 
 
 @pytest.mark.parametrize("nodes", [1, 4])
-@pytest.mark.parametrize("device", ["H100", "A100", "B200", gpus.TPU])
+@pytest.mark.parametrize(
+    "device", ["H100", "A100", "B200", pytest.param(gpus.TPU, marks=NEEDS_LIBTPU)]
+)
 def test_no_device_copies_the_cache(device, nodes):
     # Mosaic GPU assembles for one architecture in a process, and libtpu wants one to itself.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
