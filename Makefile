@@ -9,13 +9,17 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test lint compile-gpu wheel-check oldest-transformers
+.PHONY: demo test test-checkpoints lint compile-gpu wheel-check oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST)
+
+# Downloads four real models, 2 GB in all, and compares their tokens with transformers'.
+test-checkpoints: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) -m hub
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

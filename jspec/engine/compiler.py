@@ -158,5 +158,7 @@ def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
 
 def _placed(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
     """What the host made is left to the call, which gives every process's devices their copy."""
-    is_elsewhere = isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding != sharding
-    return jax.device_put(leaf, sharding) if is_elsewhere else leaf
+    if not (isinstance(leaf, jax.Array) and leaf.committed):
+        return leaf
+    is_there = leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+    return leaf if is_there else jax.device_put(leaf, sharding)

@@ -19,6 +19,7 @@ _MEMORY = 0.97  # the weight that evidence keeps after a step
 _CARRIED_OVER = 0.2  # and after a job
 _TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
 _MARGIN = 0.1  # estimates of speed are no better than this
+_NOISE = math.log(1.5)  # the most by which one step's time is expected to stray
 _BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
 
 
@@ -54,11 +55,11 @@ class _Costs:
         if not self._factors:
             self._level = math.log(seconds)
         guess = self[shape]
-        # One step that the machine held up must not count for much.
-        surprise = min(math.log(seconds / guess), math.log(1.5))
-        own = 1 / (self.weights[shape] + 2)
+        # A very slow step may have been held up, but a very quick one shows that the guess was off.
+        surprise = min(math.log(seconds / guess), _NOISE)
+        own = 1 / (self.weights[shape] + (1 if surprise < -_NOISE else 2))
         self._factors[shape] = math.log(guess) - self._level + own * surprise
-        self._level += 0.25 * (1 - 2 * own) * surprise
+        self._level += 0.25 * max(1 - 2 * own, 0) * surprise
         self.fade(_MEMORY)
         self.weights[shape] += 1
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jspec import Finish
+from jspec.engine.rows import Sample, Step
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.output_text import OutputText
 from jspec.text.tokenizer import detokenizer_after, special_tokens_in
@@ -21,20 +22,17 @@ STOPS = ["\n", "STOP", "😀", "日a", " Hi user", "<|im_start|>user", "\n<s>", 
 
 def transcribe(text, ids, steps, finish=Finish.LENGTH):
     """Feeds `ids` in steps of the given sizes. Returns the streamed pieces and the completion."""
-    transcript, pieces, start = Transcript(text, ["guess"]), [], 0
+    sample = Sample(SimpleNamespace(ids=[]), 0)
+    transcript, pieces = Transcript(sample, text, ["guess"]), []
     while transcript.finish_reason is None:
-        tokens = np.array(ids[start : start + (step := next(steps))], int)
-        start += step
-        info = SimpleNamespace(
-            tokens=tokens,
-            logprobs=-tokens,
-            emitted=len(tokens),
-            accepted=len(tokens) - 1,
-            sources=[-1] + [0] * step,
-            verdict=SimpleNamespace(indices=range(step)),
-        )
-        transcript.add(info, step)
-        transcript.finish(finish if start >= len(ids) else Finish.RUNNING)
+        step = next(steps)
+        tokens = [int(token) for token in ids[sample.length :][:step]]
+        if tokens:
+            logprobs, guessers = [-token for token in tokens], [0] * (len(tokens) - 1)
+            sample.append(Step(tokens, logprobs, guessers, offered=[0] * step, depth=step))
+        if sample.length == len(ids):
+            sample.finish = finish
+        transcript.catch_up()
         pieces.append(transcript.new_text())
     return pieces, transcript.completion()
 
