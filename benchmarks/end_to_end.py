@@ -23,7 +23,7 @@ from jspec.text.tokenizer import load_tokenizer
 
 
 class Cases:
-    """Each method returns a case's modes, the baseline first, and its prompts."""
+    """Each method returns a case's prompts, and its modes with the baseline first."""
 
     def __init__(self, args):
         self.args, self.tokenizer = args, load_tokenizer(smol("135M"))
@@ -36,20 +36,21 @@ class Cases:
         return functools.partial(engines.jspec_mode, model, self.tokenizer, **shared)
 
     def float32(self):
-        mode, modes = self._jspec("1.7B"), self._transformers("float32")
-        del modes["transformers, prompt lookup"]  # by far its slowest mode in float32
+        mode = self._jspec("1.7B")
         return self.prompts, {
             "jspec, plain": mode(drafter=None),
             "jspec, no draft model": mode(),
             "jspec, 135M draft": mode(draft_model_uri=self.draft),
-            **modes,
+            **self._transformers("float32"),
         }
 
     def bfloat16(self):
-        mode = self._jspec("1.7B", "bfloat16")
-        draft = jspec.models.load(smol("135M"), "bfloat16")
-        ours = {"jspec, 135M draft": mode(draft_model_uri=draft)}
-        return self.prompts, ours | self._transformers("bfloat16")
+        """Short prompts only: without bfloat16 instructions, the peer takes minutes to read one."""
+        modes = self._transformers("bfloat16")
+        for dtype in ("float32", "bfloat16"):
+            mode = self._jspec("1.7B", dtype)
+            modes[f"jspec {dtype}, 135M draft"] = mode(draft_model_uri=self.draft)
+        return self.short_prompts, modes
 
     def _transformers(self, dtype):
         target, draft = (engines.transformers_model(smol(size), dtype) for size in ("1.7B", "135M"))
@@ -75,7 +76,7 @@ class Cases:
 
     def alignment(self):
         mode = self._jspec("1.7B", draft_model_uri=self.draft, k=7, scheduler=0)
-        modes = {f"alignment {a}": mode(call={"alignment": a}) for a in (1.0, 0.5, 0.1)}
+        modes = {f"alignment {a}": mode(alignment=a) for a in (1.0, 0.5, 0.1)}
         return self.short_prompts, modes
 
 
@@ -83,6 +84,8 @@ def run_case(name, args):
     path = args.results / f"{name}.jsonl"
     done = {record["prompt"] for record in common.load_records(path)}
     prompts, modes = getattr(Cases(args), name)()
+    prompts = prompts[: args.limit]
+    modes = {label: mode for label, mode in modes.items() if label not in args.without}
     for index, prompt in enumerate(prompts):
         if index in done:
             continue
@@ -117,6 +120,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="a prompt file, such as Spec-Bench's questions")
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument("--limit", type=int, help="run only the first prompts")
+    parser.add_argument("--without", nargs="*", default=[], help="modes to leave out, by label")
     parser.add_argument("--results", type=Path, default=Path("build/results"))
     parser.add_argument("--gguf", type=Path, default=Path("build/gguf"), help="for llama.cpp")
     parser.add_argument("--chain", type=int, default=7, help="llama.cpp's most drafts a step")

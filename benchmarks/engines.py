@@ -34,32 +34,26 @@ class Stopwatch:
         return Run(ids, first, len(ids) - len(first_ids), last - first, last, len(self.emissions))
 
 
-def jspec_mode(model, tokenizer, *, new_tokens=NEW_TOKENS, call=None, **settings):
-    """A fresh `LLM`. Its warm-up only compiles: no drafter or tuner learns anything from it."""
-    llm, call = jspec.LLM(model, tokenizer=tokenizer, **settings), call or {}
-    warmed = set()
+def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
+    """A fresh `LLM` that reads every prompt whole. No drafter or tuner learns from its warm-up."""
+    llm = jspec.LLM(model, tokenizer=tokenizer, prefix_bytes=0, **settings)
 
     def run(prompt) -> Run:
-        prompts = prompt if isinstance(prompt[0], list) else [prompt]
-        began, rows = time.perf_counter(), len(prompts) * call.get("n", 1)
-        if rows not in warmed and "alignment" not in call:
-            llm.warmup(rows, max(map(len, prompts)) + new_tokens)
-            warmed.add(rows)
+        began = time.perf_counter()
+        if alignment == 1:
+            llm.warmup(1, len(prompt) + NEW_TOKENS)
         warmed_at = time.perf_counter()
-        results = llm.generate(prompts, new_tokens, progress=False, **call)
-        if "n" in call:
-            results = [sample for samples in results for sample in samples]
-        stats = [result.stats for result in results]
-        compiling = max(one.compile_seconds for one in stats)
-        total = time.perf_counter() - warmed_at - compiling
+        result = llm.generate(prompt, NEW_TOKENS, alignment=alignment)
+        stats = result.stats
+        total = time.perf_counter() - warmed_at - stats.compile_seconds
         return Run(
-            ids=[token for result in results for token in result.token_ids],
-            first_token_seconds=stats[0].time_to_first_token,
-            decode_tokens=sum(one.tokens for one in stats),
-            decode_seconds=total - sum(one.prefill_seconds for one in stats),
+            ids=result.token_ids,
+            first_token_seconds=stats.time_to_first_token,
+            decode_tokens=stats.tokens,
+            decode_seconds=total - stats.prefill_seconds,
             total_seconds=total,
-            steps=sum(one.steps for one in stats),
-            compile_seconds=warmed_at - began + compiling,
+            steps=stats.steps,
+            compile_seconds=warmed_at - began + stats.compile_seconds,
         )
 
     run.llm = llm
