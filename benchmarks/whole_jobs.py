@@ -39,27 +39,28 @@ def prompt_ids(args) -> list[list[int]]:
 
 
 def new_process(args) -> None:
-    """A script from its start to its exit. Medians over three prompts."""
+    """A script from its start to its exit. Medians over three prompts.
 
-    def run(script: str, folder: str, **fields) -> tuple[float, bytes]:
+    transformers imports PyTorch wherever it is installed, even for a tokenizer, so jspec is also
+    timed in `--python`, an environment with only what it needs.
+    """
+
+    def run(python: str, script: str, folder: str, **fields) -> tuple[float, bytes]:
         began, code = time.perf_counter(), script.format(model=smol("360M"), **fields)
         options = {"env": with_programs_in(folder), "capture_output": True, "check": True}
-        printed = subprocess.run([sys.executable, "-c", code], **options).stdout
+        printed = subprocess.run([python, "-c", code], **options).stdout
         return time.perf_counter() - began, printed
 
+    pythons = {"beside PyTorch": sys.executable} | ({"alone": args.python} if args.python else {})
     rounds = []
     for ids in common.short(prompt_ids(args))[:3]:
-        with tempfile.TemporaryDirectory() as folder:
-            rounds.append(
-                {
-                    "transformers": run(TRANSFORMERS_SCRIPT, folder, ids=ids, dtype="float32"),
-                    "jspec, first run": run(JSPEC_SCRIPT, folder, ids=ids),
-                    "jspec, second run": run(JSPEC_SCRIPT, folder, ids=ids),
-                    "transformers, bfloat16": run(
-                        TRANSFORMERS_SCRIPT, folder, ids=ids, dtype="bfloat16"
-                    ),
-                }
-            )
+        rounds.append(runs := {})
+        for dtype, name in [("float32", "transformers"), ("bfloat16", "transformers, bfloat16")]:
+            runs[name] = run(sys.executable, TRANSFORMERS_SCRIPT, "", ids=ids, dtype=dtype)
+        for where, python in pythons.items():
+            with tempfile.TemporaryDirectory() as folder:
+                for turn in ("first", "second"):
+                    runs[f"jspec {where}, {turn} run"] = run(python, JSPEC_SCRIPT, folder, ids=ids)
     rows = []
     for name in rounds[0]:
         seconds = statistics.median(runs[name][0] for runs in rounds)
@@ -175,6 +176,7 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--size", help="of SmolLM2, in place of the part's own")
+    parser.add_argument("--python", help="for new_process: one that has jspec and no PyTorch")
     parser.add_argument("--examples", help="the questions for few_shot's worked examples")
     peers = ["float32:4", "float32:8", "float32:24", "bfloat16:8"]
     parser.add_argument("--peers", nargs="*", default=peers, help="few_shot's DTYPE:BATCH")
