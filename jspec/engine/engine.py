@@ -27,10 +27,14 @@ class Engine:
     tune: bool
     prefix_bytes: int
     memory: Any = ()  # what the drafter has learned
-    tuner: Tuner = dataclasses.field(default_factory=Tuner)
+    tuner: Tuner = dataclasses.field(init=False)
     programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
     _prefixes: Prefixes | None = None
     _weights_read: "_Weights | None" = None
+
+    def __post_init__(self) -> None:
+        has_draft_model = bool(self.speculation and self.speculation.draft_model_uri is not None)
+        self.tuner = Tuner(has_draft_model)
 
     @property
     def remembers(self) -> bool:

@@ -21,6 +21,8 @@ _TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
 _MARGIN = 0.1  # estimates of speed are no better than this
 _NOISE = math.log(1.5)  # the most by which one step's time is expected to stray
 _BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
+# The drafts that each band usually yields without a draft model. One doubles them.
+_USUAL_DRAFTS = np.pad([0.0, 0.35, 0.3, 0.25, 0.15, 0.1], (0, _BANDS - 6), mode="edge")
 
 
 class _Costs:
@@ -55,9 +57,10 @@ class _Costs:
         if not self._factors:
             self._level = math.log(seconds)
         guess = self[shape]
-        # A very slow step may have been held up, but a very quick one shows that the guess was off.
+        # One step that the machine held up must not count for much.
         surprise = min(math.log(seconds / guess), _NOISE)
-        own = 1 / (self.weights[shape] + (1 if surprise < -_NOISE else 2))
+        is_bad_guess = shape not in self._factors and surprise < -_NOISE
+        own = 1.0 if is_bad_guess else 1 / (self.weights[shape] + 2)
         self._factors[shape] = math.log(guess) - self._level + own * surprise
         self._level += 0.25 * max(1 - 2 * own, 0) * surprise
         self.fade(_MEMORY)
@@ -77,14 +80,18 @@ def _work(shape: Shape) -> float:
 class _Acceptance:
     """The drafts that each band of nodes yields: what the drafter expects, times its record."""
 
-    def __init__(self) -> None:
-        self._expected = np.full(_BANDS, 0.3)
+    def __init__(self, has_draft_model: bool) -> None:
+        self._expected = _USUAL_DRAFTS * (2 if has_draft_model else 1)
+        # The steps that earlier belief counts as. An answer's first tokens are hard to guess, and a
+        # few misses must not put a draft model to sleep, since waking it is dear.
+        self._patience = 8 if has_draft_model else 2
         self._hits, self._promised, self._weights = np.zeros((3, _BANDS))
 
     def tokens(self, chances: np.ndarray | None = None) -> np.ndarray:
         """For each band, the tokens a step from a tree that ends with it."""
-        overall = (self._hits.sum() + 1) / (self._promised.sum() + 1)
-        record = (self._hits + 2 * overall) / (self._promised + 2)
+        patience = self._patience
+        overall = (self._hits.sum() + patience) / (self._promised.sum() + patience)
+        record = (self._hits + patience * overall) / (self._promised + patience)
         expected = self._expected if chances is None else _by_band(chances)
         return 1 + np.append(0, (record * expected)[1:].cumsum())
 
@@ -97,7 +104,7 @@ class _Acceptance:
             self._promised = kept * self._promised + run.steps * scored
         drafted = np.arange(_BANDS) <= _band(len(run.chances))
         self._weights = self._weights * _MEMORY**run.steps + drafted * run.steps
-        share = np.minimum(drafted * run.steps / (self._weights + 2), 1)
+        share = np.minimum(drafted * run.steps / (self._weights + self._patience), 1)
         self._expected += share * (_by_band(run.chances) - self._expected)
 
     def fade(self, kept: float) -> None:
@@ -117,8 +124,8 @@ def _by_band(values: np.ndarray) -> np.ndarray:
 
 
 class Tuner(Sizer):
-    def __init__(self) -> None:
-        self._costs, self._acceptance = _Costs(), _Acceptance()
+    def __init__(self, has_draft_model: bool = False) -> None:
+        self._costs, self._acceptance = _Costs(), _Acceptance(has_draft_model)
         self._drafting: dict[int, float] = collections.defaultdict(float)  # seconds, by rows
         self._lost: dict[Shape, float] = collections.defaultdict(float)  # for want of a shape
         self._savings = 0.0  # seconds that trials may lose
@@ -129,6 +136,7 @@ class Tuner(Sizer):
     def begin_job(self) -> None:
         self._costs.fade(_CARRIED_OVER)
         self._acceptance.fade(_CARRIED_OVER)
+        self._savings = max(self._savings, 0.0)  # a slow job's debt would stop a quick one's trials
 
     def expects_drafts(self, shapes: Sequence[Shape]) -> bool:
         return max(shapes, key=self._rates(shapes).__getitem__).nodes > 1

@@ -25,12 +25,13 @@ def like_a_cpu(shape):
 
 @dataclasses.dataclass
 class Machine:
-    """Runs jobs with a drafter whose tree is a chain, and that always expects 0.6 a draft."""
+    """Runs jobs with a drafter whose tree is a chain, and that always expects `promise` a draft."""
 
     cost: object
     noise: float = 0.05
     compile_seconds: float = 0.0
     wake_seconds: float = 0.0
+    promise: float = 0.6
 
     def __post_init__(self):
         self.tuner, self.rng, self.compiled = Tuner(), np.random.default_rng(0), set()
@@ -38,7 +39,7 @@ class Machine:
     def shapes(self, rows):
         return [Shape(rows, nodes) for nodes in sizing.sizes_for(rows, 32)]
 
-    def job(self, chance, steps, rows=1, slowdown=1.0):
+    def job(self, chance, steps, rows=1, slowdown=1.0, hard_steps=0):
         """Returns the speed as a share of the best shape's, and as a multiple of plain's."""
         self.tuner.begin_job()
         self.compiled.add(sizing.nearly_free(rows, 32))
@@ -54,10 +55,11 @@ class Machine:
                 self.compiled.add(choice.compile)
                 seconds += self.compile_seconds
             shape, asleep = choice.shape, choice.shape.nodes == 1
-            kept = np.minimum(self.rng.geometric(1 - chance, rows), shape.nodes)
+            kept = self.rng.geometric(1 - chance * (step >= hard_steps), rows)
+            kept = np.minimum(kept, shape.nodes)
             hits = (np.arange(shape.nodes)[None] < kept[:, None]).mean(0)
             taken = slowdown * self.cost(shape) * self.rng.lognormal(0, self.noise)
-            chances, waking = (None, 0.0) if asleep else (0.6 ** np.arange(32), waking)
+            chances, waking = (None, 0.0) if asleep else (self.promise ** np.arange(32), waking)
             self.tuner.record(Run(shape, 1, hits, chances, taken, wake_seconds=waking))
             tokens, seconds = tokens + kept.mean(), seconds + taken + waking
             self.used.append(shape.nodes)
@@ -95,6 +97,15 @@ def test_a_job_of_misleading_steps_does_not_trap_the_next():
     machine.cost = like_a_cpu
     speeds = [machine.job(0.05, 200, rows=8)[1] for _ in range(3)]
     assert speeds[0] > 0.93 and min(speeds[1:]) > 0.97
+
+
+def test_answers_that_begin_with_misses_do_not_put_a_good_draft_model_to_sleep():
+    machine = Machine(lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), wake_seconds=1)
+    machine.tuner, machine.promise = Tuner(has_draft_model=True), 0.8
+    machine.compiled.update(machine.shapes(1))
+    for _ in range(12):
+        machine.job(0.75, 24, hard_steps=2)
+        assert machine.used.count(1) <= 4
 
 
 def test_plain_steps_are_timed_again_however_well_drafts_do():
