@@ -35,13 +35,18 @@ class Stopwatch:
 
 
 def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
-    """A fresh `LLM` that reads every prompt whole. No drafter or tuner learns from its warm-up."""
+    """A fresh `LLM` that reads every prompt whole. Its warm-up shows the drafters no text."""
     llm = jspec.LLM(model, tokenizer=tokenizer, prefix_bytes=0, **settings)
+    warmed = set()
 
     def run(prompt) -> Run:
-        began = time.perf_counter()
-        if alignment == 1:
-            llm.warmup(1, len(prompt) + NEW_TOKENS)
+        began, length = (
+            time.perf_counter(),
+            2 ** max(len(prompt) + NEW_TOKENS - 1, 511).bit_length(),
+        )
+        if alignment == 1 and length not in warmed:
+            llm.warmup(1, length)
+            warmed.add(length)
         warmed_at = time.perf_counter()
         result = llm.generate(prompt, NEW_TOKENS, alignment=alignment)
         stats = result.stats

@@ -280,7 +280,7 @@ class LLM:
         return ((index, samples if call.n else samples[0]) for index, samples in results)
 
     def warmup(self, prompts: int = 1, length: int = 256) -> None:
-        """Compiles every tree size now, rather than when it has proved worth the wait.
+        """Compiles and times every tree size now, rather than when it has proved worth the wait.
 
         Args:
             prompts: how many prompts a call will have.
@@ -289,8 +289,9 @@ class LLM:
         call = Call(1, _checks.count("length", length) - 1)
         count = _checks.count("prompts", prompts)
         jobs = [call.job(0, np.array([index], np.int32)) for index in range(count)]
-        self._batch(call, jobs).compile_all()
-        self._batch(call, jobs[:1] * count).compile_all()  # samples of one prompt draft otherwise
+        self._batch(call, jobs).warm_up()
+        if count > 1:  # the samples of one prompt draft otherwise
+            self._batch(call, jobs[:1] * count).warm_up()
 
     def _call(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Call:
         call, size = Call(count, max_new_tokens, **settings), self.model.vocab_size

@@ -46,14 +46,17 @@ class Batch:
         if self.setup.remembers:
             self._engine.memory = runner.drafting.memory
 
-    def compile_all(self) -> None:
-        """Every program that such a job could use before its batch shrinks."""
+    def warm_up(self) -> None:
+        """Compiles all that such a job could use before its batch shrinks, and times the steps."""
         runner, rows = self._start(), self.setup.rows
-        for nodes in runner.stepper.sizes(rows):
-            runner.stepper.order(Shape(rows, nodes), rows)
+        shapes = [Shape(rows, nodes) for nodes in runner.stepper.sizes(rows)]
+        for shape in shapes:
+            runner.stepper.order(shape, rows)
         self._reader.rehearse(runner.cache)
         runner.drafting.rehearse()
         self.setup.kit.wait_for_all()
+        for shape in shapes:
+            runner.rehearse(shape)
 
     def _start(self) -> Runner:
         """Orders programs as they will be needed, so that reading overlaps the step's compiling."""

@@ -138,6 +138,18 @@ class Runner:
             self._sizer.record(flight.summary(seconds))
         return grown
 
+    def rehearse(self, shape: Shape) -> None:
+        """Takes two steps on empty rows: a program's first run is slow, and the second is timed."""
+        state, proposal = self._state(), None
+        for _ in range(2):
+            if shape.nodes > 1:
+                siblings = self._siblings.corpus(self.samples)
+                state, proposal = jax.block_until_ready(self.stepper.draft(shape, state, siblings))
+            began = self._kit.clock()
+            state, _ = jax.block_until_ready(self.stepper.step(shape, state, proposal))
+        self._sizer.calibrate(shape, self._kit.clock() - began)
+        self.cache, self.drafting.state = state.cache, state.drafter_state
+
     def _first_choices(self, tuner: Tuner) -> tuple[Sizer, list[Shape]]:
         """The sizer, and the shapes to compile at once."""
         setup, sizes = self._setup, self.stepper.sizes(self._setup.rows)

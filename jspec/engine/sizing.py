@@ -70,6 +70,9 @@ class Sizer:
     def record(self, run: Run) -> None:
         """Learns from a run."""
 
+    def calibrate(self, shape: Shape, seconds: float) -> None:
+        """Learns what a step costs, from one that was taken only to time it."""
+
 
 class Scheduled(Sizer):
     """The smallest size that holds the longest chain that a `Schedule` asks for."""

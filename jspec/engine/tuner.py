@@ -66,6 +66,9 @@ class _Costs:
         self.fade(_MEMORY)
         self.weights[shape] += 1
 
+    def set(self, shape: Shape, seconds: float) -> None:
+        self._factors[shape], self.weights[shape] = math.log(seconds) - self._level, 1.0
+
     def fade(self, kept: float) -> None:
         for shape in self.weights:
             self.weights[shape] *= kept
@@ -176,6 +179,9 @@ class Tuner(Sizer):
             self._savings = 0.0
         if run.chances is not None:
             self._acceptance.record(run)
+
+    def calibrate(self, shape: Shape, seconds: float) -> None:
+        self._costs.set(shape, seconds)
 
     def _seconds(self, shape: Shape) -> float:
         return self._costs[shape] + (shape.nodes > 1) * self._drafting[shape.rows]
