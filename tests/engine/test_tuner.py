@@ -125,6 +125,16 @@ def test_a_short_job_compiles_nothing_more_and_a_long_one_what_pays():
     assert machine.job(0.0, 3000)[1] > 0.94 and len(machine.compiled) <= 3
 
 
+def test_timed_sizes_are_chosen_by_their_cost_from_the_first_step():
+    def first_choice(cost):
+        tuner, shapes = Tuner(), Machine(cost).shapes(1)
+        for shape in shapes:
+            tuner.calibrate(shape, cost(shape))
+        return tuner.choose(Situation(shapes, [], 1.0, 100)).shape.nodes
+
+    assert first_choice(limited_by_arithmetic) == 1 and first_choice(limited_by_bandwidth) >= 16
+
+
 def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
     machine = Machine(like_a_cpu)
     machine.job(0.6, 300)
