@@ -84,7 +84,6 @@ def run_case(name, args):
     path = args.results / f"{name}.jsonl"
     done = {record["prompt"] for record in common.load_records(path)}
     prompts, modes = getattr(Cases(args), name)()
-    prompts = prompts[: args.limit]
     modes = {label: mode for label, mode in modes.items() if label not in args.without}
     for index, prompt in enumerate(prompts):
         if index in done:
@@ -120,7 +119,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="a prompt file, such as Spec-Bench's questions")
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(names)}; all by default")
-    parser.add_argument("--limit", type=int, help="run only the first prompts")
     parser.add_argument("--without", nargs="*", default=[], help="modes to leave out, by label")
     parser.add_argument("--results", type=Path, default=Path("build/results"))
     parser.add_argument("--gguf", type=Path, default=Path("build/gguf"), help="for llama.cpp")

@@ -4,8 +4,10 @@ import dataclasses
 import time
 
 import jspec
+from jspec.engine import buckets
 
 NEW_TOKENS = 64
+SHORTEST_CACHE = 512  # of one row, so shorter lengths share their programs
 
 
 @dataclasses.dataclass
@@ -40,10 +42,8 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
     warmed = set()
 
     def run(prompt) -> Run:
-        began, length = (
-            time.perf_counter(),
-            2 ** max(len(prompt) + NEW_TOKENS - 1, 511).bit_length(),
-        )
+        length = max(buckets._power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
+        began = time.perf_counter()
         if alignment == 1 and length not in warmed:
             llm.warmup(1, length)
             warmed.add(length)
