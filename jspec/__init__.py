@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jspec import drafters, models, rules, schedules, sgl
+    from jspec import drafters, heads, models, rules, schedules, sgl
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
     from jspec.llm import LLM
     from jspec.noise import gumbel_noise
@@ -31,6 +31,7 @@ __all__ = [
     "drafters",
     "generate",
     "gumbel_noise",
+    "heads",
     "init",
     "models",
     "rules",

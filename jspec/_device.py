@@ -39,6 +39,12 @@ class Plan:
     weight_dtype: str | None  # None is the checkpoint's own
     batch_size: int
     draft_width: int
+    # Training a head
+    keeps_states: (
+        bool  # the target's, on disk; an accelerator computes them sooner than it reads them
+    )
+    head_depth: int  # the drafts in a row that it learns
+    head_batch: int  # texts in a step
 
 
 CPU = Plan(
@@ -57,6 +63,9 @@ CPU = Plan(
     weight_dtype="float32",
     batch_size=8,
     draft_width=4,
+    keeps_states=True,
+    head_depth=2,
+    head_batch=4,
 )
 ACCELERATOR = Plan(
     weights_left=False,
@@ -74,6 +83,9 @@ ACCELERATOR = Plan(
     weight_dtype=None,
     batch_size=64,
     draft_width=8,
+    keeps_states=False,
+    head_depth=5,
+    head_batch=8,
 )
 
 

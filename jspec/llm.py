@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _checks, _device, _mesh, models
+from jspec import _checks, _device, _mesh, heads, models
+from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.engine import buckets, disk_cache
 from jspec.engine.batch import Batch
@@ -20,7 +21,8 @@ from jspec.engine.engine import Engine, default_prefix_bytes
 from jspec.engine.jobs import Job, Work
 from jspec.engine.rows import Sample
 from jspec.engine.speculation import Speculation, choose_drafter, drafter_names, read_settings
-from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.companions import holds_draft_head
+from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
@@ -33,7 +35,7 @@ from jspec.text.transcript import Transcript
 
 
 def _is_uri(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+    return isinstance(value, str | os.PathLike | Source)
 
 
 class LLM:
@@ -44,7 +46,8 @@ class LLM:
 
     Args:
         model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
-        draft_model_uri: a smaller model with the same tokenizer, given in any of those ways.
+        draft_model_uri: a smaller model with the same tokenizer, given in any of those ways,
+            or a draft head: its name, its folder, or one from `jspec.heads`.
         k: drafts in the first step, from 1 to 32. Giving `k` or `scheduler` means a chain from
             the draft model; the other is then 5 or 2.
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
@@ -71,7 +74,7 @@ class LLM:
         self,
         model: str | os.PathLike[str] | Model,
         *,
-        draft_model_uri: str | os.PathLike[str] | Model | None = None,
+        draft_model_uri: "str | os.PathLike[str] | Model | heads.Head | None" = None,
         k: int | None = None,
         scheduler: float | None = None,
         generation_kw_args: Mapping[str, Any] | None = None,
@@ -98,7 +101,7 @@ class LLM:
         compiler = Compiler(disk_cache.folder_for(compile_cache))
 
         def load(name: str, given: Any, revision: str | None = None) -> tuple[Model, Source | None]:
-            source = Source(given, revision) if _is_uri(given) else None
+            source = as_source(given, revision) if _is_uri(given) else None
             if source is not None:
                 given = models.load(source, dtype, compute_dtype=compute_dtype, mesh=mesh)
             require_model(name, given)
@@ -115,10 +118,17 @@ class LLM:
             )
         self.tokenizer = tokenizer
 
-        draft, source = (None, None) if uri is None else load("draft_model_uri", uri)
-        if source is not None:
-            drafts_tokenizer = tokenizers.load_tokenizer(source)
-            tokenizers.require_same_vocabulary(tokenizer, drafts_tokenizer, str(uri))
+        draft: Any = Source(uri) if _is_uri(uri) else uri
+        if isinstance(draft, Source) and holds_draft_head(draft):
+            draft = heads.load(draft, target)
+        if is_head(draft):
+            draft.require_target(target)
+            draft = _mesh.automatic(draft)
+        elif draft is not None:
+            draft, source = load("draft_model_uri", draft)
+            if source is not None:
+                drafts_tokenizer = tokenizers.load_tokenizer(source)
+                tokenizers.require_same_vocabulary(tokenizer, drafts_tokenizer, str(uri))
         speculation = None
         if drafter is not None:
             automatic = isinstance(drafter, str)

@@ -113,9 +113,14 @@ def gumbel_noise(key: Array, position: Any, vocab_size: int) -> Array:
     if position.ndim == 0:
         position = jnp.broadcast_to(position, key.shape)
     token_ids = jnp.arange(_checks.count("vocab_size", vocab_size), dtype=jnp.int32)
+    return gumbel_at(row_keys(key, len(position)), position, token_ids)
+
+
+def gumbel_at(keys: Array, position: Array, token_ids: Array) -> Array:
+    """[B, ..., C] the noise of [B] `keys` at `position` ([B, ...]), for C `token_ids` alone."""
 
     def row(key0: Array, key1: Array, positions: Array) -> Array:
         noise = jax.vmap(lambda at: gumbel(key0, key1, at, token_ids))(positions.ravel())
-        return noise.reshape(*positions.shape, vocab_size)
+        return noise.reshape(*positions.shape, len(token_ids))
 
-    return jax.vmap(row)(*key_words(row_keys(key, len(position))), position)
+    return jax.vmap(row)(*key_words(keys), position)

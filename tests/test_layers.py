@@ -15,10 +15,12 @@ LAYERS = [
     ["logits", "rules", "verification"],
     ["sgl"],
     ["models"],
+    ["heads"],
     ["drafters", "schedules"],
     ["decode"],
     ["engine"],
     ["text", "llm"],
+    ["training"],
     ["cli", "__main__", "__init__", "__version__"],
 ]
 LAYER = {name: rank for rank, names in enumerate(LAYERS) for name in names}

@@ -18,7 +18,7 @@ from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
 
-_COLORS = {TARGET: None, "DraftModel": 32, "Ngram": 36, "Recycle": 35}
+_COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycle": 35}
 
 
 def run(args: argparse.Namespace) -> int:

@@ -71,21 +71,42 @@ def make_parser() -> argparse.ArgumentParser:
     bench = command("bench", "Measure what each drafter gives on this machine.")
     _add_shared(bench, max_new_tokens=64, batch_size=1, without_file="three built-in prompts")
 
+    train = command("train", "Make a draft head for a model, from its own answers to some prompts.")
+    _add_model_and_prompts(train, max_new_tokens=256, batch_size=64, without_file=None)
+    add = train.add_argument
+    add("--output", metavar="FOLDER", required=True, help="for the head; a second run resumes")
+    add("--minutes", type=float, default=30, metavar="N", help="in all (default: %(default)s)")
+    add("--kind", choices=("eagle3", "dspark"), default="eagle3", help="(default: %(default)s)")
+    add("--seed", type=int, default=0, help="for the answers and the head (default: 0)")
+
     command("check", "Compare every GPU kernel with jnp on this device.")
     return parser
 
 
-def _add_shared(
-    parser: argparse.ArgumentParser, max_new_tokens: int, batch_size: int | None, without_file: str
+def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    _add_model_and_prompts(parser, **defaults)
+    parser.add_argument(
+        "--draft",
+        metavar="URI",
+        help="a draft head, or a smaller model with the same tokenizer (default: none)",
+    )
+    _add_sampling(parser)
+
+
+def _add_model_and_prompts(
+    parser: argparse.ArgumentParser,
+    max_new_tokens: int,
+    batch_size: int | None,
+    without_file: str | None,
 ) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name, name@revision, or a folder")
-    add("--draft", metavar="URI", help="a smaller model with the same tokenizer (default: none)")
     add(
         "--prompts",
         metavar="FILE",
-        help="text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not; "
-        f"- is standard input (default: {without_file})",
+        required=without_file is None,
+        help="text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not; - is standard input"
+        + (f" (default: {without_file})" if without_file else ""),
     )
     add(
         "--field",
@@ -127,7 +148,6 @@ def _add_shared(
         choices=_DTYPES,
         help="the type of activations and the cache (default: that of the weights)",
     )
-    _add_sampling(parser)
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,9 @@ from jspec import _checks, _memory, _mesh, _program, noise
 from jspec._pytree import Pytree, put, static
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
-from jspec.drafters.protocol import Drafter, Request, require_drafter, with_memory
+from jspec.drafters.protocol import Drafter, Request, observer_of, require_drafter, with_memory
 from jspec.models import passes
+from jspec.models.observed import observed, unobserved
 from jspec.models.protocol import Model, can_branch, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import Sampling, per_row
@@ -116,7 +117,7 @@ def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: 
     one_slot = row_bytes(2) - row_bytes(1)
     _memory.require_room(
         f"the weights and {rows} rows of {capacity} tokens",
-        weights=_memory.size_of((target, drafter)),
+        weights=_memory.size_of((unobserved(target), drafter)),
         cache=rows * (row_bytes(1) + capacity * (one_slot + 8)),
         mesh=_mesh.mesh_of(target),
         advice=f"{advice}max_new_tokens, or shorten the prompts",
@@ -128,6 +129,7 @@ def start(
     target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any, *, backend: str
 ) -> State:
     target, drafter = _program.without_gradient((target, drafter))
+    target = observed(target, observer_of(drafter))
     batch, length = prompts.tokens.shape
     nodes = 1 if drafter is None else drafter.nodes
     # There is room for a whole tree after the last token.
@@ -171,4 +173,4 @@ def first_request(
 ) -> Request:
     """For a drafter that is to start on the text of `rows` ([B])."""
     shape = target.vocab_size, drafter.nodes, can_branch(target)
-    return Request(state.context, rows, *shape, wants_logits=False, backend=backend)
+    return Request(state.context, rows, *shape, False, backend, target=unobserved(target))

@@ -14,10 +14,11 @@ from jspec.decode import commit
 from jspec.decode.proposal import Proposal
 from jspec.decode.state import State
 from jspec.drafters.draft import Draft
-from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
+from jspec.drafters.protocol import Drafter, Outcome, Request, observer_of, require_drafter
 from jspec.logits import Logits
 from jspec.models import passes
 from jspec.models.cache import Path, keep_path
+from jspec.models.observed import notes_in, observed, unobserved
 from jspec.models.protocol import Model, can_branch
 from jspec.pallas.backends import resolve
 from jspec.rules import Rule
@@ -74,7 +75,8 @@ def step(
     Args:
         target: the model given to `init`.
         state: from `init` or an earlier step. Donate it under `jit` to update the cache in place.
-        drafter: the drafter given to `init`, or None for a plain step.
+        drafter: the drafter given to `init`, or None for a plain step. A `DraftHead` must see
+            every step, so give it with `nodes=1` instead.
         rule: as in `generate`.
         nodes: scores only this many of the drafter's nodes, root included; 1 is a plain step.
         logprobs: as in `generate`.
@@ -106,6 +108,12 @@ def check_options(
 def advance(
     target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
 ) -> tuple[State, StepInfo]:
+    if (observer_of(drafter) is None) != (notes_in(state.cache) is None):
+        raise ValueError(
+            "a draft head sees every pass of the target, so give init and each step the same "
+            "drafter; nodes=1 makes a step plain"
+        )
+    target = observed(target, observer_of(drafter))
     target, drafter = _program.without_gradient((target, drafter if options.nodes > 1 else None))
     state, proposal = propose(target, state, drafter, rule, options)
     return settle(target, state, drafter, rule, proposal, options)
@@ -120,11 +128,11 @@ def propose(
     options: Options,
     wanted: Array | None = None,
 ) -> tuple[State, Proposal]:
-    """The first half of a step. `wanted` is as in `Request`."""
+    """The first half of a step. `target` comes `observed`, and `wanted` is as in `Request`."""
     request, depth = _request(target, state, drafter, rule, options)
     draft = Draft.start(state.context.last_token, depth)
     if drafter is not None:
-        request = request.replace(wanted=wanted)
+        request = request.replace(wanted=wanted, notes=notes_in(state.cache))
         drafter_state, draft = drafter.propose(state.drafter_state, request, draft)
         state = state.replace(drafter_state=drafter_state)
     return state, Proposal.best_of(draft, request)
@@ -181,6 +189,7 @@ def _request(
         branching=branching,
         wants_logits=rule.reads_draft_logits,
         backend=options.backend,
+        target=unobserved(target),
     )
     return request, depth
 

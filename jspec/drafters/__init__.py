@@ -3,6 +3,7 @@
 from jspec.context import Context
 from jspec.drafters.combined import Combined
 from jspec.drafters.draft import Draft
+from jspec.drafters.draft_head import DraftHead
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.ngram import Ngram
 from jspec.drafters.protocol import Drafter, Outcome, Request, Shared
@@ -12,6 +13,7 @@ __all__ = [
     "Combined",
     "Context",
     "Draft",
+    "DraftHead",
     "DraftModel",
     "Drafter",
     "Ngram",

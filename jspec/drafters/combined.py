@@ -9,16 +9,17 @@ from jspec import _checks
 from jspec._pytree import Pytree, static
 from jspec.drafters import protocol
 from jspec.drafters.draft import Draft
-from jspec.drafters.draft_model import DraftModel
+from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import Drafter, Outcome, Request, require_drafter
+from jspec.models.observed import Observers
 from jspec.tree import MAX_NODES
 
 
 class Combined(Pytree):
     """Pools the guesses of several drafters and keeps those most likely to be accepted.
 
-    Draft models go last, whatever the order given. They score the free guesses along with their
-    own, several levels in one pass, and skip their passes when those are already confident.
+    Draft models and heads go last, whatever the order given. They score the free guesses along
+    with their own, and skip their passes when those are already confident.
 
     Attributes:
         drafters: the members, in the order in which they run.
@@ -40,7 +41,7 @@ class Combined(Pytree):
         flat = [member for drafter in drafters for member in members(drafter)]
         nodes = max(drafter.nodes for drafter in drafters) if nodes is None else nodes
         self._set(
-            drafters=tuple(sorted(flat, key=lambda member: isinstance(member, DraftModel))),
+            drafters=tuple(sorted(flat, key=lambda member: isinstance(member, NetworkDrafter))),
             nodes=_checks.count("nodes", nodes, 2, MAX_NODES),
         )
 
@@ -49,14 +50,21 @@ class Combined(Pytree):
         """The most drafts on one path."""
         return max(drafter.depth for drafter in self.drafters)
 
+    @property
+    def observer(self) -> Observers | None:
+        """Those of the members, if any has one."""
+        each = tuple(map(protocol.observer_of, self.drafters))
+        return Observers(each) if any(each) else None
+
     def init(self, request: Request) -> tuple[Any, ...]:
         return tuple(drafter.init(request) for drafter in self.drafters)
 
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
         states = []
         for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
+            own_request = request.replace(notes=request.notes and request.notes[source])
             with jax.named_scope(type(drafter).__name__):
-                own, draft = drafter.propose(own, request, draft.replace(source=source))
+                own, draft = drafter.propose(own, own_request, draft.replace(source=source))
             states.append(own)
         return tuple(states), draft
 

@@ -5,18 +5,19 @@ its passes is written for one row. Each node that it has scored gets a place, nu
 a state of the network's choosing.
 """
 
+import dataclasses
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control
+from jspec import _control, _device
 from jspec._pytree import Pytree, static
-from jspec.context import penalize
 from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
+from jspec.drafters.vocabulary import Vocabulary
 from jspec.tree import NO_NODE, NO_TOKEN, ROOT
 
 USUAL_HIT_RATE = 0.7
@@ -43,8 +44,25 @@ class Frontier(Pytree):
     scored: Scored  # by earlier passes
 
 
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """How a network differs from a draft model."""
+
+    vocabulary: Vocabulary = Vocabulary()  # the tokens that its logits stand for
+    needs_parents: bool = False  # whether a node must wait for the pass after its parent's
+    is_small: bool = False  # whether a pass costs an accelerator less than waiting for the host
+
+
 class Network(Protocol):
     """Scores nodes for B rows. Its `progress`, such as a cache, goes from pass to pass."""
+
+    @property
+    def width(self) -> int:
+        """W."""
+
+    @property
+    def traits(self) -> Traits:
+        """Static."""
 
     def room(self, progress: Any) -> Array:
         """[B] the most nodes that the next pass can take."""
@@ -71,13 +89,17 @@ class Growth(Pytree):
 
     @property
     def children(self) -> int:
-        return min(self.width, _MAX_CHILDREN, self.request.vocab_size)
+        return min(self.width, _MAX_CHILDREN, self._vocabulary.size or self.request.vocab_size)
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self.network.traits.vocabulary
 
     def run(
         self, progress: Any, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
     ) -> tuple[Any, Draft, Scored]:
         """Up to `passes` ([B]) for each row, while they are worth their cost."""
-        request, first_new = self.request, draft.size
+        request, vocabulary, first_new = self.request, self._vocabulary, draft.size
         draft = draft.reserve(self.most_passes * self.width * self.children)
         keeps_logits = request.wants_logits and draft.logits is None
         if keeps_logits:
@@ -94,17 +116,24 @@ class Growth(Pytree):
             frontier = jax.vmap(_frontier)(rows, nodes, self.network.room(progress))
             progress, logits, states = self.network.expand(progress, frontier)
             paths = jax.vmap(_drafts_above)(rows.draft, frontier.nodes)
-            logits = penalize(_fit_vocabulary(logits, request.vocab_size), request.context, paths)
+            logits = vocabulary.penalized(logits, request, paths)
             if self.sampled:
                 scores = ranking.with_fresh_noise(logits, frontier.places, request)
             else:
-                scores = ranking.with_targets_noise(logits, (paths >= 0).sum(-1), request)
+                depths = (paths >= 0).sum(-1)
+                scores = ranking.with_targets_noise(logits, depths, request, vocabulary)
             attach = jax.vmap(self._attach, (0, 0, 0, 0, 0, None))
-            kept = logits if keeps_logits else None
+            kept = vocabulary.widened(logits, request.vocab_size) if keeps_logits else None
             return plan(progress, attach(rows, frontier, scores, states, kept, first_new))
 
         rows = _Row(draft, blank, jnp.zeros_like(passes), passes * request.active, hit_rate)
-        progress, rows, *_ = _control.while_loop(lambda c: c[3], one_pass, plan(progress, rows))
+        carry = plan(progress, rows)
+        if self.network.traits.is_small and not _device.plan().cheap_loops:
+            progress, rows, *_ = _control.fori_loop(
+                self.most_passes, lambda _, c: one_pass(c), carry
+            )
+        else:
+            progress, rows, *_ = _control.while_loop(lambda c: c[3], one_pass, carry)
         return progress, rows.draft, rows.scored
 
     def _choose(self, row: _Row) -> tuple[Array, Array]:
@@ -118,6 +147,8 @@ class Growth(Pytree):
         unscored = (jnp.arange(draft.size)[:, None] != scored.nodes[None]).all(1)
         eligible = unscored & (scores > cut) & (draft.depths < draft.depth)
         eligible &= row.passes < row.allowed_passes
+        if self.network.traits.needs_parents:
+            eligible &= (draft.parents < 0) | ~unscored[draft.parents]
         if self.width == 1:  # stay on a chain, where a node's place is its depth
             last = jnp.where(scored.count > 0, scored.nodes[scored.count - 1], NO_NODE)
             eligible &= draft.parents == last
@@ -141,11 +172,11 @@ class Growth(Pytree):
         """Gives the frontier its children, from their [W, V] `scores`."""
         draft, nodes, places = row.draft, frontier.nodes, frontier.places
         if self.sampled:
-            tokens, chances = ranking.drawn_children(scores, self.children)
+            tokens, chances = ranking.drawn_children(scores, self.children, self._vocabulary)
         else:
             trust = jnp.minimum(row.hit_rate / USUAL_HIT_RATE, _HIGHEST_TRUST)
             tokens, chances, draft = ranking.best_children(
-                scores, nodes, draft, self.children, trust
+                scores, nodes, draft, self.children, trust, self._vocabulary
             )
         new = first_new + row.passes * tokens.size + jnp.arange(tokens.size)
         draft = draft.add(new, tokens.ravel(), jnp.repeat(nodes, self.children), chances.ravel())
@@ -180,9 +211,3 @@ def _drafts_above(draft: Draft, nodes: Array) -> Array:
     """[W, depth + 1] the tokens from each node up to below the root, then -1."""
     ancestors = draft.ancestors[nodes]
     return jnp.where(ancestors > ROOT, draft.tokens[ancestors], NO_TOKEN)
-
-
-def _fit_vocabulary(logits: Array, size: int) -> Array:
-    """Models that share a tokenizer may still pad their output layers differently."""
-    missing = max(size - logits.shape[-1], 0)
-    return jnp.pad(logits[..., :size], ((0, 0), (0, 0), (0, missing)), constant_values=-jnp.inf)

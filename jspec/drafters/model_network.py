@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, select, static, take
-from jspec.drafters.growth import Frontier
+from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import cache as caches
 from jspec.models import passes
@@ -33,6 +33,8 @@ class ModelNetwork(Pytree):
     width: int = static()
     lanes: int = static()
     capacity: int = static()
+
+    traits = Traits()
 
     def room(self, progress: Progress) -> Array:
         return self.lanes - self._behind(progress)

@@ -1,7 +1,6 @@
 """What jspec asks of a drafter."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +9,8 @@ from jax import Array
 from jspec._pytree import Pytree, set_row, static
 from jspec.context import Context
 from jspec.drafters.draft import Draft
+from jspec.models.observed import Observer
+from jspec.models.protocol import Model
 from jspec.tree import Tree
 from jspec.verification import Verdict
 
@@ -26,6 +27,8 @@ class Request(Pytree):
         wants_logits: whether the rule reads `Draft.logits`.
         backend: the backend in use.
         wanted: a scalar, if the target will probably score only that many of the N nodes.
+        target: the model.
+        notes: in `propose`, those of the drafter's `observer`, on all of the text but the root.
     """
 
     context: Context
@@ -36,6 +39,8 @@ class Request(Pytree):
     wants_logits: bool = static()
     backend: str = static()
     wanted: Array | None = None
+    target: Model | None = None
+    notes: Any = None
 
 
 class Outcome(Pytree):
@@ -68,6 +73,8 @@ class Shared(Pytree):
 
 class Drafter(Protocol):
     """A pytree that guesses tokens. Its state is a pytree of [B, ...] arrays and `Shared` parts.
+
+    To read the target's hidden states, it has an `observer`: see `jspec.models.Observer`.
 
     An `LLM` also uses these members, where they exist:
 
@@ -112,9 +119,13 @@ def is_shared(node: Any) -> bool:
     return isinstance(node, Shared)
 
 
-def _member(drafter: Drafter | None, name: str) -> Callable[..., Any] | None:
+def _member(drafter: Drafter | None, name: str) -> Any:
     """A wrapper that forwards unknown attributes may have another state, so that doesn't count."""
     return getattr(drafter, name) if inspect.getattr_static(drafter, name, None) else None
+
+
+def observer_of(drafter: Drafter | None) -> Observer | None:
+    return getattr(drafter, "observer", None)
 
 
 def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:

@@ -8,6 +8,7 @@ from jspec import _control, noise
 from jspec._pytree import align
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
+from jspec.drafters.vocabulary import Vocabulary
 from jspec.logits import Logits
 from jspec.sampling import divisor
 from jspec.tree import first_true
@@ -39,14 +40,17 @@ def _filtered(logits: Array, request: Request) -> Array:
     return jnp.where(logits >= floor[..., None], logits, -jnp.inf)
 
 
-def with_targets_noise(logits: Array, depths: Array, request: Request) -> Array:
+def with_targets_noise(
+    logits: Array, depths: Array, request: Request, vocabulary: Vocabulary
+) -> Array:
     """[B, W, V] scores that hold the very noise that the target will use at `depths` ([B, W])."""
     context = request.context
     temperature = context.sampling.temperature
 
     def perturbed() -> Array:
         positions = context.position[:, None] + depths
-        gumbel = noise.gumbel_noise(context.keys, positions, request.vocab_size)
+        ids = vocabulary.tokens(jnp.arange(logits.shape[-1], dtype=jnp.int32))
+        gumbel = noise.gumbel_at(context.keys, positions, ids)
         return _filtered(logits, request) + align(temperature, logits) * gumbel
 
     return _control.when("temperature", temperature > 0, perturbed, lambda: logits) / _SPREAD
@@ -56,39 +60,41 @@ def with_fresh_noise(logits: Array, places: Array, request: Request) -> Array:
     """[B, W, V] scores whose order is a draw without replacement, anew for each of `places`."""
     context = request.context
     keys = noise.step_keys(context.keys, context.position, noise.DRAFTS)
-    gumbel = noise.gumbel_noise(keys, places, request.vocab_size)
+    gumbel = noise.gumbel_noise(keys, places, logits.shape[-1])
     gumbel = jnp.where(align(context.sampling.temperature > 0, gumbel), gumbel, 0.0)
     return _filtered(logits, request) / align(divisor(context.sampling), logits) + gumbel
 
 
 def best_children(
-    scores: Array, nodes: Array, draft: Draft, count: int, trust: Array
+    scores: Array, nodes: Array, draft: Draft, count: int, trust: Array, vocabulary: Vocabulary
 ) -> tuple[Array, Array, Draft]:
     """For one row, the [W, count] best tokens after `nodes` ([W], or -1), and their chances.
 
     A child that a node already has gets the chance 0 here, and a new chance in the returned
     draft: the network's own, as far as it has earned `trust`.
     """
-    best, tokens = top_tokens(scores, count)
+    best, columns = top_tokens(scores, count)
+    tokens = vocabulary.tokens(columns)
     log_total = best[:, 0] + jnp.log(jnp.exp(scores - best[:, :1]).sum(1))
 
     is_child = (draft.parents[:, None] == nodes[None]) & (nodes[None] >= 0)  # [P, W]
     lanes = first_true(is_child)
-    own = jnp.exp(scores[lanes, draft.tokens] - log_total[lanes])
+    columns, is_scored = vocabulary.columns(draft.tokens)
+    own = jnp.exp(scores[lanes, columns] - log_total[lanes])
     revised = draft.chances + trust * (own - draft.chances)
-    revised = jnp.where((lanes >= 0) & ~jnp.isnan(revised), revised, draft.chances)
+    revised = jnp.where((lanes >= 0) & is_scored & ~jnp.isnan(revised), revised, draft.chances)
 
     known = (is_child[..., None] & (draft.tokens[:, None, None] == tokens[None])).any(0)
     chances = jnp.where(known, 0.0, jnp.exp(best - log_total[:, None]))
     return tokens, chances, draft.replace(chances=revised)
 
 
-def drawn_children(scores: Array, count: int) -> tuple[Array, Array]:
+def drawn_children(scores: Array, count: int, vocabulary: Vocabulary) -> tuple[Array, Array]:
     """For one row, the first [W, count] draws, with chances that depend only on their order.
 
     Choosing nodes by their tokens would bias `Rejection` and `Traversal`. This way the tree has a
     fixed shape.
     """
-    _, tokens = top_tokens(scores, count)
+    tokens = vocabulary.tokens(top_tokens(scores, count)[1])
     by_order = [_FIRST_DRAW_CHANCE, *(_LATER_DRAW_CHANCE / 2**n for n in range(count - 1))]
     return tokens, jnp.broadcast_to(jnp.array(by_order, jnp.float32), tokens.shape)

@@ -1,7 +1,8 @@
 """Runs any number of prompts through a few rows, refilling each as it finishes."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from jspec.decode.start import require_room
 from jspec.engine.drafting import Drafting
@@ -19,23 +20,29 @@ class Batch:
     def __init__(self, engine: Engine, work: Work) -> None:
         """Checks the work. Nothing is compiled or allocated before it runs."""
         self._engine, self.setup = engine, Setup(engine, work)
-        self._reader = Reader(self.setup, engine.prefixes())
-        self._siblings = Siblings(self.setup)
+        self._reader = Reader(self.setup, engine.prefixes(self.setup.model))
+        self._siblings, self._is_cancelled = Siblings(self.setup), False
         self._waiting = collections.deque(
             Sample(job, number) for job in work.jobs for number in range(work.samples)
         )
 
-    def run(self) -> Iterator[Sample]:
+    def cancel(self) -> None:
+        """Drops the samples that are waiting, and stops the rest where they are."""
+        self._waiting.clear()
+        self._is_cancelled = True
+
+    def run(self, collect: Callable[[Sample, Any, int], None] | None = None) -> Iterator[Sample]:
         """Yields each sample whenever it has grown or finished.
 
         The device takes its next steps while the caller deals with the text of the last ones.
+        `collect` is shown each sample as it leaves, with the target's cache and its row there.
         """
         runner, grown = self._start(), list[Sample]()
         while True:
             # Under other rules a stop that came a step late could change the other rows' tokens.
             later = [sample for sample in grown if sample.running and self.setup.is_coupled]
             yield from [sample for sample in grown if sample not in later]
-            self._release(runner)
+            self._release(runner, collect)
             yield from self._admit(runner)
             if not any(runner.samples):
                 break
@@ -69,9 +76,13 @@ class Batch:
         drafting = Drafting(setup, self._engine.memory)
         return Runner(setup, cache, drafting, self._siblings, self._engine.tuner, waited)
 
-    def _release(self, runner: Runner) -> None:
+    def _release(self, runner: Runner, collect: Callable[[Sample, Any, int], None] | None) -> None:
         for row, sample in occupied(runner.samples):
+            if self._is_cancelled:
+                sample.stop()
             if not sample.running:
+                if collect:
+                    collect(sample, runner.cache, row)
                 self._reader.keep(runner.cache, len(runner.samples), row, sample)
                 self._siblings.retire(sample)
                 runner.seat(row, None)

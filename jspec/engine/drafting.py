@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import _memory
-from jspec.drafters.protocol import follows_rows, memory_of, with_memory
+from jspec.drafters.protocol import follows_rows, memory_of, observer_of, with_memory
 from jspec.engine import programs
 from jspec.engine.prefixes import shared_length
 from jspec.engine.rows import Sample, occupied
@@ -34,7 +34,9 @@ class Drafting:
             self.state = with_memory(self.state, jax.tree.map(jnp.copy, memory))
         self._needs_text = setup.drafter is not None and not self.is_free
         self._last: tuple[np.ndarray, Any] | None = None  # a prompt, and one row's state after it
-        self._share = _memory.size_of(setup.split_drafter) / max(_memory.size_of(setup.target), 1)
+        # A head never falls behind.
+        sleeping = _memory.size_of(setup.drafter) - _memory.size_of(observer_of(setup.drafter))
+        self._share = sleeping / max(_memory.size_of(setup.target), 1)
 
     @property
     def memory(self) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 from jspec import _device, _memory
+from jspec.drafters.combined import members
+from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.engine.compiler import Compiler, Program
 from jspec.engine.prefixes import Prefixes
 from jspec.engine.speculation import Speculation
@@ -33,21 +35,21 @@ class Engine:
     _weights_read: "_Weights | None" = None
 
     def __post_init__(self) -> None:
-        has_draft_model = bool(self.speculation and self.speculation.draft_model_uri is not None)
-        self.tuner = Tuner(has_draft_model)
+        drafters = members(self.speculation.drafter if self.speculation else None)
+        self.tuner = Tuner(any(isinstance(drafter, NetworkDrafter) for drafter in drafters))
 
     @property
     def remembers(self) -> bool:
         """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
         return self.tune or not has_narrow_weights(self.target)
 
-    def prefixes(self) -> Prefixes | None:
-        """The prefixes that were read with the target's present weights."""
-        if not (self.prefix_bytes and can_branch(self.target) and has_only_slots(self.target)):
+    def prefixes(self, model: Model) -> Prefixes | None:
+        """Those that were read with the present weights of `model`: the target, and any head."""
+        if not (self.prefix_bytes and can_branch(model) and has_only_slots(model)):
             return None
-        if not (self.remembers and self._weights_read and self._weights_read.are(self.target)):
+        if not (self.remembers and self._weights_read and self._weights_read.are(model)):
             self._prefixes = Prefixes(_device.plan().prefix_block, self.prefix_bytes)
-            self._weights_read = _Weights(self.target)
+            self._weights_read = _Weights(model)
         return self._prefixes
 
     def set_target(self, target: Model) -> None:

@@ -11,6 +11,7 @@ from jspec import _device
 from jspec._program import Argument
 from jspec.decode import State
 from jspec.decode.stepping import Options, check_options
+from jspec.drafters.protocol import observer_of
 from jspec.engine import buckets
 from jspec.engine.engine import Engine
 from jspec.engine.jobs import Work
@@ -18,6 +19,7 @@ from jspec.engine.kit import Kit
 from jspec.engine.rows import Sample, text_of
 from jspec.engine.speculation import for_rule
 from jspec.models import passes
+from jspec.models.observed import observed
 from jspec.models.protocol import can_branch, has_narrow_weights
 from jspec.rules import Coupled
 
@@ -33,9 +35,10 @@ class Setup:
     """
 
     def __init__(self, engine: Engine, work: Work) -> None:
-        self.work, self.model = work, engine.target
+        self.work = work
         self.speculation = speculation = for_rule(engine.speculation, work.rule)
         self.drafter = speculation.drafter if speculation else None
+        self.model = observed(engine.target, observer_of(self.drafter))
         # This also refuses a rule that doesn't suit the drafter.
         _, self._options = check_options(self.drafter, work.rule, 1, work.logprobs, engine.backend)
         self.backend, self.nodes = self._options.backend, getattr(self.drafter, "nodes", 1)
@@ -55,7 +58,7 @@ class Setup:
         tuned = bool(speculation and speculation.tune)
         # Processes have different clocks, and must all run the same programs.
         self.follows_clock = jax.process_count() == 1 and (
-            tuned or (self.is_coupled and not has_narrow_weights(self.model))
+            tuned or (self.is_coupled and not has_narrow_weights(engine.target))
         )
         self.is_tuned = self.follows_clock and (tuned or (engine.tune and speculation is None))
 

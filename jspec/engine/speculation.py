@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from jspec import _device, _memory
-from jspec.drafters import Combined, Drafter, DraftModel, Ngram, Recycle
+from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle
 from jspec.drafters.combined import members
+from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
 from jspec.models.protocol import Model
 from jspec.rules import Coupled, Rule
@@ -41,7 +42,7 @@ class Speculation:
 
     def __repr__(self) -> str:
         uri = self.draft_model_uri
-        shown = type(uri).__name__ if hasattr(uri, "score") else repr(uri)
+        shown = type(uri).__name__ if hasattr(uri, "score") or is_head(uri) else repr(uri)
         return (
             f"Speculation(drafter={' + '.join(drafter_names(self.drafter))}, "
             f"draft_model_uri={shown}, k={self.k}, scheduler={self.scheduler}, tune={self.tune})"
@@ -83,12 +84,20 @@ def read_settings(
     return uri, schedule
 
 
-def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None) -> Drafter:
-    free = Ngram(_MOST_NODES - 1), Recycle(width=8)
+def free_drafters() -> tuple[Drafter, ...]:
+    return Ngram(_MOST_NODES - 1), Recycle(width=8)
+
+
+def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Drafter:
+    """`draft` is a model, a head or None."""
+    free = free_drafters()
     if draft is None:
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:
-        return DraftModel(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+        return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+    if is_head(draft):
+        cost = _BEST_SPEEDUP * draft.pass_bytes(target) / max(_memory.size_of(target), 1)
+        return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=cost))
     cost = _memory.size_of(draft) / max(_memory.size_of(target), 1)
     if _device.plan().launch_bound:
         cost = max(cost, 0.25 * len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1))
@@ -97,6 +106,12 @@ def choose_drafter(target: Model, draft: Model | None, schedule: Schedule | None
     width = _device.plan().draft_width
     model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
     return Combined(*free, model)
+
+
+def _chain(draft: Any, k: int, **settings: Any) -> Drafter:
+    if is_head(draft):
+        return DraftHead(draft, min(k, draft.most_drafts or k), width=1, **settings)
+    return DraftModel(draft, k, **settings)
 
 
 def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
@@ -109,10 +124,10 @@ def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
     drafter = speculation.drafter
     if speculation.automatic or speculation.k is not None:
         last = members(drafter)[-1]
-        if isinstance(last, DraftModel):
+        if isinstance(last, DraftModel | DraftHead):
+            network = last.head if isinstance(last, DraftHead) else last.model
             k = last.k if last.schedule else 3
-            sampled = rule.needs_sampled_drafts
-            drafter = DraftModel(last.model, k, sampled=sampled, schedule=last.schedule)
+            drafter = _chain(network, k, sampled=rule.needs_sampled_drafts, schedule=last.schedule)
         else:
             drafter = Ngram()
     return dataclasses.replace(speculation, drafter=drafter, tune=False, automatic=False)

@@ -16,6 +16,7 @@ from jspec.engine.compiler import Program, shape_of
 from jspec.engine.programs import Report
 from jspec.engine.setup import Setup
 from jspec.engine.sizing import Shape
+from jspec.models.observed import only_notes
 
 
 class Stepper:
@@ -100,7 +101,7 @@ class Stepper:
         return do(
             programs.draft,
             variant,
-            *(setup.target, state.replace(cache=None, drafter_state=None)),
+            *(setup.target, state.replace(cache=only_notes(state.cache), drafter_state=None)),
             *(setup.split_drafter, state.drafter_state, setup.rule),
             np.int32(shape.nodes) if setup.is_automatic else None,
             siblings if self._sibling_width else None,

@@ -7,6 +7,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.loading import load
 from jspec.models.function import from_function
 from jspec.models.inputs import Inputs
+from jspec.models.observed import Kept, Observer
 from jspec.models.protocol import Model, Scores
 from jspec.models.weights import with_params
 
@@ -14,7 +15,9 @@ __all__ = [
     "CacheAxes",
     "CheckpointError",
     "Inputs",
+    "Kept",
     "Model",
+    "Observer",
     "Path",
     "Scores",
     "check",

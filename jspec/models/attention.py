@@ -131,7 +131,7 @@ def _tree_attention(
     settings: Settings,
     backend: str,
 ) -> Array:
-    batch, length, heads, size = keys.shape
+    batch, length = keys.shape[:2]
     keys, values = (x.swapaxes(1, 2).astype(queries.dtype) for x in (keys, values))
     if cache is not None and (earlier := tree_mask.shape[-1] - length):
         slots = lengths[:, None] + jnp.arange(earlier)[None]
@@ -152,11 +152,31 @@ def _tree_attention(
         if cache is not None:
             first_slots = jnp.maximum(lengths[:, None] + distances[..., 0] - window, 0)
 
+    tree = portable_attention.Block(keys, values, visible)
+    return attend(queries, tree, cache, first_slots, lengths, settings, backend)
+
+
+def attend(
+    queries: Array,
+    tree: portable_attention.Block,
+    cache: tuple[Array, Array] | None,
+    first_slots: Array,
+    lengths: Array | None,
+    settings: Settings,
+    backend: str,
+) -> Array:
+    """`queries` ([B, T, N, D]) over any keys in `tree`, and the cache from `first_slots` ([B, T]).
+
+    It is differentiable if there is no cache.
+    """
+    batch, length, _, size = queries.shape
+    heads = tree.keys.shape[1]
     # The query heads that share a key head become more queries of that head.
     group = queries.shape[2] // heads
     grouped = queries.swapaxes(1, 2).reshape(batch, heads, group * length, size)
-    tree = portable_attention.Block(*quarantine(keys, values), jnp.tile(visible, (1, group, 1)))
-    if cache is None:
+    visible = jnp.tile(tree.visible, (1, group, 1))
+    tree = portable_attention.Block(*quarantine(tree.keys, tree.values), visible)
+    if cache is None or lengths is None:
         output = portable_attention.attend_block(grouped, tree, settings)
     else:
         operands = Operands(grouped, *tree, *cache, jnp.tile(first_slots, (1, group)), lengths)

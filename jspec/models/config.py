@@ -47,3 +47,4 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     compute_dtype: str | None = None  # of activations and the cache; None follows the weights
+    name: str | None = dataclasses.field(default=None, compare=False)  # of its checkpoint

@@ -16,8 +16,8 @@ from jspec.models import rope
 from jspec.models.attention import quarantine, tree_attention
 from jspec.models.cache import Path, write_cache
 from jspec.models.config import Config, Layer
-from jspec.models.inputs import Inputs
-from jspec.models.layers import ACTIVATIONS, Linear, Norm, project, weight
+from jspec.models.inputs import FINAL, Inputs
+from jspec.models.layers import ACTIVATIONS, Linear, Norm, project, soft_cap, weight
 from jspec.models.protocol import Scores
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
@@ -43,27 +43,31 @@ class _View(Pytree):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, input_size: int | None = None) -> None:
         self.config = config
-        size = config.head_size
+        size, input_size = config.head_size, input_size or config.hidden_size
         # Rows are grouped by key head (its queries, key, value), so shards hold whole groups.
-        self.qkv = Linear(
-            config.hidden_size, (config.heads + 2 * config.kv_heads) * size, config.qkv_bias
-        )
+        self.qkv = Linear(input_size, (config.heads + 2 * config.kv_heads) * size, config.qkv_bias)
         self.out = Linear(config.heads * size, config.hidden_size, config.out_bias)
         self.q_norm = Norm(size, config) if config.qk_norm else None
         self.k_norm = Norm(size, config) if config.qk_norm else None
 
-    @jax.named_scope("attention")
-    def __call__(self, x: Array, view: _View, cache: KeysAndValues | None) -> tuple[Array, Any]:
+    def project(self, x: Array, rotation: tuple[Array, Array] | None) -> tuple[Array, Array, Array]:
+        """The queries, keys and values of `x` ([B, T, inputs]), each [B, T, heads, head_size]."""
         config, (batch, length, _) = self.config, x.shape
         qkv = self.qkv(x).reshape(batch, length, config.kv_heads, -1, config.head_size)
         q = qkv[:, :, :, :-2].reshape(batch, length, config.heads, config.head_size)
         k, v = qkv[:, :, :, -2], qkv[:, :, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if view.rotation is not None:
-            q, k = rope.rotate(q, *view.rotation), rope.rotate(k, *view.rotation)
+        if rotation is not None:
+            q, k = rope.rotate(q, *rotation), rope.rotate(k, *rotation)
+        return q, k, v
+
+    @jax.named_scope("attention")
+    def __call__(self, x: Array, view: _View, cache: KeysAndValues | None) -> tuple[Array, Any]:
+        config, (batch, length, _) = self.config, x.shape
+        q, k, v = self.project(x, view.rotation)
         new = quarantine(k.swapaxes(1, 2), v.swapaxes(1, 2))
         if cache is not None and not view.tentative:
             cache = (
@@ -141,6 +145,18 @@ class Decoder(nnx.Module):
         return self.config.eos_ids
 
     @property
+    def layer_count(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def embedding_matrix(self) -> Array:
+        return self.embedding[...]
+
+    @property
+    def output_matrix(self) -> Array:
+        return (self.embedding if self.head is None else self.head)[...]
+
+    @property
     def compute_dtype(self) -> np.dtype:
         """The type of activations, and on an accelerator of the cache."""
         return jnp.dtype(self.config.compute_dtype or self.embedding.dtype)
@@ -215,13 +231,13 @@ class Decoder(nnx.Module):
         x = self.embedding[...][inputs.tokens].astype(dtype) * config.embedding_scale
         if self.positions is not None:
             x += self.positions[...][inputs.positions].astype(dtype)
-        after = []
+        after, states = [], {0: x}
         for block, layer, entry in zip(self.blocks, config.layers, cache, strict=True):
             x, entry = _run_block(block, x, views[layer], entry)
             after.append(entry)
+            states[len(after)] = x
         with jax.named_scope("logits"):
-            head = self.embedding if self.head is None else self.head
-            logits = project(self.norm(x), head[...]).astype(jnp.float32)
-            if config.logit_cap is not None:
-                logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
-        return Scores(logits, after)
+            states[FINAL] = self.norm(x)
+            logits = project(states[FINAL], self.output_matrix).astype(jnp.float32)
+        taps = jnp.stack([states[tap] for tap in inputs.taps], axis=2) if inputs.taps else None
+        return Scores(soft_cap(logits, config.logit_cap), after, taps)

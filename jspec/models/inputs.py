@@ -8,6 +8,8 @@ from jax import Array
 
 from jspec._pytree import Pytree, static
 
+FINAL = -1  # the tap after the last norm, from which the logits come
+
 
 class Inputs(Pytree):
     """T new tokens for each of B rows, against a cache of S slots.
@@ -25,6 +27,9 @@ class Inputs(Pytree):
         tentative: whether these are drafts, most of which the model's own `keep_path` will drop,
             so that it pays to write nothing before then. Static.
         backend: for `tree_attention`. Static.
+        taps: the hidden states that are wanted in `Scores.taps`; usually none. Tap b is the
+            residual stream as it enters layer b, counted from 0, and with L layers tap L is what
+            leaves the last. -1 is the normed state from which the logits come. Static.
     """
 
     tokens: Array
@@ -34,6 +39,7 @@ class Inputs(Pytree):
     real: Array
     tentative: bool = static()
     backend: str = static()
+    taps: tuple[int, ...] = static()
     _structure: tuple[Array, Array] | None = dataclasses.field(init=False, repr=False)
 
     def __init__(
@@ -46,10 +52,11 @@ class Inputs(Pytree):
         real: Array | None = None,
         tentative: bool = False,
         backend: str = "auto",
+        taps: tuple[int, ...] = (),
     ) -> None:
         real = jnp.ones(jnp.shape(tokens), bool) if real is None else real
         self._set(tokens=tokens, positions=positions, slots=slots, mask=mask, real=real)
-        self._set(tentative=tentative, backend=backend, _structure=None)
+        self._set(tentative=tentative, backend=backend, taps=taps, _structure=None)
 
     @classmethod
     def after(
@@ -70,7 +77,7 @@ class Inputs(Pytree):
             tree_mask: as in the attribute.
             capacity: S.
             start: [B] the first token's slot, if that isn't right after the prefix.
-            **settings: `real`, `tentative` and `backend`.
+            **settings: `real`, `tentative`, `backend` and `taps`.
         """
         length = tokens.shape[1]
         start = prefix_lengths if start is None else start

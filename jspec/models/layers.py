@@ -66,6 +66,10 @@ def _project_in_three_terms(rows: Array, matrix: Array) -> Array:
         return _product(narrow, matrix, jnp.float32).reshape(len(rows), 3, -1).sum(1)
 
 
+def soft_cap(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
 def _last_axis(vector: Array, like: Array) -> Array:
     return jnp.expand_dims(vector, range(like.ndim - 1))
 

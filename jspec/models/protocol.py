@@ -17,10 +17,12 @@ class Scores(Pytree):
         logits: [B, T, V] raw; `[b, t]` scores the token after `tokens[b, t]`.
         cache: the cache with the new tokens written. A model that defines `keep_path` may return
             anything here, for that to turn into a cache.
+        taps: [B, T, M, H] the hidden states at the M of `Inputs.taps`, if there are any.
     """
 
     logits: Array
     cache: Any
+    taps: Array | None = None
 
 
 class Model(Protocol):
@@ -34,6 +36,9 @@ class Model(Protocol):
       pass's tokens. It follows every pass, and a recurrent state needs it.
     - `take_row(cache, row, single)`: the cache with `single`, a cache of one row, at index `row`.
     - `branching = False`: the model can't score siblings, and is given only chains.
+
+    To be read by a draft head, it returns `Scores.taps` and has three more: `layer_count`, and the
+    [V, H] arrays `embedding_matrix` and `output_matrix`.
     """
 
     @property

@@ -14,6 +14,7 @@ _HEAD_KEYS = {
     "medusa_num_heads",
     "speculators_config",
     "speculators_model_type",
+    "target_layer_ids",
 }
 _HEAD_CLASS = re.compile("eagle|medusa|dflash|dspark|draftmodel", re.IGNORECASE)
 
@@ -23,10 +24,14 @@ def is_draft_head(config: Mapping[str, Any]) -> bool:
     return bool(_HEAD_KEYS & config.keys() or _HEAD_CLASS.search(str(config.get("architectures"))))
 
 
+def holds_draft_head(source: Source) -> bool:
+    return is_draft_head(source.read_json("config.json") or {})
+
+
 def draft_head_error(source: Source) -> CheckpointError:
     return CheckpointError(
         f"{source} is a draft head, which reads another model's hidden states and can't run by "
-        "itself: give the model that it was trained for, and a whole model as any draft"
+        "itself: give the model that it was trained for, and this as its draft_model_uri (--draft)"
     )
 
 

@@ -49,7 +49,7 @@ def load(
     Raises:
         CheckpointError: naming what is missing, damaged or unsupported.
     """
-    dtype, compute_dtype = _type_name("dtype", dtype), _type_name("compute_dtype", compute_dtype)
+    dtype, compute_dtype = type_name("dtype", dtype), type_name("compute_dtype", compute_dtype)
     if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
@@ -57,11 +57,12 @@ def load(
 
     from jspec.models.checkpoints.filling import fill
 
-    config = dataclasses.replace(config, compute_dtype=compute_dtype)
+    name = str(source.folder.resolve()) if source.folder else source.name
+    config = dataclasses.replace(config, compute_dtype=compute_dtype, name=name)
     return fill(config, architecture, Tensors(source), dtype, mesh)
 
 
-def _type_name(argument: str, dtype: Any) -> str | None:
+def type_name(argument: str, dtype: Any) -> str | None:
     name = None if dtype is None else str(getattr(dtype, "__name__", dtype))
     if name not in (None, *_DTYPES):
         raise ValueError(f"{argument} must be one of {', '.join(_DTYPES)}; got {dtype!r}")

@@ -14,9 +14,15 @@ from jspec.models.checkpoints.source import Source
 
 _FLOATS = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 WEIGHT_FILES = _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONVERSION = (
+    ". jspec never unpickles pytorch_model.bin: convert it to safetensors, with "
+    "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), "
+    "'model.safetensors')"
+)
 _PREFIX = re.compile(r"^((transformer|model|language_model|module)\.)+")
 # PyTorch's compiler, FSDP and activation checkpointing wrap modules at any depth.
 _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+VOCABULARY_MAPS = ("d2t", "t2d")  # a head's, and no floats
 _DRAFT_HEAD_TENSORS = {"fc.weight", "d2t"}
 # Buffers that older exporters saved, and the image side of Gemma 3.
 _UNUSED = re.compile(
@@ -27,7 +33,7 @@ _UNUSED = re.compile(
 class Tensors:
     """Names are given without the prefixes that differ between exporters."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, is_head: bool = False) -> None:
         self.source = source
         headers = {}
         for path in _weight_files(source):
@@ -36,7 +42,7 @@ class Tensors:
                     part = file.get_slice(stored)
                     headers[stored] = path, part.get_dtype(), tuple(part.get_shape())
         names = _plain_names(list(headers))
-        if _DRAFT_HEAD_TENSORS & set(names):
+        if _DRAFT_HEAD_TENSORS & set(names) and not is_head:
             raise companions.draft_head_error(source)
         self._stored: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -55,7 +61,7 @@ class Tensors:
     def _index(
         self, name: str, stored: str, path: Path, dtype: str, shape: tuple[int, ...]
     ) -> None:
-        if dtype not in _FLOATS:
+        if dtype not in _FLOATS and name not in VOCABULARY_MAPS:
             raise CheckpointError(
                 f"{self.source} is quantised ({stored} is {dtype}): "
                 "use a float32, bfloat16 or float16 checkpoint"
@@ -66,7 +72,7 @@ class Tensors:
                 f"{self._stored[name][1]} and {stored}"
             )
         self._stored[name] = path, stored
-        self.shapes[name], self.dtypes[name] = shape, _FLOATS[dtype]
+        self.shapes[name], self.dtypes[name] = shape, _FLOATS.get(dtype)
 
     def _open(self, path: Path) -> Any:
         try:
@@ -96,8 +102,7 @@ def _weight_files(source: Source) -> list[Path]:
         if outage := source.outage_hiding(_SINGLE):
             raise outage
         pickled = source.folder is None or any(source.folder.glob("*.bin"))
-        advice = ". jspec never unpickles pytorch_model.bin: convert it to safetensors" * pickled
-        raise CheckpointError(f"{source} has no {_SINGLE}{advice}")
+        raise CheckpointError(f"{source} has no {_SINGLE}{_CONVERSION * pickled}")
     if found.name == _SINGLE:
         return [found]
     shards = (source.read_json(_INDEX) or {}).get("weight_map")

@@ -1,0 +1,181 @@
+"""New heads, sized for their target."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec import _checks, _device, _mesh, noise
+from jspec.heads import formats
+from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
+from jspec.heads.head import Head
+from jspec.heads.loading import blank, layout_of
+from jspec.heads.settings import Settings
+from jspec.heads.targets import mesh_under, require_taps, usual_taps
+from jspec.models.config import Config
+
+KINDS = ("eagle3", "dspark")
+_COVERAGE = 0.98  # of a text, by the tokens that a head scores; `Ngram` copies most of the rest
+_MOST_TOKENS, _TOKEN_MULTIPLE = 32_768, 128
+_MLP_WIDTHS = 2  # a wider one learns no more in the same time
+_ROPE_BASE = 1e6
+_FIRST_LOGIT_SPREAD = 2.0
+
+
+def create(
+    key: Array,
+    target: Any,
+    kind: str = "eagle3",
+    *,
+    vocabulary: Any = None,
+    layers: int = 1,
+    block_size: int | None = None,
+    taps: Sequence[int] | None = None,
+) -> Head:
+    """An untrained head with float32 weights, sharded as `target` is.
+
+    Args:
+        key: for its first weights.
+        target: a model from `jspec.models.load`, or your own if it offers taps.
+        kind: "eagle3" or "dspark".
+        vocabulary: the token ids that it scores, as from `common_tokens`. It then has a small
+            output layer of its own, and is much faster. By default it uses the target's.
+        layers: of the head.
+        block_size: the drafts of a "dspark" head; by default 4 on a CPU and 7 elsewhere.
+        taps: the hidden states that it reads, as in `Inputs.taps`; by default an early, a middle
+            and a late one.
+    """
+    require_taps(target)
+    if kind not in KINDS:
+        raise ValueError(f'kind must be "eagle3" or "dspark", got {kind!r}')
+    if kind == "eagle3" and block_size is not None:
+        raise ValueError('block_size is for kind="dspark"')
+    layers, size = _checks.count("layers", layers), target.embedding_matrix.shape[1]
+    layer, layer_json = formats.read_layer(Settings(_layer_settings(target)), layers, qk_norm=True)
+    chosen = usual_taps(target.layer_count) if taps is None else taps
+    if not (chosen := sorted({_checks.count("a tap", n, 0, target.layer_count) for n in chosen})):
+        raise ValueError("taps must not be empty")
+    ids = _checked_vocabulary(vocabulary, target.vocab_size)
+    config = HeadConfig(
+        layer=layer,
+        options=_options(kind, layer, block_size),
+        taps=tuple(chosen),
+        target_size=size,
+        vocabulary=ids,
+        own_embedding=False,
+        own_output=bool(ids),
+        layer_json=layer_json,
+        target_layers=target.layer_count,
+        target_name=getattr(getattr(target, "config", None), "name", None),
+    )
+    matrices = target.embedding_matrix, target.output_matrix
+    head = _first_weights(noise.typed_key(key), *matrices, config=config)
+    mesh = mesh_under(target)
+    return head if mesh is None else layout_of(head).sharded(head, mesh)
+
+
+def common_tokens(texts: Iterable[Any], target: Any, size: int | None = None) -> np.ndarray:
+    """A vocabulary for `create`: the commonest token ids in `texts`, ascending.
+
+    Args:
+        texts: lists of token ids, best the target's own answers.
+        target: the model.
+        size: how many. By default enough for 98% of the texts, and at most 32,768.
+    """
+    counts = np.zeros(target.vocab_size, np.int64)
+    for text in texts:
+        np.add.at(counts, token_ids("texts", text, target.vocab_size), 1)
+    ranked = np.argsort(-counts, kind="stable")
+    if size is None:
+        # Tokens that were seen once stand for those that weren't seen yet.
+        covered = np.where(counts > 1, counts, 0)[ranked].cumsum()
+        needed = np.searchsorted(covered, min(_COVERAGE * counts.sum(), covered[-1])) + 1
+        size = min(-(-int(needed) // _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE, _MOST_TOKENS)
+    return np.sort(ranked[: _checks.count("size", size)]).astype(np.int32)
+
+
+def token_ids(name: str, given: Any, vocab_size: int) -> np.ndarray:
+    ids = np.asarray(_checks.integers(name, given))
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must hold flat lists of token ids, got shape {ids.shape}")
+    known = f"token ids from 0 to {vocab_size - 1}"
+    _checks.require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), known)
+    return ids
+
+
+def _checked_vocabulary(vocabulary: Any, vocab_size: int) -> bytes:
+    if vocabulary is None:
+        return b""
+    ids = np.unique(token_ids("vocabulary", vocabulary, vocab_size))
+    if not len(ids):
+        raise ValueError("vocabulary must not be empty")
+    return b"" if len(ids) == vocab_size else ids.tobytes()
+
+
+def _layer_settings(target: Any) -> dict[str, Any]:
+    """The target's own heads if they are known, so that both split over a mesh alike."""
+    size, config = target.embedding_matrix.shape[1], getattr(target, "config", None)
+    if isinstance(config, Config):
+        heads, kv_heads, head_size = config.heads, config.kv_heads, config.head_size
+    else:
+        head_size = max(math.gcd(size, 64), 2)
+        heads = kv_heads = -(-size // head_size)
+    return {
+        "vocab_size": target.vocab_size,
+        "hidden_size": size,
+        "intermediate_size": _MLP_WIDTHS * size,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "max_position_embeddings": target.max_length,
+        "rope_theta": _ROPE_BASE,
+    }
+
+
+def _options(kind: str, layer: Config, block_size: int | None) -> EagleOptions | BlockOptions:
+    if kind == "eagle3":  # normed states train sooner, and hold up deeper in a tree
+        return EagleOptions(norm_before_residual=True, fc_norm=True, norm_output=True)
+    size = _device.plan().head_depth + 2 if block_size is None else block_size
+    rank = min(max(layer.hidden_size // 8, 8), 256)
+    return BlockOptions(
+        size=_checks.count("block_size", size, 1, 32),
+        mask_token=layer.vocab_size - 1,  # only its embedding matters, and the last ones are rare
+        shifted=True,
+        causal=(False,) * len(layer.layers),
+        markov_rank=rank,
+        confidence_inputs=layer.hidden_size + rank,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@_mesh.partitioned
+def _first_weights(key: Array, embedding: Array, output: Array, *, config: HeadConfig) -> Head:
+    shapes = blank(config)
+    rows = (output if shapes.vocabulary is None else output[shapes.vocabulary]).astype(jnp.float32)
+
+    def random(index: int, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(jax.random.fold_in(key, index), shape) * shape[-1] ** -0.5
+
+    def first(index: int, name: str, shape: tuple[int, ...]) -> Array:
+        if name == "output.value":
+            return rows
+        if name == "norm.weight.value":
+            return jnp.full(shape, _FIRST_LOGIT_SPREAD / jnp.sqrt(rows.var(0).sum() + 1e-12))
+        if name == "markov.table.value":  # so that like tokens start alike
+            table = embedding.astype(jnp.float32) @ random(index, (shape[1], embedding.shape[1])).T
+            return (table - table.mean(0, keepdims=True)) / (table.std() + 1e-12)
+        if name.startswith(("markov.readout", "confidence")):
+            return jnp.zeros(shape)
+        return random(index, shape) if len(shape) == 2 else jnp.ones(shape)
+
+    named, structure = jax.tree.flatten_with_path(shapes)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named]
+    leaves = [
+        first(n, names[n], leaf.shape).astype(jnp.float32) for n, (_, leaf) in enumerate(named)
+    ]
+    return jax.tree.unflatten(structure, leaves)

@@ -1,0 +1,144 @@
+"""What all heads share."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jspec import _device, _memory, _mesh
+from jspec.heads.config import HeadConfig
+from jspec.heads.nodes import Nodes, Root
+from jspec.heads.targets import compute_dtype, require_taps
+from jspec.models.decoder import KeysAndValues
+from jspec.models.inputs import FINAL
+from jspec.models.layers import Norm, project, weight
+from jspec.models.observed import Kept
+
+
+class Chains(NamedTuple):
+    """A head's guesses along the true text, K deep from each of R roots."""
+
+    logits: Array  # [B, R, K, Vd]; `[b, r, k]` scores the token k + 1 after the root
+    confidence: Array | None = None  # [B, R, K] the logit of its chance of being accepted
+
+
+class Head(nnx.Module):
+    """A draft head: a Flax NNX module, and an `Observer` of its target.
+
+    It borrows the target's embedding and output layer wherever it has none of its own.
+    """
+
+    def __init__(self, config: HeadConfig) -> None:
+        self.config, layer = config, config.layer
+        size = layer.hidden_size
+        self.embedding = weight(layer.vocab_size, size) if config.own_embedding else None
+        self.norm = Norm(size, layer)
+        self.output = weight(self.draft_vocab_size, size) if config.own_output else None
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's hidden states that it reads, numbered as in `Inputs.taps`."""
+        return self.config.taps
+
+    @property
+    def vocabulary(self) -> np.ndarray | None:
+        """[Vd] the token of each logit, ascending; None if it scores every token."""
+        return np.frombuffer(self.config.vocabulary, np.int32) if self.config.vocabulary else None
+
+    @property
+    def draft_vocab_size(self) -> int:
+        """Vd."""
+        return self.config.layer.vocab_size if self.vocabulary is None else len(self.vocabulary)
+
+    @property
+    def most_drafts(self) -> int | None:
+        """The longest chain that it can draft, if there is a limit."""
+        return None
+
+    def require_target(self, target: Any) -> None:
+        """Raises a ValueError that names the difference, if it was made for another model."""
+        require_taps(target)
+        config, layers = self.config, target.layer_count
+        sizes = {
+            "hidden size": (config.target_size, target.embedding_matrix.shape[1]),
+            "vocabulary size": (config.layer.vocab_size, target.vocab_size),
+            "number of layers": (config.target_layers or layers, layers),
+        }
+        made_for = config.target_name or "another model"
+        for name, (expected, found) in sizes.items():
+            if expected != found:
+                raise ValueError(
+                    f"this head was made for {made_for}, whose {name} is {expected}, "
+                    f"but the target's is {found}"
+                )
+        if outside := [tap for tap in self.taps if not FINAL <= tap <= layers]:
+            raise ValueError(
+                f"this head was made for {made_for}: it taps layer {outside[0]}, "
+                f"but the target has {layers} layers"
+            )
+
+    def pass_bytes(self, target: Any) -> int:
+        """The weights that scoring one more level of a tree reads."""
+        borrowed = (
+            self.draft_vocab_size * _memory.size_of(target.output_matrix) // target.vocab_size
+        )
+        return _memory.size_of(self.blocks) + borrowed
+
+    @abc.abstractmethod
+    def init_notes(self, target: Any, batch: int, capacity: int) -> Any:
+        """As in `Observer`."""
+
+    @abc.abstractmethod
+    def observe(self, target: Any, notes: Any, kept: Kept) -> Any:
+        """As in `Observer`."""
+
+    @abc.abstractmethod
+    def begin(self, root: Root, places: int) -> tuple[Any, Any]:
+        """What every `expand` of one step starts from, and blank [B, places, ...] node states."""
+
+    @abc.abstractmethod
+    def expand(self, root: Root, start: Any, nodes: Nodes) -> tuple[Array, Any]:
+        """[B, W, Vd] logits for the children of `nodes`, and the [B, W, ...] states of `nodes`."""
+
+    @abc.abstractmethod
+    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
+        """Drafts from many roots of a text at once, as if each guess had been right.
+
+        Args:
+            target: the model.
+            tokens: [B, L] padded on the right.
+            taps: [B, L, M, H] the target's hidden states at `self.taps`.
+            roots: [B, R] positions, from 1.
+            depth: K.
+        """
+
+    def _empty_keys(self, target: Any, batch: int, capacity: int) -> list[KeysAndValues]:
+        layer = self.config.layer
+        shape = (batch, layer.kv_heads, capacity, layer.head_size)
+        dtype = self._notes_dtype(target)
+        keys = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in layer.layers]
+        return _mesh.constrain(keys, _mesh.mesh_of(target), [_mesh.DATA, _mesh.MODEL])
+
+    def _notes_dtype(self, target: Any) -> np.dtype:
+        return np.dtype(jnp.float32) if _device.plan().wide_cache else compute_dtype(target)
+
+    def _embed(self, target: Any, tokens: Array) -> Array:
+        table = target.embedding_matrix if self.embedding is None else self.embedding[...]
+        rows = jnp.take(table, tokens, axis=0, mode="clip")
+        return rows.astype(compute_dtype(target)) * self.config.layer.embedding_scale
+
+    def _logits(self, target: Any, normed: Array) -> Array:
+        matrix = target.output_matrix if self.output is None else self.output[...]
+        if self.output is None and self.vocabulary is not None:
+            matrix = matrix[self.vocabulary]
+        return project(normed, matrix).astype(jnp.float32)
+
+
+def require_head(head: Any) -> None:
+    if not isinstance(head, Head):
+        raise TypeError(
+            f"head must come from jspec.heads.load or create, got a {type(head).__name__}"
+        )

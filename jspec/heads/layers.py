@@ -1,0 +1,71 @@
+"""The layer that both kinds of head are built from."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jspec._pytree import Pytree, static
+from jspec.models import rope
+from jspec.models.attention import attend
+from jspec.models.config import Config
+from jspec.models.decoder import MLP, Attention, KeysAndValues
+from jspec.models.layers import Norm
+from jspec.models.portable_attention import Block
+from jspec.pallas.attention import Settings
+
+
+class Earlier(Pytree):
+    """M keys that are in no cache: a tree's earlier nodes, or in training the text."""
+
+    layers: list[KeysAndValues]  # [B, kv_heads, M, head_size] each
+    positions: Array  # [B, M]
+    visible: Array  # [B, T, M]
+
+
+class Scope(Pytree):
+    """What T new tokens attend to. Windows are left to the layers."""
+
+    positions: Array  # [B, T]
+    among: Array  # [B, T, T]
+    earlier: tuple[Earlier, ...] = ()
+    cache: list[KeysAndValues] | None = None
+    lengths: Array | None = None  # [B] the slots of the cache
+    backend: str = static(default="jnp")
+
+
+def repeated(mask: Array, batch: int) -> Array:
+    return jnp.broadcast_to(mask, (batch, *mask.shape))
+
+
+class HeadLayer(nnx.Module):
+    """The parts of a pre-norm layer. Each kind of head joins them in its own way."""
+
+    def __init__(self, config: Config, index: int, input_size: int | None = None) -> None:
+        self.config, self.index, size = config, index, config.hidden_size
+        self.attention_norm, self.attention = Norm(size, config), Attention(config, input_size)
+        self.mlp_norm, self.mlp = Norm(size, config), MLP(config)
+
+    def project(self, x: Array, positions: Array) -> tuple[Array, KeysAndValues]:
+        """The queries, and the keys and values as a cache holds them."""
+        rotary = self.config.layers[self.index].rope
+        q, k, v = self.attention.project(x, rope.rotation(rotary, positions) if rotary else None)
+        return q, (k.swapaxes(1, 2), v.swapaxes(1, 2))
+
+    def attend(self, x: Array, scope: Scope) -> tuple[Array, KeysAndValues]:
+        """Attention's output for normed `x`, and the keys and values of `x`."""
+        queries, own = self.project(x, scope.positions)
+        parts = [(*part.layers[self.index], part.visible) for part in scope.earlier]
+        keys, values, visible = (
+            jnp.concatenate(arrays, axis=2)
+            for arrays in zip(*parts, (*own, scope.among), strict=True)
+        )
+        first_slots = jnp.zeros_like(scope.positions)
+        if window := self.config.layers[self.index].window:
+            places = jnp.concatenate([part.positions for part in (*scope.earlier, scope)], axis=1)
+            visible &= abs(scope.positions[..., None] - places[:, None]) < window
+            first_slots = jnp.maximum(scope.positions - window + 1, 0)
+        cache = scope.cache[self.index] if scope.cache else None
+        settings = Settings(self.config.attention_scale, cap=None, slot_axis=2)
+        tree = Block(keys, values, visible)
+        mixed = attend(queries, tree, cache, first_slots, scope.lengths, settings, scope.backend)
+        return self.attention.out(mixed.reshape(*x.shape[:2], -1)), own

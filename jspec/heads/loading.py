@@ -1,0 +1,124 @@
+"""`load`."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jspec import _checks
+from jspec.heads import formats
+from jspec.heads.block import BlockHead
+from jspec.heads.config import BlockOptions, HeadConfig
+from jspec.heads.eagle import EagleHead
+from jspec.heads.head import Head
+from jspec.heads.saving import config_name
+from jspec.heads.settings import Settings
+from jspec.heads.targets import mesh_under, require_taps
+from jspec.models.checkpoints import companions
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.loading import type_name
+from jspec.models.checkpoints.source import Source, as_source
+from jspec.models.checkpoints.tensors import Tensors
+from jspec.models.inputs import FINAL
+
+
+def load(
+    uri_or_folder: str | os.PathLike[str] | Source,
+    target: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    taps: Sequence[int] | None = None,
+    ignore: Collection[str] = (),
+    revision: str | None = None,
+) -> Head:
+    """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head from safetensors.
+
+    It is sharded as `target` is. Stored copies of the target's weights are left out.
+
+    Args:
+        uri_or_folder: a hub name, `name@revision`, or a folder.
+        target: the model that it was trained for, or a fine-tuned one of that.
+        dtype: of its weights; by default that of the target's.
+        taps: the hidden states that it reads, as in `Inputs.taps`, if its config has them wrong.
+        ignore: options in its config.json that jspec doesn't know, and that don't matter.
+        revision: a branch, tag or commit on the hub.
+
+    Raises:
+        CheckpointError: naming a tensor or option that is unknown, or how the target differs.
+    """
+    require_taps(target)
+    dtype = type_name("dtype", dtype) or target.embedding_matrix.dtype
+    source = as_source(uri_or_folder, revision)
+    stored = source.read_json(config_name(source.folder))
+    if stored is None:
+        missing = CheckpointError(f"head not found: {source} has no config.json")
+        raise source.outage_hiding("config.json") or missing
+    if not companions.is_draft_head(stored):
+        raise CheckpointError(f"{source} is no draft head: a whole model is for jspec.models.load")
+    with _blaming(source):
+        settings = Settings(stored)
+        formats.refuse_other_kinds(settings)
+    tensors = Tensors(source, is_head=True)
+    for name in list(tensors.shapes):
+        tensors.rename(name, formats.usual_name(name))
+
+    with _blaming(source):
+        config = formats.read_config(settings, tensors.shapes, target.layer_count)
+        settings.refuse_unread(ignore)
+        if taps is not None:
+            chosen = tuple(_checks.count("a tap", tap, FINAL) for tap in taps)
+            config = dataclasses.replace(config, taps=chosen)
+        config = dataclasses.replace(config, vocabulary=_vocabulary(tensors, config))
+        blank(config).require_target(target)
+    config = _without_copies(config, tensors, target)
+    layout = layout_of(blank(config))
+    layout.check(tensors, spare={*formats.SPARE, formats.EMBEDDING, formats.OUTPUT})
+    return layout.read(tensors, dtype, mesh_under(target))
+
+
+def blank(config: HeadConfig) -> Head:
+    """A head whose weights are only shapes."""
+    kind = BlockHead if isinstance(config.options, BlockOptions) else EagleHead
+    return jax.eval_shape(lambda: kind(config))
+
+
+def layout_of(head: Head) -> Layout[Head]:
+    return Layout(head, head.config.layer, formats.tensor_names(head.config))
+
+
+@contextlib.contextmanager
+def _blaming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"the head {source} can't be used: {error}") from error
+
+
+def _vocabulary(tensors: Tensors, config: HeadConfig) -> bytes:
+    if "d2t" not in tensors.shapes:
+        return b""
+    offsets, size = tensors.read("d2t").ravel(), config.layer.vocab_size
+    ids = np.arange(len(offsets)) + offsets
+    if not (len(ids) and np.all(np.diff(ids, prepend=-1, append=size) > 0)):
+        raise CheckpointError(f"d2t must hold offsets to ascending token ids below {size}")
+    return b"" if len(ids) == size else ids.astype(np.int32).tobytes()
+
+
+def _without_copies(config: HeadConfig, tensors: Tensors, target: Any) -> HeadConfig:
+    def is_own(name: str, matrix: jax.Array) -> bool:
+        if tensors.shapes.get(name) != matrix.shape:
+            return name in tensors.shapes
+        stored = tensors.read(name)
+        return not np.array_equal(stored, np.asarray(matrix).astype(stored.dtype, copy=False))
+
+    own_embedding = is_own(formats.EMBEDDING, target.embedding_matrix)
+    own_output = is_own(formats.OUTPUT, target.output_matrix)
+    if config.target_size != config.layer.hidden_size:  # the target's would not fit
+        own_embedding = own_output = True
+    return dataclasses.replace(config, own_embedding=own_embedding, own_output=own_output)

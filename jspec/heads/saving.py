@@ -1,0 +1,80 @@
+"""`save`."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from jspec.heads import formats
+from jspec.heads.head import Head, require_head
+from jspec.models.checkpoints import companions
+from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.source import Source
+
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_NEW_CONFIG, _NEW_WEIGHTS = ".config.json.new", ".model.safetensors.new"
+_SERVED_DEPTH = 3  # what an engine drafts with an EAGLE-3 head, unless it is told otherwise
+
+
+def save(head: Head, folder: str | os.PathLike[str]) -> None:
+    """Writes `config.json` and `model.safetensors` in the format of the `speculators` package.
+
+    If it is cut short, the folder holds the head that was there before, or the whole new one.
+
+    Args:
+        head: from `create`, `train` or `load`.
+        folder: made if need be. One that holds a model is refused.
+    """
+    require_head(head)
+    folder = Path(folder).expanduser()
+    depth = head.most_drafts or _SERVED_DEPTH
+    config = formats.speculators_config(head.config, head.draft_vocab_size, depth)
+    stored = Layout(head, head.config.layer, formats.tensor_names(head.config)).stored(head)
+    tensors = {formats.saved_name(name): values for name, values in stored.items()}
+    if (ids := head.vocabulary) is not None:
+        tensors["d2t"] = ids - np.arange(len(ids), dtype=np.int64)
+        tensors["t2d"] = np.isin(np.arange(head.config.layer.vocab_size), ids)
+
+    prepare(folder)
+    try:
+        _write(folder / _NEW_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
+        _write(folder / _NEW_CONFIG, json.dumps(config, indent=2).encode())
+    except BaseException:
+        _tidy(folder)
+        raise
+    (folder / _NEW_WEIGHTS).replace(folder / _WEIGHTS)
+    _tidy(folder)
+
+
+def prepare(folder: Path) -> None:
+    """Makes `folder`, or checks that a head would overwrite nothing else in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _tidy(folder)
+    is_used = (folder / _CONFIG).exists() or (folder / _WEIGHTS).exists()
+    if is_used and not companions.holds_draft_head(Source(folder)):
+        raise ValueError(f"{folder} holds a model, which a head would overwrite: choose another")
+
+
+def config_name(folder: Path | None) -> str:
+    """Two files can't be replaced at once. Once the weights have been, the new config counts."""
+    is_half_done = (
+        folder and (folder / _NEW_CONFIG).exists() and not (folder / _NEW_WEIGHTS).exists()
+    )
+    return _NEW_CONFIG if is_half_done else _CONFIG
+
+
+def _tidy(folder: Path) -> None:
+    """Finishes a save that has replaced the weights, and undoes one that hasn't."""
+    if config_name(folder) == _NEW_CONFIG:
+        (folder / _NEW_CONFIG).replace(folder / _CONFIG)
+    for name in (_NEW_CONFIG, _NEW_WEIGHTS):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

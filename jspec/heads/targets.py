@@ -1,0 +1,54 @@
+"""What a head needs of its target."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from jspec import _program
+from jspec.models import cache as caches
+from jspec.models import passes
+from jspec.models.inputs import Inputs
+from jspec.models.observed import tapped
+from jspec.models.protocol import require_model
+
+
+def require_taps(target: Any) -> None:
+    require_model("target", target)
+    needed = ("layer_count", "embedding_matrix", "output_matrix")
+    if missing := [member for member in needed if not hasattr(target, member)]:
+        raise TypeError(
+            f"a draft head reads its target's hidden states, but a {type(target).__name__} has no "
+            f"{missing[0]}: use jspec.models.load, or see jspec.models.Model for what to add"
+        )
+
+
+def compute_dtype(target: Any) -> np.dtype:
+    return jnp.dtype(getattr(target, "compute_dtype", target.embedding_matrix.dtype))
+
+
+def mesh_under(target: Any) -> Mesh | None:
+    sharding = getattr(target.embedding_matrix, "sharding", None)
+    is_on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    return sharding.mesh if is_on_mesh else None  # type: ignore[union-attr]
+
+
+def usual_taps(layers: int) -> tuple[int, ...]:
+    """EAGLE-3's early, middle and late ones, which a very shallow model doesn't have."""
+    return (
+        (2, layers // 2, layers - 3) if layers >= 7 else tuple(sorted({1, -(-layers // 2), layers}))
+    )
+
+
+@_program.program(static_argnames=["taps"])
+def hidden_states(target: Any, tokens: Array, *, taps: tuple[int, ...]) -> Array:
+    """[B, L, M, H] for `tokens` ([B, L]) that are padded on the right."""
+    batch, length = tokens.shape
+    capacity = passes.capacity_for(target, length, length)
+    causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
+    inputs = Inputs.after(jnp.zeros(batch, jnp.int32), tokens, causal, capacity, backend="jnp")
+    states = tapped(target, inputs, caches.empty_cache(target, batch, capacity), taps).taps
+    assert states is not None
+    return states

@@ -1,0 +1,164 @@
+"""Takes optimiser steps on a folder of examples."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import safetensors.numpy
+from jax import Array
+
+from jspec import _device, _mesh, _program
+from jspec.heads import losses
+from jspec.heads.examples import Examples
+from jspec.heads.head import Head
+from jspec.heads.optimizers import optimizer
+from jspec.heads.targets import compute_dtype, mesh_under
+
+LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
+_LENGTH_MULTIPLE = 32
+_SIZING_SAMPLE = 256  # examples
+_MOST_LOGITS = 2**28  # in a step, on one device
+_MOST_ROOTS = 256
+_RATE, _RATE_SIZE = 3e-3, 576  # a learning rate, and the hidden size that it suits
+_WARM_UP, _COOL_DOWN = 0.02, 0.6  # shares of the training
+
+
+class Trainer:
+    """All steps have one shape, which suits most of the examples, so it compiles once.
+
+    Attributes:
+        head: the latest, in float32.
+        steps: those taken so far.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        target: Any,
+        examples: Examples,
+        learned: Sequence[int],
+        *,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        depth: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        """It learns from the examples whose indices are in `learned`."""
+        self._target = _mesh.automatic(target)
+        self._examples, self._learned, self._seed, self.steps = examples, learned, seed, 0
+        self.head = jax.tree.map(lambda x: jnp.array(x, jnp.float32), _mesh.automatic(head))
+        self._state = optimizer().init(self.head)
+        self._depth = losses.checked_depth(head, depth)
+        usual_rate = _RATE * math.sqrt(_RATE_SIZE / max(head.config.layer.hidden_size, 64))
+        self._rate = learning_rate or usual_rate
+
+        mesh = mesh_under(self._target)
+        shards = mesh.shape.get(_mesh.DATA, 1) if mesh else 1
+        self.batch_size = batch_size or _device.plan().head_batch * shards
+        self._length, roots = self._usual_lengths()
+        each_root = -(-self.batch_size // shards) * self._depth * head.draft_vocab_size
+        self._roots = max(min(roots, _MOST_ROOTS, _MOST_LOGITS // each_root), 1)
+
+    @property
+    def epochs(self) -> float:
+        return self.steps * self.batch_size / len(self._learned)
+
+    def step(self, progress: float) -> dict[str, Array]:
+        """One step, `progress` of the way through the training. Returns the loss and metrics."""
+        warming = (self.steps + 1) / 10, progress / _WARM_UP
+        rate = self._rate * min(max(warming), (1 - progress) / _COOL_DOWN, 1)
+        batch = self._batch(self._next_indices())
+        self.head, self._state, metrics = _step(
+            *(self.head, self._state, self._target, batch, np.int32(self.steps), np.float32(rate)),
+            depth=self._depth,
+            roots=self._roots,
+        )
+        self.steps += 1
+        return metrics
+
+    def save(self, path: Path) -> None:
+        leaves = jax.tree.leaves((self.steps, self.head, self._state))
+        stored = {str(place): np.asarray(leaf, order="C") for place, leaf in enumerate(leaves)}
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(safetensors.numpy.save(stored))
+        partial.replace(path)
+
+    def restore(self, path: Path) -> None:
+        stored = safetensors.numpy.load_file(path)
+        leaves, structure = jax.tree.flatten((self.head, self._state))
+        restored = [
+            jax.device_put(stored[str(place)], leaf.sharding if leaf.committed else None)
+            for place, leaf in enumerate(leaves, 1)
+        ]
+        self.steps, (self.head, self._state) = int(stored["0"]), structure.unflatten(restored)
+
+    def _usual_lengths(self) -> tuple[int, int]:
+        """Of a text, and of its answer."""
+        stride = -(-len(self._learned) // _SIZING_SAMPLE)
+        sample = map(self._examples.__getitem__, self._learned[::stride])
+        lengths = np.array([(len(one.tokens), len(one.tokens) - one.first) for one in sample])
+        text, answer = np.quantile(lengths[:, 0], 0.9), np.median(lengths[:, 1])
+        longest = min(self._target.max_length or LONGEST_TEXT, LONGEST_TEXT)
+        text = min(math.ceil(text / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, longest)
+        return text, math.ceil(answer)
+
+    def _next_indices(self) -> list[int]:
+        """Each epoch has an order of its own, which follows from the step's number."""
+        first, count = self.steps * self.batch_size, len(self._learned)
+        draws = [divmod(draw, count) for draw in range(first, first + self.batch_size)]
+        orders = {
+            epoch: np.random.default_rng([self._seed, epoch]).permutation(count)
+            for epoch in {epoch for epoch, _ in draws}
+        }
+        return [self._learned[orders[epoch][place]] for epoch, place in draws]
+
+    def _batch(self, indices: Sequence[int]) -> tuple[Any, Any, Any]:
+        """Tokens, which of them to learn, and the target's hidden states."""
+        examples, length = [self._examples[index] for index in indices], self._length
+        tokens = np.stack([_fitted(one.tokens, length) for one in examples])
+        place = np.arange(length)
+        mask = np.stack([(place >= one.first) & (place < len(one.tokens)) for one in examples])
+        kept = [_fitted(one.states, length) for one in examples if one.states is not None]
+        if len(kept) == len(examples):
+            return tokens, mask, np.stack(kept)
+        states = losses.states_for(self.head, self._target, tokens)
+        for row, (index, one) in enumerate(zip(indices, examples, strict=True)):
+            if one.states is None and self._examples.has_room:
+                own = np.asarray(states)[row, : len(one.tokens) - 1]
+                self._examples.put(index, one._replace(states=own))
+        # As they are on disk, so that one program serves both.
+        return tokens, mask, states.astype(jnp.bfloat16) if self._examples.keeps_states else states
+
+
+def _fitted(values: np.ndarray, length: int) -> np.ndarray:
+    fitted = np.zeros((length, *values.shape[1:]), values.dtype)
+    fitted[: len(values)] = values[:length]
+    return fitted
+
+
+@_program.program(static_argnames=["depth", "roots"], donate_argnums=(0, 1))
+def _step(
+    head: Head,
+    state: optax.OptState,
+    target: Any,
+    batch: tuple[Array, Array, Array],
+    number: Array,
+    rate: Array,
+    *,
+    depth: int,
+    roots: int,
+) -> tuple[Head, optax.OptState, dict[str, Array]]:
+    tokens, mask, states = _mesh.constrain(batch, _mesh.mesh_of(target), [_mesh.DATA])
+    given = tokens, mask, states.astype(compute_dtype(target)), jax.random.key(number)
+    (loss, metrics), gradients = jax.value_and_grad(losses.loss_on_states, has_aux=True)(
+        head, target, *given, depth, roots
+    )
+    # One text on which the target overflows must not end hours of training.
+    gradients = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), gradients)
+    updates, state = optimizer(rate).update(gradients, state)
+    return optax.apply_updates(head, updates), state, metrics | {"loss": loss}

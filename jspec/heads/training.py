@@ -1,0 +1,115 @@
+"""`train`, the ready-made loop."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import _checks
+from jspec.heads.creating import token_ids
+from jspec.heads.examples import Example, Examples
+from jspec.heads.head import Head, require_head
+from jspec.heads.trainer import LONGEST_TEXT, Trainer
+
+_USUAL_EPOCHS = 3
+
+
+def train(
+    head: Head,
+    target: Any,
+    sequences: Iterable[Any],
+    *,
+    epochs: float | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    depth: int | None = None,
+    seed: int = 0,
+    on_step: Callable[[int, dict[str, np.ndarray]], None] | None = None,
+) -> Head:
+    """Returns a trained copy of `head`, with the same types and sharding.
+
+    It ends at the first of `epochs`, `steps` and `minutes`, or after three epochs if none is given.
+    The sequences wait in a temporary folder, so memory doesn't grow with their number.
+
+    Args:
+        head: from `create` or `load`.
+        target: the model, which isn't changed.
+        sequences: any iterable of `(prompt_ids, answer_ids)` pairs, or of plain lists of ids that
+            are learned whole. The target's own answers are best. Only the first 2,048 tokens count.
+        epochs: passes over the sequences.
+        steps: of the optimiser.
+        minutes: of wall-clock time.
+        batch_size: sequences in a step; by default 4 on a CPU and 8 for each device elsewhere.
+        learning_rate: the peak for `optimizer`; by default it follows the hidden size.
+        depth: as in `loss`.
+        seed: for the order of the sequences.
+        on_step: is given each step's number, and the metrics of `loss` with the "loss" itself.
+    """
+    began = time.monotonic()
+    require_head(head)
+    head.require_target(target)
+    amounts = {"epochs": epochs, "minutes": minutes, "learning_rate": learning_rate}
+    for name, value in amounts.items():
+        if value is not None:
+            amount = _checks.floats(name, value)
+            _checks.require(name, amount, lambda x: (x > 0) & (x < math.inf), "above 0")
+    steps = None if steps is None else _checks.count("steps", steps)
+    batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
+    if epochs is steps is minutes is None:
+        epochs = _USUAL_EPOCHS
+
+    with tempfile.TemporaryDirectory(prefix="jspec-") as folder:
+        examples = Examples(Path(folder))
+        for sequence in sequences:
+            if example := _example(sequence, target):
+                examples.append(example)
+        if not len(examples):
+            raise ValueError(
+                "sequences holds nothing to learn: no answer ends a text of 3 tokens or more"
+            )
+        trainer = Trainer(
+            *(head, target, examples, range(len(examples))),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            depth=depth,
+            seed=_checks.count("seed", seed, 0),
+        )
+
+        def progress() -> float:
+            spent = (time.monotonic() - began) / 60
+            shares = (trainer.epochs, epochs), (trainer.steps, steps), (spent, minutes)
+            return max(done / limit for done, limit in shares if limit)
+
+        while (share := progress()) < 1:
+            metrics = jax.device_get(trainer.step(share))
+            if on_step:
+                on_step(trainer.steps, metrics)
+
+    def as_before(new: jax.Array, old: jax.Array) -> jax.Array:
+        new = new.astype(old.dtype)
+        return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
+
+    return jax.tree.map(as_before, trainer.head, head)
+
+
+def _example(sequence: Any, target: Any) -> Example | None:
+    """None if it has no token that a head could learn."""
+    if isinstance(sequence, str) or not hasattr(sequence, "__len__"):
+        raise TypeError(
+            "each of sequences must be token ids or a (prompt_ids, answer_ids) pair, "
+            f"got a {type(sequence).__name__}"
+        )
+    is_pair = isinstance(sequence, tuple | list) and len(sequence) == 2 and np.ndim(sequence[0]) > 0
+    parts = sequence if is_pair else ((), sequence)
+    prompt, answer = (token_ids("sequences", part, target.vocab_size) for part in parts)
+    tokens = np.concatenate([prompt, answer])[
+        : min(target.max_length or LONGEST_TEXT, LONGEST_TEXT)
+    ]
+    return Example(tokens, len(prompt)) if len(tokens) > max(len(prompt), 2) else None

@@ -1,0 +1,173 @@
+"""A model that shows its hidden states to an observer, such as a draft head.
+
+What the observer notes of each token lies in the model's cache, slot for slot. So it follows every
+prefill chunk, step, reused prefix and change of rows, and nothing else needs to know of it.
+"""
+
+import itertools
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec._pytree import Pytree, set_row, take
+from jspec.models import cache as caches
+from jspec.models.cache import CacheAxes, Path
+from jspec.models.inputs import Inputs
+from jspec.models.protocol import Model, Scores, can_branch, defines
+
+
+class Kept(Pytree):
+    """The tokens that one pass has added to each row's text.
+
+    Attributes:
+        tokens: [B, D].
+        taps: [B, D, M, H] their hidden states at the observer's M taps.
+        start: [B] the first one's position, which is also its slot.
+        lengths: [B] how many of the D there are.
+    """
+
+    tokens: Array
+    taps: Array
+    start: Array
+    lengths: Array
+
+    def write(self, leaf: Array, values: Array) -> Array:
+        """`leaf` ([B, ..., S, F]) with `values` ([B, ..., D, F]) in these tokens' slots."""
+        return Path.leading(self.start, self.lengths, self.tokens.shape[1]).write(leaf, values)
+
+
+class Observer(Protocol):
+    """A pytree that keeps notes on the target's hidden states: arrays of [B, ..., S, F].
+
+    The first n slots must be enough to go on from a text's first n tokens, whatever the rest hold.
+    """
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The hidden states that it reads, as in `Inputs.taps`."""
+
+    def init_notes(self, target: Model, batch: int, capacity: int) -> Any:
+        """Empty notes of `capacity` slots for each of `batch` rows."""
+
+    def observe(self, target: Model, notes: Any, kept: Kept) -> Any:
+        """The notes after a prefill chunk or a step."""
+
+
+class Observers(Pytree):
+    """Several as one. The notes are a tuple, with None for a member that is None."""
+
+    members: tuple[Observer | None, ...]
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(itertools.chain(*(one.taps for one in self.members if one)))
+
+    def init_notes(self, target: Model, batch: int, capacity: int) -> tuple[Any, ...]:
+        return tuple(one and one.init_notes(target, batch, capacity) for one in self.members)
+
+    def observe(self, target: Model, notes: tuple[Any, ...], kept: Kept) -> tuple[Any, ...]:
+        after, taps = list(notes), kept.taps
+        for index, one in enumerate(self.members):
+            if one:
+                own, taps = jnp.split(taps, [len(one.taps)], axis=2)
+                after[index] = one.observe(target, notes[index], kept.replace(taps=own))
+        return tuple(after)
+
+
+class NotedCache(Pytree):
+    own: Any  # the model's
+    notes: Any
+
+
+class _Pass(Pytree):
+    """What is left to observe once the path is known."""
+
+    cache: NotedCache
+    tokens: Array
+    taps: Array
+
+
+class Observed(Pytree):
+    """A `Model` with the same logits."""
+
+    model: Model
+    observer: Observer
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.vocab_size
+
+    @property
+    def max_length(self) -> int | None:
+        return self.model.max_length
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return self.model.eos_ids
+
+    @property
+    def branching(self) -> bool:
+        return can_branch(self.model)
+
+    @property
+    def cache_axes(self) -> NotedCache:
+        return NotedCache(caches.named_axes(self.model), CacheAxes())
+
+    def init_cache(self, batch: int, capacity: int) -> NotedCache:
+        notes = self.observer.init_notes(self.model, batch, capacity)
+        return NotedCache(caches.empty_cache(self.model, batch, capacity), notes)
+
+    def score(self, inputs: Inputs, cache: NotedCache) -> Scores:
+        tentative = inputs.tentative and defines(self.model, "keep_path")
+        scores = tapped(
+            self.model, inputs.replace(tentative=tentative), cache.own, self.observer.taps
+        )
+        assert scores.taps is not None
+        return scores.replace(
+            cache=_Pass(cache.replace(own=scores.cache), inputs.tokens, scores.taps)
+        )
+
+    def keep_path(self, last: _Pass, path: Path) -> NotedCache:
+        kept = Kept(*take((last.tokens, last.taps), path.nodes), path.start, path.lengths)
+        with jax.named_scope("observe"):
+            notes = self.observer.observe(self.model, last.cache.notes, kept)
+        return NotedCache(caches.keep_path(self.model, last.cache.own, path), notes)
+
+
+class _ObservedWithOwnRows(Observed):
+    def take_row(self, cache: NotedCache, row: Array, single: NotedCache) -> NotedCache:
+        own = caches.take_row(self.model, cache.own, row, single.own)
+        return NotedCache(own, set_row(cache.notes, row, single.notes))
+
+
+def observed(model: Model, observer: Observer | None) -> Model:
+    if observer is None:
+        return model
+    return (_ObservedWithOwnRows if defines(model, "take_row") else Observed)(model, observer)
+
+
+def unobserved(model: Model) -> Model:
+    return model.model if isinstance(model, Observed) else model
+
+
+def notes_in(cache: Any) -> Any:
+    return cache.notes if isinstance(cache, NotedCache) else None
+
+
+def only_notes(cache: Any) -> NotedCache | None:
+    """All that drafting needs of `cache`."""
+    return cache.replace(own=None) if isinstance(cache, NotedCache) else None
+
+
+def tapped(model: Model, inputs: Inputs, cache: Any, taps: tuple[int, ...]) -> Scores:
+    """A pass that must give the hidden states at `taps`."""
+    scores = model.score(inputs.replace(taps=taps), cache)
+    expected, shape = (*inputs.tokens.shape, len(taps)), getattr(scores.taps, "shape", None)
+    if shape is None or shape[:-1] != expected:
+        raise ValueError(
+            f"a draft head reads hidden states, so {type(model).__name__}.score must return those "
+            f"of inputs.taps as Scores.taps, of shape {expected} + (H,); got {shape}"
+        )
+    return scores

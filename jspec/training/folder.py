@@ -1,0 +1,70 @@
+"""What an unfinished training keeps in its head's folder, so that it can go on after a kill."""
+
+import dataclasses
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from jspec.heads.examples import Examples
+from jspec.heads.saving import prepare
+
+_NAME, _VERSION = "unfinished", 1
+
+
+@dataclasses.dataclass
+class Record:
+    """How far a training has come."""
+
+    identity: dict[str, Any]  # all that must be the same for it to go on
+    version: int = _VERSION
+    seconds: float = 0.0  # spent so far, by every process that has worked on it
+    training_began: float | None = None  # at these seconds, once the answers were written
+    free_tokens_per_step: float | None = None
+
+
+class WorkFolder:
+    def __init__(self, output: Path, identity: dict[str, Any], began: float) -> None:
+        """`began` is when this process set to work, by `time.monotonic`."""
+        self._path, self.record = output / _NAME, read_record(output, identity)
+        self._origin = began - self.record.seconds
+        self.examples, self.checkpoint = Examples(self._path / "answers"), self._path / "trainer"
+        self.save()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def save(self) -> None:
+        self.record.seconds = self.seconds
+        partial = self._path / "record.partial"
+        partial.write_text(json.dumps(dataclasses.asdict(self.record)))
+        partial.replace(self._path / "record.json")
+
+    def remove(self) -> None:
+        # Were this cut short, a record must not outlive the files that it counts on.
+        (self._path / "record.json").unlink()
+        shutil.rmtree(self._path)
+
+
+def read_record(output: Path, identity: dict[str, Any]) -> Record:
+    """That of the training that was cut short in `output`, or a new one if the folder is free."""
+    prepare(output)
+    path = output / _NAME / "record.json"
+    if not path.exists():
+        if (output / "config.json").exists():
+            raise ValueError(f"{output} already holds a finished head: choose another folder")
+        return Record(identity)
+    try:
+        record = Record(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({error}): choose another folder") from None
+    if record.version > _VERSION:
+        raise ValueError(f"the training in {output} was begun by a newer jspec")
+    if changed := [name for name in identity if record.identity.get(name) != identity[name]]:
+        raise ValueError(
+            f"{output} holds an unfinished training with another {changed[0]}: "
+            "repeat the first command, or choose another folder"
+        )
+    return record

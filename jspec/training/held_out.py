@@ -1,0 +1,30 @@
+"""Tokens a step on prompts that a head has not learned from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.decode import generate
+from jspec.drafters import Combined, DraftHead
+from jspec.engine.speculation import free_drafters
+from jspec.heads.head import Head
+
+NODES = 8
+
+
+def tokens_per_step(
+    target: Any, head: Head | None, prompts: Sequence[np.ndarray], budget: int, eos_ids: Any
+) -> float:
+    """Of greedy decoding with the free drafters, and with `head` if there is one."""
+    own = [] if head is None else [DraftHead(head)]
+    lengths = np.array([len(prompt) for prompt in prompts])
+    padded = np.stack([np.pad(prompt, (0, lengths.max() - len(prompt))) for prompt in prompts])
+    out = generate(
+        *(jax.random.key(0), target, padded, lengths),
+        max_new_tokens=budget,
+        drafter=Combined(*free_drafters(), *own, nodes=NODES),
+        eos_ids=eos_ids,
+    )
+    return float(out.lengths.sum() / max(out.steps.sum(), 1))

@@ -1,0 +1,179 @@
+"""Shares the time out between writing answers, learning from them, and checking the head."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import _device, heads
+from jspec.heads.head import Head
+from jspec.heads.targets import usual_taps
+from jspec.heads.trainer import Trainer
+from jspec.models.inputs import FINAL
+from jspec.text.call import Call
+from jspec.training import held_out
+from jspec.training.answers import Writer
+from jspec.training.folder import WorkFolder
+
+_WRITING_SHARE = 0.45  # of the time
+_TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
+_MOST_ANSWERS = 64  # to one prompt
+_PROMPTS_AT_ONCE = 1024
+_VOCABULARY_SAMPLE = 20_000  # answers
+_HELD_OUT_SHARE = 8  # at most one prompt in this many
+_NOTE_SECONDS = 30  # between lines of progress
+_CHECKPOINT_SHARE, _CHECKING_SHARE = 0.02, 0.05  # of the time, at most
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    kind: str
+    seconds: float
+    max_new_tokens: int
+    eos_ids: Sequence[int]
+    batch_size: int  # while writing
+    seed: int = 0
+
+
+class Run:
+    """Each phase goes on from what `work` holds."""
+
+    def __init__(
+        self,
+        target: Any,
+        prompts: Sequence[np.ndarray],
+        recipe: Recipe,
+        work: WorkFolder,
+        say: Callable[[str], None],
+    ) -> None:
+        self._target, self._recipe, self._work, self._say = target, recipe, work, say
+        self._last_note = work.seconds
+        # A file may be sorted by topic, and the time may allow only its start.
+        distinct = list({prompt.tobytes(): prompt for prompt in prompts}.values())
+        order = np.random.default_rng(recipe.seed).permutation(len(distinct))
+        shuffled = [distinct[index] for index in order]
+        count = min(_device.plan().head_batch, -(-len(shuffled) // _HELD_OUT_SHARE))
+        if len(shuffled) <= count:
+            raise ValueError("training needs at least two different prompts, one to hold out")
+        self._held_out, self._prompts = shuffled[:count], shuffled[count:]
+
+    def write_answers(self) -> None:
+        work, recipe, record = self._work, self._recipe, self._work.record
+        if record.training_began is not None:
+            return
+        taps = (*usual_taps(self._target.layer_count), FINAL)
+        writer, tokens = Writer(self._target, taps, recipe.eos_ids, recipe.batch_size), 0
+
+        def goes_on(new_tokens: int) -> bool:
+            nonlocal tokens
+            tokens += new_tokens
+            if self._is_time_to_note():
+                self._note(f"writing: {len(work.examples)} answers; {tokens} tokens in this run")
+            is_empty = not (tokens or len(work.examples))
+            return is_empty or work.seconds < _WRITING_SHARE * recipe.seconds
+
+        most = _MOST_ANSWERS * len(self._prompts)
+        while (first := len(work.examples)) < most and goes_on(0):
+            turns = range(first, min(first + _PROMPTS_AT_ONCE, most))
+            writer.write(self._jobs(turns), work.examples, goes_on)
+            if len(work.examples) == first:
+                break
+        if not len(work.examples):
+            raise ValueError("the model wrote no answer: its logits are not finite")
+        record.training_began = work.seconds
+        self._note(f"wrote {len(work.examples)} answers")
+
+    def train(self, output: Path) -> Head:
+        """Saves the head in `output` whenever it checks it."""
+        work, recipe, record = self._work, self._recipe, self._work.record
+        assert record.training_began is not None
+        if record.free_tokens_per_step is None:
+            record.free_tokens_per_step = self._tokens_per_step(None)
+        trainer = Trainer(
+            self._new_head(),
+            self._target,
+            work.examples,
+            range(len(work.examples)),
+            seed=recipe.seed,
+        )
+        if work.checkpoint.exists():
+            trainer.restore(work.checkpoint)
+        checking = self._timed(self._check, trainer.head)  # which also compiles it
+        end = recipe.seconds - checking / 2
+        next_check = work.seconds + min(checking / _CHECKING_SHARE, (end - work.seconds) / 2)
+        next_checkpoint, recent = work.seconds, []
+        while work.seconds < end or not trainer.steps:
+            spent = work.seconds - record.training_began
+            progress = min(spent / max(end - record.training_began, 1), 0.99)
+            recent.append(jax.device_get(trainer.step(progress)))
+            if self._is_time_to_note():
+                self._note(_describe(trainer, recent))
+                recent = []
+            if work.seconds > next_checkpoint:
+                saving = self._timed(trainer.save, work.checkpoint)
+                next_checkpoint = work.seconds + max(saving / _CHECKPOINT_SHARE, _NOTE_SECONDS)
+                work.save()
+            if next_check < work.seconds < end - 3 * checking:
+                heads.save(trainer.head, output)
+                checking = self._timed(self._check, trainer.head)
+                next_check = work.seconds + max(checking / _CHECKING_SHARE, recipe.seconds / 20)
+        heads.save(trainer.head, output)
+        self._check(trainer.head)
+        return trainer.head
+
+    def _jobs(self, turns: range) -> list[Any]:
+        count = len(self._prompts)
+        # A prompt's later answers are all sampled, or they would repeat the first.
+        temperatures = [_TEMPERATURES[turn % 2 if turn < count else 1] for turn in turns]
+        seeds = [self._recipe.seed * 2**32 + turn for turn in turns]
+        call = Call(len(turns), self._recipe.max_new_tokens, temperature=temperatures, seed=seeds)
+        return [call.job(index, self._prompts[turn % count]) for index, turn in enumerate(turns)]
+
+    def _new_head(self) -> Head:
+        sample = itertools.islice(self._work.examples, _VOCABULARY_SAMPLE)
+        vocabulary = heads.common_tokens((one.tokens[one.first :] for one in sample), self._target)
+        key = jax.random.key(self._recipe.seed)
+        return heads.create(key, self._target, self._recipe.kind, vocabulary=vocabulary)
+
+    def _tokens_per_step(self, head: Head | None) -> float:
+        budget = min(self._recipe.max_new_tokens, 16 * _device.plan().head_batch)
+        return held_out.tokens_per_step(
+            self._target, head, self._held_out, budget, self._recipe.eos_ids
+        )
+
+    def _check(self, head: Head) -> None:
+        self._note(
+            f"held out: {self._tokens_per_step(head):.2f} tokens a step with the head, "
+            f"{self._work.record.free_tokens_per_step:.2f} with the free drafters alone "
+            f"({held_out.NODES} nodes)"
+        )
+
+    def _timed(self, function: Callable[[Any], None], argument: Any) -> float:
+        began = self._work.seconds
+        function(argument)
+        return self._work.seconds - began
+
+    def _is_time_to_note(self) -> bool:
+        return self._work.seconds > self._last_note + _NOTE_SECONDS
+
+    def _note(self, text: str) -> None:
+        self._work.save()
+        self._last_note = self._work.seconds
+        self._say(f"[{_clock(self._last_note)} of {_clock(self._recipe.seconds)}] {text}")
+
+
+def _describe(trainer: Trainer, recent: Sequence[dict[str, np.ndarray]]) -> str:
+    loss = np.mean([metrics["loss"] for metrics in recent])
+    accuracy = np.mean([metrics["accuracy"][0] for metrics in recent])
+    return (
+        f"training: step {trainer.steps}, epoch {trainer.epochs:.1f}, loss {loss:.2f}, "
+        f"first guess right {accuracy:.0%}"
+    )
+
+
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
