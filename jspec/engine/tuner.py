@@ -132,6 +132,7 @@ class Tuner(Sizer):
         self._drafting: dict[int, float] = collections.defaultdict(float)  # seconds, by rows
         self._lost: dict[Shape, float] = collections.defaultdict(float)  # for want of a shape
         self._savings = 0.0  # seconds that trials may lose
+        self._waking = 0.0  # the seconds that it last took to wake the drafter
         self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
         self._could_try = False  # else savings would pile up, for a burst of trials later
         self._missing: Sequence[Shape] = ()
@@ -148,6 +149,7 @@ class Tuner(Sizer):
         rates = self._rates([*situation.ready, *situation.missing])
         best = max(situation.ready, key=rates.__getitem__)
         self._rate, self._missing = rates[best], situation.missing
+        self._waking = situation.wake_seconds or self._waking
         wanted = self._worth_compiling(situation, rates)
 
         trial = self._affordable_trial(situation, rates, best)
@@ -200,7 +202,9 @@ class Tuner(Sizer):
             return None
         shape = min(others, key=self._costs.weights.__getitem__)
         loss = self._seconds(shape) * max(1 - rates[shape] / rates[best], _MARGIN)
-        return shape if self._savings > loss + (shape.nodes > 1) * situation.wake_seconds else None
+        # A plain step puts the drafter to sleep.
+        loss += situation.wake_seconds if shape.nodes > 1 else self._waking
+        return shape if self._savings > loss else None
 
     def _account(self, run: Run, seconds: float) -> None:
         """Adds to the savings, and to what each missing shape would have saved."""
@@ -209,7 +213,8 @@ class Tuner(Sizer):
         if self._on_trial:
             # A trial that beats the best shape has paid for another.
             worth = (1 + run.hits[1:].sum()) / self._rate
-            self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - run.wake_seconds
+            waking = run.wake_seconds if run.shape.nodes > 1 else self._waking
+            self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - waking
         else:
             saved = self._savings + _TRIAL_SHARE * run.steps * seconds
             self._savings = saved if self._could_try else min(saved, 0.0)

@@ -99,8 +99,9 @@ def test_a_job_of_misleading_steps_does_not_trap_the_next():
     assert speeds[0] > 0.93 and min(speeds[1:]) > 0.97
 
 
-def test_answers_that_begin_with_misses_do_not_put_a_good_draft_model_to_sleep():
-    machine = Machine(lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), wake_seconds=1)
+@pytest.mark.parametrize("wake", [1, 3])
+def test_answers_that_begin_with_misses_do_not_put_a_good_draft_model_to_sleep(wake):
+    machine = Machine(lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), wake_seconds=wake)
     machine.tuner, machine.promise = Tuner(has_draft_model=True), 0.8
     machine.compiled.update(machine.shapes(1))
     for _ in range(12):
