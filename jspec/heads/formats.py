@@ -24,6 +24,7 @@ SPARE = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _BLOCK_KINDS = ("dflash", "dspark", "dflash2")
 _OTHER_HEADS = re.compile(r"\w*(eagle4|medusa|domino|peagle|xpress)\w*", re.IGNORECASE)
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_MUSE = "muse_glimmer_assistant"
 _RENAMED = {
     r"^midlayer\.": "layers.0.",
     r"^logit_head\.": "",
@@ -140,6 +141,8 @@ def read_layer(settings: Settings, count: int, **parts: Any) -> tuple[Config, st
         raise CheckpointError(f"layer_types must be {_FULL} or {_SLIDING} for {count} layers")
     # A window is often stated, and unused.
     window = settings.get("sliding_window", int, None)
+    if window and settings.stored.get("model_type") == _MUSE:
+        window += 1  # it sees keys at that distance too
     stated: dict[str, Any] = {
         "model_type": "qwen3" if parts["qk_norm"] else "llama",
         "vocab_size": settings.size("vocab_size"),
@@ -202,7 +205,7 @@ def _block_options(settings: Settings, layer: Config, shapes: Shapes) -> BlockOp
     kind = settings.get("speculators_model_type", str, None)
     is_dspark = "dspark" in str(kind or settings.stored.get("architectures")).lower()
     is_two_way = settings.get("sliding_window_non_causal", bool, kind == "dflash2")
-    is_two_way |= settings.stored.get("model_type") == "muse_glimmer_assistant"
+    is_two_way |= settings.stored.get("model_type") == _MUSE
     stated = [settings.get(name, bool, None) for name in ("is_causal", "causal", "causal_head")]
     all_causal = next((value for value in stated if value is not None), None)
     markov_type = settings.get("markov_head_type", str, "vanilla")
