@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-checkpoints lint compile-gpu wheel-check oldest-transformers
+.PHONY: demo test test-checkpoints test-speculators lint compile-gpu wheel-check oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -20,6 +20,10 @@ test: $(VENV)/.dev
 # Downloads four real models, 2 GB in all, and compares their tokens with transformers'.
 test-checkpoints: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST) -m hub
+
+# Opens heads that jspec saved in the speculators package, and compares their logits.
+test-speculators: $(VENV)/.dev
+	VENV=$(VENV) bash .ci/try-speculators
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -32,7 +36,7 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 
 # Compiles for GPUs and a TPU with no device, and runs the tests that need no PyTorch.
 compile-gpu: $(GPU_VENV)/.tpu
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub' -rsfE
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub and not speculators' -rsfE
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing

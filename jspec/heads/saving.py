@@ -3,11 +3,13 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from jspec.heads import formats
+from jspec.heads.config import EagleOptions
 from jspec.heads.head import Head, require_head
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.layout import Layout
@@ -18,7 +20,7 @@ _NEW_CONFIG, _NEW_WEIGHTS = ".config.json.new", ".model.safetensors.new"
 _SERVED_DEPTH = 3  # what an engine drafts with an EAGLE-3 head, unless it is told otherwise
 
 
-def save(head: Head, folder: str | os.PathLike[str]) -> None:
+def save(head: Head, folder: str | os.PathLike[str], *, target: Any = None) -> None:
     """Writes `config.json` and `model.safetensors` in the format of the `speculators` package.
 
     If it is cut short, the folder holds the head that was there before, or the whole new one.
@@ -26,6 +28,8 @@ def save(head: Head, folder: str | os.PathLike[str]) -> None:
     Args:
         head: from `create`, `train` or `load`.
         folder: made if need be. One that holds a model is refused.
+        target: also writes the embedding and output layer that an EAGLE-3 head borrows from this
+            model. jspec needs no copies, but without them `speculators` leaves those uninitialised.
     """
     require_head(head)
     folder = Path(folder).expanduser()
@@ -36,6 +40,8 @@ def save(head: Head, folder: str | os.PathLike[str]) -> None:
     if (ids := head.vocabulary) is not None:
         tensors["d2t"] = ids - np.arange(len(ids), dtype=np.int64)
         tensors["t2d"] = np.isin(np.arange(head.config.layer.vocab_size), ids)
+    if target is not None:
+        tensors = _borrowed(head, target) | tensors
 
     prepare(folder)
     try:
@@ -63,6 +69,19 @@ def config_name(folder: Path | None) -> str:
         folder and (folder / _NEW_CONFIG).exists() and not (folder / _NEW_WEIGHTS).exists()
     )
     return _NEW_CONFIG if is_half_done else _CONFIG
+
+
+def _borrowed(head: Head, target: Any) -> dict[str, np.ndarray]:
+    """The target's tables that speculators' own files would hold."""
+    head.require_target(target)
+    is_eagle, tables = isinstance(head.config.options, EagleOptions), {}
+    if is_eagle:
+        tables[formats.EMBEDDING] = np.asarray(target.embedding_matrix)
+    if head.vocabulary is not None:
+        tables[formats.OUTPUT] = np.asarray(target.output_matrix)[head.vocabulary]
+    elif is_eagle:
+        tables[formats.OUTPUT] = np.asarray(target.output_matrix)
+    return tables
 
 
 def _tidy(folder: Path) -> None:
