@@ -1,4 +1,4 @@
-"""A complete Flax model with a cache and trees: the whole `jspec.models.Model` protocol."""
+"""A complete Flax model with a cache, trees and taps: the whole `jspec.models.Model` protocol."""
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,24 @@ from jspec.models import CacheAxes, Inputs, Scores, tree_attention, write_cache
 class Transformer(nnx.Module):
     vocab_size, max_length, eos_ids = 16, 64, ()
     cache_axes = CacheAxes(batch=0, slot=1)  # [B, S, H, D]
-    heads = 2
+    heads, layer_count = 2, 1
 
     def __init__(self, size, rngs):
         self.embed = nnx.Embed(self.vocab_size, size, rngs=rngs)
         self.place = nnx.Embed(self.max_length, size, rngs=rngs)
         self.qkv = nnx.LinearGeneral(size, (3, self.heads, size // self.heads), rngs=rngs)
-        self.hidden = nnx.Linear(size, 4 * size, rngs=rngs)
-        self.head = nnx.Linear(4 * size, self.vocab_size, rngs=rngs)
+        self.up = nnx.Linear(size, 4 * size, rngs=rngs)
+        self.down = nnx.Linear(4 * size, size, rngs=rngs)
+        self.output = nnx.Embed(self.vocab_size, size, rngs=rngs)
+
+    # These two, `layer_count` and the taps below are only for draft heads.
+    @property
+    def embedding_matrix(self):
+        return self.embed.embedding[...]
+
+    @property
+    def output_matrix(self):
+        return self.output.embedding[...]
 
     def init_cache(self, batch, capacity):
         shape = (batch, capacity, self.heads, self.embed.features // self.heads)
@@ -34,8 +44,11 @@ class Transformer(nnx.Module):
         )
         seen = inputs.prefix_lengths, inputs.tree_mask
         mixed = tree_attention(q, k, v, cache, *seen, layout="BSHD", backend=inputs.backend)
-        x += mixed.reshape(x.shape)
-        return Scores(self.head(jax.nn.gelu(self.hidden(x))), cache)
+        y = x + mixed.reshape(x.shape)
+        y += self.down(jax.nn.gelu(self.up(y)))
+        states = {0: x, 1: y, -1: y / y.std(-1, keepdims=True)}
+        taps = jnp.stack([states[tap] for tap in inputs.taps], axis=2) if inputs.taps else None
+        return Scores(self.output.attend(states[-1]), cache, taps)
 
     def __call__(self, tokens):
         """For training: one causal pass from an empty cache."""

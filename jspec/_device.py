@@ -44,6 +44,7 @@ class Plan:
         bool  # the target's, on disk; an accelerator computes them sooner than it reads them
     )
     head_depth: int  # the drafts in a row that it learns
+    head_mlp_widths: int  # in hidden sizes; with little arithmetic, a narrow one learns sooner
     head_batch: int  # texts in a step
 
 
@@ -65,6 +66,7 @@ CPU = Plan(
     draft_width=4,
     keeps_states=True,
     head_depth=2,
+    head_mlp_widths=1,
     head_batch=4,
 )
 ACCELERATOR = Plan(
@@ -85,6 +87,7 @@ ACCELERATOR = Plan(
     draft_width=8,
     keeps_states=False,
     head_depth=5,
+    head_mlp_widths=3,
     head_batch=8,
 )
 

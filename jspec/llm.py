@@ -20,7 +20,13 @@ from jspec.engine.compiler import Compiler
 from jspec.engine.engine import Engine, default_prefix_bytes
 from jspec.engine.jobs import Job, Work
 from jspec.engine.rows import Sample
-from jspec.engine.speculation import Speculation, choose_drafter, drafter_names, read_settings
+from jspec.engine.speculation import (
+    Speculation,
+    choose_drafter,
+    drafter_names,
+    read_settings,
+    with_head,
+)
 from jspec.models.checkpoints.companions import holds_draft_head
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.protocol import Model, require_model
@@ -160,9 +166,17 @@ class LLM:
         """
         return self._engine.speculation
 
-    def set_params(self, params: Any) -> None:
-        """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing."""
-        self._engine.set_target(_mesh.automatic(models.with_params(self.model, params)))
+    def set_params(self, params: Any, *, head: Any = None) -> None:
+        """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
+
+        Args:
+            params: the target's.
+            head: new weights for the draft head too, in any of the same forms.
+        """
+        target = _mesh.automatic(models.with_params(self.model, params))
+        if head is not None:
+            self._engine.speculation = with_head(self._engine.speculation, head)
+        self._engine.set_target(target)
 
     def generate(
         self,

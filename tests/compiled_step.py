@@ -3,12 +3,13 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jspec
 from benchmarks.shapes import abstract_llama
-from jspec.drafters import Combined, Ngram, Recycle
-from tests import gpus, hlo
+from jspec.drafters import Combined, DraftHead, Ngram, Recycle
+from tests import gpus, hlo, tiny
 
 SLOTS = 4096
 
@@ -20,23 +21,28 @@ class Step:
     cache_copies: list
 
 
-def compile_step(device, *, rows, nodes=1, layers=2, **changes):
-    drafter = Combined(Ngram(31), Recycle(), nodes=32) if nodes > 1 else None
+def compile_step(device, *, rows, nodes=1, layers=2, head=None, **changes):
+    model, own = abstract_llama(layers, **changes), []
+    with gpus.pretend("H100"):
+        if head:
+            settings = {"kind": head, "vocabulary": np.arange(32_000)}
+            made = jax.eval_shape(lambda m: jspec.heads.create(tiny.KEY, m, **settings), model)
+            own = [DraftHead(jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), made))]
+    drafter = Combined(Ngram(31), Recycle(), *own, nodes=32) if nodes > 1 else None
 
-    def init(model):
+    def init(model, drafter):
         arguments = {"drafter": drafter, "sampling": jspec.Sampling(0.7)}
         prompts = np.ones((rows, 8), int)
         return jspec.init(jax.random.key(0), model, prompts, max_new_tokens=4050, **arguments)
 
-    def step(model, state):
+    def step(model, state, drafter):
         return jspec.step(model, state, drafter=drafter, nodes=nodes)
 
-    model = abstract_llama(layers, **changes)
     with gpus.pretend("H100"):
-        state = jax.eval_shape(init, model)
-    leaf = state.cache[0][0]
+        state = jax.eval_shape(init, model, drafter)
+    leaf = jax.tree.leaves(state.cache)[0]
     assert leaf.shape == (rows, 8, SLOTS, 128)
-    compiled = gpus.compiled(device, step, model, state, donate=1)
+    compiled = gpus.compiled(device, step, model, state, drafter, donate=1)
     program, memory = hlo.Program(compiled), compiled.memory_analysis()
     leaf_bytes = leaf.size * leaf.dtype.itemsize
     assert memory.alias_size_in_bytes >= 2 * layers * leaf_bytes  # it is updated in place

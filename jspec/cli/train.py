@@ -21,7 +21,7 @@ from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
 from jspec.text.tokenizer import load_tokenizer
 from jspec.training.folder import WorkFolder, read_record
-from jspec.training.run import Recipe, Run
+from jspec.training.run import Prompts, Recipe, Run
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,8 +51,9 @@ def run(args: argparse.Namespace) -> int:
         args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed
     )
     encoded = _encoded(as_chat(prompts, tokenizer, args), tokenizer, target, args)
+    split = Prompts.split(encoded, args.seed)
     work = WorkFolder(output, identity, began)
-    training = Run(target, encoded, recipe, work, _say)
+    training = Run(target, split, recipe, work, _say)
     training.write_answers()
     training.train(output)
     work.remove()

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
-from jspec import _device, _memory
+from jspec import _device, _memory, _mesh
 from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle
 from jspec.drafters.combined import members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
 from jspec.models.protocol import Model
+from jspec.models.weights import with_params
 from jspec.rules import Coupled, Rule
 from jspec.schedules import MAX_K, Schedule
 
@@ -26,7 +27,7 @@ class Speculation:
 
     Attributes:
         drafter: the drafter, at its largest tree.
-        draft_model_uri: the draft model as it was given, or None.
+        draft_model_uri: the draft model or head as it was given, or None.
         k: the drafts in the first step, or None when jspec chooses.
         scheduler: how k changes (see `jspec.schedules.Schedule`), or None when jspec chooses.
         tune: whether the tree's size follows measured speed.
@@ -112,6 +113,24 @@ def _chain(draft: Any, k: int, **settings: Any) -> Drafter:
     if is_head(draft):
         return DraftHead(draft, min(k, draft.most_drafts or k), width=1, **settings)
     return DraftModel(draft, k, **settings)
+
+
+def with_head(speculation: Speculation | None, params: Any) -> Speculation:
+    """With other weights for its head."""
+    drafters = members(speculation.drafter if speculation else None)
+    with_heads = [drafter for drafter in drafters if isinstance(drafter, DraftHead)]
+    if speculation is None or len(with_heads) != 1:
+        raise ValueError(f"head= needs an LLM with one draft head, and this has {len(with_heads)}")
+    old, drafter = with_heads[0], speculation.drafter
+    new = old.replace(head=_mesh.automatic(with_params(old.head, params)))
+    if isinstance(drafter, Combined):
+        drafter = drafter.replace(drafters=tuple(new if one is old else one for one in drafters))
+    uri = speculation.draft_model_uri
+    return dataclasses.replace(
+        speculation,
+        drafter=new if drafter is old else drafter,
+        draft_model_uri=new.head if is_head(uri) else uri,  # so that the old weights can go
+    )
 
 
 def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:

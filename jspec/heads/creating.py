@@ -22,7 +22,6 @@ from jspec.models.config import Config
 KINDS = ("eagle3", "dspark")
 _COVERAGE = 0.98  # of a text, by the tokens that a head scores; `Ngram` copies most of the rest
 _MOST_TOKENS, _TOKEN_MULTIPLE = 32_768, 128
-_MLP_WIDTHS = 2  # a wider one learns no more in the same time
 _ROPE_BASE = 1e6
 _FIRST_LOGIT_SPREAD = 2.0
 
@@ -128,7 +127,7 @@ def _layer_settings(target: Any) -> dict[str, Any]:
     return {
         "vocab_size": target.vocab_size,
         "hidden_size": size,
-        "intermediate_size": _MLP_WIDTHS * size,
+        "intermediate_size": _device.plan().head_mlp_widths * size,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,

@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 _BY_TOKEN = ("embedding", "output", "markov.table", "markov.readout", "selector", "confidence")
-_ROWS_SHARE = 3  # Muon whitens blocks of rows that are this many times shorter than they are wide
+_ROWS_SHARE = 8  # Muon whitens blocks of rows that are this many times shorter than they are wide
 
 
 def optimizer(learning_rate: Any = 3e-3) -> optax.GradientTransformation:

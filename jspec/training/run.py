@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from jspec.training import held_out
 from jspec.training.answers import Writer
 from jspec.training.folder import WorkFolder
 
-_WRITING_SHARE = 0.45  # of the time
 _TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
 _MOST_ANSWERS = 64  # to one prompt
 _PROMPTS_AT_ONCE = 1024
@@ -37,6 +36,22 @@ class Recipe:
     eos_ids: Sequence[int]
     batch_size: int  # while writing
     seed: int = 0
+    writing_share: float = 0.45  # of the time
+
+
+class Prompts(NamedTuple):
+    held_out: Sequence[np.ndarray]
+    answered: Sequence[np.ndarray]
+
+    @classmethod
+    def split(cls, prompts: Sequence[np.ndarray], seed: int) -> "Prompts":
+        """Shuffled, since a file may be sorted by topic and the time may allow only its start."""
+        distinct = list({prompt.tobytes(): prompt for prompt in prompts}.values())
+        if len(distinct) < 2:
+            raise ValueError("training needs at least two different prompts, one to hold out")
+        shuffled = [distinct[n] for n in np.random.default_rng(seed).permutation(len(distinct))]
+        count = min(_device.plan().head_batch, -(-len(shuffled) // _HELD_OUT_SHARE))
+        return cls(shuffled[:count], shuffled[count:])
 
 
 class Run:
@@ -45,21 +60,14 @@ class Run:
     def __init__(
         self,
         target: Any,
-        prompts: Sequence[np.ndarray],
+        prompts: Prompts,
         recipe: Recipe,
         work: WorkFolder,
         say: Callable[[str], None],
     ) -> None:
         self._target, self._recipe, self._work, self._say = target, recipe, work, say
         self._last_note = work.seconds
-        # A file may be sorted by topic, and the time may allow only its start.
-        distinct = list({prompt.tobytes(): prompt for prompt in prompts}.values())
-        order = np.random.default_rng(recipe.seed).permutation(len(distinct))
-        shuffled = [distinct[index] for index in order]
-        count = min(_device.plan().head_batch, -(-len(shuffled) // _HELD_OUT_SHARE))
-        if len(shuffled) <= count:
-            raise ValueError("training needs at least two different prompts, one to hold out")
-        self._held_out, self._prompts = shuffled[:count], shuffled[count:]
+        self._held_out, self._prompts = prompts
 
     def write_answers(self) -> None:
         work, recipe, record = self._work, self._recipe, self._work.record
@@ -74,7 +82,7 @@ class Run:
             if self._is_time_to_note():
                 self._note(f"writing: {len(work.examples)} answers; {tokens} tokens in this run")
             is_empty = not (tokens or len(work.examples))
-            return is_empty or work.seconds < _WRITING_SHARE * recipe.seconds
+            return is_empty or work.seconds < recipe.writing_share * recipe.seconds
 
         most = _MOST_ANSWERS * len(self._prompts)
         while (first := len(work.examples)) < most and goes_on(0):
@@ -121,7 +129,7 @@ class Run:
                 heads.save(trainer.head, output)
                 checking = self._timed(self._check, trainer.head)
                 next_check = work.seconds + max(checking / _CHECKING_SHARE, recipe.seconds / 20)
-        heads.save(trainer.head, output)
+        heads.save(trainer.head, output, target=self._target)
         self._check(trainer.head)
         return trainer.head
 

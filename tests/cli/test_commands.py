@@ -11,26 +11,11 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import cli
 from jspec.cli import check, generate, kernel_cases
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 
 SAMPLED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_prepare_libraries", lambda: None)
-
-    def run(*arguments):
-        try:
-            status = cli.main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jspec
-from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, Recycle
 from jspec.schedules import Schedule
 from tests import tiny
+from tests.heads import made
 
 TARGET = tiny.decoder(max_length=48)
 DRAFT = tiny.perturbed(TARGET)
@@ -25,6 +26,8 @@ DRAFTERS = {
     "Ngram": Ngram(),
     "Recycle": Recycle(),
     "Combined": Combined(DraftModel(DRAFT, 4, width=4, nodes=12), Ngram(), Recycle()),
+    "EAGLE-3 head": Combined(DraftHead(made.head("eagle3"), 3, nodes=12), Ngram()),
+    "block head": DraftHead(made.head("dspark"), nodes=12),
 }
 BATCH, WIDTH, NEW = 3, 30, 24
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)

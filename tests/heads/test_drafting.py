@@ -1,0 +1,211 @@
+"""Heads in the loop and the engine. Tokens can't show a head's faults, so these read its notes."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from jax.sharding import AxisType
+
+import jspec
+from jspec import _device
+from jspec.drafters import Combined, DraftHead, Ngram
+from jspec.engine.batch import Batch
+from jspec.engine.sizing import Choice, Shape, Sizer
+from jspec.heads.targets import hidden_states
+from jspec.models import observed
+from tests import tiny
+from tests.heads import made
+
+TARGET = tiny.decoder()
+PROMPTS, LENGTHS = tiny.prompts([1, 9])
+PLAIN = {"max_new_tokens": 12, "sampling": jspec.Sampling(0.8)}
+both_kinds = pytest.mark.parametrize("kind", made.KINDS)
+
+
+def notes_of(head, text):
+    """From one prefill."""
+    padded = np.pad(text, (0, 128 - len(text)))[None]
+    state = jspec.init(
+        tiny.KEY, TARGET, padded, [len(text)], max_new_tokens=0, drafter=DraftHead(head)
+    )
+    return state.cache.notes
+
+
+def assert_same_notes(notes, row, expected, length):
+    for ours, theirs in zip(jax.tree.leaves(notes), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(
+            ours[row, ..., :length, :], theirs[0, ..., :length, :], atol=2e-4
+        )
+
+
+class InTurns(Sizer):
+    """Plain steps, trees and fewer rows, as a tuner might choose them."""
+
+    def __init__(self):
+        self.used = []
+
+    def begin_job(self):
+        pass
+
+    def expects_drafts(self, shapes):
+        return True
+
+    def choose(self, situation):
+        rows = min(shape.rows for shape in (*situation.ready, *situation.missing))
+        self.used.append(Shape(rows, 1 if len(self.used) % 3 else 4))
+        return Choice(self.used[-1])
+
+
+def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_batch(monkeypatch):
+    monkeypatch.setattr("jspec.engine.runner._MOST_STEPS", 1)
+    eagle, block = made.head("eagle3", layers=2), made.head("dspark")
+    drafter = Combined(DraftHead(eagle, 2, width=2), Ngram(2), DraftHead(block, 2), nodes=4)
+    llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=drafter, batch_size=2)
+    llm._engine.tuner, left = InTurns(), []
+
+    def collect(sample, cache, row):
+        left.append((sample.text, jax.device_get(cache.notes), row))
+
+    run = Batch.run
+    monkeypatch.setattr(Batch, "run", lambda self: run(self, collect))
+    shared = tiny.prompts([70])[0][0].tolist()
+    prompts = [[*shared, 1], [*shared[:66], 23, 2], [5], [*shared[:64], 22], [*shared, 1, 7]]
+    results = llm.generate(prompts, [9, 5, 7, 4, 20], temperature=5, seed=[0] * 5)
+
+    assert [result.stats.cached_tokens for result in results] == [0, 66, 0, 64, 71]
+    assert {*llm._engine.tuner.used} == {(2, 1), (2, 4), (1, 1), (1, 4)}
+    assert sum(result.stats.accepted for result in results) and len(left) == len(prompts)
+    for prompt, result in zip(prompts, results, strict=True):
+        count, key = len(result.token_ids), jax.random.fold_in(tiny.KEY, 0)
+        assert result.token_ids == tiny.plain(TARGET, prompt, count, key, temperature=5)
+    for text, (_, of_eagle, of_block), row in left:
+        assert_same_notes(of_eagle, row, notes_of(eagle, text), len(text) - 2)
+        assert_same_notes(of_block, row, notes_of(block, text), len(text) - 1)
+
+
+def test_a_head_with_new_weights_drops_the_kept_prefixes():
+    head = tiny.perturbed(made.head("dspark"), 0)
+    engine = jspec.LLM(TARGET, tokenizer=tiny.Ids(), draft_model_uri=head)._engine
+
+    def prefixes():
+        return engine.prefixes(observed.observed(TARGET, engine.speculation.drafter.observer))
+
+    first = prefixes()
+    assert prefixes() is first
+    weight = engine.speculation.drafter.drafters[-1].head.fc.weight
+    weight.set_value(2 * weight[...])
+    assert prefixes() is not first
+
+
+@both_kinds
+def test_a_trees_logits_are_those_of_the_chain_to_each_node(kind, use_plan):
+    """On an accelerator's plan too, with its fixed number of passes."""
+    if kind == "eagle3":
+        use_plan(_device.ACCELERATOR)
+    head = made.head(kind, **{"eagle3": {"layers": 2}, "dspark": {}}[kind])
+    drafter, text = DraftHead(head, 3, width=3, nodes=24, pass_cost=0), PROMPTS[1].tolist()
+    state = jspec.init(tiny.KEY, TARGET, [text], max_new_tokens=4, drafter=drafter)
+
+    @jax.jit
+    def draft(state):
+        settings = tiny.VOCAB, 24, True, True, "jnp"
+        request = jspec.drafters.Request(
+            state.context, state.running, *settings, target=TARGET, notes=state.cache.notes
+        )
+        start = jspec.drafters.Draft.start(state.context.last_token, 3)
+        return drafter.propose(state.drafter_state, request, start)[1]
+
+    pool = jax.tree.map(lambda leaf: np.asarray(leaf)[0], draft(state))
+    scored = np.flatnonzero(pool.logit_rows >= 0)
+    assert sorted(pool.depths[scored]) == [0, 1, 1, 1, 2, 2, 2]
+    paths = [[pool.tokens[n] for n in pool.ancestors[node] if n > 0][::-1] for node in scored]
+    texts = np.array([text + path + [0] * (3 - len(path)) for path in paths])
+    taps = hidden_states(TARGET, texts, taps=head.taps)
+    roots = np.full((len(texts), 1), len(text) - 1)
+    chains = jax.jit(type(head).chains, static_argnums=5)(head, TARGET, texts, taps, roots, 3)
+    for row, node in enumerate(scored):
+        logits = pool.logits[pool.logit_rows[node]]
+        expected = chains.logits[row, 0, pool.depths[node]]
+        np.testing.assert_allclose(logits[head.vocabulary], expected, atol=2e-4)
+        assert np.all(np.delete(logits, head.vocabulary) == -np.inf)
+
+
+def test_sampled_drafts_from_a_small_vocabulary_keep_the_targets_distribution():
+    drafter, rows = DraftHead(made.head("dspark"), 1, width=2, sampled=True), 3000
+    settings = {
+        "drafter": drafter,
+        "sampling": jspec.Sampling(1.0),
+        "rule": jspec.rules.Rejection(),
+    }
+    out = jspec.generate(tiny.KEY, TARGET, [[3, 4]] * rows, max_new_tokens=1, **settings)
+    assert 0.1 < out.accepted.mean() < 0.9
+    expected = scipy.special.softmax(tiny.forward(TARGET, [3, 4])[-1].astype(float)) * rows
+    counts = np.bincount(out.tokens[:, 0], minlength=tiny.VOCAB)
+    assert scipy.stats.chisquare(counts, expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "axes"), [("eagle3", AxisType.Auto), ("dspark", AxisType.Explicit)]
+)
+def test_a_head_shards_as_its_model_does_in_training_and_decoding(kind, axes, checkpoint, tmp_path):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axes, axes), devices=jax.devices("cpu"))
+    whole, split = jspec.models.load(checkpoint), jspec.models.load(checkpoint, mesh=mesh)
+    head = jspec.heads.create(tiny.KEY, split, kind, vocabulary=range(200))
+    head = jspec.heads.train(head, split, PROMPTS, steps=2)
+    jspec.heads.save(head, tmp_path)
+    for one in (head, jspec.heads.load(tmp_path, split)):
+        assert one.blocks[0].mlp.down.weight[...].addressable_shards[0].data.shape == (16, 8)
+
+    def generate(model, head):
+        return jspec.generate(
+            tiny.KEY, model, PROMPTS, LENGTHS, drafter=DraftHead(head, 2), **PLAIN
+        )
+
+    out, expected = generate(split, head), generate(whole, jspec.heads.load(tmp_path, whole))
+    assert tiny.rows(out) == tiny.rows(expected)
+    assert out.accepted.tolist() == expected.accepted.tolist()
+
+
+def test_no_hidden_state_is_kept_unless_a_drafter_asks():
+    state = jspec.init(tiny.KEY, TARGET, PROMPTS, max_new_tokens=2, drafter=Ngram())
+    assert jax.tree.structure(state.cache) == jax.tree.structure(TARGET.init_cache(2, 8))
+
+
+def test_what_a_head_cannot_work_with_is_refused():
+    drafter = DraftHead(made.head("eagle3"))
+
+    def init(model, drafter=drafter):
+        return jspec.init(tiny.KEY, model, PROMPTS, max_new_tokens=2, drafter=drafter)
+
+    class Untapped(tiny.DenseAttention):
+        layer_count, embedding_matrix, output_matrix = 2, TARGET.embedding_matrix, None
+
+    with pytest.raises(ValueError, match="nodes=1 makes a step plain"):
+        jax.eval_shape(lambda: jspec.step(TARGET, init(TARGET)))
+    with pytest.raises(ValueError, match="the same drafter"):
+        jax.eval_shape(lambda: jspec.step(TARGET, init(TARGET, None), drafter=drafter))
+    with pytest.raises(TypeError, match="DenseAttention has no layer_count"):
+        init(tiny.DenseAttention(TARGET.embedding_matrix))
+    with pytest.raises(ValueError, match=r"Untapped\.score must return"):
+        init(Untapped(TARGET.embedding_matrix))
+    with pytest.raises(ValueError, match="number of layers is 2, but the target's is 3"):
+        init(tiny.decoder(layers=3))
+    with pytest.raises(ValueError, match="blocks of this size, must be from 1 to 4"):
+        DraftHead(made.head("dspark"), 5)
+    with pytest.raises(TypeError, match="got a Decoder"):
+        DraftHead(TARGET)
+
+
+def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compilations):
+    llm = jspec.LLM(
+        TARGET, tokenizer=tiny.Ids(), draft_model_uri=made.head("dspark"), k=2, scheduler=0
+    )
+    assert "draft_model_uri=BlockHead, k=2" in repr(llm.speculative_sampling)
+    assert llm.complete([1, 2, 3], 8) == tiny.plain(TARGET, [1, 2, 3], 8)
+    compilations.clear()
+    head = tiny.perturbed(made.head("dspark"))
+    llm.set_params(TARGET, head=head)
+    assert made.same_weights(llm.speculative_sampling.drafter.head, head)
+    assert llm.complete([1, 2, 3], 8) == tiny.plain(TARGET, [1, 2, 3], 8) and not compilations
+    assert llm.generate([1, 2, 3], 9, alignment=0.0).sources.count("DraftHead") == 6

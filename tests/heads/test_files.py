@@ -1,0 +1,154 @@
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jspec
+from jspec.heads import saving
+from jspec.heads.targets import hidden_states
+from jspec.models import CheckpointError
+from tests import tiny
+from tests.heads import made
+
+TARGET = tiny.decoder()
+STORED = pathlib.Path(__file__).with_name("version_1")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    jspec.heads.save(made.head("eagle3"), tmp_path)
+    return tmp_path
+
+
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def retensor(folder, **changes):
+    path = folder / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path) | changes
+    safetensors.numpy.save_file({name: x for name, x in tensors.items() if x is not None}, path)
+
+
+def holds(folder, head):
+    loaded = jspec.heads.load(folder, TARGET)
+    return loaded.config == head.config and made.same_weights(loaded, head)
+
+
+@pytest.mark.parametrize("kind", made.KINDS)
+@pytest.mark.parametrize("vocabulary", [made.VOCABULARY, None], ids=["few tokens", "all tokens"])
+def test_a_saved_head_comes_back_whole(kind, vocabulary, tmp_path):
+    head = made.head(kind, vocabulary)
+    jspec.heads.save(head, tmp_path / "new" / "folder")
+    assert holds(tmp_path / "new" / "folder", head)
+    assert {path.name for path in (tmp_path / "new" / "folder").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+    }
+
+
+@pytest.mark.parametrize("kind", made.KINDS)
+def test_heads_saved_in_version_1_give_the_logits_that_they_gave(kind):
+    head, tokens = jspec.heads.load(STORED / kind, TARGET), tiny.prompts([9])[0]
+    taps = hidden_states(TARGET, tokens, taps=head.taps)
+    chains = jax.jit(type(head).chains, static_argnums=5)(
+        head, TARGET, tokens, taps, np.array([[5]]), 2
+    )
+    expected = json.loads((STORED / "logits.json").read_text())[kind]
+    np.testing.assert_allclose(chains.logits[0, 0], expected, atol=1e-3)
+
+
+def test_stored_copies_of_the_targets_weights_are_left_out(tmp_path):
+    head = made.head("eagle3", None)
+    jspec.heads.save(head, tmp_path)
+    embedding, output = np.asarray(TARGET.embedding_matrix), np.asarray(TARGET.output_matrix)
+    retensor(tmp_path, **{"embed_tokens.weight": embedding, "lm_head.weight": output})
+    assert holds(tmp_path, head)
+    retensor(tmp_path, **{"embed_tokens.weight": embedding + 1})
+    assert np.array_equal(jspec.heads.load(tmp_path, TARGET).embedding[...], embedding + 1)
+
+
+FAULTS = {
+    "never unpickles.*save_file": lambda f: (f / "model.safetensors").rename(
+        f / "pytorch_model.bin"
+    ),
+    "has no config.json": lambda f: (f / "config.json").unlink(),
+    "cut short": lambda f: (f / "model.safetensors").write_bytes(b"\1" * 40),
+    "unknown tensor g_proj.weight": lambda f: retensor(f, **{"g_proj.weight": np.ones(3, "f")}),
+    "lacks tensor fc.weight": lambda f: retensor(f, **{"fc.weight": None}),
+    "lm_head.weight .* implies": lambda f: retensor(f, d2t=None),
+    "d2t must hold offsets": lambda f: retensor(f, d2t=np.array(made.VOCABULARY)),
+    "option hidden_dim_adapter = True": lambda f: configure(f, hidden_dim_adapter=True),
+    "option rope_is_neox_style = False": lambda f: configure(f, rope_is_neox_style=False),
+    "option swap = 1": lambda f: configure(f, eagle_config={"swap": 1}),
+    "norm_output must be of type bool": lambda f: configure(f, norm_output="yes"),
+    "must be a JSON object": lambda f: configure(f, eagle_config=[1]),
+    "hidden_size is missing": lambda f: configure(f, transformer_layer_config={}),
+    "LlamaForCausalLMEagle4 is not": lambda f: configure(
+        f, architectures=["LlamaForCausalLMEagle4"]
+    ),
+    "peagle is not supported": lambda f: configure(f, speculators_model_type="peagle"),
+    "version 2, which needs a newer": lambda f: configure(f, jspec_format_version=2),
+    "number of layers is 36, but the target's is 2": lambda f: configure(f, num_target_layers=36),
+    "made for Big, whose hidden size is 64": lambda f: configure(
+        f, target_hidden_size=64, speculators_config={"verifier": {"name_or_path": "Big"}}
+    ),
+    "taps layer 9": lambda f: configure(f, eagle_aux_hidden_state_layer_ids=[1, 9]),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_refused_by_name(message, folder):
+    FAULTS[message](folder)
+    with pytest.raises(CheckpointError, match=message):
+        jspec.heads.load(folder, TARGET)
+
+
+def test_the_caller_can_overrule_the_config(folder):
+    configure(folder, colour="red")
+    head = jspec.heads.load(folder, TARGET, ignore=["colour"], taps=[0, 2], dtype="bfloat16")
+    assert head.taps == (0, 2) and head.fc.weight.dtype == "bfloat16"
+
+
+def test_a_model_is_neither_taken_for_a_head_nor_overwritten(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint, tmp_path / "model")
+    with pytest.raises(CheckpointError, match="is no draft head"):
+        jspec.heads.load(model, TARGET)
+    with pytest.raises(ValueError, match="holds a model"):
+        jspec.heads.save(made.head("eagle3"), model)
+    assert jspec.models.load(model).vocab_size == 260
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["full disk", "kill"])
+@pytest.mark.parametrize("survived", range(4))
+def test_a_save_that_is_cut_short_leaves_one_whole_head(survived, is_killed, folder, monkeypatch):
+    old, new, done = made.head("eagle3"), made.head("dspark"), []
+
+    def failing(operation):
+        def run(path, argument):
+            if len(done) == survived:
+                if isinstance(argument, bytes):
+                    path.write_bytes(argument[:9])
+                if is_killed:  # and so tidies nothing
+                    patches.setattr(saving, "_tidy", lambda folder: None)
+                raise Killed if is_killed else OSError("no space left")
+            done.append(operation(path, argument))
+
+        return run
+
+    with monkeypatch.context() as patches, pytest.raises((Killed, OSError)):
+        patches.setattr(saving, "_write", failing(saving._write))
+        patches.setattr(pathlib.Path, "replace", failing(pathlib.Path.replace))
+        jspec.heads.save(new, folder)
+    assert holds(folder, new if survived == 3 else old)
+    jspec.heads.save(old, folder)
+    assert holds(folder, old) and len(list(folder.iterdir())) == 2
