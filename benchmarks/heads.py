@@ -29,7 +29,7 @@ NEW_TOKENS, WRITING_ROWS = 128, 32
 
 def make(args, target, tokenizer, prompts):
     minutes = args.writing + args.training
-    split = Prompts.split([np.array(ids, np.int32) for ids in prompts], seed=0)
+    split = Prompts.split([np.array(ids, np.int32) for ids in prompts])
 
     def run(kind, folder):
         settings = NEW_TOKENS, target.eos_ids, WRITING_ROWS

@@ -70,7 +70,7 @@ class OutputFile:
 
     def _lock(self) -> None:
         try:
-            _lock_without_waiting(self._file.fileno())
+            lock_without_waiting(self._file.fileno())
         except (BlockingIOError, PermissionError):
             raise ValueError(
                 f"another job is writing to {self.name}: wait for it, or choose another --output"
@@ -124,7 +124,7 @@ def _was_cut_short(line: bytes) -> bool:
     return False
 
 
-def _lock_without_waiting(descriptor: int) -> None:
+def lock_without_waiting(descriptor: int) -> None:
     """The system drops the lock when the process ends, however it ends."""
     if sys.platform == "win32":
         import msvcrt

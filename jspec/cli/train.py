@@ -1,17 +1,20 @@
 """`jspec train`."""
 
 import argparse
+import contextlib
+import json
 import math
 import shlex
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jspec import _checks, models
-from jspec.cli.output_file import fingerprint
+from jspec import _checks, _device, models
+from jspec.cli.output_file import fingerprint, lock_without_waiting
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
@@ -23,6 +26,8 @@ from jspec.text.tokenizer import load_tokenizer
 from jspec.training.folder import WorkFolder, read_record
 from jspec.training.run import Prompts, Recipe, Run
 
+_MOST_PROMPTS_A_MINUTE = 3000  # more than can be answered, and a second's tokenizing
+
 
 def run(args: argparse.Namespace) -> int:
     began, output = time.monotonic(), Path(args.output).expanduser()
@@ -33,9 +38,17 @@ def run(args: argparse.Namespace) -> int:
     _checks.count("--seed", args.seed, 0)
     checked_template_kwargs(args.chat_template_kwargs)
     prompts = read_prompts(args.prompts, args.field)
+    with _alone_in(output):
+        _train(args, prompts, output, began)
+    print(printable(_advice(args, output)))
+    return 0
+
+
+def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: float) -> None:
     identity = {
         "model": args.model,
         "kind": args.kind,
+        "type of device": "CPU" if _device.is_cpu() else "accelerator",  # it sizes the head
         "seed": args.seed,
         "set of prompts": fingerprint(prompts, {}),
         "chat template": [args.no_chat_template, args.chat_template_kwargs],
@@ -50,31 +63,55 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe(
         args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed
     )
-    encoded = _encoded(as_chat(prompts, tokenizer, args), tokenizer, target, args)
-    split = Prompts.split(encoded, args.seed)
+    # A file may be sorted by topic, and the time may allow only its start.
+    order = np.random.default_rng(args.seed).permutation(len(prompts))
+    chosen = order[: _MOST_PROMPTS_A_MINUTE * math.ceil(args.minutes)]
+    split = Prompts.split(_encoded({n: prompts[n] for n in chosen}, tokenizer, target, args))
     work = WorkFolder(output, identity, began)
     training = Run(target, split, recipe, work, _say)
     training.write_answers()
     training.train(output)
     work.remove()
 
-    model, folder = args.model, str(output)
-    print(
-        printable(
-            f"The head is in {folder}. To use it:\n\n"
-            f"    jspec generate {shlex.quote(model)} --draft {shlex.quote(folder)} PROMPT\n"
-            f"    llm = jspec.LLM({model!r}, draft_model_uri={folder!r})"
-        )
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    with path.open("w") as file:
+        try:
+            lock_without_waiting(file.fileno())
+        except (BlockingIOError, PermissionError):
+            raise ValueError(f"another jspec train is at work in {folder}") from None
+        except OSError as error:  # some network file systems have no locks
+            _say(f"{folder} can't be locked ({error.strerror}): run one job in it at a time")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _advice(args: argparse.Namespace, folder: Path) -> str:
+    words = ["jspec", "generate", args.model, "--draft", str(folder)]
+    words += ["--no-chat-template"] * args.no_chat_template
+    if args.chat_template_kwargs:
+        words += ["--chat-template-kwargs", json.dumps(args.chat_template_kwargs)]
+    return (
+        f"The head is in {folder}. To use it:\n\n"
+        f"    {shlex.join(words)} PROMPT\n"
+        f"    llm = jspec.LLM({args.model!r}, draft_model_uri={str(folder)!r})"
     )
-    return 0
 
 
 def _encoded(
-    prompts: list[Any], tokenizer: Any, target: Any, args: argparse.Namespace
+    prompts: dict[int, Any], tokenizer: Any, target: Any, args: argparse.Namespace
 ) -> list[np.ndarray]:
     """Those that leave room for an answer."""
     encoded, faults = [], []
-    for index, prompt in enumerate(prompts):
+    for index, prompt in zip(
+        prompts, as_chat(list(prompts.values()), tokenizer, args), strict=True
+    ):
         try:
             ids = encode(tokenizer, prompt, target, args.chat_template_kwargs).ids
             if len(ids) >= min(target.max_length, LONGEST_TEXT):

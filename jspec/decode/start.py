@@ -173,4 +173,4 @@ def first_request(
 ) -> Request:
     """For a drafter that is to start on the text of `rows` ([B])."""
     shape = target.vocab_size, drafter.nodes, can_branch(target)
-    return Request(state.context, rows, *shape, False, backend, target=unobserved(target))
+    return Request(state.context, rows, *shape, wants_logits=False, backend=backend)

@@ -132,7 +132,9 @@ def propose(
     request, depth = _request(target, state, drafter, rule, options)
     draft = Draft.start(state.context.last_token, depth)
     if drafter is not None:
-        request = request.replace(wanted=wanted, notes=notes_in(state.cache))
+        request = request.replace(wanted=wanted)
+        if observer_of(drafter):  # other drafters may count on every leaf having a batch axis
+            request = request.replace(target=unobserved(target), notes=notes_in(state.cache))
         drafter_state, draft = drafter.propose(state.drafter_state, request, draft)
         state = state.replace(drafter_state=drafter_state)
     return state, Proposal.best_of(draft, request)
@@ -189,7 +191,6 @@ def _request(
         branching=branching,
         wants_logits=rule.reads_draft_logits,
         backend=options.backend,
-        target=unobserved(target),
     )
     return request, depth
 

@@ -62,7 +62,9 @@ class Combined(Pytree):
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
         states = []
         for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
-            own_request = request.replace(notes=request.notes and request.notes[source])
+            own_request = request.replace(target=None, notes=None)
+            if protocol.observer_of(drafter):
+                own_request = request.replace(notes=request.notes[source])
             with jax.named_scope(type(drafter).__name__):
                 own, draft = drafter.propose(own, own_request, draft.replace(source=source))
             states.append(own)

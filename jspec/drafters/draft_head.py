@@ -53,7 +53,7 @@ class DraftHead(NetworkDrafter):
         width: the nodes expanded in a pass; by default 4 on a CPU and 8 elsewhere.
         nodes: the tree's size, root included; 1 + k * width by default.
         sampled: as in `DraftModel`.
-        pass_cost: as in `DraftModel`, and 0.1 for a dynamic tree unless given. An accelerator
+        pass_cost: as in `DraftModel`: 0.1 if `nodes` is given, and else 0. An accelerator
             always runs k passes, since deciding would cost it more.
         schedule: as in `DraftModel`.
     """

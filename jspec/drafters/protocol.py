@@ -27,8 +27,8 @@ class Request(Pytree):
         wants_logits: whether the rule reads `Draft.logits`.
         backend: the backend in use.
         wanted: a scalar, if the target will probably score only that many of the N nodes.
-        target: the model.
-        notes: in `propose`, those of the drafter's `observer`, on all of the text but the root.
+        target: the model, in `propose` of a drafter that has an `observer`.
+        notes: likewise that observer's, on all of the text but the root.
     """
 
     context: Context

@@ -122,6 +122,11 @@ def with_head(speculation: Speculation | None, params: Any) -> Speculation:
     if speculation is None or len(with_heads) != 1:
         raise ValueError(f"head= needs an LLM with one draft head, and this has {len(with_heads)}")
     old, drafter = with_heads[0], speculation.drafter
+    if is_head(params) and (params.taps, params.config.vocabulary) != (
+        old.head.taps,
+        old.head.config.vocabulary,
+    ):
+        raise ValueError("that head has other taps or another vocabulary: make a new LLM for it")
     new = old.replace(head=_mesh.automatic(with_params(old.head, params)))
     if isinstance(drafter, Combined):
         drafter = drafter.replace(drafters=tuple(new if one is old else one for one in drafters))

@@ -43,4 +43,4 @@ class HeadConfig:
     own_output: bool
     layer_json: str = dataclasses.field(repr=False)  # the settings behind `layer`, for saving
     target_layers: int | None = None
-    target_name: str | None = dataclasses.field(default=None, compare=False)
+    target_name: str | None = None

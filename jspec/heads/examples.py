@@ -28,20 +28,23 @@ class Examples:
     Reading a text again would cost a CPU more than learning from it does.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keeps_states: bool = True) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._count = next(n for n in itertools.count() if not self._path(n).exists())
         used = sum(self._path(n).stat().st_size for n in range(self._count))
         most = min(_MOST_STATE_BYTES, (shutil.disk_usage(folder).free + used) // 2)
-        self.keeps_states = _device.plan().keeps_states
+        self.keeps_states = keeps_states and _device.plan().keeps_states
         self._room = most - used if self.keeps_states else 0
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Example:
-        stored = safetensors.numpy.load_file(self._path(index))
+        try:
+            stored = safetensors.numpy.load_file(self._path(index))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self._path(index)} is damaged ({error}): remove it") from None
         return Example(stored["tokens"], stored["first"].item(), stored.get("states"))
 
     def __iter__(self) -> Iterator[Example]:

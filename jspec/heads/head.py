@@ -31,6 +31,8 @@ class Head(nnx.Module):
     It borrows the target's embedding and output layer wherever it has none of its own.
     """
 
+    blocks: nnx.List
+
     def __init__(self, config: HeadConfig) -> None:
         self.config, layer = config, config.layer
         size = layer.hidden_size

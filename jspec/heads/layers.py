@@ -61,7 +61,7 @@ class HeadLayer(nnx.Module):
         )
         first_slots = jnp.zeros_like(scope.positions)
         if window := self.config.layers[self.index].window:
-            places = jnp.concatenate([part.positions for part in (*scope.earlier, scope)], axis=1)
+            places = jnp.hstack([*(part.positions for part in scope.earlier), scope.positions])
             visible &= abs(scope.positions[..., None] - places[:, None]) < window
             first_slots = jnp.maximum(scope.positions - window + 1, 0)
         cache = scope.cache[self.index] if scope.cache else None

@@ -61,6 +61,8 @@ def loss(
 
 
 def checked_depth(head: Head, depth: int | None) -> int:
+    if getattr(head, "selector", None):
+        raise ValueError("a DFlash 2 head can't be trained here: there is no loss for its selector")
     if depth is None:
         return head.most_drafts or _device.plan().head_depth
     return _checks.count("depth", depth, 1, head.most_drafts or 32)
@@ -96,7 +98,11 @@ def loss_on_states(
     roots, learned = _choose_roots(key, mask, depth, most_roots)
     chains = head.chains(target, tokens, states[:, :, :-1], roots, depth)
     places = roots[..., None] + jnp.arange(depth)[None, None]
-    wanted = take(_target_logprobs(head, target, states[:, :, -1]), places)
+    final = states[:, :, -1]
+    if places[0].size < tokens.shape[1]:  # whichever makes fewer rows of logits
+        wanted = _target_logprobs(head, target, take(final, places))
+    else:
+        wanted = take(_target_logprobs(head, target, final), places)
     guessed = jax.nn.log_softmax(chains.logits)
 
     losses = (jnp.exp(wanted) * (wanted - guessed)).sum(-1)
@@ -135,7 +141,7 @@ def _choose_roots(key: Array, mask: Array, depth: int, most: int) -> tuple[Array
 
 
 def _target_logprobs(head: Head, target: Any, final: Array) -> Array:
-    """[B, L, Vd]."""
+    """[..., Vd] from the states after the last norm."""
     matrix = target.output_matrix
     logits = project(final, matrix if head.vocabulary is None else matrix[head.vocabulary])
     cap = getattr(getattr(target, "config", None), "logit_cap", None)

@@ -45,8 +45,8 @@ def save(head: Head, folder: str | os.PathLike[str], *, target: Any = None) -> N
 
     prepare(folder)
     try:
-        _write(folder / _NEW_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
-        _write(folder / _NEW_CONFIG, json.dumps(config, indent=2).encode())
+        write_through(folder / _NEW_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
+        write_through(folder / _NEW_CONFIG, json.dumps(config, indent=2).encode())
     except BaseException:
         _tidy(folder)
         raise
@@ -92,7 +92,8 @@ def _tidy(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_through(path: Path, content: bytes) -> None:
+    """To the disk itself, so that a later rename can't outlive the content."""
     with path.open("wb") as file:
         file.write(content)
         file.flush()

@@ -17,6 +17,7 @@ from jspec.heads import losses
 from jspec.heads.examples import Examples
 from jspec.heads.head import Head
 from jspec.heads.optimizers import optimizer
+from jspec.heads.saving import write_through
 from jspec.heads.targets import compute_dtype, mesh_under
 
 LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
@@ -57,9 +58,7 @@ class Trainer:
         usual_rate = _RATE * math.sqrt(_RATE_SIZE / max(head.config.layer.hidden_size, 64))
         self._rate = learning_rate or usual_rate
 
-        mesh = mesh_under(self._target)
-        shards = mesh.shape.get(_mesh.DATA, 1) if mesh else 1
-        self.batch_size = batch_size or _device.plan().head_batch * shards
+        self.batch_size, shards = batch_size or usual_batch_size(target), _data_shards(target)
         self._length, roots = self._usual_lengths()
         each_root = -(-self.batch_size // shards) * self._depth * head.draft_vocab_size
         self._roots = max(min(roots, _MOST_ROOTS, _MOST_LOGITS // each_root), 1)
@@ -71,7 +70,7 @@ class Trainer:
     def step(self, progress: float) -> dict[str, Array]:
         """One step, `progress` of the way through the training. Returns the loss and metrics."""
         warming = (self.steps + 1) / 10, progress / _WARM_UP
-        rate = self._rate * min(max(warming), (1 - progress) / _COOL_DOWN, 1)
+        rate = self._rate * min(max(warming), max(1 - progress, 0.01) / _COOL_DOWN, 1)
         batch = self._batch(self._next_indices())
         self.head, self._state, metrics = _step(
             *(self.head, self._state, self._target, batch, np.int32(self.steps), np.float32(rate)),
@@ -85,7 +84,7 @@ class Trainer:
         leaves = jax.tree.leaves((self.steps, self.head, self._state))
         stored = {str(place): np.asarray(leaf, order="C") for place, leaf in enumerate(leaves)}
         partial = path.with_suffix(".partial")
-        partial.write_bytes(safetensors.numpy.save(stored))
+        write_through(partial, safetensors.numpy.save(stored))
         partial.replace(path)
 
     def restore(self, path: Path) -> None:
@@ -95,7 +94,8 @@ class Trainer:
             jax.device_put(stored[str(place)], leaf.sharding if leaf.committed else None)
             for place, leaf in enumerate(leaves, 1)
         ]
-        self.steps, (self.head, self._state) = int(stored["0"]), structure.unflatten(restored)
+        self.steps = int(stored["0"])
+        self.head, self._state = jax.tree.unflatten(structure, restored)
 
     def _usual_lengths(self) -> tuple[int, int]:
         """Of a text, and of its answer."""
@@ -126,13 +126,22 @@ class Trainer:
         kept = [_fitted(one.states, length) for one in examples if one.states is not None]
         if len(kept) == len(examples):
             return tokens, mask, np.stack(kept)
-        states = losses.states_for(self.head, self._target, tokens)
+        states = losses.states_for(self.head, self._target, jnp.asarray(tokens))
         for row, (index, one) in enumerate(zip(indices, examples, strict=True)):
             if one.states is None and self._examples.has_room:
                 own = np.asarray(states)[row, : len(one.tokens) - 1]
                 self._examples.put(index, one._replace(states=own))
         # As they are on disk, so that one program serves both.
         return tokens, mask, states.astype(jnp.bfloat16) if self._examples.keeps_states else states
+
+
+def usual_batch_size(target: Any) -> int:
+    return _device.plan().head_batch * _data_shards(target)
+
+
+def _data_shards(target: Any) -> int:
+    mesh = mesh_under(target)
+    return mesh.shape.get(_mesh.DATA, 1) if mesh else 1
 
 
 def _fitted(values: np.ndarray, length: int) -> np.ndarray:

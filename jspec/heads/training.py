@@ -14,7 +14,8 @@ from jspec import _checks
 from jspec.heads.creating import token_ids
 from jspec.heads.examples import Example, Examples
 from jspec.heads.head import Head, require_head
-from jspec.heads.trainer import LONGEST_TEXT, Trainer
+from jspec.heads.losses import checked_depth
+from jspec.heads.trainer import LONGEST_TEXT, Trainer, usual_batch_size
 
 _USUAL_EPOCHS = 3
 
@@ -36,7 +37,10 @@ def train(
     """Returns a trained copy of `head`, with the same types and sharding.
 
     It ends at the first of `epochs`, `steps` and `minutes`, or after three epochs if none is given.
-    The sequences wait in a temporary folder, so memory doesn't grow with their number.
+    It reads no more sequences than `steps` can use, and for no more than half of `minutes`.
+
+    They wait in a folder under `TMPDIR`, so memory doesn't grow with their number. On a CPU the
+    target's hidden states wait there too: up to 16 GB, and at most half of the free space.
 
     Args:
         head: from `create` or `load`.
@@ -61,15 +65,19 @@ def train(
             amount = _checks.floats(name, value)
             _checks.require(name, amount, lambda x: (x > 0) & (x < math.inf), "above 0")
     steps = None if steps is None else _checks.count("steps", steps)
-    batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
+    batch_size = usual_batch_size(target) if batch_size is None else batch_size
+    batch_size, depth = _checks.count("batch_size", batch_size), checked_depth(head, depth)
     if epochs is steps is minutes is None:
         epochs = _USUAL_EPOCHS
 
     with tempfile.TemporaryDirectory(prefix="jspec-") as folder:
-        examples = Examples(Path(folder))
+        examples = Examples(Path(folder), keeps_states=epochs is None or epochs > 1)
         for sequence in sequences:
             if example := _example(sequence, target):
                 examples.append(example)
+            has_enough = steps and len(examples) >= steps * batch_size
+            if has_enough or (minutes and time.monotonic() - began > 60 * minutes / 2):
+                break
         if not len(examples):
             raise ValueError(
                 "sequences holds nothing to learn: no answer ends a text of 3 tokens or more"
@@ -87,7 +95,7 @@ def train(
             shares = (trainer.epochs, epochs), (trainer.steps, steps), (spent, minutes)
             return max(done / limit for done, limit in shares if limit)
 
-        while (share := progress()) < 1:
+        while (share := progress()) < 1 or not trainer.steps:
             metrics = jax.device_get(trainer.step(share))
             if on_step:
                 on_step(trainer.steps, metrics)

@@ -13,6 +13,7 @@ from jax import Array
 
 from jspec._pytree import Pytree, set_row, take
 from jspec.models import cache as caches
+from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Model, Scores, can_branch, defines
@@ -163,7 +164,7 @@ def only_notes(cache: Any) -> NotedCache | None:
 
 def tapped(model: Model, inputs: Inputs, cache: Any, taps: tuple[int, ...]) -> Scores:
     """A pass that must give the hidden states at `taps`."""
-    scores = model.score(inputs.replace(taps=taps), cache)
+    scores = passes.score(model, inputs.replace(taps=taps), cache)
     expected, shape = (*inputs.tokens.shape, len(taps)), getattr(scores.taps, "shape", None)
     if shape is None or shape[:-1] != expected:
         raise ValueError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jspec.heads.examples import Examples
-from jspec.heads.saving import prepare
+from jspec.heads.saving import prepare, write_through
 
 _NAME, _VERSION = "unfinished", 1
 
@@ -20,7 +20,8 @@ class Record:
     identity: dict[str, Any]  # all that must be the same for it to go on
     version: int = _VERSION
     seconds: float = 0.0  # spent so far, by every process that has worked on it
-    training_began: float | None = None  # at these seconds, once the answers were written
+    writing_began: float | None = None  # at these seconds
+    training_began: float | None = None  # once the answers were written
     free_tokens_per_step: float | None = None
 
 
@@ -29,8 +30,9 @@ class WorkFolder:
         """`began` is when this process set to work, by `time.monotonic`."""
         self._path, self.record = output / _NAME, read_record(output, identity)
         self._origin = began - self.record.seconds
-        self.examples, self.checkpoint = Examples(self._path / "answers"), self._path / "trainer"
+        self._path.mkdir(exist_ok=True)
         self.save()
+        self.examples, self.checkpoint = Examples(self._path / "answers"), self._path / "trainer"
 
     @property
     def seconds(self) -> float:
@@ -39,7 +41,7 @@ class WorkFolder:
     def save(self) -> None:
         self.record.seconds = self.seconds
         partial = self._path / "record.partial"
-        partial.write_text(json.dumps(dataclasses.asdict(self.record)))
+        write_through(partial, json.dumps(dataclasses.asdict(self.record)).encode())
         partial.replace(self._path / "record.json")
 
     def remove(self) -> None:
@@ -55,6 +57,8 @@ def read_record(output: Path, identity: dict[str, Any]) -> Record:
     if not path.exists():
         if (output / "config.json").exists():
             raise ValueError(f"{output} already holds a finished head: choose another folder")
+        if any(one.name != "record.partial" for one in path.parent.glob("*")):
+            raise ValueError(f"{path.parent} holds other files: choose another folder")
         return Record(identity)
     try:
         record = Record(**json.loads(path.read_bytes()))

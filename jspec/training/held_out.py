@@ -27,4 +27,4 @@ def tokens_per_step(
         drafter=Combined(*free_drafters(), *own, nodes=NODES),
         eos_ids=eos_ids,
     )
-    return float(out.lengths.sum() / max(out.steps.sum(), 1))
+    return int(out.lengths.sum()) / max(int(out.steps.sum()), 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,9 @@ from jspec.training.answers import Writer
 from jspec.training.folder import WorkFolder
 
 _TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
-_MOST_ANSWERS = 64  # to one prompt
-_PROMPTS_AT_ONCE = 1024
+_ANSWERS_A_ROW = 16  # in one batch, which takes its shortest prompts first
+_CHUNKS_AT_ONCE = 128  # of the prompts that fill the rows; time is checked only after those
+_FEW_ANSWERS = 200
 _VOCABULARY_SAMPLE = 20_000  # answers
 _HELD_OUT_SHARE = 8  # at most one prompt in this many
 _NOTE_SECONDS = 30  # between lines of progress
@@ -44,14 +46,12 @@ class Prompts(NamedTuple):
     answered: Sequence[np.ndarray]
 
     @classmethod
-    def split(cls, prompts: Sequence[np.ndarray], seed: int) -> "Prompts":
-        """Shuffled, since a file may be sorted by topic and the time may allow only its start."""
+    def split(cls, prompts: Sequence[np.ndarray]) -> "Prompts":
         distinct = list({prompt.tobytes(): prompt for prompt in prompts}.values())
         if len(distinct) < 2:
             raise ValueError("training needs at least two different prompts, one to hold out")
-        shuffled = [distinct[n] for n in np.random.default_rng(seed).permutation(len(distinct))]
-        count = min(_device.plan().head_batch, -(-len(shuffled) // _HELD_OUT_SHARE))
-        return cls(shuffled[:count], shuffled[count:])
+        count = min(_device.plan().head_batch, -(-len(distinct) // _HELD_OUT_SHARE))
+        return cls(distinct[:count], distinct[count:])
 
 
 class Run:
@@ -74,7 +74,12 @@ class Run:
         if record.training_began is not None:
             return
         taps = (*usual_taps(self._target.layer_count), FINAL)
-        writer, tokens = Writer(self._target, taps, recipe.eos_ids, recipe.batch_size), 0
+        usual_length = np.mean([len(prompt) for prompt in self._prompts])
+        rows = math.ceil(_CHUNKS_AT_ONCE * _device.plan().prefill_chunk / usual_length)
+        rows = min(rows, recipe.batch_size)
+        writer, tokens = Writer(self._target, taps, recipe.eos_ids, rows), 0
+        began = record.writing_began = record.writing_began or work.seconds
+        end = began + recipe.writing_share * (recipe.seconds - began)
 
         def goes_on(new_tokens: int) -> bool:
             nonlocal tokens
@@ -82,18 +87,21 @@ class Run:
             if self._is_time_to_note():
                 self._note(f"writing: {len(work.examples)} answers; {tokens} tokens in this run")
             is_empty = not (tokens or len(work.examples))
-            return is_empty or work.seconds < recipe.writing_share * recipe.seconds
+            return is_empty or work.seconds < end
 
-        most = _MOST_ANSWERS * len(self._prompts)
-        while (first := len(work.examples)) < most and goes_on(0):
-            turns = range(first, min(first + _PROMPTS_AT_ONCE, most))
+        while goes_on(0):
+            first = len(work.examples)
+            turns = range(first, first + _ANSWERS_A_ROW * rows)
             writer.write(self._jobs(turns), work.examples, goes_on)
             if len(work.examples) == first:
                 break
         if not len(work.examples):
             raise ValueError("the model wrote no answer: its logits are not finite")
         record.training_began = work.seconds
-        self._note(f"wrote {len(work.examples)} answers")
+        too_few = ", too few for a good head: give it more minutes" * (
+            len(work.examples) < _FEW_ANSWERS
+        )
+        self._note(f"wrote {len(work.examples)} answers{too_few}")
 
     def train(self, output: Path) -> Head:
         """Saves the head in `output` whenever it checks it."""
@@ -116,7 +124,7 @@ class Run:
         next_checkpoint, recent = work.seconds, []
         while work.seconds < end or not trainer.steps:
             spent = work.seconds - record.training_began
-            progress = min(spent / max(end - record.training_began, 1), 0.99)
+            progress = spent / max(end - record.training_began, 1)
             recent.append(jax.device_get(trainer.step(progress)))
             if self._is_time_to_note():
                 self._note(_describe(trainer, recent))

@@ -103,3 +103,12 @@ def test_too_few_prompts_leave_the_folder_free_for_another_try(command, argument
 def test_the_models_own_folder_is_refused(command, arguments, checkpoint):
     status, _, notes = command(*arguments, "--output", checkpoint)
     assert status == 2 and "holds a model" in notes
+
+
+def test_a_folder_that_is_in_other_use_is_left_alone(command, arguments, tmp_path):
+    with train._alone_in(tmp_path / "head"):
+        assert "another jspec train is at work" in command(*arguments)[2]
+    theirs = tmp_path / "head" / "unfinished" / "novel.txt"
+    theirs.parent.mkdir()
+    theirs.touch()
+    assert "holds other files" in command(*arguments)[2] and theirs.exists()

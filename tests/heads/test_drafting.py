@@ -172,6 +172,24 @@ def test_no_hidden_state_is_kept_unless_a_drafter_asks():
     assert jax.tree.structure(state.cache) == jax.tree.structure(TARGET.init_cache(2, 8))
 
 
+@pytest.mark.parametrize("heads", [0, 1])
+def test_other_drafters_get_requests_whose_leaves_all_have_a_batch_axis(heads):
+    class Mapping(Ngram):
+        def propose(self, state, request, draft):
+            jax.vmap(lambda row: row.active)(request)
+            return super().propose(state, request, draft)
+
+        def update(self, state, outcome):
+            jax.vmap(lambda row: row.active)(outcome.request)
+            return state
+
+    drafter = Combined(Mapping(), *[DraftHead(made.head("dspark"))] * heads)
+    out = jax.eval_shape(
+        lambda: jspec.generate(tiny.KEY, TARGET, PROMPTS, drafter=drafter, **PLAIN)
+    )
+    assert out.tokens.shape == (2, 12)
+
+
 def test_what_a_head_cannot_work_with_is_refused():
     drafter = DraftHead(made.head("eagle3"))
 
@@ -203,8 +221,10 @@ def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compil
     )
     assert "draft_model_uri=BlockHead, k=2" in repr(llm.speculative_sampling)
     assert llm.complete([1, 2, 3], 8) == tiny.plain(TARGET, [1, 2, 3], 8)
-    compilations.clear()
     head = tiny.perturbed(made.head("dspark"))
+    with pytest.raises(ValueError, match="another vocabulary"):
+        llm.set_params(TARGET, head=made.head("dspark", None))
+    compilations.clear()
     llm.set_params(TARGET, head=head)
     assert made.same_weights(llm.speculative_sampling.drafter.head, head)
     assert llm.complete([1, 2, 3], 8) == tiny.plain(TARGET, [1, 2, 3], 8) and not compilations

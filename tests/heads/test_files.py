@@ -146,7 +146,7 @@ def test_a_save_that_is_cut_short_leaves_one_whole_head(survived, is_killed, fol
         return run
 
     with monkeypatch.context() as patches, pytest.raises((Killed, OSError)):
-        patches.setattr(saving, "_write", failing(saving._write))
+        patches.setattr(saving, "write_through", failing(saving.write_through))
         patches.setattr(pathlib.Path, "replace", failing(pathlib.Path.replace))
         jspec.heads.save(new, folder)
     assert holds(folder, new if survived == 3 else old)

@@ -1,3 +1,6 @@
+import itertools
+import pathlib
+
 import jax
 import numpy as np
 import pytest
@@ -39,6 +42,11 @@ def test_the_loss_is_the_weighted_divergence_from_the_target_at_the_answers_toke
     padded, _ = jspec.heads.loss(head, TARGET, tokens, mask, attention_mask=real)
     assert padded == pytest.approx(float(loss), rel=1e-4)
     assert jspec.heads.loss(head, TARGET, TOKENS, 0 * MASK)[0] == 0
+
+    # With few roots, only their rows of the target's logits are made.
+    mask = MASK * (np.arange(12) >= 7)[None]
+    few, all_ = (jspec.heads.loss(head, TARGET, TOKENS, mask, roots=n)[0] for n in (5, 256))
+    assert float(few) == pytest.approx(float(all_), rel=1e-4)
 
 
 def test_gradients_reach_all_of_the_head_and_none_of_the_target():
@@ -103,7 +111,21 @@ def train(sequences=((1, 2, 3),), **settings):
     return jspec.heads.train(made.head("dspark"), TARGET, sequences, **settings)
 
 
+def test_it_reads_no_more_of_an_endless_stream_than_its_steps_can_use():
+    numbers = itertools.count()
+    texts = ((tiny.prompts([3], seed=n)[0][0], [1] * 20) for n in numbers)
+    jspec.heads.train(jspec.heads.create(tiny.KEY, TARGET), TARGET, texts, steps=2)
+    assert next(numbers) == 8
+
+
+def train_dflash_2():
+    oracles = pathlib.Path(__file__).with_name("oracles")
+    target = jspec.models.load(oracles / "target")
+    jspec.heads.train(jspec.heads.load(next(oracles.glob("*dflash*2")), target), target, TOKENS)
+
+
 BAD_CALLS = {
+    "DFlash 2 head can't be trained": train_dflash_2,
     "kind must be": lambda: jspec.heads.create(tiny.KEY, TARGET, "medusa"),
     "a tap must be from 0 to 2": lambda: jspec.heads.create(tiny.KEY, TARGET, taps=[3]),
     "vocabulary must be token ids": lambda: jspec.heads.create(tiny.KEY, TARGET, vocabulary=[24]),

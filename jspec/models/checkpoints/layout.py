@@ -82,7 +82,7 @@ class Layout(Generic[Module]):
 
     def stored(self, module: Module) -> dict[str, np.ndarray]:
         """The tensors from which `read` would make `module`."""
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for weight, leaf in zip(self._weights, jax.tree.leaves(module), strict=True):
             parts = [np.asarray(leaf)]
             if len(weight.sources) > 1:
