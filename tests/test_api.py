@@ -53,7 +53,8 @@ def describe_class(name, cls):
     fields = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
-    for member in sorted({*fields, *vars(cls)}):
+    bases = [base for base in cls.__mro__ if re.match(r"jspec\.[a-z]", base.__module__)]
+    for member in sorted({*fields, *(member for base in bases for member in vars(base))}):
         if not member.startswith("_"):
             value = getattr(cls, member, None)
             yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")

@@ -1,4 +1,4 @@
-"""EAGLE-3 (Li et al., arXiv 2503.01840), and 3.1.
+"""EAGLE-3 and 3.1.
 
 Entry t pairs the target's state at position t with the token at t + 1, and predicts the token at
 t + 2. So the root's entry comes one position before the root. Below the root there is no state of
