@@ -111,6 +111,7 @@ def test_every_flag_has_help_with_its_default():
     commands = make_parser()._subparsers._group_actions[0].choices
     actions = [action for parser in commands.values() for action in parser._actions]
     flags = [action for action in actions if action.option_strings and action.dest != "help"]
+    flags = [flag for flag in flags if not flag.required]
     assert flags and [flag.dest for flag in flags if "(default: " not in (flag.help or "")] == []
     stated = {flag.dest: re.search(r"default: (\d*)", flag.help)[1] for flag in flags}
     for name, value in vars(jspec.Sampling()).items():

@@ -73,9 +73,9 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     assert f"jspec generate {checkpoint} --draft {output} PROMPT" in advice
 
     generate = "generate", checkpoint, "What is 77 and 77?", "--max-new-tokens", 16, "--json"
-    drafted = json.loads(command(*generate, "--draft", output, "--no-tune")[1])
+    drafted = json.loads(command(*generate, "--draft", output, "--k", 2)[1])
     assert drafted["token_ids"] == json.loads(command(*generate, "--plain")[1])["token_ids"]
-    assert "DraftHead" in drafted["stats"]["acceptance_by_drafter"]
+    assert "DraftHead" in drafted["sources"]
     assert "already holds a finished head" in command(*arguments)[2]
 
 

@@ -174,10 +174,16 @@ def test_no_hidden_state_is_kept_unless_a_drafter_asks():
 
 @pytest.mark.parametrize("heads", [0, 1])
 def test_other_drafters_get_requests_whose_leaves_all_have_a_batch_axis(heads):
-    class Mapping(Ngram):
+    @jax.tree_util.register_static
+    class Mapping:
+        nodes, depth, sampled = 2, 1, False
+
+        def init(self, request):
+            return jax.vmap(lambda row: row.active)(request)
+
         def propose(self, state, request, draft):
             jax.vmap(lambda row: row.active)(request)
-            return super().propose(state, request, draft)
+            return state, draft
 
         def update(self, state, outcome):
             jax.vmap(lambda row: row.active)(outcome.request)
