@@ -2,12 +2,11 @@ import jax
 import pytest
 
 from tests.compiled_step import compile_step
-from tests.heads import made
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("optimized")]
 
 
-@pytest.mark.parametrize(("kind", "passes"), zip(made.KINDS, (6, 1), strict=True))
+@pytest.mark.parametrize(("kind", "passes"), [("eagle3", 6), ("dspark", 1)])
 def test_a_step_on_an_h100_has_no_loop_of_unknown_length_and_copies_no_cache(kind, passes):
     with jax.default_matmul_precision(None):
         step = compile_step("H100", rows=1, nodes=32, head=kind)
