@@ -18,7 +18,7 @@ from jspec.cli.output_file import fingerprint, lock_without_waiting
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
-from jspec.heads.trainer import LONGEST_TEXT
+from jspec.heads.trainer import longest_text
 from jspec.models.checkpoints.source import Source
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
@@ -114,7 +114,7 @@ def _encoded(
     ):
         try:
             ids = encode(tokenizer, prompt, target, args.chat_template_kwargs).ids
-            if len(ids) >= min(target.max_length, LONGEST_TEXT):
+            if len(ids) >= longest_text(target):
                 raise ValueError(f"its {len(ids)} tokens leave no room for an answer to learn")
             encoded.append(ids)
         except (TypeError, ValueError) as error:

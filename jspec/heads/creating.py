@@ -14,7 +14,7 @@ from jspec import _checks, _device, _mesh, noise
 from jspec.heads import formats
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
-from jspec.heads.loading import blank, layout_of
+from jspec.heads.loading import blank
 from jspec.heads.settings import Settings
 from jspec.heads.targets import mesh_under, require_taps, usual_taps
 from jspec.models.config import Config
@@ -75,7 +75,7 @@ def create(
     matrices = target.embedding_matrix, target.output_matrix
     head = _first_weights(noise.typed_key(key), *matrices, config=config)
     mesh = mesh_under(target)
-    return head if mesh is None else layout_of(head).sharded(head, mesh)
+    return head if mesh is None else formats.layout_of(head).sharded(head, mesh)
 
 
 def common_tokens(texts: Iterable[Any], target: Any, size: int | None = None) -> np.ndarray:

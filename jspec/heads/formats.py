@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
+from jspec.heads.head import Head
 from jspec.heads.settings import Settings
 from jspec.heads.targets import usual_taps
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Names
+from jspec.models.checkpoints.layout import Layout, Names
 from jspec.models.config import Config, Layer
 from jspec.models.inputs import FINAL
 from jspec.models.layers import ACTIVATIONS
@@ -49,6 +50,10 @@ _BLOCK_NAMES = {
 }
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+
+def layout_of(head: Head) -> Layout[Head]:
+    return Layout(head, head.config.layer, tensor_names(head.config))
 
 
 def tensor_names(config: HeadConfig) -> Names:

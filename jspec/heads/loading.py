@@ -21,7 +21,6 @@ from jspec.heads.settings import Settings
 from jspec.heads.targets import mesh_under, require_taps
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import Tensors
@@ -77,7 +76,7 @@ def load(
         config = dataclasses.replace(config, vocabulary=_vocabulary(tensors, config))
         blank(config).require_target(target)
     config = _without_copies(config, tensors, target)
-    layout = layout_of(blank(config))
+    layout = formats.layout_of(blank(config))
     layout.check(tensors, spare={*formats.SPARE, formats.EMBEDDING, formats.OUTPUT})
     return layout.read(tensors, dtype, mesh_under(target))
 
@@ -86,10 +85,6 @@ def blank(config: HeadConfig) -> Head:
     """A head whose weights are only shapes."""
     kind = BlockHead if isinstance(config.options, BlockOptions) else EagleHead
     return jax.eval_shape(lambda: kind(config))
-
-
-def layout_of(head: Head) -> Layout[Head]:
-    return Layout(head, head.config.layer, formats.tensor_names(head.config))
 
 
 @contextlib.contextmanager

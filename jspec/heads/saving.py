@@ -12,7 +12,6 @@ from jspec.heads import formats
 from jspec.heads.config import EagleOptions
 from jspec.heads.head import Head, require_head
 from jspec.models.checkpoints import companions
-from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.source import Source
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -35,7 +34,7 @@ def save(head: Head, folder: str | os.PathLike[str], *, target: Any = None) -> N
     folder = Path(folder).expanduser()
     depth = head.most_drafts or _SERVED_DEPTH
     config = formats.speculators_config(head.config, head.draft_vocab_size, depth)
-    stored = Layout(head, head.config.layer, formats.tensor_names(head.config)).stored(head)
+    stored = formats.layout_of(head).stored(head)
     tensors = {formats.saved_name(name): values for name, values in stored.items()}
     if (ids := head.vocabulary) is not None:
         tensors["d2t"] = ids - np.arange(len(ids), dtype=np.int64)

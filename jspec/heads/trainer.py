@@ -1,5 +1,6 @@
 """Takes optimiser steps on a folder of examples."""
 
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from jspec.heads.optimizers import optimizer
 from jspec.heads.saving import write_through
 from jspec.heads.targets import compute_dtype, mesh_under
 
-LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
+_LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
 _LENGTH_MULTIPLE = 32
 _SIZING_SAMPLE = 256  # examples
 _MOST_LOGITS = 2**28  # in a step, on one device
@@ -42,16 +43,14 @@ class Trainer:
         head: Head,
         target: Any,
         examples: Examples,
-        learned: Sequence[int],
         *,
         batch_size: int | None = None,
         learning_rate: float | None = None,
         depth: int | None = None,
         seed: int = 0,
     ) -> None:
-        """It learns from the examples whose indices are in `learned`."""
         self._target = _mesh.automatic(target)
-        self._examples, self._learned, self._seed, self.steps = examples, learned, seed, 0
+        self._examples, self._seed, self.steps = examples, seed, 0
         self.head = jax.tree.map(lambda x: jnp.array(x, jnp.float32), _mesh.automatic(head))
         self._state = optimizer().init(self.head)
         self._depth = losses.checked_depth(head, depth)
@@ -65,7 +64,7 @@ class Trainer:
 
     @property
     def epochs(self) -> float:
-        return self.steps * self.batch_size / len(self._learned)
+        return self.steps * self.batch_size / len(self._examples)
 
     def step(self, progress: float) -> dict[str, Array]:
         """One step, `progress` of the way through the training. Returns the loss and metrics."""
@@ -99,23 +98,19 @@ class Trainer:
 
     def _usual_lengths(self) -> tuple[int, int]:
         """Of a text, and of its answer."""
-        stride = -(-len(self._learned) // _SIZING_SAMPLE)
-        sample = map(self._examples.__getitem__, self._learned[::stride])
+        stride = -(-len(self._examples) // _SIZING_SAMPLE)
+        sample = map(self._examples.__getitem__, range(0, len(self._examples), stride))
         lengths = np.array([(len(one.tokens), len(one.tokens) - one.first) for one in sample])
         text, answer = np.quantile(lengths[:, 0], 0.9), np.median(lengths[:, 1])
-        longest = min(self._target.max_length or LONGEST_TEXT, LONGEST_TEXT)
+        longest = longest_text(self._target)
         text = min(math.ceil(text / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, longest)
         return text, math.ceil(answer)
 
     def _next_indices(self) -> list[int]:
         """Each epoch has an order of its own, which follows from the step's number."""
-        first, count = self.steps * self.batch_size, len(self._learned)
+        first, count = self.steps * self.batch_size, len(self._examples)
         draws = [divmod(draw, count) for draw in range(first, first + self.batch_size)]
-        orders = {
-            epoch: np.random.default_rng([self._seed, epoch]).permutation(count)
-            for epoch in {epoch for epoch, _ in draws}
-        }
-        return [self._learned[orders[epoch][place]] for epoch, place in draws]
+        return [int(_order(self._seed, epoch, count)[place]) for epoch, place in draws]
 
     def _batch(self, indices: Sequence[int]) -> tuple[Any, Any, Any]:
         """Tokens, which of them to learn, and the target's hidden states."""
@@ -133,6 +128,15 @@ class Trainer:
                 self._examples.put(index, one._replace(states=own))
         # As they are on disk, so that one program serves both.
         return tokens, mask, states.astype(jnp.bfloat16) if self._examples.keeps_states else states
+
+
+def longest_text(target: Any) -> int:
+    return min(target.max_length or _LONGEST_TEXT, _LONGEST_TEXT)
+
+
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def usual_batch_size(target: Any) -> int:

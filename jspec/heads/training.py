@@ -15,7 +15,7 @@ from jspec.heads.creating import token_ids
 from jspec.heads.examples import Example, Examples
 from jspec.heads.head import Head, require_head
 from jspec.heads.losses import checked_depth
-from jspec.heads.trainer import LONGEST_TEXT, Trainer, usual_batch_size
+from jspec.heads.trainer import Trainer, longest_text, usual_batch_size
 
 _USUAL_EPOCHS = 3
 
@@ -83,7 +83,9 @@ def train(
                 "sequences holds nothing to learn: no answer ends a text of 3 tokens or more"
             )
         trainer = Trainer(
-            *(head, target, examples, range(len(examples))),
+            head,
+            target,
+            examples,
             batch_size=batch_size,
             learning_rate=learning_rate,
             depth=depth,
@@ -117,7 +119,5 @@ def _example(sequence: Any, target: Any) -> Example | None:
     is_pair = isinstance(sequence, tuple | list) and len(sequence) == 2 and np.ndim(sequence[0]) > 0
     parts = sequence if is_pair else ((), sequence)
     prompt, answer = (token_ids("sequences", part, target.vocab_size) for part in parts)
-    tokens = np.concatenate([prompt, answer])[
-        : min(target.max_length or LONGEST_TEXT, LONGEST_TEXT)
-    ]
+    tokens = np.concatenate([prompt, answer])[: longest_text(target)]
     return Example(tokens, len(prompt)) if len(tokens) > max(len(prompt), 2) else None

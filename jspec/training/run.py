@@ -109,13 +109,7 @@ class Run:
         assert record.training_began is not None
         if record.free_tokens_per_step is None:
             record.free_tokens_per_step = self._tokens_per_step(None)
-        trainer = Trainer(
-            self._new_head(),
-            self._target,
-            work.examples,
-            range(len(work.examples)),
-            seed=recipe.seed,
-        )
+        trainer = Trainer(self._new_head(), self._target, work.examples, seed=recipe.seed)
         if work.checkpoint.exists():
             trainer.restore(work.checkpoint)
         checking = self._timed(self._check, trainer.head)  # which also compiles it

@@ -85,7 +85,7 @@ def test_a_restored_trainer_goes_on_alike_though_the_disk_had_no_room_for_states
         texts._room *= folder == "roomy"
         for text in tiny.prompts([23] * 6)[0]:
             texts.append(examples.Example(text, 3))
-        return Trainer(jspec.heads.create(tiny.KEY, TARGET), TARGET, texts, range(6))
+        return Trainer(jspec.heads.create(tiny.KEY, TARGET), TARGET, texts)
 
     first, second = trainer("roomy"), trainer("full")
     for _ in range(2):
