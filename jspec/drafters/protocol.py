@@ -125,7 +125,9 @@ def _member(drafter: Drafter | None, name: str) -> Any:
 
 
 def observer_of(drafter: Drafter | None) -> Observer | None:
-    return getattr(drafter, "observer", None)
+    """A drafter may have something else of that name, such as a logger."""
+    observer = getattr(drafter, "observer", None)
+    return observer if hasattr(observer, "init_notes") else None
 
 
 def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:

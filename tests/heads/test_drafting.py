@@ -177,6 +177,7 @@ def test_other_drafters_get_requests_whose_leaves_all_have_a_batch_axis(heads):
     @jax.tree_util.register_static
     class Mapping:
         nodes, depth, sampled = 2, 1, False
+        observer = print  # its own, which has nothing to do with hidden states
 
         def init(self, request):
             return jax.vmap(lambda row: row.active)(request)
