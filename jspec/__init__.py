@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jspec import drafters, heads, models, rules, schedules, sgl
+    from jspec import drafters, heads, models, processors, rules, schedules, sgl
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
     from jspec.llm import LLM
     from jspec.noise import gumbel_noise
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
-    from jspec.text.results import Completion, Stats
+    from jspec.text.results import Completion, Score, Stats
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
@@ -23,6 +23,7 @@ __all__ = [
     "Generation",
     "KernelError",
     "Sampling",
+    "Score",
     "State",
     "Stats",
     "StepInfo",
@@ -34,6 +35,7 @@ __all__ = [
     "heads",
     "init",
     "models",
+    "processors",
     "rules",
     "schedules",
     "sgl",
@@ -48,7 +50,7 @@ _HOMES = {
     "noise": ("gumbel_noise",),
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
-    "text.results": ("Completion", "Stats"),
+    "text.results": ("Completion", "Score", "Stats"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),
 }

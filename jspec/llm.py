@@ -1,10 +1,8 @@
 """Text in, text out."""
 
-import collections
-import functools
 import os
 import warnings
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -14,16 +12,12 @@ from jax.typing import DTypeLike
 from jspec import _checks, _device, _mesh, heads, models
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
-from jspec.engine import buckets, disk_cache
-from jspec.engine.batch import Batch
+from jspec.engine import disk_cache
 from jspec.engine.compiler import Compiler
 from jspec.engine.engine import Engine, default_prefix_bytes
-from jspec.engine.jobs import Job, Work
-from jspec.engine.rows import Sample
 from jspec.engine.speculation import (
     Speculation,
     choose_drafter,
-    drafter_names,
     read_settings,
     with_head,
 )
@@ -33,11 +27,12 @@ from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
 from jspec.text import tokenizer as tokenizers
-from jspec.text.call import Call, PerPrompt, Seed, Settings
-from jspec.text.output_text import OutputText
-from jspec.text.prompts import Prompt, encode, split
-from jspec.text.results import Completion, Stats
-from jspec.text.transcript import Transcript
+from jspec.text.call import Call, PerPrompt, Seed, Settings, Stop
+from jspec.text.completer import Completer
+from jspec.text.pairs import encode_pairs
+from jspec.text.prompts import Prompt, split
+from jspec.text.results import Completion
+from jspec.text.scores import scores
 
 
 def _is_uri(value: Any) -> bool:
@@ -186,12 +181,13 @@ class LLM:
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
         seed: Seed = 0,
-        stop: str | Sequence[str] = (),
+        stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Any:
         """Continues a prompt, or each of a list of prompts.
 
-        `max_new_tokens`, `seed` and the sampling settings may be lists, with one value a prompt.
+        `max_new_tokens`, `seed`, the sampling settings, `logit_bias`, `regex` and `json_schema` may
+        be lists, with one value a prompt.
 
         Args:
             prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
@@ -202,10 +198,12 @@ class LLM:
             temperature: 0 is greedy.
             seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index.
                 With one for each prompt, a result doesn't depend on order or neighbours.
-            stop: strings that end the text.
-            **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule` and `logprobs` as in
-                `jspec.generate`; `n`, to get a list of n samples for each prompt from one prefill;
-                `progress`, which by default shows a bar for several prompts on a terminal;
+            stop: strings that end the text, or a list of such lists with one for each prompt.
+            **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule`, `processors`,
+                `logprobs` and `top_logprobs` as in `jspec.generate`; `logit_bias`, a dict of token
+                ids and what to add to their logits; `regex` or `json_schema`, which the answer must
+                match; `n`, to get a list of n samples for each prompt from one prefill; `progress`,
+                which by default shows a bar for several prompts on a terminal;
                 `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template.
 
         Returns:
@@ -214,12 +212,12 @@ class LLM:
         """
         prompts, alone = split(prompt)
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        call = self._call(len(prompts), max_new_tokens, **fixed, **settings)
-        results = dict(self._completed(prompts, call, (), strict=alone))
+        completer = self._completer(len(prompts), max_new_tokens, **fixed, **settings)
+        results = dict(completer.completed(prompts, (), strict=alone))
         for index, result in results.items():
             if error := next(filter(None, (sample.error for sample in result)), None):
                 warnings.warn(f"prompt {index} failed: {error}", RuntimeWarning, stacklevel=2)
-        ordered = [results[i] if call.n else results[i][0] for i in range(len(prompts))]
+        ordered = [results[i] if completer.call.n else results[i][0] for i in range(len(prompts))]
         return ordered[0] if alone else ordered
 
     def complete(
@@ -230,7 +228,7 @@ class LLM:
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
         seed: Seed = 0,
-        stop: str | Sequence[str] = (),
+        stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Any:
         """Like `generate`, but each result is only its list of new token ids."""
@@ -258,7 +256,7 @@ class LLM:
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
         seed: Seed = 0,
-        stop: str | Sequence[str] = (),
+        stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Generator[str, None, Completion]:
         """Yields the text of `generate` for one prompt, piece by piece.
@@ -269,19 +267,7 @@ class LLM:
         if len(prompts) != 1 or settings.get("n") is not None:
             raise ValueError("stream takes one prompt, not empty, and no n: use generate for more")
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        call = self._call(1, max_new_tokens, **fixed, **settings)
-        batch = self._batch(call, [self._job(call, 0, prompts[0])])
-
-        def pieces() -> Generator[str, None, Completion]:
-            for transcript in self._transcripts(call, batch):
-                if piece := transcript.new_text():
-                    yield piece
-            completion = transcript.completion()
-            if completion.error:
-                warnings.warn(completion.error, RuntimeWarning, stacklevel=2)
-            return completion
-
-        return pieces()
+        return self._completer(1, max_new_tokens, **fixed, **settings).stream(prompts[0])
 
     def as_completed(
         self,
@@ -299,109 +285,53 @@ class LLM:
         listed, alone = split(prompts)
         if alone:
             raise ValueError("as_completed takes a list of prompts")
-        call = self._call(len(listed), max_new_tokens, **settings)
-        results = self._completed(listed, call, set(skip), strict=False)
-        return ((index, samples if call.n else samples[0]) for index, samples in results)
+        completer = self._completer(len(listed), max_new_tokens, **settings)
+        results = completer.completed(listed, set(skip), strict=False)
+        return ((index, samples if completer.call.n else samples[0]) for index, samples in results)
 
-    def warmup(self, prompts: int = 1, length: int = 256) -> None:
+    def score(
+        self,
+        prompt: Prompt | Iterable[Prompt],
+        continuation: Prompt | Iterable[Prompt],
+        *,
+        progress: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The log-probability of a continuation. What prompts share is read once.
+
+        Either argument may be a list. Two lists are paired, and a single value goes with each item
+        of the other. Text is tokenized as in lm-evaluation-harness: the two parts together, with
+        the prompt's last whitespace moved to the continuation.
+
+        Args:
+            prompt: as in `generate`. If it is empty, the tokenizer's start token stands for it.
+            continuation: text or token ids.
+            progress: as in `generate`.
+            chat_template_kwargs: as in `generate`.
+
+        Returns:
+            A `Score`, or a list of them. A bad pair raises before any work.
+        """
+        pairs, alone = encode_pairs(
+            self.tokenizer, self.model, prompt, continuation, chat_template_kwargs
+        )
+        results = scores(self._engine, pairs, progress)
+        return results[0] if alone else results
+
+    def warmup(self, prompts: int = 1, length: int = 256, **settings: Any) -> None:
         """Compiles and times every tree size now, rather than when it has proved worth the wait.
 
         Args:
             prompts: how many prompts a call will have.
             length: the most tokens in a prompt and its output together.
+            **settings: those of the call that need other programs, such as `logprobs` or `regex`.
         """
-        call = Call(1, _checks.count("length", length) - 1)
+        completer = self._completer(1, _checks.count("length", length) - 1, **settings)
         count = _checks.count("prompts", prompts)
-        jobs = [call.job(0, np.array([index], np.int32)) for index in range(count)]
-        self._batch(call, jobs).warm_up()
+        jobs = [completer.call.job(0, np.array([index], np.int32)) for index in range(count)]
+        completer.batch(jobs).warm_up()
         if count > 1:  # the samples of one prompt draft otherwise
-            self._batch(call, jobs[:1] * count).warm_up()
+            completer.batch(jobs[:1] * count).warm_up()
 
-    def _call(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Call:
-        call, size = Call(count, max_new_tokens, **settings), self.model.vocab_size
-        if call.eos_ids is not None:  # negative ids are padding
-            inside = f"below the vocabulary's size of {size}"
-            _checks.require("eos_ids", call.eos_ids, lambda ids: ids < size, inside)
-        return call
-
-    def _job(self, call: Call, index: int, prompt: Prompt) -> Job:
-        return call.job(index, *encode(self.tokenizer, prompt, self.model, call.template_kwargs))
-
-    def _chat_ends(self, call: Call, job: Job) -> tuple[int, ...]:
-        """The tokenizer's end of turn, where the model's configs have left it out."""
-        end = getattr(self.tokenizer, "eos_token_id", None)
-        has_chats = getattr(self.tokenizer, "chat_template", None) or job.is_chat
-        if not has_chats or call.eos_ids is not None or end is None or end in self.model.eos_ids:
-            return ()
-        # Text gets padding in its place, so that one compiled program serves both.
-        return (end if job.is_chat else -1,)
-
-    def _batch(self, call: Call, jobs: Sequence[Job]) -> Batch:
-        # A stop string that is just one special token acts as an end of text.
-        specials = tokenizers.special_tokens_in(self.tokenizer, call.stops)
-        ends = [index for index, token in specials.items() if token in call.stops]
-        ends += self._chat_ends(call, jobs[0])
-        own = self.model.eos_ids if call.eos_ids is None else call.eos_ids
-        eos_ids = np.array([*own, *(end for end in ends if end < self.model.vocab_size)], np.int32)
-        return Batch(self._engine, Work(jobs, call.samples, call.rule, call.logprobs, eos_ids))
-
-    def _transcripts(self, call: Call, batch: Batch) -> Iterator[Transcript]:
-        """Runs `batch`, and yields each transcript whenever it has grown or finished."""
-        specials = tokenizers.special_tokens_in(self.tokenizer, call.stops)
-        inside_stops = {index: text for index, text in specials.items() if text not in call.stops}
-        names = drafter_names(batch.setup.drafter)
-        unfinished: dict[Sample, Transcript] = {}
-        for sample in batch.run():
-            if sample not in unfinished:
-                ids = sample.job.ids
-                detokenizer = functools.partial(tokenizers.detokenizer_after, self.tokenizer, ids)
-                text = OutputText(detokenizer, call.stops, inside_stops)
-                unfinished[sample] = Transcript(sample, text, names)
-            unfinished[sample].catch_up()
-            yield unfinished[sample] if sample.running else unfinished.pop(sample)
-
-    def _completed(
-        self, prompts: Sequence[Any], call: Call, skip: Collection[int], strict: bool
-    ) -> Iterator[tuple[int, list[Completion]]]:
-        from tqdm import tqdm
-
-        def refused(error: Exception) -> list[Completion]:
-            return [Completion("", [], [], "error", Stats(), [], str(error))] * call.samples
-
-        jobs = []
-        for index in (index for index in range(len(prompts)) if index not in skip):
-            try:
-                jobs.append(self._job(call, index, prompts[index]))
-            except (TypeError, ValueError) as error:
-                if strict:
-                    raise
-                yield index, refused(error)
-
-        by_default = None if len(jobs) > 1 else True  # None: hidden unless on a terminal
-        hidden = by_default if call.progress is None else not call.progress
-        with tqdm(total=len(jobs), unit="prompt", disable=hidden, leave=False) as bar:
-            for number, group in enumerate(buckets.by_length(self.model, jobs)):
-                unfinished = {job.index for job in group}
-                try:
-                    for index, samples in self._run_group(call, group):
-                        unfinished.remove(index)
-                        bar.update()
-                        yield index, samples
-                except MemoryError as error:
-                    if number == 0:  # not even the shortest prompts fit
-                        raise
-                    yield from ((index, refused(error)) for index in sorted(unfinished))
-
-    def _run_group(self, call: Call, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Completion]]]:
-        """The rows of a batch share their end tokens, so chats may need one of their own."""
-        by_ends = collections.defaultdict(list)
-        for job in jobs:
-            by_ends[self._chat_ends(call, job)].append(job)
-        for alike in by_ends.values():
-            finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-            for transcript in self._transcripts(call, self._batch(call, alike)):
-                if transcript.finish_reason is not None:
-                    index = transcript.sample.job.index
-                    finished[index][transcript.sample.number] = transcript.completion()
-                    if len(finished[index]) == call.samples:
-                        yield index, [done for _, done in sorted(finished.pop(index).items())]
+    def _completer(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Completer:
+        return Completer(self._engine, self.tokenizer, Call(count, max_new_tokens, **settings))

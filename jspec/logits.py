@@ -76,6 +76,17 @@ class Logits(Pytree):
         (raw,) = self.sweep(lambda _, ids, logits: [logits], [LOG_SUM_EXP], nodes)
         return Normalizer(*raw)
 
+    def unfiltered(self, nodes: Array) -> Softmax:
+        """The plain softmax, whatever the settings."""
+        raw = self.normalizer(nodes)
+        return _keeping_all(raw, jnp.ones_like(raw.peak), raw.log_total)
+
+    def tempered(self, nodes: Array) -> Softmax:
+        """After temperature and before the filters. Greedy rows get the plain softmax."""
+        raw, temperature = self.normalizer(nodes), _like(divisor(self.sampling), nodes)
+        total = self._mass_from(jnp.full_like(temperature, -jnp.inf), nodes, raw.peak)
+        return _keeping_all(raw, temperature, jnp.log(total))
+
     def softmax(self, nodes: Array) -> Softmax:
         raw, temperature = self.normalizer(nodes), _like(divisor(self.sampling), nodes)
         greedy = _like(self.sampling.temperature <= 0, nodes)
@@ -184,6 +195,11 @@ class Logits(Pytree):
         rounds, unroll = 32 // bits, not plan.cheap_loops
         rank, _ = _control.fori_loop(rounds, lambda _, bounds: narrow(bounds), bounds, unroll)
         return lax.bitcast_convert_type(_flip_negatives(rank), jnp.float32)
+
+
+def _keeping_all(raw: Normalizer, temperature: Array, log_total: Array) -> Softmax:
+    floor, only = jnp.full_like(log_total, -jnp.inf), jnp.full(log_total.shape, -1, jnp.int32)
+    return Softmax(raw, temperature, floor, log_total, only)
 
 
 def _like(values: Array, nodes: Array) -> Array:

@@ -16,7 +16,8 @@ PINNED = Path(__file__).with_name("api.txt")
 RELEASED = PINNED.with_name("api_0.1.0.txt")  # never rewritten
 MODULES = [
     "jspec",
-    *(f"jspec.{name}" for name in ("drafters", "heads", "models", "rules", "schedules", "sgl")),
+    *(f"jspec.{name}" for name in ("drafters", "heads", "models", "processors", "rules")),
+    *(f"jspec.{name}" for name in ("schedules", "sgl")),
 ]
 
 

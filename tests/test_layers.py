@@ -11,6 +11,7 @@ LAYERS = [
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["_private"],
     ["tree", "sampling", "noise", "context"],
+    ["processors", "grammar"],
     ["pallas"],
     ["logits", "rules", "verification"],
     ["sgl"],

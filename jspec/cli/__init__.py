@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would otherwise complain as it flushes standard output on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ImportError) as error:
         _report("error", str(error) or "out of memory")  # only a MemoryError says nothing
         return 2
 

@@ -16,15 +16,17 @@ from jspec.llm import LLM
 from jspec.text.prompts import encode
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
-from jspec.text.transcript import TARGET
+from jspec.text.transcript import GRAMMAR, TARGET
 
-_COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycle": 35}
+_COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycle": 35, GRAMMAR: 34}
 
 
 def run(args: argparse.Namespace) -> int:
     settings, prompts = call_settings(args), _prompts(args)
     if args.show_drafts and (args.json or args.output):
         raise ValueError('--show-drafts is for text; JSON has the same facts under "sources"')
+    if args.top_logprobs and not (args.json or args.output):
+        raise ValueError("--top-logprobs shows only in JSON: give --json or --output too")
     identity = settings | {
         "model": args.model,
         "dtype": args.dtype,
@@ -74,8 +76,7 @@ def _generate(
         if result.error:
             failures += 1
             _note(f"jspec: prompt {index} failed: {printable(result.error)}")
-        record = {"index": index, "prompt": prompts[index], **dataclasses.asdict(result)}
-        record["stats"]["tokens_per_step"] = result.stats.tokens_per_step
+        record = {"index": index, "prompt": prompts[index], **_fields(result)}
         line = json.dumps(record | {"fingerprint": fingerprints[index]})
         if output:
             output.append(line)
@@ -89,6 +90,15 @@ def _generate(
             )
             print(f"[{index}] {text}" if args.prompts else text, flush=True)
     return 1 if failures else 0
+
+
+def _fields(result: Completion) -> dict[str, Any]:
+    fields = dataclasses.asdict(result)
+    fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
+    del fields["prompt_token_ids"]  # the record has the prompt itself
+    if not result.top_logprobs:
+        del fields["top_logprobs"]
+    return fields
 
 
 def _prompts(args: argparse.Namespace) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jspec import __version__
@@ -65,6 +66,17 @@ def make_parser() -> argparse.ArgumentParser:
         default=[],
         metavar="TEXT",
         help="end the text before this; may be given several times (default: none)",
+    )
+    add(
+        "--logprobs",
+        choices=("raw", "tempered", "processed"),
+        help="in JSON: the model's own, after temperature, or after filters too (default: raw)",
+    )
+    add(
+        "--top-logprobs",
+        type=int,
+        metavar="N",
+        help="in JSON, also give the N likeliest tokens at each place (default: 0)",
     )
     add("--no-tune", action="store_true", help="fix the tree's size (default: it follows speed)")
 
@@ -182,9 +194,38 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         help="taken from a token's logit for each time it is in the output (default: 0)",
     )
     add("--min-new-tokens", type=int, help="forbid end-of-text before this many (default: 0)")
+    add(
+        "--logit-bias",
+        type=_biases,
+        metavar="JSON",
+        help="""added to the logits of these token ids, such as '{"42": -100}' (default: none)""",
+    )
+    add("--regex", metavar="PATTERN", help="the whole answer must match this (default: any text)")
+    add(
+        "--json-schema",
+        type=_schema,
+        metavar="SCHEMA",
+        help="answer in JSON that follows this schema, or the one in this file (default: any text)",
+    )
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _biases(text: str) -> dict[int, Any]:
+    try:
+        return {int(token): bias for token, bias in _json_object(text).items()}
+    except ValueError:
+        raise argparse.ArgumentTypeError("its keys must be token ids") from None
+
+
+def _schema(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return _json_object(text)
+    try:
+        return _json_object(Path(text).expanduser().read_bytes())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"can't read {text}: {error.strerror}") from None
+
+
+def _json_object(text: str | bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

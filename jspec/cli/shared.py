@@ -14,6 +14,7 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM.generate`, checked now rather than after the model has loaded."""
     sampling = [field.name for field in dataclasses.fields(Sampling)]
     names = ["max_new_tokens", "seed", "alignment", "stop", "chat_template_kwargs", *sampling]
+    names += ["logit_bias", "regex", "json_schema", "logprobs", "top_logprobs"]
     settings = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     Call(1, **settings)
     return settings

@@ -22,7 +22,7 @@ from jspec.heads.trainer import longest_text
 from jspec.models.checkpoints.source import Source
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
-from jspec.text.tokenizer import load_tokenizer
+from jspec.text.tokenizer import load_tokenizer, turn_ends
 from jspec.training.folder import WorkFolder, read_record
 from jspec.training.run import Prompts, Recipe, Run
 
@@ -59,7 +59,7 @@ def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: fl
     source = Source(args.model)
     target = models.load(source, args.dtype, compute_dtype=args.compute_dtype)
     tokenizer = load_tokenizer(source)
-    ends = [*target.eos_ids, *filter(None, [tokenizer.chat_template and tokenizer.eos_token_id])]
+    ends = [*target.eos_ids, *turn_ends(tokenizer, target.eos_ids, bool(tokenizer.chat_template))]
     recipe = Recipe(
         args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed
     )

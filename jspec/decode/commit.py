@@ -1,5 +1,8 @@
 """What a verdict comes to, once budgets, the context and end-of-text have had their say."""
 
+from typing import TypeVar
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,6 +12,8 @@ from jspec.decode.state import Finish, State, first_reason, room
 from jspec.models.protocol import Model
 from jspec.tree import first_true
 from jspec.verification import Verdict
+
+T = TypeVar("T")
 
 
 def cut(target: Model, state: State, verdict: Verdict) -> tuple[Array, Array]:
@@ -33,7 +38,7 @@ def append(context: Context, tokens: Array, emitted: Array) -> Context:
     return context.replace(tokens=text, lengths=context.lengths + emitted)
 
 
-def write_step(buffer: Array, start: Array, emitted: Array, values: Array) -> Array:
-    """Writes the first `emitted` ([B]) of a step's [B, D] `values` into `buffer`, from `start`."""
-    place = jnp.arange(values.shape[1])[None]
+def write_step(buffer: T, start: Array, emitted: Array, values: T) -> T:
+    """Writes the first `emitted` ([B]) of a step's [B, D, ...] `values` to `buffer` at `start`."""
+    place = jnp.arange(jax.tree.leaves(values)[0].shape[1])[None]
     return put(buffer, jnp.where(place < emitted[:, None], start[:, None] + place, -1), values)

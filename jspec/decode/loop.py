@@ -1,5 +1,6 @@
 """Whole generations as one compiled program."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,10 +10,12 @@ from jax import Array
 from jspec import _checks, _control, _program
 from jspec._pytree import Pytree, take
 from jspec.decode.commit import write_step
+from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import Prompts, check_prompts, start
 from jspec.decode.stepping import Options, advance, check_options
 from jspec.drafters.protocol import Drafter
 from jspec.models.protocol import Model
+from jspec.processors import Processor, Processors
 from jspec.rules import Rule
 from jspec.sampling import Sampling
 
@@ -30,6 +33,7 @@ class Generation(Pytree):
         accepted: [B] drafts that were emitted.
         finish: [B] a `Finish` for each row.
         memory: what the drafter has learned, for the next call's `memory`.
+        top_logprobs: `tokens` and `logprobs`, [B, T, K] each, if they were asked for; then 0.
     """
 
     tokens: Array
@@ -41,6 +45,7 @@ class Generation(Pytree):
     accepted: Array
     finish: Array
     memory: Any
+    top_logprobs: TopLogprobs | None = None
 
 
 def generate(
@@ -57,7 +62,9 @@ def generate(
     eos_ids: Any = None,
     pad_id: Any = 0,
     rule: Rule | None = None,
+    processors: Processor | Iterable[Processor] = (),
     logprobs: str = "raw",
+    top_logprobs: int = 0,
     memory: Any = None,
     backend: str = "auto",
 ) -> Generation:
@@ -79,17 +86,22 @@ def generate(
         eos_ids: the tokens that end a row; the model's own by default.
         pad_id: fills `tokens` past a row's end.
         rule: one of `jspec.rules`. Under the default every drafter gives the same tokens.
-        logprobs: "raw" for the target's plain log-softmax, or "processed" for the distribution
-            that was sampled: after penalties, temperature and filters.
+        processors: functions that change the logits, in this order, after the penalties. See
+            `jspec.processors.Processor`.
+        logprobs: "raw" for the target's plain log-softmax; "tempered" after processors and
+            temperature; "processed" after the filters too, which is what was sampled.
+        top_logprobs: how many of the likeliest tokens to report at each place, with such logprobs.
         memory: an earlier `Generation.memory`, which carries `Recycle`'s table over.
         backend: as in `verify`.
     """
     checked = check_prompts(
         key, target, prompts, lengths, attention_mask, max_new_tokens, budgets, sampling, eos_ids
     )
-    rule, options = check_options(drafter, rule, None, logprobs, backend)
+    rule, options = check_options(target, drafter, rule, None, logprobs, top_logprobs, backend)
     pad_id, size = _checks.integers("pad_id", pad_id), int(max_new_tokens)
-    return _generate(target, checked, drafter, rule, memory, pad_id, size=size, options=options)
+    chain = Processors.of(processors).checked(len(checked.tokens), target.vocab_size)
+    arguments = target, checked, drafter, rule, chain, memory, pad_id
+    return _generate(*arguments, size=size, options=options)
 
 
 @_program.program(static_argnames=["size", "options"])
@@ -98,6 +110,7 @@ def _generate(
     prompts: Prompts,
     drafter: Drafter | None,
     rule: Rule,
+    processors: Processors,
     memory: Any,
     pad_id: Array,
     size: int,
@@ -106,25 +119,30 @@ def _generate(
     prompts, rule, memory = jax.lax.stop_gradient((prompts, rule, memory))
 
     def one_step(carry: Any) -> Any:
-        before, logprobs, counts = carry
-        after, info = advance(target, before, drafter, rule, options=options)
-        logprobs = write_step(logprobs, before.context.position, info.emitted, info.logprobs)
+        before, reported, counts = carry
+        after, info = advance(target, before, drafter, rule, processors, options=options)
+        new = info.logprobs, info.top_logprobs
+        reported = write_step(reported, before.context.position, info.emitted, new)
         added = jnp.stack([before.running.astype(jnp.int32), info.drafted, info.accepted])
-        return after, logprobs, counts + added
+        return after, reported, counts + added
 
     batch = len(prompts.tokens)
-    empty = jnp.zeros((batch, max(size, 1)), jnp.float32), jnp.zeros((3, batch), jnp.int32)
-    state, logprobs, (steps, drafted, accepted) = _control.while_loop(
+    shape = batch, max(size, 1), options.top_logprobs
+    no_top = TopLogprobs(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+    nothing = jnp.zeros(shape[:2], jnp.float32), no_top if options.top_logprobs else None
+    empty = nothing, jnp.zeros((3, batch), jnp.int32)
+    state, reported, (steps, drafted, accepted) = _control.while_loop(
         lambda carry: carry[0].running.any(),
         one_step,
         (start(target, prompts, drafter, memory, backend=options.backend), *empty),
     )
+    logprobs, top_logprobs = jax.tree.map(lambda leaf: leaf[:, :size], reported)
     context, place = state.context, jnp.arange(size)[None]
     mask = place < context.position[:, None]
     tokens = take(context.tokens, context.prompt_lengths[:, None] + place)
     return Generation(
         tokens=jnp.where(mask, tokens, pad_id),
-        logprobs=logprobs[:, :size],
+        logprobs=logprobs,
         mask=mask,
         lengths=context.position,
         steps=steps,
@@ -132,4 +150,5 @@ def _generate(
         accepted=accepted,
         finish=state.finish,
         memory=state.memory,
+        top_logprobs=top_logprobs,
     )

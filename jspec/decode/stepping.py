@@ -1,16 +1,18 @@
 """One speculative step: draft, score, verify, commit."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control, _program
+from jspec import _checks, _program
 from jspec._pytree import Pytree
-from jspec.context import Context, penalize
+from jspec.context import Context
 from jspec.decode import commit
+from jspec.decode import logprobs as reported
+from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.decode.state import State
 from jspec.drafters.draft import Draft
@@ -21,8 +23,8 @@ from jspec.models.cache import Path, keep_path
 from jspec.models.observed import notes_in, observed, unobserved
 from jspec.models.protocol import Model, can_branch
 from jspec.pallas.backends import resolve
+from jspec.processors import Processor, Processors
 from jspec.rules import Rule
-from jspec.sampling import is_penalized
 from jspec.tree import NO_TOKEN, Tree
 from jspec.verification import Verdict, checked_rule, verify_rows
 
@@ -39,6 +41,7 @@ class StepInfo(Pytree):
         tree: [B, N] the drafts, likeliest first.
         sources: [B, N] which drafter of a `Combined` guessed each of them, or -1.
         verdict: the accepted path, before budgets and end-of-text cut it.
+        top_logprobs: [B, D, K] if they were asked for. Past `emitted` they mean nothing.
     """
 
     tokens: Array
@@ -49,6 +52,7 @@ class StepInfo(Pytree):
     tree: Tree
     sources: Array
     verdict: Verdict
+    top_logprobs: TopLogprobs | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Options:
     nodes: int
     backend: str
     logprobs: str
+    top_logprobs: int = 0
 
 
 def step(
@@ -67,7 +72,9 @@ def step(
     drafter: Drafter | None = None,
     rule: Rule | None = None,
     nodes: int | None = None,
+    processors: Processor | Iterable[Processor] = (),
     logprobs: str = "raw",
+    top_logprobs: int = 0,
     backend: str = "auto",
 ) -> tuple[State, StepInfo]:
     """Advances every running row by at least one token, with one pass of the target.
@@ -79,15 +86,24 @@ def step(
             every step, so give it with `nodes=1` instead.
         rule: as in `generate`.
         nodes: scores only this many of the drafter's nodes, root included; 1 is a plain step.
+        processors: as in `generate`.
         logprobs: as in `generate`.
+        top_logprobs: as in `generate`.
         backend: as in `verify`.
     """
-    rule, options = check_options(drafter, rule, nodes, logprobs, backend)
-    return advance(target, state, drafter, rule, options=options)
+    rule, options = check_options(target, drafter, rule, nodes, logprobs, top_logprobs, backend)
+    chain = Processors.of(processors).checked(len(state.finish), target.vocab_size)
+    return advance(target, state, drafter, rule, chain, options=options)
 
 
 def check_options(
-    drafter: Drafter | None, rule: Rule | None, nodes: int | None, logprobs: str, backend: str
+    target: Model,
+    drafter: Drafter | None,
+    rule: Rule | None,
+    nodes: int | None,
+    logprobs: str,
+    top_logprobs: int,
+    backend: str,
 ) -> tuple[Rule, Options]:
     if drafter is not None:
         require_drafter(drafter)
@@ -97,16 +113,22 @@ def check_options(
             f"{type(rule).__name__} would bias the output on picked drafts such as "
             f"{type(drafter).__name__}'s: use DraftModel(..., sampled=True) or the default rule"
         )
-    if logprobs not in ("raw", "processed"):
-        raise ValueError(f'logprobs must be "raw" or "processed", got {logprobs!r}')
+    if logprobs not in reported.KINDS:
+        raise ValueError(f'logprobs must be "raw", "tempered" or "processed", got {logprobs!r}')
+    top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, target.vocab_size)
     most = 1 if drafter is None else drafter.nodes
     nodes = most if nodes is None else _checks.count("nodes", nodes, 1, most)
-    return rule, Options(nodes, resolve(backend), logprobs)
+    return rule, Options(nodes, resolve(backend), logprobs, top_logprobs)
 
 
 @_program.program(static_argnames=["options"])
 def advance(
-    target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
+    target: Model,
+    state: State,
+    drafter: Drafter | None,
+    rule: Rule,
+    processors: Processors,
+    options: Options,
 ) -> tuple[State, StepInfo]:
     if (observer_of(drafter) is None) != (notes_in(state.cache) is None):
         raise ValueError(
@@ -114,9 +136,10 @@ def advance(
             "drafter; nodes=1 makes a step plain"
         )
     target = observed(target, observer_of(drafter))
-    target, drafter = _program.without_gradient((target, drafter if options.nodes > 1 else None))
-    state, proposal = propose(target, state, drafter, rule, options)
-    return settle(target, state, drafter, rule, proposal, options)
+    drafter = drafter if options.nodes > 1 else None
+    target, drafter, processors = _program.without_gradient((target, drafter, processors))
+    state, proposal = propose(target, state, drafter, rule, processors, options)
+    return settle(target, state, drafter, rule, processors, proposal, options)
 
 
 @jax.named_scope("draft")
@@ -125,6 +148,7 @@ def propose(
     state: State,
     drafter: Drafter | None,
     rule: Rule,
+    processors: Processors,
     options: Options,
     wanted: Array | None = None,
 ) -> tuple[State, Proposal]:
@@ -132,7 +156,7 @@ def propose(
     request, depth = _request(target, state, drafter, rule, options)
     draft = Draft.start(state.context.last_token, depth)
     if drafter is not None:
-        request = request.replace(wanted=wanted)
+        request = request.replace(wanted=wanted, processors=processors)
         if observer_of(drafter):  # other drafters may count on every leaf having a batch axis
             request = request.replace(target=unobserved(target), notes=notes_in(state.cache))
         drafter_state, draft = drafter.propose(state.drafter_state, request, draft)
@@ -145,6 +169,7 @@ def settle(
     state: State,
     drafter: Drafter | None,
     rule: Rule,
+    processors: Processors,
     proposal: Proposal,
     options: Options,
 ) -> tuple[State, StepInfo]:
@@ -160,7 +185,8 @@ def settle(
         scores = passes.score(target, inputs, state.cache)
 
     with jax.named_scope("verify"):
-        verdict, logprobs = _verify(context, tree, scores.logits, proposal.logits, rule, options)
+        raw = Logits(scores.logits, context.sampling, options.backend)
+        verdict, logprobs, top = _verify(context, proposal, raw, rule, processors, options)
 
     with jax.named_scope("commit"):
         # The last token emitted is the next root, so the cache keeps as many nodes as tokens.
@@ -174,7 +200,9 @@ def settle(
             drafter_state = drafter.update(drafter_state, outcome)
 
     info = _info(state.running, tree, proposal.sources, verdict, logprobs, emitted)
-    return State(context, state.budgets, finish, cache, drafter_state), info
+    return State(context, state.budgets, finish, cache, drafter_state), info.replace(
+        top_logprobs=top
+    )
 
 
 def _request(
@@ -196,16 +224,26 @@ def _request(
 
 
 def _verify(
-    context: Context, tree: Tree, raw: Array, drafted: Array | None, rule: Rule, options: Options
-) -> tuple[Verdict, Array]:
-    """The verdict on the target's `raw` logits after penalties, and the logprobs to report."""
+    context: Context,
+    proposal: Proposal,
+    raw: Logits,
+    rule: Rule,
+    processors: Processors,
+    options: Options,
+) -> tuple[Verdict, Array, TopLogprobs | None]:
+    """The verdict on the target's processed logits, and the logprobs to report."""
+    tree, drafted = proposal.tree, proposal.logits
     paths = jnp.where(tree.mask(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
-    logits = Logits(penalize(raw, context, paths), context.sampling, options.backend)
+    logits = raw.replace(values=processors.apply(raw.values, context, paths))
     if drafted is None and rule.needs_sampled_drafts:
         drafted = jnp.full_like(logits.values, jnp.nan)  # the rule then samples from p
     drafts = None if drafted is None else logits.replace(values=drafted)
     verdict = verify_rows(context.keys, context.position, tree, logits, drafts, rule)
-    return verdict, _logprobs(verdict, raw, logits, options)
+
+    kind, count = options.logprobs, options.top_logprobs
+    logprobs = reported.of_emitted(kind, verdict, raw, logits, processors.affect(context))
+    top = reported.of_likeliest(kind, verdict.indices, raw, logits, count) if count else None
+    return verdict, logprobs, top
 
 
 def _info(
@@ -222,16 +260,3 @@ def _info(
         sources=jnp.where(is_draft, sources, -1),
         verdict=verdict,
     )
-
-
-def _logprobs(verdict: Verdict, raw: Array, penalized: Logits, options: Options) -> Array:
-    path, tokens = verdict.indices, verdict.tokens
-    if options.logprobs == "processed":
-        return penalized.log_prob(penalized.softmax(path), path, tokens)
-
-    def before_penalties() -> Any:
-        logits = penalized.replace(values=raw)
-        return logits.normalizer(path).log_prob(logits.at(path, tokens))
-
-    changed = is_penalized(penalized.sampling)
-    return _control.when("penalties", changed, before_penalties, lambda: verdict.logprobs)

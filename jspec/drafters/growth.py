@@ -116,7 +116,7 @@ class Growth(Pytree):
             frontier = jax.vmap(_frontier)(rows, nodes, self.network.room(progress))
             progress, logits, states = self.network.expand(progress, frontier)
             paths = jax.vmap(_drafts_above)(rows.draft, frontier.nodes)
-            logits = vocabulary.penalized(logits, request, paths)
+            logits = vocabulary.processed(logits, request, paths)
             if self.sampled:
                 scores = ranking.with_fresh_noise(logits, frontier.places, request)
             else:
@@ -208,6 +208,6 @@ def _frontier(row: _Row, nodes: Array, room: Array) -> Frontier:
 
 
 def _drafts_above(draft: Draft, nodes: Array) -> Array:
-    """[W, depth + 1] the tokens from each node up to below the root, then -1."""
-    ancestors = draft.ancestors[nodes]
+    """[W, depth + 1] -1s, then the tokens from below the root down to each node."""
+    ancestors = draft.ancestors[nodes, ::-1]
     return jnp.where(ancestors > ROOT, draft.tokens[ancestors], NO_TOKEN)

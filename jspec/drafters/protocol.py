@@ -11,6 +11,7 @@ from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.models.observed import Observer
 from jspec.models.protocol import Model
+from jspec.processors import Processors
 from jspec.tree import Tree
 from jspec.verification import Verdict
 
@@ -29,6 +30,7 @@ class Request(Pytree):
         wanted: a scalar, if the target will probably score only that many of the N nodes.
         target: the model, in `propose` of a drafter that has an `observer`.
         notes: likewise that observer's, on all of the text but the root.
+        processors: what the target's logits will go through. `apply` does the same to a draft's.
     """
 
     context: Context
@@ -41,6 +43,7 @@ class Request(Pytree):
     wanted: Array | None = None
     target: Model | None = None
     notes: Any = None
+    processors: Processors = Processors()
 
 
 class Outcome(Pytree):

@@ -7,9 +7,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _control
-from jspec.context import penalize
 from jspec.drafters.protocol import Request
-from jspec.sampling import is_penalized
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,14 +40,14 @@ class Vocabulary:
         impossible = jnp.full((*logits.shape[:-1], vocab_size), -jnp.inf, logits.dtype)
         return impossible.at[..., self.ids].set(logits)
 
-    def penalized(self, logits: Array, request: Request, paths: Array) -> Array:
-        """As `jspec.context.penalize`."""
-        context = request.context
+    def processed(self, logits: Array, request: Request, paths: Array) -> Array:
+        """As `Processors.apply`."""
+        context, processors = request.context, request.processors
 
         def widely() -> Array:
-            return penalize(self.widened(logits, request.vocab_size), context, paths)
+            return processors.apply(self.widened(logits, request.vocab_size), context, paths)
 
         if self.ids is None:
             return widely()
-        rows = is_penalized(context.sampling)
+        rows = processors.affect(context)
         return _control.when("penalties", rows, lambda: widely()[..., self.ids], lambda: logits)

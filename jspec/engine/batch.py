@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jspec.decode.start import require_room
 from jspec.engine.drafting import Drafting
 from jspec.engine.engine import Engine
 from jspec.engine.jobs import Work
@@ -14,6 +13,7 @@ from jspec.engine.runner import Runner
 from jspec.engine.setup import Setup
 from jspec.engine.siblings import Siblings
 from jspec.engine.sizing import Shape
+from jspec.grammar import Parser
 
 
 class Batch:
@@ -68,11 +68,7 @@ class Batch:
     def _start(self) -> Runner:
         """Orders programs as they will be needed, so that reading overlaps the step's compiling."""
         setup, waited = self.setup, self._engine.compiler.waited
-        rows = setup.rows + (not setup.in_place)
-        require_room(setup.model, setup.drafter, rows, setup.slots, "lower batch_size or ")
-        single = self._reader.empty_cache(1)
-        self._reader.prepare(single)
-        cache = single if setup.in_place else self._reader.empty_cache(setup.rows)
+        cache = self._reader.start()
         drafting = Drafting(setup, self._engine.memory)
         return Runner(setup, cache, drafting, self._siblings, self._engine.tuner, waited)
 
@@ -93,6 +89,8 @@ class Batch:
         while self._waiting and None in samples:
             sample = self._waiting.popleft()
             self._siblings.add(sample)
+            if sample.job.grammar and (lexicon := self.setup.work.lexicon):
+                sample.parser = Parser(sample.job.grammar, lexicon)
             if sample.job.budget:
                 new[row := samples.index(None)] = sample
                 runner.seat(row, sample)

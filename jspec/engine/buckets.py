@@ -10,12 +10,12 @@ from jspec.models.protocol import Model, can_branch
 _SHORT = 1024  # up to here, sharing a batch is cheaper than compiling another
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
 def _length(target: Model, job: Job) -> int:
-    length = _power_of_two(len(job.ids) + job.budget)
+    length = power_of_two(len(job.ids) + job.budget)
     return min(length, target.max_length or length)
 
 
@@ -31,7 +31,7 @@ def by_length(target: Model, jobs: Sequence[Job]) -> list[list[Job]]:
 def rows_for(target: Model, samples: int, batch_size: int) -> int:
     mesh = _mesh.mesh_of(target)
     shards = mesh.shape.get(_mesh.DATA, 1) if mesh else 1
-    return -(-min(batch_size, _power_of_two(samples)) // shards) * shards
+    return -(-min(batch_size, power_of_two(samples)) // shards) * shards
 
 
 def capacity_for(target: Model, jobs: Sequence[Job], rows: int) -> int:

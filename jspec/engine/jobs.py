@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jspec.grammar import Grammar, Lexicon
+from jspec.processors import LogitBias, Processors
 from jspec.rules import Rule
 from jspec.sampling import Sampling
 
@@ -19,6 +21,8 @@ class Job:
     sampling: Sampling
     key_data: np.ndarray  # [samples, 2]
     is_chat: bool = False
+    bias: LogitBias | None = None  # of one row; either all jobs of a batch have one, or none
+    grammar: Grammar | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,3 +34,7 @@ class Work:
     rule: Rule
     logprobs: str
     eos_ids: np.ndarray
+    top_logprobs: int = 0
+    processors: Processors = Processors()
+    lexicon: Lexicon | None = None  # if any job has a grammar
+    scores: bool = False  # whether the outputs are given, and read in chunks

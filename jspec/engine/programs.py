@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jspec import _mesh
 from jspec.decode import State, stepping
+from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import first_request
 from jspec.decode.stepping import Options
@@ -19,6 +20,7 @@ from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes
 from jspec.models.protocol import Model
+from jspec.processors import Processors
 from jspec.rules import Rule
 
 
@@ -33,6 +35,7 @@ class Report(NamedTuple):
     accepted: Array  # [B]
     depth: Array  # [B] of the tree
     finish: Array  # [B]
+    top: TopLogprobs | None
 
 
 def empty_cache(target: Model, spent: Any, *, rows: int, slots: int) -> Any:
@@ -44,6 +47,22 @@ def read(
     target: Model, cache: Any, tokens: Array, start: Array, ends: Array, *, slots: int, backend: str
 ) -> Any:
     return passes.read(target, cache, tokens, start, ends, slots, backend)
+
+
+def score(
+    target: Model, cache: Any, text: Array, start: Array, ends: Array, *, slots: int, backend: str
+) -> tuple[Any, tuple[Array, Array]]:
+    """Reads all but the last of `text` ([B, T + 1]), and rates all but the first.
+
+    Returns their [B, T] logprobs, and whether each is the likeliest token.
+    """
+    inputs = passes.chunk_inputs(text[:, :-1], start, ends, slots, backend)
+    scores, following = passes.extend(target, inputs, cache), text[:, 1:]
+    logits = scores.logits.astype(jnp.float32)
+    own = jnp.take_along_axis(logits, following[..., None], axis=-1)[..., 0]
+    logprobs = own - jax.nn.logsumexp(logits, axis=-1)
+    is_greedy = (logits.argmax(-1) == following) & jnp.isfinite(logprobs)
+    return scores.cache, _mesh.replicate((logprobs, is_greedy), _mesh.mesh_of(target))
 
 
 def take_row(target: Model, cache: Any, row: Array, single: Any) -> Any:
@@ -101,6 +120,7 @@ def draft(
     drafter: Drafter,
     own: Any,
     rule: Rule,
+    processors: Processors,
     wanted: Array,
     siblings: Array | None,
     *,
@@ -115,7 +135,7 @@ def draft(
         ]
         drafter = drafter.replace(drafters=tuple(members))
     state = text.replace(drafter_state=own)
-    state, proposal = stepping.propose(target, state, drafter, rule, options, wanted)
+    state, proposal = stepping.propose(target, state, drafter, rule, processors, options, wanted)
     chances = _mesh.replicate(proposal.chances, _mesh.mesh_of(target))
     return state.drafter_state, proposal.replace(chances=chances)
 
@@ -125,17 +145,18 @@ def step(
     state: State,
     drafter: Drafter | None,
     rule: Rule,
+    processors: Processors,
     proposal: Proposal | None,
     *,
     options: Options,
 ) -> tuple[State, Report]:
     """With no `drafter` and no `proposal`, a plain step."""
     if proposal is None:
-        _, proposal = stepping.propose(target, state, None, rule, options)
-    state, info = stepping.settle(target, state, drafter, rule, proposal, options)
+        _, proposal = stepping.propose(target, state, None, rule, processors, options)
+    state, info = stepping.settle(target, state, drafter, rule, processors, proposal, options)
     depth = proposal.leading(info.tree.size).tree.depths().max(1)
     by_node = info.tokens, info.logprobs, info.verdict.indices, info.sources
-    report = Report(*by_node, info.emitted, info.accepted, depth, state.finish)
+    report = Report(*by_node, info.emitted, info.accepted, depth, state.finish, info.top_logprobs)
     # Every process reads the report, and makes the text anew whenever a row changes hands.
     text = state.replace(cache=None, drafter_state=None)
     text, report = _mesh.replicate((text, report), _mesh.mesh_of(target))
@@ -146,6 +167,7 @@ def step(
 DONATED: dict[Callable[..., Any], int] = {
     empty_cache: 1,
     read: 1,
+    score: 1,
     take_row: 1,
     paste_block: 1,
     catch_up: 3,
@@ -157,7 +179,8 @@ DONATED: dict[Callable[..., Any], int] = {
 
 def fetch(values: Array) -> Any:
     """`values` on the host, even if other processes hold part of them."""
-    return jax.device_get(values if values.is_fully_addressable else _replicated(values))
+    is_here = getattr(values, "is_fully_addressable", True)
+    return jax.device_get(values if is_here else _replicated(values))
 
 
 @jax.jit

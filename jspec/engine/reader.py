@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jspec.decode.start import require_room
 from jspec.engine import programs
 from jspec.engine.jobs import Job
 from jspec.engine.prefixes import Prefixes
@@ -24,14 +25,14 @@ class Reader:
         self._setup, self._kit, self._prefixes = setup, setup.kit, prefixes
         self._job: Job | None = None  # whose prompt is in the cache of one row
 
-    def empty_cache(self, rows: int, spent: Any = None) -> Any:
-        variant, shape = (rows, spent is None), {"rows": rows, "slots": self._setup.slots}
-        return self._kit.run(programs.empty_cache, variant, self._setup.target, spent, **shape)
-
-    def prepare(self, single: Any) -> None:
-        """Takes an empty cache of one row, and orders the program that reads into it."""
-        self._single, self._is_empty = single, True
-        self._kit.order(programs.read, 1, *self._chunk(single, [None], 0), **self._static)
+    def start(self) -> Any:
+        """The batch's empty cache. The program that reads a prompt is ordered meanwhile."""
+        setup = self._setup
+        rows = setup.rows + (not setup.in_place)
+        require_room(setup.model, setup.drafter, rows, setup.slots, "lower batch_size or ")
+        self._single, self._is_empty = self._empty_cache(1), True
+        self._kit.order(programs.read, 1, *self._chunk(self._single, [None], 0), **self._static)
+        return self._single if setup.in_place else self._empty_cache(setup.rows)
 
     def admit(
         self,
@@ -86,18 +87,24 @@ class Reader:
             copy = kit.order(programs.copy_block, rows, setup.target, cache, zero, zero, size=size)
             kit.order(programs.paste_block, 1, setup.target, single, copy.results, zero, zero)
 
+    def _empty_cache(self, rows: int, spent: Any = None) -> Any:
+        variant, shape = (rows, spent is None), {"rows": rows, "slots": self._setup.slots}
+        return self._kit.run(programs.empty_cache, variant, self._setup.target, spent, **shape)
+
     def _short(self, waiting: Mapping[int, Sample], rows: int) -> dict[int, Sample]:
         """The prompts that would be read sooner in one go, with a lane for every row."""
         setup = self._setup
-        if setup.work.samples > 1 or not can_branch(setup.model):
+        shares_a_prompt = len({sample.job for sample in waiting.values()}) < len(waiting)
+        if setup.work.samples > 1 or shares_a_prompt or not can_branch(setup.model):
             return {}
         unread = {row: one.length - 1 - self._kept(one)[0] for row, one in waiting.items()}
         short = {row: count for row, count in unread.items() if count <= 2 * setup.chunk}
         alone = sum(_rounded_up(count, setup.chunk) for count in short.values())
-        together = rows * _rounded_up(max(short.values(), default=0), self._width(rows))
+        together = rows * _rounded_up(max(short.values(), default=0), self.width(rows))
         return {row: waiting[row] for row in short if together < _TOGETHER_SAVING * alone}
 
-    def _width(self, rows: int) -> int:
+    def width(self, rows: int) -> int:
+        """The tokens of each row in one pass."""
         chunk = self._setup.chunk
         return chunk if rows == 1 else min(max(2 * chunk // rows, _NARROWEST), chunk)
 
@@ -106,7 +113,7 @@ class Reader:
 
     def _restored(self, sample: Sample) -> Any:
         """A cache of one row with as much of the prompt as is kept."""
-        single = self._single if self._is_empty else self.empty_cache(1, self._single)
+        single = self._single if self._is_empty else self._empty_cache(1, self._single)
         (sample.cached_tokens, blocks), self._is_empty = self._kept(sample), False
         for index, block in enumerate(blocks):
             assert self._prefixes is not None
@@ -146,7 +153,7 @@ class Reader:
         for row, sample in occupied(samples):
             spans[row] = sample.text[:-1], sample.cached_tokens if row in new else sample.length
         longest = max(sample.length - 1 - sample.cached_tokens for sample in new.values())
-        for offset in range(0, longest, self._width(len(samples))):
+        for offset in range(0, longest, self.width(len(samples))):
             arguments = self._chunk(cache, spans, offset)
             cache = self._kit.run(programs.read, len(samples), *arguments, **self._static)
         return cache
@@ -155,7 +162,7 @@ class Reader:
         self, cache: Any, spans: Sequence[tuple[np.ndarray, int] | None], offset: int
     ) -> tuple[Any, ...]:
         """The arguments of `programs.read`. A span is a row's text and where its reading began."""
-        tokens = np.zeros((len(spans), self._width(len(spans))), np.int32)
+        tokens = np.zeros((len(spans), self.width(len(spans))), np.int32)
         start, ends = np.zeros((2, len(spans)), np.int32)
         for row, span in enumerate(spans):
             if span is not None:

@@ -32,5 +32,7 @@ def chances(texts: Sequence[np.ndarray], nodes: int) -> np.ndarray:
 def promise_little(setup: Setup) -> bool:
     """Short questions to a small model on a CPU are over before drafts repay their compiling."""
     is_quick = _memory.size_of(setup.target) < _SLOW_MODEL_BYTES and not _device.plan().launch_bound
+    if setup.is_constrained:  # a grammar forces some text
+        return False
     prompts = (job.ids for job in setup.work.jobs)
     return is_quick and all(len(ids) < _WORTH_COPYING and repeat_length(ids) < 3 for ids in prompts)

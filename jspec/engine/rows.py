@@ -10,8 +10,10 @@ import numpy as np
 
 from jspec.context import Context
 from jspec.decode import Finish, State
+from jspec.decode.logprobs import TopLogprobs
 from jspec.engine.jobs import Job
 from jspec.engine.programs import Report
+from jspec.grammar import Parser
 
 
 class Step(NamedTuple):
@@ -22,6 +24,7 @@ class Step(NamedTuple):
     guessers: list[int]  # of the accepted drafts
     offered: list[int]  # the drafter of each draft that was scored
     depth: int  # of the tree
+    top_logprobs: Sequence[dict[int, float]] = ()  # for each token, if they were asked for
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +44,7 @@ class Sample:
     cached_tokens: int = 0
     length: int = 0  # of the prompt and the output
     seen_by_drafter: int = 0  # tokens
+    parser: Parser | None = None  # of its job's grammar
     _text: np.ndarray = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -73,16 +77,22 @@ class Sample:
 
 def deal(report: Report, samples: Sequence[Sample | None]) -> None:
     """Gives each running sample its row of one step."""
-    rows = zip(*(np.asarray(field).tolist() for field in report), strict=True)
-    for sample, fields in zip(samples, rows, strict=True):
+    by_row = (np.asarray(field).tolist() for field in report[:-1])
+    for row, (sample, *fields) in enumerate(zip(samples, *by_row, strict=True)):
         tokens, logprobs, path, sources, emitted, accepted, depth, finish = fields
         if sample is None or not sample.running:
             continue
         if emitted:
             guessers = [sources[node] for node in path[1 : accepted + 1]]
             offered = [source for source in sources if source >= 0]
-            sample.append(Step(tokens[:emitted], logprobs[:emitted], guessers, offered, depth))
+            top = [_likeliest(report.top, row, n) for n in range(emitted)] if report.top else ()
+            sample.append(Step(tokens[:emitted], logprobs[:emitted], guessers, offered, depth, top))
         sample.finish = Finish(finish)
+
+
+def _likeliest(top: TopLogprobs, row: int, place: int) -> dict[int, float]:
+    pairs = zip(top.tokens[row, place].tolist(), top.logprobs[row, place].tolist(), strict=True)
+    return {token: logprob for token, logprob in pairs if logprob > -np.inf}
 
 
 def charge_first_tokens(samples: Sequence[Sample | None], seconds: float) -> None:

@@ -144,9 +144,13 @@ class Runner:
         for _ in range(2):
             if shape.nodes > 1:
                 siblings = self._siblings.corpus(self.samples)
-                state, proposal = jax.block_until_ready(self.stepper.draft(shape, state, siblings))
+                state, proposal = jax.block_until_ready(
+                    self.stepper.draft(shape, state, self.samples, siblings)
+                )
             began = self._kit.clock()
-            state, _ = jax.block_until_ready(self.stepper.step(shape, state, proposal))
+            state, _ = jax.block_until_ready(
+                self.stepper.step(shape, state, self.samples, proposal)
+            )
         self._sizer.calibrate(shape, self._kit.clock() - began)
         self.cache, self.drafting.state = state.cache, state.drafter_state
 
@@ -198,14 +202,14 @@ class Runner:
         for _ in range(steps):
             proposal = None
             if drafts:
-                state, proposal = stepper.draft(choice.shape, state, siblings)
+                state, proposal = stepper.draft(choice.shape, state, self.samples, siblings)
                 flight.chances.append(proposal.chances)
             if drafts and looks:
                 chances = np.asarray(flight.chances[0])[list(dict(occupied(self.samples)))]
                 flight.draft_seconds = flight.clock() - flight.began
                 if revises:
                     flight.shape = self._sizer.revise(self._sizes(situation), chances.mean(0))
-            state, report = stepper.step(flight.shape, state, proposal)
+            state, report = stepper.step(flight.shape, state, self.samples, proposal)
             flight.reports.append(report)
         jax.copy_to_host_async((flight.reports, flight.chances))
         if self.drafting.is_free and self._setup.is_tuned and not can_draft:
@@ -220,7 +224,8 @@ class Runner:
         return [shape for shape in situation.ready if shape.rows == rows and shape.nodes >= least]
 
     def _run_length(self, situation: Situation) -> int:
-        if not self._setup.follows_clock or isinstance(self._sizer, sizing.Scheduled):
+        needs_host = self._setup.is_constrained or isinstance(self._sizer, sizing.Scheduled)
+        if needs_host or not self._setup.follows_clock:
             return 1
         steps = min(_RUN_SECONDS / self._step_seconds, situation.steps_left, _MOST_STEPS)
         return max(int(steps), 1)

@@ -11,12 +11,18 @@ from jspec import _program
 from jspec.decode import State
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import require_room
-from jspec.engine import buckets, programs, sizing
+from jspec.drafters.combined import members
+from jspec.engine import buckets, constraints, programs, sizing
 from jspec.engine.compiler import Program, shape_of
 from jspec.engine.programs import Report
+from jspec.engine.rows import Sample
 from jspec.engine.setup import Setup
 from jspec.engine.sizing import Shape
 from jspec.models.observed import only_notes
+from jspec.models.protocol import can_branch
+from jspec.processors import Processors
+
+Rows = Sequence[Sample | None]
 
 
 class Stepper:
@@ -58,22 +64,33 @@ class Stepper:
             if shape.rows < before <= rows:
                 arguments = self._selection(self._example_of(before), np.zeros(after, np.int32))
                 self._kit.order(programs.select_rows, before, *arguments)
-        state, proposal = self._example_of(shape.rows), None
+        state, proposal, nobody = self._example_of(shape.rows), None, [None] * shape.rows
         if shape.nodes > 1:
             siblings = np.zeros((shape.rows, self._sibling_width), np.int32)
-            _, proposal = self._draft(self._kit.order, shape, state, siblings).results
-        self._step(self._kit.order, shape, state, proposal)
+            _, proposal = self._draft(self._kit.order, shape, state, nobody, siblings).results
+        self._step(self._kit.order, shape, state, nobody, proposal)
 
     def can_draft(self, shape: Shape) -> bool:
         program = self._kit.find(programs.draft, self._draft_variant(shape))
         return program is not None and program.ready
 
-    def draft(self, shape: Shape, state: State, siblings: Any) -> tuple[State, Proposal]:
-        drafter_state, proposal = self._draft(self._kit.run, shape, state, siblings)
+    def draft(
+        self, shape: Shape, state: State, samples: Rows, siblings: Any
+    ) -> tuple[State, Proposal]:
+        setup = self._setup
+        drafter_state, proposal = self._draft(self._kit.run, shape, state, samples, siblings)
+        # Other rules may need the tree as it was drawn. Its forbidden drafts are merely rejected.
+        if setup.is_constrained and setup.is_coupled:
+            source = len(members(setup.drafter))
+            proposal = constraints.fitted(proposal, samples, source, can_branch(setup.model))
         return state.replace(drafter_state=drafter_state), proposal
 
-    def step(self, shape: Shape, state: State, proposal: Proposal | None) -> tuple[State, Report]:
-        return self._step(self._kit.run, shape, state, proposal if shape.nodes > 1 else None)
+    def step(
+        self, shape: Shape, state: State, samples: Rows, proposal: Proposal | None
+    ) -> tuple[State, Report]:
+        return self._step(
+            self._kit.run, shape, state, samples, proposal if shape.nodes > 1 else None
+        )
 
     def with_fewer_rows(self, state: State, rows: int, kept: Sequence[int]) -> tuple[Any, Any]:
         """The cache and the drafter's state, from `rows` to the next count down."""
@@ -96,23 +113,35 @@ class Stepper:
             self._sibling_width,
         )
 
-    def _draft(self, do: Callable[..., Any], shape: Shape, state: State, siblings: Any) -> Any:
+    def _draft(
+        self, do: Callable[..., Any], shape: Shape, state: State, samples: Rows, siblings: Any
+    ) -> Any:
         setup, variant = self._setup, self._draft_variant(shape)
         return do(
             programs.draft,
             variant,
             *(setup.target, state.replace(cache=only_notes(state.cache), drafter_state=None)),
             *(setup.split_drafter, state.drafter_state, setup.rule),
+            self._processors(samples, None, 1),
             np.int32(shape.nodes) if setup.is_automatic else None,
             siblings if self._sibling_width else None,
             options=setup.options(variant[1]),
         )
 
-    def _step(self, do: Callable[..., Any], shape: Shape, state: State, proposal: Any) -> Any:
+    def _step(
+        self, do: Callable[..., Any], shape: Shape, state: State, samples: Rows, proposal: Any
+    ) -> Any:
         setup = self._setup
         drafter = setup.split_drafter if shape.nodes > 1 else None
-        arguments = setup.target, state, drafter, setup.rule, proposal
+        processors = self._processors(samples, proposal, shape.nodes)
+        arguments = setup.target, state, drafter, setup.rule, processors, proposal
         return do(programs.step, shape, *arguments, options=setup.options(shape.nodes))
+
+    def _processors(self, samples: Rows, proposal: Proposal | None, nodes: int) -> Processors:
+        setup, processors = self._setup, self._setup.processors(samples)
+        if not setup.is_constrained:
+            return processors
+        return processors.then(constraints.masks(samples, proposal, nodes, setup.model.vocab_size))
 
     def _selection(self, state: State, rows: np.ndarray) -> tuple[Any, ...]:
         setup = self._setup

@@ -60,16 +60,20 @@ def capacity_for(model: Model, width: int, slots: int) -> int:
     return -(-max(slots, count * size) // multiple) * multiple
 
 
+def chunk_inputs(tokens: Array, start: Array, ends: Array, capacity: int, backend: str) -> Inputs:
+    """For `tokens` ([B, T]) from position `start`, as far as `ends` (both [B])."""
+    batch, size = tokens.shape
+    causal = jnp.broadcast_to(jnp.tri(size, dtype=bool), (batch, size, size))
+    real = jnp.arange(size)[None] < (ends - start)[:, None]
+    return Inputs.after(start, tokens, causal, capacity, real=real, backend=backend)
+
+
 @jax.named_scope("prefill")
 def read(
     model: Model, cache: Any, tokens: Array, start: Array, ends: Array, capacity: int, backend: str
 ) -> Any:
-    """Feeds one chunk: `tokens` ([B, T]) from position `start`, as far as `ends` (both [B])."""
-    batch, size = tokens.shape
-    causal = jnp.broadcast_to(jnp.tri(size, dtype=bool), (batch, size, size))
-    real = jnp.arange(size)[None] < (ends - start)[:, None]
-    inputs = Inputs.after(start, tokens, causal, capacity, real=real, backend=backend)
-    return extend(model, inputs, cache).cache
+    """Feeds one chunk."""
+    return extend(model, chunk_inputs(tokens, start, ends, capacity, backend), cache).cache
 
 
 def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend: str) -> Any:

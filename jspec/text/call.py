@@ -2,7 +2,8 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike
 
 from jspec import _checks, noise
 from jspec.engine.jobs import Job
+from jspec.grammar import Grammar
+from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
 from jspec.sampling import Sampling
 from jspec.text.chat import checked_template_kwargs
@@ -18,6 +21,7 @@ from jspec.verification import checked_rule
 
 PerPrompt: TypeAlias = ArrayLike | Sequence[float]  # one value, or one for each prompt
 Seed: TypeAlias = ArrayLike | Sequence[ArrayLike]
+Stop: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None]
 
 
 class Settings(TypedDict, total=False):
@@ -34,6 +38,11 @@ class Settings(TypedDict, total=False):
     eos_ids: ArrayLike | Sequence[int] | None
     rule: Rule | None
     logprobs: str
+    top_logprobs: int
+    logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None
+    processors: Processor | Iterable[Processor]
+    regex: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None] | None
+    json_schema: Any
     progress: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -53,6 +62,11 @@ class Call:
         eos_ids: Any = None,
         rule: Rule | None = None,
         logprobs: str = "raw",
+        top_logprobs: int = 0,
+        logit_bias: Any = None,
+        processors: Any = (),
+        regex: Any = None,
+        json_schema: Any = None,
         progress: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
@@ -64,7 +78,11 @@ class Call:
         self.count, self.n, self.logprobs, self.progress = count, n, logprobs, progress
         self.samples = 1 if n is None else _checks.count("n", n)
         self.eos_ids = None if eos_ids is None else _checks.integers("eos_ids", eos_ids).ravel()
-        self.stops = _stops(stop)
+        self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
+        self.stops = self._stops(stop)
+        self.processors = Processors.of(processors)
+        self.bias = self._bias(logit_bias)
+        self.grammars = self._grammars(regex, json_schema)
         self.template_kwargs = checked_template_kwargs(chat_template_kwargs)
         self.rule = _rule(rule, alignment)
         budgets = _checks.integers("max_new_tokens", max_new_tokens)
@@ -75,10 +93,42 @@ class Call:
             **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
         )
         self._key_data = self._keys(seed)
+        if any(map(all, zip(self.grammars, self._sampling.min_new_tokens, strict=True))):
+            raise ValueError(
+                "regex and json_schema decide where an answer ends: drop min_new_tokens"
+            )
 
     def job(self, index: int, ids: np.ndarray, is_chat: bool = False) -> Job:
         sampling = jax.tree.map(lambda values: values[index], self._sampling)
-        return Job(index, ids, int(self._budgets[index]), sampling, self._key_data[index], is_chat)
+        bias = jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias)
+        budget, keys = int(self._budgets[index]), self._key_data[index]
+        return Job(index, ids, budget, sampling, keys, is_chat, bias, self.grammars[index])
+
+    def _each(self, name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:
+        """From one value or a list with one for each prompt. None stays."""
+        if not isinstance(given, list | tuple):
+            return [None if given is None else convert(given)] * self.count
+        self._per_prompt(name, np.zeros(len(given)))
+        return [None if value is None else convert(value) for value in given]
+
+    def _stops(self, stop: Any) -> list[tuple[str, ...]]:
+        """A list of strings is for every prompt, so a prompt's own are a list within the list."""
+        items = stop if isinstance(stop, list | tuple) else ()
+        if not any(isinstance(item, list | tuple | set) for item in items):
+            return [_stop_strings(stop)] * self.count
+        return [stops or () for stops in self._each("stop", stop, _stop_strings)]
+
+    def _bias(self, given: Any) -> LogitBias | None:
+        if not isinstance(given, list | tuple):
+            return LogitBias([given]) if given else None
+        return LogitBias([own or {} for own in self._each("logit_bias", given, lambda x: x)])
+
+    def _grammars(self, regex: Any, json_schema: Any) -> list[Grammar | None]:
+        patterns = self._each("regex", regex, Grammar.from_regex)
+        schemas = self._each("json_schema", json_schema, Grammar.from_json_schema)
+        if any(map(all, zip(patterns, schemas, strict=True))):
+            raise ValueError("give a prompt regex or json_schema, not both")
+        return [pattern or schema for pattern, schema in zip(patterns, schemas, strict=True)]
 
     def _per_prompt(self, name: str, values: Any) -> np.ndarray:
         if np.shape(values) not in ((), (self.count,)):
@@ -124,7 +174,7 @@ def _seed_words(seed: Any) -> np.ndarray:
     return np.array(divmod(_checks.count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
 
 
-def _stops(stop: Any) -> tuple[str, ...]:
+def _stop_strings(stop: Any) -> tuple[str, ...]:
     stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if not all(isinstance(one, str) and one for one in stops):
         raise ValueError(f"stop must be a string or a list of strings, none empty; got {stop!r}")

@@ -46,14 +46,38 @@ def encode(
     tokenizer: Any, prompt: Any, model: Model, template_kwargs: Mapping[str, Any] | None = None
 ) -> Encoded:
     """One prompt's ids, checked against the model."""
+    prompt, is_chat = rendered(tokenizer, prompt, template_kwargs)
+    ids = token_ids(tokenizer, prompt, model, add_special_tokens=not is_chat)
+    if not len(ids):
+        raise ValueError("the prompt is empty: give at least one token")
+    if model.max_length is not None and len(ids) >= model.max_length:
+        raise ValueError(
+            f"the prompt is too long: it has {len(ids)} tokens, and the model's context of "
+            f"{model.max_length} must hold the output too. Shorten it"
+        )
+    return Encoded(ids, is_chat)
+
+
+def rendered(
+    tokenizer: Any, prompt: Any, template_kwargs: Mapping[str, Any] | None
+) -> tuple[Any, bool]:
+    """One prompt as text or ids, and whether it was a chat."""
     prompt = _unwrapped(prompt)
     is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
-    if is_chat:
-        prompt = chat.render(tokenizer, prompt, template_kwargs or {})
-    if isinstance(prompt, str):
-        _require_short_text(prompt, model)
-        prompt = tokenizers.encode_text(tokenizer, prompt, not is_chat) if prompt else []
-    return Encoded(_checked_ids(prompt, model), is_chat)
+    return chat.render(tokenizer, prompt, template_kwargs or {}) if is_chat else prompt, is_chat
+
+
+def token_ids(tokenizer: Any, given: Any, model: Model, add_special_tokens: bool) -> np.ndarray:
+    """From text or ids, all inside the model's vocabulary."""
+    if isinstance(given, str):
+        _require_short_text(given, model)
+        given = tokenizers.encode_text(tokenizer, given, add_special_tokens) if given else []
+    if isinstance(given, list) and given and isinstance(given[0], str):
+        raise TypeError(f"a prompt is text, token ids or chat messages, got {given!r:.60}")
+    name, size = "a prompt's token ids", model.vocab_size
+    ids = np.asarray(_checks.integers(name, _one_row(name, given)))
+    _checks.require(name, ids, lambda x: (x >= 0) & (x < size), f"from 0 to {size - 1}")
+    return ids
 
 
 def _is_table(value: Any) -> bool:
@@ -138,20 +162,3 @@ def _require_short_text(text: str, model: Model) -> None:
             f"the prompt is too long: it has {len(text):,} characters, and the limit for this "
             f"model is {limit:,}. Shorten it"
         )
-
-
-def _checked_ids(ids: Any, model: Model) -> np.ndarray:
-    name = "a prompt's token ids"
-    if isinstance(ids, list) and ids and isinstance(ids[0], str):
-        raise TypeError(f"a prompt is text, token ids or chat messages, got {ids!r:.60}")
-    checked = np.asarray(_checks.integers(name, _one_row(name, ids)))
-    if not len(checked):
-        raise ValueError("the prompt is empty: give at least one token")
-    if model.max_length is not None and len(checked) >= model.max_length:
-        raise ValueError(
-            f"the prompt is too long: it has {len(checked)} tokens, and the model's context of "
-            f"{model.max_length} must hold the output too. Shorten it"
-        )
-    size = model.vocab_size
-    _checks.require(name, checked, lambda x: (x >= 0) & (x < size), f"from 0 to {size - 1}")
-    return checked

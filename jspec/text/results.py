@@ -1,6 +1,7 @@
 """What an `LLM` returns."""
 
 import dataclasses
+import math
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Stats:
 class Completion:
     """One prompt's output.
 
-    Equality leaves out what depends on the drafts: `stats`, `sources`, and `logprobs`, whose
-    rounding varies with a token's place in the tree.
+    Equality leaves out the prompt, and what depends on the drafts: `stats`, `sources`, and
+    logprobs, whose rounding varies with a token's place in the tree.
 
     Attributes:
         text: the new text, without special tokens, and cut before any stop string.
@@ -60,8 +61,10 @@ class Completion:
         finish_reason: "eos", "length", "context", "stop", "bad_logits", or "error" for a prompt
             that was refused.
         stats: counts and times.
-        sources: [T] the drafter that guessed each token, or "target".
+        sources: [T] the drafter that guessed each token, "grammar" if it was forced, or "target".
         error: what went wrong, for the last two finish reasons.
+        top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
+        prompt_token_ids: the prompt as the model read it.
     """
 
     text: str
@@ -71,3 +74,29 @@ class Completion:
     stats: Stats = dataclasses.field(compare=False)
     sources: list[str] = dataclasses.field(default_factory=list, compare=False)
     error: str | None = None
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list, compare=False)
+    prompt_token_ids: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How likely a continuation is after its prompt.
+
+    Attributes:
+        token_ids: [T] the continuation.
+        logprobs: [T] the model's raw log-probability of each.
+        is_greedy: whether greedy decoding would have written it.
+        prompt_token_ids: the prompt as the model read it.
+        cached_tokens: the tokens of the prompt that were not read again.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    is_greedy: bool
+    prompt_token_ids: list[int] = dataclasses.field(repr=False)
+    cached_tokens: int = dataclasses.field(compare=False)
+
+    @property
+    def total(self) -> float:
+        """The log-probability of the whole continuation."""
+        return math.fsum(self.logprobs)

@@ -76,6 +76,15 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> Sequence
     )
 
 
+def turn_ends(tokenizer: Any, eos_ids: Sequence[int], is_chat: bool) -> tuple[int, ...]:
+    """The tokenizer's end of turn, where the model's `eos_ids` have left it out."""
+    end = getattr(tokenizer, "eos_token_id", None)
+    if end is None or end in eos_ids or not (is_chat or getattr(tokenizer, "chat_template", None)):
+        return ()
+    # Text gets padding in its place, so that one compiled program serves both.
+    return (end if is_chat else -1,)
+
+
 def special_tokens_in(tokenizer: Any, texts: Sequence[str]) -> dict[int, str]:
     """The special tokens that any of `texts` mentions, by id."""
     if not texts:

@@ -7,14 +7,15 @@ from jspec.engine.rows import Sample, Step
 from jspec.text.output_text import OutputText
 from jspec.text.results import Completion, Stats
 
-TARGET = "target"
+TARGET, GRAMMAR = "target", "grammar"
 
 
 class Transcript:
     def __init__(self, sample: Sample, text: OutputText, drafters: Sequence[str]) -> None:
-        self.sample, self._text, self._drafters = sample, text, drafters
+        self.sample, self._text, self._drafters = sample, text, (*drafters, GRAMMAR)
         self.ids: list[int] = []
         self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
         self._sources: list[str] = []
         self.steps = 0
         # Keyed by drafter's name, and by depth.
@@ -33,13 +34,14 @@ class Transcript:
         guessers = [self._drafters[source] for source in step.guessers]
         self.ids += step.tokens
         self._logprobs += step.logprobs
+        self._top_logprobs += step.top_logprobs
         self._sources += guessers + [TARGET] * (len(step.tokens) - len(guessers))
         self.steps += 1
         self._offered.update([self._drafters[source] for source in step.offered])
         self._offered.update(range(1, step.depth + 1))
         self._accepted.update([*guessers, *range(1, len(guessers) + 1)])
         if (end := self._text.stop_at(self.ids)) is not None:
-            del self.ids[end:], self._logprobs[end:], self._sources[end:]
+            del self.ids[end:], self._logprobs[end:], self._top_logprobs[end:], self._sources[end:]
             self.finish_reason = "stop"
             self.sample.stop()
 
@@ -64,10 +66,20 @@ class Transcript:
             cached_tokens=self.sample.cached_tokens,
             **self.sample.seconds,
         )
-        error = None
-        if self.finish_reason == "bad_logits":
-            error = f"the model's logits were NaN or infinite after {len(self.ids)} tokens"
-        text = self._text.whole(self._shown_ids())
         return Completion(
-            text, self.ids, self._logprobs, self.finish_reason, stats, self._sources, error
+            text=self._text.whole(self._shown_ids()),
+            token_ids=self.ids,
+            logprobs=self._logprobs,
+            finish_reason=self.finish_reason,
+            stats=stats,
+            sources=self._sources,
+            error=self._error() if self.finish_reason == "bad_logits" else None,
+            top_logprobs=self._top_logprobs,
+            prompt_token_ids=self.sample.job.ids.tolist(),
         )
+
+    def _error(self) -> str:
+        parser, when = self.sample.parser, f"after {len(self.ids)} tokens"
+        if parser and parser.error:
+            return f"the grammar failed {when}: {parser.error}"
+        return f"the model's logits were NaN or infinite {when}, or every token was forbidden"

@@ -1,0 +1,106 @@
+"""Holds a batch's rows to their grammars. That is the host's work, between drafting and scoring."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jspec.decode.proposal import Proposal
+from jspec.engine import programs
+from jspec.engine.rows import Sample, occupied
+from jspec.grammar import Parser
+from jspec.processors import Masks
+from jspec.tree import NO_NODE, NO_TOKEN, ROOT, ResolvedTree
+
+_NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, used or unused
+
+Rows = Sequence[Sample | None]
+
+
+class _Node(NamedTuple):
+    drafts: tuple[int, ...]  # from below the root down to this node
+    parent: int
+    chance: float
+    drafted: int | None  # its index in the drafter's tree
+
+
+def fitted(proposal: Proposal, samples: Rows, source: int, branching: bool) -> Proposal:
+    """On the host, without the drafts that grammars forbid, and with the text that they force.
+
+    Forced tokens that nobody guessed count for the drafter `source`.
+    """
+    proposal = jax.tree.map(lambda leaf: np.array(programs.fetch(leaf)), proposal)
+    for row, parser in _parsers(samples):
+        own = jax.tree.map(lambda leaf, row=row: leaf[row], proposal)
+        size = len(own.origins)
+        _overwrite(own, list(itertools.islice(_best_first(own, parser, branching), size)), source)
+    return proposal
+
+
+def _best_first(row: Proposal, parser: Parser, branching: bool) -> Iterator[_Node]:
+    tokens, parents, chances = (
+        x.tolist() for x in (row.tree.tokens, row.tree.parents, row.chances)
+    )
+
+    def children(node: _Node, index: int) -> Iterator[_Node]:
+        guesses = {tokens[n]: n for n, parent in enumerate(parents) if parent == node.drafted}
+        if (forced := parser.forced(node.drafts)) is not None:
+            yield _Node((*node.drafts, forced), index, node.chance, guesses.get(forced))
+            return
+        for token, drafted in guesses.items():
+            if parser.accepts(node.drafts, token):
+                chance = node.chance * chances[drafted] / max(chances[parents[drafted]], 1e-30)
+                yield _Node((*node.drafts, token), index, chance, drafted)
+
+    waiting = [(-1.0, _Node((), NO_NODE, 1.0, ROOT))]
+    for index in itertools.count():
+        if not waiting:
+            return
+        yield (node := heapq.heappop(waiting)[1])
+        if len(node.drafts) + 1 < row.tree.longest_path:
+            for child in itertools.islice(children(node, index), None if branching else 1):
+                heapq.heappush(waiting, (-child.chance, child))
+
+
+def _overwrite(row: Proposal, nodes: Sequence[_Node], source: int) -> None:
+    """`row` holds views of NumPy arrays."""
+    tree, origins, sources = row.tree, row.origins.copy(), row.sources.copy()
+    assert isinstance(tree, ResolvedTree)
+    tree.parents[1:], tree.known_depths[1:], row.chances[1:] = NO_NODE, -1, 0.0
+    tree.known_mask[:], row.origins[1:] = np.eye(len(origins)), _NOT_DRAFTED
+    for index, node in enumerate(nodes[1:], 1):
+        tree.tokens[index], tree.parents[index] = node.drafts[-1], node.parent
+        tree.known_depths[index], row.chances[index] = len(node.drafts), node.chance
+        tree.known_mask[index] |= tree.known_mask[node.parent]
+        row.sources[index] = source if node.drafted is None else sources[node.drafted]
+        if node.drafted is not None:
+            row.origins[index] = origins[node.drafted]
+
+
+def masks(samples: Rows, proposal: Proposal | None, nodes: int, vocab_size: int) -> Masks:
+    """For the first `nodes` of the proposal's tree, or with no proposal for the root."""
+    paths = np.full((len(samples), nodes, nodes), NO_TOKEN, np.int32)
+    bits = np.full((len(samples), nodes, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
+    parsers = dict(_parsers(samples))
+    if parsers and proposal is not None:
+        tree = proposal.tree
+        tokens, parents = (programs.fetch(x).tolist() for x in (tree.tokens, tree.parents))
+    for row, parser in parsers.items():
+        reached: dict[int, tuple[int, ...]] = {ROOT: ()}
+        bits[row, ROOT] = parser.mask(())
+        for node in range(1, nodes):
+            token, parent = tokens[row][node], parents[row][node]
+            if parent in reached and parser.accepts(reached[parent], token):
+                reached[node] = drafts = (*reached[parent], token)
+                paths[row, node, : len(drafts)], bits[row, node] = drafts, parser.mask(drafts)
+    return Masks(paths, bits)  # type: ignore[arg-type]
+
+
+def _parsers(samples: Rows) -> Iterator[tuple[int, Parser]]:
+    for row, sample in occupied(samples):
+        if sample.running and sample.parser is not None:
+            sample.parser.commit(sample.text[len(sample.job.ids) :].tolist())
+            yield row, sample.parser

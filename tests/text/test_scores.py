@@ -1,0 +1,117 @@
+"""`LLM.score`, against one pass over the whole text."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+import jspec
+from jspec import LLM
+from jspec.engine import programs
+from jspec.engine.kit import Kit
+from jspec.text.pairs import encode_pairs
+from tests import tiny
+from tests.heads import made
+from tests.text import tokenizers_for_tests
+
+TARGET = tiny.decoder(max_length=200, window=40)
+MODELS = {
+    "decoder": {"model": TARGET},
+    "with a head": {"model": tiny.decoder(), "draft_model_uri": made.head("eagle3")},
+    "function": {
+        "model": jspec.models.from_function(type(TARGET).__call__, TARGET, max_length=200)
+    },
+}
+
+
+def ids(count, seed):
+    return np.random.default_rng(seed).integers(0, tiny.VOCAB, count).tolist()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_scores_are_those_of_one_pass_over_each_text(name):
+    llm = LLM(**MODELS[name], tokenizer=tiny.Ids(), batch_size=4)
+    model, shared = TARGET if name == "function" else llm.model, ids(70, 0)
+    pairs = [(shared + ids(n % 3, 1), ids(1 + 5 * n, n)) for n in range(7)]
+    pairs += [(ids(1 + n, 20 + n), ids(9, n)) for n in range(6)]
+    pairs += [(shared, tiny.plain(model, shared, 20)), (ids(1, 2), ids(200, 3)), (ids(200, 4), [5])]
+    pairs += [(shared, np.zeros(0, int))]
+    scores = llm.score(*zip(*pairs, strict=True))
+    for (prompt, continuation), score in zip(pairs, scores, strict=True):
+        logits = tiny.forward(model, [*prompt, *continuation[:-1]])[len(prompt) - 1 :]
+        logprobs = scipy.special.log_softmax(logits, -1)[range(len(continuation)), continuation]
+        np.testing.assert_allclose(score.logprobs, logprobs, atol=1e-4)
+        assert score.total == pytest.approx(logprobs.sum(), abs=1e-2)
+        assert score.is_greedy == (logits.argmax(-1)[: len(continuation)] == continuation).all()
+        assert (score.prompt_token_ids, score.token_ids) == (prompt, list(continuation))
+    assert scores[-4].is_greedy and not scores[-3].is_greedy
+
+
+@pytest.mark.parametrize("prefix_bytes", [0, None])
+def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, monkeypatch):
+    read, widths, run = [], set(), Kit.run
+
+    def counted(kit, function, variant, *arguments, **static):
+        if function is programs.read:
+            tokens, start, ends = arguments[2:]
+            read.append(np.minimum(ends - start, tokens.shape[1]).sum())
+        if function is programs.score:
+            widths.add(arguments[2].shape[1] - 1)
+        return run(kit, function, variant, *arguments, **static)
+
+    monkeypatch.setattr(Kit, "run", counted)
+    llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4, prefix_bytes=prefix_bytes)
+    questions = [[*ids(80, 0), n, *ids(9, n)] for n in range(3)]
+    pairs = [(question, ids(100, choice)) for choice in range(3) for question in questions]
+    scores = llm.score(*zip(*pairs, strict=True))
+    assert sum(read) == (3 * 89 if prefix_bytes == 0 else 80 + 3 * 9)
+    assert sum(89 - score.cached_tokens for score in scores) == sum(read)
+    assert max(widths) <= 32
+
+
+def test_a_single_value_goes_with_each_of_a_list(checkpoint):
+    llm = LLM(checkpoint)
+    alone = llm.score("2 + 2 =", " 4")
+    by_choice, by_prompt = llm.score("2 + 2 =", [" 5", " 4"]), llm.score(["2 + 2 =", "x"], " 4")
+    assert by_choice[1].total == pytest.approx(alone.total, abs=1e-4) == by_prompt[0].total
+    assert by_choice[0].total != by_choice[1].total and llm.score([], " 4") == []
+    answer = llm.generate([{"role": "user", "content": "hi"}], 6)
+    score = llm.score([{"role": "user", "content": "hi"}], answer.token_ids)
+    assert score.is_greedy and score.prompt_token_ids == answer.prompt_token_ids
+    np.testing.assert_allclose(score.logprobs, answer.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continuation", "first", "rest"),
+    [
+        ("a ", "b", ["<s>", "a"], [" ", "b"]),
+        ("", "ab", ["<s>"], ["a", "b"]),
+        ("", "<s>a", ["<s>"], ["a"]),
+        (" ", "a", ["<s>"], [" ", "a"]),
+        ("<s>a", "b", ["<s>", "a"], ["b"]),
+        ([97], "b", ["a"], ["b"]),
+        ("a", [98], ["<s>", "a"], ["b"]),
+    ],
+)
+def test_how_text_is_split(prompt, continuation, first, rest):
+    tokenizer, _ = tokenizers_for_tests.byte_fallback()
+    model = tiny.decoder(vocab_size=len(tokenizer))
+    [pair], _ = encode_pairs(tokenizer, model, prompt, continuation, None)
+    for part, pieces in zip(pair, (first, rest), strict=True):
+        assert part.tolist() == tokenizer.encode("".join(pieces), add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continuation", "message"),
+    [
+        ([[1], [2]], [[1], [2], [3]], "2 prompts and 3 continuations"),
+        ([[1], [1] * 200], [1, 2], "pair 1: .* have 202 tokens"),
+        ([1], [99], "from 0 to 23, got 99"),
+        ([1], None, "text or token ids"),
+        ([1], [{"role": "user", "content": "x"}], "text or token ids"),
+        ("", [1], "no start or end token"),
+    ],
+)
+def test_a_bad_pair_is_refused_before_any_work(prompt, continuation, message, compilations):
+    with pytest.raises((TypeError, ValueError), match=message):
+        LLM(TARGET, tokenizer=tiny.Ids()).score(prompt, continuation)
+    assert not compilations
