@@ -21,7 +21,7 @@ from jspec.engine.speculation import (
     read_settings,
     with_head,
 )
-from jspec.models.checkpoints.companions import holds_draft_head
+from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
@@ -57,6 +57,7 @@ class LLM:
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
         dtype: as in `jspec.models.load`.
         compute_dtype: as in `jspec.models.load`.
+        adapter: as in `jspec.models.load`. If it has a tokenizer, that one is used.
         tune: False fixes the tree's size, which makes bfloat16 runs repeat exactly.
         batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
         revision: as in `jspec.models.load`.
@@ -83,6 +84,7 @@ class LLM:
         tokenizer: Any = None,
         dtype: DTypeLike | None = None,
         compute_dtype: DTypeLike | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         tune: bool = True,
         batch_size: int | None = None,
         revision: str | None = None,
@@ -101,16 +103,23 @@ class LLM:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
         compiler = Compiler(disk_cache.folder_for(compile_cache))
 
-        def load(name: str, given: Any, revision: str | None = None) -> tuple[Model, Source | None]:
+        def load(
+            name: str, given: Any, revision: str | None = None, adapter: Source | None = None
+        ) -> tuple[Model, Source | None]:
             source = as_source(given, revision) if _is_uri(given) else None
             if source is not None:
-                given = models.load(source, dtype, compute_dtype=compute_dtype, mesh=mesh)
+                given = models.load(
+                    source, dtype, compute_dtype=compute_dtype, adapter=adapter, mesh=mesh
+                )
             require_model(name, given)
             return _mesh.automatic(given), source
 
-        target, source = load("model", model, revision)
+        if adapter is not None and not _is_uri(model):
+            raise ValueError("an adapter is merged while loading: give the model's name or folder")
+        adapted = None if adapter is None else Source(adapter)
+        target, source = load("model", model, revision, adapted)
         if tokenizer is None and source is not None:
-            tokenizer = tokenizers.load_tokenizer(source)
+            tokenizer = tokenizers.load_tokenizer(tokenizer_source(source, adapted))
         elif _is_uri(tokenizer):
             tokenizer = tokenizers.load_tokenizer(tokenizer)
         if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
@@ -172,6 +181,10 @@ class LLM:
         if head is not None:
             self._engine.speculation = with_head(self._engine.speculation, head)
         self._engine.set_target(target)
+
+    def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
+        """Writes the target and its tokenizer, as `jspec.models.save` does."""
+        models.save(self.model, folder, dtype=dtype, tokenizer=self.tokenizer)
 
     def generate(
         self,

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     prompts = prompts_in_file(args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
-    default = LLM(args.model, draft_model_uri=args.draft, **types, **shared)
+    default = LLM(args.model, adapter=args.adapter, draft_model_uri=args.draft, **types, **shared)
     tokenizer, model = default.tokenizer, default.model
     prompts = as_chat(prompts, tokenizer, args)
     for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now

@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
         "dtype": args.dtype,
         "chat": not args.no_chat_template,
     }
+    if args.adapter:
+        identity["adapter"] = args.adapter
     if args.compute_dtype:
         identity["compute_dtype"] = args.compute_dtype
     if args.alignment < 1:  # drafts then shape the output
@@ -54,6 +56,7 @@ def _generate(
 ) -> int:
     llm = LLM(
         args.model,
+        adapter=args.adapter,
         draft_model_uri=args.draft,
         k=args.k,
         scheduler=args.scheduler,

@@ -113,6 +113,7 @@ def _add_model_and_prompts(
 ) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name, name@revision, or a folder")
+    add("--adapter", metavar="URI", help="a PEFT LoRA adapter to merge into MODEL (default: none)")
     add(
         "--prompts",
         metavar="FILE",

@@ -19,6 +19,7 @@ from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
 from jspec.heads.trainer import longest_text
+from jspec.models.checkpoints.companions import tokenizer_source
 from jspec.models.checkpoints.source import Source
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
 def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: float) -> None:
     identity = {
         "model": args.model,
+        "adapter": args.adapter,
         "kind": args.kind,
         "type of device": "CPU" if _device.is_cpu() else "accelerator",  # it sizes the head
         "seed": args.seed,
@@ -56,9 +58,9 @@ def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: fl
     if spent := read_record(output, identity).seconds:
         _say(f"going on from {spent / 60:.1f} minutes of earlier work in {output}")
 
-    source = Source(args.model)
-    target = models.load(source, args.dtype, compute_dtype=args.compute_dtype)
-    tokenizer = load_tokenizer(source)
+    source, adapter = Source(args.model), Source(args.adapter) if args.adapter else None
+    target = models.load(source, args.dtype, compute_dtype=args.compute_dtype, adapter=adapter)
+    tokenizer = load_tokenizer(tokenizer_source(source, adapter))
     ends = [*target.eos_ids, *turn_ends(tokenizer, target.eos_ids, bool(tokenizer.chat_template))]
     recipe = Recipe(
         args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed
@@ -94,13 +96,15 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 def _advice(args: argparse.Namespace, folder: Path) -> str:
     words = ["jspec", "generate", args.model, "--draft", str(folder)]
+    words += ["--adapter", args.adapter] if args.adapter else []
+    adapter = f", adapter={args.adapter!r}" if args.adapter else ""
     words += ["--no-chat-template"] * args.no_chat_template
     if args.chat_template_kwargs:
         words += ["--chat-template-kwargs", json.dumps(args.chat_template_kwargs)]
     return (
         f"The head is in {folder}. To use it:\n\n"
         f"    {shlex.join(words)} PROMPT\n"
-        f"    llm = jspec.LLM({args.model!r}, draft_model_uri={str(folder)!r})"
+        f"    llm = jspec.LLM({args.model!r}{adapter}, draft_model_uri={str(folder)!r})"
     )
 
 

@@ -16,7 +16,6 @@ from jspec.heads.block import BlockHead
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.eagle import EagleHead
 from jspec.heads.head import Head
-from jspec.heads.saving import config_name
 from jspec.heads.settings import Settings
 from jspec.heads.targets import mesh_under, require_taps
 from jspec.models.checkpoints import companions
@@ -54,7 +53,7 @@ def load(
     require_taps(target)
     dtype = type_name("dtype", dtype) or target.embedding_matrix.dtype
     source = as_source(uri_or_folder, revision)
-    stored = source.read_json(config_name(source.folder))
+    stored = source.read_json("config.json")
     if stored is None:
         missing = CheckpointError(f"head not found: {source} has no config.json")
         raise source.outage_hiding("config.json") or missing

@@ -11,11 +11,10 @@ import safetensors.numpy
 from jspec.heads import formats
 from jspec.heads.config import EagleOptions
 from jspec.heads.head import Head, require_head
-from jspec.models.checkpoints import companions
+from jspec.models.checkpoints import companions, staging
 from jspec.models.checkpoints.source import Source
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
-_NEW_CONFIG, _NEW_WEIGHTS = ".config.json.new", ".model.safetensors.new"
 _SERVED_DEPTH = 3  # what an engine drafts with an EAGLE-3 head, unless it is told otherwise
 
 
@@ -43,31 +42,18 @@ def save(head: Head, folder: str | os.PathLike[str], *, target: Any = None) -> N
         tensors = _borrowed(head, target) | tensors
 
     prepare(folder)
-    try:
-        write_through(folder / _NEW_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
-        write_through(folder / _NEW_CONFIG, json.dumps(config, indent=2).encode())
-    except BaseException:
-        _tidy(folder)
-        raise
-    (folder / _NEW_WEIGHTS).replace(folder / _WEIGHTS)
-    _tidy(folder)
+    with staging.replacing(folder) as new:
+        (new / _WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+        (new / _CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def prepare(folder: Path) -> None:
     """Makes `folder`, or checks that a head would overwrite nothing else in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    _tidy(folder)
+    source = Source(folder)  # which completes an earlier save
     is_used = (folder / _CONFIG).exists() or (folder / _WEIGHTS).exists()
-    if is_used and not companions.holds_draft_head(Source(folder)):
+    if is_used and not companions.holds_draft_head(source):
         raise ValueError(f"{folder} holds a model, which a head would overwrite: choose another")
-
-
-def config_name(folder: Path | None) -> str:
-    """Two files can't be replaced at once. Once the weights have been, the new config counts."""
-    is_half_done = (
-        folder and (folder / _NEW_CONFIG).exists() and not (folder / _NEW_WEIGHTS).exists()
-    )
-    return _NEW_CONFIG if is_half_done else _CONFIG
 
 
 def _borrowed(head: Head, target: Any) -> dict[str, np.ndarray]:
@@ -81,19 +67,3 @@ def _borrowed(head: Head, target: Any) -> dict[str, np.ndarray]:
     elif is_eagle:
         tables[formats.OUTPUT] = np.asarray(target.output_matrix)
     return tables
-
-
-def _tidy(folder: Path) -> None:
-    """Finishes a save that has replaced the weights, and undoes one that hasn't."""
-    if config_name(folder) == _NEW_CONFIG:
-        (folder / _NEW_CONFIG).replace(folder / _CONFIG)
-    for name in (_NEW_CONFIG, _NEW_WEIGHTS):
-        (folder / name).unlink(missing_ok=True)
-
-
-def write_through(path: Path, content: bytes) -> None:
-    """To the disk itself, so that a later rename can't outlive the content."""
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

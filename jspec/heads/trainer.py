@@ -18,8 +18,8 @@ from jspec.heads import losses
 from jspec.heads.examples import Examples
 from jspec.heads.head import Head
 from jspec.heads.optimizers import optimizer
-from jspec.heads.saving import write_through
 from jspec.heads.targets import compute_dtype, mesh_under
+from jspec.models.checkpoints.staging import write_through
 
 _LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
 _LENGTH_MULTIPLE = 32

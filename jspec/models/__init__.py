@@ -5,6 +5,7 @@ from jspec.models.cache import CacheAxes, Path, write_cache
 from jspec.models.checking import check
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.loading import load
+from jspec.models.checkpoints.saving import save
 from jspec.models.function import from_function
 from jspec.models.inputs import Inputs
 from jspec.models.observed import Kept, Observer
@@ -23,6 +24,7 @@ __all__ = [
     "check",
     "from_function",
     "load",
+    "save",
     "tree_attention",
     "with_params",
     "write_cache",

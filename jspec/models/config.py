@@ -47,4 +47,7 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     compute_dtype: str | None = None  # of activations and the cache; None follows the weights
-    name: str | None = dataclasses.field(default=None, compare=False)  # of its checkpoint
+    # Of its checkpoint: the name, and for saving, config.json and generation_config.json.
+    name: str | None = dataclasses.field(default=None, compare=False)
+    stored_settings: str = dataclasses.field(default="", compare=False, repr=False)
+    stored_generation: str = dataclasses.field(default="", compare=False, repr=False)

@@ -132,6 +132,11 @@ class Decoder(nnx.Module):
         self.norm = Norm(size, config)
         self.head = None if config.tied_head else weight(config.vocab_size, size)
 
+    @classmethod
+    def blank(cls, config: Config) -> "Decoder":
+        """A decoder whose weights are only shapes."""
+        return jax.eval_shape(lambda: cls(config))
+
     @property
     def vocab_size(self) -> int:
         return self.config.vocab_size

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jspec.heads.examples import Examples
-from jspec.heads.saving import prepare, write_through
+from jspec.heads.saving import prepare
+from jspec.models.checkpoints.staging import write_through
 
 _NAME, _VERSION = "unfinished", 1
 

@@ -2,6 +2,7 @@
 
 import json
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -95,6 +96,28 @@ def test_logits_match_on_text_and_on_a_cached_tree(name, tmp_path):
             np.testing.assert_allclose(logits[row, path], expected, atol=2e-4)
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_transformers_opens_a_saved_model_as_it_was(name, tmp_path):
+    reference = make(name, tmp_path / "first")
+    model = jspec.models.load(tmp_path / "first")
+    jspec.models.save(model, tmp_path / "second", shard_bytes=20_000)
+    assert_opens_as(tmp_path / "second", reference)
+    chex.assert_trees_all_equal(jspec.models.load(tmp_path / "second"), model)
+
+
+def assert_opens_as(folder, reference):
+    opened, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not any(report.values())
+    assert json.loads((folder / "config.json").read_text())["architectures"] == [
+        type(opened).__name__
+    ]
+    ids = np.arange(3, 50)
+    np.testing.assert_allclose(logits_of(opened, ids), logits_of(reference, ids), atol=1e-4)
+    assert opened.generation_config.eos_token_id in (2, [2])
+
+
 def test_the_older_spelling_of_rope_settings(tmp_path):
     reference = make("llama3", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -113,7 +136,12 @@ def test_the_text_side_of_multimodal_gemma_3(tmp_path):
         mm_tokens_per_image=4,
     )
     reference = randomized(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
-    assert_same_logits(jspec.models.load(tmp_path), reference)
+    model = jspec.models.load(tmp_path)
+    assert_same_logits(model, reference)
+    with pytest.raises(ValueError, match="parts that would be lost"):
+        jspec.models.save(model, tmp_path)
+    jspec.models.save(model, tmp_path / "text")
+    assert_opens_as(tmp_path / "text", reference)
 
 
 def test_stops_and_penalties_match_generate(tmp_path):

@@ -126,6 +126,7 @@ HARMFUL = {
     ),
     "rope_theta is nan": lambda f: configure(f, rope_theta=float("nan")),
     "rope_theta must be a positive number": lambda f: configure(f, rope_theta="1e6"),
+    "version 2, which needs a newer": lambda f: configure(f, jspec_format_version=2),
     "has no model_type": lambda f: configure(f, model_type=None),
     "can't be used": lambda f: configure(f, hidden_size="wide"),
     "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
@@ -144,7 +145,7 @@ HARMFUL = {
         f, lambda t: {"a": np.int64([1]), "d2t": t[NORM]}
     ),
     "is a PEFT adapter": as_adapter,
-    "merge it into org/base": lambda f: (as_adapter(f), (f / "config.json").unlink()),
+    "give org/base as the model": lambda f: (as_adapter(f), (f / "config.json").unlink()),
     "must be token ids": lambda f: (f / "generation_config.json").write_text(
         '{"eos_token_id": "2"}'
     ),

@@ -1,1 +1,1 @@
-"""Finding and reading the files of a checkpoint."""
+"""Finding, reading and writing the files of a checkpoint."""

@@ -7,6 +7,7 @@ from typing import Any
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 
+ADAPTER_CONFIG = "adapter_config.json"
 _HEAD_KEYS = {
     "dflash_config",
     "draft_vocab_size",
@@ -35,10 +36,15 @@ def draft_head_error(source: Source) -> CheckpointError:
     )
 
 
+def tokenizer_source(model: Source, adapter: Source | None) -> Source:
+    """Trainers save the tokenizer with an adapter, as they may add tokens or a chat template."""
+    return adapter if adapter is not None and adapter.find("tokenizer.json") else model
+
+
 def refuse_adapter(source: Source) -> None:
-    if (adapter := source.read_json("adapter_config.json")) is not None:
+    if (adapter := source.read_json(ADAPTER_CONFIG)) is not None:
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise CheckpointError(
-            f"{source} is a PEFT adapter, not a whole model: merge it into {base} with PEFT's "
-            "merge_and_unload(), and give the folder that save_pretrained() writes"
+            f"{source} is a PEFT adapter, not a whole model: give {base} as the model, and this as "
+            "its adapter (--adapter)"
         )

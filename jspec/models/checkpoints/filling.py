@@ -1,35 +1,52 @@
 """Builds a decoder abstractly, then fills it from a checkpoint."""
 
 import dataclasses
-from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jspec import _device
-from jspec.models.checkpoints.architectures import Architecture
+from jspec.models.checkpoints.adapter import Adapted
+from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.layout import Layout
-from jspec.models.checkpoints.tensors import Tensors
+from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.tensors import Readable, Tensors
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
 
-_HEAD = "lm_head.weight"
-
 
 def fill(
-    config: Config, architecture: Architecture, tensors: Tensors, dtype: Any, mesh: Mesh | None
+    config: Config,
+    architecture: Architecture,
+    base: Tensors,
+    adapter: Source | None,
+    dtype: str | None,
+    mesh: Mesh | None,
 ) -> Decoder:
-    embedding = f"{architecture.tensors['embedding'][0]}.weight"
-    if config.tied_head and _HEAD in tensors.shapes and embedding not in tensors.shapes:
-        tensors.rename(_HEAD, embedding)  # safetensors keeps either one of two tied tensors
-    if config.tied_head and {_HEAD, embedding} <= tensors.shapes.keys():
-        # As in transformers, a stored head that differs wins over the config.
-        same = np.array_equal(tensors.read(_HEAD), tensors.read(embedding))
-        config = dataclasses.replace(config, tied_head=same)
-    shapes = jax.eval_shape(lambda: Decoder(config))
-    layout = Layout(shapes, config, architecture.tensors, architecture.transposed)
-    layout.check(tensors, spare={_HEAD})
+    embedding = architecture.embedding
+    if config.tied_head and HEAD in base.shapes and embedding not in base.shapes:
+        base.rename(HEAD, embedding)  # safetensors keeps either one of two tied tensors
+    config, layout = _fitted(config, architecture, base)
+    tensors: Readable = base
+    if adapter is not None:
+        tied = (embedding, HEAD) if config.tied_head else ()
+        tensors = Adapted(base, adapter, tied, architecture.transposed)
+        # An adapter that was trained with more tokens brings its own embedding.
+        config = dataclasses.replace(config, vocab_size=tensors.shapes[embedding][0])
+        config, layout = _fitted(config, architecture, tensors)
     return layout.read(
-        tensors, dtype or _device.plan().weight_dtype or tensors.dtypes[embedding], mesh
+        tensors, dtype or _device.plan().weight_dtype or base.dtypes[embedding], mesh
     )
+
+
+def _fitted(
+    config: Config, architecture: Architecture, tensors: Readable
+) -> tuple[Config, Layout[Decoder]]:
+    """The config that `tensors` bear out, and its layout, checked against them."""
+    if config.tied_head and {HEAD, architecture.embedding} <= tensors.shapes.keys():
+        # As in transformers, a stored head that differs wins over the config.
+        same = np.array_equal(tensors.read(HEAD), tensors.read(architecture.embedding))
+        config = dataclasses.replace(config, tied_head=same)
+    layout = Layout(Decoder.blank(config), config, architecture.tensors, architecture.transposed)
+    layout.check(tensors, spare={HEAD})
+    return config, layout

@@ -7,7 +7,8 @@ from huggingface_hub import errors
 
 from jspec.models.checkpoints.errors import CheckpointError
 
-_SMALL_FILES = ("config.json", "tokenizer_config.json")  # a model or a tokenizer has one of them
+# A model, a tokenizer or an adapter has one of them.
+_SMALL_FILES = ("config.json", "tokenizer_config.json", "adapter_config.json")
 
 
 class Repository:

@@ -1,6 +1,8 @@
 """`load`. Flax and transformers are imported only when it is called."""
 
+import copy
 import dataclasses
+import json
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,9 @@ from jax.typing import DTypeLike
 from jspec import _mesh
 from jspec._transformers import import_transformers
 from jspec.models.checkpoints import companions, rope_scaling
-from jspec.models.checkpoints.architectures import ARCHITECTURES, Architecture
+from jspec.models.checkpoints.adapter_config import AdapterConfig
+from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
+from jspec.models.checkpoints.architectures.base import Architecture
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import WEIGHT_FILES, Tensors
@@ -19,8 +23,9 @@ from jspec.models.config import Config
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
 
+FORMAT_VERSION = 1  # of what `save` writes
 _DTYPES = ("float32", "bfloat16", "float16")
-_GENERATION = "generation_config.json"
+GENERATION = "generation_config.json"
 
 
 def load(
@@ -28,6 +33,7 @@ def load(
     dtype: DTypeLike | None = None,
     *,
     compute_dtype: DTypeLike | None = None,
+    adapter: str | os.PathLike[str] | Source | None = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
 ) -> "Decoder":
@@ -42,6 +48,7 @@ def load(
             type on an accelerator.
         compute_dtype: the type of activations; by default the weights'. "float32"
             over 16-bit weights gives the float32 model's tokens, with half the memory for weights.
+        adapter: a PEFT LoRA or DoRA adapter, named as a model is. It is merged into the weights.
         revision: a branch, tag or commit on the hub.
         mesh: with an axis "model", over which heads and feed-forward layers are split where it
             divides them, an axis "data" for the batch, or both.
@@ -54,12 +61,15 @@ def load(
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
     architecture, config = _read_config(source)
+    if adapter is not None:
+        adapter = as_source(adapter)
+        AdapterConfig(adapter)  # so that it is refused before the model's weights are downloaded
 
     from jspec.models.checkpoints.filling import fill
 
     name = str(source.folder.resolve()) if source.folder else source.name
     config = dataclasses.replace(config, compute_dtype=compute_dtype, name=name)
-    return fill(config, architecture, Tensors(source), dtype, mesh)
+    return fill(config, architecture, Tensors(source), adapter, dtype, mesh)
 
 
 def type_name(argument: str, dtype: Any) -> str | None:
@@ -79,9 +89,9 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
         raise companions.draft_head_error(source)
     if stored.get("quantization_config"):
         raise CheckpointError(f"{source} is quantised: use a checkpoint with float weights")
-    text = stored
-    if stored.get("model_type") == "gemma3":
-        text = (stored.get("text_config") or {}) | {"model_type": "gemma3_text"}
+    if (version := stored.get("jspec_format_version", 1)) not in range(FORMAT_VERSION + 1):
+        raise CheckpointError(f"{source} has format version {version}, which needs a newer jspec")
+    text = rope_scaling.with_stated_base(_text_settings(stored))
     kind = text.get("model_type")
     if not kind:
         raise CheckpointError(f"config.json of {source} has no model_type")
@@ -95,22 +105,39 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
 
     transformers = import_transformers()
     try:  # transformers fills in the defaults and translates older spellings
-        parsed = transformers.AutoConfig.for_model(**rope_scaling.with_stated_base(text))
+        parsed = transformers.AutoConfig.for_model(**copy.deepcopy(text))
         config = ARCHITECTURES[kind].configure(parsed)
     except Exception as error:  # its validation raises many unrelated types
         reason = " ".join(str(error).split())
         raise CheckpointError(f"config.json of {source} can't be used: {reason}") from error
     if config.activation not in ACTIVATIONS:
         raise CheckpointError(f"{source} has the unsupported activation {config.activation!r}")
-    eos_ids = _read_eos_ids(source, stored.get("eos_token_id", parsed.eos_token_id))
-    return ARCHITECTURES[kind], dataclasses.replace(config, eos_ids=eos_ids)
+    generation = source.read_json(GENERATION)
+    return ARCHITECTURES[kind], dataclasses.replace(
+        config,
+        eos_ids=_eos_ids(source, generation, stored.get("eos_token_id", parsed.eos_token_id)),
+        stored_settings=json.dumps(text),
+        stored_generation="" if generation is None else json.dumps(generation),
+    )
 
 
-def _read_eos_ids(source: Source, in_config: Any) -> tuple[int, ...]:
+def _text_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of a multimodal checkpoint's text model, or else all of them."""
+    kind = str(stored.get("model_type"))
+    if kind not in MULTIMODAL:
+        return stored
+    text = MULTIMODAL[kind] | (stored.get("text_config") or {})
+    if text["model_type"] == kind:
+        text["model_type"] = MULTIMODAL[kind]["model_type"]
+    if stored.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def _eos_ids(source: Source, generation: dict[str, Any] | None, in_config: Any) -> tuple[int, ...]:
     """As in transformers, generation_config.json has the last word where it exists."""
-    generation = source.read_json(_GENERATION)
-    if source.outage_hiding(_GENERATION) and source.find_any(*WEIGHT_FILES):
-        source.warn_if_hidden(_GENERATION, "the end-of-text tokens are those of config.json")
+    if source.outage_hiding(GENERATION) and source.find_any(*WEIGHT_FILES):
+        source.warn_if_hidden(GENERATION, "the end-of-text tokens are those of config.json")
     eos = in_config if generation is None else generation.get("eos_token_id")
     ids = [] if eos is None else eos if isinstance(eos, list | tuple) else [eos]
     if not all(isinstance(one, int) for one in ids):

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jspec.models.checkpoints import staging
 from jspec.models.checkpoints.errors import CheckpointError
 
 
@@ -19,6 +20,12 @@ class Source:
         path = Path(self.name).expanduser()
         self.folder = path if self.name and path.is_dir() else None
         if self.folder is not None:
+            try:
+                staging.finish(self.folder)
+            except OSError as error:
+                raise CheckpointError(
+                    f"a save in {self.name} was cut short, and can't be completed: {error}"
+                ) from error
             return
         if path.is_file():
             raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json")

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 
 _FLOATS = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
-WEIGHT_FILES = _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONVERSION = (
     ". jspec never unpickles pytorch_model.bin: convert it to safetensors, with "
     "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), "
@@ -24,20 +24,30 @@ _PREFIX = re.compile(r"^((transformer|model|language_model|module)\.)+")
 _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 VOCABULARY_MAPS = ("d2t", "t2d")  # a head's, and no floats
 _DRAFT_HEAD_TENSORS = {"fc.weight", "d2t"}
-# Buffers that older exporters saved, and the image side of Gemma 3.
-_UNUSED = re.compile(
-    r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$|^(vision_tower|multi_modal_projector)\."
-)
+_OLD_BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
+_OTHER_PARTS = ("vision_tower.", "multi_modal_projector.")  # than the text model
+
+
+class Readable(Protocol):
+    """Tensors by name. As a string, it says where they come from."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> np.ndarray: ...
 
 
 class Tensors:
-    """Names are given without the prefixes that differ between exporters."""
+    """Names are given without the prefixes that differ between exporters.
+
+    Attributes:
+        other_parts: the tensors that were left out as no part of the text model.
+    """
 
     def __init__(self, source: Source, is_head: bool = False) -> None:
         self.source = source
         headers = {}
         for path in _weight_files(source):
-            with self._open(path) as file:
+            with open_file(self.source, path) as file:
                 for stored in file.keys():  # noqa: SIM118, since it is no dict
                     part = file.get_slice(stored)
                     headers[stored] = path, part.get_dtype(), tuple(part.get_shape())
@@ -47,9 +57,13 @@ class Tensors:
         self._stored: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, Any] = {}
+        self.other_parts = set(filter(is_other_part, names))
         for name, (stored, header) in zip(names, headers.items(), strict=True):
-            if not _UNUSED.search(name):
+            if not (name in self.other_parts or _OLD_BUFFERS.search(name)):
                 self._index(name, stored, *header)
+
+    def __str__(self) -> str:
+        return str(self.source)
 
     def rename(self, name: str, new_name: str) -> None:
         self._stored[new_name] = self._stored.pop(name)
@@ -74,17 +88,26 @@ class Tensors:
         self._stored[name] = path, stored
         self.shapes[name], self.dtypes[name] = shape, _FLOATS.get(dtype)
 
-    def _open(self, path: Path) -> Any:
-        try:
-            return safetensors.safe_open(path, framework="numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{path.name} of {self.source} is damaged or cut short ({error}): download it again"
-            ) from None
-
     def _read(self, path: Path, stored: str) -> np.ndarray:
-        with self._open(path) as file:
+        with open_file(self.source, path) as file:
             return file.get_tensor(stored)
+
+
+def open_file(source: Source, path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"{path.name} of {source} is damaged or cut short ({error}): download it again"
+        ) from None
+
+
+def is_other_part(name: str) -> bool:
+    return name.startswith(_OTHER_PARTS)
+
+
+def plain_name(stored: str) -> str:
+    return _PREFIX.sub("", _INNER_WRAPPER.sub("", stored))
 
 
 def _plain_names(stored: list[str]) -> list[str]:
@@ -92,22 +115,22 @@ def _plain_names(stored: list[str]) -> list[str]:
     names = [_INNER_WRAPPER.sub("", name) for name in stored]
     while len({name.partition(".")[0] for name in names}) == 1 and all("." in n for n in names):
         names = [name.partition(".")[2] for name in names]
-    return [_PREFIX.sub("", name) for name in names]
+    return list(map(plain_name, names))
 
 
 def _weight_files(source: Source) -> list[Path]:
     found = source.find_any(*WEIGHT_FILES)
     if found is None:
         companions.refuse_adapter(source)
-        if outage := source.outage_hiding(_SINGLE):
+        if outage := source.outage_hiding(SINGLE):
             raise outage
         pickled = source.folder is None or any(source.folder.glob("*.bin"))
-        raise CheckpointError(f"{source} has no {_SINGLE}{_CONVERSION * pickled}")
-    if found.name == _SINGLE:
+        raise CheckpointError(f"{source} has no {SINGLE}{_CONVERSION * pickled}")
+    if found.name == SINGLE:
         return [found]
-    shards = (source.read_json(_INDEX) or {}).get("weight_map")
+    shards = (source.read_json(INDEX) or {}).get("weight_map")
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
-        raise CheckpointError(f"{_INDEX} of {source} has no weight_map of file names")
+        raise CheckpointError(f"{INDEX} of {source} has no weight_map of file names")
     return [_shard(source, name) for name in sorted(set(shards.values()))]
 
 

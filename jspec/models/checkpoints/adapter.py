@@ -1,0 +1,131 @@
+"""A checkpoint's tensors with a PEFT LoRA adapter merged in, each as it is read."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from jspec.models.checkpoints.adapter_config import AdapterConfig
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.tensors import Tensors, is_other_part, open_file, plain_name
+
+_WEIGHTS = "adapter_model.safetensors"
+_WRAPPER = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)?([AB])|magnitude_vector)(?:\.weight)?")
+# PEFT's copies of the base model's own weights, which differ from those if the vocabulary grew.
+_BASE_COPY = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(?=\.)")
+
+
+@dataclasses.dataclass
+class _Update:
+    """What is added to one matrix."""
+
+    module: str  # as PEFT's patterns see it
+    transposed: bool  # whether the matrix is stored [in, out]
+    stored: dict[str, str] = dataclasses.field(default_factory=dict)  # "A", "B" and "magnitude"
+
+
+class Adapted:
+    """The `Readable` tensors of the adapted model.
+
+    Args:
+        base: the model's own.
+        source: the adapter.
+        tied: two names for one of the base's tensors, of which it stores the first; or none.
+            PEFT adapts each use by itself, so both are listed if the adapter changes either.
+        transposed: whether the blocks' matrices are stored [in, out].
+    """
+
+    def __init__(
+        self, base: Tensors, source: Source, tied: tuple[str, ...], transposed: bool
+    ) -> None:
+        self._base, self._source, self._config = base, source, AdapterConfig(source)
+        if (path := source.find(_WEIGHTS)) is None:
+            missing = f"{source} has no {_WEIGHTS}, and jspec never unpickles adapter_model.bin"
+            raise source.outage_hiding(_WEIGHTS) or CheckpointError(missing)
+        self._path, self._tied = path, tied
+        with open_file(source, path) as file:
+            names = file.keys()
+            self._stored_shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        if not self._stored_shapes:
+            raise CheckpointError(f"{_WEIGHTS} of {source} holds no tensors")
+        self._updates: dict[str, _Update] = {}
+        self._replacements: dict[str, str] = {}
+        for stored in self._stored_shapes:
+            self._index(stored, transposed)
+
+        self.shapes = {name: shape for name, shape in base.shapes.items() if name not in tied[1:]}
+        if self._is_untied():
+            self.shapes |= dict.fromkeys(tied, base.shapes[tied[0]])
+        self._require_known(self._updates.keys() | self._replacements.keys())
+        for name, stored in self._replacements.items():
+            self.shapes[name] = self._stored_shapes[stored]
+        for name, update in self._updates.items():
+            self._require_fit(update, self.shapes[name])
+
+    def __str__(self) -> str:
+        return f"{self._base} with the adapter {self._source}"
+
+    def read(self, name: str) -> np.ndarray:
+        if name in self._replacements:
+            tensor = self._read_own(self._replacements[name])
+        else:
+            tensor = self._base.read(self._tied[0] if name in self._tied else name)
+        if (update := self._updates.get(name)) is None:
+            return tensor
+        factors = {part: self._read_own(stored) for part, stored in update.stored.items()}
+        merged = (self._config.scale(update.module) * factors["B"]) @ factors["A"]
+        merged += tensor.T if update.transposed else tensor
+        if "magnitude" in factors:  # DoRA gives each output's row a length of its own
+            merged *= (factors["magnitude"].ravel() / np.linalg.norm(merged, axis=1))[:, None]
+        return merged.T if update.transposed else merged
+
+    def _read_own(self, stored: str) -> np.ndarray:
+        with open_file(self._source, self._path) as file:
+            return file.get_tensor(stored).astype(np.float32, copy=False)
+
+    def _index(self, stored: str, blocks_transposed: bool) -> None:
+        key = stored.removeprefix(_WRAPPER)
+        name = plain_name(key)
+        if is_other_part(name):
+            return
+        if factor := _FACTOR.fullmatch(key):
+            module, is_embedding, part = factor.groups()
+            is_in_block = any(piece.isdigit() for piece in module.split("."))
+            blank = _Update(module, blocks_transposed and is_in_block)
+            update = self._updates.setdefault(f"{plain_name(module)}.weight", blank)
+            update.stored[part or "magnitude"] = stored
+            update.transposed |= bool(is_embedding)
+        elif _BASE_COPY.search(name):
+            name = _BASE_COPY.sub("", name)
+            for use in self._tied if name in self._tied else [name]:
+                self._replacements.setdefault(use, stored)
+        else:
+            self._replacements[_TRAINED_COPY.sub("", name)] = stored
+
+    def _is_untied(self) -> bool:
+        changed = {*self._updates, *self._replacements} & set(self._tied)
+        return bool(changed) and not (self._config.keeps_tie and changed == {self._tied[0]})
+
+    def _require_known(self, names: Collection[str]) -> None:
+        if unknown := sorted(set(names) - self.shapes.keys()):
+            raise CheckpointError(
+                f"the adapter {self._source} changes {unknown[0]}, which {self._base} lacks: "
+                "was it made for another model?"
+            )
+
+    def _require_fit(self, update: _Update, shape: tuple[int, ...]) -> None:
+        outputs, *inputs = shape[::-1] if update.transposed else shape
+        rank = self._config.rank(update.module)
+        expected = {"A": (rank, *inputs), "B": (outputs, rank)}
+        if self._config.has_magnitudes:
+            expected["magnitude"] = (outputs,)
+        found = {part: self._stored_shapes[stored] for part, stored in update.stored.items()}
+        if found != expected:
+            raise CheckpointError(
+                f"the adapter {self._source} has {found} for {update.module}, but its config and "
+                f"{self._base} imply {expected}: was it made for another model?"
+            )

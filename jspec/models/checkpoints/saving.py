@@ -1,0 +1,175 @@
+"""`save`. Flax is imported only when it is called."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+from jspec import _checks
+from jspec.models.checkpoints import companions, shards, staging
+from jspec.models.checkpoints.architectures import ARCHITECTURES
+from jspec.models.checkpoints.architectures.base import HEAD, Architecture
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.loading import FORMAT_VERSION, GENERATION, type_name
+from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.tensors import WEIGHT_FILES, Tensors
+from jspec.models.config import Config
+from jspec.models.protocol import Model
+from jspec.models.weights import mismatch
+
+if TYPE_CHECKING:
+    from jspec.models.decoder import Decoder
+
+SHARD_BYTES = 5 * 10**9
+# Left from an earlier tokenizer, any of these would change the new one.
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates",
+)
+
+
+def save(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    tokenizer: Any = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Writes a checkpoint that `load` and transformers' `from_pretrained` open.
+
+    If it is cut short, the folder holds the model that was there before, or the whole new one.
+    With `jax.distributed` every process calls it, and the first one writes.
+
+    Args:
+        model: from `load`, with any weights.
+        folder: made if need be. An earlier model in it is replaced, and other files stay.
+        dtype: of the stored weights; by default the model's.
+        tokenizer: one of transformers', to be saved along with it.
+        shard_bytes: the size above which the weights are split over several files.
+
+    Raises:
+        ValueError: if the folder holds a draft head, an adapter, or parts of a model that would
+            be lost.
+    """
+    decoder = _require_loaded(model)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(
+            f"only transformers' tokenizers can be saved, and a {type(tokenizer).__name__} has no "
+            "save_pretrained: jspec.models.save(model, folder) writes the model alone"
+        )
+    shard_bytes = _checks.count("shard_bytes", shard_bytes, 1, 2**63)
+    settings = json.loads(decoder.config.stored_settings)
+    architecture = ARCHITECTURES[settings["model_type"]]
+    weights = _named_weights(decoder, architecture)
+    widest = jnp.result_type(*{leaf.dtype for _, leaf in weights})
+    stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
+    folder = Path(folder).expanduser()
+
+    def superseded() -> set[str]:
+        return shards.weight_files_in(folder).union(() if tokenizer is None else _TOKENIZER_FILES)
+
+    if jax.process_index() == 0:
+        _require_replaceable(folder)
+        with staging.replacing(folder, superseded) as new:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(new)
+            _write_settings(new, decoder.config, architecture, stored_type)
+            shards.write_shards(new, weights, stored_type, shard_bytes)
+    else:
+        for _, leaf in weights:
+            shards.on_host(leaf)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("jspec.models.save")
+
+
+def _require_loaded(model: Model) -> "Decoder":
+    from jspec.models.decoder import Decoder
+
+    if not (isinstance(model, Decoder) and model.config.stored_settings):
+        raise TypeError(
+            f"save takes a model that came from jspec.models.load, and this {type(model).__name__} "
+            "didn't: heads have jspec.heads.save, and Orbax saves any other pytree"
+        )
+    return model
+
+
+def _named_weights(model: "Decoder", architecture: Architecture) -> list[shards.Filled]:
+    """Checked against the config, since a model's attributes can be set to anything."""
+    blank = model.blank(model.config)
+    expected, given = _shapes(blank), _shapes(model)
+    if given != expected:
+        missing, unknown = sorted(expected - given), sorted(given - expected)
+        raise ValueError(f"to suit its config, the model {mismatch('weight', missing, unknown)}")
+    layout = Layout(blank, model.config, architecture.tensors, architecture.transposed)
+
+    def prefixed(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name if name == HEAD else architecture.prefix + name for name in names)
+
+    weights = [dataclasses.replace(one, sources=prefixed(one.sources)) for one in layout.weights]
+    return list(zip(weights, jax.tree.leaves(model), strict=True))
+
+
+def _shapes(model: "Decoder") -> set[str]:
+    return {
+        f"{jax.tree_util.keystr(path[:-1], simple=True, separator='.')}{list(np.shape(leaf))}"
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
+
+
+def _require_replaceable(folder: Path) -> None:
+    if not folder.is_dir():
+        if folder.exists():
+            raise ValueError(f"{folder} is a file: a model is saved in a folder")
+        return
+    if held := _irreplaceable(Source(folder)):
+        raise ValueError(f"{folder} holds {held}: choose another folder")
+
+
+def _irreplaceable(source: Source) -> str | None:
+    if source.find(companions.ADAPTER_CONFIG):
+        return "a PEFT adapter, which transformers would apply on top of the saved model"
+    settings: dict[str, Any] = {}
+    with contextlib.suppress(CheckpointError):  # a damaged model may be replaced
+        settings = source.read_json("config.json") or {}
+        if companions.is_draft_head(settings):
+            return "a draft head, which a model would overwrite"
+        if others := Tensors(source).other_parts:
+            return f"a model with parts that would be lost, such as {min(others)}"
+    is_a_model = "model_type" in settings or source.find_any(*WEIGHT_FILES)
+    if source.find("config.json") and not is_a_model:
+        return "a config.json that is no model's"
+    return None
+
+
+def _write_settings(
+    folder: Path, config: Config, architecture: Architecture, dtype: np.dtype
+) -> None:
+    settings = json.loads(config.stored_settings) | {
+        "architectures": [architecture.class_name],
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tied_head,
+        "dtype": dtype.name,
+        "jspec_format_version": FORMAT_VERSION,
+    }
+    if "torch_dtype" in settings:  # the older spelling
+        settings["torch_dtype"] = dtype.name
+    settings.pop("auto_map", None)  # it names code that isn't copied
+    special = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")}
+    generation = json.loads(config.stored_generation) if config.stored_generation else special
+    generation.setdefault("eos_token_id", list(config.eos_ids) or None)
+    for name, content in (("config.json", settings), (GENERATION, generation)):
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")

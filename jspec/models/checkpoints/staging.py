@@ -1,0 +1,109 @@
+"""Replaces several files of a folder as one, so that a save which is cut short loses nothing.
+
+New files are written to a hidden folder inside it. Renaming that folder is the one step from the
+old contents to the new. The files are then moved out of it; if that is cut short too, whoever
+next loads or saves there moves the rest.
+"""
+
+import contextlib
+import filecmp
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+_WRITING, _WRITTEN = ".jspec-writing", ".jspec-written"
+_NEW, _STALE = "new", "stale"  # in either: the files, and an empty one for each that is to go
+_CONFIG = "config.json"
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, earlier: Callable[[], Iterable[str]] = tuple) -> Iterator[Path]:
+    """Gives an empty folder for the new files, config.json among them.
+
+    Args:
+        folder: made if need be. What is neither written nor named by `earlier` stays.
+        earlier: the names of what the new files supersede. It is asked while no one else saves.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    stage = folder / _WRITING
+    with _alone_in(folder):
+        _move_in(folder)
+        _remove(stage)
+        try:
+            (stage / _NEW).mkdir(parents=True)
+            (stage / _STALE).mkdir()
+            yield stage / _NEW
+            for name in earlier():
+                if os.path.lexists(folder / name) and not (stage / _NEW / name).exists():
+                    (stage / _STALE / name).touch()
+            for path in filter(Path.is_file, stage.rglob("*")):
+                _flush(path)
+            stage.replace(folder / _WRITTEN)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+        _move_in(folder)
+
+
+def finish(folder: Path) -> None:
+    """Completes a save that was cut short after all of its files were written, if there is one."""
+    if (folder / _WRITTEN).exists():
+        with _alone_in(folder):
+            _move_in(folder)
+
+
+def write_through(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    _flush(path)
+
+
+def _flush(path: Path) -> None:
+    """To the disk itself, so that a later rename can't outlive the content."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def _move_in(folder: Path) -> None:
+    stage = folder / _WRITTEN
+    config = stage / _NEW / _CONFIG
+    if config.exists():
+        stale = [folder / marker.name for marker in (stage / _STALE).iterdir()]
+        changed = [new for new in config.parent.iterdir() if not _same(new, folder / new.name)]
+        if len(changed) + len(stale) > 1:
+            _remove(folder / _CONFIG)  # so that other programs fail, rather than read a mixture
+        for path in stale:
+            _remove(path)
+        for new in changed:
+            if new.is_dir():
+                _remove(folder / new.name)
+            if new != config:
+                new.replace(folder / new.name)
+        config.replace(folder / _CONFIG)
+    _remove(stage)
+
+
+def _same(new: Path, old: Path) -> bool:
+    filecmp.clear_cache()  # it goes by sizes and times, which two quick saves may share
+    return old.is_file() and filecmp.cmp(new, old, shallow=False)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Waits for any other save there. Windows and some network file systems have no such lock."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
