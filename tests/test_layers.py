@@ -21,7 +21,7 @@ LAYERS = [
     ["decode"],
     ["engine"],
     ["text", "llm"],
-    ["training"],
+    ["training", "integrations"],
     ["cli", "__main__", "__init__", "__version__"],
 ]
 LAYER = {name: rank for rank, names in enumerate(LAYERS) for name in names}

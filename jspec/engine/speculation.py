@@ -96,17 +96,26 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:
         return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+    weights = max(_memory.size_of(target), 1)
     if is_head(draft):
-        cost = _BEST_SPEEDUP * draft.pass_bytes(target) / max(_memory.size_of(target), 1)
+        cost = _in_tokens(draft.pass_bytes(target) / weights)
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=cost))
-    cost = _memory.size_of(draft) / max(_memory.size_of(target), 1)
-    if _device.plan().launch_bound:
-        cost = max(cost, 0.25 * len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1))
-    # The faster tokens come, the dearer a pass is in tokens; a dear draft slows them itself.
-    cost *= _BEST_SPEEDUP / (1 + _BEST_SPEEDUP * cost)
-    width = _device.plan().draft_width
-    model = DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
+    share, plan = _memory.size_of(draft) / weights, _device.plan()
+    if plan.launch_bound:
+        layers = len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1)
+        share = max(share, 0.25 * layers)
+    model = DraftModel(
+        draft, 8, width=plan.draft_width, nodes=_MOST_NODES, pass_cost=_in_tokens(share)
+    )
     return Combined(*free, model)
+
+
+def _in_tokens(share: float) -> float:
+    """The cost of a draft's pass that takes this `share` of the target's time.
+
+    The faster tokens come, the dearer a pass is in tokens; a dear draft slows them itself.
+    """
+    return share * _BEST_SPEEDUP / (1 + _BEST_SPEEDUP * share)
 
 
 def _chain(draft: Any, k: int, **settings: Any) -> Drafter:

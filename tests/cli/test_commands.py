@@ -196,3 +196,28 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
         assert second.communicate()[1].strip() == b"jspec: interrupted"
     assert second.returncode == 130
     assert compiled and programs().items() >= compiled.items()  # none was written again
+
+
+def test_formats_biases_and_top_logprobs(command, checkpoint, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum": ["é", "ü"]}', encoding="utf-8-sig")
+    arguments = ["generate", checkpoint, "hi", "--no-tune", "--json", "--top-logprobs", 2]
+    arguments += ["--logprobs", "tempered", "--logit-bias", '{"65": 99}']  # 65 is b
+    assert json.loads(command(*arguments, "--json-schema", schema)[1])["text"] in ('"é"', '"ü"')
+    record = json.loads(command(*arguments, "--regex", "[ab]{3}")[1])
+    assert (record["text"], list(record["top_logprobs"][0])) == ("bbb", ["65", "64"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--regex", "("], "regex can't be used"),
+        (["--json-schema", "absent.json"], "can't read absent.json"),
+        (["--json-schema", '{"type": 1}'], "json_schema can't be used"),
+        (["--logit-bias", '{"a": 1}'], "must be token ids"),
+        (["--top-logprobs", "1"], "only in JSON"),
+    ],
+)
+def test_a_bad_constraint_is_refused_before_the_model_loads(command, flags, message):
+    status, _, err = command("generate", "no/such-model", "hi", *flags)
+    assert status == 2 and message in err

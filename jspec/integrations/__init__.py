@@ -1,0 +1,1 @@
+"""Adapters through which other frameworks call jspec. Each needs an optional extra."""

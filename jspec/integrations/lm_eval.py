@@ -1,0 +1,201 @@
+"""jspec as the model "jspec" of lm-evaluation-harness. Importing this module registers it.
+
+`python -m jspec.integrations.lm_eval` is the harness's own command, with that model known.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401, since the harness registers its own only while it has none
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models import utils as model_utils
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from jspec.llm import LLM
+from jspec.text.pairs import start_token
+from jspec.text.progress import progress_bar
+
+_USUAL_CONTEXT, _USUAL_BUDGET = 2048, 256  # the harness's, for a model or a task that names none
+_NEUTRAL = {
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_new_tokens": 0,
+}
+
+
+@register_model("jspec")
+class JspecLM(TemplateLM):
+    """Tokenizes, truncates and cuts answers as the harness's `hf` model does.
+
+    Args:
+        pretrained: what `LLM` takes as its model, or an `LLM`.
+        batch_size: the rows. 1 is the harness's default, so like "auto" it leaves them to jspec.
+        max_batch_size: the rows, if `batch_size` leaves them open.
+        device: ignored, since the harness always names one of PyTorch's.
+        trust_remote_code: ignored, since a checkpoint's code never runs.
+        max_length: a shorter context than the model's.
+        add_bos_token: whether the tokenizer adds its special tokens; by default it decides.
+        prefix_token_id: what a text with no context follows.
+        think_end_token: an answer is what follows the last of this string.
+        enable_thinking: for the chat template.
+        chat_template_args: more keywords for it.
+        seed: for tasks that sample.
+        **settings: for `LLM`, such as `draft_model_uri`, `adapter` and `dtype`.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any,
+        *,
+        batch_size: int | str = 1,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        trust_remote_code: bool = False,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(think_end_token, str | None):
+            raise TypeError(f"think_end_token must be text, got {think_end_token!r}")
+        if isinstance(pretrained, LLM) and settings:
+            raise ValueError(f"{min(settings)} has no effect on an LLM that is made already")
+        is_open = str(batch_size) == "1" or str(batch_size).startswith("auto")
+        settings["batch_size"] = max_batch_size if is_open else int(batch_size)
+        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **settings)
+        self.tokenizer: Any = self.llm.tokenizer
+        limits = [limit for limit in (max_length, self.llm.model.max_length) if limit]
+        self.max_length = min(limits, default=_USUAL_CONTEXT)
+        self._prefix = start_token(self.tokenizer) if prefix_token_id is None else prefix_token_id
+        self._add_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_args = {**(chat_template_args or {}), **thinking}
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> Any:
+        return self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            has_start = string.startswith(self.tokenizer.decode(self._prefix))
+            add_special_tokens = self._add_bos is not False and not has_start
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self._template_args,
+        )
+
+    def _loglikelihood_tokens(
+        self,
+        requests: Sequence[tuple[Any, list[int], list[int]]],
+        disable_tqdm: bool = False,
+        **_: Any,
+    ) -> list[tuple[float, bool]]:
+        """The last token of a continuation is never read, so it needs no room in the context."""
+        if too_long := [len(rest) for *_, rest in requests if len(rest) > self.max_length]:
+            raise ValueError(
+                f"a continuation has {too_long[0]} tokens; max_length is {self.max_length}"
+            )
+        prompts = [
+            np.array(first[-(self.max_length + 1 - len(rest)) :], int)
+            for _, first, rest in requests
+        ]
+        continuations = [np.array(rest, int) for *_, rest in requests]
+        scores = self.llm.score(prompts, continuations, progress=not disable_tqdm)
+        results = [(score.total, score.is_greedy) for score in scores]
+        for (texts, *_ids), result in zip(requests, results, strict=True):
+            if texts is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, result)
+        return results
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        def windows(text: str) -> list[Any]:
+            each = get_rolling_token_windows(
+                self.tok_encode(text), self._prefix, self.max_length, 1
+            )
+            return [(None, *make_disjoint_window(window)) for window in each]
+
+        by_request = [windows(*request.args) for request in requests]
+        scores = iter(self._loglikelihood_tokens([*itertools.chain(*by_request)], disable_tqdm))
+        totals = [sum(next(scores)[0] for _ in own) for own in by_request]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """All in one call, since each prompt may have settings of its own."""
+        if not requests:
+            return []
+        each = [self._generation(*request.args) for request in requests]
+        settings = {name: [own[name] for own in each] for name in each[0]}
+        results = self.llm.as_completed(**settings, seed=self._seed, progress=False)
+        answers = [""] * len(requests)
+        with progress_bar(len(requests), "request", not disable_tqdm) as bar:
+            for index, result in results:
+                if result.error:
+                    raise ValueError(f"request {index} failed: {result.error}")
+                text = self.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+                stops = settings["stop"][index]
+                answers[index] = model_utils.postprocess_generated_text(
+                    text, stops, self._think_end
+                )
+                self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
+                bar.update()
+        return answers
+
+    def _generation(self, context: str, task_settings: dict[str, Any]) -> dict[str, Any]:
+        """One request's arguments for `as_completed`."""
+        given = dict(model_utils.normalize_gen_kwargs(task_settings, _USUAL_BUDGET))
+        budget, until = given.pop("max_gen_toks"), given.pop("until")
+        del given["do_sample"]  # which the temperature now tells
+        if given.get("num_beams") == 1:
+            del given["num_beams"]
+        if unknown := given.keys() - _NEUTRAL.keys():
+            raise ValueError(f"jspec doesn't support {min(unknown)} in a task's generation_kwargs")
+        if budget >= self.max_length:
+            raise ValueError(
+                f"max_gen_toks of {budget} leaves no room in max_length of {self.max_length}"
+            )
+        ids = self.tok_encode(context)[budget - self.max_length :] or [self.prefix_token_id]
+        stops = [stop for stop in (*until, self.tokenizer.eos_token) if stop]
+        sampling = _NEUTRAL | {name: value for name, value in given.items() if value is not None}
+        return {"prompts": ids, "max_new_tokens": budget, "stop": stops, **sampling}
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
