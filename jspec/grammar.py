@@ -58,6 +58,7 @@ class Grammar:
         return cls._checked("json_schema", source)
 
     @classmethod
+    @functools.lru_cache(maxsize=16)  # prompts often have equal ones
     def _checked(cls, argument: str, source: str) -> "Grammar":
         # A warning means that part of a schema would be ignored.
         _, faults = _llguidance().LLMatcher.validate_grammar_with_warnings(source)
@@ -79,7 +80,11 @@ class Lexicon:
         if not self.ends:
             raise ValueError("regex and json_schema need a token to end on: give eos_ids")
         self.words = -(-vocab_size // 32)  # of a mask
-        self.tokenizer = _converted(tokenizer, max(vocab_size, len(tokenizer)), self.ends)
+        self._tokenizer = _converted(tokenizer, max(vocab_size, len(tokenizer)), self.ends)
+
+    def matcher(self, grammar: Grammar) -> Any:
+        """A new one of llguidance's, before the first token."""
+        return _compiled(self._tokenizer, grammar).deep_copy()
 
 
 @functools.lru_cache(maxsize=4)  # converting takes a second
@@ -87,23 +92,28 @@ def _converted(tokenizer: Any, size: int, ends: tuple[int, ...]) -> Any:
     return _llguidance().hf.from_tokenizer(tokenizer, size, list(dict.fromkeys(ends)))
 
 
+@functools.lru_cache(maxsize=16)
+def _compiled(tokenizer: Any, grammar: Grammar) -> Any:
+    return _llguidance().LLMatcher(tokenizer, grammar.source, log_level=0)
+
+
 class Parser:
-    """Follows one answer. Each question is about its committed tokens and then `drafts`."""
+    """Follows one answer. Each question is about its committed tokens and then `drafts`.
+
+    Attributes:
+        error: why the last mask to pass one of llguidance's limits allowed nothing.
+    """
 
     def __init__(self, grammar: Grammar, lexicon: Lexicon) -> None:
-        self._matcher = _llguidance().LLMatcher(lexicon.tokenizer, grammar.source, log_level=0)
-        self._lexicon, self._committed = lexicon, 0
+        self._grammar, self._lexicon, self._matcher = grammar, lexicon, lexicon.matcher(grammar)
+        self._output: list[int] = []
         self._drafts: Sequence[int] = ()  # that the matcher has consumed
+        self.error: str | None = None
 
-    @property
-    def error(self) -> str | None:
-        """Set if the grammar has passed one of llguidance's limits. It then allows nothing."""
-        return _summary(self._matcher.get_error()) if self._matcher.is_error() else None
-
-    def commit(self, output: Sequence[int]) -> None:
+    def commit(self, output: list[int]) -> None:
         """`output` is all of the answer so far."""
-        self._go_to(output[self._committed :])
-        self._committed, self._drafts = len(output), ()
+        self._go_to(output[len(self._output) :])
+        self._output, self._drafts = output, ()
 
     def forced(self, drafts: Sequence[int]) -> int | None:
         """The next token, if there is no choice."""
@@ -119,9 +129,15 @@ class Parser:
         """[V / 32] a bit for each token that may come next."""
         self._go_to(drafts)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._lexicon.words]
-        return 0 * bits if self._matcher.is_error() else bits
+        if not self._matcher.is_error():
+            return bits
+        self.error = _summary(self._matcher.get_error())
+        return np.zeros_like(bits)
 
     def _go_to(self, drafts: Sequence[int]) -> None:
+        if self._matcher.is_error():  # which is for good, yet a mere draft may have caused it
+            self._matcher, self._drafts = self._lexicon.matcher(self._grammar), ()
+            self._matcher.consume_tokens(self._output)
         pairs = enumerate(zip(self._drafts, drafts, strict=False))
         shortest = min(len(self._drafts), len(drafts))
         shared = next((place for place, (old, new) in pairs if old != new), shortest)

@@ -5,11 +5,11 @@ import hashlib
 import json
 import os
 import re
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from jspec.cli.locks import lock
 
 _FAILED = ("error", "bad_logits")
 # Opened by name, a stream that goes to a log would be read as results, and its place in it lost.
@@ -41,7 +41,7 @@ class OutputFile:
             place = os.dup(_STREAMS[name]) if name in _STREAMS else path
             self._file = on_failure.enter_context(open(place, "a+b" if resumable else "ab", 0))
             if resumable:
-                self._lock()
+                lock(self._file.fileno(), name)
                 self._file.seek(0)
                 self._read(self._file.read())
             on_failure.pop_all()
@@ -67,19 +67,6 @@ class OutputFile:
             raise
         except OSError as error:
             raise OSError(f"can't write results to {self.name}: {error.strerror}") from error
-
-    def _lock(self) -> None:
-        try:
-            lock_without_waiting(self._file.fileno())
-        except (BlockingIOError, PermissionError):
-            raise ValueError(
-                f"another job is writing to {self.name}: wait for it, or choose another --output"
-            ) from None
-        except OSError as error:  # some network file systems have no locks
-            warnings.warn(
-                f"{self.name} can't be locked ({error.strerror}): run one job on it at a time",
-                stacklevel=1,
-            )
 
     def _read(self, content: bytes) -> None:
         sound = content.rstrip(b"\0")  # after a crash, blocks that were never written read as zeros
@@ -122,16 +109,3 @@ def _was_cut_short(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return not _RECORD_END.search(line)  # which a later record on the same line would have
     return False
-
-
-def lock_without_waiting(descriptor: int) -> None:
-    """The system drops the lock when the process ends, however it ends."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        os.lseek(descriptor, 0, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from jspec import _checks, _device, models
-from jspec.cli.output_file import fingerprint, lock_without_waiting
+from jspec.cli.locks import lock
+from jspec.cli.output_file import fingerprint
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
@@ -81,12 +82,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     with path.open("w") as file:
-        try:
-            lock_without_waiting(file.fileno())
-        except (BlockingIOError, PermissionError):
-            raise ValueError(f"another jspec train is at work in {folder}") from None
-        except OSError as error:  # some network file systems have no locks
-            _say(f"{folder} can't be locked ({error.strerror}): run one job in it at a time")
+        lock(file.fileno(), folder)
         try:
             yield
         finally:

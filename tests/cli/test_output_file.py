@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from jspec.cli import output_file
+from jspec.cli import locks
 from jspec.cli.output_file import OutputFile
 
 FINGERPRINTS = [f"{index:016x}" for index in range(3)]
@@ -37,7 +37,7 @@ def test_without_locks_a_job_warns_and_removes_no_other_jobs_records(path, monke
     def unsupported(descriptor):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(output_file, "lock_without_waiting", unsupported)
+    monkeypatch.setattr(locks, "_lock_without_waiting", unsupported)
     path.write_bytes(FIRST + SECOND[:9])
     with pytest.warns(match="can't be locked"), opened(path) as slow, opened(path) as quick:
         quick.append(LINES[1])

@@ -107,7 +107,7 @@ def test_the_models_own_folder_is_refused(command, arguments, checkpoint):
 
 def test_a_folder_that_is_in_other_use_is_left_alone(command, arguments, tmp_path):
     with train._alone_in(tmp_path / "head"):
-        assert "another jspec train is at work" in command(*arguments)[2]
+        assert "another job is writing to" in command(*arguments)[2]
     theirs = tmp_path / "head" / "unfinished" / "novel.txt"
     theirs.parent.mkdir()
     theirs.touch()

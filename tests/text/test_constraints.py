@@ -127,6 +127,16 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     np.testing.assert_array_equal(fitted.tree.depths(), anew.depths())
 
 
+def test_a_draft_that_breaks_the_matcher_spoils_no_other_path():
+    tokenizer, _ = tokenizers_for_tests.byte_level()
+    lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    parser = Parser(Grammar.from_regex("[ab][cd][ef]"), lexicon)
+    parser.commit(list(b"a"))
+    assert not parser.mask(b"x").any() and parser.error
+    allowed = np.unpackbits(parser.mask(b"c").view(np.uint8), bitorder="little").nonzero()[0]
+    assert bytes(allowed.tolist()) == b"ef"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
