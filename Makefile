@@ -3,13 +3,14 @@ VENV := .venv
 GPU_VENV := .venv-gpu
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-# The newest JAX needs Python 3.12 or later. Set GPU_PYTHON if none is found.
+# The newest JAX and Tunix need Python 3.12 or later. Set GPU_PYTHON if none is found.
 GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	$${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.*/bin/python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-checkpoints test-speculators lint compile-gpu wheel-check oldest-transformers
+.PHONY: demo test test-checkpoints test-speculators test-tunix lint compile-gpu wheel-check \
+	oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -25,6 +26,11 @@ test-checkpoints: $(VENV)/.dev
 test-speculators: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-speculators
 
+# Trains with Tunix's own learner, in an environment of its own.
+test-tunix:
+	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
+	$(NO_TPU) PYTHON=$(GPU_PYTHON) bash .ci/try-tunix
+
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -36,7 +42,7 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 
 # Compiles for GPUs and a TPU with no device, and runs the tests that need no PyTorch.
 compile-gpu: $(GPU_VENV)/.tpu
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub and not speculators' -rsfE
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub and not speculators and not tunix' -rsfE
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing

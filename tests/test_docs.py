@@ -15,6 +15,7 @@ from jspec.models.checkpoints.source import Source
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,12 @@ def as_a_user_with_tiny_models(checkpoint, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(paths):
+    """What needs Tunix runs in the environment that has it."""
+    return [pytest.param(one, marks=[pytest.mark.tunix] * ("tunix" in one.name)) for one in paths]
+
+
+@pytest.mark.parametrize("page", marked(PAGES), ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
     text, namespace = page.read_text(), {"__name__": "page"}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
@@ -36,7 +42,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", marked(EXAMPLES), ids=lambda path: path.stem)
 def test_an_example_runs(example, capsys, monkeypatch):
     if example.stem == "demo":  # the tiny model's context is too short for the first prompt
         encode = jspec.text.tokenizer.encode_text

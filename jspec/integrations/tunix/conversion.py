@@ -1,0 +1,153 @@
+"""Copies a Tunix model's weights into the layout of jspec's decoder."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jspec import _mesh
+from jspec.integrations.tunix import architectures, lora
+from jspec.models.decoder import Decoder
+
+Weights = dict[Any, Any]  # arrays, nested as in the decoder
+
+_TENSOR_AXIS = "tp"
+# For each of the decoder's norms, its names in Tunix's models.
+_BLOCK_NORMS = {
+    "attention_norm": ("input_layernorm", "pre_attention_norm"),
+    "attention_output_norm": ("post_attn_norm", "post_attention_norm"),
+    "mlp_norm": ("post_attention_layernorm", "pre_ffw_norm"),
+    "mlp_output_norm": ("post_ffw_norm",),
+}
+_ATTENTION_NORMS = {"q_norm": ("q_norm", "_query_norm"), "k_norm": ("k_norm", "_key_norm")}
+
+
+class Conversion:
+    """For one model, whose weights may change. It copies them one by one, to need little memory.
+
+    Attributes:
+        mesh: the devices of Tunix's mesh, with its axis "tp" as "model" and the rest as "data".
+    """
+
+    def __init__(self, model: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> None:
+        """`dtype` is by default the type that the model computes in."""
+        config, self._rules = architectures.config_of(model), lora.rules_of(model)
+        stored = model.embedder.input_embedding[...].dtype
+        computed = jnp.dtype(dtype or getattr(model.config, "dtype", stored))
+        # Narrow weights need no widening, unless an adapter's small changes would be rounded off.
+        stays_narrow = stored.itemsize < computed.itemsize and not lora.has_adapters(model)
+        self._dtype = stored if stays_narrow else computed
+        self._config = dataclasses.replace(config, compute_dtype=computed.name)
+        self.mesh = _with_jspecs_axes(mesh)
+
+    def decoder(self, weights: Weights, eos_ids: tuple[int, ...]) -> Decoder:
+        decoder = nnx.eval_shape(
+            lambda: Decoder(dataclasses.replace(self._config, eos_ids=eos_ids))
+        )
+        nnx.update(decoder, weights)
+        return decoder
+
+    def weights(self, model: Any) -> Weights:
+        """New arrays, which share no memory with the model's."""
+        weights = {
+            "embedding": self._copy(model.embedder.input_embedding),
+            "blocks": dict(enumerate(map(self._block, model.layers))),
+            **self._norms(model, {"norm": ("final_norm",)}),
+        }
+        if not self._config.tied_head:
+            weights["head"] = self._fused(self._merged(model.lm_head), inputs=(0,))
+        return weights
+
+    def _block(self, layer: Any) -> Weights:
+        units, mlp = self._config.mlp_size, layer.mlp
+        gate_and_up = self._merged(mlp.gate_proj, mlp.up_proj)
+        up = self._fused(gate_and_up, inputs=(0,), groups=units)
+        down = self._fused(self._merged(mlp.down_proj), inputs=(0,), input_groups=units)
+        return {
+            "attention": self._attention(layer.attn),
+            "mlp": {"up": {"weight": up}, "down": {"weight": down}},
+            **self._norms(layer, _BLOCK_NORMS),
+        }
+
+    def _attention(self, attention: Any) -> Weights:
+        if hasattr(attention, "q_proj"):  # each is [hidden, heads, head_size]
+            parts = self._merged(attention.q_proj, attention.k_proj, attention.v_proj)
+            hidden_axis, output = 0, self._merged(attention.o_proj)
+        else:
+            parts = self._gemmas_qkv(attention)
+            hidden_axis, output = 1, self._merged(attention.attn_vec_einsum)
+        groups = self._config.kv_heads
+        qkv = {"weight": self._fused(parts, inputs=(hidden_axis,), groups=groups)}
+        if self._config.qkv_bias:
+            biases = [bias[...] for bias in (attention.q_bias, attention.k_bias, attention.v_bias)]
+            qkv["bias"] = self._fused(biases, inputs=(), groups=groups)
+        out = {"weight": self._fused(output, inputs=(0, 1), input_groups=groups)}
+        return {"qkv": qkv, "out": out, **self._norms(attention, _ATTENTION_NORMS)}
+
+    def _gemmas_qkv(self, attention: Any) -> list[Array]:
+        """Each [heads, hidden, head_size]. Gemma stacks those that have equal shapes."""
+        if attention.use_qkv_einsum:
+            (stacked,) = self._merged(attention.qkv_einsum)
+            return list(jnp.unstack(stacked))
+        queries, stacked = self._merged(attention.q_einsum, attention.kv_einsum)
+        return [queries, *jnp.unstack(stacked)]
+
+    def _norms(self, module: Any, names: Mapping[str, tuple[str, ...]]) -> Weights:
+        norms = {}
+        for ours, theirs in names.items():
+            for norm in (getattr(module, name) for name in theirs if hasattr(module, name)):
+                norms[ours] = {"weight": self._copy(norm.w if hasattr(norm, "w") else norm.scale)}
+        return norms
+
+    def _merged(self, *modules: Any) -> list[Array]:
+        return [lora.merged(module, self._rules) for module in modules]
+
+    def _copy(self, weight: nnx.Param) -> Array:
+        copy = jnp.array(weight[...], self._dtype, copy=True)
+        return jax.device_put(copy, NamedSharding(self.mesh, P()))
+
+    def _fused(
+        self,
+        parts: Sequence[Array],
+        inputs: tuple[int, ...],
+        groups: int = 1,
+        input_groups: int = 1,
+    ) -> Array:
+        """As `_interleave` makes it, and sharded so that each device has whole groups."""
+        spec = [
+            _mesh.split(self.mesh, _mesh.MODEL, count) if count > 1 else None
+            for count in ((groups, input_groups) if inputs else (groups,))
+        ]
+        fused = _interleave(parts, inputs, groups, self._dtype)
+        return jax.device_put(fused, NamedSharding(self.mesh, P(*spec)))
+
+
+@functools.partial(jax.jit, static_argnames=["inputs", "groups", "dtype"])
+def _interleave(
+    parts: Sequence[Array], inputs: tuple[int, ...], groups: int, dtype: DTypeLike
+) -> Array:
+    """[outputs, inputs], with the first group of each part's outputs, then the second, and so on.
+
+    `inputs` are the axes of a part that a product sums over. A bias has none, and gives [outputs].
+    """
+    width = [math.prod(parts[0].shape[axis] for axis in inputs)] if inputs else []
+    last = range(-len(inputs), 0)
+    grouped = [jnp.moveaxis(part, inputs, last).reshape(groups, -1, *width) for part in parts]
+    return jnp.concatenate(grouped, axis=1).reshape(-1, *width).astype(dtype)
+
+
+def _with_jspecs_axes(mesh: Mesh) -> Mesh:
+    devices, ways = mesh.devices, mesh.shape.get(_TENSOR_AXIS, 1)
+    if ways > 1:
+        devices = np.moveaxis(devices, mesh.axis_names.index(_TENSOR_AXIS), -1)
+    return Mesh(devices.reshape(-1, ways), (_mesh.DATA, _mesh.MODEL))
