@@ -2,14 +2,17 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 INT32_MAX = 2**31 - 1
+
+Numbers: TypeAlias = ArrayLike  # an array, a scalar or nested lists
 
 
 def concrete(value: Any) -> np.ndarray | None:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jspec import _checks
+from jspec._checks import Numbers
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
@@ -95,7 +96,7 @@ COINS, DRAFTS = 1, 2  # purposes
 
 
 @functools.partial(jax.jit, static_argnames="vocab_size")
-def gumbel_noise(key: Array, position: Any, vocab_size: int) -> Array:
+def gumbel_noise(key: Array, position: Numbers, vocab_size: int) -> Array:
     """The noise of the default rule: token t is `argmax(logits / temperature + noise(t))`.
 
     Args:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec._pytree import Pytree
 
 
@@ -47,17 +48,17 @@ class Sampling(Pytree):
 
     def __init__(
         self,
-        temperature: Any = GREEDY,
-        top_k: Any = 0,
-        top_p: Any = 1.0,
-        min_p: Any = 0.0,
+        temperature: Numbers = GREEDY,
+        top_k: Numbers = 0,
+        top_p: Numbers = 1.0,
+        min_p: Numbers = 0.0,
         *,
-        repetition_penalty: Any = 1.0,
-        presence_penalty: Any = 0.0,
-        frequency_penalty: Any = 0.0,
-        min_new_tokens: Any = 0,
+        repetition_penalty: Numbers = 1.0,
+        presence_penalty: Numbers = 0.0,
+        frequency_penalty: Numbers = 0.0,
+        min_new_tokens: Numbers = 0,
     ) -> None:
-        def setting(name: str, value: Any, convert: Any, valid: Any, expected: str) -> None:
+        def setting(name: str, value: Numbers, convert: Any, valid: Any, expected: str) -> None:
             array = convert(name, value)
             if array.ndim > 1:
                 raise ValueError(f"{name} must be a scalar or [B], got shape {array.shape}")

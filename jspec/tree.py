@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks, _control
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, select, static, take
 
 ROOT = 0
@@ -35,7 +35,7 @@ class Tree(Pytree):
     parents: Array
     longest_path: int = static()
 
-    def __init__(self, tokens: Any, parents: Any, longest_path: int | None = None) -> None:
+    def __init__(self, tokens: Numbers, parents: Numbers, longest_path: int | None = None) -> None:
         tokens, parents = _checks.integers("tokens", tokens), _checks.integers("parents", parents)
         if tokens.ndim != 2 or tokens.shape != parents.shape:
             raise ValueError(
@@ -56,7 +56,7 @@ class Tree(Pytree):
         )
 
     @classmethod
-    def chain(cls, tokens: Any) -> "Tree":
+    def chain(cls, tokens: Numbers) -> "Tree":
         """The tree without branches through `tokens` ([B, N], root first)."""
         tokens = _checks.integers("tokens", tokens)
         if tokens.ndim != 2:
@@ -94,7 +94,7 @@ class Tree(Pytree):
         return _sanitize(self, vocab_size)[0]
 
     def render(
-        self, accepted: Any = None, *, row: int = 0, label: Callable[[int], str] = str
+        self, accepted: Numbers | None = None, *, row: int = 0, label: Callable[[int], str] = str
     ) -> str:
         """Draws one row.
 
@@ -105,7 +105,7 @@ class Tree(Pytree):
         """
         tokens = np.asarray(self.tokens[row])
         parents = np.asarray(self.sanitized().parents[row])
-        marked = [] if accepted is None else np.asarray(accepted[row]).tolist()
+        marked = [] if accepted is None else np.asarray(accepted)[row].tolist()
 
         def lines(node: int, lead: str, indent: str) -> Iterator[str]:
             yield lead + label(int(tokens[node])) + (" *" if node in marked else "")

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks, _mesh, noise
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, put, take
 from jspec.logits import Logits
 from jspec.pallas.backends import resolve
@@ -47,7 +48,7 @@ def verify(
     *,
     sampling: Sampling = Sampling(),
     draft_sampling: Sampling | None = None,
-    position: Any = 0,
+    position: Numbers = 0,
     rule: Rule | None = None,
     backend: str = "auto",
 ) -> Verdict:

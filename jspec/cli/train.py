@@ -22,6 +22,7 @@ from jspec.cli.terminal import printable
 from jspec.heads.trainer import longest_text
 from jspec.models.checkpoints.companions import tokenizer_source
 from jspec.models.checkpoints.source import Source
+from jspec.models.protocol import Model
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
 from jspec.text.tokenizer import load_tokenizer, turn_ends
@@ -105,7 +106,7 @@ def _advice(args: argparse.Namespace, folder: Path) -> str:
 
 
 def _encoded(
-    prompts: dict[int, Any], tokenizer: Any, target: Any, args: argparse.Namespace
+    prompts: dict[int, Any], tokenizer: Any, target: Model, args: argparse.Namespace
 ) -> list[np.ndarray]:
     """Those that leave room for an answer."""
     encoded, faults = [], []

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control, _program
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, take
 from jspec.decode.commit import write_step
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import Prompts, check_prompts, start
 from jspec.decode.stepping import Options, advance, check_options
-from jspec.drafters.protocol import Drafter
+from jspec.drafters.protocol import Drafter, Memory
 from jspec.models.protocol import Model
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule
@@ -44,28 +45,28 @@ class Generation(Pytree):
     drafted: Array
     accepted: Array
     finish: Array
-    memory: Any
+    memory: Memory
     top_logprobs: TopLogprobs | None = None
 
 
 def generate(
     key: Array,
     target: Model,
-    prompts: Any,
-    lengths: Any = None,
+    prompts: Numbers,
+    lengths: Numbers | None = None,
     *,
     max_new_tokens: int,
-    attention_mask: Any = None,
-    budgets: Any = None,
+    attention_mask: Numbers | None = None,
+    budgets: Numbers | None = None,
     drafter: Drafter | None = None,
     sampling: Sampling = Sampling(),
-    eos_ids: Any = None,
-    pad_id: Any = 0,
+    eos_ids: Numbers | None = None,
+    pad_id: Numbers = 0,
     rule: Rule | None = None,
     processors: Processor | Iterable[Processor] = (),
     logprobs: str = "raw",
     top_logprobs: int = 0,
-    memory: Any = None,
+    memory: Memory | None = None,
     backend: str = "auto",
 ) -> Generation:
     """Generates from token ids. Pure: callable inside `jit`, `scan` and `vmap`.
@@ -111,7 +112,7 @@ def _generate(
     drafter: Drafter | None,
     rule: Rule,
     processors: Processors,
-    memory: Any,
+    memory: Memory,
     pad_id: Array,
     size: int,
     options: Options,

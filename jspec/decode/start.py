@@ -1,16 +1,22 @@
 """From prompts to the loop's first state."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jspec import _checks, _memory, _mesh, _program, noise
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, put, static
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
-from jspec.drafters.protocol import Drafter, Request, observer_of, require_drafter, with_memory
+from jspec.drafters.protocol import (
+    Drafter,
+    Memory,
+    Request,
+    observer_of,
+    require_drafter,
+    with_memory,
+)
 from jspec.models import passes
 from jspec.models.observed import observed, unobserved
 from jspec.models.protocol import Model, can_branch, require_model
@@ -33,16 +39,16 @@ class Prompts(Pytree):
 def init(
     key: Array,
     target: Model,
-    prompts: Any,
-    lengths: Any = None,
+    prompts: Numbers,
+    lengths: Numbers | None = None,
     *,
     max_new_tokens: int,
-    attention_mask: Any = None,
-    budgets: Any = None,
+    attention_mask: Numbers | None = None,
+    budgets: Numbers | None = None,
     drafter: Drafter | None = None,
     sampling: Sampling = Sampling(),
-    eos_ids: Any = None,
-    memory: Any = None,
+    eos_ids: Numbers | None = None,
+    memory: Memory | None = None,
     backend: str = "auto",
 ) -> State:
     """Reads the prompts, and returns the first `State`. Arguments are as in `generate`."""
@@ -57,13 +63,13 @@ def init(
 def check_prompts(
     key: Array,
     target: Model,
-    prompts: Any,
-    lengths: Any,
-    attention_mask: Any,
+    prompts: Numbers,
+    lengths: Numbers | None,
+    attention_mask: Numbers | None,
     max_new_tokens: int,
-    budgets: Any,
+    budgets: Numbers | None,
     sampling: Sampling,
-    eos_ids: Any,
+    eos_ids: Numbers | None,
 ) -> Prompts:
     require_model("target", target)
     prompts = _checks.integers("prompts", prompts)
@@ -94,7 +100,9 @@ def check_prompts(
     return Prompts(capacity, key, prompts, mask, budgets, sampling, ends)
 
 
-def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> Array:
+def _real_tokens(
+    shape: tuple[int, ...], lengths: Numbers | None, attention_mask: Numbers | None
+) -> Array:
     if attention_mask is not None:
         if lengths is not None:
             raise ValueError("give lengths or attention_mask, not both")
@@ -109,7 +117,9 @@ def _real_tokens(shape: tuple[int, ...], lengths: Any, attention_mask: Any) -> A
     return lengths[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
-def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: str) -> None:
+def require_room(
+    target: Model, drafter: Drafter | None, rows: int, capacity: int, advice: str
+) -> None:
     def row_bytes(slots: int) -> int:
         return _memory.size_of(_program.shapes_of(lambda model: model.init_cache(1, slots), target))
 
@@ -126,7 +136,7 @@ def require_room(target: Model, drafter: Any, rows: int, capacity: int, advice: 
 
 @_program.program(static_argnames=["backend"])
 def start(
-    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Any, *, backend: str
+    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Memory, *, backend: str
 ) -> State:
     target, drafter = _program.without_gradient((target, drafter))
     target = observed(target, observer_of(drafter))

@@ -8,7 +8,7 @@ from jax import Array
 
 from jspec._pytree import Pytree
 from jspec.context import Context
-from jspec.drafters.protocol import memory_of
+from jspec.drafters.protocol import Memory, memory_of
 from jspec.models.protocol import Model
 
 
@@ -46,7 +46,7 @@ class State(Pytree):
         return self.finish == Finish.RUNNING.value
 
     @property
-    def memory(self) -> Any:
+    def memory(self) -> Memory:
         """What the drafter has learned, for a later call's `memory`."""
         return memory_of(self.drafter_state)
 

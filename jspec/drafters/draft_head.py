@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _device
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Frontier, Traits
@@ -68,7 +69,7 @@ class DraftHead(NetworkDrafter):
         width: int | None = None,
         nodes: int | None = None,
         sampled: bool = False,
-        pass_cost: Any = None,
+        pass_cost: Numbers | None = None,
         schedule: Schedule | None = None,
     ) -> None:
         if not is_head(head):

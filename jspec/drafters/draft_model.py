@@ -1,12 +1,11 @@
 """Drafts with a smaller model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _device
+from jspec._checks import Numbers
 from jspec._pytree import set_row
 from jspec.drafters.draft import Draft
 from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, node_states
@@ -47,7 +46,7 @@ class DraftModel(NetworkDrafter):
         width: int = 1,
         nodes: int | None = None,
         sampled: bool = False,
-        pass_cost: Any = None,
+        pass_cost: Numbers | None = None,
         schedule: Schedule | None = None,
     ) -> None:
         require_model("model", model)

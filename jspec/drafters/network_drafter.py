@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, static, take
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, Scored
@@ -45,7 +46,7 @@ class NetworkDrafter(Pytree):
         width: int,
         nodes: int | None,
         sampled: bool,
-        pass_cost: Any,
+        pass_cost: Numbers | None,
         schedule: Schedule | None,
         usual_cost: float,
         **network: Any,

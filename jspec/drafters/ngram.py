@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec._pytree import Pytree, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request
@@ -41,7 +42,7 @@ class Ngram(Pytree):
     sampled = False
 
     def __init__(
-        self, k: int = 7, *, width: int = 3, nodes: int | None = None, corpus: Any = None
+        self, k: int = 7, *, width: int = 3, nodes: int | None = None, corpus: Numbers | None = None
     ) -> None:
         width = _checks.count("width", width, 1, 64)
         k = _checks.count(f"k, at width {width},", k, 1, (MAX_NODES - 1) // width)
@@ -87,7 +88,7 @@ def chance_after(matched: Values) -> Values:
     return matched / (matched + _HALF_CHANCE_MATCH)
 
 
-def _joined(corpus: Any) -> Array:
+def _joined(corpus: Numbers) -> Array:
     """[1 or B, M]: each row's sequences one after another, with -1 between them."""
     if isinstance(corpus, Sequence):
         if any(np.ndim(sequence) != 1 for sequence in corpus):

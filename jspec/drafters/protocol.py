@@ -1,7 +1,7 @@
 """What jspec asks of a drafter."""
 
 import inspect
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax
 from jax import Array
@@ -72,6 +72,9 @@ class Shared(Pytree):
     """
 
     value: Any
+
+
+Memory: TypeAlias = tuple[Shared, ...]  # what a drafter has learned
 
 
 class Drafter(Protocol):
@@ -165,11 +168,11 @@ def follows_rows(state: Any) -> bool:
     return not all(map(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
 
 
-def memory_of(state: Any) -> tuple[Shared, ...]:
+def memory_of(state: Any) -> Memory:
     return tuple(filter(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
 
 
-def with_memory(state: Any, memory: tuple[Shared, ...]) -> Any:
+def with_memory(state: Any, memory: Memory) -> Any:
     def shapes(parts: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf.shape, [vars(part) for part in parts])
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import _memory
-from jspec.drafters.protocol import follows_rows, memory_of, observer_of, with_memory
+from jspec.drafters.protocol import Memory, follows_rows, memory_of, observer_of, with_memory
 from jspec.engine import programs
 from jspec.engine.prefixes import shared_length
 from jspec.engine.rows import Sample, occupied
@@ -26,7 +26,7 @@ class Drafting:
         is_awake: whether it reads new prompts at once.
     """
 
-    def __init__(self, setup: Setup, memory: Any) -> None:
+    def __init__(self, setup: Setup, memory: Memory) -> None:
         self._setup, self._kit, self.is_awake = setup, setup.kit, True
         self.state: Any = None if setup.drafter is None else self._idle([None] * setup.rows)
         self.is_free = setup.is_automatic and not follows_rows(self.state)
@@ -39,7 +39,7 @@ class Drafting:
         self._share = sleeping / max(_memory.size_of(setup.target), 1)
 
     @property
-    def memory(self) -> Any:
+    def memory(self) -> Memory:
         return memory_of(self.state)
 
     def admit(self, samples: Rows, row: int) -> None:

@@ -9,6 +9,7 @@ import jax
 from jspec import _device, _memory
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
+from jspec.drafters.protocol import Memory
 from jspec.engine.compiler import Compiler, Program
 from jspec.engine.prefixes import Prefixes
 from jspec.engine.speculation import Speculation
@@ -28,7 +29,7 @@ class Engine:
     backend: str
     tune: bool
     prefix_bytes: int
-    memory: Any = ()  # what the drafter has learned
+    memory: Memory = ()  # what the drafter has learned
     tuner: Tuner = dataclasses.field(init=False)
     programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
     _prefixes: Prefixes | None = None

@@ -75,7 +75,7 @@ class Stepper:
         return program is not None and program.ready
 
     def draft(
-        self, shape: Shape, state: State, samples: Rows, siblings: Any
+        self, shape: Shape, state: State, samples: Rows, siblings: np.ndarray | None
     ) -> tuple[State, Proposal]:
         setup = self._setup
         drafter_state, proposal = self._draft(self._kit.run, shape, state, samples, siblings)
@@ -114,7 +114,12 @@ class Stepper:
         )
 
     def _draft(
-        self, do: Callable[..., Any], shape: Shape, state: State, samples: Rows, siblings: Any
+        self,
+        do: Callable[..., Any],
+        shape: Shape,
+        state: State,
+        samples: Rows,
+        siblings: np.ndarray | None,
     ) -> Any:
         setup, variant = self._setup, self._draft_variant(shape)
         return do(
@@ -129,7 +134,12 @@ class Stepper:
         )
 
     def _step(
-        self, do: Callable[..., Any], shape: Shape, state: State, samples: Rows, proposal: Any
+        self,
+        do: Callable[..., Any],
+        shape: Shape,
+        state: State,
+        samples: Rows,
+        proposal: Proposal | None,
     ) -> Any:
         setup = self._setup
         drafter = setup.split_drafter if shape.nodes > 1 else None

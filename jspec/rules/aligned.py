@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec._pytree import take
 from jspec.logits import Logits
 from jspec.rules.base import Rule, Ruling, Trial, descend, token_of
@@ -27,7 +28,7 @@ class Aligned(Rule):
 
     reads_draft_logits = True
 
-    def __init__(self, alignment: Any) -> None:
+    def __init__(self, alignment: Numbers) -> None:
         self._set(alignment=_checks.fraction("alignment", alignment))
 
     def _judge(self, trial: Trial) -> Ruling:

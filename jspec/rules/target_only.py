@@ -1,11 +1,10 @@
 """SGLang's rule, which needs no draft probabilities."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control
+from jspec._checks import Numbers
 from jspec._pytree import take
 from jspec.logits import Softmax
 from jspec.pallas.sweep import draw
@@ -26,7 +25,7 @@ class TargetOnly(Rule):
     threshold_single: Array
     threshold_acc: Array
 
-    def __init__(self, threshold_single: Any = 1.0, threshold_acc: Any = 1.0) -> None:
+    def __init__(self, threshold_single: Numbers = 1.0, threshold_acc: Numbers = 1.0) -> None:
         self._set(
             threshold_single=_checks.fraction("threshold_single", threshold_single),
             threshold_acc=_checks.fraction("threshold_acc", threshold_acc),

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control
+from jspec._checks import Numbers
 from jspec._pytree import put, take
 from jspec.logits import Softmax
 from jspec.pallas.sweep import SUM
@@ -27,7 +28,7 @@ class Typical(Rule):
     epsilon: Array
     delta: Array
 
-    def __init__(self, epsilon: Any, delta: Any) -> None:
+    def __init__(self, epsilon: Numbers, delta: Numbers) -> None:
         self._set(
             epsilon=_checks.fraction("epsilon", epsilon), delta=_checks.fraction("delta", delta)
         )

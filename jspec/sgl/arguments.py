@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 
 Shape = tuple[int | None, ...]
 
 
-def typed(name: str, value: Any, kind: Any, shape: Shape) -> Array:
+def typed(name: str, value: Numbers, kind: Any, shape: Shape) -> Array:
     """`value` unconverted, if its type is of `kind` and it has `shape`."""
     array = _checks.as_array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, kind):
@@ -25,7 +26,7 @@ def typed(name: str, value: Any, kind: Any, shape: Shape) -> Array:
     return array
 
 
-def buffer(name: str, value: Any, shape: Shape) -> Array:
+def buffer(name: str, value: Numbers, shape: Shape) -> Array:
     """An integer buffer, which keeps its type."""
     array = typed(name, value, np.integer, shape)
     if not isinstance(array, Array):
@@ -34,7 +35,7 @@ def buffer(name: str, value: Any, shape: Shape) -> Array:
 
 
 def indices(
-    name: str, value: Any, shape: Shape, low: int | None = None, high: int = _checks.INT32_MAX
+    name: str, value: Numbers, shape: Shape, low: int | None = None, high: int = _checks.INT32_MAX
 ) -> Array:
     """`value` as int32. If it is concrete, each entry must be from `low` to `high`."""
     array = _checks.integers(name, typed(name, value, np.integer, shape))
@@ -44,7 +45,7 @@ def indices(
     return jnp.asarray(array)
 
 
-def at_most(what: str, value: Any, high: int) -> None:
+def at_most(what: str, value: Numbers, high: int) -> None:
     _checks.require(what, value, lambda x: x <= high, f"at most {high}")
 
 

@@ -1,13 +1,14 @@
 """Trees from a draft's choices, or from their masks."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec.pallas import trees
 from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
@@ -43,14 +44,14 @@ class BuiltTree(NamedTuple):
 
 
 def build_tree_kernel_efficient(
-    parent_list: Any,
-    selected_index: Any,
-    verified_seq_len: Any,
-    tree_mask: Any,
-    positions: Any,
-    retrive_index: Any,
-    retrive_next_token: Any,
-    retrive_next_sibling: Any,
+    parent_list: Numbers,
+    selected_index: Numbers,
+    verified_seq_len: Numbers,
+    tree_mask: Numbers,
+    positions: Numbers,
+    retrive_index: Numbers,
+    retrive_next_token: Numbers,
+    retrive_next_sibling: Numbers,
     topk: int,
     depth: int,
     draft_token_num: int,
@@ -90,12 +91,12 @@ build_tree_kernel_efficient_cpu = arguments.on_jnp(build_tree_kernel_efficient)
 
 
 def reconstruct_indices_from_tree_mask(
-    tree_mask: Any,
-    verified_seq_len: Any,
-    positions: Any,
-    retrive_index: Any,
-    retrive_next_token: Any,
-    retrive_next_sibling: Any,
+    tree_mask: Numbers,
+    verified_seq_len: Numbers,
+    positions: Numbers,
+    retrive_index: Numbers,
+    retrive_next_token: Numbers,
+    retrive_next_sibling: Numbers,
     batch_size: int,
     draft_token_num: int,
     *,
@@ -117,7 +118,7 @@ def reconstruct_indices_from_tree_mask(
     return _indices(old, lengths, parents, depths, backend)
 
 
-def _buffers(batch: int, size: int, *given: Any) -> TreeIndices:
+def _buffers(batch: int, size: int, *given: Numbers) -> TreeIndices:
     shapes = [(batch * size,), *[(batch, size)] * 3]
     return TreeIndices(*map(arguments.buffer, TreeIndices._fields, given, shapes))
 
@@ -132,7 +133,7 @@ def _indices(
     )
 
 
-def _write_mask(given: Any, ancestors: Array, lengths: Array, mode: TreeMaskMode) -> Array:
+def _write_mask(given: Numbers, ancestors: Array, lengths: Array, mode: TreeMaskMode) -> Array:
     if mode == TreeMaskMode.QLEN_ONLY_BITPACKING:
         return _packed_mask(given, ancestors)
     if mode == TreeMaskMode.QLEN_ONLY:
@@ -147,7 +148,7 @@ def _write_mask(given: Any, ancestors: Array, lengths: Array, mode: TreeMaskMode
     return arguments.write(mask, row_ends - size + node[None, None], ancestors)
 
 
-def _packed_mask(given: Any, ancestors: Array) -> Array:
+def _packed_mask(given: Numbers, ancestors: Array) -> Array:
     size = ancestors.shape[1]
     if size > 32:
         raise ValueError(f"tree_mask_mode 2 takes a draft_token_num of at most 32, got {size}")
@@ -160,11 +161,11 @@ def _packed_mask(given: Any, ancestors: Array) -> Array:
     return _write_front(given, np.integer, words.ravel())
 
 
-def _write_front(given: Any, kind: type, entries: Array) -> Array:
+def _write_front(given: Numbers, kind: type, entries: Array) -> Array:
     return _flat_mask(given, kind, len(entries)).at[: len(entries)].set(entries)
 
 
-def _flat_mask(given: Any, kind: type, needed: int) -> Array:
+def _flat_mask(given: Numbers, kind: type, needed: int) -> Array:
     """Servers allocate one mask for their largest batch, so it may be longer than needed."""
     mask = arguments.typed("tree_mask", given, kind, (None,))
     if len(mask) < needed:

@@ -1,11 +1,12 @@
 """Between `jspec.Tree` and SGLang's first-child and next-sibling arrays."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jspec._checks import Numbers
 from jspec._pytree import take
 from jspec.sgl import arguments
 from jspec.tree import NO_NODE, ROOT, Tree, first_true, path_sum
@@ -26,7 +27,7 @@ def from_tree(tree: Tree) -> Links:
 
 
 def to_tree(
-    candidates: Any, retrive_next_token: Any, retrive_next_sibling: Any
+    candidates: Numbers, retrive_next_token: Numbers, retrive_next_sibling: Numbers
 ) -> tuple[Tree, Array]:
     """The `Tree` of SGLang's arrays, all [B, N].
 
@@ -39,7 +40,7 @@ def to_tree(
     return Tree(take(tokens, order), parents), order
 
 
-def checked_links(tokens: Array, next_token: Any, next_sibling: Any) -> tuple[Array, Array]:
+def checked_links(tokens: Array, next_token: Numbers, next_sibling: Numbers) -> tuple[Array, Array]:
     last = tokens.shape[1] - 1
     return (
         arguments.indices("retrive_next_token", next_token, tokens.shape, NO_NODE, last),

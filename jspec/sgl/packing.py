@@ -1,19 +1,24 @@
 """Packs segments of booleans into bytes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec.pallas.backends import resolve
 from jspec.pallas.bits import pack_nibbles
 from jspec.sgl import arguments
 
 
 def segment_packbits(
-    x: Any, input_indptr: Any, output_indptr: Any, y: Any, batch_size: int, *, backend: str = "auto"
+    x: Numbers,
+    input_indptr: Numbers,
+    output_indptr: Numbers,
+    y: Numbers,
+    batch_size: int,
+    *,
+    backend: str = "auto",
 ) -> Array:
     """Packs each `x[input_indptr[i]:input_indptr[i + 1]]` into `y` from `output_indptr[i]` on.
 

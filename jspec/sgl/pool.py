@@ -4,22 +4,21 @@
 These ops are a gather or a scatter each, and run as jnp whatever the `backend`.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
 
 
 def assign_req_to_token_pool(
-    req_pool_indices: Any,
-    req_to_token: Any,
-    start_offset: Any,
-    end_offset: Any,
-    out_cache_loc: Any,
+    req_pool_indices: Numbers,
+    req_to_token: Numbers,
+    start_offset: Numbers,
+    end_offset: Numbers,
+    out_cache_loc: Numbers,
     pool_len: int,
     *,
     backend: str = "auto",
@@ -34,11 +33,11 @@ def assign_req_to_token_pool(
 
 
 def assign_extend_cache_locs(
-    req_pool_indices: Any,
-    req_to_token: Any,
-    start_offset: Any,
-    end_offset: Any,
-    out_cache_loc: Any,
+    req_pool_indices: Numbers,
+    req_to_token: Numbers,
+    start_offset: Numbers,
+    end_offset: Numbers,
+    out_cache_loc: Numbers,
     pool_len: int,
     *,
     backend: str = "auto",
@@ -53,10 +52,10 @@ def assign_extend_cache_locs(
 
 
 def assign_draft_cache_locs_contiguous(
-    req_pool_indices: Any,
-    req_to_token: Any,
-    seq_lens: Any,
-    out_cache_loc: Any,
+    req_pool_indices: Numbers,
+    req_to_token: Numbers,
+    seq_lens: Numbers,
+    out_cache_loc: Numbers,
     pool_len: int,
     topk: int,
     num_steps: int,
@@ -75,9 +74,9 @@ def assign_draft_cache_locs_contiguous(
 
 
 def build_draft_decode_metadata(
-    req_to_token: Any,
-    req_pool_indices: Any,
-    seq_lens: Any,
+    req_to_token: Numbers,
+    req_pool_indices: Numbers,
+    seq_lens: Numbers,
     topk: int,
     num_steps: int,
     pool_len: int,
@@ -98,7 +97,9 @@ def build_draft_decode_metadata(
     return lines.reshape(-1, pool_len)
 
 
-def _pool(indices: Any, req_to_token: Any, pool_len: int, backend: str) -> tuple[Array, Array]:
+def _pool(
+    indices: Numbers, req_to_token: Numbers, pool_len: int, backend: str
+) -> tuple[Array, Array]:
     resolve(backend)
     pool = arguments.buffer("req_to_token", req_to_token, (None, None))
     if _checks.count("pool_len", pool_len) != pool.shape[1]:
@@ -106,7 +107,9 @@ def _pool(indices: Any, req_to_token: Any, pool_len: int, backend: str) -> tuple
     return arguments.indices("req_pool_indices", indices, (None,), 0, len(pool) - 1), pool
 
 
-def _spans(rows: Array, start: Any, end: Any, pool_len: int, slots: Array) -> tuple[Array, Array]:
+def _spans(
+    rows: Array, start: Numbers, end: Numbers, pool_len: int, slots: Array
+) -> tuple[Array, Array]:
     """The pool's row and column for each of `slots`; row -1 after the last span."""
     start = arguments.indices("start_offset", start, rows.shape, 0, pool_len)
     end = arguments.indices("end_offset", end, rows.shape, 0, pool_len)
@@ -120,7 +123,7 @@ def _spans(rows: Array, start: Any, end: Any, pool_len: int, slots: Array) -> tu
 
 
 def _draft_span(
-    rows: Array, seq_lens: Any, topk: int, num_steps: int, pool_len: int
+    rows: Array, seq_lens: Numbers, topk: int, num_steps: int, pool_len: int
 ) -> tuple[Array, int]:
     count = _checks.count("topk", topk) * _checks.count("num_steps", num_steps, 0)
     return arguments.indices("seq_lens", seq_lens, rows.shape, 0, pool_len - count), count

@@ -1,20 +1,19 @@
 """Bookkeeping after verification. These ops run as jnp whatever the `backend`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
 
 
 def fill_bonus_tokens(
-    accept_tokens: Any,
-    accept_lens: Any,
-    bonus_tokens: Any,
+    accept_tokens: Numbers,
+    accept_lens: Numbers,
+    bonus_tokens: Numbers,
     accept_stride: int,
     *,
     backend: str = "auto",
@@ -34,7 +33,11 @@ def fill_bonus_tokens(
 
 
 def fill_accept_out_cache_loc(
-    accept_index: Any, out_cache_loc: Any, accept_out_cache_loc: Any, *, backend: str = "auto"
+    accept_index: Numbers,
+    out_cache_loc: Numbers,
+    accept_out_cache_loc: Numbers,
+    *,
+    backend: str = "auto",
 ) -> Array:
     """Moves the slots of the accepted nodes, in order, to the front of `accept_out_cache_loc`.
 
@@ -53,11 +56,11 @@ def fill_accept_out_cache_loc(
 
 
 def rotate_input_ids(
-    input_ids: Any,
-    extend_start_loc: Any,
-    extend_seq_lens: Any,
-    topk_index: Any,
-    select_index: Any = None,
+    input_ids: Numbers,
+    extend_start_loc: Numbers,
+    extend_seq_lens: Numbers,
+    topk_index: Numbers,
+    select_index: Numbers | None = None,
     *,
     backend: str = "auto",
 ) -> Array:

@@ -1,13 +1,14 @@
 """The two verification ops."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control
+from jspec._checks import Numbers
 from jspec._pytree import put, take
 from jspec.pallas.backends import resolve
 from jspec.pallas.sweep import draw
@@ -31,14 +32,14 @@ class Accepted(NamedTuple):
 
 
 def verify_tree_greedy(
-    predicts: Any,
-    accept_index: Any,
-    accept_token_num: Any,
-    candidates: Any,
-    retrive_index: Any,
-    retrive_next_token: Any,
-    retrive_next_sibling: Any,
-    target_predict: Any,
+    predicts: Numbers,
+    accept_index: Numbers,
+    accept_token_num: Numbers,
+    candidates: Numbers,
+    retrive_index: Numbers,
+    retrive_next_token: Numbers,
+    retrive_next_sibling: Numbers,
+    target_predict: Numbers,
     *,
     backend: str = "auto",
 ) -> Accepted:
@@ -57,19 +58,19 @@ verify_tree_greedy_cpu = arguments.on_jnp(verify_tree_greedy)
 
 
 def tree_speculative_sampling_target_only(
-    predicts: Any,
-    accept_index: Any,
-    accept_token_num: Any,
-    candidates: Any,
-    retrive_index: Any,
-    retrive_next_token: Any,
-    retrive_next_sibling: Any,
-    uniform_samples: Any,
-    uniform_samples_for_final_sampling: Any,
-    target_probs: Any,
-    draft_probs: Any,
-    threshold_single: Any = 1.0,
-    threshold_acc: Any = 1.0,
+    predicts: Numbers,
+    accept_index: Numbers,
+    accept_token_num: Numbers,
+    candidates: Numbers,
+    retrive_index: Numbers,
+    retrive_next_token: Numbers,
+    retrive_next_sibling: Numbers,
+    uniform_samples: Numbers,
+    uniform_samples_for_final_sampling: Numbers,
+    target_probs: Numbers,
+    draft_probs: Numbers,
+    threshold_single: Numbers = 1.0,
+    threshold_acc: Numbers = 1.0,
     deterministic: bool = True,
     *,
     backend: str = "auto",
@@ -88,10 +89,10 @@ def tree_speculative_sampling_target_only(
     `draft_probs` may be None, for zeros. Results are deterministic whatever `deterministic` says.
     """
 
-    def floats(name: str, value: Any, shape: arguments.Shape) -> Array:
+    def floats(name: str, value: Numbers, shape: arguments.Shape) -> Array:
         return jnp.asarray(arguments.typed(name, value, jnp.float32, shape))
 
-    def threshold(name: str, value: Any) -> Array:
+    def threshold(name: str, value: Numbers) -> Array:
         return _checks.per_row(name, _checks.fraction(name, value), batch)
 
     links = _links(candidates, retrive_index, retrive_next_token, retrive_next_sibling)
@@ -111,14 +112,18 @@ def tree_speculative_sampling_target_only(
     return _sample(buffers, links, coins, probs, thresholds, resolve(backend), bool(legacy_rule))
 
 
-def _links(candidates: Any, retrive_index: Any, next_token: Any, next_sibling: Any) -> Links:
+def _links(
+    candidates: Numbers, retrive_index: Numbers, next_token: Numbers, next_sibling: Numbers
+) -> Links:
     tokens = arguments.indices("candidates", candidates, (None, None))
     _checks.count("the number of nodes in candidates", tokens.shape[1])
     places = arguments.indices("retrive_index", retrive_index, tokens.shape, 0, tokens.size - 1)
     return Links(tokens, places, *checked_links(tokens, next_token, next_sibling))
 
 
-def _buffers(links: Links, predicts: Any, accept_index: Any, accept_token_num: Any) -> Accepted:
+def _buffers(
+    links: Links, predicts: Numbers, accept_index: Numbers, accept_token_num: Numbers
+) -> Accepted:
     batch, size = links.candidates.shape
     buffers = Accepted(
         arguments.buffer("predicts", predicts, (batch * size,)),

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jspec import _checks, noise
+from jspec._checks import Numbers
 from jspec.engine.jobs import Job
 from jspec.grammar import Grammar
 from jspec.processors import LogitBias, Processor, Processors
@@ -53,18 +54,18 @@ class Call:
     def __init__(
         self,
         count: int,
-        max_new_tokens: Any,
+        max_new_tokens: PerPrompt,
         *,
-        alignment: Any = 1.0,
-        seed: Any = 0,
-        stop: Any = (),
+        alignment: float = 1.0,
+        seed: Seed = 0,
+        stop: Stop = (),
         n: int | None = None,
-        eos_ids: Any = None,
+        eos_ids: Numbers | None = None,
         rule: Rule | None = None,
         logprobs: str = "raw",
         top_logprobs: int = 0,
         logit_bias: Any = None,
-        processors: Any = (),
+        processors: Processor | Iterable[Processor] = (),
         regex: Any = None,
         json_schema: Any = None,
         progress: bool | None = None,
@@ -181,7 +182,7 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     return stops
 
 
-def _rule(rule: Rule | None, alignment: Any) -> Rule:
+def _rule(rule: Rule | None, alignment: float) -> Rule:
     aligned = Aligned(alignment)
     if aligned.alignment.ndim:
         raise ValueError(f"alignment must be one number, got {alignment!r}")

@@ -1,7 +1,6 @@
 """Tokens a step on prompts that a head has not learned from."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,12 +9,17 @@ from jspec.decode import generate
 from jspec.drafters import Combined, DraftHead
 from jspec.engine.speculation import free_drafters
 from jspec.heads.head import Head
+from jspec.models.protocol import Model
 
 NODES = 8
 
 
 def tokens_per_step(
-    target: Any, head: Head | None, prompts: Sequence[np.ndarray], budget: int, eos_ids: Any
+    target: Model,
+    head: Head | None,
+    prompts: Sequence[np.ndarray],
+    budget: int,
+    eos_ids: Sequence[int],
 ) -> float:
     """Of greedy decoding with the free drafters, and with `head` if there is one."""
     own = [] if head is None else [DraftHead(head)]

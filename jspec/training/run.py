@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _device, heads
+from jspec.engine.jobs import Job
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.trainer import Trainer
@@ -135,7 +136,7 @@ class Run:
         self._check(trainer.head)
         return trainer.head
 
-    def _jobs(self, turns: range) -> list[Any]:
+    def _jobs(self, turns: range) -> list[Job]:
         count = len(self._prompts)
         # A prompt's later answers are all sampled, or they would repeat the first.
         temperatures = [_TEMPERATURES[turn % 2 if turn < count else 1] for turn in turns]
