@@ -18,7 +18,7 @@ from jspec.heads.head import Chains, Head
 from jspec.heads.layers import Earlier, HeadLayer, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
-from jspec.models.decoder import KeysAndValues
+from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
 from jspec.models.layers import Linear, Norm
 from jspec.models.observed import Kept

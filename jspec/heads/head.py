@@ -12,7 +12,7 @@ from jspec import _device, _memory, _mesh
 from jspec.heads.config import HeadConfig
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype, require_taps
-from jspec.models.decoder import KeysAndValues
+from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
 from jspec.models.layers import Norm, project, weight
 from jspec.models.observed import Kept

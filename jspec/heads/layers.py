@@ -7,8 +7,9 @@ from jax import Array
 from jspec._pytree import Pytree, static
 from jspec.models import rope
 from jspec.models.attention import attend
+from jspec.models.attention_layer import Attention, KeysAndValues
 from jspec.models.config import Config
-from jspec.models.decoder import MLP, Attention, KeysAndValues
+from jspec.models.feed_forward import MLP
 from jspec.models.layers import Norm
 from jspec.models.portable_attention import Block
 from jspec.pallas.attention import Settings
@@ -48,8 +49,10 @@ class HeadLayer(nnx.Module):
     def project(self, x: Array, positions: Array) -> tuple[Array, KeysAndValues]:
         """The queries, and the keys and values as a cache holds them."""
         rotary = self.config.layers[self.index].rope
-        q, k, v = self.attention.project(x, rope.rotation(rotary, positions) if rotary else None)
-        return q, (k.swapaxes(1, 2), v.swapaxes(1, 2))
+        rotation = rope.rotation(rotary, positions) if rotary else None
+        queries, _, own = self.attention.project(x, rotation)
+        assert own is not None
+        return queries, (own[0].swapaxes(1, 2), own[1].swapaxes(1, 2))
 
     def attend(self, x: Array, scope: Scope) -> tuple[Array, KeysAndValues]:
         """Attention's output for normed `x`, and the keys and values of `x`."""

@@ -25,7 +25,8 @@ class Inputs(Pytree):
             they hold positions 0, 1, 2 and so on.
         real: [B, T] false at padding, which no real token sees and no path keeps.
         tentative: whether these are drafts, most of which the model's own `keep_path` will drop,
-            so that it pays to write nothing before then. Static.
+            so that it pays to write nothing before then. A recurrent model may take any other
+            pass for a chain. Static.
         backend: for `tree_attention`. Static.
         taps: the hidden states that are wanted in `Scores.taps`; usually none. Tap b is the
             residual stream as it enters layer b, counted from 0, and with L layers tap L is what

@@ -70,8 +70,14 @@ def soft_cap(logits: Array, cap: float | None) -> Array:
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
-def _last_axis(vector: Array, like: Array) -> Array:
+def last_axis(vector: Array, like: Array) -> Array:
     return jnp.expand_dims(vector, range(like.ndim - 1))
+
+
+def unit_rms(x: Array, epsilon: float) -> Array:
+    """In float32."""
+    y = x.astype(jnp.float32)
+    return y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
 
 
 class Linear(nnx.Module):
@@ -81,7 +87,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         y = project(x, self.weight[...])
-        return y if self.bias is None else y + _last_axis(self.bias[...].astype(y.dtype), y)
+        return y if self.bias is None else y + last_axis(self.bias[...].astype(y.dtype), y)
 
 
 class Norm(nnx.Module):
@@ -96,8 +102,8 @@ class Norm(nnx.Module):
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
-        y *= _last_axis(self.weight[...].astype(jnp.float32) + self.offset, y)
+        y = unit_rms(y, self.epsilon)
+        y *= last_axis(self.weight[...].astype(jnp.float32) + self.offset, y)
         if self.bias is not None:
-            y += _last_axis(self.bias[...].astype(jnp.float32), y)
+            y += last_axis(self.bias[...].astype(jnp.float32), y)
         return y.astype(x.dtype)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every architecture, against transformers."""
 
+import copy
 import json
 
 import chex
@@ -34,6 +35,25 @@ def scaled(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0} | settings}
 
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+GEMMA4 = MIXED | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+LAYER_INPUTS = {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 50}
+BORROWING = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *MIXED["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SIDE_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
 SHORT = {"original_max_position_embeddings": 64}
 ARCHITECTURES = {
     "gpt2": ("gpt2", {}),
@@ -47,6 +67,30 @@ ARCHITECTURES = {
     "mistral": ("mistral", {"sliding_window": 8}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "ministral": ("ministral", MIXED | {"head_dim": 16}),
+    "ministral3": (
+        "ministral3",
+        scaled("yarn", llama_4_scaling_beta=0.3, **SHORT) | {"head_dim": 8},
+    ),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
+    ),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5),
+    "qwen3.5 moe": (
+        "qwen3_5_moe_text",
+        QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 10},
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | LAYER_INPUTS | BORROWING),
+    "gemma4 moe": (
+        "gemma4_text",
+        GEMMA4
+        | KEYS_AS_VALUES
+        | SIDE_EXPERTS
+        | {"moe_intermediate_size": 12, "hidden_size_per_layer_input": 0},
+    ),
+    "gemma4 unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
 }
 
 
@@ -54,13 +98,26 @@ def randomized(model, folder):
     torch.manual_seed(0)
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     return model.eval()
 
 
-def make(name, folder):
+def require(kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"{kind} needs a newer transformers")
+
+
+def config_of(name):
     kind, settings = ARCHITECTURES[name]
-    config = transformers.AutoConfig.for_model(kind, **SMALL | settings)
+    require(kind)
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(SMALL | settings))
+
+
+def make(name, folder):
+    config = config_of(name)
     return randomized(
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), folder
     )

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jspec import _device
 from jspec.models.checkpoints.adapter import Adapted
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
-from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.layout import Layout, Names, closest
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import Readable, Tensors
 from jspec.models.config import Config
@@ -47,6 +47,16 @@ def _fitted(
         # As in transformers, a stored head that differs wins over the config.
         same = np.array_equal(tensors.read(HEAD), tensors.read(architecture.embedding))
         config = dataclasses.replace(config, tied_head=same)
-    layout = Layout(Decoder.blank(config), config, architecture.tensors, architecture.transposed)
-    layout.check(tensors, spare={HEAD})
+    blank, usual = Decoder.blank(config), architecture.tensors
+    spellings = usual, {**usual, **architecture.other_names}
+    layouts = [Layout(blank, config, names, architecture.transposed) for names in spellings]
+    layout = closest(layouts, tensors)
+    layout.check(tensors, spare={HEAD, *_unread_keys(config, usual)})
     return config, layout
+
+
+def _unread_keys(config: Config, names: Names) -> set[str]:
+    """Layers that borrow their keys and values may still be stored with matrices for them."""
+    borrowers = [index for index, layer in enumerate(config.layers) if layer.keys_from is not None]
+    modules = [*names["attention.qkv"][1:], *names.get("attention.k_norm", ())]
+    return {f"{module.format(index)}.weight" for module in modules for index in borrowers}

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jspec.models.config import Config
+from jspec.models.config import Config, Layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,16 +23,33 @@ class Grouping:
     shares: tuple[int, ...] = (1,)
 
 
-def grouping_of(module: str, config: Config) -> Grouping | None:
-    match module:
-        case "attention.qkv":
-            return Grouping(0, config.kv_heads, (config.heads // config.kv_heads, 1, 1))
-        case "attention.out":
+def grouping_of(module: str, config: Config, layer: Layer) -> Grouping | None:
+    """`module` is a path within a block, such as "attention.qkv"."""
+    config = config.sized_for(layer)
+    routing, delta = config.routing, config.delta
+    match module.split(".")[-2:]:
+        case ["attention", "qkv"]:
+            return Grouping(0, config.kv_heads, config.qkv_shares(layer))
+        case ["attention", "out"]:
             return Grouping(1, config.kv_heads)
-        case "mlp.up":
+        case ["mlp", "up"]:
             return Grouping(0, config.mlp_size, (1, 1) if config.gated_mlp else (1,))
-        case "mlp.down":
+        case ["mlp", "down"]:
             return Grouping(1, config.mlp_size)
+        case ["experts", "up"] if routing:
+            return Grouping(1, routing.expert_size, (1, 1))
+        case ["experts", "down"] if routing:
+            return Grouping(2, routing.expert_size)
+        case ["shared", "up"] if routing:
+            return Grouping(0, routing.shared_size, (1, 1))
+        case ["shared", "down"] if routing:
+            return Grouping(1, routing.shared_size)
+        case ["delta", "qkv" | "convolution"] if delta:
+            return Grouping(0, delta.key_heads, delta.qkv_shares)
+        case ["delta", "gates"] if delta:
+            return Grouping(0, delta.key_heads, delta.gate_shares)
+        case ["delta", "out"] if delta:
+            return Grouping(1, delta.key_heads)
     return None
 
 
@@ -45,25 +62,34 @@ class Weight:
         shape: of the weight.
         grouping: None if it has no independent parts.
         transposed: whether its sources are stored [in, out].
+        experts: if each expert has sources of its own, how many do; else 0. The sources then list
+            one matrix of every expert before the next matrix.
     """
 
     sources: tuple[str, ...]
     shape: tuple[int, ...]
     grouping: Grouping | None
     transposed: bool
+    experts: int = 0
 
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = self._matrix_shapes() if len(self.sources) > 1 else [self.shape]
+        shapes = self._matrix_shapes() if self._is_stored_apart else [self.shape]
+        if self.experts:
+            shapes = [shape[1:] for shape in shapes for _ in range(self.experts)]
         shapes = [shape[::-1] if self.transposed else shape for shape in shapes]
         return dict(zip(self.sources, shapes, strict=True))
 
     def joined(self, tensors: list[np.ndarray]) -> np.ndarray:
         """The weight, from the tensors at `sources`."""
         parts = [tensor.T if self.transposed else tensor for tensor in tensors]
+        if count := self.experts:
+            parts = [
+                np.stack(parts[first : first + count]) for first in range(0, len(parts), count)
+            ]
         if (grouping := self._fusion) is None:
             return parts[0]
-        if len(parts) == 1:
+        if not self._is_stored_apart:
             parts = _split(parts[0], grouping.shares, grouping.axis)
         grouped = [_by_group(part, grouping) for part in parts]
         return np.concatenate(grouped, axis=-1).reshape(self.shape)
@@ -74,9 +100,15 @@ class Weight:
         if grouping := self._fusion:
             grouped = _split(_by_group(weight, grouping), grouping.shares, axis=-1)
             parts = list(map(np.reshape, grouped, self._matrix_shapes()))
-            if len(self.sources) == 1:
+            if not self._is_stored_apart:
                 parts = [np.concatenate(parts, grouping.axis)]
+        if self.experts:
+            parts = [matrix for part in parts for matrix in part]
         return [np.ascontiguousarray(part.T if self.transposed else part) for part in parts]
+
+    @property
+    def _is_stored_apart(self) -> bool:
+        return len(self.sources) > (self.experts or 1)
 
     @property
     def _fusion(self) -> Grouping | None:

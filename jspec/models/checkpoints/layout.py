@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Generic, TypeVar
 
 import jax
@@ -16,13 +16,19 @@ from jspec import _memory, _mesh
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight, grouping_of
 from jspec.models.checkpoints.tensors import Readable
-from jspec.models.config import Config
+from jspec.models.config import Config, Layer
 from jspec.models.weights import mismatch
 
 Module = TypeVar("Module")
-Names = Mapping[str, tuple[str, ...]]  # for each of a module's parts, the stored ones that make it
+# For each of a module's parts, the stored ones that make it. In those, "{}" stands for the
+# layer's index and "{expert}" for each expert's.
+Names = Mapping[str, tuple[str, ...]]
 
 _THREADS = 2  # each holds a temporary copy of one weight
+
+
+class Exact(str):
+    """The whole name of a stored tensor, which has no ".weight" at its end."""
 
 
 class Layout(Generic[Module]):
@@ -90,17 +96,28 @@ class Layout(Generic[Module]):
         return jax.device_put(module, jax.tree.unflatten(self._structure, shardings))
 
 
+def closest(layouts: Iterable[Layout[Module]], tensors: Readable) -> Layout[Module]:
+    """The one that finds the most of its names in `tensors`."""
+    return max(layouts, key=lambda one: len(one.stored_shapes.keys() & tensors.shapes.keys()))
+
+
 def _describe(
     path: KeyPath, shape: tuple[int, ...], config: Config, names: Names, transposed: bool
 ) -> Weight:
     parts = jax.tree_util.keystr(path[:-1], simple=True, separator=".").split(".")
-    index = None
+    index, layer = None, Layer()
     if parts[0] == "blocks":
         _, index, *parts = parts
+        layer = config.layers[int(index)]
     kind = parts.pop() if parts[-1] in ("weight", "bias") else "weight"
     module = ".".join(parts)
-    sources = tuple(f"{name.format(index)}.{kind}" for name in names[module])
-    return Weight(sources, shape, grouping_of(module, config), transposed and index is not None)
+    grouping = grouping_of(module, config, layer)
+    # A layer may lack the last of the fused matrices, as attention may its keys and values.
+    stored = names[module][: len(grouping.shares)] if grouping else names[module]
+    patterns = [name if isinstance(name, Exact) else f"{name}.{kind}" for name in stored]
+    experts = shape[0] if "{expert}" in patterns[0] else 0
+    sources = [name.format(index, expert=n) for name in patterns for n in range(experts or 1)]
+    return Weight(tuple(sources), shape, grouping, transposed and index is not None, experts)
 
 
 def _sharding(weight: Weight, mesh: Mesh) -> NamedSharding:

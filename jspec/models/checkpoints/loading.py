@@ -104,7 +104,10 @@ def _read_config(source: Source) -> tuple[Architecture, Config]:
     from jspec.models.layers import ACTIVATIONS
 
     transformers = import_transformers()
+    if kind not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(f"{source} is a {kind}, which needs a newer transformers")
     try:  # transformers fills in the defaults and translates older spellings
+        _refuse_changes_by_layer(text, ARCHITECTURES[kind])
         parsed = transformers.AutoConfig.for_model(**copy.deepcopy(text))
         config = ARCHITECTURES[kind].configure(parsed)
     except Exception as error:  # its validation raises many unrelated types
@@ -132,6 +135,12 @@ def _text_settings(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
     return text
+
+
+def _refuse_changes_by_layer(settings: dict[str, Any], architecture: Architecture) -> None:
+    changed = {name for one in (settings.get("per_layer_config") or {}).values() for name in one}
+    if unknown := changed - set(architecture.per_layer):
+        raise CheckpointError(f"{min(unknown)} in per_layer_config is not supported")
 
 
 def _eos_ids(source: Source, generation: dict[str, Any] | None, in_config: Any) -> tuple[int, ...]:

@@ -23,9 +23,10 @@ def with_stated_base(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: int) -> Rope:
     """Reads the `rope_parameters` of a transformers config."""
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise CheckpointError("partial_rotary_factor is not supported")
     kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
+    rotated_share = parameters.get("partial_rotary_factor", 1.0)
+    if rotated_share != 1.0 and kind != "proportional":
+        raise CheckpointError("partial_rotary_factor is not supported")
     for name, value in parameters.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise CheckpointError(f"the RoPE setting {name} is {value}")
@@ -44,6 +45,9 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
         slowed = 0.0
     elif kind == "linear":
         slowed = 1.0
+    elif kind == "proportional":  # only the fastest pairs turn
+        base[int(rotated_share * head_size // 2) :] = 0
+        slowed, factor = 1.0, parameters.get("factor", 1.0)
     elif kind == "llama3":
         turns = trained_length * base / (2 * math.pi)
         low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
@@ -53,7 +57,7 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
         amplitude = _yarn_amplitude(parameters, factor)
     else:
         raise CheckpointError(
-            f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are"
+            f"RoPE scaling {kind!r} is not supported; linear, llama3, proportional and yarn are"
         )
     frequencies = base * (1 - slowed) + base / factor * slowed
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)

@@ -25,7 +25,18 @@ _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrap
 VOCABULARY_MAPS = ("d2t", "t2d")  # a head's, and no floats
 _DRAFT_HEAD_TENSORS = {"fc.weight", "d2t"}
 _OLD_BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
-_OTHER_PARTS = ("vision_tower.", "multi_modal_projector.")  # than the text model
+# What a checkpoint may hold besides its text model.
+_OTHER_PARTS = (
+    "audio_embedder.",
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+    "mtp.",
+    "multi_modal_projector.",
+    "vision_embedder.",
+    "vision_tower.",
+    "visual.",
+)
 
 
 class Readable(Protocol):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Names
 from jspec.models.config import Config
 
@@ -21,6 +22,8 @@ class Architecture:
         tensors: for each of the decoder's modules, the stored ones that fill it.
         prefix: of every stored name but the output layer's.
         transposed: whether the blocks' matrices are stored [in, out].
+        other_names: entries that replace some of `tensors` in other checkpoints of its kind.
+        per_layer: the settings that `per_layer_config` may change.
     """
 
     class_name: str
@@ -28,7 +31,15 @@ class Architecture:
     tensors: Names
     prefix: str = "model."
     transposed: bool = False
+    other_names: Names = dataclasses.field(default_factory=dict)
+    per_layer: tuple[str, ...] = ()
 
     @property
     def embedding(self) -> str:
         return f"{self.tensors['embedding'][0]}.weight"
+
+
+def require(hf: HfConfig, name: str, *implemented: object) -> None:
+    """Refuses an option that is stated with any other value."""
+    if (value := getattr(hf, name, implemented[0])) not in implemented:
+        raise CheckpointError(f"{name} = {value!r} is not supported")

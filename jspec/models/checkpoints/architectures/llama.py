@@ -1,13 +1,15 @@
 """Llama, from which most others differ in a few settings."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jspec.models.checkpoints import rope_scaling
-from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
+from jspec.models.checkpoints.architectures.base import Architecture, HfConfig, require
+from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Config, Layer
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 TENSORS = {
     "embedding": ("embed_tokens",),
     "attention_norm": ("layers.{}.input_layernorm",),
@@ -23,31 +25,25 @@ TENSORS = {
 }
 
 
-def configure(hf: HfConfig, **changes: Any) -> Config:
-    head_size = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    window = changes.pop("window", None)
-    default_kind = "sliding_attention" if window else "full_attention"
-
-    stated_length = hf.max_position_embeddings
-
-    def rope_parameters(kind: str) -> Mapping[str, Any]:
-        return hf.rope_parameters.get(kind, hf.rope_parameters)
-
-    def layer(kind: str) -> Layer:
-        rotary = rope_scaling.from_parameters(rope_parameters(kind), head_size, stated_length)
-        return Layer(rotary, window if kind == "sliding_attention" else None)
-
-    kinds = getattr(hf, "layer_types", None) or [default_kind] * hf.num_hidden_layers
-    lengths = [rope_scaling.context_length(rope_parameters(kind), stated_length) for kind in kinds]
+def configure(
+    hf: HfConfig, layers: Sequence[Layer] | None = None, window: int | None = None, **changes: Any
+) -> Config:
+    """Llama's config with `changes`. By default the layers follow `layer_types` and `window`."""
+    require(hf, "is_causal", True, None)
+    head_size, stated_length = _head_size(hf), hf.max_position_embeddings
+    kinds = getattr(hf, "layer_types", None) or [SLIDING if window else FULL] * hf.num_hidden_layers
+    if layers is None:
+        layers = [attention_layer(hf, kind, window) for kind in kinds]
+    lengths = [rope_scaling.context_length(_rope(hf, kind), stated_length) for kind in kinds]
     config = Config(
         vocab_size=hf.vocab_size,
         max_length=max(lengths, default=stated_length),
         hidden_size=hf.hidden_size,
-        mlp_size=hf.intermediate_size,
+        mlp_size=getattr(hf, "intermediate_size", 0),  # absent where every layer has experts
         heads=hf.num_attention_heads,
         kv_heads=hf.num_key_value_heads or hf.num_attention_heads,
         head_size=head_size,
-        layers=tuple(map(layer, kinds)),
+        layers=tuple(layers),
         activation=getattr(hf, "hidden_activation", None) or hf.hidden_act,
         norm_epsilon=hf.rms_norm_eps,
         attention_scale=head_size**-0.5,
@@ -57,6 +53,26 @@ def configure(hf: HfConfig, **changes: Any) -> Config:
         mlp_bias=getattr(hf, "mlp_bias", False),
     )
     return dataclasses.replace(config, **changes)
+
+
+def attention_layer(hf: HfConfig, kind: str, window: int | None) -> Layer:
+    window = window if known_kind(kind, (FULL, SLIDING)) == SLIDING else None
+    parameters, length = _rope(hf, kind), hf.max_position_embeddings
+    return Layer(rope_scaling.from_parameters(parameters, _head_size(hf), length), window)
+
+
+def known_kind(kind: str, known: Collection[str]) -> str:
+    if kind not in known:
+        raise CheckpointError(f"{kind!r} in layer_types is not supported")
+    return kind
+
+
+def _head_size(hf: HfConfig) -> int:
+    return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+
+
+def _rope(hf: HfConfig, kind: str) -> Mapping[str, Any]:
+    return hf.rope_parameters.get(kind, hf.rope_parameters)
 
 
 LLAMA = Architecture("LlamaForCausalLM", configure, TENSORS)

@@ -1,0 +1,120 @@
+"""The decoder's attention, with its projections and its part of the cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+from jspec import _mesh
+from jspec._pytree import Pytree
+from jspec.models import rope
+from jspec.models.attention import quarantine, tree_attention
+from jspec.models.cache import Path, write_cache
+from jspec.models.config import Config, Layer
+from jspec.models.layers import Linear, Norm, unit_rms
+from jspec.models.view import View
+
+KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
+
+
+class AttentionPass(Pytree):
+    """A layer's cache, and the keys and values of a pass. A tentative one has yet to write them."""
+
+    cache: KeysAndValues | None
+    new: KeysAndValues
+
+    def keep(self, path: Path) -> KeysAndValues:
+        return jax.tree.map(path.write, self.cache, self.new)
+
+
+class Projections(NamedTuple):
+    """[B, T, heads, head_size] each."""
+
+    queries: Array
+    gates: Array | None
+    keys_and_values: tuple[Array, Array] | None  # None in a layer that borrows them
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self, config: Config, input_size: int | None = None, layer: Layer = Layer()
+    ) -> None:
+        self.config, self.kv_matrices = config, layer.kv_matrices
+        size, input_size = config.head_size, input_size or config.hidden_size
+        # Rows are grouped by key head (its queries, key, value), so shards hold whole groups.
+        rows = config.kv_heads * sum(config.qkv_shares(layer)) * size
+        self.qkv = Linear(input_size, rows, config.qkv_bias)
+        self.out = Linear(config.heads * size, config.hidden_size, config.out_bias)
+        self.q_norm = Norm(size, config) if config.qk_norm else None
+        self.k_norm = Norm(size, config) if config.qk_norm and self.kv_matrices else None
+
+    def init_cache(
+        self, batch: int, capacity: int, dtype: DTypeLike, mesh: AbstractMesh | None
+    ) -> KeysAndValues | None:
+        if not self.kv_matrices:
+            return None
+        shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
+        cache = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+        return _mesh.constrain(cache, mesh, [_mesh.DATA, _mesh.MODEL])
+
+    def project(self, x: Array, rotation: rope.Rotation | None) -> Projections:
+        config, (batch, length, _) = self.config, x.shape
+
+        def placed(heads: Array, norm: Norm | None) -> Array:
+            heads = norm(heads) if norm else heads
+            return heads if rotation is None else rope.rotate(heads, *rotation)
+
+        groups = self.qkv(x).reshape(batch, length, config.kv_heads, -1, config.head_size)
+        first_key = groups.shape[3] - self.kv_matrices
+        queries, gates = groups[:, :, :, :first_key].reshape(batch, length, config.heads, -1), None
+        if config.attention_gate:
+            queries, gates = jnp.split(queries, 2, axis=-1)
+        queries = placed(queries, self.q_norm)
+        if not self.kv_matrices:
+            return Projections(queries, gates, None)
+        keys, values = groups[:, :, :, first_key], groups[:, :, :, -1]
+        if config.value_norm:
+            values = unit_rms(values, config.norm_epsilon).astype(values.dtype)
+        return Projections(queries, gates, (placed(keys, self.k_norm), values))
+
+    def output(self, mixed: Array, gates: Array | None) -> Array:
+        """[B, T, H] from what each head has gathered."""
+        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
+        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Array, view: View, cache: KeysAndValues | None, borrowed: AttentionPass | None
+    ) -> tuple[Array, AttentionPass | None]:
+        """`borrowed` is the pass of the layer whose keys and values this one reads, if any."""
+        queries, gates, new = self.project(x, view.rotation)
+        if view.query_scale is not None:
+            queries *= view.query_scale.astype(queries.dtype)
+        if new is None:
+            assert borrowed is not None
+            cache, new, own = borrowed.cache, _swapped(borrowed.new), None
+        else:
+            sound = quarantine(*_swapped(new))
+            if cache is not None and not view.tentative:
+                cache = (
+                    write_cache(cache[0], view.slots, sound[0]),
+                    write_cache(cache[1], view.slots, sound[1]),
+                )
+            own = AttentionPass(cache, sound)
+        mixed = tree_attention(
+            *(queries, *new, cache, view.prefix_lengths, view.tree_mask),
+            scale=self.config.attention_scale,
+            window=view.window,
+            cap=self.config.attention_cap,
+            backend=view.backend,
+        )
+        return self.output(mixed, gates), own
+
+
+def _swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Between the tokens' order of axes and the cache's."""
+    return pair[0].swapaxes(1, 2), pair[1].swapaxes(1, 2)

@@ -1,0 +1,68 @@
+"""One block of the decoder."""
+
+from typing import Any, TypeAlias
+
+from flax import nnx
+from jax import Array
+
+from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
+from jspec.models.config import Config, Layer
+from jspec.models.delta_layer import DeltaLayer, DeltaPass, Recurrent
+from jspec.models.feed_forward import SideExperts, feed_forward
+from jspec.models.layer_inputs import InputMixer
+from jspec.models.layers import Norm, weight
+from jspec.models.view import View
+
+# None in a block that borrows its keys and values.
+BlockCache: TypeAlias = KeysAndValues | Recurrent | None
+BlockPass: TypeAlias = AttentionPass | DeltaPass | None
+
+
+class Block(nnx.Module):
+    """Attention or the delta rule, then a feed-forward layer. Most have none of the other parts."""
+
+    def __init__(self, config: Config, layer: Layer) -> None:
+        config, size = config.sized_for(layer), config.hidden_size
+        self.attention_norm = Norm(size, config)
+        self.attention = None if layer.recurrent else Attention(config, layer=layer)
+        self.delta = DeltaLayer(config) if layer.recurrent else None
+        self.mlp_norm, self.mlp = Norm(size, config), feed_forward(config, layer)
+        has_side = layer.routed and config.routing and config.routing.beside_mlp
+        self.side = SideExperts(config) if has_side else None
+        self.attention_output_norm = Norm(size, config) if config.output_norms else None
+        self.mlp_output_norm = Norm(size, config) if config.output_norms else None
+        self.input_mixer = InputMixer(config) if config.layer_input_size else None
+        self.scale = weight(1) if config.block_scales else None
+
+    @property
+    def cache_owner(self) -> Attention | DeltaLayer:
+        owner = self.attention or self.delta
+        assert owner is not None
+        return owner
+
+    def __call__(
+        self,
+        x: Array,
+        view: View,
+        cache: Any,
+        borrowed: AttentionPass | None,
+        layer_input: Array | None,
+    ) -> tuple[Array, BlockPass]:
+        """`cache` is its `cache_owner`'s, or None in a pass that has no cache."""
+        owner, normed = self.cache_owner, self.attention_norm(x)
+        y, after = (
+            owner(normed, view, cache, borrowed)
+            if isinstance(owner, Attention)
+            else owner(normed, view, cache)
+        )
+        return self.finish(x, y, layer_input), after
+
+    def finish(self, x: Array, attended: Array, layer_input: Array | None = None) -> Array:
+        """All that follows attention."""
+        x += self.attention_output_norm(attended) if self.attention_output_norm else attended
+        y = self.mlp(self.mlp_norm(x))
+        y = self.side(x, y) if self.side else y
+        x += self.mlp_output_norm(y) if self.mlp_output_norm else y
+        if self.input_mixer and layer_input is not None:
+            x += self.input_mixer(x, layer_input)
+        return x if self.scale is None else x * self.scale[...][0].astype(x.dtype)

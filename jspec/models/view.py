@@ -1,0 +1,38 @@
+"""What a layer needs to know about a pass, worked out once for all layers of its kind."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec._pytree import Pytree, static
+from jspec.models import rope
+from jspec.models.config import Layer
+from jspec.models.inputs import Inputs
+
+
+class View(Pytree):
+    """The fields are those of `Inputs`, and of the layer's `Rope`."""
+
+    slots: Array
+    prefix_lengths: Array
+    tree_mask: Array
+    real: Array
+    rotation: rope.Rotation | None
+    query_scale: Array | None  # [B, T, 1, 1]
+    window: int | None = static()
+    tentative: bool = static()
+    backend: str = static()
+
+    @classmethod
+    def of(cls, inputs: Inputs, layer: Layer) -> "View":
+        rotation = rope.rotation(layer.rope, inputs.positions) if layer.rope else None
+        query_scale = None
+        if layer.rope and layer.rope.query_growth:
+            spans = (inputs.positions // layer.rope.trained_length).astype(jnp.float32)
+            query_scale = 1 + layer.rope.query_growth * jnp.log1p(spans)[..., None, None]
+        # The barrier keeps XLA from recomputing the sines in every layer.
+        slots, lengths, mask, rotation = jax.lax.optimization_barrier(
+            (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)
+        )
+        settings = layer.window, inputs.tentative, inputs.backend
+        return cls(slots, lengths, mask, inputs.real, rotation, query_scale, *settings)
