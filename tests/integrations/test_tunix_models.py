@@ -210,6 +210,13 @@ def test_heads_are_split_over_the_axis_tp_wherever_it_stands():
     assert sharding.mesh.devices.tolist() == mesh.devices.T.tolist()
 
 
+def test_an_empty_mesh_means_one_device():
+    model = tiny()
+    rollout = rollout_of(model, Mesh(np.empty((), object), ()))
+    assert_same_logits(rollout, model)
+    assert rollout.llm.model.embedding[...].devices() == {jax.devices()[0]}
+
+
 def subclassed():
     class Mine(qwen3.Qwen3):
         pass

@@ -16,6 +16,7 @@ from flax import nnx
 from tunix.rl.rollout.vanilla_rollout import VanillaRollout
 
 import jspec
+from jspec.engine.speculation import drafter_names
 from jspec.integrations.tunix import SpeculativeRollout
 from tests.integrations.test_tunix_models import (
     BOS,
@@ -123,11 +124,11 @@ def test_per_token_logps_are_those_of_tunixs_sampler(rollout):
     )
 
 
-def test_a_draft_head_drafts_and_changes_no_token(rollout):
-    head = jspec.heads.create(jax.random.key(0), rollout.llm.model, "eagle3")
-    with_head = rollout_of(policy(), draft_model_uri=head, **SETTINGS)
+def test_a_draft_head_joins_the_drafters_and_changes_no_token(rollout, tmp_path):
+    jspec.heads.save(jspec.heads.create(jax.random.key(0), rollout.llm.model, "eagle3"), tmp_path)
+    with_head = rollout_of(policy(), draft_model_uri=tmp_path, **SETTINGS)
     assert_same_output(with_head.generate(PROMPTS, SAMPLED), rollout.generate(PROMPTS, SAMPLED))
-    assert with_head.llm.speculative_sampling.draft_model_uri is head
+    assert "DraftHead" in drafter_names(with_head.llm.speculative_sampling.drafter)
 
 
 def test_threads_may_generate_at_once(rollout):
