@@ -34,6 +34,7 @@ def test_scores_are_those_of_one_pass_over_each_text(name):
     pairs = [(shared + ids(n % 3, 1), ids(1 + 5 * n, n)) for n in range(7)]
     pairs += [(ids(1 + n, 20 + n), ids(9, n)) for n in range(6)]
     pairs += [(shared, tiny.plain(model, shared, 20)), (ids(1, 2), ids(200, 3)), (ids(200, 4), [5])]
+    pairs += [(shared, [*ids(40, 5), *tiny.plain(model, shared + ids(40, 5), 40)])]  # ends greedily
     pairs += [(shared, np.zeros(0, int))]
     scores = llm.score(*zip(*pairs, strict=True))
     for (prompt, continuation), score in zip(pairs, scores, strict=True):
@@ -43,7 +44,7 @@ def test_scores_are_those_of_one_pass_over_each_text(name):
         assert score.total == pytest.approx(logprobs.sum(), abs=1e-2)
         assert score.is_greedy == (logits.argmax(-1)[: len(continuation)] == continuation).all()
         assert (score.prompt_token_ids, score.token_ids) == (prompt, list(continuation))
-    assert scores[-4].is_greedy and not scores[-3].is_greedy
+    assert scores[-5].is_greedy and not scores[-2].is_greedy
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, None])
@@ -115,3 +116,9 @@ def test_a_bad_pair_is_refused_before_any_work(prompt, continuation, message, co
     with pytest.raises((TypeError, ValueError), match=message):
         LLM(TARGET, tokenizer=tiny.Ids()).score(prompt, continuation)
     assert not compilations
+
+
+def test_a_short_prompt_is_read_once_too():
+    llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4)
+    scores = llm.score([[1] * 9, *[[2] * 9] * 3], [[3], [3], [4], [5]])
+    assert [score.cached_tokens for score in scores] == [0, 0, 8, 8]
