@@ -131,6 +131,10 @@ class LLM:
         draft: Any = Source(uri) if _is_uri(uri) else uri
         if isinstance(draft, Source) and holds_draft_head(draft):
             draft = heads.load(draft, target)
+        elif draft is None and source is not None and isinstance(drafter, str):
+            from jspec.heads.loading import load_own  # which needs Flax
+
+            draft = load_own(source, target)
         if is_head(draft):
             draft.require_target(target)
             draft = _mesh.automatic(draft)

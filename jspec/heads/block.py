@@ -118,7 +118,7 @@ class BlockHead(Head):
 
     def _keys_of(self, taps: Array, positions: Array) -> list[KeysAndValues]:
         context = self.state_norm(self.fc(taps.reshape(*taps.shape[:2], -1)))
-        return [block.project(context, positions)[1] for block in self.blocks]
+        return [block.project(context, positions)[-1] for block in self.blocks]
 
     def _blocks(self, target: Any, tokens: Array, roots: Array, **text: Any) -> _Blocks:
         """One pass from `tokens` at the positions `roots` ([B, R]). `text` is for a `Scope`."""

@@ -32,15 +32,22 @@ class BlockOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class AssistantOptions:
+    clusters: int = 0  # of tokens; with none, every token is scored
+    chosen_clusters: int = 0
+    ordering: bytes = dataclasses.field(default=b"", repr=False)  # int32 ids, cluster by cluster
+
+
+@dataclasses.dataclass(frozen=True)
 class HeadConfig:
     layer: Config  # its `vocab_size` is the target's
-    options: EagleOptions | BlockOptions
+    options: EagleOptions | BlockOptions | AssistantOptions | None  # an MTP layer has none
     taps: tuple[int, ...]
     target_size: int  # of a hidden state
     # int32 ids, or none for all. Bytes are hashed only once, and no optimiser will touch them.
-    vocabulary: bytes = dataclasses.field(repr=False)
-    own_embedding: bool
-    own_output: bool
-    layer_json: str = dataclasses.field(repr=False)  # the settings behind `layer`, for saving
+    vocabulary: bytes = dataclasses.field(default=b"", repr=False)
+    own_embedding: bool = False
+    own_output: bool = False
+    layer_json: str = dataclasses.field(default="", repr=False)  # `layer`'s settings, for saving
     target_layers: int | None = None
     target_name: str | None = None

@@ -1,43 +1,20 @@
-"""EAGLE-3 and 3.1.
-
-Entry t pairs the target's state at position t with the token at t + 1, and predicts the token at
-t + 2. So the root's entry comes one position before the root. Below the root there is no state of
-the target's, and an entry takes its parent's output instead.
-"""
+"""EAGLE-3 and 3.1."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jspec._pytree import Pytree, take
 from jspec.heads.config import EagleOptions, HeadConfig
-from jspec.heads.head import Chains, Head
-from jspec.heads.layers import Earlier, HeadLayer, Scope, repeated
-from jspec.heads.nodes import Nodes, Root
-from jspec.heads.targets import compute_dtype
+from jspec.heads.layers import HeadLayer, Scope
+from jspec.heads.shifted import ShiftedHead
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
 from jspec.models.layers import Linear, Norm
-from jspec.models.observed import Kept
 
 
-class _Notes(Pytree):
-    """After n tokens there are n states and n - 1 entries: the last state awaits its token."""
-
-    states: Array  # [B, S, H]
-    entries: list[KeysAndValues]
-
-
-class _Node(Pytree):
-    output: Array  # [B, M, H]
-    entries: list[KeysAndValues]  # [B, M, kv_heads, head_size] each
-    position: Array  # [B, M]
-
-
-class EagleHead(Head):
+class EagleHead(ShiftedHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         assert isinstance(config.options, EagleOptions)
@@ -52,66 +29,7 @@ class EagleHead(Head):
             [HeadLayer(layer, n, size if n else 2 * size) for n in range(len(layer.layers))]
         )
 
-    def init_notes(self, target: Any, batch: int, capacity: int) -> _Notes:
-        self.require_target(target)
-        shape = (batch, capacity, self.config.layer.hidden_size)
-        states = jnp.zeros(shape, self._notes_dtype(target))
-        return _Notes(states, self._empty_keys(target, batch, capacity))
-
-    def observe(self, target: Any, notes: _Notes, kept: Kept) -> _Notes:
-        states = kept.write(notes.states, self._fuse(kept.taps))
-        # The first token of a text has no state before it, and so no entry.
-        (batch, length), skipped = kept.tokens.shape, (kept.start == 0).astype(jnp.int32)
-        start, lane = kept.start - 1 + skipped, jnp.arange(length, dtype=jnp.int32)[None]
-        positions, tokens = start[:, None] + lane, take(kept.tokens, lane + skipped[:, None])
-        causal = repeated(jnp.tri(length, dtype=bool), batch)
-        scope = Scope(positions, causal, cache=notes.entries, lengths=start)
-        _, entries = self._run(target, tokens, take(states, positions), scope)
-        shifted = kept.replace(start=start, lengths=kept.lengths - skipped)
-        return _Notes(states, jax.tree.map(shifted.write, notes.entries, entries))
-
-    def begin(self, root: Root, places: int) -> tuple[Array, _Node]:
-        layer, dtype = self.config.layer, compute_dtype(root.target)
-        shape = (len(root.tokens), places)
-        keys = jnp.zeros((*shape, layer.kv_heads, layer.head_size), dtype)
-        outputs = jnp.zeros((*shape, layer.hidden_size), dtype)
-        blank = _Node(outputs, [(keys, keys)] * len(self.blocks), jnp.zeros(shape, jnp.int32))
-        return take(root.notes.states, root.positions[:, None] - 1), blank
-
-    def expand(self, root: Root, start: Array, nodes: Nodes) -> tuple[Array, _Node]:
-        (batch, width), before = nodes.tokens.shape, jnp.maximum(root.positions - 1, 0)
-        scope = Scope(
-            positions=before[:, None] + nodes.depths,
-            among=repeated(jnp.eye(width, dtype=bool), batch),
-            earlier=(Earlier(_swapped(nodes.states.entries), nodes.states.position, nodes.above),),
-            cache=root.notes.entries,
-            lengths=before,
-            backend=root.backend,
-        )
-        states = nodes.from_parents(nodes.states.output, start)
-        outputs, entries = self._run(root.target, nodes.tokens, states, scope)
-        logits, outputs = self._read_out(root.target, outputs)
-        return logits, _Node(outputs, _swapped(entries), scope.positions)
-
-    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
-        (batch, length), states = tokens.shape, self._fuse(taps.astype(compute_dtype(target)))
-        positions = repeated(jnp.arange(length, dtype=jnp.int32), batch)
-        text = Scope(positions, repeated(jnp.tri(length, dtype=bool), batch))
-        _, entries = self._run(target, take(tokens, positions + 1), states, text)
-        earlier = [Earlier(entries, positions, positions[:, None] < roots[..., None] - 1)]
-
-        own_chain = repeated(jnp.eye(roots.shape[1], dtype=bool), batch)
-        states, levels = take(states, roots - 1), []
-        for level in range(depth):
-            scope = Scope(roots - 1 + level, own_chain, tuple(earlier))
-            outputs, entries = self._run(target, take(tokens, roots + level), states, scope)
-            logits, states = self._read_out(target, outputs)
-            earlier.append(Earlier(entries, scope.positions, own_chain))
-            levels.append(logits)
-        return Chains(jnp.stack(levels, axis=2))
-
     def _fuse(self, taps: Array) -> Array:
-        """[B, T, H] from the target's [B, T, M, Ht]."""
         if len(self.tap_norms):
             taps = jnp.stack([norm(taps[:, :, n]) for n, norm in enumerate(self.tap_norms)], axis=2)
         joined = taps.reshape(*taps.shape[:2], -1)
@@ -121,7 +39,6 @@ class EagleHead(Head):
     def _run(
         self, target: Any, tokens: Array, states: Array, scope: Scope
     ) -> tuple[Array, list[KeysAndValues]]:
-        """The outputs of some entries, and their keys and values. XLA drops what isn't used."""
         embedded = self._embed(target, tokens)
         states = states.astype(embedded.dtype)
         normed, entries = self.state_norm(states), list[KeysAndValues]()
@@ -138,11 +55,5 @@ class EagleHead(Head):
         return x, entries
 
     def _read_out(self, target: Any, outputs: Array) -> tuple[Array, Array]:
-        """The logits, and the state that each entry hands to its children."""
         normed = self.norm(outputs)
         return self._logits(target, normed), normed if self.options.norm_output else outputs
-
-
-def _swapped(entries: list[KeysAndValues]) -> list[KeysAndValues]:
-    """Between a cache's order of axes and that of node states."""
-    return jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), entries)

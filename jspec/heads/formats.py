@@ -255,9 +255,11 @@ def speculators_config(config: HeadConfig, draft_vocab_size: int, depth: int) ->
         kind, name = "eagle3", "Eagle3"
         own = dataclasses.asdict(config.options)
         own["eagle_aux_hidden_state_layer_ids"] = config.taps
-    else:
+    elif isinstance(config.options, BlockOptions):
         kind, name, own = _block_settings(config.options, config.layer)
         own["aux_hidden_state_layer_ids"] = config.taps
+    else:
+        raise ValueError("only EAGLE-3 and block heads are saved, not MTP layers or assistants")
     if config.target_size != config.layer.hidden_size:
         own["target_hidden_size"] = config.target_size
     return {

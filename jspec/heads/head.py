@@ -14,7 +14,7 @@ from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype, require_taps
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
-from jspec.models.layers import Norm, project, weight
+from jspec.models.layers import Norm, project, rows_of, weight
 from jspec.models.observed import Kept
 
 
@@ -129,7 +129,7 @@ class Head(nnx.Module):
 
     def _embed(self, target: Any, tokens: Array) -> Array:
         table = target.embedding_matrix if self.embedding is None else self.embedding[...]
-        rows = jnp.take(table, tokens, axis=0, mode="clip")
+        rows = rows_of(table, tokens)
         return rows.astype(compute_dtype(target)) * self.config.layer.embedding_scale
 
     def _logits(self, target: Any, normed: Array) -> Array:

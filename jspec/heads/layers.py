@@ -1,4 +1,4 @@
-"""The layer that both kinds of head are built from."""
+"""The layer that heads with keys of their own are built from."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -7,9 +7,9 @@ from jax import Array
 from jspec._pytree import Pytree, static
 from jspec.models import rope
 from jspec.models.attention import attend
-from jspec.models.attention_layer import Attention, KeysAndValues
+from jspec.models.attention_layer import Attention, KeysAndValues, swapped
 from jspec.models.config import Config
-from jspec.models.feed_forward import MLP
+from jspec.models.feed_forward import feed_forward
 from jspec.models.layers import Norm
 from jspec.models.portable_attention import Block
 from jspec.pallas.attention import Settings
@@ -44,19 +44,19 @@ class HeadLayer(nnx.Module):
     def __init__(self, config: Config, index: int, input_size: int | None = None) -> None:
         self.config, self.index, size = config, index, config.hidden_size
         self.attention_norm, self.attention = Norm(size, config), Attention(config, input_size)
-        self.mlp_norm, self.mlp = Norm(size, config), MLP(config)
+        self.mlp_norm, self.mlp = Norm(size, config), feed_forward(config, config.layers[index])
 
-    def project(self, x: Array, positions: Array) -> tuple[Array, KeysAndValues]:
-        """The queries, and the keys and values as a cache holds them."""
+    def project(self, x: Array, positions: Array) -> tuple[Array, Array | None, KeysAndValues]:
+        """The queries, their gates, and the keys and values as a cache holds them."""
         rotary = self.config.layers[self.index].rope
         rotation = rope.rotation(rotary, positions) if rotary else None
-        queries, _, own = self.attention.project(x, rotation)
+        queries, gates, own = self.attention.project(x, rotation)
         assert own is not None
-        return queries, (own[0].swapaxes(1, 2), own[1].swapaxes(1, 2))
+        return queries, gates, swapped(own)
 
     def attend(self, x: Array, scope: Scope) -> tuple[Array, KeysAndValues]:
         """Attention's output for normed `x`, and the keys and values of `x`."""
-        queries, own = self.project(x, scope.positions)
+        queries, gates, own = self.project(x, scope.positions)
         parts = [(*part.layers[self.index], part.visible) for part in scope.earlier]
         keys, values, visible = (
             jnp.concatenate(arrays, axis=2)
@@ -71,4 +71,4 @@ class HeadLayer(nnx.Module):
         settings = Settings(self.config.attention_scale, cap=None, slot_axis=2)
         tree = Block(keys, values, visible)
         mixed = attend(queries, tree, cache, first_slots, scope.lengths, settings, scope.backend)
-        return self.attention.out(mixed.reshape(*x.shape[:2], -1)), own
+        return self.attention.output(mixed, gates), own

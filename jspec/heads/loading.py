@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jspec import _checks
-from jspec.heads import formats
+from jspec.heads import built_in, formats
 from jspec.heads.block import BlockHead
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.eagle import EagleHead
@@ -20,9 +21,10 @@ from jspec.heads.settings import Settings
 from jspec.heads.targets import mesh_under, require_taps
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.checkpoints.tensors import Tensors
+from jspec.models.checkpoints.tensors import MTP, Tensors
 from jspec.models.inputs import FINAL
 
 
@@ -35,7 +37,9 @@ def load(
     ignore: Collection[str] = (),
     revision: str | None = None,
 ) -> Head:
-    """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head from safetensors.
+    """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head, or Gemma 4's assistant.
+
+    Of a Qwen3.5 checkpoint it loads the MTP layer.
 
     It is sharded as `target` is. Stored copies of the target's weights are left out.
 
@@ -57,8 +61,47 @@ def load(
     if stored is None:
         missing = CheckpointError(f"head not found: {source} has no config.json")
         raise source.outage_hiding("config.json") or missing
-    if not companions.is_draft_head(stored):
+    is_head = companions.is_draft_head(stored)
+    if not (is_head or _holds_mtp(source, stored)):
         raise CheckpointError(f"{source} is no draft head: a whole model is for jspec.models.load")
+    if is_head and not companions.is_assistant(stored):
+        layout, tensors = _read(source, stored, target, taps, ignore)
+    elif taps is not None:
+        raise ValueError("an MTP layer or an assistant has fixed taps")
+    else:
+        with _blaming(source):
+            layout, tensors = (
+                built_in.read_assistant(source, stored, target)
+                if is_head
+                else built_in.read_mtp(source, target)
+            )
+    return layout.read(tensors, dtype, mesh_under(target))
+
+
+def load_own(source: Source, target: Any) -> Head | None:
+    """The MTP layer of the checkpoint that `target` came from, if it has one that can be used."""
+    if not _holds_mtp(source, source.read_json("config.json") or {}):
+        return None
+    try:
+        return load(source, target)
+    except CheckpointError as error:
+        warnings.warn(f"drafting without the MTP layer: {error}", RuntimeWarning, stacklevel=3)
+        return None
+
+
+def _holds_mtp(source: Source, stored: Mapping[str, Any]) -> bool:
+    """Fine-tuning often drops the layer and leaves its count in the config, so tensors decide."""
+    is_qwen3_5 = str(stored.get("model_type")).startswith("qwen3_5")
+    return is_qwen3_5 and bool(Tensors(source, part=MTP).shapes)
+
+
+def _read(
+    source: Source,
+    stored: Mapping[str, Any],
+    target: Any,
+    taps: Sequence[int] | None,
+    ignore: Collection[str],
+) -> tuple[Layout[Head], Tensors]:
     with _blaming(source):
         settings = Settings(stored)
         formats.refuse_other_kinds(settings)
@@ -77,7 +120,7 @@ def load(
     config = _without_copies(config, tensors, target)
     layout = formats.layout_of(blank(config))
     layout.check(tensors, spare={*formats.SPARE, formats.EMBEDDING, formats.OUTPUT})
-    return layout.read(tensors, dtype, mesh_under(target))
+    return layout, tensors
 
 
 def blank(config: HeadConfig) -> Head:

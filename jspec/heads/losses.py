@@ -63,6 +63,8 @@ def loss(
 def checked_depth(head: Head, depth: int | None) -> int:
     if getattr(head, "selector", None):
         raise ValueError("a DFlash 2 head can't be trained here: there is no loss for its selector")
+    if getattr(head, "centroids", None):
+        raise ValueError("this assistant can't be trained here: there is no loss for its clusters")
     if depth is None:
         return head.most_drafts or _device.plan().head_depth
     return _checks.count("depth", depth, 1, head.most_drafts or 32)

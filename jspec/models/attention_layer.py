@@ -96,9 +96,9 @@ class Attention(nnx.Module):
             queries *= view.query_scale.astype(queries.dtype)
         if new is None:
             assert borrowed is not None
-            cache, new, own = borrowed.cache, _swapped(borrowed.new), None
+            cache, new, own = borrowed.cache, swapped(borrowed.new), None
         else:
-            sound = quarantine(*_swapped(new))
+            sound = quarantine(*swapped(new))
             if cache is not None and not view.tentative:
                 cache = (
                     write_cache(cache[0], view.slots, sound[0]),
@@ -115,6 +115,6 @@ class Attention(nnx.Module):
         return self.output(mixed, gates), own
 
 
-def _swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+def swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:
     """Between the tokens' order of axes and the cache's."""
     return pair[0].swapaxes(1, 2), pair[1].swapaxes(1, 2)

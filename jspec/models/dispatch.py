@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jspec import _control, _device
+from jspec.models.layers import rows_of
 
 Weights: TypeAlias = tuple[Array, ...]  # one expert's, or with a leading axis those of all
 Expert: TypeAlias = Callable[[Weights, Array], Array]  # from [M, H] to [M, H]
@@ -61,9 +62,7 @@ def _rounds(tiles: _Tiles) -> Array | int:
 
 
 def _of_one(weights: Weights, owner: Array) -> Weights:
-    # A CPU widens 16-bit floats to slice them. Without the barrier, it widens every expert first.
-    weights, owner = lax.optimization_barrier((weights, owner))
-    return tuple(one[owner] for one in weights)
+    return tuple(rows_of(one, owner) for one in weights)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -28,6 +28,14 @@ def weight(*shape: int) -> nnx.Param:
     return nnx.Param(jnp.zeros(shape))
 
 
+def rows_of(table: Array, indices: Array) -> Array:
+    """`table[indices]`, for use inside a loop."""
+    if table.dtype.itemsize == 2 and _device.plan().wide_cache:
+        # A CPU widens the rows to pick them. Without the barrier, it widens the whole table first.
+        table, indices = lax.optimization_barrier((table, indices))
+    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
 def project(x: Array, matrix: Array) -> Array:
     """`x @ matrix.T` in the type of `x`, for a matrix stored [out, in]."""
     rows = x.reshape(-1, x.shape[-1])

@@ -144,10 +144,13 @@ class Steered(Pytree):
     ["specforge_eagle3", "speculators_eagle31", "zlab_dflash2", "speculators_dspark_rnn_in_place"],
 )
 def test_decoding_equals_the_oracle_after_any_number_of_accepted_drafts(name):
-    head, oracle = head_of(name), expected(name)
+    assert_decodes_as(expected(name), head_of(name), Reciting(target(), expected(name)["tokens"]))
+
+
+def assert_decodes_as(oracle, head, model):
     text, depth, lengths = oracle["tokens"], oracle["logits"].shape[1], np.array([1, 2, 3, 7, 9])
     columns = slice(None) if head.vocabulary is None else head.vocabulary
-    model, rows = Reciting(target(), text), np.arange(len(lengths), dtype=np.int32)
+    rows = np.arange(len(lengths), dtype=np.int32)
     drafter = Steered(DraftHead(head, depth, width=2, nodes=3 * depth, pass_cost=0), text, rows)
     prompts = np.where(np.arange(9) < lengths[:, None], text[:9], WRONG)
     state = jspec.init(KEY, model, prompts, lengths, max_new_tokens=32, drafter=drafter)

@@ -18,11 +18,18 @@ _HEAD_KEYS = {
     "target_layer_ids",
 }
 _HEAD_CLASS = re.compile("eagle|medusa|dflash|dspark|draftmodel", re.IGNORECASE)
+# Gemma 4's assistants, and the type of each one's layers.
+ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
+
+
+def is_assistant(config: Mapping[str, Any]) -> bool:
+    return str(config.get("model_type")) in ASSISTANTS
 
 
 def is_draft_head(config: Mapping[str, Any]) -> bool:
     """Most heads say that they are a Llama or a Qwen, so `model_type` doesn't tell."""
-    return bool(_HEAD_KEYS & config.keys() or _HEAD_CLASS.search(str(config.get("architectures"))))
+    has_its_class = _HEAD_CLASS.search(str(config.get("architectures")))
+    return bool(_HEAD_KEYS & config.keys() or has_its_class or is_assistant(config))
 
 
 def holds_draft_head(source: Source) -> bool:

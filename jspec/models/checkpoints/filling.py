@@ -47,11 +47,10 @@ def _fitted(
         # As in transformers, a stored head that differs wins over the config.
         same = np.array_equal(tensors.read(HEAD), tensors.read(architecture.embedding))
         config = dataclasses.replace(config, tied_head=same)
-    blank, usual = Decoder.blank(config), architecture.tensors
-    spellings = usual, {**usual, **architecture.other_names}
+    blank, spellings = Decoder.blank(config), architecture.spellings
     layouts = [Layout(blank, config, names, architecture.transposed) for names in spellings]
     layout = closest(layouts, tensors)
-    layout.check(tensors, spare={HEAD, *_unread_keys(config, usual)})
+    layout.check(tensors, spare={HEAD, *_unread_keys(config, architecture.tensors)})
     return config, layout
 
 

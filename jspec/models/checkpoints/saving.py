@@ -17,9 +17,10 @@ from jspec import _checks
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
+from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Layout
-from jspec.models.checkpoints.loading import FORMAT_VERSION, GENERATION, type_name
+from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import WEIGHT_FILES, Tensors
 from jspec.models.config import Config

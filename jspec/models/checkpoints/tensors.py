@@ -22,16 +22,18 @@ _CONVERSION = (
 _PREFIX = re.compile(r"^((transformer|model|language_model|module)\.)+")
 # PyTorch's compiler, FSDP and activation checkpointing wrap modules at any depth.
 _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-VOCABULARY_MAPS = ("d2t", "t2d")  # a head's, and no floats
+TOKEN_ORDERING = "masked_embedding.token_ordering"
+VOCABULARY_MAPS = ("d2t", "t2d", TOKEN_ORDERING)  # a head's, and no floats
 _DRAFT_HEAD_TENSORS = {"fc.weight", "d2t"}
 _OLD_BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
+MTP = "mtp."
 # What a checkpoint may hold besides its text model.
 _OTHER_PARTS = (
     "audio_embedder.",
     "audio_tower.",
     "embed_audio.",
     "embed_vision.",
-    "mtp.",
+    MTP,
     "multi_modal_projector.",
     "vision_embedder.",
     "vision_tower.",
@@ -50,18 +52,23 @@ class Readable(Protocol):
 class Tensors:
     """Names are given without the prefixes that differ between exporters.
 
+    Args:
+        source: the checkpoint.
+        is_head: whether a draft head is expected.
+        part: gives only the tensors under this prefix, without it, in place of the text model's.
+
     Attributes:
         other_parts: the tensors that were left out as no part of the text model.
     """
 
-    def __init__(self, source: Source, is_head: bool = False) -> None:
+    def __init__(self, source: Source, is_head: bool = False, part: str = "") -> None:
         self.source = source
         headers = {}
         for path in _weight_files(source):
             with open_file(self.source, path) as file:
                 for stored in file.keys():  # noqa: SIM118, since it is no dict
-                    part = file.get_slice(stored)
-                    headers[stored] = path, part.get_dtype(), tuple(part.get_shape())
+                    view = file.get_slice(stored)
+                    headers[stored] = path, view.get_dtype(), tuple(view.get_shape())
         names = _plain_names(list(headers))
         if _DRAFT_HEAD_TENSORS & set(names) and not is_head:
             raise companions.draft_head_error(source)
@@ -70,8 +77,9 @@ class Tensors:
         self.dtypes: dict[str, Any] = {}
         self.other_parts = set(filter(is_other_part, names))
         for name, (stored, header) in zip(names, headers.items(), strict=True):
-            if not (name in self.other_parts or _OLD_BUFFERS.search(name)):
-                self._index(name, stored, *header)
+            is_wanted = name.startswith(part) if part else name not in self.other_parts
+            if is_wanted and not _OLD_BUFFERS.search(name):
+                self._index(name.removeprefix(part), stored, *header)
 
     def __str__(self) -> str:
         return str(self.source)

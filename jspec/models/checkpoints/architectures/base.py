@@ -35,6 +35,12 @@ class Architecture:
     per_layer: tuple[str, ...] = ()
 
     @property
+    def spellings(self) -> list[dict[str, tuple[str, ...]]]:
+        """The tables of names that its checkpoints may follow."""
+        other = [{**self.tensors, **self.other_names}] if self.other_names else []
+        return [dict(self.tensors), *other]
+
+    @property
     def embedding(self) -> str:
         return f"{self.tensors['embedding'][0]}.weight"
 
