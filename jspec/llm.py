@@ -48,7 +48,8 @@ class LLM:
     Args:
         model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
         draft_model_uri: a smaller model with the same tokenizer, given in any of those ways,
-            or a draft head: its name, its folder, or one from `jspec.heads`.
+            or a draft head: its name, its folder, or one from `jspec.heads`. By default the
+            checkpoint's own MTP layer, if it has one.
         k: drafts in the first step, from 1 to 32. Giving `k` or `scheduler` means a chain from
             the draft model; the other is then 5 or 2.
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.

@@ -129,7 +129,7 @@ class Head(nnx.Module):
 
     def _embed(self, target: Any, tokens: Array) -> Array:
         table = target.embedding_matrix if self.embedding is None else self.embedding[...]
-        rows = rows_of(table, tokens)
+        rows = rows_of(table, jnp.maximum(tokens, 0))
         return rows.astype(compute_dtype(target)) * self.config.layer.embedding_scale
 
     def _logits(self, target: Any, normed: Array) -> Array:

@@ -18,7 +18,7 @@ from jspec.models.config import Config
 from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
-from jspec.models.layers import Norm, project, soft_cap, weight
+from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
 from jspec.models.protocol import Scores
 from jspec.models.view import View
 
@@ -134,7 +134,7 @@ class Decoder(nnx.Module):
     def _layers(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
         config, dtype = self.config, self.compute_dtype
         views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(config.layers)}
-        x = self.embedding[...][inputs.tokens].astype(dtype) * config.embedding_scale
+        x = rows_of(self.embedding[...], inputs.tokens).astype(dtype) * config.embedding_scale
         if self.positions is not None:
             x += self.positions[...][inputs.positions].astype(dtype)
         own_inputs = self.layer_inputs(inputs.tokens, x) if self.layer_inputs else None

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array
 
 from jspec.models.config import Config
-from jspec.models.layers import ACTIVATIONS, Linear, Norm, weight
+from jspec.models.layers import ACTIVATIONS, Linear, Norm, rows_of, weight
 
 
 class LayerInputs(nnx.Module):
@@ -19,7 +19,7 @@ class LayerInputs(nnx.Module):
     def __call__(self, tokens: Array, embedded: Array) -> tuple[Array, ...]:
         """[B, T, size] for each block, from its own table and from the main embedding."""
         shape = (*tokens.shape, -1, self.size)
-        own = self.embedding[...][tokens].astype(embedded.dtype) * self.size**0.5
+        own = rows_of(self.embedding[...], tokens).astype(embedded.dtype) * self.size**0.5
         projected = self.projection(embedded) * embedded.shape[-1] ** -0.5
         return jnp.unstack(
             (own.reshape(shape) + self.norm(projected.reshape(shape))) * 0.5**0.5, axis=2

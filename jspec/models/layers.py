@@ -29,11 +29,11 @@ def weight(*shape: int) -> nnx.Param:
 
 
 def rows_of(table: Array, indices: Array) -> Array:
-    """`table[indices]`, for use inside a loop."""
+    """`table[indices]`, for a table that is far larger than the rows."""
     if table.dtype.itemsize == 2 and _device.plan().wide_cache:
-        # A CPU widens the rows to pick them. Without the barrier, it widens the whole table first.
+        # A CPU widens the rows to pick them. In a loop, it would widen the whole table beforehand.
         table, indices = lax.optimization_barrier((table, indices))
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+    return table[indices]
 
 
 def project(x: Array, matrix: Array) -> Array:

@@ -156,6 +156,19 @@ def test_prefill_and_attention_at_sizes_that_their_chunks_do_not_divide(window):
     np.testing.assert_allclose(next_logits(model), expected, atol=1e-4)
 
 
+@pytest.mark.usefixtures("optimized")
+def test_a_loop_does_not_widen_a_narrow_embedding():
+    model = jax.tree.map(
+        lambda w: w.astype(jnp.bfloat16), tiny.decoder(vocab_size=32_768, layers=1)
+    )
+
+    def prefill(model, lengths):
+        return passes.prefill(model, np.arange(70)[None], lengths, 70, "jnp")
+
+    memory = jax.jit(prefill).lower(model, np.array([4])).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < model.embedding.size
+
+
 def test_the_dense_mask_and_the_structure_say_the_same():
     tree_mask = np.array([[[1, 0, 1, 0], [0, 1, 0, 1]]], bool)  # two earlier drafts, two new
     inputs = Inputs.after(np.array([2]), np.array([[7, 8]]), tree_mask, 7, start=np.array([4]))

@@ -2,6 +2,9 @@ import json
 import os
 import pathlib
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -100,6 +103,35 @@ def test_a_model_on_a_mesh_keeps_no_copy_on_the_host(axes, folder, old):
     tracemalloc.stop()
     assert sum(trace.size for trace in kept) < 1000
     chex.assert_trees_all_equal(load(folder), old)
+
+
+WORKER = """
+import sys, jax, jspec
+jax.config.update("jax_platforms", "cpu")
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[3]))
+folder = sys.argv[2]
+model = jspec.models.load(folder, mesh=jax.sharding.Mesh(jax.devices(), ("model",)))
+try:
+    jspec.models.save(model, folder + "/config.json")
+except (ValueError, OSError) as error:
+    jspec.models.save(model, folder + "/saved")
+    print(type(error).__name__)
+"""
+
+
+def test_two_processes_fail_together_and_save_together(folder, old):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        command = [sys.executable, "-c", WORKER, f"127.0.0.1:{probe.getsockname()[1]}", str(folder)]
+    options = {"stdout": subprocess.PIPE, "text": True, "cwd": STORED.parents[2]}
+    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        outputs = [worker.communicate(timeout=300)[0].split()[-1] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert outputs == ["ValueError", "OSError"]
+    chex.assert_trees_all_equal(load(folder / "saved"), old)
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(folder, new):

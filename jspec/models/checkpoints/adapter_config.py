@@ -59,8 +59,8 @@ class AdapterConfig:
             missing = CheckpointError(f"adapter not found: {source} has no {ADAPTER_CONFIG}")
             raise source.outage_hiding(ADAPTER_CONFIG) or missing
         self._stored = stored
-        if (kind := stored.get("peft_type")) != "LORA":
-            raise self._unsupported("peft_type", f"only LORA is, and this is {kind}")
+        if stored.get("peft_type") != "LORA":
+            raise self._unsupported("peft_type", "only LORA adapters can be loaded")
         if stored.get("init_lora_weights", True) not in _HARMLESS_STARTS:
             advice = "save it with PEFT's path_initial_model_for_weight_conversion"
             raise self._unsupported("init_lora_weights", f"it may change the base model: {advice}")
@@ -87,7 +87,8 @@ class AdapterConfig:
         except (re.error, TypeError) as error:
             raise CheckpointError(f"{patterns} of {self._source} is damaged: {error}") from None
         if type(value) not in (int, float) or not math.isfinite(value):
-            raise CheckpointError(f"{name} of {self._source} must be a number, got {value!r}")
+            setting = patterns if found else name
+            raise CheckpointError(f"{setting} of {self._source} must be a number, got {value!r}")
         return value
 
     def _unsupported(self, name: str, advice: str) -> CheckpointError:

@@ -1,6 +1,7 @@
 """How one weight is made from stored tensors, and taken apart into them again."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -71,6 +72,10 @@ class Weight:
     grouping: Grouping | None
     transposed: bool
     experts: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,6 @@
 """How a module's weights lie in a checkpoint's tensors, and over a mesh."""
 
 import concurrent.futures
-import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Generic, TypeVar
 
@@ -67,7 +66,7 @@ class Layout(Generic[Module]):
         dtype, device = np.dtype(dtype), jax.default_device.value
         _memory.require_room(
             f"the weights of {tensors} in {dtype}",
-            weights=sum(math.prod(weight.shape) for weight in self.weights) * dtype.itemsize,
+            weights=sum(weight.size for weight in self.weights) * dtype.itemsize,
             mesh=mesh,
             advice="use a smaller model, a narrower dtype or more devices",
         )
@@ -79,7 +78,7 @@ class Layout(Generic[Module]):
                 return _place(host, weight, mesh).block_until_ready()
 
         # Largest first, so that the biggest temporary copies come and go while memory is empty.
-        by_size = sorted(self.weights, key=lambda one: -math.prod(one.shape))
+        by_size = sorted(self.weights, key=lambda one: -one.size)
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
             placed = dict(zip(by_size, threads.map(load, by_size), strict=True))
         return jax.tree.unflatten(self._structure, [placed[weight] for weight in self.weights])

@@ -1,9 +1,11 @@
 """`save`. Flax is imported only when it is called."""
 
+import collections
 import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
 from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source
@@ -75,26 +78,40 @@ def save(
     shard_bytes = _checks.count("shard_bytes", shard_bytes, 1, 2**63)
     settings = json.loads(decoder.config.stored_settings)
     architecture = ARCHITECTURES[settings["model_type"]]
-    weights = _named_weights(decoder, architecture)
-    widest = jnp.result_type(*{leaf.dtype for _, leaf in weights})
+    weights, leaves = _named_weights(decoder, architecture), jax.tree.leaves(decoder)
+    widest = jnp.result_type(*{leaf.dtype for leaf in leaves})
     stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
     folder = Path(folder).expanduser()
 
     def superseded() -> set[str]:
         return shards.weight_files_in(folder).union(() if tokenizer is None else _TOKENIZER_FILES)
 
-    if jax.process_index() == 0:
+    def write(values: Iterator[np.ndarray]) -> None:
         _require_replaceable(folder)
         with staging.replacing(folder, superseded) as new:
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
             _write_settings(new, decoder.config, architecture, stored_type)
-            shards.write_shards(new, weights, stored_type, shard_bytes)
-    else:
-        for _, leaf in weights:
-            shards.on_host(leaf)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("jspec.models.save")
+            shards.write_shards(new, weights, values, stored_type, shard_bytes)
+
+    _in_first_process(write, map(shards.on_host, leaves))
+
+
+def _in_first_process(
+    write: Callable[[Iterator[np.ndarray]], None], values: Iterator[np.ndarray]
+) -> None:
+    """Fetching a value takes every process, so all see it through, even if the writing fails."""
+    is_written = False
+    try:
+        if jax.process_index() == 0:
+            write(values)
+            is_written = True
+    finally:
+        if jax.process_count() > 1:
+            collections.deque(values, maxlen=0)
+            is_written = bool(multihost_utils.broadcast_one_to_all(np.int32(is_written)))
+    if not is_written:
+        raise OSError("the first process could not save the model: its own error says why")
 
 
 def _require_loaded(model: Model) -> "Decoder":
@@ -108,7 +125,7 @@ def _require_loaded(model: Model) -> "Decoder":
     return model
 
 
-def _named_weights(model: "Decoder", architecture: Architecture) -> list[shards.Filled]:
+def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]:
     """Checked against the config, since a model's attributes can be set to anything."""
     blank = model.blank(model.config)
     expected, given = _shapes(blank), _shapes(model)
@@ -120,8 +137,7 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[shards.
     def prefixed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name if name == HEAD else architecture.prefix + name for name in names)
 
-    weights = [dataclasses.replace(one, sources=prefixed(one.sources)) for one in layout.weights]
-    return list(zip(weights, jax.tree.leaves(model), strict=True))
+    return [dataclasses.replace(one, sources=prefixed(one.sources)) for one in layout.weights]
 
 
 def _shapes(model: "Decoder") -> set[str]:
