@@ -26,7 +26,7 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
     kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
     rotated_share = parameters.get("partial_rotary_factor", 1.0)
     if rotated_share != 1.0 and kind != "proportional":
-        raise CheckpointError("partial_rotary_factor is not supported")
+        raise CheckpointError(f"partial_rotary_factor is not supported with rope_type {kind!r}")
     for name, value in parameters.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise CheckpointError(f"the RoPE setting {name} is {value}")
