@@ -33,17 +33,26 @@ def marked(paths):
     return [pytest.param(one, marks=[pytest.mark.tunix] * ("tunix" in one.name)) for one in paths]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", marked(PAGES), ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
     text, namespace = page.read_text(), {"__name__": "page"}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
         exec(compile(block, str(page), "exec"), namespace)
-    for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
+        linked = page.parent / link if link else page
+        assert linked.exists(), link
+        assert not anchor or anchor in anchors(linked), f"{link}#{anchor}"
 
 
 @pytest.mark.parametrize("example", marked(EXAMPLES), ids=lambda path: path.stem)
 def test_an_example_runs(example, capsys, monkeypatch):
+    if example.stem == "harness":
+        pytest.importorskip("lm_eval")
     if example.stem == "demo":  # the tiny model's context is too short for the first prompt
         encode = jspec.text.tokenizer.encode_text
         monkeypatch.setattr(

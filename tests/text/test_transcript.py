@@ -22,7 +22,7 @@ STOPS = ["\n", "STOP", "😀", "日a", " Hi user", "<|im_start|>user", "\n<s>", 
 
 def transcribe(text, ids, steps, finish=Finish.LENGTH):
     """Feeds `ids` in steps of the given sizes. Returns the streamed pieces and the completion."""
-    sample = Sample(SimpleNamespace(ids=[]), 0)
+    sample = Sample(SimpleNamespace(ids=np.zeros(0, int)), 0)
     transcript, pieces = Transcript(sample, text, ["guess"]), []
     while transcript.finish_reason is None:
         step = next(steps)
