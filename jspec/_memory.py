@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
 
 from jspec import _device, _mesh
 
@@ -33,7 +34,9 @@ def device_bytes() -> float:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def require_room(what: str, *, weights: int, cache: int = 0, mesh: Any, advice: str) -> None:
+def require_room(
+    what: str, *, weights: int, cache: int = 0, mesh: Mesh | AbstractMesh | None, advice: str
+) -> None:
     """At best, weights are split over a mesh's model axis, and the cache over all of it."""
     needed: float = weights + cache
     if mesh is not None and not _device.is_cpu():  # CPU devices share one memory

@@ -23,7 +23,7 @@ def mesh_of(*values: Any) -> AbstractMesh | None:
     return None if mesh is None or mesh.size == 1 or mesh.manual_axes else mesh
 
 
-def split(mesh: Any, axis: str, size: int) -> str | None:
+def split(mesh: Mesh | AbstractMesh, axis: str, size: int) -> str | None:
     """`axis`, if the mesh has it and it divides `size`."""
     return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -20,7 +21,7 @@ def no_varying_checks() -> Any:
     return config._check_vma(False)
 
 
-def compilation_key(lowered: Any, devices: Sequence[Any]) -> str:
+def compilation_key(lowered: Any, devices: Sequence[jax.Device]) -> str:
     """JAX's own hash of a program, its devices, the compiler's version and its flags."""
     from jax._src import cache_key, compiler
 

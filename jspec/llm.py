@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeGuard, Unpack
 
 import numpy as np
 from jax.sharding import Mesh
@@ -23,6 +23,7 @@ from jspec.engine.speculation import (
 )
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.source import Source, as_source
+from jspec.models.checkpoints.tensors import holds_mtp
 from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
@@ -35,7 +36,7 @@ from jspec.text.results import Completion
 from jspec.text.scores import scores
 
 
-def _is_uri(value: Any) -> bool:
+def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
     return isinstance(value, str | os.PathLike | Source)
 
 
@@ -51,7 +52,7 @@ class LLM:
             or a draft head: its name, its folder, or one from `jspec.heads`. By default the
             checkpoint's own MTP layer, if it has one.
         k: drafts in the first step, from 1 to 32. Giving `k` or `scheduler` means a chain from
-            the draft model; the other is then 5 or 2.
+            the draft model or head; the other is then 5 or 2.
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
         generation_kw_args: the three settings above, as a dict.
         drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
@@ -82,7 +83,7 @@ class LLM:
         scheduler: float | None = None,
         generation_kw_args: Mapping[str, Any] | None = None,
         drafter: Drafter | Literal["auto"] | None = "auto",
-        tokenizer: Any = None,
+        tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
         dtype: DTypeLike | None = None,
         compute_dtype: DTypeLike | None = None,
         adapter: str | os.PathLike[str] | None = None,
@@ -105,9 +106,9 @@ class LLM:
         compiler = Compiler(disk_cache.folder_for(compile_cache))
 
         def load(
-            name: str, given: Any, revision: str | None = None, adapter: Source | None = None
+            name: str, given: Any, adapter: Source | None = None
         ) -> tuple[Model, Source | None]:
-            source = as_source(given, revision) if _is_uri(given) else None
+            source = given if isinstance(given, Source) else None
             if source is not None:
                 given = models.load(
                     source, dtype, compute_dtype=compute_dtype, adapter=adapter, mesh=mesh
@@ -118,7 +119,12 @@ class LLM:
         if adapter is not None and not _is_uri(model):
             raise ValueError("an adapter is merged while loading: give the model's name or folder")
         adapted = None if adapter is None else Source(adapter)
-        target, source = load("model", model, revision, adapted)
+        located = as_source(model, revision) if _is_uri(model) else model
+        if schedule and uri is None and not (isinstance(located, Source) and holds_mtp(located)):
+            raise ValueError(
+                "k and scheduler set a chain from a draft model: give draft_model_uri too"
+            )
+        target, source = load("model", located, adapted)
         if tokenizer is None and source is not None:
             tokenizer = tokenizers.load_tokenizer(tokenizer_source(source, adapted))
         elif _is_uri(tokenizer):
@@ -127,15 +133,15 @@ class LLM:
             raise ValueError(
                 "give the model's tokenizer: a name, or an object with encode and decode"
             )
-        self.tokenizer = tokenizer
+        self.tokenizer: Any = tokenizer
 
-        draft: Any = Source(uri) if _is_uri(uri) else uri
+        draft: Any = as_source(uri) if _is_uri(uri) else uri
         if isinstance(draft, Source) and holds_draft_head(draft):
             draft = heads.load(draft, target)
         elif draft is None and source is not None and isinstance(drafter, str):
             from jspec.heads.loading import load_own  # which needs Flax
 
-            draft = load_own(source, target)
+            draft = heads.load(source, target) if schedule else load_own(source, target)
         if is_head(draft):
             draft.require_target(target)
             draft = _mesh.automatic(draft)

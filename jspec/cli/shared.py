@@ -8,6 +8,7 @@ from typing import Any
 from jspec.cli.prompt_file import read_prompts
 from jspec.sampling import Sampling
 from jspec.text.call import Call
+from jspec.text.tokenizer import Tokenizer
 
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -28,9 +29,11 @@ def prompts_in_file(args: argparse.Namespace) -> list[Any] | None:
     return None
 
 
-def as_chat(prompts: Sequence[Any], tokenizer: Any, args: argparse.Namespace) -> list[Any]:
+def as_chat(prompts: Sequence[Any], tokenizer: Tokenizer, args: argparse.Namespace) -> list[Any]:
     """Makes text the user's message, for a model that has a chat template."""
-    template = tokenizer.chat_template or (args.chat_template_kwargs or {}).get("chat_template")
+    template = getattr(tokenizer, "chat_template", None) or (args.chat_template_kwargs or {}).get(
+        "chat_template"
+    )
     wrap = template and not args.no_chat_template
     return [
         [{"role": "user", "content": prompt}]

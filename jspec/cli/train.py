@@ -25,7 +25,7 @@ from jspec.models.checkpoints.source import Source
 from jspec.models.protocol import Model
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
-from jspec.text.tokenizer import load_tokenizer, turn_ends
+from jspec.text.tokenizer import Tokenizer, load_tokenizer, turn_ends
 from jspec.training.folder import WorkFolder, read_record
 from jspec.training.run import Prompts, Recipe, Run
 
@@ -106,7 +106,7 @@ def _advice(args: argparse.Namespace, folder: Path) -> str:
 
 
 def _encoded(
-    prompts: dict[int, Any], tokenizer: Any, target: Model, args: argparse.Namespace
+    prompts: dict[int, Any], tokenizer: Tokenizer, target: Model, args: argparse.Namespace
 ) -> list[np.ndarray]:
     """Those that leave room for an answer."""
     encoded, faults = [], []

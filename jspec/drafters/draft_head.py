@@ -1,6 +1,6 @@
 """Drafts with a head that reads the target's hidden states."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +14,7 @@ from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.vocabulary import Vocabulary
 from jspec.heads.nodes import Nodes, Root
+from jspec.heads.targets import as_tapped
 from jspec.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class DraftHead(NetworkDrafter):
             raise ValueError("a DraftHead needs the state that jspec.init made with that drafter")
         context = request.context
         place = context.last_token, context.lengths - 1
-        root = Root(request.target, request.notes, *place, request.backend)
+        root = Root(as_tapped(request.target), request.notes, *place, request.backend)
         start, states = self.head.begin(root, self._places)
         network = _HeadNetwork(self.head, root, start, self.width if request.branching else 1)
         state, draft = self._grow(network, state, states, request, draft)
@@ -109,6 +110,6 @@ class DraftHead(NetworkDrafter):
         return self._learn(state, outcome)[0]
 
 
-def is_head(value: Any) -> bool:
+def is_head(value: object) -> TypeGuard["Head"]:
     """Without importing Flax."""
     return all(hasattr(value, member) for member in ("observe", "begin", "expand"))

@@ -112,7 +112,7 @@ class Drafter(Protocol):
         """Learns what the target made of them."""
 
 
-def require_drafter(drafter: Any) -> None:
+def require_drafter(drafter: object) -> None:
     needed = ("nodes", "depth", "sampled", "init", "propose", "update")
     if isinstance(drafter, type) or not all(hasattr(drafter, member) for member in needed):
         raise TypeError(

@@ -11,6 +11,7 @@ from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recy
 from jspec.drafters.combined import members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
+from jspec.heads.targets import as_tapped
 from jspec.models.protocol import Model
 from jspec.models.weights import with_params
 from jspec.rules import Coupled, Rule
@@ -79,10 +80,7 @@ def read_settings(
     if given and not isinstance(drafter, str):
         raise ValueError(f"{min(given)} has no effect when drafter is given: leave one out")
     uri = given.pop("draft_model_uri", None)
-    schedule = Schedule(**given) if given else None
-    if schedule and uri is None:
-        raise ValueError(f"{min(given)} sets a chain from a draft model: give draft_model_uri too")
-    return uri, schedule
+    return uri, Schedule(**given) if given else None
 
 
 def free_drafters() -> tuple[Drafter, ...]:
@@ -98,7 +96,7 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
         return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
     weights = max(_memory.size_of(target), 1)
     if is_head(draft):
-        cost = _in_tokens(draft.pass_bytes(target) / weights)
+        cost = _in_tokens(draft.pass_bytes(as_tapped(target)) / weights)
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=cost))
     share, plan = _memory.size_of(draft) / weights, _device.plan()
     if plan.launch_bound:

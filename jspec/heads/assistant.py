@@ -6,7 +6,7 @@ target's last state. All nodes stand at the root's position, and none sees anoth
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,10 @@ from jspec.models.attention import attend
 from jspec.models.attention_layer import KeysAndValues, swapped
 from jspec.models.block import Block
 from jspec.models.config import Config
+from jspec.models.decoder import Decoder
 from jspec.models.layers import Linear, rows_of
 from jspec.models.observed import Kept
+from jspec.models.protocol import Model, TappedModel
 from jspec.pallas.attention import Settings
 
 # Gives queries ([B, T, N, D]) what they gather from a lending layer, from the first slots on.
@@ -51,9 +53,9 @@ class AssistantHead(Head):
         clusters = self.options.clusters
         self.centroids = Linear(layer.hidden_size, clusters) if clusters else None
 
-    def require_target(self, target: Any) -> None:
+    def require_target(self, target: Model) -> None:
         super().require_target(target)
-        config = target_config(target)
+        config = as_gemma4(target).config
         for layer in self.config.layer.layers:
             lender = config.layers[layer.keys_from or 0]
             ours, theirs = ((one.kv_heads, one.head_size) for one in (layer, lender))
@@ -63,18 +65,18 @@ class AssistantHead(Head):
                     f"{layer.keys_from}, but the target has no such keys there"
                 )
 
-    def pass_bytes(self, target: Any) -> int:
+    def pass_bytes(self, target: TappedModel) -> int:
         share = self.options.chosen_clusters / self.options.clusters if self.centroids else 1
         layers = self.into, self.blocks, self.out_of, self.centroids
         return _memory.size_of(layers) + int(share * _memory.size_of(self.output))
 
-    def init_notes(self, target: Any, batch: int, capacity: int) -> _Notes:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _Notes:
         self.require_target(target)
         dtype, own = self._notes_dtype(target), target.init_cache(batch, capacity)
         states = jnp.zeros((batch, capacity, self.config.target_size), dtype)
         return _Notes(states, {index: own[index] for index in self.taps[:-1]})
 
-    def observe(self, target: Any, notes: _Notes, kept: Kept) -> _Notes:
+    def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1])[None]
         new = _Notes(kept.taps[:, :, -1], self._lent(target, kept.taps, positions))
         return jax.tree.map(kept.write, notes, new)
@@ -97,7 +99,9 @@ class AssistantHead(Head):
         states = nodes.from_parents(nodes.states, start)
         return self._run(root.target, nodes.tokens, states, positions, gather)
 
-    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
+    def chains(
+        self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
+    ) -> Chains:
         taps, slots = taps.astype(compute_dtype(target)), jnp.arange(tokens.shape[1])[None]
         lent = self._lent(target, taps, slots)
 
@@ -116,18 +120,20 @@ class AssistantHead(Head):
     def _settings(self) -> Settings:
         return Settings(self.config.layer.attention_scale, cap=None, slot_axis=2)
 
-    def _lent(self, target: Any, taps: Array, positions: Array) -> dict[int, KeysAndValues]:
+    def _lent(self, target: TappedModel, taps: Array, positions: Array) -> dict[int, KeysAndValues]:
         """The target's keys and values, made again from what entered their layers."""
-        lent = {}
+        lent, gemma = {}, as_gemma4(target)
         for tap, index in enumerate(self.taps[:-1]):
-            block, rotary = target.blocks[index], target.config.layers[index].rope
+            block, rotary = gemma.blocks[index], gemma.config.layers[index].rope
+            assert block.attention is not None and rotary is not None
             normed = block.attention_norm(taps[:, :, tap])
             projections = block.attention.project(normed, rope.rotation(rotary, positions))
+            assert projections.keys_and_values is not None
             lent[index] = swapped(projections.keys_and_values)
         return lent
 
     def _run(
-        self, target: Any, tokens: Array, states: Array, positions: Array, gather: _Gather
+        self, target: TappedModel, tokens: Array, states: Array, positions: Array, gather: _Gather
     ) -> tuple[Array, Array]:
         """The logits of some nodes, and the states that they hand to their children."""
         x = self.into(jnp.concatenate([self._embed(target, tokens), states], axis=-1))
@@ -156,8 +162,8 @@ class AssistantHead(Head):
         return logits.reshape(*normed.shape[:-1], -1)
 
 
-def target_config(target: Any) -> Config:
+def as_gemma4(target: Model) -> Decoder:
     config = getattr(target, "config", None)
     if not (isinstance(config, Config) and config.value_norm):
         raise ValueError("an assistant reads a Gemma 4 model's keys, and the target is no Gemma 4")
-    return config
+    return cast(Decoder, target)

@@ -24,6 +24,7 @@ from jspec.models.attention_layer import KeysAndValues
 from jspec.models.config import Config
 from jspec.models.layers import Linear, Norm, soft_cap
 from jspec.models.observed import Kept
+from jspec.models.protocol import TappedModel
 
 _LEAST_PASS_SHARE = 8  # a pass costs about one part in this many of the block's, in ranking alone
 
@@ -79,15 +80,17 @@ class BlockHead(Head):
     def most_drafts(self) -> int:
         return self.options.size - (not self.options.shifted)
 
-    def pass_bytes(self, target: Any) -> int:
+    def pass_bytes(self, target: TappedModel) -> int:
         readout = _memory.size_of(self.markov.readout) if self.markov else 0
         return max(readout, super().pass_bytes(target) // _LEAST_PASS_SHARE)
 
-    def init_notes(self, target: Any, batch: int, capacity: int) -> list[KeysAndValues]:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> list[KeysAndValues]:
         self.require_target(target)
         return self._empty_keys(target, batch, capacity)
 
-    def observe(self, target: Any, notes: list[KeysAndValues], kept: Kept) -> list[KeysAndValues]:
+    def observe(
+        self, target: TappedModel, notes: list[KeysAndValues], kept: Kept
+    ) -> list[KeysAndValues]:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1], dtype=jnp.int32)[None]
         return jax.tree.map(kept.write, notes, self._keys_of(kept.taps, positions))
 
@@ -101,7 +104,9 @@ class BlockHead(Head):
         state = nodes.from_parents(nodes.states, start.state)
         return self._corrected(logits, slots, nodes.tokens, state)
 
-    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
+    def chains(
+        self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
+    ) -> Chains:
         positions = repeated(jnp.arange(tokens.shape[1], dtype=jnp.int32), len(tokens))
         keys = self._keys_of(taps.astype(compute_dtype(target)), positions)
         before_root = (positions[:, None] < roots[..., None]).repeat(self.options.size, axis=1)
@@ -120,7 +125,7 @@ class BlockHead(Head):
         context = self.state_norm(self.fc(taps.reshape(*taps.shape[:2], -1)))
         return [block.project(context, positions)[-1] for block in self.blocks]
 
-    def _blocks(self, target: Any, tokens: Array, roots: Array, **text: Any) -> _Blocks:
+    def _blocks(self, target: TappedModel, tokens: Array, roots: Array, **text: Any) -> _Blocks:
         """One pass from `tokens` at the positions `roots` ([B, R]). `text` is for a `Scope`."""
         options, (batch, count) = self.options, roots.shape
         slot = jnp.arange(options.size, dtype=jnp.int32)[None, None]

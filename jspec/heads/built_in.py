@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.heads.assistant import AssistantHead, target_config
+from jspec.heads.assistant import AssistantHead, as_gemma4
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.mtp import MtpHead
@@ -20,6 +20,7 @@ from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import MTP, TOKEN_ORDERING, Tensors
 from jspec.models.config import Config, Layer
 from jspec.models.inputs import FINAL
+from jspec.models.protocol import TappedModel
 
 _MTP_NAMES = {
     "fc": ("fc",),
@@ -33,7 +34,7 @@ _ASSISTANT_NAMES = {
 }
 
 
-def read_mtp(source: Source, target: Any) -> tuple[Layout[Head], Tensors]:
+def read_mtp(source: Source, target: TappedModel) -> tuple[Layout[Head], Tensors]:
     architecture, model = configs.read_config(source)
     attending = [layer for layer in model.layers if not layer.recurrent]
     config = HeadConfig(
@@ -54,9 +55,9 @@ def read_mtp(source: Source, target: Any) -> tuple[Layout[Head], Tensors]:
 
 
 def read_assistant(
-    source: Source, stored: Mapping[str, Any], target: Any
+    source: Source, stored: Mapping[str, Any], target: TappedModel
 ) -> tuple[Layout[Head], Tensors]:
-    settings, lenders = Settings(stored), target_config(target)
+    settings, lenders = Settings(stored), as_gemma4(target).config
     # Every layer borrows its keys, but from the target, which the layers' own config can't say.
     text = {"model_type": companions.ASSISTANTS[stored["model_type"]]}
     text |= settings.get("text_config", dict, {}) | {"num_kv_shared_layers": 0}

@@ -16,8 +16,9 @@ from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.loading import blank
 from jspec.heads.settings import Settings
-from jspec.heads.targets import mesh_under, require_taps, usual_taps
+from jspec.heads.targets import as_tapped, mesh_under, usual_taps
 from jspec.models.config import Config
+from jspec.models.protocol import Model, TappedModel
 
 KINDS = ("eagle3", "dspark")
 _COVERAGE = 0.98  # of a text, by the tokens that a head scores; `Ngram` copies most of the rest
@@ -28,7 +29,7 @@ _FIRST_LOGIT_SPREAD = 2.0
 
 def create(
     key: Array,
-    target: Any,
+    target: Model,
     kind: str = "eagle3",
     *,
     vocabulary: Any = None,
@@ -49,7 +50,7 @@ def create(
         taps: the hidden states that it reads, as in `Inputs.taps`; by default an early, a middle
             and a late one.
     """
-    require_taps(target)
+    target = as_tapped(target)
     if kind not in KINDS:
         raise ValueError(f'kind must be "eagle3" or "dspark", got {kind!r}')
     if kind == "eagle3" and block_size is not None:
@@ -78,7 +79,7 @@ def create(
     return head if mesh is None else formats.layout_of(head).sharded(head, mesh)
 
 
-def common_tokens(texts: Iterable[Any], target: Any, size: int | None = None) -> np.ndarray:
+def common_tokens(texts: Iterable[Any], target: Model, size: int | None = None) -> np.ndarray:
     """A vocabulary for `create`: the commonest token ids in `texts`, ascending.
 
     Args:
@@ -116,7 +117,7 @@ def _checked_vocabulary(vocabulary: Any, vocab_size: int) -> bytes:
     return b"" if len(ids) == vocab_size else ids.tobytes()
 
 
-def _layer_settings(target: Any) -> dict[str, Any]:
+def _layer_settings(target: TappedModel) -> dict[str, Any]:
     """The target's own heads if they are known, so that both split over a mesh alike."""
     size, config = target.embedding_matrix.shape[1], getattr(target, "config", None)
     if isinstance(config, Config):

@@ -1,7 +1,5 @@
 """EAGLE-3 and 3.1."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -12,6 +10,7 @@ from jspec.heads.shifted import ShiftedHead
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
 from jspec.models.layers import Linear, Norm
+from jspec.models.protocol import TappedModel
 
 
 class EagleHead(ShiftedHead):
@@ -37,7 +36,7 @@ class EagleHead(ShiftedHead):
         return self.fc(joined) if self.fc else joined
 
     def _run(
-        self, target: Any, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
     ) -> tuple[Array, list[KeysAndValues]]:
         embedded = self._embed(target, tokens)
         states = states.astype(embedded.dtype)
@@ -54,6 +53,6 @@ class EagleHead(ShiftedHead):
             entries.append(own)
         return x, entries
 
-    def _read_out(self, target: Any, outputs: Array) -> tuple[Array, Array]:
+    def _read_out(self, target: TappedModel, outputs: Array) -> tuple[Array, Array]:
         normed = self.norm(outputs)
         return self._logits(target, normed), normed if self.options.norm_output else outputs

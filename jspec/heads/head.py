@@ -11,11 +11,12 @@ from jax import Array
 from jspec import _device, _memory, _mesh
 from jspec.heads.config import HeadConfig
 from jspec.heads.nodes import Nodes, Root
-from jspec.heads.targets import compute_dtype, require_taps
+from jspec.heads.targets import as_tapped, compute_dtype
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
 from jspec.models.layers import Norm, project, rows_of, weight
 from jspec.models.observed import Kept
+from jspec.models.protocol import Model, TappedModel
 
 
 class Chains(NamedTuple):
@@ -60,9 +61,9 @@ class Head(nnx.Module):
         """The longest chain that it can draft, if there is a limit."""
         return None
 
-    def require_target(self, target: Any) -> None:
+    def require_target(self, target: Model) -> None:
         """Raises a ValueError that names the difference, if it was made for another model."""
-        require_taps(target)
+        target = as_tapped(target)
         config, layers = self.config, target.layer_count
         sizes = {
             "hidden size": (config.target_size, target.embedding_matrix.shape[1]),
@@ -82,7 +83,7 @@ class Head(nnx.Module):
                 f"but the target has {layers} layers"
             )
 
-    def pass_bytes(self, target: Any) -> int:
+    def pass_bytes(self, target: TappedModel) -> int:
         """The weights that scoring one more level of a tree reads."""
         borrowed = (
             self.draft_vocab_size * _memory.size_of(target.output_matrix) // target.vocab_size
@@ -90,11 +91,11 @@ class Head(nnx.Module):
         return _memory.size_of(self.blocks) + borrowed
 
     @abc.abstractmethod
-    def init_notes(self, target: Any, batch: int, capacity: int) -> Any:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> Any:
         """As in `Observer`."""
 
     @abc.abstractmethod
-    def observe(self, target: Any, notes: Any, kept: Kept) -> Any:
+    def observe(self, target: TappedModel, notes: Any, kept: Kept) -> Any:
         """As in `Observer`."""
 
     @abc.abstractmethod
@@ -106,7 +107,9 @@ class Head(nnx.Module):
         """[B, W, Vd] logits for the children of `nodes`, and the [B, W, ...] states of `nodes`."""
 
     @abc.abstractmethod
-    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
+    def chains(
+        self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
+    ) -> Chains:
         """Drafts from many roots of a text at once, as if each guess had been right.
 
         Args:
@@ -117,29 +120,29 @@ class Head(nnx.Module):
             depth: K.
         """
 
-    def _empty_keys(self, target: Any, batch: int, capacity: int) -> list[KeysAndValues]:
+    def _empty_keys(self, target: TappedModel, batch: int, capacity: int) -> list[KeysAndValues]:
         layer = self.config.layer
         shape = (batch, layer.kv_heads, capacity, layer.head_size)
         dtype = self._notes_dtype(target)
         keys = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in layer.layers]
         return _mesh.constrain(keys, _mesh.mesh_of(target), [_mesh.DATA, _mesh.MODEL])
 
-    def _notes_dtype(self, target: Any) -> np.dtype:
+    def _notes_dtype(self, target: TappedModel) -> np.dtype:
         return np.dtype(jnp.float32) if _device.plan().wide_cache else compute_dtype(target)
 
-    def _embed(self, target: Any, tokens: Array) -> Array:
+    def _embed(self, target: TappedModel, tokens: Array) -> Array:
         table = target.embedding_matrix if self.embedding is None else self.embedding[...]
         rows = rows_of(table, jnp.maximum(tokens, 0))
         return rows.astype(compute_dtype(target)) * self.config.layer.embedding_scale
 
-    def _logits(self, target: Any, normed: Array) -> Array:
+    def _logits(self, target: TappedModel, normed: Array) -> Array:
         matrix = target.output_matrix if self.output is None else self.output[...]
         if self.output is None and self.vocabulary is not None:
             matrix = matrix[self.vocabulary]
         return project(normed, matrix).astype(jnp.float32)
 
 
-def require_head(head: Any) -> None:
+def require_head(head: object) -> None:
     if not isinstance(head, Head):
         raise TypeError(
             f"head must come from jspec.heads.load or create, got a {type(head).__name__}"

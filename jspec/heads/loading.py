@@ -18,19 +18,20 @@ from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.eagle import EagleHead
 from jspec.heads.head import Head
 from jspec.heads.settings import Settings
-from jspec.heads.targets import mesh_under, require_taps
+from jspec.heads.targets import as_tapped, mesh_under
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.checkpoints.tensors import MTP, Tensors
+from jspec.models.checkpoints.tensors import Tensors, holds_mtp
 from jspec.models.inputs import FINAL
+from jspec.models.protocol import Model, TappedModel
 
 
 def load(
     uri_or_folder: str | os.PathLike[str] | Source,
-    target: Any,
+    target: Model,
     *,
     dtype: DTypeLike | None = None,
     taps: Sequence[int] | None = None,
@@ -54,7 +55,7 @@ def load(
     Raises:
         CheckpointError: naming a tensor or option that is unknown, or how the target differs.
     """
-    require_taps(target)
+    target = as_tapped(target)
     dtype = type_name("dtype", dtype) or target.embedding_matrix.dtype
     source = as_source(uri_or_folder, revision)
     stored = source.read_json("config.json")
@@ -62,7 +63,7 @@ def load(
         missing = CheckpointError(f"head not found: {source} has no config.json")
         raise source.outage_hiding("config.json") or missing
     is_head = companions.is_draft_head(stored)
-    if not (is_head or _holds_mtp(source, stored)):
+    if not (is_head or holds_mtp(source)):
         raise CheckpointError(f"{source} is no draft head: a whole model is for jspec.models.load")
     if is_head and not companions.is_assistant(stored):
         layout, tensors = _read(source, stored, target, taps, ignore)
@@ -78,9 +79,9 @@ def load(
     return layout.read(tensors, dtype, mesh_under(target))
 
 
-def load_own(source: Source, target: Any) -> Head | None:
+def load_own(source: Source, target: Model) -> Head | None:
     """The MTP layer of the checkpoint that `target` came from, if it has one that can be used."""
-    if not _holds_mtp(source, source.read_json("config.json") or {}):
+    if not holds_mtp(source):
         return None
     try:
         return load(source, target)
@@ -89,16 +90,10 @@ def load_own(source: Source, target: Any) -> Head | None:
         return None
 
 
-def _holds_mtp(source: Source, stored: Mapping[str, Any]) -> bool:
-    """Fine-tuning often drops the layer and leaves its count in the config, so tensors decide."""
-    is_qwen3_5 = str(stored.get("model_type")).startswith("qwen3_5")
-    return is_qwen3_5 and bool(Tensors(source, part=MTP).shapes)
-
-
 def _read(
     source: Source,
     stored: Mapping[str, Any],
-    target: Any,
+    target: TappedModel,
     taps: Sequence[int] | None,
     ignore: Collection[str],
 ) -> tuple[Layout[Head], Tensors]:
@@ -147,7 +142,7 @@ def _vocabulary(tensors: Tensors, config: HeadConfig) -> bytes:
     return b"" if len(ids) == size else ids.astype(np.int32).tobytes()
 
 
-def _without_copies(config: HeadConfig, tensors: Tensors, target: Any) -> HeadConfig:
+def _without_copies(config: HeadConfig, tensors: Tensors, target: TappedModel) -> HeadConfig:
     def is_own(name: str, matrix: jax.Array) -> bool:
         if tensors.shapes.get(name) != matrix.shape:
             return name in tensors.shapes

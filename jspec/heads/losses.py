@@ -11,9 +11,10 @@ from jax import Array, lax
 from jspec import _checks, _device, _program
 from jspec._pytree import put, take
 from jspec.heads.head import Head, require_head
-from jspec.heads.targets import hidden_states
+from jspec.heads.targets import as_tapped, hidden_states
 from jspec.models.inputs import FINAL
 from jspec.models.layers import project, soft_cap
+from jspec.models.protocol import Model, TappedModel
 
 _DEPTH_DECAY = 0.8  # a deeper guess counts only if those before it were right
 _USUAL_ROOTS = 256
@@ -21,7 +22,7 @@ _USUAL_ROOTS = 256
 
 def loss(
     head: Head,
-    target: Any,
+    target: Model,
     tokens: Any,
     mask: Any,
     *,
@@ -50,6 +51,7 @@ def loss(
         `tokens_per_step` (of such a chain, greedily).
     """
     require_head(head)
+    target = as_tapped(target)
     head.require_target(target)
     tokens = _checks.integers("tokens", tokens)
     real = np.ones(tokens.shape) if attention_mask is None else attention_mask
@@ -70,14 +72,21 @@ def checked_depth(head: Head, depth: int | None) -> int:
     return _checks.count("depth", depth, 1, head.most_drafts or 32)
 
 
-def states_for(head: Head, target: Any, tokens: Array) -> Array:
+def states_for(head: Head, target: TappedModel, tokens: Array) -> Array:
     """[B, L, M + 1, H] the head's taps, and last the state from which the target's logits come."""
     return hidden_states(_program.without_gradient(target), tokens, taps=(*head.taps, FINAL))
 
 
 @_program.program(static_argnames=["depth", "roots"])
 def _loss(
-    head: Head, target: Any, tokens: Array, mask: Array, real: Array, *, depth: int, roots: int
+    head: Head,
+    target: TappedModel,
+    tokens: Array,
+    mask: Array,
+    real: Array,
+    *,
+    depth: int,
+    roots: int,
 ) -> tuple[Array, dict[str, Array]]:
     places = jnp.where(real, real.cumsum(1) - 1, -1)
     tokens, mask = put((jnp.zeros_like(tokens), jnp.zeros_like(mask)), places, (tokens, mask))
@@ -88,7 +97,7 @@ def _loss(
 
 def loss_on_states(
     head: Head,
-    target: Any,
+    target: TappedModel,
     tokens: Array,
     mask: Array,
     states: Array,
@@ -142,7 +151,7 @@ def _choose_roots(key: Array, mask: Array, depth: int, most: int) -> tuple[Array
     return jnp.maximum(roots, 1), (following.cumprod(-1) > 0) & take(usable, roots)[..., None]
 
 
-def _target_logprobs(head: Head, target: Any, final: Array) -> Array:
+def _target_logprobs(head: Head, target: TappedModel, final: Array) -> Array:
     """[..., Vd] from the states after the last norm."""
     matrix = target.output_matrix
     logits = project(final, matrix if head.vocabulary is None else matrix[head.vocabulary])

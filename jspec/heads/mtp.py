@@ -1,7 +1,5 @@
 """The multi-token prediction layer that Qwen3.5's checkpoints hold, used again at each depth."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -11,6 +9,7 @@ from jspec.heads.layers import HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.layers import Linear, Norm
+from jspec.models.protocol import TappedModel
 
 
 class MtpHead(ShiftedHead):
@@ -25,7 +24,7 @@ class MtpHead(ShiftedHead):
         return taps[:, :, 0]
 
     def _run(
-        self, target: Any, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
     ) -> tuple[Array, list[KeysAndValues]]:
         embedded, block = self.embedding_norm(self._embed(target, tokens)), self.blocks[0]
         x = self.fc(jnp.concatenate([embedded, self.state_norm(states.astype(embedded.dtype))], -1))
@@ -33,6 +32,6 @@ class MtpHead(ShiftedHead):
         x += attended
         return x + block.mlp(block.mlp_norm(x)), [own]
 
-    def _read_out(self, target: Any, outputs: Array) -> tuple[Array, Array]:
+    def _read_out(self, target: TappedModel, outputs: Array) -> tuple[Array, Array]:
         normed = self.norm(outputs)
         return self._logits(target, normed), normed

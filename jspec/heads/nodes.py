@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, select, static, take
+from jspec.models.protocol import TappedModel
 
 
 class Root(Pytree):
     """Where each of B rows' trees begins."""
 
-    target: Any
+    target: TappedModel
     notes: Any  # the head's, on the text before the root
     tokens: Array  # [B]
     positions: Array  # [B]

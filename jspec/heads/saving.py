@@ -3,7 +3,6 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -11,14 +10,16 @@ import safetensors.numpy
 from jspec.heads import formats
 from jspec.heads.config import EagleOptions
 from jspec.heads.head import Head, require_head
+from jspec.heads.targets import as_tapped
 from jspec.models.checkpoints import companions, staging
 from jspec.models.checkpoints.source import Source
+from jspec.models.protocol import Model
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _SERVED_DEPTH = 3  # what an engine drafts with an EAGLE-3 head, unless it is told otherwise
 
 
-def save(head: Head, folder: str | os.PathLike[str], *, target: Any = None) -> None:
+def save(head: Head, folder: str | os.PathLike[str], *, target: Model | None = None) -> None:
     """Writes `config.json` and `model.safetensors` in the format of the `speculators` package.
 
     If it is cut short, the folder holds the head that was there before, or the whole new one.
@@ -56,8 +57,9 @@ def prepare(folder: Path) -> None:
         raise ValueError(f"{folder} holds a model, which a head would overwrite: choose another")
 
 
-def _borrowed(head: Head, target: Any) -> dict[str, np.ndarray]:
+def _borrowed(head: Head, target: Model) -> dict[str, np.ndarray]:
     """The target's tables that speculators' own files would hold."""
+    target = as_tapped(target)
     head.require_target(target)
     is_eagle, tables = isinstance(head.config.options, EagleOptions), {}
     if is_eagle:

@@ -6,7 +6,6 @@ the target's, and an entry takes its parent's output instead.
 """
 
 import abc
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.observed import Kept
+from jspec.models.protocol import TappedModel
 
 
 class _Notes(Pytree):
@@ -35,13 +35,13 @@ class _Node(Pytree):
 
 
 class ShiftedHead(Head):
-    def init_notes(self, target: Any, batch: int, capacity: int) -> _Notes:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _Notes:
         self.require_target(target)
         shape = (batch, capacity, self.config.layer.hidden_size)
         states = jnp.zeros(shape, self._notes_dtype(target))
         return _Notes(states, self._empty_keys(target, batch, capacity))
 
-    def observe(self, target: Any, notes: _Notes, kept: Kept) -> _Notes:
+    def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
         states = kept.write(notes.states, self._fuse(kept.taps))
         # The first token of a text has no state before it, and so no entry.
         (batch, length), skipped = kept.tokens.shape, (kept.start == 0).astype(jnp.int32)
@@ -76,7 +76,9 @@ class ShiftedHead(Head):
         logits, outputs = self._read_out(root.target, outputs)
         return logits, _Node(outputs, _swapped(entries), scope.positions)
 
-    def chains(self, target: Any, tokens: Array, taps: Array, roots: Array, depth: int) -> Chains:
+    def chains(
+        self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
+    ) -> Chains:
         (batch, length), states = tokens.shape, self._fuse(taps.astype(compute_dtype(target)))
         positions = repeated(jnp.arange(length, dtype=jnp.int32), batch)
         text = Scope(positions, repeated(jnp.tri(length, dtype=bool), batch))
@@ -99,12 +101,12 @@ class ShiftedHead(Head):
 
     @abc.abstractmethod
     def _run(
-        self, target: Any, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
     ) -> tuple[Array, list[KeysAndValues]]:
         """The outputs of some entries, and their keys and values. XLA drops what isn't used."""
 
     @abc.abstractmethod
-    def _read_out(self, target: Any, outputs: Array) -> tuple[Array, Array]:
+    def _read_out(self, target: TappedModel, outputs: Array) -> tuple[Array, Array]:
         """The logits, and the state that each entry hands to its children."""
 
 

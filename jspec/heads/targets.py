@@ -1,6 +1,6 @@
 """What a head needs of its target."""
 
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,24 +12,25 @@ from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.inputs import Inputs
 from jspec.models.observed import tapped
-from jspec.models.protocol import require_model
+from jspec.models.protocol import Model, TappedModel, require_model
 
 
-def require_taps(target: Any) -> None:
+def as_tapped(target: Model) -> TappedModel:
     require_model("target", target)
     needed = ("layer_count", "embedding_matrix", "output_matrix")
     if missing := [member for member in needed if not hasattr(target, member)]:
         raise TypeError(
             f"a draft head reads its target's hidden states, but a {type(target).__name__} has no "
-            f"{missing[0]}: use jspec.models.load, or see jspec.models.Model for what to add"
+            f"{missing[0]}: use jspec.models.load, or see jspec.models.TappedModel for what to add"
         )
+    return cast(TappedModel, target)
 
 
-def compute_dtype(target: Any) -> np.dtype:
+def compute_dtype(target: TappedModel) -> np.dtype:
     return jnp.dtype(getattr(target, "compute_dtype", target.embedding_matrix.dtype))
 
 
-def mesh_under(target: Any) -> Mesh | None:
+def mesh_under(target: TappedModel) -> Mesh | None:
     sharding = getattr(target.embedding_matrix, "sharding", None)
     is_on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     return sharding.mesh if is_on_mesh else None  # type: ignore[union-attr]
@@ -43,7 +44,7 @@ def usual_taps(layers: int) -> tuple[int, ...]:
 
 
 @_program.program(static_argnames=["taps"])
-def hidden_states(target: Any, tokens: Array, *, taps: tuple[int, ...]) -> Array:
+def hidden_states(target: TappedModel, tokens: Array, *, taps: tuple[int, ...]) -> Array:
     """[B, L, M, H] for `tokens` ([B, L]) that are padded on the right."""
     batch, length = tokens.shape
     capacity = passes.capacity_for(target, length, length)

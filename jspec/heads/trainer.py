@@ -20,6 +20,7 @@ from jspec.heads.head import Head
 from jspec.heads.optimizers import optimizer
 from jspec.heads.targets import compute_dtype, mesh_under
 from jspec.models.checkpoints.staging import write_through
+from jspec.models.protocol import Model, TappedModel
 
 _LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
 _LENGTH_MULTIPLE = 32
@@ -41,7 +42,7 @@ class Trainer:
     def __init__(
         self,
         head: Head,
-        target: Any,
+        target: TappedModel,
         examples: Examples,
         *,
         batch_size: int | None = None,
@@ -130,7 +131,7 @@ class Trainer:
         return tokens, mask, states.astype(jnp.bfloat16) if self._examples.keeps_states else states
 
 
-def longest_text(target: Any) -> int:
+def longest_text(target: Model) -> int:
     return min(target.max_length or _LONGEST_TEXT, _LONGEST_TEXT)
 
 
@@ -139,11 +140,11 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def usual_batch_size(target: Any) -> int:
+def usual_batch_size(target: TappedModel) -> int:
     return _device.plan().head_batch * _data_shards(target)
 
 
-def _data_shards(target: Any) -> int:
+def _data_shards(target: TappedModel) -> int:
     mesh = mesh_under(target)
     return mesh.shape.get(_mesh.DATA, 1) if mesh else 1
 
@@ -158,7 +159,7 @@ def _fitted(values: np.ndarray, length: int) -> np.ndarray:
 def _step(
     head: Head,
     state: optax.OptState,
-    target: Any,
+    target: TappedModel,
     batch: tuple[Array, Array, Array],
     number: Array,
     rate: Array,

@@ -15,14 +15,16 @@ from jspec.heads.creating import token_ids
 from jspec.heads.examples import Example, Examples
 from jspec.heads.head import Head, require_head
 from jspec.heads.losses import checked_depth
+from jspec.heads.targets import as_tapped
 from jspec.heads.trainer import Trainer, longest_text, usual_batch_size
+from jspec.models.protocol import Model, TappedModel
 
 _USUAL_EPOCHS = 3
 
 
 def train(
     head: Head,
-    target: Any,
+    target: Model,
     sequences: Iterable[Any],
     *,
     epochs: float | None = None,
@@ -58,6 +60,7 @@ def train(
     """
     began = time.monotonic()
     require_head(head)
+    target = as_tapped(target)
     head.require_target(target)
     amounts = {"epochs": epochs, "minutes": minutes, "learning_rate": learning_rate}
     for name, value in amounts.items():
@@ -109,7 +112,7 @@ def train(
     return jax.tree.map(as_before, trainer.head, head)
 
 
-def _example(sequence: Any, target: Any) -> Example | None:
+def _example(sequence: Any, target: TappedModel) -> Example | None:
     """None if it has no token that a head could learn."""
     if isinstance(sequence, str) or not hasattr(sequence, "__len__"):
         raise TypeError(

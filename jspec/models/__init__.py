@@ -9,7 +9,7 @@ from jspec.models.checkpoints.saving import save
 from jspec.models.function import from_function
 from jspec.models.inputs import Inputs
 from jspec.models.observed import Kept, Observer
-from jspec.models.protocol import Model, Scores
+from jspec.models.protocol import Model, Scores, TappedModel
 from jspec.models.weights import with_params
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Observer",
     "Path",
     "Scores",
+    "TappedModel",
     "check",
     "from_function",
     "load",

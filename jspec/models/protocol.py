@@ -37,8 +37,7 @@ class Model(Protocol):
     - `take_row(cache, row, single)`: the cache with `single`, a cache of one row, at index `row`.
     - `branching = False`: the model can't score siblings, and is given only chains.
 
-    To be read by a draft head, it returns `Scores.taps` and has three more: `layer_count`, and the
-    [V, H] arrays `embedding_matrix` and `output_matrix`.
+    To be read by a draft head, it follows `TappedModel`.
     """
 
     @property
@@ -63,7 +62,23 @@ class Model(Protocol):
         """
 
 
-def require_model(name: str, model: Any) -> None:
+class TappedModel(Model, Protocol):
+    """A model that a draft head can read. It returns `Scores.taps` when `Inputs.taps` asks."""
+
+    @property
+    def layer_count(self) -> int:
+        """The highest tap."""
+
+    @property
+    def embedding_matrix(self) -> Array:
+        """[V, H]."""
+
+    @property
+    def output_matrix(self) -> Array:
+        """[V, H], which turns the final hidden state into logits."""
+
+
+def require_model(name: str, model: object) -> None:
     needed = ("vocab_size", "max_length", "eos_ids", "init_cache", "score")
     if missing := [member for member in needed if not hasattr(model, member)]:
         raise TypeError(

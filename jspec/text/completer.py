@@ -22,11 +22,12 @@ from jspec.text.output_text import OutputText
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import Prompt, encode
 from jspec.text.results import Completion, Stats
+from jspec.text.tokenizer import Tokenizer
 from jspec.text.transcript import Transcript
 
 
 class Completer:
-    def __init__(self, engine: Engine, tokenizer: Any, call: Call) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, call: Call) -> None:
         self._engine, self._tokenizer, self.call = engine, tokenizer, call
         self._specials_in = functools.cache(
             functools.partial(tokenizers.special_tokens_in, tokenizer)

@@ -10,10 +10,11 @@ from jspec.engine.scoring import Pair
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts
 from jspec.text.chat import checked_template_kwargs
+from jspec.text.tokenizer import Tokenizer
 
 
 def encode_pairs(
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     model: Model,
     prompt: Any,
     continuation: Any,
@@ -42,7 +43,9 @@ def encode_pairs(
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Any, model: Model, template_kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, model: Model, template_kwargs: Mapping[str, Any]
+    ) -> None:
         self._tokenizer, self._model, self._template_kwargs = tokenizer, model, template_kwargs
         self._prompt_ids = functools.lru_cache(1)(self._ids)  # a question's choices come in a row
 
@@ -81,7 +84,7 @@ def _is_ids(value: Any) -> bool:
     return np.ndim(value) == 1 and np.asarray(value).dtype.kind in "iuf"
 
 
-def start_token(tokenizer: Any) -> int | None:
+def start_token(tokenizer: Tokenizer) -> int | None:
     """What a text with no prompt follows."""
     candidates = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
     return next((token for token in candidates if token is not None), None)

@@ -11,6 +11,7 @@ from jspec import _checks
 from jspec.models.protocol import Model
 from jspec.text import chat
 from jspec.text import tokenizer as tokenizers
+from jspec.text.tokenizer import Tokenizer
 
 # Text, token ids, chat messages, or what a tokenizer returns.
 Prompt: TypeAlias = (
@@ -43,7 +44,10 @@ def split(given: Any) -> tuple[list[Any], bool]:
 
 
 def encode(
-    tokenizer: Any, prompt: Any, model: Model, template_kwargs: Mapping[str, Any] | None = None
+    tokenizer: Tokenizer,
+    prompt: Any,
+    model: Model,
+    template_kwargs: Mapping[str, Any] | None = None,
 ) -> Encoded:
     """One prompt's ids, checked against the model."""
     prompt, is_chat = rendered(tokenizer, prompt, template_kwargs)
@@ -59,7 +63,7 @@ def encode(
 
 
 def rendered(
-    tokenizer: Any, prompt: Any, template_kwargs: Mapping[str, Any] | None
+    tokenizer: Tokenizer, prompt: Any, template_kwargs: Mapping[str, Any] | None
 ) -> tuple[Any, bool]:
     """One prompt as text or ids, and whether it was a chat."""
     prompt = _unwrapped(prompt)
@@ -67,7 +71,9 @@ def rendered(
     return chat.render(tokenizer, prompt, template_kwargs or {}) if is_chat else prompt, is_chat
 
 
-def token_ids(tokenizer: Any, given: Any, model: Model, add_special_tokens: bool) -> np.ndarray:
+def token_ids(
+    tokenizer: Tokenizer, given: Any, model: Model, add_special_tokens: bool
+) -> np.ndarray:
     """From text or ids, all inside the model's vocabulary."""
     if isinstance(given, str):
         _require_short_text(given, model)

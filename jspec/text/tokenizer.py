@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
@@ -19,6 +19,16 @@ _SETTINGS_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+
+
+class Tokenizer(Protocol):
+    """All that a tokenizer needs. Those of transformers add chats, special tokens and grammars."""
+
+    def encode(self, text: str, /) -> Any:
+        """The ids, or something that has them as `ids`."""
+
+    def decode(self, ids: list[int], /) -> str:
+        """The text."""
 
 
 def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = None) -> Any:
@@ -62,7 +72,7 @@ def require_same_vocabulary(target: Any, draft: Any, draft_name: str) -> None:
         )
 
 
-def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> Sequence[int]:
+def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Sequence[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -76,7 +86,7 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> Sequence
     )
 
 
-def turn_ends(tokenizer: Any, eos_ids: Sequence[int], is_chat: bool) -> tuple[int, ...]:
+def turn_ends(tokenizer: Tokenizer, eos_ids: Sequence[int], is_chat: bool) -> tuple[int, ...]:
     """The tokenizer's end of turn, where the model's `eos_ids` have left it out."""
     end = getattr(tokenizer, "eos_token_id", None)
     if end is None or end in eos_ids or not (is_chat or getattr(tokenizer, "chat_template", None)):
@@ -85,7 +95,7 @@ def turn_ends(tokenizer: Any, eos_ids: Sequence[int], is_chat: bool) -> tuple[in
     return (end if is_chat else -1,)
 
 
-def special_tokens_in(tokenizer: Any, texts: Sequence[str]) -> dict[int, str]:
+def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, str]:
     """The special tokens that any of `texts` mentions, by id."""
     if not texts:
         return {}
@@ -100,7 +110,7 @@ def special_tokens_in(tokenizer: Any, texts: Sequence[str]) -> dict[int, str]:
     }
 
 
-def detokenizer_after(tokenizer: Any, prompt: np.ndarray) -> Detokenizer:
+def detokenizer_after(tokenizer: Tokenizer, prompt: np.ndarray) -> Detokenizer:
     if not _is_hugging_face(tokenizer):
         return Detokenizer(tokenizer.decode)
     # Cleaning up spaces would rewrite text that has already been streamed.
@@ -108,5 +118,5 @@ def detokenizer_after(tokenizer: Any, prompt: np.ndarray) -> Detokenizer:
     return Detokenizer(functools.partial(tokenizer.decode, **options), prompt.tolist())
 
 
-def _is_hugging_face(tokenizer: Any) -> bool:
+def _is_hugging_face(tokenizer: Tokenizer) -> TypeGuard[Any]:
     return hasattr(tokenizer, "all_special_ids")

@@ -18,7 +18,9 @@ from jspec.engine.engine import Engine, default_prefix_bytes
 from jspec.engine.jobs import Job, Work
 from jspec.engine.rows import Sample
 from jspec.heads.examples import Example, Examples
+from jspec.heads.targets import as_tapped
 from jspec.models.observed import Kept, notes_in, observed
+from jspec.models.protocol import Model, TappedModel
 from jspec.rules import Coupled
 
 
@@ -27,16 +29,18 @@ class _Recorder(Pytree):
 
     taps: tuple[int, ...] = static()
 
-    def init_notes(self, target: Any, batch: int, capacity: int) -> Array:
-        size = len(self.taps) * target.embedding_matrix.shape[1]
+    def init_notes(self, target: Model, batch: int, capacity: int) -> Array:
+        size = len(self.taps) * as_tapped(target).embedding_matrix.shape[1]
         return jnp.zeros((batch, capacity, size), jnp.float32)
 
-    def observe(self, target: Any, notes: Array, kept: Kept) -> Array:
+    def observe(self, target: Model, notes: Array, kept: Kept) -> Array:
         return kept.write(notes, kept.taps.reshape(*kept.tokens.shape, -1))
 
 
 class Writer:
-    def __init__(self, target: Any, taps: tuple[int, ...], eos_ids: Sequence[int], rows: int):
+    def __init__(
+        self, target: TappedModel, taps: tuple[int, ...], eos_ids: Sequence[int], rows: int
+    ):
         self._taps, self._eos_ids = taps, np.array(eos_ids, np.int32)
         model = observed(target, _Recorder(taps) if _device.plan().keeps_states else None)
         compiler = Compiler(disk_cache.folder_for(True))

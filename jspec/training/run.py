@@ -16,6 +16,7 @@ from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.trainer import Trainer
 from jspec.models.inputs import FINAL
+from jspec.models.protocol import TappedModel
 from jspec.text.call import Call
 from jspec.training import held_out
 from jspec.training.answers import Writer
@@ -60,7 +61,7 @@ class Run:
 
     def __init__(
         self,
-        target: Any,
+        target: TappedModel,
         prompts: Prompts,
         recipe: Recipe,
         work: WorkFolder,

@@ -92,6 +92,7 @@ def test_an_llm_drafts_with_the_mtp_layer_unless_it_is_absent_or_unusable(tmp_pa
     head = llm.speculative_sampling.drafter.drafters[-1].head
     assert llm.complete(TEXT[:5], 12, eos_ids=[]) == greedy(reference, TEXT[:5], 12)
     assert drafters_of(tmp_path, drafter=jspec.drafters.Ngram()) == ["Ngram"]
+    assert drafters_of(tmp_path, k=3) == ["DraftHead"]
     with pytest.raises(ValueError, match="not MTP layers"):
         jspec.heads.save(head, tmp_path / "head")
     with pytest.raises(ValueError, match=r"would be lost, such as mtp\."):
@@ -99,6 +100,8 @@ def test_an_llm_drafts_with_the_mtp_layer_unless_it_is_absent_or_unusable(tmp_pa
 
     jspec.models.save(llm.model, tmp_path / "without")
     assert drafters_of(tmp_path / "without") == ["Ngram", "Recycle"]
+    with pytest.raises(ValueError, match="give draft_model_uri too"):
+        drafters_of(tmp_path / "without", k=3)
     path = tmp_path / "model.safetensors"
     save_file(load_file(path) | {"mtp.layers.1.input_layernorm.weight": np.ones(32)}, path)
     with pytest.warns(RuntimeWarning, match=r"without the MTP layer.*unknown tensor layers\.1"):

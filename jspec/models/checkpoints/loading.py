@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -63,7 +63,7 @@ def load(
     return fill(config, architecture, Tensors(source), adapter, dtype, mesh)
 
 
-def type_name(argument: str, dtype: Any) -> str | None:
+def type_name(argument: str, dtype: DTypeLike | None) -> str | None:
     name = None if dtype is None else str(getattr(dtype, "__name__", dtype))
     if name not in (None, *_DTYPES):
         raise ValueError(f"{argument} must be one of {', '.join(_DTYPES)}; got {dtype!r}")

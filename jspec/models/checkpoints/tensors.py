@@ -112,6 +112,12 @@ class Tensors:
             return file.get_tensor(stored)
 
 
+def holds_mtp(source: Source) -> bool:
+    """Fine-tuning often drops the layer and leaves its count in the config, so tensors decide."""
+    model_type = str((source.read_json("config.json") or {}).get("model_type"))
+    return model_type.startswith("qwen3_5") and bool(Tensors(source, part=MTP).shapes)
+
+
 def open_file(source: Source, path: Path) -> Any:
     try:
         return safetensors.safe_open(path, framework="numpy")
