@@ -9,14 +9,18 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-checkpoints test-speculators test-tunix lint compile-gpu wheel-check \
-	oldest-transformers
+.PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
+	wheel-check oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST)
+
+# The longest tests, and the further cases of those that compile a program for each.
+test-slow: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) -m 'slow and not tunix'
 
 # Downloads four real models, 2 GB in all, and compares their tokens with transformers'.
 test-checkpoints: $(VENV)/.dev
@@ -40,9 +44,10 @@ lint: $(VENV)/.dev
 NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_WORKER_ID=0 JAX_PLATFORMS=cpu
 
-# Compiles for GPUs and a TPU with no device, and runs the tests that need no PyTorch.
+# Compiles for GPUs and a TPU with no device, and runs the quick tests that need no PyTorch.
 compile-gpu: $(GPU_VENV)/.tpu
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not hub and not speculators and not tunix' -rsfE
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -rsfE \
+		-m 'not slow and not hub and not speculators and not tunix'
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing

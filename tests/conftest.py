@@ -35,6 +35,16 @@ settings.load_profile("seeded")
 COMPILED = "/jax/core/compile/backend_compile_duration"
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in reversed(items):
+        if item.get_closest_marker("many_cases"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def programs_on_disk(tmp_path_factory):
     """`LLM` keeps its programs in a folder of this run, which the workers share."""

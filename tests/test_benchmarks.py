@@ -1,3 +1,5 @@
+import pytest
+
 from benchmarks import gpu
 
 
@@ -6,6 +8,7 @@ def table(capsys):
     return [[cell.strip() for cell in cells] for cells in lines]
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_measures_every_part_of_a_tiny_model(capsys):
     assert gpu.main(["--tiny"]) == 0
     rows = table(capsys)

@@ -49,6 +49,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(linked), f"{link}#{anchor}"
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("example", marked(EXAMPLES), ids=lambda path: path.stem)
 def test_an_example_runs(example, capsys, monkeypatch):
     if example.stem == "harness":

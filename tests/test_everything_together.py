@@ -116,6 +116,7 @@ def set_up(request, checkpoint, monkeypatch):
     return with_a_head(jspec.models.load(checkpoint, mesh=mesh), checkpoint, 4), model, True
 
 
+@pytest.mark.many_cases
 def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
     (llm, model, keeps_prefixes), seen = set_up, []
 

@@ -30,6 +30,7 @@ def example():
     return tree, logits, np.zeros_like(logits)
 
 
+@pytest.mark.many_cases
 @each(EVERY)
 def test_follows_a_certain_path_at_any_temperature_with_and_without_jit(rule):
     sampling = Sampling([0, 1e-8, 0.5, 1])
@@ -41,6 +42,7 @@ def test_follows_a_certain_path_at_any_temperature_with_and_without_jit(rule):
     chex.assert_trees_all_equal(jax.jit(verify)(KEY, *example()), verdict)
 
 
+@pytest.mark.many_cases
 @each(LOSSLESS)
 def test_greedy_ties_go_to_the_lowest_id(rule):
     tree, logits, draft = example()
@@ -69,6 +71,7 @@ def test_kernels_see_unusable_rows_too(backend):
     assert verdict.ok.tolist() == [True, False, False, False]
 
 
+@pytest.mark.many_cases
 @each(LOSSLESS[1:])
 @pytest.mark.parametrize("coin", [0.0, 1 - 2**-24])
 def test_extreme_coins_never_give_an_impossible_token(rule, coin):
@@ -115,6 +118,7 @@ def random_case(batch=4):
     return jax.random.split(KEY, batch), tree, *rng.standard_normal((2, batch, 5, 3), np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "backend"),
     [(rule, "jnp") for rule in (EVERY[0], EVERY[1], EVERY[3])] + [(EVERY[0], "interpret")],
@@ -144,6 +148,7 @@ def test_settings_are_traced():
     assert (verify(Sampling(), rules.Aligned(0)) != greedy).any()
 
 
+@pytest.mark.many_cases
 @each(EVERY)
 def test_never_sorts_or_builds_an_array_the_size_of_the_logits(rule):
     logits = jax.ShapeDtypeStruct((2, 64, 4099), jnp.float32)

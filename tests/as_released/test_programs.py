@@ -48,6 +48,7 @@ def run(name):
     return {"tokens": tiny.rows(out), "steps": out.steps.tolist(), "drafted": out.drafted.tolist()}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CALLS)
 def test_a_seed_gives_the_releases_tokens_in_as_many_steps(name):
     assert run(name) == json.loads(RECORDED.read_text())[name]

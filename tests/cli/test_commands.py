@@ -138,6 +138,7 @@ def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
 
 
+@pytest.mark.slow
 def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("hi")
@@ -166,6 +167,7 @@ def test_help_does_not_wait_for_jax():
     assert run.returncode == 0 and "--draft URI" in run.stdout and " jax" not in run.stderr
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
     checkpoint, tmp_path
 ):

@@ -47,6 +47,7 @@ def arguments(checkpoint, tmp_path):
     return "train", checkpoint, *files, "--max-new-tokens", 16, "--batch-size", 4
 
 
+@pytest.mark.slow
 def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     command, arguments, checkpoint, tmp_path, monkeypatch
 ):

@@ -63,6 +63,7 @@ def generate(drafter, target=TARGET, eos=-1, **arguments):
     )
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "right", [0, 2, 4, np.arange(NEW) % 5, np.arange(NEW) // 3 % 2 * 4, np.array([[0], [2], [4]])]
 )
@@ -116,6 +117,7 @@ def test_nan_fails_only_the_rows_that_reach_it(expected):
     assert np.isfinite(out.logprobs).all()
 
 
+@pytest.mark.slow
 def test_a_draft_of_nan_or_with_a_shorter_context_costs_only_speed(expected):
     short = tiny.decoder(max_length=16)
     for draft in (short, jax.tree.map(lambda w: w + jnp.nan, short)):
@@ -123,6 +125,7 @@ def test_a_draft_of_nan_or_with_a_shorter_context_costs_only_speed(expected):
         assert tiny.rows(generate(drafter)) == expected
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])
 def test_output_layers_of_different_sizes(sizes):
     wide = tiny.decoder(vocab_size=72)

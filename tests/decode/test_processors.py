@@ -71,6 +71,7 @@ CASES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", CASES)
 def test_tokens_and_each_kind_of_logprobs_are_plain_decodings(kind):
     out = jax.device_get(generate(CASES[kind], logprobs=kind, top_logprobs=5))

@@ -33,6 +33,7 @@ def expected(checkpoint):
     return tiny.rows(generate(jspec.models.load(checkpoint)))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("data", "model", "backend"), [(4, 1, "jnp"), (1, 4, "jnp"), (2, 2, "interpret")]
 )
@@ -54,6 +55,7 @@ def test_the_same_tokens_with_no_gathering_of_weights_or_cache(
     assert not [shape for shape in gathered if re.search(r"\b(16|48|24|28|35)\b", shape)]
 
 
+@pytest.mark.slow
 def test_a_mesh_with_explicit_axes(checkpoint, expected):
     mesh = mesh_of(2, 2, AxisType.Explicit)
     sharded = jspec.models.load(checkpoint, mesh=mesh)
@@ -78,6 +80,7 @@ def test_an_llm_keeps_its_cache_sharded_between_programs(checkpoint, expected, m
     assert shards == {(2, 2)}
 
 
+@pytest.mark.slow
 def test_two_processes(checkpoint, expected):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

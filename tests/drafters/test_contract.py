@@ -97,6 +97,7 @@ def run(name, seed, batch, end):
     return prompts, keys, jax.device_get(out)
 
 
+@pytest.mark.many_cases
 @every_drafter
 @settings(max_examples=25)
 @given(st.integers(0, 2**20), st.lists(rows, min_size=BATCH, max_size=BATCH), st.integers(0, 23))

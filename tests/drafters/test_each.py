@@ -32,6 +32,7 @@ def paths(tree):
     return list(found.values())[1:]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_perfect_draft_stays_perfect(width, batch):
@@ -70,6 +71,7 @@ def test_the_drafts_cache_equals_a_fresh_one_after_branching_steps():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [rules.Rejection(), rules.Traversal()], ids=repr)
 def test_sampled_trees_have_a_fixed_shape_and_the_targets_distribution(rule):
     target, count = tiny.decoder(vocab_size=4, layers=1), 4000
@@ -114,6 +116,7 @@ def test_a_dynamic_tree_stops_when_a_pass_is_not_worth_its_cost():
     assert depth(0.0) > depth(0.5) > depth(5.0) == 0
 
 
+@pytest.mark.slow
 def test_combined_has_no_duplicates_and_skips_the_model_when_a_copy_is_certain():
     drafter = Combined(DraftModel(TARGET, 3, width=4, nodes=8), Ngram(), Ngram(4), Recycle())
     state, info = first_step(drafter, [1, 2, 3, 4] * 6)
@@ -131,6 +134,7 @@ def test_ngram_ranks_matches_by_length_and_searches_its_corpus():
     assert set(paths(info.tree)) == {(5,), (5, 6), (7,), (7, 8), (11,), (11, 12)}
 
 
+@pytest.mark.slow
 def test_ngram_copies_each_rows_own_earlier_rollout():
     prompts, arguments = tiny.prompts([4, 4]), {"max_new_tokens": 32, "sampling": WARM}
     earlier = jspec.generate(KEY, TARGET, *prompts, **arguments).tokens
@@ -139,6 +143,7 @@ def test_ngram_copies_each_rows_own_earlier_rollout():
     assert (out.tokens == earlier).all() and (out.steps == 4).all()
 
 
+@pytest.mark.slow
 def test_recycle_learns_from_rejected_nodes_and_across_calls():
     state, info = first_step(Combined(Ngram(2), Recycle()), [1, 17, 18, 1])
     assert info.accepted[0] == 0

@@ -61,6 +61,7 @@ def force(monkeypatch, nodes, pick_rows=min):
     monkeypatch.setattr(runner, "_RUN_SECONDS", 0)
 
 
+@pytest.mark.slow
 def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeypatch, calls):
     force(monkeypatch, [4, 1, 1, 4, 4])
     llm = new_llm(draft_model_uri=MODEL, batch_size=2)
@@ -82,6 +83,7 @@ def test_one_drafting_program_serves_every_size(monkeypatch, calls):
     assert len(set(variants(calls, programs.draft))) == 1
 
 
+@pytest.mark.slow
 def test_the_tuner_itself_changes_no_token_and_compiles_in_the_background(monkeypatch, calls):
     monkeypatch.setattr(Kit, "seconds_to_compile", lambda *_: 0.0)
     monkeypatch.setattr(runner, "_RUN_SECONDS", 0)

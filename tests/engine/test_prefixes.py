@@ -62,6 +62,7 @@ def cached(llm, prompts, count=6):
     return [result.stats.cached_tokens for result in results]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_prompts_reuse_a_beginning_of_any_length_within_a_job_and_across_calls(batch_size):
     llm = new_llm(batch_size=batch_size)

@@ -71,6 +71,7 @@ def mtp_logits(model, layer):
     return logits
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "compare"), [("qwen3.5", assert_drafts_equal), ("qwen3.5 moe", assert_chains_equal)]
 )
@@ -145,6 +146,7 @@ def assistant_logits(model, assistant):
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 10, "centroid_intermediate_top_k": 4}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "settings", "compare"),
     [("gemma4", CLUSTERS, assert_drafts_equal), ("gemma4 unified", {}, assert_chains_equal)],

@@ -57,6 +57,7 @@ class InTurns(Sizer):
         return Choice(self.used[-1])
 
 
+@pytest.mark.slow
 def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_batch(monkeypatch):
     monkeypatch.setattr("jspec.engine.runner._MOST_STEPS", 1)
     eagle, block = made.head("eagle3", layers=2), made.head("dspark")
@@ -98,6 +99,7 @@ def test_a_head_with_new_weights_drops_the_kept_prefixes():
     assert prefixes() is not first
 
 
+@pytest.mark.many_cases
 @both_kinds
 def test_a_trees_logits_are_those_of_the_chain_to_each_node(kind, use_plan):
     """On an accelerator's plan too, with its fixed number of passes."""
@@ -131,6 +133,7 @@ def test_a_trees_logits_are_those_of_the_chain_to_each_node(kind, use_plan):
         assert np.all(np.delete(logits, head.vocabulary) == -np.inf)
 
 
+@pytest.mark.slow
 def test_sampled_drafts_from_a_small_vocabulary_keep_the_targets_distribution():
     drafter, rows = DraftHead(made.head("dspark"), 1, width=2, sampled=True), 3000
     settings = {
@@ -145,6 +148,7 @@ def test_sampled_drafts_from_a_small_vocabulary_keep_the_targets_distribution():
     assert scipy.stats.chisquare(counts, expected).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "axes"), [("eagle3", AxisType.Auto), ("dspark", AxisType.Explicit)]
 )

@@ -139,6 +139,7 @@ class Steered(Pytree):
         return self.inner.update(state[0], outcome), state[1]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "name",
     ["specforge_eagle3", "speculators_eagle31", "zlab_dflash2", "speculators_dspark_rnn_in_place"],

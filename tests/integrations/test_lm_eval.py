@@ -65,6 +65,7 @@ def responses(model, arguments, tasks, chat):
     return {name: [one["filtered_resps"] for one in results["samples"][name]] for name in TASKS}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("chat", [False, True])
 def test_answers_and_scores_are_those_of_the_hf_model(checkpoint, tasks, chat):
     arguments = {"pretrained": str(checkpoint), "max_length": 96, "dtype": "float32"}
@@ -75,6 +76,7 @@ def test_answers_and_scores_are_those_of_the_hf_model(checkpoint, tasks, chat):
         np.testing.assert_allclose(np.float64(ours[name]), np.float64(theirs[name]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_command_knows_the_model(checkpoint, tasks):
     model = ["--model", "jspec", "--model_args", f"pretrained={checkpoint},max_length=96"]
     command = [sys.executable, "-m", JspecLM.__module__, *model, "--tasks", tasks / "choose.yaml"]
@@ -82,6 +84,7 @@ def test_the_command_knows_the_model(checkpoint, tasks):
     assert "|choose|" in printed
 
 
+@pytest.mark.slow
 def test_each_request_has_its_own_settings_and_unknown_ones_are_refused(checkpoint):
     llm = jspec.LLM(checkpoint, tune=False)
 

@@ -33,6 +33,7 @@ def mesh():
     return jax.make_mesh((2, 2), ("data", "model"), automatic, devices=jax.devices("cpu"))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4"])
 def test_drafts_and_refilled_rows_give_the_greedy_tokens_of_transformers(name, tmp_path):
     reference, model = make(name, tmp_path), load(tmp_path)
@@ -48,6 +49,7 @@ def test_drafts_and_refilled_rows_give_the_greedy_tokens_of_transformers(name, t
     assert (results[3].stats.cached_tokens > 0) == (name == "gemma4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 moe"])
 def test_a_model_on_a_mesh_splits_its_large_weights_and_gathers_none(name, tmp_path):
     reference, model = make(name, tmp_path), load(tmp_path, mesh=mesh())
@@ -70,6 +72,7 @@ def test_a_model_on_a_mesh_splits_its_large_weights_and_gathers_none(name, tmp_p
     assert not [line for line in gathers for shape in shapes if f"= {shape}" in line]
 
 
+@pytest.mark.slow
 def test_gradients_through_experts_and_a_long_padded_recurrence(tmp_path):
     reference, model = make("qwen3.5 moe", tmp_path), load(tmp_path)
     ids = np.random.default_rng(0).integers(3, 50, 70)
@@ -95,6 +98,7 @@ MULTIMODAL = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_a_multimodal_checkpoint_gives_its_text_model(kind, tmp_path):
     made.require(kind)

@@ -83,6 +83,7 @@ def test_other_ways_to_save_give_the_same_model(change, folder, checkpoint):
     chex.assert_trees_all_equal(load(folder), load(checkpoint))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_checkpoints_load_as_float32_on_a_cpu_unless_asked(dtype, folder):
     retensor(folder, lambda tensors: {k: v.astype(dtype) for k, v in tensors.items()})

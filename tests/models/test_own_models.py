@@ -106,6 +106,7 @@ class Bigram(eqx.Module):
         return models.Scores(self(inputs.tokens), cache)
 
 
+@pytest.mark.slow
 def test_an_equinox_model_is_a_target_and_a_draft_as_itself_or_as_a_function():
     class Digits:
         encode, decode = staticmethod(lambda text: [int(text)]), staticmethod(str)

@@ -119,6 +119,7 @@ except (ValueError, OSError) as error:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_fail_together_and_save_together(folder, old):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

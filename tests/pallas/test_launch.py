@@ -22,6 +22,7 @@ def kernel_calls(function, *arguments):
     return text.count("pallas_call") + text.count("mpmd_map") + text.count("core_map")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_each_backend_runs_what_it_says(case):
     def on(backend):
@@ -37,6 +38,7 @@ def test_each_backend_runs_what_it_says(case):
         assert (gpus.CALLS[gpu] in text and "jspec_" in text) == expected
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("gpu", GPUS)
 def test_generate_has_both_kernels_and_no_callback_on_a_gpu(gpu):
     def generate(target, prompts):
@@ -50,6 +52,7 @@ def test_generate_has_both_kernels_and_no_callback_on_a_gpu(gpu):
     assert "callback" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_kernels_lower_under_vmap_and_shard_map(gpu):
     def verify(tokens, logits):

@@ -72,6 +72,7 @@ def test_a_kernel_that_disagrees_is_left_out_alone(working_compiler, monkeypatch
     chex.assert_trees_all_close(verify(), verify(backend="jnp"))
 
 
+@pytest.mark.slow
 def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler, monkeypatch):
     tried, agree = [], trial.agree
 

@@ -83,12 +83,14 @@ def search(name, backend, shape, examples):
     check()
 
 
+@pytest.mark.many_cases
 @backends.every_backend
 @pytest.mark.parametrize("name", list(RULES)[:6])
 def test_random_trees(name, backend):
     search(name, backend, (2, 7, 150), 40)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", list(RULES)[6:])
 def test_variants(name):
     search(name, "jnp", (2, 7, 150), 25)
@@ -100,12 +102,14 @@ def test_typical_keeps_a_greedy_token_even_at_the_highest_bar():
     assert verdict.tokens.tolist() == [[1, 0]]
 
 
+@pytest.mark.slow
 @backends.every_backend
 @pytest.mark.parametrize("size", [1, 256])
 def test_smallest_and_largest_trees(size, backend):
     compare("Coupled", backend, 2, (1, size, 5), SETTINGS[0])
 
 
+@pytest.mark.slow
 @backends.every_backend
 @pytest.mark.parametrize(
     ("name", "vocab_size", "dtype"),
@@ -120,6 +124,7 @@ def test_real_vocabularies(name, vocab_size, dtype, backend):
         compare(name, backend, seed, (1, 3, vocab_size), SETTINGS[0], dtype)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("backend", backends.KERNELS)
 def test_large_batches_read_only_the_visited_rows(backend, monkeypatch):
     monkeypatch.setattr(coupled, "ONE_LAUNCH_LIMIT", 0)

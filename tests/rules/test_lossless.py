@@ -58,6 +58,7 @@ def fit(verdict, p=P):
     ]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("parents", [CHAIN, TREE], ids=["chain", "tree"])
 @pytest.mark.parametrize(
     ("rule", "ways"),
@@ -95,6 +96,7 @@ def test_the_check_has_power():
     assert fit(run(rules.Aligned(0.5), TREE)) < 0.001
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("rule", [rules.Rejection(), rules.Traversal()], ids=repr)
 def test_filtered_greedy_and_nearly_greedy_drafts_fit(rule):
     p, q = np.tile([0.2, 0.5, 0.3], (121, 1)), np.tile([0.6, 0.3, 0.1], (121, 1))

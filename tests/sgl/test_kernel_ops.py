@@ -64,6 +64,7 @@ def test_greedy(batch, size, backend):
     search(backend, check)
 
 
+@pytest.mark.many_cases
 @backends.every_backend
 @pytest.mark.parametrize(
     "shape", [(2, 1, 3), (3, 11, 131), (1, 256, 5), (1, 3, 32_000), (1, 3, 50_257), (1, 3, 151_936)]
@@ -153,6 +154,7 @@ def check_build(rng, batch, size, mode, backend, word=None, spare=0):
     assert got.tree_mask.dtype == before.dtype
 
 
+@pytest.mark.many_cases
 @backends.every_backend
 @sizes
 def test_build_tree(batch, size, backend):
@@ -181,6 +183,7 @@ def test_depth_one_takes_an_empty_parent_list():
     assert built.retrive_next_sibling.tolist() == [[-1, 2, -1]]
 
 
+@pytest.mark.many_cases
 @backends.every_backend
 @sizes
 def test_reconstruct(batch, size, backend):
@@ -197,6 +200,7 @@ def test_reconstruct(batch, size, backend):
     search(backend, check, size)
 
 
+@pytest.mark.many_cases
 @backends.every_backend
 @pytest.mark.parametrize("total", [0, 61, 9001])
 def test_packbits(total, backend):

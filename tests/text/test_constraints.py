@@ -72,6 +72,7 @@ def expected(llm):
     return [constrained(llm, index, 80) for index in range(len(PROMPTS))]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("mode", ["free drafters", "plain", "tuned draft model", "chains"])
 def test_tokens_are_constrained_plain_decodings(mode, llm, expected, checkpoint, draft_checkpoint):
     if mode == "chains":

@@ -27,6 +27,7 @@ def ids(count, seed):
     return np.random.default_rng(seed).integers(0, tiny.VOCAB, count).tolist()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", MODELS)
 def test_scores_are_those_of_one_pass_over_each_text(name):
     llm = LLM(**MODELS[name], tokenizer=tiny.Ids(), batch_size=4)
