@@ -49,6 +49,15 @@ def test_a_shared_beginning_outlives_the_endings():
     assert [prefixes.find(np.array([7] * 6 + [ending] * 3))[0] for ending in (0, 8)] == [6, 9]
 
 
+def test_what_was_found_lately_outlives_what_was_only_kept():
+    prefixes, (first, second, third) = Prefixes(3, 2 * 16), np.arange(9).reshape(3, 3)
+    keep(prefixes, first)
+    keep(prefixes, second)
+    prefixes.find(first)
+    keep(prefixes, third)
+    assert [prefixes.find(text)[0] for text in (first, second, third)] == [3, 0, 3]
+
+
 def new_llm(model=None, **settings):
     model = tiny.decoder(window=100) if model is None else model
     return LLM(model, tokenizer=tiny.Ids(), **{"drafter": None, "batch_size": 1} | settings)

@@ -16,7 +16,7 @@ import pytest
 
 import jspec
 from jspec.models import load, save
-from jspec.models.checkpoints import shards
+from jspec.models.checkpoints import shards, staging
 from tests import tiny
 
 STORED = pathlib.Path(__file__).with_name("version_1")
@@ -228,3 +228,17 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(old, folder)
     with pytest.raises(ValueError, match="is a file"):
         save(old, folder / "config.json")
     assert not output.exists()
+
+
+def test_a_save_first_completes_one_that_was_cut_short(tmp_path, monkeypatch):
+    def write(text, *names):
+        with staging.replacing(tmp_path) as new:
+            for name in names:
+                (new / name).write_text(text)
+
+    with monkeypatch.context() as killed:
+        killed.setattr(staging, "_move_in", lambda folder: None)
+        write("first", "config.json", "tokenizer.json")
+    write("second", "config.json")
+    contents = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert contents == {"config.json": "second", "tokenizer.json": "first"}

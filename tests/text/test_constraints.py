@@ -138,6 +138,8 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     anew = resolved(fitted.tree.sanitized())
     np.testing.assert_array_equal(fitted.tree.mask(), anew.mask())
     np.testing.assert_array_equal(fitted.tree.depths(), anew.depths())
+    chain = constraints.fitted(proposal, [sample], 2, branching=False)
+    assert chain.tree.parents.tolist() == [[-1, 0, 1, 2, 3, -1, -1, -1]]
 
 
 def test_a_draft_that_breaks_the_matcher_spoils_no_other_path():

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import jspec
-from jspec import LLM
+from jspec import LLM, _device, _memory
 from jspec.engine import programs
 from jspec.engine.kit import Kit
 from jspec.text.pairs import encode_pairs
@@ -123,3 +123,10 @@ def test_a_short_prompt_is_read_once_too():
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4)
     scores = llm.score([[1] * 9, *[[2] * 9] * 3], [[3], [3], [4], [5]])
     assert [score.cached_tokens for score in scores] == [0, 0, 8, 8]
+
+
+def test_prompts_that_begin_alike_are_neighbours_when_few_can_be_kept():
+    one_prompt = _memory.size_of(TARGET.init_cache(1, 2 * _device.plan().prefix_block))
+    llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=1, prefix_bytes=one_prompt)
+    scores = llm.score([[*ids(100, n % 2), n, 0] for n in range(4)], [5])
+    assert [score.cached_tokens for score in scores] == [0, 0, 100, 100]
