@@ -10,7 +10,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	&& echo $$python && break; done)
 
 .PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
-	wheel-check oldest-transformers
+	test-newest-jax wheel-check oldest-transformers
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -44,10 +44,18 @@ lint: $(VENV)/.dev
 NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_WORKER_ID=0 JAX_PLATFORMS=cpu
 
-# Compiles for GPUs and a TPU with no device, and runs the quick tests that need no PyTorch.
+# What leans on JAX's experimental or private parts, or on its numerics.
+VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/as_released tests/test_verification.py \
+	tests/models/test_attention.py tests/decode/test_generate.py tests/engine/test_compiler.py
+
+# With the newest JAX: compiles for GPUs and a TPU with no device, and runs those quick tests.
 compile-gpu: $(GPU_VENV)/.tpu
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -rsfE \
-		-m 'not slow and not hub and not speculators and not tunix'
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m compile -rsfE
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND)
+
+# Every test that needs neither PyTorch nor a download. CI has no time for it.
+test-newest-jax: $(GPU_VENV)/.tpu
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not compile and not hub and not speculators and not tunix'
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing

@@ -131,17 +131,20 @@ def penalties(logits: Array, prefix: Prefix) -> Array:
     """Those of `Sampling`, and its `min_new_tokens`. A row's nodes share the count of its text."""
     context, sampling = prefix.context, prefix.context.sampling
 
-    def counted(counts: Array, tokens: Array) -> Array:
-        return counts.at[tokens].add(1, mode="drop", wrap_negative_indices=False)
+    def counted(tally: Array, tokens: Array) -> Array:
+        return tally.at[tokens].add(2, mode="drop", wrap_negative_indices=False)
 
-    place, none = jnp.arange(len(context.tokens)), jnp.zeros(len(logits), jnp.int32)
+    # One array saves memory: 1 for a token in the text, and 2 for each time it is in the output.
+    place, tally = jnp.arange(len(context.tokens)), jnp.zeros(len(logits), jnp.int32)
     text = jnp.where(place < context.lengths, context.tokens, NO_TOKEN)
     output = jnp.where(place < context.prompt_lengths, NO_TOKEN, text)
-    in_output = counted(counted(none, output), prefix.path).astype(jnp.float32)
+    tally = tally.at[text].max(1, mode="drop", wrap_negative_indices=False)
+    tally = counted(counted(tally, output), prefix.path)
+    in_output = (tally // 2).astype(jnp.float32)
 
     penalty = sampling.repetition_penalty
     repeated = jnp.where(logits < 0, logits * penalty, logits / penalty)
-    logits = jnp.where((counted(none, text) > 0) | (in_output > 0), repeated, logits)
+    logits = jnp.where(tally > 0, repeated, logits)
     logits -= sampling.frequency_penalty * in_output
     logits -= jnp.where(in_output > 0, sampling.presence_penalty, 0.0)
     is_end = (jnp.arange(len(logits))[:, None] == context.eos_ids[None]).any(1)
