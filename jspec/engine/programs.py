@@ -50,18 +50,25 @@ def read(
 
 
 def score(
-    target: Model, cache: Any, text: Array, start: Array, ends: Array, *, slots: int, backend: str
+    target: Model,
+    cache: Any,
+    tokens: Array,
+    following: Array,
+    start: Array,
+    ends: Array,
+    *,
+    slots: int,
+    backend: str,
 ) -> tuple[Any, tuple[Array, Array]]:
-    """Reads all but the last of `text` ([B, T + 1]), and rates all but the first.
+    """Reads `tokens` ([B, T]), and rates the K that may follow each ([B, T, K]).
 
-    Returns their [B, T] logprobs, and whether each is the likeliest token.
+    Returns their logprobs, and whether each is the likeliest token.
     """
-    inputs = passes.chunk_inputs(text[:, :-1], start, ends, slots, backend)
-    scores, following = passes.extend(target, inputs, cache), text[:, 1:]
+    scores = passes.extend(target, passes.chunk_inputs(tokens, start, ends, slots, backend), cache)
     logits = scores.logits.astype(jnp.float32)
-    own = jnp.take_along_axis(logits, following[..., None], axis=-1)[..., 0]
-    logprobs = own - jax.nn.logsumexp(logits, axis=-1)
-    is_greedy = (logits.argmax(-1) == following) & jnp.isfinite(logprobs)
+    own = jnp.take_along_axis(logits, following, axis=-1)
+    logprobs = own - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    is_greedy = (logits.argmax(-1, keepdims=True) == following) & jnp.isfinite(logprobs)
     return scores.cache, _mesh.replicate((logprobs, is_greedy), _mesh.mesh_of(target))
 
 

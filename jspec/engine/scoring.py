@@ -1,8 +1,8 @@
-"""Rates given continuations. Each takes a row, and is read a chunk at a time after its prompt."""
+"""Rates given continuations. They take rows, and are read a chunk at a time after their prompts."""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,34 +23,66 @@ class Pair(NamedTuple):
     continuation: np.ndarray
 
 
+class Rating(NamedTuple):
+    logprobs: list[float]
+    is_greedy: bool
+    cached_tokens: int
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Lane(Sample):
-    """A sample whose output is given. Its `number` is its pair's index."""
+    """Continuations of one prompt that differ only in their last token, which is never read.
 
+    Attributes:
+        indices: of the K pairs.
+        unrated: their [T, K] tokens that are yet to come.
+        logprobs: and `are_greedy`, a row of K for each token so far.
+    """
+
+    indices: list[int]
     unrated: np.ndarray
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    is_greedy: bool = True
+    logprobs: list[np.ndarray] = dataclasses.field(default_factory=list)
+    are_greedy: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     def rate(self, logprobs: np.ndarray, are_greedy: np.ndarray) -> None:
         tokens, self.unrated = np.split(self.unrated, [len(logprobs)])
-        self.append(Step(tokens.tolist(), [], [], [], 0))
-        self.logprobs += logprobs[: len(tokens)].tolist()
-        self.is_greedy &= bool(are_greedy[: len(tokens)].all())
+        self.append(Step(tokens[:, 0].tolist(), [], [], [], 0))
+        self.logprobs.extend(logprobs[: len(tokens)])
+        self.are_greedy.extend(are_greedy[: len(tokens)])
+
+    def ratings(self) -> Iterator[tuple[int, Rating]]:
+        for column, index in enumerate(self.indices):
+            logprobs = [float(row[column]) for row in self.logprobs]
+            is_greedy = all(row[column] for row in self.are_greedy)
+            is_copy = column > 0 and self.emitted > 0
+            cached_tokens = len(self.job.ids) - 1 if is_copy else self.cached_tokens
+            yield index, Rating(logprobs, is_greedy, cached_tokens)
 
 
-def rated(engine: Engine, pairs: Sequence[Pair]) -> Iterator[Lane]:
-    """Yields the pairs' lanes as they finish."""
+def rated(engine: Engine, pairs: Sequence[Pair]) -> Iterator[tuple[int, Rating]]:
+    """Yields each pair's index and rating, as they finish."""
     by_prompt = collections.defaultdict(list)
     for index, pair in enumerate(pairs):
         by_prompt[pair.prompt.tobytes()].append(index)
     lanes, greedy, no_keys = {}, Sampling(), np.zeros((1, 2), np.uint32)
     # In this order prompts that begin alike are neighbours, so their prefix is still kept.
     for _, indices in sorted(by_prompt.items()):
-        longest = max(len(pairs[index].continuation) for index in indices)
+        continuations = {index: pairs[index].continuation for index in indices}
+        longest = max(map(len, continuations.values()))
         job = Job(indices[0], pairs[indices[0]].prompt, longest, greedy, no_keys)
-        lanes[job] = [Lane(job, index, unrated=pairs[index].continuation) for index in indices]
+        lanes[job] = list(_lanes(job, continuations))
     for jobs in buckets.by_length(engine.target, list(lanes)):
-        yield from _run(engine, [lane for job in jobs for lane in lanes[job]])
+        for lane in _run(engine, [lane for job in jobs for lane in lanes[job]]):
+            yield from lane.ratings()
+
+
+def _lanes(job: Job, continuations: Mapping[int, np.ndarray]) -> Iterator[Lane]:
+    alike = collections.defaultdict(list)
+    for index, tokens in continuations.items():
+        alike[len(tokens), tokens[:-1].tobytes()].append(index)
+    for number, indices in enumerate(alike.values()):
+        unrated = np.stack([continuations[index] for index in indices], axis=1)
+        yield Lane(job, number, indices=indices, unrated=unrated)
 
 
 def _run(engine: Engine, lanes: Sequence[Lane]) -> Iterator[Lane]:
@@ -62,6 +94,7 @@ def _run(engine: Engine, lanes: Sequence[Lane]) -> Iterator[Lane]:
     reader = Reader(setup, engine.prefixes(setup.model))
     usual = int(np.median([len(lane.unrated) for lane in waiting]))
     width = min(buckets.power_of_two(usual), reader.width(setup.rows))
+    columns = buckets.power_of_two(max(len(lane.indices) for lane in waiting))
 
     cache, rows = reader.start(), dict[int, Lane]()
     while waiting or rows:
@@ -70,20 +103,22 @@ def _run(engine: Engine, lanes: Sequence[Lane]) -> Iterator[Lane]:
         rows |= new
         seats = [rows.get(row) for row in range(setup.rows)]
         cache = reader.admit(cache, seats, new, charge=lambda *_: None, keeps=True)
-        cache = _rate_chunk(setup, cache, rows, width)
+        cache = _rate_chunk(setup, cache, rows, width, columns)
         yield from [rows.pop(row) for row, lane in list(rows.items()) if not len(lane.unrated)]
 
 
-def _rate_chunk(setup: Setup, cache: Any, rows: dict[int, Lane], width: int) -> Any:
-    text = np.zeros((setup.rows, width + 1), np.int32)
+def _rate_chunk(setup: Setup, cache: Any, rows: dict[int, Lane], width: int, columns: int) -> Any:
+    tokens = np.zeros((setup.rows, width), np.int32)
+    following = np.zeros((setup.rows, width, columns), np.int32)
     start, ends = np.zeros((2, setup.rows), np.int32)
     for row, lane in rows.items():
-        piece = np.append(lane.text[-1], lane.unrated[:width])
-        text[row, : len(piece)] = piece
-        start[row], ends[row] = lane.length - 1, lane.length + len(piece) - 2
-    arguments = setup.target, cache, text, start, ends
+        piece = lane.unrated[:width]
+        tokens[row, : len(piece)] = np.append(lane.text[-1], piece[:-1, 0])
+        following[row, : len(piece), : len(lane.indices)] = piece
+        start[row], ends[row] = lane.length - 1, lane.length - 1 + len(piece)
+    arguments = setup.target, cache, tokens, following, start, ends
     static = {"slots": setup.slots, "backend": setup.backend}
-    cache, ratings = setup.kit.run(programs.score, text.shape, *arguments, **static)
+    cache, ratings = setup.kit.run(programs.score, following.shape, *arguments, **static)
     logprobs, are_greedy = jax.device_get(ratings)
     for row, lane in rows.items():
         lane.rate(logprobs[row], are_greedy[row])

@@ -11,14 +11,14 @@ from jspec.text.results import Score
 def scores(engine: Engine, pairs: Sequence[scoring.Pair], progress: bool | None) -> list[Score]:
     results = {}
     with progress_bar(len(pairs), "pair", progress) as bar:
-        for lane in scoring.rated(engine, pairs):
-            prompt, continuation = pairs[lane.number]
-            results[lane.number] = Score(
+        for index, rating in scoring.rated(engine, pairs):
+            prompt, continuation = pairs[index]
+            results[index] = Score(
                 token_ids=continuation.tolist(),
-                logprobs=lane.logprobs,
-                is_greedy=lane.is_greedy,
+                logprobs=rating.logprobs,
+                is_greedy=rating.is_greedy,
                 prompt_token_ids=prompt.tolist(),
-                cached_tokens=lane.cached_tokens,
+                cached_tokens=rating.cached_tokens,
             )
             bar.update()
     return [results[index] for index in range(len(pairs))]

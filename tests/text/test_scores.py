@@ -57,7 +57,7 @@ def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, mon
             tokens, start, ends = arguments[2:]
             read.append(np.minimum(ends - start, tokens.shape[1]).sum())
         if function is programs.score:
-            widths.add(arguments[2].shape[1] - 1)
+            widths.add(arguments[2].shape[1])
         return run(kit, function, variant, *arguments, **static)
 
     monkeypatch.setattr(Kit, "run", counted)
@@ -68,6 +68,30 @@ def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, mon
     assert sum(read) == (3 * 89 if prefix_bytes == 0 else 80 + 3 * 9)
     assert sum(89 - score.cached_tokens for score in scores) == sum(read)
     assert max(widths) <= 32
+
+
+def test_choices_that_differ_only_at_the_end_share_a_row(monkeypatch):
+    read, run = [], Kit.run
+
+    def counted(kit, function, variant, *arguments, **static):
+        if function is programs.score:
+            start, ends = arguments[-2:]
+            read.append((ends - start).sum())
+        return run(kit, function, variant, *arguments, **static)
+
+    monkeypatch.setattr(Kit, "run", counted)
+    prompt = ids(9, 0)
+    stem = tiny.plain(TARGET, prompt, 10)
+    choices = [[*first, last] for last in range(tiny.VOCAB) for first in ([], stem)]
+    scores = LLM(TARGET, tokenizer=tiny.Ids()).score(prompt, [*choices, [3], np.zeros(0, int)])
+    assert sum(read) == 1 + 11
+
+    logprobs = scipy.special.log_softmax(tiny.forward(TARGET, [*prompt, *stem])[8:], -1)
+    for choice, score in zip([*choices, [3], []], scores, strict=True):
+        expected = logprobs[range(len(choice)), choice]
+        np.testing.assert_allclose(score.logprobs, expected, atol=1e-4)
+        assert score.is_greedy == (logprobs.argmax(-1)[: len(choice)] == choice).all()
+    assert sum(score.is_greedy for score in scores[: len(choices)]) == 2
 
 
 def test_a_single_value_goes_with_each_of_a_list(checkpoint):
@@ -121,7 +145,7 @@ def test_a_bad_pair_is_refused_before_any_work(prompt, continuation, message, co
 
 def test_a_short_prompt_is_read_once_too():
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4)
-    scores = llm.score([[1] * 9, *[[2] * 9] * 3], [[3], [3], [4], [5]])
+    scores = llm.score([[1] * 9, *[[2] * 9] * 3], [[3], [3], [4], [5, 6]])
     assert [score.cached_tokens for score in scores] == [0, 0, 8, 8]
 
 
