@@ -35,25 +35,37 @@ class Lane(Sample):
 
     Attributes:
         indices: of the K pairs.
-        unrated: their [T, K] tokens that are yet to come.
-        logprobs: and `are_greedy`, a row of K for each token so far.
+        tokens: [T, K], a column for each.
+        logprobs: [T, K], filled in as they are rated.
+        are_greedy: likewise.
     """
 
     indices: list[int]
-    unrated: np.ndarray
-    logprobs: list[np.ndarray] = dataclasses.field(default_factory=list)
-    are_greedy: list[np.ndarray] = dataclasses.field(default_factory=list)
+    tokens: np.ndarray
+    logprobs: np.ndarray = dataclasses.field(init=False)
+    are_greedy: np.ndarray = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.logprobs = np.zeros(self.tokens.shape, np.float32)
+        self.are_greedy = np.zeros(self.tokens.shape, bool)
+
+    @property
+    def unrated(self) -> np.ndarray:
+        return self.tokens[self.emitted :]
 
     def rate(self, logprobs: np.ndarray, are_greedy: np.ndarray) -> None:
-        tokens, self.unrated = np.split(self.unrated, [len(logprobs)])
-        self.append(Step(tokens[:, 0].tolist(), [], [], [], 0))
-        self.logprobs.extend(logprobs[: len(tokens)])
-        self.are_greedy.extend(are_greedy[: len(tokens)])
+        piece = self.unrated[: len(logprobs)]
+        count, columns = piece.shape
+        places = slice(self.emitted, self.emitted + count)
+        self.logprobs[places] = logprobs[:count, :columns]
+        self.are_greedy[places] = are_greedy[:count, :columns]
+        self.append(Step(piece[:, 0].tolist(), [], [], [], 0))
 
     def ratings(self) -> Iterator[tuple[int, Rating]]:
         for column, index in enumerate(self.indices):
-            logprobs = [float(row[column]) for row in self.logprobs]
-            is_greedy = all(row[column] for row in self.are_greedy)
+            logprobs = self.logprobs[:, column].tolist()
+            is_greedy = bool(self.are_greedy[:, column].all())
             is_copy = column > 0 and self.emitted > 0
             cached_tokens = len(self.job.ids) - 1 if is_copy else self.cached_tokens
             yield index, Rating(logprobs, is_greedy, cached_tokens)
@@ -81,8 +93,8 @@ def _lanes(job: Job, continuations: Mapping[int, np.ndarray]) -> Iterator[Lane]:
     for index, tokens in continuations.items():
         alike[len(tokens), tokens[:-1].tobytes()].append(index)
     for number, indices in enumerate(alike.values()):
-        unrated = np.stack([continuations[index] for index in indices], axis=1)
-        yield Lane(job, number, indices=indices, unrated=unrated)
+        columns = [continuations[index] for index in indices]
+        yield Lane(job, number, indices=indices, tokens=np.stack(columns, axis=1))
 
 
 def _run(engine: Engine, lanes: Sequence[Lane]) -> Iterator[Lane]:
