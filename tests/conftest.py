@@ -2,6 +2,7 @@ import gc
 import os
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -82,6 +83,21 @@ def use_plan(monkeypatch):
 
     yield use
     jax.clear_caches()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The (function, variant, NumPy arguments) of each program that the engine runs."""
+    from jspec.engine.kit import Kit  # only now, since the settings above must come first
+
+    seen, run = [], Kit.run
+
+    def watched(self, function, variant, *arguments, **static):
+        seen.append((function, variant, [x for x in arguments if isinstance(x, np.ndarray)]))
+        return run(self, function, variant, *arguments, **static)
+
+    monkeypatch.setattr(Kit, "run", watched)
+    return seen
 
 
 @pytest.fixture

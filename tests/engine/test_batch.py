@@ -32,21 +32,8 @@ def assert_plain(results, prompts, budgets, **settings):
         assert result.token_ids == tiny.plain(MODEL, prompt, budget, key, **settings)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The (function, variant) of each program that runs."""
-    seen, run = [], Kit.run
-
-    def watched(self, function, variant, *arguments, **static):
-        seen.append((function, variant))
-        return run(self, function, variant, *arguments, **static)
-
-    monkeypatch.setattr(Kit, "run", watched)
-    return seen
-
-
 def variants(calls, function):
-    return [variant for called, variant in calls if called is function]
+    return [variant for called, variant, _ in calls if called is function]
 
 
 def force(monkeypatch, nodes, pick_rows=min):

@@ -7,7 +7,6 @@ import scipy.special
 import jspec
 from jspec import LLM, _device, _memory
 from jspec.engine import programs
-from jspec.engine.kit import Kit
 from jspec.text.pairs import encode_pairs
 from tests import tiny
 from tests.heads import made
@@ -25,6 +24,10 @@ MODELS = {
 
 def ids(count, seed):
     return np.random.default_rng(seed).integers(0, tiny.VOCAB, count).tolist()
+
+
+def given_to(function, calls):
+    return [arrays for called, _, arrays in calls if called is function]
 
 
 @pytest.mark.many_cases
@@ -49,41 +52,27 @@ def test_scores_are_those_of_one_pass_over_each_text(name):
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, None])
-def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, monkeypatch):
-    read, widths, run = [], set(), Kit.run
-
-    def counted(kit, function, variant, *arguments, **static):
-        if function is programs.read:
-            tokens, start, ends = arguments[2:]
-            read.append(np.minimum(ends - start, tokens.shape[1]).sum())
-        if function is programs.score:
-            widths.add(arguments[2].shape[1])
-        return run(kit, function, variant, *arguments, **static)
-
-    monkeypatch.setattr(Kit, "run", counted)
+def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, calls):
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4, prefix_bytes=prefix_bytes)
     questions = [[*ids(80, 0), n, *ids(9, n)] for n in range(3)]
     pairs = [(question, ids(100, choice)) for choice in range(3) for question in questions]
     scores = llm.score(*zip(*pairs, strict=True))
+    read = [
+        np.minimum(ends - start, tokens.shape[1]).sum()
+        for tokens, start, ends in given_to(programs.read, calls)
+    ]
+    widths = [tokens.shape[1] for tokens, *_ in given_to(programs.score, calls)]
     assert sum(read) == (3 * 89 if prefix_bytes == 0 else 80 + 3 * 9)
     assert sum(89 - score.cached_tokens for score in scores) == sum(read)
     assert max(widths) <= 32
 
 
-def test_choices_that_differ_only_at_the_end_share_a_row(monkeypatch):
-    read, run = [], Kit.run
-
-    def counted(kit, function, variant, *arguments, **static):
-        if function is programs.score:
-            start, ends = arguments[-2:]
-            read.append((ends - start).sum())
-        return run(kit, function, variant, *arguments, **static)
-
-    monkeypatch.setattr(Kit, "run", counted)
+def test_choices_that_differ_only_at_the_end_share_a_row(calls):
     prompt = ids(9, 0)
     stem = tiny.plain(TARGET, prompt, 10)
     choices = [[*first, last] for last in range(tiny.VOCAB) for first in ([], stem)]
     scores = LLM(TARGET, tokenizer=tiny.Ids()).score(prompt, [*choices, [3], np.zeros(0, int)])
+    read = [(ends - start).sum() for *_, start, ends in given_to(programs.score, calls)]
     assert sum(read) == 1 + 11
 
     logprobs = scipy.special.log_softmax(tiny.forward(TARGET, [*prompt, *stem])[8:], -1)
