@@ -42,7 +42,7 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
     warmed = set()
 
     def run(prompt) -> Run:
-        length = max(buckets._power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
+        length = max(buckets.power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
         began = time.perf_counter()
         if alignment == 1 and length not in warmed:
             llm.warmup(1, length)

@@ -22,6 +22,7 @@ class Plan:
 
     # Products
     weights_left: bool  # a CPU streams a left operand without repacking it
+    packs_weights: bool  # for jspec's CPU kernels, in an `LLM`
     rounds_float32: bool  # unless a product asks for the highest precision
     # Loops and launches
     cheap_loops: bool  # else a loop of unknown length waits for the host
@@ -50,6 +51,7 @@ class Plan:
 
 CPU = Plan(
     weights_left=True,
+    packs_weights=True,
     rounds_float32=False,
     cheap_loops=True,
     launch_bound=False,
@@ -71,6 +73,7 @@ CPU = Plan(
 )
 ACCELERATOR = Plan(
     weights_left=False,
+    packs_weights=False,
     rounds_float32=True,
     cheap_loops=False,
     launch_bound=True,

@@ -9,14 +9,23 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jspec import _device, _mesh
+from jspec._pytree import Pytree
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def size_of(values: Any) -> int:
     """The bytes in a pytree of arrays or shapes."""
-    leaves = [leaf for leaf in jax.tree.leaves(values) if hasattr(leaf, "shape")]
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+    def size(leaf: Any) -> int:
+        if isinstance(leaf, Pytree):
+            return leaf.nbytes  # type: ignore[attr-defined]
+        return math.prod(leaf.shape) * leaf.dtype.itemsize if hasattr(leaf, "shape") else 0
+
+    def knows_its_size(node: Any) -> bool:
+        return isinstance(node, Pytree) and hasattr(type(node), "nbytes")
+
+    return sum(map(size, jax.tree.leaves(values, is_leaf=knows_its_size)))
 
 
 def device_bytes() -> float:

@@ -15,13 +15,11 @@ from jspec.drafters.protocol import Drafter
 from jspec.engine import disk_cache
 from jspec.engine.compiler import Compiler
 from jspec.engine.engine import Engine, default_prefix_bytes
-from jspec.engine.speculation import (
-    Speculation,
-    choose_drafter,
-    read_settings,
-    with_head,
-)
+from jspec.engine.speculation import Speculation, choose_drafter, read_settings
+from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
+from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
+from jspec.models.checkpoints.loading import load_decoder
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import holds_mtp
 from jspec.models.protocol import Model, require_model
@@ -56,6 +54,8 @@ class LLM:
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
         generation_kw_args: the three settings above, as a dict.
         drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
+        quantize_draft: whether a CPU runs the draft model in 4 bits, or "int4" or "int8". By
+            default it does where that is faster and can't change a seed's tokens.
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
         dtype: as in `jspec.models.load`.
         compute_dtype: as in `jspec.models.load`.
@@ -64,7 +64,7 @@ class LLM:
         batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
         revision: as in `jspec.models.load`.
         mesh: as in `jspec.models.load`.
-        backend: as in `jspec.verify`.
+        backend: as in `jspec.verify`. "jnp" also leaves out the CPU kernels.
         prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
             keeps none. By default a quarter of the weights' size, and at least 256 MiB.
         compile_cache: where compiled programs are kept between processes. True is
@@ -83,6 +83,7 @@ class LLM:
         scheduler: float | None = None,
         generation_kw_args: Mapping[str, Any] | None = None,
         drafter: Drafter | Literal["auto"] | None = "auto",
+        quantize_draft: QuantizeDraft = None,
         tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
         dtype: DTypeLike | None = None,
         compute_dtype: DTypeLike | None = None,
@@ -101,6 +102,8 @@ class LLM:
         batch_size = _device.plan().batch_size if batch_size is None else batch_size
         batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
+        check_quantize_draft(quantize_draft)
+        packs = backend == "auto"
         if prefix_bytes is not None:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
         compiler = Compiler(disk_cache.folder_for(compile_cache))
@@ -110,11 +113,11 @@ class LLM:
         ) -> tuple[Model, Source | None]:
             source = given if isinstance(given, Source) else None
             if source is not None:
-                given = models.load(
-                    source, dtype, compute_dtype=compute_dtype, adapter=adapter, mesh=mesh
-                )
+                types, packed = (dtype, compute_dtype), packs and not mesh and packing.has_kernels()
+                given = load_decoder(source, *types, adapter, None, mesh, packed=packed)
             require_model(name, given)
-            return _mesh.automatic(given), source
+            given = _mesh.automatic(given)
+            return packing.pack(given) if packs else given, source
 
         if adapter is not None and not _is_uri(model):
             raise ValueError("an adapter is merged while loading: give the model's name or folder")
@@ -167,11 +170,13 @@ class LLM:
         self._engine = Engine(
             target, speculation, compiler, batch_size, backend, bool(tune), prefix_bytes
         )
+        self._weights = Weights(target, speculation, packs, quantize_draft)
+        self._weights.hand_to(self._engine)
 
     @property
     def model(self) -> Model:
-        """The target."""
-        return self._engine.target
+        """The target. On a CPU, asking for it makes a float32 copy of the narrow weights."""
+        return self._weights.target
 
     @property
     def speculative_sampling(self) -> Speculation | None:
@@ -179,7 +184,7 @@ class LLM:
 
         None for plain decoding.
         """
-        return self._engine.speculation
+        return self._weights.speculation
 
     def set_params(self, params: Any, *, head: Any = None) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
@@ -188,14 +193,14 @@ class LLM:
             params: the target's.
             head: new weights for the draft head too, in any of the same forms.
         """
-        target = _mesh.automatic(models.with_params(self.model, params))
-        if head is not None:
-            self._engine.speculation = with_head(self._engine.speculation, head)
-        self._engine.set_target(target)
+        self._weights.set_params(params, head)
+        self._weights.hand_to(self._engine)
+        self._engine.drop_prefixes()
 
     def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Writes the target and its tokenizer, as `jspec.models.save` does."""
-        models.save(self.model, folder, dtype=dtype, tokenizer=self.tokenizer)
+        self._weights.hand_to(self._engine)
+        models.save(self._engine.target, folder, dtype=dtype, tokenizer=self.tokenizer)
 
     def generate(
         self,
@@ -336,8 +341,9 @@ class LLM:
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
         """
+        self._weights.hand_to(self._engine)
         pairs, alone = encode_pairs(
-            self.tokenizer, self.model, prompt, continuation, chat_template_kwargs
+            self.tokenizer, self._engine.target, prompt, continuation, chat_template_kwargs
         )
         results = scores(self._engine, pairs, progress)
         return results[0] if alone else results
@@ -358,4 +364,5 @@ class LLM:
             completer.batch(jobs[:1] * count).warm_up()
 
     def _completer(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Completer:
+        self._weights.hand_to(self._engine)
         return Completer(self._engine, self.tokenizer, Call(count, max_new_tokens, **settings))

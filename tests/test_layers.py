@@ -12,7 +12,7 @@ LAYERS = [
     ["_private"],
     ["tree", "sampling", "noise", "context"],
     ["processors", "grammar"],
-    ["pallas"],
+    ["pallas", "cpu"],
     ["logits", "rules", "verification"],
     ["sgl"],
     ["models"],

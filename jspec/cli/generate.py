@@ -139,7 +139,7 @@ def _by_source(
     llm: LLM, prompt: Any, template_kwargs: dict[str, Any] | None, result: Completion
 ) -> str:
     """A character that spans tokens takes the colour of its last."""
-    ids = encode(llm.tokenizer, prompt, llm.model, template_kwargs).ids
+    ids = encode(llm.tokenizer, prompt, llm._engine.target, template_kwargs).ids
     detokenizer, pieces, shown = detokenizer_after(llm.tokenizer, ids), [], 0
     for count, (token, source) in enumerate(zip(result.token_ids, result.sources, strict=True), 1):
         detokenizer.add(token)

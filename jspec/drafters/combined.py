@@ -1,5 +1,7 @@
 """Several drafters sharing one budget of nodes."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -95,3 +97,11 @@ def members(drafter: Drafter | None) -> tuple[Drafter, ...]:
     if drafter is None:
         return ()
     return drafter.drafters if isinstance(drafter, Combined) else (drafter,)
+
+
+def map_members(change: Callable[[int, Drafter], Drafter], drafter: Drafter) -> Drafter:
+    """With `change(place, member)` for each member. If none changes, it comes back as it is."""
+    changed = tuple(change(place, member) for place, member in enumerate(members(drafter)))
+    if all(map(operator.is_, changed, members(drafter))):
+        return drafter
+    return drafter.replace(drafters=changed) if isinstance(drafter, Combined) else changed[0]

@@ -17,6 +17,7 @@ from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
 from jspec.models.inputs import Inputs
+from jspec.models.packing import is_packed
 from jspec.models.protocol import Model
 
 
@@ -94,6 +95,8 @@ def node_states(model: Model, cache: Any, count: int) -> Any:
 
 def keep_places(model: Model, cache: Any, states: Any, path: Path) -> Any:
     """`cache` with only the nodes whose places are on `path`."""
+    if is_packed(model) and caches.has_only_slots(model):
+        return caches.keep_path(model, cache, path)  # which then has a kernel
 
     def leaf(array: Array, axes: CacheAxes, by_place: Array | None) -> Array:
         if by_place is None:

@@ -9,7 +9,7 @@ import jax
 from jspec import _device, _memory
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
-from jspec.drafters.protocol import Memory
+from jspec.drafters.protocol import Drafter, Memory
 from jspec.engine.compiler import Compiler, Program
 from jspec.engine.prefixes import Prefixes
 from jspec.engine.speculation import Speculation
@@ -30,10 +30,11 @@ class Engine:
     tune: bool
     prefix_bytes: int
     memory: Memory = ()  # what the drafter has learned
+    quantized: Drafter | None = None  # the drafter to use where drafts can't change a token
     tuner: Tuner = dataclasses.field(init=False)
     programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
     _prefixes: Prefixes | None = None
-    _weights_read: "_Weights | None" = None
+    _weights_read: "Snapshot | None" = None
 
     def __post_init__(self) -> None:
         drafters = members(self.speculation.drafter if self.speculation else None)
@@ -48,24 +49,24 @@ class Engine:
         """Those that were read with the present weights of `model`: the target, and any head."""
         if not (self.prefix_bytes and can_branch(model) and has_only_slots(model)):
             return None
-        if not (self.remembers and self._weights_read and self._weights_read.are(model)):
+        if not (self.remembers and self._weights_read and self._weights_read.is_of(model)):
             self._prefixes = Prefixes(_device.plan().prefix_block, self.prefix_bytes)
-            self._weights_read = _Weights(model)
+            self._weights_read = Snapshot(model)
         return self._prefixes
 
-    def set_target(self, target: Model) -> None:
-        self.target, self._prefixes, self._weights_read = target, None, None
+    def drop_prefixes(self) -> None:
+        self._prefixes, self._weights_read = None, None
 
 
-class _Weights:
+class Snapshot:
     """Recognises weights that an optimiser may replace in place, without keeping them alive."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Any) -> None:
         leaves, structure = jax.tree.flatten(model)
         self._structure: object = structure
         self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
 
-    def are(self, model: Model) -> bool:
+    def is_of(self, model: Any) -> bool:
         def same(old: Any, new: Any) -> bool:
             if isinstance(old, weakref.ref):
                 return old() is new

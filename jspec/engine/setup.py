@@ -42,6 +42,8 @@ class Setup:
         self.work = work
         self.speculation = speculation = for_rule(engine.speculation, work.rule)
         self.drafter = speculation.drafter if speculation else None
+        if engine.quantized and isinstance(work.rule, Coupled):
+            self.drafter = engine.quantized
         self.model = observed(engine.target, observer_of(self.drafter))
         # This also refuses a rule that doesn't suit the drafter.
         reports = work.logprobs, work.top_logprobs

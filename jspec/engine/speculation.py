@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
-from jspec import _device, _memory, _mesh
+from jspec import _checks, _device, _memory, _mesh
 from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle
-from jspec.drafters.combined import members
+from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
 from jspec.heads.targets import as_tapped
+from jspec.models.packing import is_packed
 from jspec.models.protocol import Model
 from jspec.models.weights import with_params
 from jspec.rules import Coupled, Rule
@@ -94,18 +95,22 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:
         return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
-    weights = max(_memory.size_of(target), 1)
     if is_head(draft):
-        cost = _in_tokens(draft.pass_bytes(as_tapped(target)) / weights)
+        cost = _in_tokens(draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1))
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=cost))
-    share, plan = _memory.size_of(draft) / weights, _device.plan()
-    if plan.launch_bound:
+    width, cost = _device.plan().draft_width, model_pass_cost(draft, target)
+    return Combined(*free, DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost))
+
+
+def model_pass_cost(draft: Model, target: Model) -> Any:
+    weights = _memory.size_of(draft)
+    if is_packed(draft) and draft.head is not None:  # type: ignore[attr-defined]
+        weights -= _memory.size_of(draft.embedding)  # type: ignore[attr-defined]
+    share = weights / max(_memory.size_of(target), 1)
+    if _device.plan().launch_bound:
         layers = len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1)
         share = max(share, 0.25 * layers)
-    model = DraftModel(
-        draft, 8, width=plan.draft_width, nodes=_MOST_NODES, pass_cost=_in_tokens(share)
-    )
-    return Combined(*free, model)
+    return _checks.floats("pass_cost", _in_tokens(share))
 
 
 def _in_tokens(share: float) -> float:
@@ -128,19 +133,17 @@ def with_head(speculation: Speculation | None, params: Any) -> Speculation:
     with_heads = [drafter for drafter in drafters if isinstance(drafter, DraftHead)]
     if speculation is None or len(with_heads) != 1:
         raise ValueError(f"head= needs an LLM with one draft head, and this has {len(with_heads)}")
-    old, drafter = with_heads[0], speculation.drafter
+    old = with_heads[0]
     if is_head(params) and (params.taps, params.config.vocabulary) != (
         old.head.taps,
         old.head.config.vocabulary,
     ):
         raise ValueError("that head has other taps or another vocabulary: make a new LLM for it")
     new = old.replace(head=_mesh.automatic(with_params(old.head, params)))
-    if isinstance(drafter, Combined):
-        drafter = drafter.replace(drafters=tuple(new if one is old else one for one in drafters))
     uri = speculation.draft_model_uri
     return dataclasses.replace(
         speculation,
-        drafter=new if drafter is old else drafter,
+        drafter=map_members(lambda _, one: new if one is old else one, speculation.drafter),
         draft_model_uri=new.head if is_head(uri) else uri,  # so that the old weights can go
     )
 

@@ -1,8 +1,9 @@
 """What all heads share."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,10 +12,10 @@ from jax import Array
 from jspec import _device, _memory, _mesh
 from jspec.heads.config import HeadConfig
 from jspec.heads.nodes import Nodes, Root
-from jspec.heads.targets import as_tapped, compute_dtype
+from jspec.heads.targets import as_tapped, compute_dtype, embedding_of, output_of
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
-from jspec.models.layers import Norm, project, rows_of, weight
+from jspec.models.layers import Matrix, Norm, project, rows_of, weight
 from jspec.models.observed import Kept
 from jspec.models.protocol import Model, TappedModel
 
@@ -33,6 +34,7 @@ class Head(nnx.Module):
     """
 
     blocks: nnx.List
+    matrices: tuple[str, ...] = ("embedding", "output")
 
     def __init__(self, config: HeadConfig) -> None:
         self.config, layer = config, config.layer
@@ -66,7 +68,7 @@ class Head(nnx.Module):
         target = as_tapped(target)
         config, layers = self.config, target.layer_count
         sizes = {
-            "hidden size": (config.target_size, target.embedding_matrix.shape[1]),
+            "hidden size": (config.target_size, embedding_of(target).shape[1]),
             "vocabulary size": (config.layer.vocab_size, target.vocab_size),
             "number of layers": (config.target_layers or layers, layers),
         }
@@ -83,11 +85,17 @@ class Head(nnx.Module):
                 f"but the target has {layers} layers"
             )
 
+    def with_own_output(self, target: TappedModel) -> Self:
+        """With a copy of the rows that it would otherwise pick from the target's in every pass."""
+        if self.output is not None or self.vocabulary is None:
+            return self
+        copy = jax.tree.map(lambda leaf: leaf, self)
+        copy.output = nnx.data(nnx.Param(self._output_matrix(target)))
+        return copy
+
     def pass_bytes(self, target: TappedModel) -> int:
         """The weights that scoring one more level of a tree reads."""
-        borrowed = (
-            self.draft_vocab_size * _memory.size_of(target.output_matrix) // target.vocab_size
-        )
+        borrowed = self.draft_vocab_size * _memory.size_of(output_of(target)) // target.vocab_size
         return _memory.size_of(self.blocks) + borrowed
 
     @abc.abstractmethod
@@ -131,15 +139,18 @@ class Head(nnx.Module):
         return np.dtype(jnp.float32) if _device.plan().wide_cache else compute_dtype(target)
 
     def _embed(self, target: TappedModel, tokens: Array) -> Array:
-        table = target.embedding_matrix if self.embedding is None else self.embedding[...]
+        table = embedding_of(target) if self.embedding is None else self.embedding[...]
         rows = rows_of(table, jnp.maximum(tokens, 0))
         return rows.astype(compute_dtype(target)) * self.config.layer.embedding_scale
 
     def _logits(self, target: TappedModel, normed: Array) -> Array:
-        matrix = target.output_matrix if self.output is None else self.output[...]
-        if self.output is None and self.vocabulary is not None:
-            matrix = matrix[self.vocabulary]
-        return project(normed, matrix).astype(jnp.float32)
+        return project(normed, self._output_matrix(target)).astype(jnp.float32)
+
+    def _output_matrix(self, target: TappedModel) -> Matrix:
+        if self.output is not None:
+            return self.output[...]
+        matrix = output_of(target)
+        return matrix if self.vocabulary is None else rows_of(matrix, jnp.asarray(self.vocabulary))
 
 
 def require_head(head: object) -> None:

@@ -5,6 +5,7 @@ from flax import nnx
 from jax import Array
 
 from jspec._pytree import Pytree, static
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.attention import attend
 from jspec.models.attention_layer import Attention, KeysAndValues, swapped
@@ -70,5 +71,6 @@ class HeadLayer(nnx.Module):
         cache = scope.cache[self.index] if scope.cache else None
         settings = Settings(self.config.attention_scale, cap=None, slot_axis=2)
         tree = Block(keys, values, visible)
-        mixed = attend(queries, tree, cache, first_slots, scope.lengths, settings, scope.backend)
+        backend = CPU_KERNELS if self.attention.qkv.is_packed else scope.backend
+        mixed = attend(queries, tree, cache, first_slots, scope.lengths, settings, backend)
         return self.attention.output(mixed, gates), own

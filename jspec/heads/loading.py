@@ -18,7 +18,7 @@ from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.eagle import EagleHead
 from jspec.heads.head import Head
 from jspec.heads.settings import Settings
-from jspec.heads.targets import as_tapped, mesh_under
+from jspec.heads.targets import as_tapped, embedding_of, mesh_under
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Layout
@@ -56,7 +56,7 @@ def load(
         CheckpointError: naming a tensor or option that is unknown, or how the target differs.
     """
     target = as_tapped(target)
-    dtype = type_name("dtype", dtype) or target.embedding_matrix.dtype
+    dtype = type_name("dtype", dtype) or embedding_of(target).dtype
     source = as_source(uri_or_folder, revision)
     stored = source.read_json("config.json")
     if stored is None:

@@ -1,6 +1,6 @@
 """What a head needs of its target."""
 
-from typing import cast
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +12,16 @@ from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.inputs import Inputs
 from jspec.models.observed import tapped
+from jspec.models.packing import is_packed
 from jspec.models.protocol import Model, TappedModel, require_model
 
 
 def as_tapped(target: Model) -> TappedModel:
     require_model("target", target)
     needed = ("layer_count", "embedding_matrix", "output_matrix")
-    if missing := [member for member in needed if not hasattr(target, member)]:
+    if missing := [
+        member for member in needed if not (is_packed(target) or hasattr(target, member))
+    ]:
         raise TypeError(
             f"a draft head reads its target's hidden states, but a {type(target).__name__} has no "
             f"{missing[0]}: use jspec.models.load, or see jspec.models.TappedModel for what to add"
@@ -26,12 +29,21 @@ def as_tapped(target: Model) -> TappedModel:
     return cast(TappedModel, target)
 
 
+def embedding_of(target: TappedModel) -> Any:
+    """A `Matrix`, which unlike `embedding_matrix` may be packed."""
+    return target.tables[0] if is_packed(target) else target.embedding_matrix  # type: ignore[attr-defined]
+
+
+def output_of(target: TappedModel) -> Any:
+    return target.tables[1] if is_packed(target) else target.output_matrix  # type: ignore[attr-defined]
+
+
 def compute_dtype(target: TappedModel) -> np.dtype:
-    return jnp.dtype(getattr(target, "compute_dtype", target.embedding_matrix.dtype))
+    return jnp.dtype(getattr(target, "compute_dtype", embedding_of(target).dtype))
 
 
 def mesh_under(target: TappedModel) -> Mesh | None:
-    sharding = getattr(target.embedding_matrix, "sharding", None)
+    sharding = getattr(embedding_of(target), "sharding", None)
     is_on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     return sharding.mesh if is_on_mesh else None  # type: ignore[union-attr]
 

@@ -78,7 +78,7 @@ class JspecLM(TemplateLM):
         settings["batch_size"] = max_batch_size if is_open else int(batch_size)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **settings)
         self.tokenizer: Any = self.llm.tokenizer
-        limits = [limit for limit in (max_length, self.llm.model.max_length) if limit]
+        limits = [limit for limit in (max_length, self.llm._engine.target.max_length) if limit]
         self.max_length = min(limits, default=_USUAL_CONTEXT)
         self._prefix = start_token(self.tokenizer) if prefix_token_id is None else prefix_token_id
         self._add_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _checks
+from jspec.cpu import attention as cpu_kernels
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models import portable_attention
 from jspec.pallas import attention as kernel
 from jspec.pallas import backends, examples
@@ -66,7 +68,8 @@ def tree_attention(
         queries.shape[-1] ** -0.5 if scale is None else scale, cap, _SLOT_AXES[layout]
     )
     arrays = (queries, keys, values, cache, prefix_lengths, tree_mask)
-    return _tree_attention(*arrays, window, settings, backends.resolve(backend))
+    backend = backend if backend == CPU_KERNELS else backends.resolve(backend)
+    return _tree_attention(*arrays, window, settings, backend)
 
 
 def _check_shapes(
@@ -133,7 +136,8 @@ def _tree_attention(
 ) -> Array:
     batch, length = keys.shape[:2]
     keys, values = (x.swapaxes(1, 2).astype(queries.dtype) for x in (keys, values))
-    if cache is not None and (earlier := tree_mask.shape[-1] - length):
+    earlier = tree_mask.shape[-1] - length
+    if cache is not None and earlier and backend != CPU_KERNELS:  # which reads them in place
         slots = lengths[:, None] + jnp.arange(earlier)[None]
         keys, values = (
             jnp.concatenate(
@@ -169,6 +173,9 @@ def attend(
 
     It is differentiable if there is no cache.
     """
+    if backend == CPU_KERNELS and cache is not None and lengths is not None:
+        arrays = queries, (tree.keys, tree.values), tree.visible, cache, first_slots, lengths
+        return cpu_kernels.attend(*arrays, settings.scale, settings.cap)
     batch, length, _, size = queries.shape
     heads = tree.keys.shape[1]
     # The query heads that share a key head become more queries of that head.

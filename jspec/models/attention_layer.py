@@ -1,5 +1,6 @@
 """The decoder's attention, with its projections and its part of the cache."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import DTypeLike
 
 from jspec import _mesh
 from jspec._pytree import Pytree
+from jspec.cpu import attention as cpu_kernels
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.attention import quarantine, tree_attention
 from jspec.models.cache import Path, write_cache
@@ -61,14 +64,23 @@ class Attention(nnx.Module):
         cache = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
         return _mesh.constrain(cache, mesh, [_mesh.DATA, _mesh.MODEL])
 
-    def project(self, x: Array, rotation: rope.Rotation | None) -> Projections:
+    def project(
+        self, x: Array, rotation: rope.Rotation | None, norm: Norm | None = None
+    ) -> Projections:
         config, (batch, length, _) = self.config, x.shape
+        groups = self.qkv(x, norm=norm).reshape(
+            batch, length, config.kv_heads, -1, config.head_size
+        )
+        is_usual = self.kv_matrices == 2 and not (config.attention_gate or config.value_norm)
+        if self.qkv.is_packed and is_usual:
+            norms = [one.as_rms if one else None for one in (self.q_norm, self.k_norm)]
+            queries, *new = cpu_kernels.split_heads(groups, *norms, rotation)
+            return Projections(queries, None, (new[0].swapaxes(1, 2), new[1].swapaxes(1, 2)))
 
         def placed(heads: Array, norm: Norm | None) -> Array:
             heads = norm(heads) if norm else heads
             return heads if rotation is None else rope.rotate(heads, *rotation)
 
-        groups = self.qkv(x).reshape(batch, length, config.kv_heads, -1, config.head_size)
         first_key = groups.shape[3] - self.kv_matrices
         queries, gates = groups[:, :, :, :first_key].reshape(batch, length, config.heads, -1), None
         if config.attention_gate:
@@ -81,29 +93,32 @@ class Attention(nnx.Module):
             values = unit_rms(values, config.norm_epsilon).astype(values.dtype)
         return Projections(queries, gates, (placed(keys, self.k_norm), values))
 
-    def output(self, mixed: Array, gates: Array | None) -> Array:
+    def output(self, mixed: Array, gates: Array | None, residual: Array | None = None) -> Array:
         """[B, T, H] from what each head has gathered."""
         mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
-        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+        return self.out(mixed.reshape(*mixed.shape[:2], -1), residual=residual)
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Array, view: View, cache: KeysAndValues | None, borrowed: AttentionPass | None
+        self,
+        x: Array,
+        view: View,
+        cache: KeysAndValues | None,
+        borrowed: AttentionPass | None,
+        norm: Norm,
+        residual: Array | None = None,
     ) -> tuple[Array, AttentionPass | None]:
         """`borrowed` is the pass of the layer whose keys and values this one reads, if any."""
-        queries, gates, new = self.project(x, view.rotation)
+        queries, gates, new = self.project(x, view.rotation, norm)
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
         if new is None:
             assert borrowed is not None
             cache, new, own = borrowed.cache, swapped(borrowed.new), None
         else:
-            sound = quarantine(*swapped(new))
+            sound = swapped(new) if view.backend == CPU_KERNELS else quarantine(*swapped(new))
             if cache is not None and not view.tentative:
-                cache = (
-                    write_cache(cache[0], view.slots, sound[0]),
-                    write_cache(cache[1], view.slots, sound[1]),
-                )
+                cache = jax.tree.map(functools.partial(_write_all, view), cache, sound)
             own = AttentionPass(cache, sound)
         mixed = tree_attention(
             *(queries, *new, cache, view.prefix_lengths, view.tree_mask),
@@ -112,7 +127,16 @@ class Attention(nnx.Module):
             cap=self.config.attention_cap,
             backend=view.backend,
         )
-        return self.output(mixed, gates), own
+        return self.output(mixed, gates, residual), own
+
+
+def _write_all(view: View, leaf: Array, values: Array) -> Array:
+    if view.backend != CPU_KERNELS:
+        return write_cache(leaf, view.slots, values)
+    (batch, length), capacity = view.slots.shape, leaf.shape[2]
+    start = jnp.clip(view.slots[:, 0], 0, capacity - length)
+    path = Path.leading(start, jnp.full(batch, length), length)
+    return path.replace(backend=view.backend).write(leaf, values)
 
 
 def swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -49,20 +49,28 @@ class Block(nnx.Module):
         layer_input: Array | None,
     ) -> tuple[Array, BlockPass]:
         """`cache` is its `cache_owner`'s, or None in a pass that has no cache."""
-        owner, normed = self.cache_owner, self.attention_norm(x)
-        y, after = (
-            owner(normed, view, cache, borrowed)
-            if isinstance(owner, Attention)
-            else owner(normed, view, cache)
-        )
-        return self.finish(x, y, layer_input), after
+        owner, norm = self.cache_owner, self.attention_norm
+        if isinstance(owner, DeltaLayer):
+            y, changes = owner(norm(x), view, cache)
+            return self.finish(x, y, layer_input), changes
+        if self.attention_output_norm:
+            y, after = owner(x, view, cache, borrowed, norm)
+            return self.finish(x, y, layer_input), after
+        x, after = owner(x, view, cache, borrowed, norm, residual=x)
+        return self._feed_forward(x, layer_input), after
 
     def finish(self, x: Array, attended: Array, layer_input: Array | None = None) -> Array:
         """All that follows attention."""
         x += self.attention_output_norm(attended) if self.attention_output_norm else attended
-        y = self.mlp(self.mlp_norm(x))
-        y = self.side(x, y) if self.side else y
-        x += self.mlp_output_norm(y) if self.mlp_output_norm else y
+        return self._feed_forward(x, layer_input)
+
+    def _feed_forward(self, x: Array, layer_input: Array | None) -> Array:
+        if self.side or self.mlp_output_norm:
+            y = self.mlp(x, self.mlp_norm)
+            y = self.side(x, y) if self.side else y
+            x += self.mlp_output_norm(y) if self.mlp_output_norm else y
+        else:
+            x = self.mlp(x, self.mlp_norm, residual=x)
         if self.input_mixer and layer_input is not None:
             x += self.input_mixer(x, layer_input)
         return x if self.scale is None else x * self.scale[...][0].astype(x.dtype)

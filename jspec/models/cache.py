@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from jspec import _device, _mesh
 from jspec._pytree import Pytree, static, take
+from jspec.cpu.attention import write_path
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models.protocol import Model, defines
 
 
@@ -36,12 +38,14 @@ class Path(Pytree):
             and mean nothing.
         lengths: [B] how many stay. 0 leaves a row as it was before the pass.
         in_order: whether `nodes` is known to be 0, 1, 2 and so on. Static.
+        backend: how `move` and `write` are done. Static.
     """
 
     start: Array
     nodes: Array
     lengths: Array
     in_order: bool = static(default=False)
+    backend: str = static(default="jnp")
 
     @classmethod
     def leading(cls, start: Array, lengths: Array, size: int) -> "Path":
@@ -58,12 +62,16 @@ class Path(Pytree):
         """Closes up the path in a leaf that holds all of the pass's tokens at `Inputs.slots`."""
         if self.in_order:
             return leaf
+        if self.backend == CPU_KERNELS:
+            return write_path(leaf, None, self.start, self.nodes, self.lengths)
         # Fused with the write, the read would make XLA copy the whole leaf.
         moved = lax.optimization_barrier(_read(leaf, self.start[:, None] + self.nodes, axes))
         return write_cache(leaf, self.start[:, None], moved, axes)
 
     def write(self, leaf: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
         """Writes only the path to `leaf`, from the pass's `values`, laid out with T for S."""
+        if self.backend == CPU_KERNELS:
+            return write_path(leaf, values, self.start, self.nodes, self.lengths)
         # As the slots depend on the verdict, XLA knows that the pass has read the leaf by now.
         place = jnp.arange(self.nodes.shape[1], dtype=jnp.int32)[None]
         slots = jnp.where(place < self.lengths[:, None], self.start[:, None] + place, -1)

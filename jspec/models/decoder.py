@@ -11,6 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jspec import _device, _mesh
+from jspec.cpu.library import CPU_KERNELS
+from jspec.cpu.matrices import Packed
 from jspec.models.attention_layer import AttentionPass
 from jspec.models.block import Block, BlockCache, BlockPass
 from jspec.models.cache import CacheAxes, Path
@@ -18,7 +20,8 @@ from jspec.models.config import Config
 from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
-from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
+from jspec.models.layers import Matrix, Norm, project, rows_of, soft_cap, weight
+from jspec.models.packing import as_array
 from jspec.models.protocol import Scores
 from jspec.models.view import View
 
@@ -28,6 +31,8 @@ _run_block = jax.jit(Block.__call__)
 
 class Decoder(nnx.Module):
     """A `Model`, as `jspec.models.load` returns it. Calling it is the forward pass for training."""
+
+    matrices = ("embedding", "head")
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -62,11 +67,21 @@ class Decoder(nnx.Module):
 
     @property
     def embedding_matrix(self) -> Array:
-        return self.embedding[...]
+        return as_array(self.tables[0])
 
     @property
     def output_matrix(self) -> Array:
-        return (self.embedding if self.head is None else self.head)[...]
+        return as_array(self.tables[1])
+
+    @property
+    def tables(self) -> tuple[Matrix, Matrix]:
+        """Those two as they are stored, for `rows_of` and `project`."""
+        return self.embedding[...], (self.embedding if self.head is None else self.head)[...]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it runs on the CPU kernels."""
+        return isinstance(self.embedding.get_value(), Packed)
 
     @property
     def compute_dtype(self) -> np.dtype:
@@ -85,9 +100,13 @@ class Decoder(nnx.Module):
         return [block.cache_owner.init_cache(batch, capacity, dtype, mesh) for block in self.blocks]
 
     def score(self, inputs: Inputs, cache: list[BlockCache]) -> Scores:
-        return self._forward(inputs, cache)
+        return self._forward(
+            inputs.replace(backend=CPU_KERNELS) if self.is_packed else inputs, cache
+        )
 
     def keep_path(self, cache: list[BlockCache | BlockPass], path: Path) -> list[BlockCache]:
+        path = path.replace(backend=CPU_KERNELS) if self.is_packed else path
+
         def keep(entry: BlockCache | BlockPass) -> BlockCache:
             if isinstance(entry, AttentionPass | DeltaPass):
                 return entry.keep(path)
@@ -149,6 +168,6 @@ class Decoder(nnx.Module):
             after = [one.cache if isinstance(one, AttentionPass) else one for one in after]
         with jax.named_scope("logits"):
             states[FINAL] = self.norm(x)
-            logits = project(states[FINAL], self.output_matrix).astype(jnp.float32)
+            logits = project(x, self.tables[1], norm=self.norm).astype(jnp.float32)
         taps = jnp.stack([states[tap] for tap in inputs.taps], axis=2) if inputs.taps else None
         return Scores(soft_cap(logits, config.logit_cap), after, taps)

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control, _device
-from jspec.models.layers import rows_of
+from jspec.cpu.matrices import Packed
+from jspec.models.layers import Matrix, rows_of
 
-Weights: TypeAlias = tuple[Array, ...]  # one expert's, or with a leading axis those of all
+Weights: TypeAlias = tuple[Matrix, ...]  # one expert's, or with a leading axis those of all
 Expert: TypeAlias = Callable[[Weights, Array], Array]  # from [M, H] to [M, H]
 
 
@@ -37,7 +38,7 @@ def dispatch(expert: Expert, weights: Weights, rows: Array, chosen: Array) -> Ar
     inputs = jnp.zeros((len(tiles.owners) * size, rows.shape[1]), rows.dtype)
     inputs = inputs.at[places].set(rows.repeat(each, axis=0), unique_indices=True)
     # Inside `shard_map`, the weights' gradients differ wherever the tokens do.
-    weights = tuple(_control.vary(one, _control.varying_axes(inputs)) for one in weights)
+    weights = jax.tree.map(lambda one: _control.vary(one, _control.varying_axes(inputs)), weights)
     outputs = _run(expert, weights, inputs.reshape(-1, size, rows.shape[1]), tiles)
     return outputs.reshape(inputs.shape)[places].reshape(count, each, -1)
 
@@ -62,7 +63,9 @@ def _rounds(tiles: _Tiles) -> Array | int:
 
 
 def _of_one(weights: Weights, owner: Array) -> Weights:
-    return tuple(rows_of(one, owner) for one in weights)
+    return tuple(
+        one.of_expert(owner) if isinstance(one, Packed) else rows_of(one, owner) for one in weights
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

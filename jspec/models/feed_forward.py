@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jspec.models.config import Config, Layer
-from jspec.models.dispatch import dispatch
+from jspec.models.dispatch import Weights, dispatch
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, last_axis, project, unit_rms, weight
 
 
@@ -17,27 +17,25 @@ def feed_forward(config: Config, layer: Layer) -> "MLP | Mixture":
     return Mixture(config) if is_replaced else MLP(config)
 
 
-def _gated(hidden: Array, activation: str) -> Array:
-    """Gate and up rows alternate, so shards hold whole pairs."""
-    pairs = hidden.reshape(*hidden.shape[:-1], -1, 2)
-    return ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]
-
-
 class MLP(nnx.Module):
+    """Gate and up rows alternate, so shards hold whole pairs."""
+
     def __init__(self, config: Config) -> None:
         self.activation, self.gated = config.activation, config.gated_mlp
         self.up = Linear(config.hidden_size, config.mlp_size * (1 + self.gated), config.mlp_bias)
         self.down = Linear(config.mlp_size, config.hidden_size, config.mlp_bias)
 
     @jax.named_scope("mlp")
-    def __call__(self, x: Array) -> Array:
-        if self.gated:
-            return self.down(_gated(self.up(x), self.activation))
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+    def __call__(self, x: Array, norm: Norm | None = None, residual: Array | None = None) -> Array:
+        hidden = self.up(x, norm=norm, gate=self.activation if self.gated else None)
+        hidden = hidden if self.gated else ACTIVATIONS[self.activation](hidden)
+        return self.down(hidden, residual=residual)
 
 
 class Experts(nnx.Module):
     """Gated MLPs, and the router that chooses among them."""
+
+    matrices = ("up", "down")
 
     def __init__(self, config: Config) -> None:
         assert config.routing is not None
@@ -57,9 +55,9 @@ class Experts(nnx.Module):
     def __call__(self, x: Array, shares: Array, chosen: Array) -> Array:
         activation, rows = self.activation, x.reshape(-1, x.shape[-1])
 
-        def expert(weights: tuple[Array, ...], rows: Array) -> Array:
+        def expert(weights: Weights, rows: Array) -> Array:
             up, down = weights
-            return project(_gated(project(rows, up), activation), down)
+            return project(project(rows, up, gate=activation), down)
 
         weights = self.up[...], self.down[...]
         outputs = dispatch(expert, weights, rows, chosen.reshape(len(rows), -1))
@@ -75,11 +73,12 @@ class Mixture(nnx.Module):
         self.shared = MLP(dataclasses.replace(config, mlp_size=size)) if size else None
         self.shared_gate = Linear(config.hidden_size, 1) if size else None
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, norm: Norm | None = None, residual: Array | None = None) -> Array:
+        x = norm(x) if norm else x
         y = self.experts(x, *self.experts.route(x))
         if self.shared and self.shared_gate:
             y += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
-        return y
+        return y if residual is None else residual + y
 
 
 class SideExperts(nnx.Module):

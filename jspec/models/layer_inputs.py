@@ -9,6 +9,8 @@ from jspec.models.layers import ACTIVATIONS, Linear, Norm, rows_of, weight
 
 
 class LayerInputs(nnx.Module):
+    matrices = ("embedding",)
+
     def __init__(self, config: Config) -> None:
         self.size = config.layer_input_size
         width = len(config.layers) * self.size

@@ -1,7 +1,7 @@
 """The small layers of the decoder. They start as shapes, and a checkpoint fills them."""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jspec import _device
+from jspec.cpu import products
+from jspec.cpu.matrices import Packed
 from jspec.models.config import Config
+
+Matrix: TypeAlias = Array | Packed  # only `project` and `rows_of` look inside one
 
 _BFLOAT16_ROWS = 16  # which cost a CPU no more than two
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
@@ -28,18 +32,50 @@ def weight(*shape: int) -> nnx.Param:
     return nnx.Param(jnp.zeros(shape))
 
 
-def rows_of(table: Array, indices: Array) -> Array:
+def rows_of(table: Matrix, indices: Array) -> Array:
     """`table[indices]`, for a table that is far larger than the rows."""
+    if isinstance(table, Packed):
+        return table.rows(indices)
     if table.dtype.itemsize == 2 and _device.plan().wide_cache:
         # A CPU widens the rows to pick them. In a loop, it would widen the whole table beforehand.
         table, indices = lax.optimization_barrier((table, indices))
     return table[indices]
 
 
-def project(x: Array, matrix: Array) -> Array:
-    """`x @ matrix.T` in the type of `x`, for a matrix stored [out, in]."""
+def project(
+    x: Array,
+    matrix: Matrix,
+    *,
+    norm: "Norm | None" = None,
+    bias: Array | None = None,
+    gate: str | None = None,
+    residual: Array | None = None,
+) -> Array:
+    """`residual + gate(norm(x) @ matrix.T + bias)` in the type of `x`. The matrix is [out, in].
+
+    `gate` names an activation for each even output, which then multiplies the next. With a packed
+    matrix, one kernel does all of that.
+    """
+    if isinstance(matrix, Packed) and (gate is None or gate in products.GATES):
+        if norm and not norm.as_rms:
+            x, norm = norm(x), None
+        rows, added = jax.tree.map(lambda one: one.reshape(-1, one.shape[-1]), (x, residual))
+        product = products.Product(rows, matrix, norm.as_rms if norm else None, bias, added, gate)
+        return products.multiply(product).reshape(*x.shape[:-1], -1)
+
+    y = _times(norm(x) if norm else x, matrix)
+    y = y if bias is None else y + last_axis(bias.astype(y.dtype), y)
+    if gate:
+        pairs = y.reshape(*y.shape[:-1], -1, 2)
+        y = ACTIVATIONS[gate](pairs[..., 0]) * pairs[..., 1]
+    return y if residual is None else residual + y
+
+
+def _times(x: Array, matrix: Matrix) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    if (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
+    if isinstance(matrix, Packed):
+        product = project(rows, matrix)
+    elif (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
         product = _project_in_three_terms(rows, matrix)
     else:
         product = _product(rows, matrix.astype(x.dtype), x.dtype)
@@ -89,13 +125,26 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 
 
 class Linear(nnx.Module):
+    matrices = ("weight",)  # see `packing`
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         self.weight = weight(outputs, inputs)
         self.bias = weight(outputs) if bias else None
 
-    def __call__(self, x: Array) -> Array:
-        y = project(x, self.weight[...])
-        return y if self.bias is None else y + last_axis(self.bias[...].astype(y.dtype), y)
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.weight.get_value(), Packed)
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        norm: "Norm | None" = None,
+        gate: str | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        bias = None if self.bias is None else self.bias[...]
+        return project(x, self.weight[...], norm=norm, bias=bias, gate=gate, residual=residual)
 
 
 class Norm(nnx.Module):
@@ -105,6 +154,12 @@ class Norm(nnx.Module):
         self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
         self.weight = weight(size)
         self.bias = weight(size) if config.layer_norm else None
+
+    @property
+    def as_rms(self) -> products.RmsNorm | None:
+        """For a kernel. None for layer normalisation."""
+        is_rms = self.bias is None
+        return products.RmsNorm(self.weight[...], self.epsilon, self.offset) if is_rms else None
 
     def __call__(self, x: Array) -> Array:
         y = x.astype(jnp.float32)

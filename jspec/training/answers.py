@@ -18,8 +18,9 @@ from jspec.engine.engine import Engine, default_prefix_bytes
 from jspec.engine.jobs import Job, Work
 from jspec.engine.rows import Sample
 from jspec.heads.examples import Example, Examples
-from jspec.heads.targets import as_tapped
+from jspec.heads.targets import as_tapped, embedding_of
 from jspec.models.observed import Kept, notes_in, observed
+from jspec.models.packing import pack
 from jspec.models.protocol import Model, TappedModel
 from jspec.rules import Coupled
 
@@ -30,7 +31,7 @@ class _Recorder(Pytree):
     taps: tuple[int, ...] = static()
 
     def init_notes(self, target: Model, batch: int, capacity: int) -> Array:
-        size = len(self.taps) * as_tapped(target).embedding_matrix.shape[1]
+        size = len(self.taps) * embedding_of(as_tapped(target)).shape[1]
         return jnp.zeros((batch, capacity, size), jnp.float32)
 
     def observe(self, target: Model, notes: Array, kept: Kept) -> Array:
@@ -42,7 +43,7 @@ class Writer:
         self, target: TappedModel, taps: tuple[int, ...], eos_ids: Sequence[int], rows: int
     ):
         self._taps, self._eos_ids = taps, np.array(eos_ids, np.int32)
-        model = observed(target, _Recorder(taps) if _device.plan().keeps_states else None)
+        model = observed(pack(target), _Recorder(taps) if _device.plan().keeps_states else None)
         compiler = Compiler(disk_cache.folder_for(True))
         self._engine = Engine(
             model, None, compiler, rows, "auto", True, default_prefix_bytes(target)

@@ -87,16 +87,16 @@ def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_
 
 def test_a_head_with_new_weights_drops_the_kept_prefixes():
     head = tiny.perturbed(made.head("dspark"), 0)
-    engine = jspec.LLM(TARGET, tokenizer=tiny.Ids(), draft_model_uri=head)._engine
+    llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), draft_model_uri=head)
 
-    def prefixes():
-        return engine.prefixes(observed.observed(TARGET, engine.speculation.drafter.observer))
+    def cached_tokens():
+        return llm.score([1, 2, 3, 4], [5]).cached_tokens
 
-    first = prefixes()
-    assert prefixes() is first
-    weight = engine.speculation.drafter.drafters[-1].head.fc.weight
+    assert [cached_tokens(), cached_tokens()] == [0, 3]
+    weight = llm.speculative_sampling.drafter.drafters[-1].head.fc.weight
+    assert cached_tokens() == 3
     weight.set_value(2 * weight[...])
-    assert prefixes() is not first
+    assert cached_tokens() == 0
 
 
 @pytest.mark.many_cases

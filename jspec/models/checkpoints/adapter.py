@@ -65,6 +65,8 @@ class Adapted:
             self.shapes[name] = self._stored_shapes[stored]
         for name, update in self._updates.items():
             self._require_fit(update, self.shapes[name])
+        unchanged = base.dtypes.keys() - self._updates.keys() - self._replacements.keys()
+        self.dtypes = {n: base.dtypes[n] if n in unchanged else np.float32 for n in self.shapes}
 
     def __str__(self) -> str:
         return f"{self._base} with the adapter {self._source}"

@@ -22,6 +22,7 @@ def fill(
     adapter: Source | None,
     dtype: str | None,
     mesh: Mesh | None,
+    packed: bool,
 ) -> Decoder:
     embedding = architecture.embedding
     if config.tied_head and HEAD in base.shapes and embedding not in base.shapes:
@@ -34,9 +35,8 @@ def fill(
         # An adapter that was trained with more tokens brings its own embedding.
         config = dataclasses.replace(config, vocab_size=tensors.shapes[embedding][0])
         config, layout = _fitted(config, architecture, tensors)
-    return layout.read(
-        tensors, dtype or _device.plan().weight_dtype or base.dtypes[embedding], mesh
-    )
+    dtype = dtype or _device.plan().weight_dtype or base.dtypes[embedding]
+    return layout.read(tensors, dtype, mesh, packed)
 
 
 def _fitted(

@@ -12,6 +12,9 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from jspec import _memory, _mesh
+from jspec.cpu import matrices
+from jspec.cpu.matrices import Packed
+from jspec.models import packing
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight, grouping_of
 from jspec.models.checkpoints.tensors import Readable
@@ -38,6 +41,7 @@ class Layout(Generic[Module]):
     """
 
     def __init__(self, module: Module, config: Config, names: Names, transposed: bool = False):
+        self._blank = module
         named, self._structure = jax.tree.flatten_with_path(module)
         self.weights = [
             _describe(path, leaf.shape, config, names, transposed) for path, leaf in named
@@ -61,20 +65,31 @@ class Layout(Generic[Module]):
                     f"but config.json implies {shape}"
                 )
 
-    def read(self, tensors: Readable, dtype: DTypeLike, mesh: Mesh | None) -> Module:
-        """The module, filled tensor by tensor."""
+    def read(
+        self, tensors: Readable, dtype: DTypeLike, mesh: Mesh | None, packed: bool = False
+    ) -> Module:
+        """The module, filled tensor by tensor. If `packed`, its matrices are never widened."""
         dtype, device = np.dtype(dtype), jax.default_device.value
+        places = packing.matrix_places(self._blank) if packed else ()
+        to_pack = {self.weights[place] for place in places}
+
+        def size(weight: Weight) -> int:
+            stored = np.dtype(tensors.dtypes[weight.sources[0]]) if weight in to_pack else dtype
+            return weight.size * min(stored.itemsize, dtype.itemsize)
+
         _memory.require_room(
             f"the weights of {tensors} in {dtype}",
-            weights=sum(weight.size for weight in self.weights) * dtype.itemsize,
+            weights=sum(map(size, self.weights)),
             mesh=mesh,
             advice="use a smaller model, a narrower dtype or more devices",
         )
 
-        def load(weight: Weight) -> jax.Array:
+        def load(weight: Weight) -> jax.Array | Packed:
             host = weight.joined([tensors.read(name) for name in weight.sources])
-            host = host.astype(dtype, order="C", copy=False)
             with jax.default_device(device):  # which is a setting of the caller's thread
+                if weight in to_pack:
+                    return matrices.pack(host, dtype)
+                host = host.astype(dtype, order="C", copy=False)
                 return _place(host, weight, mesh).block_until_ready()
 
         # Largest first, so that the biggest temporary copies come and go while memory is empty.

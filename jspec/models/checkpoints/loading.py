@@ -47,6 +47,20 @@ def load(
     Raises:
         CheckpointError: naming what is missing, damaged or unsupported.
     """
+    return load_decoder(uri_or_folder, dtype, compute_dtype, adapter, revision, mesh, packed=False)
+
+
+def load_decoder(
+    uri_or_folder: str | os.PathLike[str] | Source,
+    dtype: DTypeLike | None,
+    compute_dtype: DTypeLike | None,
+    adapter: str | os.PathLike[str] | Source | None,
+    revision: str | None,
+    mesh: Mesh | None,
+    *,
+    packed: bool,
+) -> "Decoder":
+    """As `load`. If `packed`, for the CPU kernels alone."""
     dtype, compute_dtype = type_name("dtype", dtype), type_name("compute_dtype", compute_dtype)
     if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
@@ -60,7 +74,7 @@ def load(
 
     name = str(source.folder.resolve()) if source.folder else source.name
     config = dataclasses.replace(config, compute_dtype=compute_dtype, name=name)
-    return fill(config, architecture, Tensors(source), adapter, dtype, mesh)
+    return fill(config, architecture, Tensors(source), adapter, dtype, mesh, packed)
 
 
 def type_name(argument: str, dtype: DTypeLike | None) -> str | None:

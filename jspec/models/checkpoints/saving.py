@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
+from jspec.models import packing
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
@@ -78,7 +79,7 @@ def save(
     shard_bytes = _checks.count("shard_bytes", shard_bytes, 1, 2**63)
     settings = json.loads(decoder.config.stored_settings)
     architecture = ARCHITECTURES[settings["model_type"]]
-    weights, leaves = _named_weights(decoder, architecture), jax.tree.leaves(decoder)
+    weights, leaves = _named_weights(packing.hollow(decoder), architecture), packing.leaves(decoder)
     widest = jnp.result_type(*{leaf.dtype for leaf in leaves})
     stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
     folder = Path(folder).expanduser()
@@ -94,7 +95,7 @@ def save(
             _write_settings(new, decoder.config, architecture, stored_type)
             shards.write_shards(new, weights, values, stored_type, shard_bytes)
 
-    _in_first_process(write, map(shards.on_host, leaves))
+    _in_first_process(write, (shards.on_host(packing.as_array(leaf)) for leaf in leaves))
 
 
 def _in_first_process(

@@ -45,6 +45,7 @@ class Readable(Protocol):
     """Tensors by name. As a string, it says where they come from."""
 
     shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, Any]
 
     def read(self, name: str) -> np.ndarray: ...
 

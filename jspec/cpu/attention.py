@@ -1,0 +1,86 @@
+"""The kernels of an attention layer. Their jnp twins are in `jspec.models`, which each one names.
+
+Arrays of any float type are computed in float32. A cache must be in float32 already.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec.cpu import library
+from jspec.cpu.products import RmsNorm
+
+
+def split_heads(
+    qkv: Array,
+    query_norm: RmsNorm | None,
+    key_norm: RmsNorm | None,
+    rotation: tuple[Array, Array] | None,
+) -> tuple[Array, Array, Array]:
+    """As `Attention.project`: queries [B, T, H * G, D], and keys and values [B, H, T, D].
+
+    Args:
+        qkv: [B, T, H, G + 2, D] each key head's queries, key and value.
+        query_norm: of each query.
+        key_norm: of each key. It differs from that only in its weight.
+        rotation: the cosines and sines, [B, T, 1, at most D / 2].
+    """
+    batch, length, heads, parts, size = qkv.shape
+    no_angles = np.zeros((batch, length, 1, 0), np.float32)
+    queries, keys, values = library.call(
+        "jspec_split_heads",
+        [(batch, length, heads * (parts - 2), size), *[(batch, heads, length, size)] * 2],
+        qkv.astype(jnp.float32),
+        *(library.floats(norm.weight if norm else None, 1) for norm in (query_norm, key_norm)),
+        *(part[:, :, 0].astype(jnp.float32) for part in rotation or (no_angles, no_angles)),
+        epsilon=np.float32(query_norm.epsilon if query_norm else 0),
+        offset=np.float32(query_norm.offset if query_norm else 0),
+    )
+    return queries.astype(qkv.dtype), keys.astype(qkv.dtype), values.astype(qkv.dtype)
+
+
+def attend(
+    queries: Array,
+    new: tuple[Array, Array],
+    visible: Array,
+    cache: tuple[Array, Array],
+    first_slots: Array,
+    lengths: Array,
+    scale: float,
+    cap: float | None,
+) -> Array:
+    """As `models.attention.attend`, reading the cache in place. No hidden value is touched.
+
+    Args:
+        queries: [B, T, N, D], as is the result.
+        new: the keys and values that are in no cache, [B, H, M, D] each.
+        visible: [B, T, E + M] which of the E slots after the prefix, and of those, a token sees.
+        cache: [B, H, S, D] each.
+        first_slots: [B, T] where each token's window starts.
+        lengths: [B] of the prefix.
+        scale: of the scores.
+        cap: their soft bound.
+    """
+    (output,) = library.call(
+        "jspec_attend",
+        [queries.shape],
+        *(array.astype(jnp.float32) for array in (queries, *new)),
+        *cache,
+        lengths.astype(jnp.int32),
+        first_slots.astype(jnp.int32),
+        visible,
+        scale=np.float32(scale),
+        cap=np.float32(cap or 0),
+    )
+    return output.astype(queries.dtype)
+
+
+def write_path(
+    leaf: Array, values: Array | None, start: Array, nodes: Array, lengths: Array
+) -> Array:
+    """As `Path.write`, or with no `values` as `Path.move`, in place on `leaf` ([B, H, S, D])."""
+    batch, heads, _, size = leaf.shape
+    values = jnp.zeros((batch, heads, 0, size)) if values is None else values
+    path = (array.astype(jnp.int32) for array in (start, nodes, lengths))
+    operands = leaf, values.astype(jnp.float32), *path
+    return library.call("jspec_write_path", [leaf.shape], *operands, aliases={0: 0})[0]

@@ -1,0 +1,94 @@
+"""A product with a packed matrix, together with the small steps before and after it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jspec._pytree import Pytree, static
+from jspec.cpu import library
+from jspec.cpu.matrices import GROUP, Exact, Packed, Quantized
+
+_HIGHEST_INPUT = {4: 127, 8: 63}  # by the weights' bits: two products must fit in 16 bits
+
+GATES = {"silu": 1, "swish": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2}
+_GATE_FUNCTIONS = {1: jax.nn.silu, 2: functools.partial(jax.nn.gelu, approximate=True)}
+
+
+class RmsNorm(Pytree):
+    weight: Array
+    epsilon: float = static()
+    offset: float = static(default=0.0)  # added to the weight
+
+    def __call__(self, x: Array) -> Array:
+        scale = jnp.broadcast_to(self.weight.astype(jnp.float32) + self.offset, x.shape)
+        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * scale
+
+
+class Product(Pytree):
+    """`residual + gate(norm(x) @ matrix.T + bias)`, summed in float32, in the type of `x`.
+
+    Against a `Quantized` matrix, each group of inputs is first rounded to bytes.
+
+    Attributes:
+        x: [rows, inputs].
+        gate: one of `GATES`. It acts on each even output, which then multiplies the next.
+    """
+
+    x: Array
+    matrix: Packed
+    norm: RmsNorm | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+    gate: str | None = static(default=None)
+
+    @property
+    def in_bfloat16(self) -> bool:
+        return self.x.dtype == jnp.bfloat16
+
+
+@jax.jit
+def multiply(product: Product) -> Array:
+    x, matrix, norm = product.x, product.matrix, product.norm
+    lower_words = matrix.lower_words if isinstance(matrix, Exact) else None
+    (y,) = library.call(
+        "jspec_multiply",
+        [(len(x), matrix.shape[0] // (2 if product.gate else 1))],
+        x.astype(jnp.float32),
+        library.floats(norm.weight if norm else None, 1),
+        matrix.words,
+        np.zeros((0,) * 4, np.uint32) if lower_words is None else lower_words,
+        matrix.scales if isinstance(matrix, Quantized) else np.zeros((0,) * 4, jnp.bfloat16),
+        matrix.format,
+        np.int32(0) if matrix.index is None else matrix.index,
+        library.floats(product.bias, 1),
+        library.floats(product.residual, 2),
+        epsilon=np.float32(norm.epsilon if norm else 0),
+        offset=np.float32(norm.offset if norm else 0),
+        in_bfloat16=np.bool_(product.in_bfloat16),
+        gate=np.int32(GATES[product.gate] if product.gate else 0),
+    )
+    return y.astype(x.dtype)
+
+
+@jax.jit
+def multiply_in_jnp(product: Product) -> Array:
+    """What `multiply` means."""
+    x, matrix = product.x.astype(jnp.float32), product.matrix
+    x = product.norm(x) if product.norm else x
+    x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) if product.in_bfloat16 else x
+    x = _rounded(x, _HIGHEST_INPUT[matrix.bits]) if isinstance(matrix, Quantized) else x
+    y = jnp.einsum("ri,oi->ro", x, matrix.unpacked().astype(jnp.float32), precision="highest")
+    y = y if product.bias is None else y + product.bias[None].astype(jnp.float32)
+    y = _GATE_FUNCTIONS[GATES[product.gate]](y[:, ::2]) * y[:, 1::2] if product.gate else y
+    y = y if product.residual is None else y + product.residual.astype(jnp.float32)
+    return y.astype(product.x.dtype)
+
+
+def _rounded(x: Array, highest: int) -> Array:
+    groups = jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), -1, GROUP)
+    peaks = abs(groups).max(-1, keepdims=True)
+    codes = jnp.round(groups * jnp.where(peaks > 0, highest / peaks, 0))
+    return (codes * (peaks / highest)).reshape(len(x), -1)[:, : x.shape[1]]

@@ -1,0 +1,262 @@
+// The kernels as handlers for XLA's FFI. Each checks its shapes, since a kernel trusts them.
+// An operand that isn't wanted comes as an empty array.
+#include <initializer_list>
+#include <string>
+
+#include "instruction_sets.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jspec {
+namespace {
+
+namespace ffi = xla::ffi;
+template <size_t kRank>
+using Floats = ffi::Buffer<ffi::F32, kRank>;
+template <size_t kRank>
+using Ints = ffi::Buffer<ffi::S32, kRank>;
+template <size_t kRank>
+using Result = ffi::Result<Floats<kRank>>;
+using Panels = ffi::Buffer<ffi::U32, 4>;
+
+template <class Buffer>
+bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
+}
+
+template <class Buffer>
+bool is_empty_or(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  return buffer.element_count() == 0 || has_shape(buffer, shape);
+}
+
+template <class Buffer>
+auto* or_null(const Buffer& buffer, int64_t offset = 0) {
+  return buffer.element_count() ? buffer.typed_data() + offset : nullptr;
+}
+
+ffi::Error refuse(const std::string& kernel) {
+  return ffi::Error::InvalidArgument("jspec's " + kernel + " was given operands that don't fit");
+}
+
+// Runs `kernel(kernels, threads)` with an instruction set's kernels, on XLA's threads.
+template <class Kernel>
+ffi::Error launch(ffi::ThreadPool& pool, int32_t instruction_set, const Kernel& kernel) {
+  if (instruction_set < 0 || size_t(instruction_set) >= instruction_sets().size()) {
+    return ffi::Error::InvalidArgument("this CPU lacks the instruction set that jspec asked for");
+  }
+  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  kernel(instruction_sets()[instruction_set].kernels, Threads(pool.num_threads(), schedule));
+  return ffi::Error::Success();
+}
+
+ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels words,
+                    Panels lower_words, ffi::Buffer<ffi::BF16, 4> scales, Ints<0> stored_format,
+                    Ints<0> index, Floats<1> bias, Floats<2> residual, Result<2> y,
+                    int32_t instruction_set, float epsilon, float offset, bool in_bfloat16,
+                    int32_t gate) {
+  const Format format = Format(*stored_format.typed_data());
+  const bool is_quantized = format == Format::kInt8 || format == Format::kInt4;
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
+  const int64_t outputs = gate ? 2 * width : width, panels = ceil_div(outputs, kPanel);
+  const int64_t groups = ceil_div(inputs, kGroup), count = words.dimensions()[0];
+  const int64_t depth = groups * kGroup / (format == Format::kInt4 ? 8 : is_quantized ? 4 : 2);
+  if (!(count > 0 && has_shape(words, {count, panels, depth, kPanel}) &&
+        format >= Format::kBfloat16 && format <= Format::kInt4 &&
+        (format != Format::kFloat32 || has_shape(lower_words, {count, panels, depth, kPanel})) &&
+        (!is_quantized || has_shape(scales, {count, panels, groups, kPanel})) &&
+        is_empty_or(norm, {inputs}) && is_empty_or(bias, {outputs}) &&
+        is_empty_or(residual, {rows, width}) && has_shape(*y, {rows, width}))) {
+    return refuse("product");
+  }
+  const int64_t first_panel = std::clamp<int64_t>(*index.typed_data(), 0, count - 1) * panels;
+  const int64_t first_word = first_panel * depth * kPanel;
+  const Product product{
+      rows,
+      inputs,
+      outputs,
+      x.typed_data(),
+      {or_null(norm), epsilon, offset},
+      in_bfloat16,
+      format,
+      words.typed_data() + first_word,
+      format == Format::kFloat32 ? lower_words.typed_data() + first_word : nullptr,
+      is_quantized ? scales.typed_data() + first_panel * groups * kPanel : nullptr,
+      or_null(bias),
+      Gate(gate),
+      or_null(residual),
+      y->typed_data()};
+  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
+    if (is_quantized) return kernels.multiply_quantized(product, threads);
+    const bool is_narrow = in_bfloat16 && format == Format::kBfloat16;
+    (is_narrow ? kernels.multiply_bfloat16 : kernels.multiply_exact)(product, threads);
+  });
+}
+
+ffi::Error split_heads(ffi::ThreadPool pool, Floats<5> qkv, Floats<1> query_norm,
+                       Floats<1> key_norm, Floats<3> cos, Floats<3> sin, Result<4> queries,
+                       Result<4> keys, Result<4> values, int32_t instruction_set, float epsilon,
+                       float offset) {
+  const auto shape = qkv.dimensions();
+  const int64_t batch = shape[0], tokens = shape[1], heads = shape[2], size = shape[4];
+  const int64_t group = shape[3] - 2, angles = cos.dimensions()[2];
+  if (!(group >= 0 && 2 * angles <= size && has_shape(cos, {batch, tokens, angles}) &&
+        has_shape(sin, {batch, tokens, angles}) && is_empty_or(query_norm, {size}) &&
+        is_empty_or(key_norm, {size}) &&
+        has_shape(*queries, {batch, tokens, heads * group, size}) &&
+        has_shape(*keys, {batch, heads, tokens, size}) &&
+        has_shape(*values, {batch, heads, tokens, size}))) {
+    return refuse("split into heads");
+  }
+  const HeadSplit split{{batch, tokens, heads, group, size},
+                        qkv.typed_data(),
+                        {or_null(query_norm), epsilon, offset},
+                        {or_null(key_norm), epsilon, offset},
+                        angles,
+                        cos.typed_data(),
+                        sin.typed_data(),
+                        queries->typed_data(),
+                        keys->typed_data(),
+                        values->typed_data()};
+  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
+    kernels.split_heads(split, threads);
+  });
+}
+
+ffi::Error attend(ffi::ThreadPool pool, Floats<4> queries, Floats<4> keys, Floats<4> values,
+                  Floats<4> cached_keys, Floats<4> cached_values, Ints<1> lengths,
+                  Ints<2> first_slots, ffi::Buffer<ffi::PRED, 3> visible, Result<4> output,
+                  int32_t instruction_set, float scale, float cap) {
+  const auto shape = queries.dimensions();
+  const int64_t batch = shape[0], tokens = shape[1], size = shape[3];
+  const int64_t heads = keys.dimensions()[1], new_keys = keys.dimensions()[2];
+  const int64_t capacity = cached_keys.dimensions()[2], columns = visible.dimensions()[2];
+  if (!(heads > 0 && shape[2] % heads == 0 && columns >= new_keys &&
+        has_shape(keys, {batch, heads, new_keys, size}) &&
+        has_shape(values, {batch, heads, new_keys, size}) &&
+        has_shape(cached_keys, {batch, heads, capacity, size}) &&
+        has_shape(cached_values, {batch, heads, capacity, size}) && has_shape(lengths, {batch}) &&
+        has_shape(first_slots, {batch, tokens}) && has_shape(visible, {batch, tokens, columns}) &&
+        has_shape(*output, {batch, tokens, shape[2], size}))) {
+    return refuse("attention");
+  }
+  const Attention attention{{batch, tokens, heads, shape[2] / heads, size},
+                            capacity,
+                            columns - new_keys,
+                            new_keys,
+                            queries.typed_data(),
+                            keys.typed_data(),
+                            values.typed_data(),
+                            cached_keys.typed_data(),
+                            cached_values.typed_data(),
+                            lengths.typed_data(),
+                            first_slots.typed_data(),
+                            visible.typed_data(),
+                            scale,
+                            cap,
+                            output->typed_data()};
+  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
+    kernels.attend(attention, threads);
+  });
+}
+
+// Copies each row's first `lengths` of `nodes` from `values` to the slots from `start` on. With no
+// values, node n is the cache's own slot start + n. The result is the cache's buffer.
+ffi::Error write_path(Floats<4> cache, Floats<4> values, Ints<1> start, Ints<2> nodes,
+                      Ints<1> lengths, Result<4> written) {
+  const auto shape = cache.dimensions();
+  const int64_t batch = shape[0], heads = shape[1], capacity = shape[2], size = shape[3];
+  const int64_t tokens = values.dimensions()[2], depth = nodes.dimensions()[1];
+  if (!(has_shape(values, {batch, heads, tokens, size}) && has_shape(start, {batch}) &&
+        has_shape(nodes, {batch, depth}) && has_shape(lengths, {batch}) &&
+        written->typed_data() == cache.typed_data())) {
+    return refuse("cache write");
+  }
+  for (int64_t lane = 0; lane < batch * heads; ++lane) {
+    const int64_t row = lane / heads, first = start.typed_data()[row];
+    const int64_t count = std::min<int64_t>({lengths.typed_data()[row], depth, capacity - first});
+    float* slots = written->typed_data() + lane * capacity * size;
+    for (int64_t i = std::max<int64_t>(-first, 0); i < count; ++i) {
+      const int64_t node = nodes.typed_data()[row * depth + i];
+      const float* from =
+          tokens ? values.typed_data() +
+                       (lane * tokens + std::clamp<int64_t>(node, 0, tokens - 1)) * size
+                 : slots + std::clamp<int64_t>(first + node, 0, capacity - 1) * size;
+      std::memmove(slots + (first + i) * size, from, size * sizeof(float));
+    }
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jspec
+
+using jspec::Floats, jspec::Ints, jspec::Panels;
+namespace ffi = xla::ffi;
+
+#pragma GCC visibility push(default)
+
+// The name of each instruction set that this CPU can run, slowest first, and then null.
+extern "C" const char* jspec_instruction_set(uint32_t index) {
+  const auto& sets = jspec::instruction_sets();
+  return index < sets.size() ? sets[index].name : nullptr;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
+                              (ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .Arg<Floats<2>>()
+                                   .Arg<Floats<1>>()
+                                   .Arg<Panels>()
+                                   .Arg<Panels>()
+                                   .Arg<ffi::Buffer<ffi::BF16, 4>>()
+                                   .Arg<Ints<0>>()
+                                   .Arg<Ints<0>>()
+                                   .Arg<Floats<1>>()
+                                   .Arg<Floats<2>>()
+                                   .Ret<Floats<2>>()
+                                   .Attr<int32_t>("instruction_set")
+                                   .Attr<float>("epsilon")
+                                   .Attr<float>("offset")
+                                   .Attr<bool>("in_bfloat16")
+                                   .Attr<int32_t>("gate")));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_split_heads, jspec::split_heads,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<Floats<5>>()
+                                  .Arg<Floats<1>>()
+                                  .Arg<Floats<1>>()
+                                  .Arg<Floats<3>>()
+                                  .Arg<Floats<3>>()
+                                  .Ret<Floats<4>>()
+                                  .Ret<Floats<4>>()
+                                  .Ret<Floats<4>>()
+                                  .Attr<int32_t>("instruction_set")
+                                  .Attr<float>("epsilon")
+                                  .Attr<float>("offset"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_attend, jspec::attend,
+                              (ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Ints<1>>()
+                                   .Arg<Ints<2>>()
+                                   .Arg<ffi::Buffer<ffi::PRED, 3>>()
+                                   .Ret<Floats<4>>()
+                                   .Attr<int32_t>("instruction_set")
+                                   .Attr<float>("scale")
+                                   .Attr<float>("cap")));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write_path, jspec::write_path,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats<4>>()
+                                  .Arg<Floats<4>>()
+                                  .Arg<Ints<1>>()
+                                  .Arg<Ints<2>>()
+                                  .Arg<Ints<1>>()
+                                  .Ret<Floats<4>>());
+
+#pragma GCC visibility pop

@@ -1,0 +1,121 @@
+// What each kernel is given. The kernels are written once, and compiled for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "threads.h"
+
+// The code between these may use the named instructions. Standard headers must come before, or the
+// linker could pick a copy of an inline function that this CPU can't run.
+#define JSPEC_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define JSPEC_BEGIN_TARGET(features) \
+  JSPEC_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define JSPEC_END_TARGET JSPEC_PRAGMA(clang attribute pop)
+#else
+#define JSPEC_BEGIN_TARGET(features) \
+  JSPEC_PRAGMA(GCC push_options) JSPEC_PRAGMA(GCC target(features))
+#define JSPEC_END_TARGET JSPEC_PRAGMA(GCC pop_options)
+#endif
+#define JSPEC_INLINE inline __attribute__((always_inline))
+#define JSPEC_UNROLL JSPEC_PRAGMA(GCC unroll 16)
+
+namespace jspec {
+
+// These and the enums are also in matrices.py and products.py, which describe the layouts.
+constexpr int64_t kPanel = 32;  // outputs that lie side by side
+constexpr int64_t kGroup = 32;  // inputs that share a scale; a row is padded to whole groups
+
+enum class Format : int32_t { kBfloat16, kFloat16, kFloat32, kInt8, kInt4 };
+enum class Gate : int32_t { kNone, kSilu, kTanhGelu };
+
+// x / sqrt(mean(x²) + epsilon) * (weight + offset), or nothing if there is no weight.
+struct RmsNorm {
+  const float* weight;
+  float epsilon, offset;
+};
+
+// y = residual + gate(norm(x) @ matrix.T + bias). What isn't wanted is null.
+struct Product {
+  int64_t rows, inputs, outputs;
+  const float* x;
+  RmsNorm norm;
+  bool in_bfloat16;  // whether to round what the matrix multiplies
+  Format format;
+  const uint32_t* words;
+  const uint32_t* lower_words;  // of kFloat32
+  const uint16_t* scales;       // of kInt8 and kInt4
+  const float* bias;
+  Gate gate;  // applied to even outputs, each of which multiplies the next
+  const float* residual;
+  float* y;
+};
+
+struct HeadShape {
+  int64_t batch, tokens, kv_heads, group, size;  // B, T, H, G, D
+};
+
+// Splits a fused projection into heads, and normalises and rotates the queries and keys.
+struct HeadSplit : HeadShape {
+  const float* qkv;  // [B, T, H, G + 2, D]
+  RmsNorm query_norm, key_norm;
+  int64_t angles;
+  const float *cos, *sin;  // [B, T, angles]
+  float* queries;          // [B, T, H * G, D]
+  float *keys, *values;    // [B, H, T, D]
+};
+
+struct Attention : HeadShape {
+  int64_t capacity, earlier, new_keys;       // S, E, M
+  const float* queries;                      // [B, T, H * G, D]
+  const float *keys, *values;                // [B, H, M, D]
+  const float *cached_keys, *cached_values;  // [B, H, S, D]
+  const int32_t* lengths;                    // [B] of the prefix
+  const int32_t* first_slots;                // [B, T] where each token's window starts
+  const bool* visible;  // [B, T, E + M] the slots after the prefix, then the new keys
+  float scale, cap;     // no cap is 0
+  float* output;        // [B, T, H * G, D]
+};
+
+using Multiply = void(const Product&, const Threads&);
+
+struct Kernels {
+  Multiply* multiply_exact;
+  Multiply* multiply_bfloat16;
+  Multiply* multiply_quantized;
+  void (*split_heads)(const HeadSplit&, const Threads&);
+  void (*attend)(const Attention&, const Threads&);
+};
+
+// clang-format off
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_vnni { Multiply multiply_quantized; }
+namespace avx512_bf16 { Multiply multiply_bfloat16; }
+// clang-format on
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Memory that this thread reuses from call to call, with one buffer for each `Tag`.
+template <class T, class Tag = T>
+T* scratch(int64_t count) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  const size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
+  if (lines.size() < needed) lines = std::vector<Line>(needed);
+  return reinterpret_cast<T*>(lines.data());
+}
+
+}  // namespace jspec

@@ -1,0 +1,161 @@
+"""Between a model as its user holds it, and as the CPU kernels read it.
+
+A layer names, in `matrices`, the weights that it reads only through `project` and `rows_of`. A
+packed model is the same module with a `Packed` in place of each. It is for decoding alone.
+"""
+
+import concurrent.futures
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jspec import _device, _memory
+from jspec.cpu import library, matrices
+from jspec.cpu.matrices import Packed
+from jspec.models.protocol import defines
+
+M = TypeVar("M")
+
+_THREADS = 4
+_USABLE_MEMORY = 0.85
+
+
+def has_kernels() -> bool:
+    return _device.plan().packs_weights and _device.is_cpu() and bool(library.instruction_set())
+
+
+def is_packed(model: Any) -> bool:
+    """Whether it is a decoder that runs on the CPU kernels."""
+    return defines(model, "is_packed") and model.is_packed
+
+
+def pack(model: M) -> M:
+    """The same weights, exactly. A model that the kernels can't serve comes back as it is."""
+    if not (has_kernels() and _is_packable(model)):
+        return model
+    leaves, structure = _flatten(model)
+    places = [place for place in matrix_places(model) if not isinstance(leaves[place], Packed)]
+    copies = sum(matrices.likely_bytes(np.asarray(leaves[place])) for place in places)
+    if _memory.size_of(model) + copies > _USABLE_MEMORY * _memory.device_bytes():
+        return model
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        packed = threads.map(_twins.packed, [leaves[place] for place in places])
+        for place, matrix in zip(places, packed, strict=True):
+            leaves[place] = matrix
+    return structure.unflatten(leaves)
+
+
+def unpack(tree: M) -> M:
+    """With plain arrays. If it has no others, it comes back as it is."""
+    return _with_packed(_twins.unpacked, tree)
+
+
+def hollow(tree: M) -> M:
+    """With only a shape and a type for each packed matrix."""
+    return _with_packed(lambda matrix: jax.ShapeDtypeStruct(matrix.shape, matrix.dtype), tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """A `Packed` counts as one."""
+    return _flatten(tree)[0]
+
+
+def as_array(matrix: jax.Array | Packed) -> jax.Array:
+    return matrix.unpacked() if isinstance(matrix, Packed) else matrix
+
+
+def quantize(model: M, bits: int) -> M:
+    """A packed model's matrices in 4 or 8 bits. Its embeddings, which cost no time, stay exact."""
+    from flax import nnx
+
+    copy: Any = jax.tree.map(lambda leaf: leaf, model)
+    if is_packed(copy) and copy.head is None:
+        copy.head = nnx.data(nnx.Param(copy.embedding[...]))
+    for name, param in _matrix_params(copy):
+        if name != "embedding":
+            param.set_value(matrices.quantize(param[...], bits))
+    return copy
+
+
+def matrix_places(model: Any) -> list[int]:
+    """Among its `leaves`."""
+    leaves, structure = _flatten(model)
+    numbered = structure.unflatten(range(len(leaves)))
+    return [param.get_value() for _, param in _matrix_params(numbered)]
+
+
+def _matrix_params(model: Any) -> list[tuple[str, Any]]:
+    named = [(name, one) for one in _modules(model) for name in getattr(one, "matrices", ())]
+    return [(name, param) for name, one in named if (param := getattr(one, name)) is not None]
+
+
+def _modules(model: Any) -> list[Any]:
+    from flax import nnx
+
+    return [module for _, module in nnx.iter_modules(model) if not isinstance(module, nnx.List)]
+
+
+def _is_packable(model: Any) -> bool:
+    """A user's own layers may read weights in any way, and NumPy's arrays may change unseen."""
+    if not defines(model, "matrices"):
+        return False
+    leaves = jax.tree.leaves(model)
+    if not all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves):
+        return False
+    devices = {device for leaf in leaves for device in leaf.sharding.device_set}
+    is_own = all(type(module).__module__.startswith("jspec.") for module in _modules(model))
+    return is_own and [device.platform for device in devices] == ["cpu"]
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Packed))
+
+
+def _with_packed(change: Callable[[Packed], Any], tree: M) -> M:
+    leaves, structure = _flatten(tree)
+    if not any(isinstance(leaf, Packed) for leaf in leaves):
+        return tree
+    return structure.unflatten([change(x) if isinstance(x, Packed) else x for x in leaves])
+
+
+class _Twins:
+    """Finds an array's packed form, or the other way round, for as long as anyone else holds it.
+
+    So the `LLM`s of one model share one copy, and only matrices that have changed are packed again.
+    """
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[Any, list[weakref.ref[jax.Array]]]] = {}
+
+    def packed(self, array: jax.Array) -> Packed:
+        if (matrix := self._twin_of(array)) is None:
+            sharding = array.sharding if array.committed else None
+            with jax.default_device(next(iter(array.devices()))):
+                matrix = matrices.pack(np.asarray(array), array.dtype, sharding)
+            self._pair(array, matrix)
+        return matrix
+
+    def unpacked(self, matrix: Packed) -> jax.Array:
+        if (array := self._twin_of(matrix.words)) is None:
+            with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
+                self._pair(array := matrix.unpacked(), matrix)
+        return array
+
+    def _twin_of(self, array: jax.Array) -> Any:
+        structure, references = self._by_id.get(id(array), (None, []))
+        leaves = [reference() for reference in references]
+        is_whole = leaves and all(leaf is not None and not leaf.is_deleted() for leaf in leaves)
+        return structure.unflatten(leaves) if is_whole else None
+
+    def _pair(self, array: jax.Array, matrix: Packed) -> None:
+        for key, twin in (array, matrix), (matrix.words, array):
+            if id(key) not in self._by_id:
+                weakref.finalize(key, self._by_id.pop, id(key))
+            leaves, structure = jax.tree.flatten(twin)
+            self._by_id[id(key)] = structure, list(map(weakref.ref, leaves))
+
+
+_twins = _Twins()
