@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 GPU_VENV := .venv-gpu
+KERNELS := $(wildcard jspec/cpu/src/*)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 # The newest JAX and Tunix need Python 3.12 or later. Set GPU_PYTHON if none is found.
@@ -10,7 +11,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	&& echo $$python && break; done)
 
 .PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
-	test-newest-jax wheel-check oldest-transformers
+	test-newest-jax wheel-check oldest-transformers demo-check kernel-builds test-arm64 lock
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -39,6 +40,14 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS)
+
+# Moves constraints.txt to the newest versions that pyproject.toml allows. Run CI afterwards.
+lock: $(VENV)/.base
+	$(VENV)/bin/pip install -q uv
+	$(VENV)/bin/uv pip compile -q --upgrade --universal --python-version 3.11 --no-annotate \
+		--extra test --extra reference --extra lint --custom-compile-command 'make lock' \
+		pyproject.toml -o constraints.txt
 
 # Without these, libtpu would look for a cloud's metadata server.
 NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
@@ -60,16 +69,28 @@ test-newest-jax: $(GPU_VENV)/.tpu
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing
 
+# Runs `make demo` in a fresh clone, on the oldest and the newest Python that can be found.
+demo-check:
+	bash .ci/try-demo
+
+# Builds the CPU kernels with GCC, Clang and for arm64, and tests them under the address sanitizer.
+kernel-builds: $(VENV)/.dev
+	VENV=$(VENV) bash .ci/try-kernel-builds
+
+# Runs the kernels' tests on an emulated arm64. It needs Debian, root, and some minutes.
+test-arm64: $(VENV)/.dev
+	VENV=$(VENV) bash .ci/try-arm64
+
 oldest-transformers: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-oldest-transformers
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml constraints.txt setup.py $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e .
+	$(VENV)/bin/pip install -q -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(VENV)/bin/pip install -q -e '.[test,reference,lint]'
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[test,reference,lint]'
 	touch $@
 
 $(GPU_VENV)/.ready: pyproject.toml

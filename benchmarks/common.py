@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from jspec.cli.prompt_file import read_prompts
+from jspec.cpu import library
 
 RESULTS = Path(__file__).parent / "results"
 SHORT_TOKENS = 128
@@ -34,6 +35,7 @@ def short(prompts: list[list[int]]) -> list[list[int]]:
 def machine() -> str:
     device = jax.devices()[0]
     name = _processor() if device.platform == "cpu" else device.device_kind
+    name += f" with {library.instruction_set() or 'jnp'}" if device.platform == "cpu" else ""
     return f"{name}, JAX {jax.__version__}, transformers {metadata.version('transformers')}"
 
 

@@ -19,6 +19,7 @@ import numpy as np
 import jspec
 from benchmarks import common, engines
 from benchmarks.common import smol
+from jspec.cpu import library
 from jspec.text.tokenizer import load_tokenizer
 
 
@@ -31,48 +32,36 @@ class Cases:
         self.short_prompts = common.short(self.prompts)
         self.draft = jspec.models.load(smol("135M"), "float32")
 
-    def _jspec(self, size, dtype="float32", **shared):
-        model = jspec.models.load(smol(size), dtype)
+    def _jspec(self, size, **shared):
+        model = jspec.LLM(smol(size))._engine.target  # shared by the modes, with no wide copy
         return functools.partial(engines.jspec_mode, model, self.tokenizer, **shared)
 
-    def float32(self):
-        mode = self._jspec("1.7B")
-        return self.prompts, {
-            "jspec, plain": mode(drafter=None),
-            "jspec, no draft model": mode(),
-            "jspec, 135M draft": mode(draft_model_uri=self.draft),
-            **self._transformers("float32"),
-        }
-
-    def bfloat16(self):
-        """Short prompts only: without bfloat16 instructions, the peer takes minutes to read one."""
-        modes = self._transformers("bfloat16")
-        for dtype in ("float32", "bfloat16"):
-            mode = self._jspec("1.7B", dtype)
-            modes[f"jspec {dtype}, 135M draft"] = mode(draft_model_uri=self.draft)
-        return self.short_prompts, modes
-
-    def _transformers(self, dtype):
-        target, draft = (engines.transformers_model(smol(size), dtype) for size in ("1.7B", "135M"))
+    def transformers(self):
+        """Its float32 gives the tokens that the others are held to, and bfloat16 is its default."""
+        wide = engines.transformers_model(smol("1.7B"), "float32")
+        target, draft = (engines.transformers_model(smol(n), "bfloat16") for n in ("1.7B", "135M"))
         peer = functools.partial(engines.transformers_mode, target)
-        return {
-            "transformers, plain": peer(),
-            "transformers, assisted": peer(assistant_model=draft),
-            "transformers, prompt lookup": peer(prompt_lookup_num_tokens=10),
+        return self.prompts, {
+            "transformers float32, plain": engines.transformers_mode(wide),
+            "transformers bfloat16, plain": peer(),
+            "transformers bfloat16, assisted": peer(assistant_model=draft),
+            "transformers bfloat16, prompt lookup": peer(prompt_lookup_num_tokens=10),
+            "jspec, 135M draft": self._jspec("1.7B")(draft_model_uri=self.draft),
         }
 
     def llama_cpp(self):
         from benchmarks import llama_cpp_peer as peer
 
-        modes = {}
-        for dtype in ("float32", "float16"):
-            paths = (peer.convert(smol(size), dtype, self.args.gguf) for size in ("1.7B", "135M"))
-            target, draft = map(peer.Model, paths)
-            modes[f"llama.cpp {dtype}, 135M draft"] = peer.mode(
-                target, self.draft.eos_ids, draft, self.args.chain, self.args.confidence
-            )
-        modes["jspec, 135M draft"] = self._jspec("1.7B")(draft_model_uri=self.draft)
-        return self.prompts, modes
+        target = peer.Model(peer.convert(smol("1.7B"), "F16", self.args.gguf))
+        draft = peer.Model(peer.convert(smol("135M"), "Q8_0", self.args.gguf))
+        theirs, ours = functools.partial(peer.mode, target, self.draft.eos_ids), self._jspec("1.7B")
+        return self.prompts, {
+            "llama.cpp, plain": theirs(),
+            "llama.cpp, 135M draft": theirs(draft, self.args.chain, self.args.confidence),
+            "jspec, plain": ours(drafter=None),
+            "jspec, no draft model": ours(),
+            "jspec, 135M draft": ours(draft_model_uri=self.draft),
+        }
 
     def alignment(self):
         mode = self._jspec("1.7B", draft_model_uri=self.draft, k=7, scheduler=0)
@@ -81,7 +70,7 @@ class Cases:
 
 
 def run_case(name, args):
-    path = args.results / f"{name}.jsonl"
+    path = args.results / f"{name}-{library.instruction_set()}.jsonl"
     done = {record["prompt"] for record in common.load_records(path)}
     prompts, modes = getattr(Cases(args), name)()
     modes = {label: mode for label, mode in modes.items() if label not in args.without}

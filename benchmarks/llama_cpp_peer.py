@@ -16,7 +16,7 @@ CONTEXT = 1024
 
 
 def convert(name: str, dtype: str, folder: Path) -> Path:
-    """Writes a Llama checkpoint as GGUF. Prompts go in as ids, so it needs no vocabulary."""
+    """Writes a Llama checkpoint as GGUF, in a type such as "F16". It needs no vocabulary."""
     path = folder / f"{name.rpartition('/')[2]}-{dtype}.gguf"
     if path.exists():
         return path
@@ -37,10 +37,12 @@ def convert(name: str, dtype: str, folder: Path) -> Path:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for stored, shape in tensors.shapes.items():
-        values = tensors.read(stored).astype(dtype if len(shape) == 2 else "float32")
+        values = tensors.read(stored).astype("float32")
         if count := heads.get(stored.split(".")[-2]):  # llama.cpp rotates adjacent pairs
             values = values.reshape(count, 2, -1, shape[1]).swapaxes(1, 2).reshape(shape)
-        writer.add_tensor(names.get_name(f"model.{stored}", try_suffixes=[".weight"]), values)
+        kind = gguf.GGMLQuantizationType[dtype if len(shape) == 2 else "F32"]
+        own_name = names.get_name(f"model.{stored}", try_suffixes=[".weight"])
+        writer.add_tensor(own_name, gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

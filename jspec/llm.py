@@ -54,7 +54,7 @@ class LLM:
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
         generation_kw_args: the three settings above, as a dict.
         drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
-        quantize_draft: whether a CPU runs the draft model in 4 bits, or "int4" or "int8". By
+        quantize_draft: whether a CPU runs the draft model in 8 bits; "int4" makes that 4. By
             default it does where that is faster and can't change a seed's tokens.
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
         dtype: as in `jspec.models.load`.

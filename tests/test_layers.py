@@ -9,7 +9,7 @@ PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
-    ["_private"],
+    ["_private", "_flax"],
     ["tree", "sampling", "noise", "context"],
     ["processors", "grammar"],
     ["pallas", "cpu"],

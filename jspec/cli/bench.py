@@ -4,7 +4,7 @@ import argparse
 import time
 from typing import Any
 
-from jspec.cli.shared import as_chat, call_settings, prompts_in_file
+from jspec.cli.shared import as_chat, call_settings, prompts_in_file, quantize_draft
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
@@ -23,8 +23,9 @@ def run(args: argparse.Namespace) -> int:
     prompts = prompts_in_file(args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
-    default = LLM(args.model, adapter=args.adapter, draft_model_uri=args.draft, **types, **shared)
-    tokenizer, model = default.tokenizer, default.model
+    draft = {"draft_model_uri": args.draft, "quantize_draft": quantize_draft(args)}
+    default = LLM(args.model, adapter=args.adapter, **draft, **types, **shared)
+    tokenizer, model = default.tokenizer, default._engine.target  # as it is, with no wide copy
     prompts = as_chat(prompts, tokenizer, args)
     for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now
         encode(tokenizer, prompt, model, settings.get("chat_template_kwargs"))
@@ -35,7 +36,13 @@ def run(args: argparse.Namespace) -> int:
     if args.draft:
         drafters["Ngram + Recycle"] = Combined(*each[:2])
     llms = {
-        name: LLM(model, tokenizer=tokenizer, drafter=drafter, **shared)
+        name: LLM(
+            model,
+            tokenizer=tokenizer,
+            drafter=drafter,
+            quantize_draft=quantize_draft(args) if name == "DraftModel" else None,
+            **shared,
+        )
         for name, drafter in drafters.items()
     }
     llms["all (the default)"] = default

@@ -4,34 +4,60 @@ import argparse
 import functools
 import math
 import timeit
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from jspec import _device
+from jspec.cli import cpu_cases
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
+from jspec.cpu import library
 from jspec.pallas.backends import has_triton, resolve
 from jspec.pallas.launch import watch_for_races
 from jspec.pallas.trial import KernelError, agree
 
 _ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
+_ON_CPU = [(1, 8, 1024), (3, 5, 301)]
 _INTERPRETED = [(2, 4, 300)]
 
 
 def run(args: argparse.Namespace) -> int:
-    device = _device.current().device_kind
+    device, mismatches = _device.current().device_kind, 0
+    if _device.is_cpu():
+        mismatches += _check_cpu()
     if resolve("auto") == "auto":
         print(f"Running the kernels on {device}.")
         backends, sizes = ["pallas"], _ON_GPU
     else:
         print(
-            f"No GPU that can run the kernels (the device is {device}). Using the Triton and "
+            f"No GPU that can run the GPU kernels (the device is {device}). Using the Triton and "
             "Mosaic GPU interpreters: their times say nothing about a GPU."
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
+    mismatches += _table(cases, "B, N, V", sizes, backends)
+    print(f"{mismatches} mismatches." if mismatches else "Every kernel agrees with jnp.")
+    return 1 if mismatches else 0
+
+
+def _check_cpu() -> int:
+    if (chosen := library.instruction_set()) is None:
+        print("The CPU kernels are not in use: models run on jnp.\n")
+        return 0
+    print(f"The CPU kernels use {chosen}, of {', '.join(library.instruction_sets())}.")
+    return _table(cpu_cases.cases, "B, N, width", _ON_CPU, [library.CPU_KERNELS])
+
+
+def _table(
+    cases: Callable[..., Iterable[Case]],
+    size_names: str,
+    sizes: Sequence[tuple[int, ...]],
+    backends: Sequence[str],
+) -> int:
+    """Prints a line for each comparison, and returns how many failed."""
     print(
-        f"\n{'case':<40}{'B, N, V':<20}{'backend':<18}{'agrees':<8}{'kernel ms':>10}{'jnp ms':>9}"
+        f"\n{'case':<40}{size_names:<20}{'backend':<18}{'agrees':<8}{'kernel ms':>10}{'jnp ms':>9}"
     )
     mismatches = 0
     for size in sizes:
@@ -48,8 +74,8 @@ def run(args: argparse.Namespace) -> int:
                 )
                 if fault:
                     print(f"    {printable(fault)}")
-    print(f"\n{mismatches} mismatches." if mismatches else "\nEvery kernel agrees with jnp.")
-    return 1 if mismatches else 0
+    print()
+    return mismatches
 
 
 def _compare(case: Case, backend: str, expected: Any) -> tuple[str | None, float]:

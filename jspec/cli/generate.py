@@ -10,7 +10,7 @@ from typing import Any
 
 from jspec.cli.output_file import OutputFile, fingerprint
 from jspec.cli.prompt_file import read_text
-from jspec.cli.shared import as_chat, call_settings, prompts_in_file
+from jspec.cli.shared import as_chat, call_settings, prompts_in_file, quantize_draft
 from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
 from jspec.text.prompts import encode
@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if args.compute_dtype:
         identity["compute_dtype"] = args.compute_dtype
     if args.alignment < 1:  # drafts then shape the output
-        identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain]
+        rounding = [args.quantize_draft] if quantize_draft(args) else []
+        identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain, *rounding]
     fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
     if not args.output:
         return _generate(args, settings, prompts, fingerprints, None)
@@ -61,6 +62,7 @@ def _generate(
         k=args.k,
         scheduler=args.scheduler,
         drafter=None if args.plain else "auto",
+        quantize_draft=quantize_draft(args),
         dtype=args.dtype,
         compute_dtype=args.compute_dtype,
         tune=not (args.no_tune or args.show_drafts),  # the tuner might draft nothing

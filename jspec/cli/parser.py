@@ -91,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--kind", choices=("eagle3", "dspark"), default="eagle3", help="(default: %(default)s)")
     add("--seed", type=int, default=0, help="for the answers and the head (default: 0)")
 
-    command("check", "Compare every GPU kernel with jnp on this device.")
+    command("check", "Compare the kernels with jnp on this device.")
     return parser
 
 
@@ -101,6 +101,11 @@ def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
         "--draft",
         metavar="URI",
         help="a draft head, or a smaller model with the same tokenizer (default: none)",
+    )
+    parser.add_argument(
+        "--quantize-draft",
+        choices=("int4", "int8", "off"),
+        help="round the draft model on a CPU (default: where that is faster and changes no token)",
     )
     _add_sampling(parser)
 

@@ -21,6 +21,10 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
+def quantize_draft(args: argparse.Namespace) -> Any:
+    return False if args.quantize_draft == "off" else args.quantize_draft
+
+
 def prompts_in_file(args: argparse.Namespace) -> list[Any] | None:
     if args.prompts is not None:
         return read_prompts(args.prompts, args.field)

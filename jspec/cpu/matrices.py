@@ -10,7 +10,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -141,12 +141,25 @@ class Quantized(Packed):
         return values.reshape(*scales.shape[:-1], -1)[..., : self.shape[-1]].astype(self.dtype)
 
 
+def is_packed(node: object) -> TypeGuard[Packed]:
+    return isinstance(node, Packed)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, where a packed matrix is one leaf, as the array it stands for is."""
+    return jax.tree.flatten(tree, is_leaf=is_packed)
+
+
+def as_array(matrix: Array | Packed) -> Array:
+    return matrix.unpacked() if isinstance(matrix, Packed) else matrix
+
+
 def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None) -> Exact:
     """Stands for `values.astype(dtype)`. It is made on the host, and compiles nothing."""
     dtype = np.dtype(dtype)
     if dtype.itemsize == 2 or values.dtype.itemsize != 2:
         values = values.astype(dtype, copy=False)
-    kind, *halves = _narrowest(np.ascontiguousarray(values))
+    kind, halves = _narrowest(np.ascontiguousarray(values))
     words, *lower = (jax.device_put(_in_panels(one), sharding) for one in halves)
     if dtype.itemsize == 4 and not lower:
         lower = [_constant(words.shape, lambda: _untouched_zeros(words.shape), words, sharding)]
@@ -156,23 +169,24 @@ def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None)
 
 def likely_bytes(values: np.ndarray) -> int:
     """What `pack` would take, to judge by the first row."""
-    return values.size * 2 * (len(_narrowest(np.ascontiguousarray(values[..., :1, :]))) - 1)
+    _, halves = _narrowest(np.ascontiguousarray(values[..., :1, :]))
+    return values.size * 2 * len(halves)
 
 
-def _narrowest(values: np.ndarray) -> tuple[Format, np.ndarray] | tuple[Format, ...]:
+def _narrowest(values: np.ndarray) -> tuple[Format, list[np.ndarray]]:
     """The format that loses nothing, and the 16-bit arrays that it stores."""
     if values.dtype.itemsize == 2:
-        return Format.FLOAT16 if values.dtype == np.float16 else Format.BFLOAT16, values
+        return Format.FLOAT16 if values.dtype == np.float16 else Format.BFLOAT16, [values]
     pairs = values.view(np.uint16)
     upper, lower = pairs[..., 1::2], pairs[..., ::2]
     used_bits = np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF
     if not used_bits:
-        return Format.BFLOAT16, upper
+        return Format.BFLOAT16, [upper]
     if not used_bits & 0x1FFF:  # the bits that a float16 lacks
         with np.errstate(over="ignore", under="ignore"):
             if np.array_equal(halves := values.astype(np.float16), values):
-                return Format.FLOAT16, halves
-    return Format.FLOAT32, upper, lower
+                return Format.FLOAT16, [halves]
+    return Format.FLOAT32, [upper, lower]
 
 
 def _in_panels(halves: np.ndarray) -> np.ndarray:
@@ -204,11 +218,10 @@ def _constant(
 
 
 @functools.partial(jax.jit, static_argnames="bits")
-def quantize(matrix: Array | Packed, bits: int) -> Quantized:
+def quantize(matrix: Any, bits: int) -> Quantized:
     """Rounds each weight to 4 or 8 bits, with a scale for each group."""
-    values = matrix.unpacked() if isinstance(matrix, Packed) else matrix
     outputs, inputs = matrix.shape[-2:]
-    values = values.astype(jnp.float32).reshape(-1, outputs, inputs)
+    values = as_array(matrix).astype(jnp.float32).reshape(-1, outputs, inputs)
     values = jnp.pad(values, ((0, 0), (0, -outputs % PANEL), (0, -inputs % GROUP)))
     groups, zero = values.reshape(*values.shape[:2], -1, GROUP), 2 ** (bits - 1)
 

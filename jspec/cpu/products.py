@@ -1,6 +1,7 @@
 """A product with a packed matrix, together with the small steps before and after it."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,10 @@ from jspec.cpu.matrices import GROUP, Exact, Packed, Quantized
 _HIGHEST_INPUT = {4: 127, 8: 63}  # by the weights' bits: two products must fit in 16 bits
 
 GATES = {"silu": 1, "swish": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2}
-_GATE_FUNCTIONS = {1: jax.nn.silu, 2: functools.partial(jax.nn.gelu, approximate=True)}
+_GATE_FUNCTIONS: dict[int, Callable[[Array], Array]] = {
+    1: jax.nn.silu,
+    2: functools.partial(jax.nn.gelu, approximate=True),
+}
 
 
 class RmsNorm(Pytree):

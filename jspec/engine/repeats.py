@@ -9,7 +9,7 @@ from jspec.drafters.ngram import LONGEST_MATCH, chance_after
 from jspec.engine.setup import Setup
 
 _WORTH_COPYING = 96  # tokens of a prompt
-_SLOW_MODEL_BYTES = 4 * 10**9
+_SLOW_MODEL_BYTES = 2 * 10**9
 
 
 def repeat_length(text: np.ndarray) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax import Array
 
 from jspec import _checks, _device, _memory, _mesh
 from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle
@@ -102,10 +103,10 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
     return Combined(*free, DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost))
 
 
-def model_pass_cost(draft: Model, target: Model) -> Any:
+def model_pass_cost(draft: Model, target: Model) -> Array:
     weights = _memory.size_of(draft)
-    if is_packed(draft) and draft.head is not None:  # type: ignore[attr-defined]
-        weights -= _memory.size_of(draft.embedding)  # type: ignore[attr-defined]
+    if is_packed(draft) and draft.head is not None:  # a pass reads few rows of the embedding
+        weights -= _memory.size_of(draft.embedding)
     share = weights / max(_memory.size_of(target), 1)
     if _device.plan().launch_bound:
         layers = len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1)

@@ -17,7 +17,7 @@ from jspec.models.weights import with_params
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 
-_BITS = {True: 4, "int4": 4, "int8": 8}
+_BITS = {True: 8, "int4": 4, "int8": 8}
 _WORTH_QUANTIZING = 2**24  # bytes; a smaller draft stays in the CPU's caches as it is
 
 
@@ -56,7 +56,7 @@ class Weights:
         return self._speculation
 
     def set_params(self, params: Any, head: Any) -> None:
-        target = _mesh.automatic(with_params(packing.hollow(self._target), params))
+        target = _mesh.automatic(with_params(self._target, params))
         if head is not None:
             self._speculation = with_head(self._speculation, head)
         self._target = target if self._is_shown else self._packed(target)

@@ -11,10 +11,10 @@ from typing import TypeAlias, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
 from jspec import _memory
+from jspec._flax import nnx
 from jspec._pytree import Pytree, put, take
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Chains, Head

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from jspec import _memory
+from jspec._flax import nnx
 from jspec._pytree import Pytree, take
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.corrections import Convolution, Markov, Selector

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
+from jspec._flax import nnx
 from jspec.heads.config import BlockOptions
 from jspec.models.layers import Linear, weight
 

@@ -1,9 +1,9 @@
 """EAGLE-3 and 3.1."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jspec._flax import nnx
 from jspec.heads.config import EagleOptions, HeadConfig
 from jspec.heads.layers import HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from jspec import _device, _memory, _mesh
+from jspec._flax import nnx
 from jspec.heads.config import HeadConfig
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import as_tapped, compute_dtype, embedding_of, output_of

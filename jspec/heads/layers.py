@@ -1,9 +1,9 @@
 """The layer that heads with keys of their own are built from."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jspec._flax import nnx
 from jspec._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope

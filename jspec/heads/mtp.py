@@ -1,9 +1,9 @@
 """The multi-token prediction layer that Qwen3.5's checkpoints hold, used again at each depth."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jspec._flax import nnx
 from jspec.heads.config import HeadConfig
 from jspec.heads.layers import HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead

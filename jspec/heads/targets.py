@@ -1,6 +1,6 @@
 """What a head needs of its target."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jspec import _program
+from jspec.cpu.matrices import Packed
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.inputs import Inputs
@@ -29,13 +30,13 @@ def as_tapped(target: Model) -> TappedModel:
     return cast(TappedModel, target)
 
 
-def embedding_of(target: TappedModel) -> Any:
-    """A `Matrix`, which unlike `embedding_matrix` may be packed."""
-    return target.tables[0] if is_packed(target) else target.embedding_matrix  # type: ignore[attr-defined]
+def embedding_of(target: TappedModel) -> Array | Packed:
+    """As it is stored: unlike `embedding_matrix`, it may be packed."""
+    return target.tables[0] if is_packed(target) else target.embedding_matrix
 
 
-def output_of(target: TappedModel) -> Any:
-    return target.tables[1] if is_packed(target) else target.output_matrix  # type: ignore[attr-defined]
+def output_of(target: TappedModel) -> Array | Packed:
+    return target.tables[1] if is_packed(target) else target.output_matrix
 
 
 def compute_dtype(target: TappedModel) -> np.dtype:

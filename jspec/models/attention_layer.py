@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from jspec import _mesh
+from jspec._flax import nnx
 from jspec._pytree import Pytree
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
@@ -71,11 +71,13 @@ class Attention(nnx.Module):
         groups = self.qkv(x, norm=norm).reshape(
             batch, length, config.kv_heads, -1, config.head_size
         )
-        is_usual = self.kv_matrices == 2 and not (config.attention_gate or config.value_norm)
-        if self.qkv.is_packed and is_usual:
-            norms = [one.as_rms if one else None for one in (self.q_norm, self.k_norm)]
-            queries, *new = cpu_kernels.split_heads(groups, *norms, rotation)
-            return Projections(queries, None, (new[0].swapaxes(1, 2), new[1].swapaxes(1, 2)))
+        is_unusual = (
+            config.attention_gate or config.value_norm or (config.layer_norm and config.qk_norm)
+        )
+        if self.qkv.is_packed and self.kv_matrices == 2 and not is_unusual:
+            q_norm, k_norm = (one.as_rms if one else None for one in (self.q_norm, self.k_norm))
+            queries, keys, values = cpu_kernels.split_heads(groups, q_norm, k_norm, rotation)
+            return Projections(queries, None, swapped((keys, values)))
 
         def placed(heads: Array, norm: Norm | None) -> Array:
             heads = norm(heads) if norm else heads
@@ -131,12 +133,9 @@ class Attention(nnx.Module):
 
 
 def _write_all(view: View, leaf: Array, values: Array) -> Array:
-    if view.backend != CPU_KERNELS:
-        return write_cache(leaf, view.slots, values)
-    (batch, length), capacity = view.slots.shape, leaf.shape[2]
-    start = jnp.clip(view.slots[:, 0], 0, capacity - length)
-    path = Path.leading(start, jnp.full(batch, length), length)
-    return path.replace(backend=view.backend).write(leaf, values)
+    if view.backend == CPU_KERNELS:
+        return view.everything.write(leaf, values)
+    return write_cache(leaf, view.slots, values)
 
 
 def swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:

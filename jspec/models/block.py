@@ -2,9 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from flax import nnx
 from jax import Array
 
+from jspec._flax import nnx
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaLayer, DeltaPass, Recurrent

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
 from jspec import _device, _mesh
+from jspec._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import Packed, as_array
 from jspec.models.attention_layer import AttentionPass
 from jspec.models.block import Block, BlockCache, BlockPass
 from jspec.models.cache import CacheAxes, Path
@@ -21,7 +21,6 @@ from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Matrix, Norm, project, rows_of, soft_cap, weight
-from jspec.models.packing import as_array
 from jspec.models.protocol import Scores
 from jspec.models.view import View
 

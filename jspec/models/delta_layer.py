@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from jspec import _mesh
+from jspec._flax import nnx
 from jspec._pytree import Pytree, select, take
 from jspec.models import delta_rule
 from jspec.models.cache import Path

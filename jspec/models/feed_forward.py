@@ -4,9 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
+from jspec._flax import nnx
 from jspec.models.config import Config, Layer
 from jspec.models.dispatch import Weights, dispatch
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, last_axis, project, unit_rms, weight

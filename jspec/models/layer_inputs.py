@@ -1,9 +1,9 @@
 """Gemma 4's per-layer inputs: a small embedding of each token for every block."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jspec._flax import nnx
 from jspec.models.config import Config
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, rows_of, weight
 

@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jspec import _device
+from jspec._flax import nnx
 from jspec.cpu import products
 from jspec.cpu.matrices import Packed
 from jspec.models.config import Config
@@ -38,7 +38,8 @@ def rows_of(table: Matrix, indices: Array) -> Array:
         return table.rows(indices)
     if table.dtype.itemsize == 2 and _device.plan().wide_cache:
         # A CPU widens the rows to pick them. In a loop, it would widen the whole table beforehand.
-        table, indices = lax.optimization_barrier((table, indices))
+        held, at = lax.optimization_barrier((table, indices))
+        return held[at]
     return table[indices]
 
 

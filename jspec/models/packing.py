@@ -6,16 +6,18 @@ packed model is the same module with a `Packed` in place of each. It is for deco
 
 import concurrent.futures
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 
 from jspec import _device, _memory
 from jspec.cpu import library, matrices
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import Packed, flatten
 from jspec.models.protocol import defines
+
+if TYPE_CHECKING:
+    from jspec.models.decoder import Decoder
 
 M = TypeVar("M")
 
@@ -27,7 +29,7 @@ def has_kernels() -> bool:
     return _device.plan().packs_weights and _device.is_cpu() and bool(library.instruction_set())
 
 
-def is_packed(model: Any) -> bool:
+def is_packed(model: Any) -> TypeGuard["Decoder"]:
     """Whether it is a decoder that runs on the CPU kernels."""
     return defines(model, "is_packed") and model.is_packed
 
@@ -36,7 +38,7 @@ def pack(model: M) -> M:
     """The same weights, exactly. A model that the kernels can't serve comes back as it is."""
     if not (has_kernels() and _is_packable(model)):
         return model
-    leaves, structure = _flatten(model)
+    leaves, structure = flatten(model)
     places = [place for place in matrix_places(model) if not isinstance(leaves[place], Packed)]
     copies = sum(matrices.likely_bytes(np.asarray(leaves[place])) for place in places)
     if _memory.size_of(model) + copies > _USABLE_MEMORY * _memory.device_bytes():
@@ -50,26 +52,15 @@ def pack(model: M) -> M:
 
 def unpack(tree: M) -> M:
     """With plain arrays. If it has no others, it comes back as it is."""
-    return _with_packed(_twins.unpacked, tree)
-
-
-def hollow(tree: M) -> M:
-    """With only a shape and a type for each packed matrix."""
-    return _with_packed(lambda matrix: jax.ShapeDtypeStruct(matrix.shape, matrix.dtype), tree)
-
-
-def leaves(tree: Any) -> list[Any]:
-    """A `Packed` counts as one."""
-    return _flatten(tree)[0]
-
-
-def as_array(matrix: jax.Array | Packed) -> jax.Array:
-    return matrix.unpacked() if isinstance(matrix, Packed) else matrix
+    leaves, structure = flatten(tree)
+    if not any(isinstance(leaf, Packed) for leaf in leaves):
+        return tree
+    return structure.unflatten([_twins.unpacked(x) if isinstance(x, Packed) else x for x in leaves])
 
 
 def quantize(model: M, bits: int) -> M:
     """A packed model's matrices in 4 or 8 bits. Its embeddings, which cost no time, stay exact."""
-    from flax import nnx
+    from jspec._flax import nnx
 
     copy: Any = jax.tree.map(lambda leaf: leaf, model)
     if is_packed(copy) and copy.head is None:
@@ -81,8 +72,8 @@ def quantize(model: M, bits: int) -> M:
 
 
 def matrix_places(model: Any) -> list[int]:
-    """Among its `leaves`."""
-    leaves, structure = _flatten(model)
+    """Among the leaves that `flatten` gives."""
+    leaves, structure = flatten(model)
     numbered = structure.unflatten(range(len(leaves)))
     return [param.get_value() for _, param in _matrix_params(numbered)]
 
@@ -93,7 +84,7 @@ def _matrix_params(model: Any) -> list[tuple[str, Any]]:
 
 
 def _modules(model: Any) -> list[Any]:
-    from flax import nnx
+    from jspec._flax import nnx
 
     return [module for _, module in nnx.iter_modules(model) if not isinstance(module, nnx.List)]
 
@@ -108,17 +99,6 @@ def _is_packable(model: Any) -> bool:
     devices = {device for leaf in leaves for device in leaf.sharding.device_set}
     is_own = all(type(module).__module__.startswith("jspec.") for module in _modules(model))
     return is_own and [device.platform for device in devices] == ["cpu"]
-
-
-def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Packed))
-
-
-def _with_packed(change: Callable[[Packed], Any], tree: M) -> M:
-    leaves, structure = _flatten(tree)
-    if not any(isinstance(leaf, Packed) for leaf in leaves):
-        return tree
-    return structure.unflatten([change(x) if isinstance(x, Packed) else x for x in leaves])
 
 
 class _Twins:

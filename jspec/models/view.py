@@ -6,6 +6,7 @@ from jax import Array
 
 from jspec._pytree import Pytree, static
 from jspec.models import rope
+from jspec.models.cache import Path
 from jspec.models.config import Layer
 from jspec.models.inputs import Inputs
 
@@ -19,6 +20,7 @@ class View(Pytree):
     real: Array
     rotation: rope.Rotation | None
     query_scale: Array | None  # [B, T, 1, 1]
+    everything: Path  # all the pass's tokens, padding too
     window: int | None = static()
     tentative: bool = static()
     backend: str = static()
@@ -34,5 +36,8 @@ class View(Pytree):
         slots, lengths, mask, rotation = jax.lax.optimization_barrier(
             (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)
         )
+        batch, length = slots.shape
+        everything = Path.leading(slots[:, 0], jnp.full(batch, length), length)
+        everything = everything.replace(backend=inputs.backend)
         settings = layer.window, inputs.tentative, inputs.backend
-        return cls(slots, lengths, mask, inputs.real, rotation, query_scale, *settings)
+        return cls(slots, lengths, mask, inputs.real, rotation, query_scale, everything, *settings)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from jspec.cpu.matrices import flatten, is_packed
+
 M = TypeVar("M")
 
 
@@ -43,7 +45,7 @@ def with_params(model: M, params: Any) -> M:
     Raises:
         ValueError: naming a weight that is missing, unknown, or of another shape or kind.
     """
-    leaves, structure = jax.tree.flatten(model)
+    leaves, structure = flatten(model)
     for old, new in _pairs(_weights(model), _weights(params)):
         leaves[old.place] = _fitted(old, new)
     return jax.tree.unflatten(structure, leaves)
@@ -61,7 +63,7 @@ def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
 def _weights(tree: Any) -> list[_Weight]:
     """The arrays and numbers among the leaves, which may also be functions or strings."""
     weights = []
-    for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
+    for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_packed)):
         if hasattr(leaf, "shape") or isinstance(leaf, numbers.Number):
             label = jax.tree_util.keystr(keys, simple=True, separator=".") or "with no name"
             named = tuple(key for key in keys if isinstance(key, DictKey | GetAttrKey))
@@ -134,7 +136,7 @@ def _is_subsequence(names: tuple[str, ...], path: tuple[str, ...]) -> bool:
 
 def _fitted(old: _Weight, new: _Weight) -> Any:
     """The new value, with the type of the old one and on its devices."""
-    value, shape = new.value, jnp.shape(old.value)
+    value, shape = new.value, np.shape(old.value)
     dtype, given = jnp.result_type(old.value), jnp.result_type(value)
     floats = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(given, jnp.floating)
     if jnp.shape(value) != shape or not (floats or given == dtype):
@@ -144,7 +146,8 @@ def _fitted(old: _Weight, new: _Weight) -> Any:
         )
     if given != dtype and (old.is_array or new.is_array):
         value = value.astype(dtype) if new.is_array else np.asarray(value, dtype)
-    return _placed_like(old.value, value) if _is_on_devices(old.value) else value
+    stored = old.value.words if is_packed(old.value) else old.value
+    return _placed_like(stored, value) if _is_on_devices(stored) else value
 
 
 def _placed_like(old: jax.Array, value: Any) -> Any:

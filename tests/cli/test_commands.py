@@ -14,6 +14,7 @@ import jspec
 from jspec.cli import check, generate, kernel_cases
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
+from jspec.cpu import library
 
 SAMPLED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
 
@@ -150,8 +151,12 @@ def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path):
 def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
     sound = list(kernel_cases.cases(2, 4, 300))[-2:]
     monkeypatch.setattr(check, "cases", lambda *size: sound)
+    monkeypatch.setattr(check, "_ON_CPU", [(3, 5, 45)])
     status, out, _ = command("check")
     assert status == 0 and re.search("interpreters|Running the kernels on", out)
+    if used := library.instruction_set():
+        assert f"The CPU kernels use {used}" in out and re.search("KV cache .* cpu +yes", out)
+    monkeypatch.setattr(check, "_ON_CPU", [])
     wrong = kernel_cases.Case("wrong", lambda x, backend: x + (backend != "jnp"), (np.ones(2),))
     sound.append(wrong)
     status, out, _ = command("check")

@@ -13,7 +13,6 @@ from jspec.drafters import Combined, DraftHead, Ngram
 from jspec.engine.batch import Batch
 from jspec.engine.sizing import Choice, Shape, Sizer
 from jspec.heads.targets import hidden_states
-from jspec.models import observed
 from tests import tiny
 from tests.heads import made
 

@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
-from jspec.models import packing
+from jspec.cpu import matrices
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
@@ -79,7 +79,7 @@ def save(
     shard_bytes = _checks.count("shard_bytes", shard_bytes, 1, 2**63)
     settings = json.loads(decoder.config.stored_settings)
     architecture = ARCHITECTURES[settings["model_type"]]
-    weights, leaves = _named_weights(packing.hollow(decoder), architecture), packing.leaves(decoder)
+    weights, leaves = _named_weights(decoder, architecture), matrices.flatten(decoder)[0]
     widest = jnp.result_type(*{leaf.dtype for leaf in leaves})
     stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
     folder = Path(folder).expanduser()
@@ -95,7 +95,7 @@ def save(
             _write_settings(new, decoder.config, architecture, stored_type)
             shards.write_shards(new, weights, values, stored_type, shard_bytes)
 
-    _in_first_process(write, (shards.on_host(packing.as_array(leaf)) for leaf in leaves))
+    _in_first_process(write, (shards.on_host(matrices.as_array(leaf)) for leaf in leaves))
 
 
 def _in_first_process(
@@ -144,7 +144,7 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]
 def _shapes(model: "Decoder") -> set[str]:
     return {
         f"{jax.tree_util.keystr(path[:-1], simple=True, separator='.')}{list(np.shape(leaf))}"
-        for path, leaf in jax.tree.leaves_with_path(model)
+        for path, leaf in jax.tree.leaves_with_path(model, matrices.is_packed)
     }
 
 

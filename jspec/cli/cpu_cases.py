@@ -1,0 +1,81 @@
+"""Calls that between them take every path of the CPU kernels, on random inputs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec.cli.kernel_cases import Case
+from jspec.cpu import matrices, products
+from jspec.models import packing, passes
+from jspec.models.cache import Path
+from jspec.models.config import Config, Layer, Rope
+from jspec.tree import Tree
+
+_CACHED = 200  # tokens
+
+
+def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.standard_normal((batch * nodes, width), np.float32))
+    weights = rng.standard_normal((2 * width + 2, width), np.float32) / np.float32(width**0.5)
+
+    for stored in ("bfloat16", "float16", "float32"):
+        matrix = matrices.pack(weights.astype(jnp.dtype(stored)), np.float32)
+        yield Case(f"product with {stored} weights", _multiply, (products.Product(x, matrix),))
+    narrow = products.Product(x.astype(jnp.bfloat16), matrices.pack(weights, jnp.bfloat16))
+    yield Case("product in bfloat16", _multiply, (narrow,), tolerance=0.01)
+    for bits in (8, 4):
+        rounded = products.Product(x, matrices.quantize(weights, bits))
+        yield Case(f"product with {bits}-bit weights", _multiply, (rounded,), tolerance=0.01)
+
+    model = _decoder(rng, width)
+    cache = jax.tree.map(lambda leaf: _like(rng, leaf), model.init_cache(batch, _CACHED + nodes))
+    parents = np.tile((np.arange(nodes) - 1) // 2, (batch, 1))
+    tree = Tree(rng.integers(0, model.vocab_size, (batch, nodes)), parents)
+    arguments = model, packing.pack(model), tree, cache
+    yield Case("two layers and their KV cache", _step, arguments, tolerance=1e-3)
+
+
+def _multiply(product: products.Product, backend: str) -> Array:
+    return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
+
+
+def _step(plain: Any, packed: Any, tree: Tree, cache: Any, backend: str) -> Any:
+    model, start = plain if backend == "jnp" else packed, jnp.full(len(tree.tokens), _CACHED)
+    scores = passes.score(model, passes.tree_inputs(model, tree, start, _CACHED + tree.size), cache)
+    path = Path.leading(start, jnp.ones_like(start), tree.size)
+    return scores.logits, model.keep_path(scores.cache, path)
+
+
+def _decoder(rng: np.random.Generator, width: int) -> Any:
+    from jspec.models.decoder import Decoder  # which needs Flax
+
+    rope = Rope(tuple(0.7**n for n in range(32)))
+    config = Config(
+        vocab_size=1000,
+        max_length=2 * _CACHED,
+        hidden_size=width,
+        mlp_size=2 * width,
+        heads=8,
+        kv_heads=2,
+        head_size=64,
+        layers=(Layer(rope), Layer(rope, window=50)),
+        activation="silu",
+        norm_epsilon=1e-5,
+        attention_scale=0.125,
+        tied_head=True,
+        norm_offset=1.0,
+        qk_norm=True,
+        attention_cap=5.0,
+    )
+    return jax.tree.map(lambda leaf: _like(rng, leaf), Decoder.blank(config))
+
+
+def _like(rng: np.random.Generator, leaf: Any) -> Array:
+    return jnp.asarray(
+        rng.standard_normal(leaf.shape, np.float32) / np.float32(leaf.shape[-1] ** 0.5)
+    )
