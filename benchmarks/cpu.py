@@ -23,7 +23,7 @@ from jspec.cpu.matrices import Packed, flatten
 from jspec.models.checkpoints.source import Source
 
 
-def step(path):
+def step(args):
     """Plain steps, and two threads that only read the same weights, in turns."""
     llm = jspec.LLM(smol("1.7B"), drafter=None)
     words = [np.asarray(x.words) for x in flatten(llm._engine.target)[0] if isinstance(x, Packed)]
@@ -37,7 +37,7 @@ def step(path):
 
     llm.warmup()
     pairs = []
-    for prompt in common.short(common.prompt_ids(llm.tokenizer, path)) * 2:
+    for prompt in common.short(common.prompt_ids(llm.tokenizer, args.prompts)) * 2:
         reads = [read_seconds() for _ in range(4)]
         stats = llm.generate(prompt, 16, eos_ids=[]).stats
         reads += [read_seconds() for _ in range(4)]
@@ -51,13 +51,13 @@ def step(path):
     )
 
 
-def against_jnp(path):
+def against_jnp(args):
     """Prefill and batches, with the kernels and without, in turns."""
     llms = [
         jspec.LLM(smol("360M"), drafter=None, batch_size=64, prefix_bytes=0, backend=backend)
         for backend in ("auto", "jnp")
     ]
-    prompts = common.prompt_ids(llms[0].tokenizer, path)
+    prompts = common.prompt_ids(llms[0].tokenizer, args.prompts)
     jobs = {f"prefill of {max(map(len, prompts))} tokens": (max(prompts, key=len), 1)}
     jobs |= {f"a step of {rows} rows": (min(prompts, key=len), rows) for rows in (1, 8, 64)}
 
@@ -74,11 +74,11 @@ def against_jnp(path):
     common.print_table(["360M", "kernels, ms", "jnp, ms", "speed"], table)
 
 
-def memory(path):
+def memory(args):
     """The peak resident size of the whole command, with nothing compiled before."""
-    prompt, table = min(read_prompts(path), key=len), []
+    prompt, table = min(read_prompts(args.prompts), key=len), []
     for sizes in ["1.7B"], ["1.7B", "135M"]:
-        command = [sys.executable, "-m", "jspec", "generate", smol(sizes[0]), prompt]
+        command = [args.python, "-m", "jspec", "generate", smol(sizes[0]), prompt]
         command += [f"--draft={smol(size)}" for size in sizes[1:]]
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -98,7 +98,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("parts", nargs="+", choices=list(parts))
+    parser.add_argument("--python", default=sys.executable, help="for memory: another environment")
     args = parser.parse_args()
     print(common.machine(), end="\n\n")
     for name in args.parts:
-        parts[name](args.prompts)
+        parts[name](args)

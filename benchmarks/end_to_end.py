@@ -111,8 +111,8 @@ def main():
     parser.add_argument("--without", nargs="*", default=[], help="modes to leave out, by label")
     parser.add_argument("--results", type=Path, default=Path("build/results"))
     parser.add_argument("--gguf", type=Path, default=Path("build/gguf"), help="for llama.cpp")
-    parser.add_argument("--chain", type=int, default=7, help="llama.cpp's most drafts a step")
-    parser.add_argument("--confidence", type=float, default=0.4, help="it stops drafting below")
+    parser.add_argument("--chain", type=int, default=12, help="llama.cpp's most drafts a step")
+    parser.add_argument("--confidence", type=float, default=0.5, help="it stops drafting below")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(names):
         parser.error(f"no such case: {min(unknown)}")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jspec import _checks
 from jspec._checks import Numbers
@@ -117,8 +117,10 @@ def _continuations(
 
     # matched[i] is how many tokens before text[i] equal those before the end.
     agrees, matched = text >= 0, jnp.zeros_like(text)
+    padded = jnp.pad(text, (LONGEST_MATCH, 0), constant_values=NO_TOKEN)
+    last = lax.dynamic_slice_in_dim(text, end - LONGEST_MATCH, LONGEST_MATCH)
     for back in range(1, LONGEST_MATCH + 1):
-        agrees &= (jnp.roll(text, back) == text[end - back]) & (back <= length)
+        agrees &= (padded[LONGEST_MATCH - back : -back] == last[-back]) & (back <= length)
         matched += agrees.astype(jnp.int32)
 
     votes = jnp.where(matched > 0, 4.0**matched, 0.0).astype(jnp.float32)

@@ -97,8 +97,8 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
     if schedule is not None:
         return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
     if is_head(draft):
-        cost = _in_tokens(draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1))
-        return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=cost))
+        share = draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1)
+        return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=_in_tokens(share)))
     width, cost = _device.plan().draft_width, model_pass_cost(draft, target)
     return Combined(*free, DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost))
 

@@ -99,6 +99,12 @@ struct RowBlock {
     const uintptr_t stride = ceil_div(64, tiles * kPanel / kWidth);
     alignas(64) float totals[kMostRows * kPanel];
     std::memset(totals, 0, rows * kPanel * sizeof(float));
+    const int shift = p.gate != Gate::kNone;
+    for (int64_t row = first_row; row < first_row + rows; ++row) {  // for `finish`
+      const int64_t place = (row * p.outputs + panel * kPanel) >> shift;
+      __builtin_prefetch(p.y + place, 1);
+      if (!shift) __builtin_prefetch(p.y + place + kPanel / 2, 1);
+    }
 
     for (int64_t start = 0; start < padded; start += kBlock) {
       const int64_t size = std::min(kBlock, padded - start), weights = panel * padded + start;
