@@ -70,7 +70,7 @@ class Cases:
 
 
 def run_case(name, args):
-    path = args.results / f"{name}-{library.instruction_set()}.jsonl"
+    path = args.results / f"{name}-{library.instruction_set() or 'jnp'}.jsonl"
     done = {record["prompt"] for record in common.load_records(path)}
     prompts, modes = getattr(Cases(args), name)()
     modes = {label: mode for label, mode in modes.items() if label not in args.without}

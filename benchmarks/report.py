@@ -59,14 +59,16 @@ def print_case(path, longest):
 def draw_chart(results, path):
     import matplotlib.pyplot as plt
 
-    modes = sorted(summarize(results / "float32.jsonl").items(), key=lambda m: m[1]["speed"])
+    modes = sorted(
+        summarize(results / "llama_cpp-avx512_bf16.jsonl").items(), key=lambda m: m[1]["speed"]
+    )
     colors = ["#2a6fdb" if label.startswith("jspec") else "#9aa0a6" for label, _ in modes]
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7.5, 2.6), layout="constrained")
     bars = axes.barh([label for label, _ in modes], [m["speed"] for _, m in modes], color=colors)
     axes.bar_label(bars, fmt="%.1f", padding=3)
     axes.set_title(
-        "Tokens a second: SmolLM2-1.7B, float32, greedy, 2 CPU cores", loc="left", size=10
+        "Tokens a second: SmolLM2-1.7B, the same greedy tokens, 2 Zen 5 cores", loc="left", size=10
     )
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.tick_params(left=False, bottom=False, labelbottom=False)

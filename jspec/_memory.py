@@ -51,6 +51,8 @@ def require_room(
     if mesh is not None and not _device.is_cpu():  # CPU devices share one memory
         needed = weights / mesh.shape.get(_mesh.MODEL, 1) + cache / mesh.size
     if needed > (available := device_bytes()):
+        if _device.current().platform not in ("cpu", "tpu"):
+            advice += ". JAX takes 75% of a card's memory, unless XLA_CLIENT_MEM_FRACTION says more"
         raise MemoryError(
             f"{what} need {needed / 1e9:.1f} GB on a device that has {available / 1e9:.1f} GB: "
             f"{advice}"

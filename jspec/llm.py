@@ -19,19 +19,23 @@ from jspec.engine.speculation import Speculation, choose_drafter, read_settings
 from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
+from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import holds_mtp
 from jspec.models.protocol import Model, require_model
 from jspec.pallas.backends import resolve
 from jspec.sampling import GREEDY
+from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call, PerPrompt, Seed, Settings, Stop
 from jspec.text.completer import Completer
 from jspec.text.pairs import encode_pairs
+from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.prompts import Prompt, split
 from jspec.text.results import Completion
 from jspec.text.scores import scores
+from jspec.text.seeds import DEFAULT_SEED, RepeatedSamples
 
 
 def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
@@ -39,7 +43,7 @@ def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
 
 
 class LLM:
-    """A model with its tokenizer, decoding speculatively. Not for use from several threads at once.
+    """A model with its tokenizer, decoding speculatively. Calls from several threads take turns.
 
     With no settings it drafts with `Ngram` and `Recycle`, and with the draft model if there is
     one, and tunes the tree's size to the device. In float32 none of that changes a token.
@@ -69,6 +73,8 @@ class LLM:
             keeps none. By default a quarter of the weights' size, and at least 256 MiB.
         compile_cache: where compiled programs are kept between processes. True is
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
+        generation_config: whether calls take the sampling settings that they leave out from the
+            checkpoint's generation_config.json, as in transformers. A call can say so too.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -95,6 +101,7 @@ class LLM:
         backend: str = "auto",
         prefix_bytes: int | None = None,
         compile_cache: bool | str | os.PathLike[str] = True,
+        generation_config: bool = False,
     ) -> None:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
@@ -139,6 +146,8 @@ class LLM:
         self.tokenizer: Any = tokenizer
 
         draft: Any = as_source(uri) if _is_uri(uri) else uri
+        self._origins = [one for one in (source, adapted) if one]
+        self._draft_origins = [draft] if isinstance(draft, Source) else []
         if isinstance(draft, Source) and holds_draft_head(draft):
             draft = heads.load(draft, target)
         elif draft is None and source is not None and isinstance(drafter, str):
@@ -172,11 +181,14 @@ class LLM:
         )
         self._weights = Weights(target, speculation, packs, quantize_draft)
         self._weights.hand_to(self._engine)
+        self._repeats, self._poor_drafts = RepeatedSamples(), PoorDrafts()
+        self._generation_config = bool(generation_config)
 
     @property
     def model(self) -> Model:
         """The target. On a CPU, asking for it makes a float32 copy of the narrow weights."""
-        return self._weights.target
+        with self._engine.lock:
+            return self._weights.target
 
     @property
     def speculative_sampling(self) -> Speculation | None:
@@ -184,7 +196,8 @@ class LLM:
 
         None for plain decoding.
         """
-        return self._weights.speculation
+        with self._engine.lock:
+            return self._weights.speculation
 
     def set_params(self, params: Any, *, head: Any = None) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
@@ -193,14 +206,15 @@ class LLM:
             params: the target's.
             head: new weights for the draft head too, in any of the same forms.
         """
-        self._weights.set_params(params, head)
-        self._weights.hand_to(self._engine)
-        self._engine.drop_prefixes()
+        with self._engine.lock:
+            self._weights.set_params(params, head)
+            self._refreshed_target()
+            self._engine.drop_prefixes()
+            self._repeats.forget()
 
     def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Writes the target and its tokenizer, as `jspec.models.save` does."""
-        self._weights.hand_to(self._engine)
-        models.save(self._engine.target, folder, dtype=dtype, tokenizer=self.tokenizer)
+        models.save(self._refreshed_target(), folder, dtype=dtype, tokenizer=self.tokenizer)
 
     def generate(
         self,
@@ -209,14 +223,14 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = 0,
+        seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Any:
         """Continues a prompt, or each of a list of prompts.
 
-        `max_new_tokens`, `seed`, the sampling settings, `logit_bias`, `regex` and `json_schema` may
-        be lists, with one value a prompt.
+        `max_new_tokens`, `seed`, the sampling settings, `eos_ids`, `logit_bias`, `regex`,
+        `json_schema` and `chat_template_kwargs` may be lists, with one value a prompt.
 
         Args:
             prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
@@ -226,14 +240,17 @@ class LLM:
                 drafts and are lossy; see `jspec.rules.Aligned`.
             temperature: 0 is greedy.
             seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index.
-                With one for each prompt, a result doesn't depend on order or neighbours.
+                With one for each prompt, a result doesn't depend on order or neighbours. None
+                draws a fresh one, which the result gives as its `seed`.
             stop: strings that end the text, or a list of such lists with one for each prompt.
             **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule`, `processors`,
                 `logprobs` and `top_logprobs` as in `jspec.generate`; `logit_bias`, a dict of token
                 ids and what to add to their logits; `regex` or `json_schema`, which the answer must
                 match; `n`, to get a list of n samples for each prompt from one prefill; `progress`,
                 which by default shows a bar for several prompts on a terminal;
-                `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template.
+                `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template;
+                `skip_special_tokens=False` to keep those in the text; `generation_config` as in
+                `LLM`.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order. A bad prompt raises if it is
@@ -256,7 +273,7 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = 0,
+        seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Any:
@@ -284,7 +301,7 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = 0,
+        seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
         **settings: Unpack[Settings],
     ) -> Generator[str, None, Completion]:
@@ -329,8 +346,8 @@ class LLM:
         """The log-probability of a continuation. What prompts share is read once.
 
         Either argument may be a list. Two lists are paired, and a single value goes with each item
-        of the other. Text is tokenized as in lm-evaluation-harness: the two parts together, with
-        the prompt's last whitespace moved to the continuation.
+        of the other. The two parts of a text are tokenized together, and scored from where those
+        tokens part from the prompt's own, less its last whitespace.
 
         Args:
             prompt: as in `generate`. If it is empty, the tokenizer's start token stands for it.
@@ -341,9 +358,8 @@ class LLM:
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
         """
-        self._weights.hand_to(self._engine)
         pairs, alone = encode_pairs(
-            self.tokenizer, self._engine.target, prompt, continuation, chat_template_kwargs
+            self.tokenizer, self._refreshed_target(), prompt, continuation, chat_template_kwargs
         )
         results = scores(self._engine, pairs, progress)
         return results[0] if alone else results
@@ -357,12 +373,24 @@ class LLM:
             **settings: those of the call that need other programs, such as `logprobs` or `regex`.
         """
         completer = self._completer(1, _checks.count("length", length) - 1, **settings)
-        count = _checks.count("prompts", prompts)
+        count = _checks.count("prompts", prompts, 1, limits.MOST_SAMPLES)
         jobs = [completer.call.job(0, np.array([index], np.int32)) for index in range(count)]
-        completer.batch(jobs).warm_up()
-        if count > 1:  # the samples of one prompt draft otherwise
-            completer.batch(jobs[:1] * count).warm_up()
+        with self._engine.lock:
+            completer.batch(jobs).warm_up()
+            if count > 1:  # the samples of one prompt draft otherwise
+                completer.batch(jobs[:1] * count).warm_up()
+
+    def _sources(self, with_draft: bool) -> list[Source]:
+        return self._origins + self._draft_origins * with_draft
+
+    def _refreshed_target(self) -> Model:
+        with self._engine.lock:
+            self._weights.hand_to(self._engine)
+            return self._engine.target
 
     def _completer(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Completer:
-        self._weights.hand_to(self._engine)
-        return Completer(self._engine, self.tokenizer, Call(count, max_new_tokens, **settings))
+        target, defaults = self._refreshed_target(), None
+        if settings.pop("generation_config", self._generation_config):
+            defaults = sampling_defaults(target, settings.get("temperature", GREEDY) is not GREEDY)
+        call = Call(count, max_new_tokens, defaults, **settings)
+        return Completer(self._engine, self.tokenizer, call, self._repeats, self._poor_drafts)

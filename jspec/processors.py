@@ -1,5 +1,6 @@
 """Changes to the logits that depend on the text so far: penalties, biases, masks and your own."""
 
+import dataclasses
 import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Protocol
@@ -17,6 +18,8 @@ from jspec.sampling import is_penalized
 from jspec.tree import NO_TOKEN
 
 __all__ = ["LogitBias", "Prefix", "Processor"]
+
+_MOST_BIASES = 2**19  # for one row: twice the largest vocabulary
 
 
 class Prefix(Pytree):
@@ -88,6 +91,8 @@ class LogitBias(Pytree):
         rows = [biases] if isinstance(biases, Mapping) else list(biases)
         if not all(isinstance(row, Mapping) for row in rows):
             raise TypeError(f"logit_bias must map token ids to numbers, got {biases!r:.60}")
+        if (most := max(map(len, rows), default=0)) > _MOST_BIASES:
+            raise ValueError(f"logit_bias has {most:,} tokens, and the limit is {_MOST_BIASES:,}")
         # A power of two, so that a few more tokens seldom compile again.
         shape = len(rows), 1 << (max([8, *map(len, rows)]) - 1).bit_length()
         ids, values = np.full(shape, NO_TOKEN, np.int32), np.zeros(shape, np.float32)
@@ -125,6 +130,30 @@ class Masks(Pytree):
         words = self.bits[prefix.row, is_own.argmax()]
         allowed = (words[:, None] >> jnp.arange(32, dtype=jnp.uint32)[None]) & 1
         return jnp.where((allowed.ravel()[: len(logits)] > 0) | ~is_own.any(), logits, -jnp.inf)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Bans:
+    """What a model's makers forbid it to write."""
+
+    always: tuple[int, ...] = ()
+    first: tuple[int, ...] = ()  # as an output's first token
+    phrases: tuple[tuple[int, ...], ...] = ()  # the last token of each, after the others
+
+    def __call__(self, logits: Array, prefix: Prefix) -> Array:
+        first = jnp.where(prefix.position == 0, np.array(self.first, np.int32), NO_TOKEN)
+        banned = [np.array(self.always, np.int32), first]
+        if self.phrases:
+            width = max(map(len, self.phrases))
+            padded = np.array([(NO_TOKEN,) * (width - len(one)) + one for one in self.phrases])
+            places = prefix.length + jnp.arange(1 - width, 0)
+            ending = jnp.where(places >= 0, prefix.tokens[places], NO_TOKEN)
+            follows = ((ending[None] == padded[:, :-1]) | (padded[:, :-1] < 0)).all(1)
+            banned.append(jnp.where(follows, padded[:, -1], NO_TOKEN))
+        return logits.at[jnp.concatenate(banned)].set(
+            -jnp.inf, mode="drop", wrap_negative_indices=False
+        )
 
 
 def penalties(logits: Array, prefix: Prefix) -> Array:

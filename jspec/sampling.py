@@ -67,7 +67,7 @@ class Sampling(Pytree):
 
         real, whole = _checks.floats, _checks.integers
         setting("temperature", temperature, real, lambda x: x >= 0, "finite and at least 0")
-        setting("top_k", top_k, whole, lambda x: x >= 0, "at least 0 (0 keeps every token)")
+        setting("top_k", top_k, whole, lambda x: x >= 0, "at least 0: top_k=0 keeps every token")
         setting("top_p", top_p, real, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
         setting("min_p", min_p, real, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
         setting("repetition_penalty", repetition_penalty, real, lambda x: x > 0, "above 0")

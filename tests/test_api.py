@@ -13,7 +13,7 @@ import pytest
 import jspec
 
 PINNED = Path(__file__).with_name("api.txt")
-RELEASED = PINNED.with_name("api_0.1.0.txt")  # never rewritten
+RELEASED = sorted(PINNED.parent.glob("api_*.txt"))  # never rewritten
 MODULES = [
     "jspec",
     *(f"jspec.{name}" for name in ("drafters", "heads", "models", "processors", "rules")),
@@ -104,7 +104,7 @@ def test_everything_that_was_released_still_works():
         return re.match(r"[\w.]+", line)[0]
 
     current = {name_of(line): line for line in api()}
-    released = RELEASED.read_text().splitlines()
+    released = [line for path in RELEASED for line in path.read_text().splitlines()]
     broken = [line for line in released if not still_serves(line, current.get(name_of(line), ""))]
     assert released and not broken
 
@@ -130,8 +130,11 @@ def test_only_additions_count_as_compatible(current, serves):
 
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text() for page in (PINNED.parents[1] / "docs").glob("*.md"))
+    prose = re.sub(r"^```.*?^```", "", manual, flags=re.M | re.S)
+    in_code_font = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
+    in_code_font |= set(re.findall(r"^## jspec\.(\w+)", manual, re.M))
     for name, value in public():
-        assert name.rpartition(".")[2].removesuffix("_cpu") in manual, name
+        assert name.rpartition(".")[2].removesuffix("_cpu") in in_code_font, name
         assert value.__doc__ and not value.__doc__.startswith(
             f"{getattr(value, '__name__', name)}("
         ), name

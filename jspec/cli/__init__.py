@@ -1,5 +1,6 @@
 """The `jspec` command. It parses its arguments before importing JAX, so `--help` is instant."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -18,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        print("\njspec: interrupted", file=sys.stderr)
+        print("\njspec: interrupted", file=sys.stderr, flush=True)
+        if argv is None:  # a compilation can't be stopped, and Python would wait for it
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(130)
         return 130
     except BrokenPipeError:
         # Python would otherwise complain as it flushes standard output on the way out.

@@ -1,14 +1,18 @@
 """`jspec bench`."""
 
 import argparse
+import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from jspec.cli.shared import as_chat, call_settings, prompts_in_file, quantize_draft
+from jspec import _checks
+from jspec.cli.prompt_file import read_prompts
+from jspec.cli.shared import as_chat, call_settings, in_file, quantize_draft
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
 from jspec.text.prompts import encode
+from jspec.text.results import Completion
 
 _PROMPTS = [
     "Write a Python function that merges two sorted lists, with a docstring.",
@@ -19,8 +23,8 @@ _PROMPTS = [
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = call_settings(args)
-    prompts = prompts_in_file(args) or _PROMPTS
+    settings, repeats = call_settings(args), _checks.count("--repeats", args.repeats)
+    prompts = in_file(read_prompts, args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
     draft = {"draft_model_uri": args.draft, "quantize_draft": quantize_draft(args)}
@@ -47,24 +51,54 @@ def run(args: argparse.Namespace) -> int:
     }
     llms["all (the default)"] = default
 
-    print(f"{'drafter':<20}{'tokens/s':>10}{'speed-up':>10}{'tokens/step':>13}{'same tokens':>13}")
-    plain = None
-    for name, llm in llms.items():
-        began = time.perf_counter()
-        results = llm.generate(prompts, **settings)
-        seconds = time.perf_counter() - began
-        stats = [result.stats for result in results]
-        seconds -= llm._engine.compiler.waited + sum(one.prefill_seconds for one in stats)
-        tokens, steps = sum(one.tokens for one in stats), sum(one.steps for one in stats)
-        if not tokens:
-            raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
-        plain = plain or (tokens / seconds, results)
-        same = sum(a.token_ids == b.token_ids for a, b in zip(results, plain[1], strict=True))
-        print(
-            f"{name:<20}{tokens / seconds:>10.1f}{tokens / seconds / plain[0]:>9.2f}x"
-            f"{tokens / steps:>13.2f}{f'{same} of {len(prompts)}':>13}",
-            flush=True,
-        )
-    print("\nDecoding only, without prefill and compiling. The last prompt gave:\n")
-    print(printable(results[-1].text))
+    # A first run is slow, and the machine's speed drifts, so they warm up and then take turns.
+    rounds = [
+        {name: _timed(llm, prompts, settings) for name, llm in llms.items()}
+        for _ in range(1 + repeats)
+    ]
+    print(
+        f"{'drafter':<20}{'tokens/s':>10}{'speed-up':>10}{'its range':>14}{'tokens/step':>13}"
+        f"{'drafts':>8}{'accepted':>10}{'same tokens':>13}"
+    )
+    for name in llms:
+        print(_row(name, [one[name] for one in rounds[1:]], [one["plain"] for one in rounds[1:]]))
+    print(
+        f"\nDecoding only, without prefill and compiling: medians of {repeats}. With no drafts, a "
+        "speed-up is only noise.\nThe last prompt gave:\n"
+    )
+    print(printable(rounds[-1]["plain"].results[-1].text))
     return 0
+
+
+class _Run(NamedTuple):
+    results: list[Completion]
+    tokens_per_second: float
+
+
+def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Run:
+    llm._engine.memory = ()  # or `Recycle` would know the answers from the last round
+    began, waited = time.perf_counter(), llm._engine.compiler.waited
+    results = llm.generate(prompts, **settings, progress=False)
+    seconds = time.perf_counter() - began - (llm._engine.compiler.waited - waited)
+    seconds -= sum(result.stats.prefill_seconds for result in results)
+    if not (tokens := sum(result.stats.tokens for result in results)):
+        raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
+    for programs in llm._engine.programs.values():  # compiling would slow the next one
+        llm._engine.compiler.all_ready(programs.values())
+    return _Run(results, tokens / seconds)
+
+
+def _row(name: str, runs: list[_Run], plain: list[_Run]) -> str:
+    ratios = [a.tokens_per_second / b.tokens_per_second for a, b in zip(runs, plain, strict=True)]
+    tokens, steps, drafted, accepted = (
+        sum(getattr(result.stats, count) for run in runs for result in run.results) / len(runs)
+        for count in ("tokens", "steps", "drafted", "accepted")
+    )
+    pairs = list(zip(runs[-1].results, plain[-1].results, strict=True))
+    same = sum(ours.token_ids == theirs.token_ids for ours, theirs in pairs)
+    speed = statistics.median(run.tokens_per_second for run in runs)
+    return (
+        f"{name:<20}{speed:>10.1f}{statistics.median(ratios):>9.2f}x"
+        f"{f'{min(ratios):.2f} to {max(ratios):.2f}':>14}{tokens / steps:>13.2f}"
+        f"{drafted:>8.0f}{accepted:>10.0f}{f'{same} of {len(pairs)}':>13}"
+    )

@@ -5,15 +5,18 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
+
 from jspec.cli.output_file import OutputFile, fingerprint
-from jspec.cli.prompt_file import read_text
-from jspec.cli.shared import as_chat, call_settings, prompts_in_file, quantize_draft
+from jspec.cli.prompt_file import read_records, read_text
+from jspec.cli.record_settings import Record, usable
+from jspec.cli.shared import as_chat, call_settings, in_file, quantize_draft
 from jspec.cli.terminal import colored, printable
 from jspec.llm import LLM
-from jspec.text.prompts import encode
+from jspec.models.checkpoints.digest import digest
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import GRAMMAR, TARGET
@@ -22,7 +25,15 @@ _COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycl
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, prompts = call_settings(args), _prompts(args)
+    settings = call_settings(args)
+    records = _records(args)
+    records = (
+        [Record(one.prompt) for one in records] if args.ignore_record_settings else usable(records)
+    )
+    if used := sorted({name for record in records for name in record.settings}):
+        _note(
+            f"records have their own {', '.join(used)}; --ignore-record-settings leaves those out"
+        )
     if args.show_drafts and (args.json or args.output):
         raise ValueError('--show-drafts is for text; JSON has the same facts under "sources"')
     if args.top_logprobs and not (args.json or args.output):
@@ -39,19 +50,19 @@ def run(args: argparse.Namespace) -> int:
     if args.alignment < 1:  # drafts then shape the output
         rounding = [args.quantize_draft] if quantize_draft(args) else []
         identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain, *rounding]
-    fingerprints = [fingerprint(prompt, identity) for prompt in prompts]
+    fingerprints = [fingerprint(record.prompt, identity) for record in records]
     if not args.output:
-        return _generate(args, settings, prompts, fingerprints, None)
+        return _generate(args, settings, records, fingerprints, None)
     with contextlib.closing(OutputFile(args.output, fingerprints)) as output:
         if output.done:
-            _note(f"{len(output.done)} of {len(prompts)} results are already in {args.output}")
-        return _generate(args, settings, prompts, fingerprints, output)
+            _note(f"{len(output.done)} of {len(records)} results are already in {args.output}")
+        return _generate(args, settings, records, fingerprints, output)
 
 
 def _generate(
     args: argparse.Namespace,
     settings: dict[str, Any],
-    prompts: list[Any],
+    records: list[Record],
     fingerprints: list[str],
     output: OutputFile | None,
 ) -> int:
@@ -68,33 +79,68 @@ def _generate(
         tune=not (args.no_tune or args.show_drafts),  # the tuner might draft nothing
         batch_size=args.batch_size,
     )
-    inputs = as_chat(prompts, llm.tokenizer, args)
+    inputs = as_chat([record.prompt for record in records], llm.tokenizer, args)
+    if output:
+        files = digest(*llm._sources(with_draft=args.alignment < 1))
+        origins = [fingerprint(files, record.settings) for record in records]
+        output.require_origins(origins)
     if args.show_drafts:
         _note(" ".join(colored(name, code) for name, code in _COLORS.items()))
     if not (args.prompts or args.json or args.output or args.show_drafts):
         return _stream(llm.stream(inputs[0], **settings))
 
     failures = output.failures if output else 0
-    for index, result in llm.as_completed(inputs, skip=output.done if output else (), **settings):
+    for index, result in _completed(
+        llm, inputs, records, settings, output.done if output else set()
+    ):
         if result.error and not args.prompts:
             raise ValueError(result.error)
         if result.error:
             failures += 1
             _note(f"jspec: prompt {index} failed: {printable(result.error)}")
-        record = {"index": index, "prompt": prompts[index], **_fields(result)}
-        line = json.dumps(record | {"fingerprint": fingerprints[index]})
+        record = {"index": index, "prompt": records[index].prompt, **_fields(result)}
+        record |= {"origin": origins[index]} if output else {}
+        line = json.dumps(record | {"fingerprint": fingerprints[index]}, default=str)
         if output:
             output.append(line)
         elif args.json:
             print(line, flush=True)
         elif not result.error:
             text = (
-                _by_source(llm, inputs[index], settings.get("chat_template_kwargs"), result)
+                _by_source(llm, result, settings.get("skip_special_tokens", True))
                 if args.show_drafts
                 else printable(result.text)
             )
             print(f"[{index}] {text}" if args.prompts else text, flush=True)
     return 1 if failures else 0
+
+
+def _completed(
+    llm: LLM, inputs: list[Any], records: list[Record], shared: dict[str, Any], done: set[int]
+) -> Iterator[tuple[int, Completion]]:
+    """A record's own settings come before the flags."""
+    own = [_merged(shared, record.settings) for record in records]
+    varying = {name for record in records for name in record.settings} - {"seed"}
+    settings = shared | {name: [one.get(name) for one in own] for name in varying}
+    if varying and not shared.get("generation_config"):
+        settings.setdefault("temperature", 0)  # so that one record's filter doesn't stop the job
+    if "stop" in varying:
+        settings["stop"] = [
+            [stop] if isinstance(stop, str) else stop or [] for stop in settings["stop"]
+        ]
+    # A call's one seed is folded with each index, and a prompt's own seed isn't.
+    seeded = {index for index, record in enumerate(records) if "seed" in record.settings}
+    yield from llm.as_completed(inputs, skip=done | seeded, **settings)
+    if seeded:
+        settings["seed"] = [one["seed"] for one in own]
+        yield from llm.as_completed(inputs, skip=set(range(len(own))) - (seeded - done), **settings)
+
+
+def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged, name = shared | own, "chat_template_kwargs"
+    if isinstance(own.get(name), dict):
+        merged[name] = shared.get(name, {}) | own[name]
+    return merged
 
 
 def _fields(result: Completion) -> dict[str, Any]:
@@ -106,17 +152,17 @@ def _fields(result: Completion) -> dict[str, Any]:
     return fields
 
 
-def _prompts(args: argparse.Namespace) -> list[Any]:
+def _records(args: argparse.Namespace) -> list[Record]:
     if args.prompts is not None and args.prompt is not None:
         raise ValueError("give a PROMPT or --prompts, not both")
-    if prompts := prompts_in_file(args):
-        return prompts
+    if records := in_file(read_records, args):
+        return records
     if args.prompt is None and sys.stdin.isatty():
         raise ValueError("give a PROMPT, --prompts FILE, or text on standard input")
     prompt = read_text("-").removesuffix("\n") if args.prompt is None else args.prompt
     if not prompt:
         raise ValueError("the prompt is empty: give a PROMPT or --prompts FILE")
-    return [prompt]
+    return [Record(prompt)]
 
 
 def _stream(pieces: Generator[str, None, Completion]) -> int:
@@ -137,12 +183,10 @@ def _stream(pieces: Generator[str, None, Completion]) -> int:
     return 0
 
 
-def _by_source(
-    llm: LLM, prompt: Any, template_kwargs: dict[str, Any] | None, result: Completion
-) -> str:
+def _by_source(llm: LLM, result: Completion, skips_special: bool) -> str:
     """A character that spans tokens takes the colour of its last."""
-    ids = encode(llm.tokenizer, prompt, llm._engine.target, template_kwargs).ids
-    detokenizer, pieces, shown = detokenizer_after(llm.tokenizer, ids), [], 0
+    ids = np.array(result.prompt_token_ids)
+    detokenizer, pieces, shown = detokenizer_after(llm.tokenizer, ids, skips_special), [], 0
     for count, (token, source) in enumerate(zip(result.token_ids, result.sources, strict=True), 1):
         detokenizer.add(token)
         end = detokenizer.ready if count < len(result.sources) else len(result.text)

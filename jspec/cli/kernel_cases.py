@@ -48,19 +48,20 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
 def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:
     batch, nodes = tree.tokens.shape
 
-    def case(size: int, dtype: Any, **options: Any) -> Case:
+    def case(size: int, dtype: Any, slots: int = slots, **options: Any) -> Case:
         def normal(*shape: int) -> np.ndarray:
             return rng.standard_normal((batch, *shape, size), np.float32).astype(dtype)
 
         new = normal(nodes, 4), normal(nodes, 1), normal(nodes, 1)
         cache, lengths = (normal(1, slots), normal(1, slots)), rng.integers(0, slots, batch)
-        name = ", ".join(["tree_attention", f"D={size}", *options])
+        name = ", ".join(["tree_attention", f"D={size}", f"S={slots}", *options])
         function = functools.partial(tree_attention, **options)
         return Case(name, function, (*new, cache, lengths, tree.mask()), 0.03, runs_attention)
 
     yield case(128, jnp.bfloat16)
     yield case(64, jnp.float16, window=100)
     yield case(256, jnp.bfloat16, cap=5.0)
+    yield case(128, jnp.bfloat16, slots=192)  # too few to split, as with many rows and heads
 
 
 def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator[Case]:

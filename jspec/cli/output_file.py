@@ -20,7 +20,8 @@ _RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
 
 def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
     """Changes with anything that changes a prompt's result."""
-    return hashlib.sha256(json.dumps([prompt, settings], sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps([prompt, settings], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class OutputFile:
@@ -33,6 +34,7 @@ class OutputFile:
         self.name, self._fingerprints = name, fingerprints
         self.done: set[int] = set()
         self.failures = 0
+        self._origins: dict[int, str] = {}  # by index; records of version 1 have none
         self._size_when_read = self._sound_size = 0
         self._missing_newline = False
         path = Path(name).expanduser()
@@ -48,6 +50,15 @@ class OutputFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def require_origins(self, origins: Sequence[str]) -> None:
+        """Takes, for each prompt, the `fingerprint` of its own settings and the model's files."""
+        if changed := [index for index, saved in self._origins.items() if saved != origins[index]]:
+            raise ValueError(
+                f"result {changed[0]} in {self.name} is from other weights or model files than "
+                "those that now bear that name, or from other settings in its record: "
+                "choose another --output"
+            )
 
     def append(self, line: str) -> None:
         unwritten = b"\n" * self._missing_newline + f"{line}\n".encode()
@@ -97,6 +108,8 @@ class OutputFile:
                 "choose another --output"
             )
         self.done.add(index)
+        if "origin" in record:
+            self._origins[index] = record["origin"]
         self.failures += record.get("finish_reason") in _FAILED
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,10 +10,13 @@ from jspec import __version__
 from jspec.cli.terminal import printable
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_OTHER_SPELLINGS = {"--max-tokens": "--max-new-tokens", "--min-tokens": "--min-new-tokens"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        for theirs, ours in _OTHER_SPELLINGS.items():
+            message += f"; for {theirs}, use {ours}" * (theirs in re.split("[ =]", message))
         self.exit(2, f"jspec: error: {printable(message)} (see {self.prog} --help)\n")
 
 
@@ -78,10 +82,25 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="in JSON, also give the N likeliest tokens at each place (default: 0)",
     )
+    add(
+        "--keep-special-tokens",
+        dest="skip_special_tokens",
+        action="store_const",
+        const=False,
+        help="show them in the text, such as the end of a thought (default: left out)",
+    )
+    add(
+        "--ignore-record-settings",
+        action="store_true",
+        help="read only the prompts of a file (default: its max_tokens and the like apply)",
+    )
     add("--no-tune", action="store_true", help="fix the tree's size (default: it follows speed)")
 
     bench = command("bench", "Measure what each drafter gives on this machine.")
     _add_shared(bench, max_new_tokens=64, batch_size=1, without_file="three built-in prompts")
+    bench.add_argument(
+        "--repeats", type=int, default=3, metavar="N", help="of each run (default: %(default)s)"
+    )
 
     train = command("train", "Make a draft head for a model, from its own answers to some prompts.")
     _add_model_and_prompts(train, max_new_tokens=256, batch_size=64, without_file=None)
@@ -123,7 +142,7 @@ def _add_model_and_prompts(
         "--prompts",
         metavar="FILE",
         required=without_file is None,
-        help="text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not; - is standard input"
+        help="text lines, JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input"
         + (f" (default: {without_file})" if without_file else ""),
     )
     add(
@@ -172,6 +191,12 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     # Flags that are left out stay None, and so out of the fingerprints of results.
     add = parser.add_argument_group("sampling").add_argument
     add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add(
+        "--generation-config",
+        action="store_const",
+        const=True,
+        help="take the settings that are left out from the model's own file (default: off)",
+    )
     add("--temperature", type=float, help="higher is more varied (default: 0, which is greedy)")
     add("--top-k", type=int, help="sample from this many of the likeliest tokens (default: 0, all)")
     add(

@@ -1,4 +1,4 @@
-"""Reads prompts from text lines, JSON Lines, a JSON array, CSV or TSV, gzipped or not."""
+"""Reads prompts from text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not."""
 
 import gzip
 import io
@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from jspec.cli.json_records import json_records, looks_like_json
+from jspec.cli.parquet_rows import parquet_rows
+from jspec.cli.record_settings import NAMES, Record, settings_in
 from jspec.cli.table_column import DELIMITERS, read_column
 from jspec.text.chat import is_message
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS_BY_SUFFIX = {".csv": DELIMITERS, ".tsv": "\t" + DELIMITERS.replace("\t", "")}
-_BINARY_SUFFIXES = (".arrow", ".ods", ".parquet", ".xls", ".xlsx", ".zip")
+_BINARY_SUFFIXES = (".arrow", ".ods", ".xls", ".xlsx", ".zip")
+_PARQUET_START = b"PAR1\x15"
 _GZIP_START = b"\x1f\x8b"
 _MOST_UNZIPPED_BYTES = 2**29
 _KEYS = ("prompt", "messages", "turns")
@@ -27,7 +30,15 @@ _EXPECTED = {
 
 
 def read_prompts(name: str, field: str | None = None) -> list[Any]:
-    """Each prompt as text, token ids or chat messages.
+    """For a job that has no use for the records' own settings."""
+    records = read_records(name, field)
+    if unused := sorted({setting for record in records for setting in record.settings}):
+        warnings.warn(f"the records' own {', '.join(unused)} in {name} go unused", stacklevel=1)
+    return [record.prompt for record in records]
+
+
+def read_records(name: str, field: str | None = None) -> list[Record]:
+    """Each prompt as text, token ids or chat messages, with any settings of its own.
 
     Args:
         name: the file, or "-" for standard input. Its suffix decides the format. With an unknown
@@ -37,29 +48,49 @@ def read_prompts(name: str, field: str | None = None) -> list[Any]:
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix in _BINARY_SUFFIXES:
         raise ValueError(f"{name} is not a text file: save it as CSV or JSON Lines")
-    text = read_text(name)
+    content = _read_bytes(name)
+    if suffix == ".parquet" or content.startswith(_PARQUET_START):
+        records = _from_parquet(content, name, field)
+    else:
+        records = _from_text(_decoded(content, name), name, suffix, field)
+    if not records:
+        raise ValueError(f"{name} holds no prompts")
+    return records
+
+
+def _from_parquet(content: bytes, name: str, field: str | None) -> list[Record]:
+    wanted = _KEYS if field is None else (field,)
+    columns, rows = parquet_rows(content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES)
+    if not {key.casefold() for key in wanted} & {one.strip().casefold() for one in columns}:
+        _key(dict.fromkeys(columns, True), wanted, name)  # which says what there is
+    return [_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1)]
+
+
+def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[Record]:
     if suffix in (*_DELIMITERS_BY_SUFFIX, *_JSON_SUFFIXES):
         text = _without_fence(text)
     if not text.strip():
-        prompts = []
-    elif suffix in _DELIMITERS_BY_SUFFIX:
-        prompts = read_column(text, name, field or "prompt", _DELIMITERS_BY_SUFFIX[suffix])
-    elif suffix in _JSON_SUFFIXES or (suffix != ".txt" and looks_like_json(text)):
+        return []
+    if suffix in _DELIMITERS_BY_SUFFIX:
+        return read_column(text, name, field or "prompt", _DELIMITERS_BY_SUFFIX[suffix])
+    if suffix in _JSON_SUFFIXES or (suffix != ".txt" and looks_like_json(text)):
         records = json_records(text, name)
-        prompts = [_prompt(record, field, f"{name}, line {line}") for line, record in records]
-    elif field is not None and suffix != ".txt":
-        prompts = read_column(text, name, field, DELIMITERS)
-    else:
-        prompts = _lines(text, name, field)
-    if not prompts:
-        raise ValueError(f"{name} holds no prompts")
-    return prompts
+        return [_record(record, field, f"{name}, line {line}") for line, record in records]
+    if field is not None and suffix != ".txt":
+        return read_column(text, name, field, DELIMITERS)
+    return list(map(Record, _lines(text, name, field)))
 
 
 def read_text(name: str) -> str:
+    return _decoded(_read_bytes(name), name)
+
+
+def _read_bytes(name: str) -> bytes:
     content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
-    if content.startswith(_GZIP_START):
-        content = _unzipped(content, name)
+    return _unzipped(content, name) if content.startswith(_GZIP_START) else content
+
+
+def _decoded(content: bytes, name: str) -> str:
     encoding = json.detect_encoding(content)  # by BOM, or by the zero bytes of UTF-16 and UTF-32
     try:
         text = content.decode(encoding)
@@ -96,12 +127,17 @@ def _lines(text: str, name: str, field: str | None) -> list[str]:
     return [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
 
 
-def _prompt(record: Any, field: str | None, where: str) -> Any:
+def _record(record: Any, field: str | None, where: str) -> Record:
     if isinstance(record, str) and field is None:
-        return record
+        return Record(record)
     fields = record if isinstance(record, dict) else {}
     key = _key(fields, _KEYS if field is None else (field,), where)
-    value, kind = fields[key], key.casefold()
+    others = {name.strip().casefold(): value for name, value in fields.items() if name != key}
+    return Record(_prompt(fields[key], key, field, where), settings_in(others), where)
+
+
+def _prompt(value: Any, key: str, field: str | None, where: str) -> Any:
+    kind = key.casefold()
     items = value if isinstance(value, list) else []
     types = {type(item) for item in items}
     if kind == "turns" and types == {str}:

@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from jspec.cli.prompt_file import read_prompts
 from jspec.sampling import Sampling
 from jspec.text.call import Call
 from jspec.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -16,18 +17,26 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     sampling = [field.name for field in dataclasses.fields(Sampling)]
     names = ["max_new_tokens", "seed", "alignment", "stop", "chat_template_kwargs", *sampling]
     names += ["logit_bias", "regex", "json_schema", "logprobs", "top_logprobs"]
+    names += ["skip_special_tokens", "generation_config"]
     settings = {name: value for name in names if (value := getattr(args, name, None)) is not None}
-    Call(1, **settings)
+    check_settings(settings)
     return settings
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    rest = dict(settings)
+    # The model's own file may give the temperature that a filter needs.
+    defaults = {"temperature": 1.0} if rest.pop("generation_config", False) else None
+    Call(1, rest.pop("max_new_tokens"), defaults, **rest)
 
 
 def quantize_draft(args: argparse.Namespace) -> Any:
     return False if args.quantize_draft == "off" else args.quantize_draft
 
 
-def prompts_in_file(args: argparse.Namespace) -> list[Any] | None:
+def in_file(read: Callable[[str, str | None], list[T]], args: argparse.Namespace) -> list[T] | None:
     if args.prompts is not None:
-        return read_prompts(args.prompts, args.field)
+        return read(args.prompts, args.field)
     if args.field is not None:
         raise ValueError("--field names a key or column of a file: give --prompts too")
     return None

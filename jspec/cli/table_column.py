@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jspec.cli.record_settings import Record, settings_in
+
 DELIMITERS = ",;\t|"
 _ROWS_TO_SEARCH = 20  # for the header, which may be under a title and notes
 
@@ -24,8 +26,8 @@ class _Row(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def read_column(text: str, name: str, column: str, delimiters: str) -> list[str]:
-    """The cells under the header `column`. `delimiters` are in order of preference."""
+def read_column(text: str, name: str, column: str, delimiters: str) -> list[Record]:
+    """The prompts under the header `column`. `delimiters` are in order of preference."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     wanted = column.strip().casefold()
     tops = {
@@ -56,8 +58,15 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[str]
             continue
         _warn_of_rows_above(name, tops[delimiter], header)
         place = _place(name, header, column)
-        return [row.cells[place] if place < len(row.cells) else "" for row in rows]
+        return [_record(name, header, place, row) for row in rows]
     raise problems[0]
+
+
+def _record(name: str, header: _Row, place: int, row: _Row) -> Record:
+    others = dict(zip(header.names, row.cells, strict=False))
+    others.pop(header.names[place], None)
+    prompt = row.cells[place] if place < len(row.cells) else ""
+    return Record(prompt, settings_in(others), f"{name}, line {row.line}")
 
 
 def _cuts_a_last_character(text: str, delimiter: str) -> bool:

@@ -21,6 +21,7 @@ from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
 from jspec.heads.trainer import longest_text
 from jspec.models.checkpoints.companions import tokenizer_source
+from jspec.models.checkpoints.digest import digest
 from jspec.models.checkpoints.source import Source
 from jspec.models.protocol import Model
 from jspec.text.chat import checked_template_kwargs
@@ -63,6 +64,7 @@ def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: fl
     source, adapter = Source(args.model), Source(args.adapter) if args.adapter else None
     target = models.load(source, args.dtype, compute_dtype=args.compute_dtype, adapter=adapter)
     tokenizer = load_tokenizer(tokenizer_source(source, adapter))
+    identity["checkpoint under the model's name"] = digest(source, *filter(None, [adapter]))
     ends = [*target.eos_ids, *turn_ends(tokenizer, target.eos_ids, bool(tokenizer.chat_template))]
     recipe = Recipe(
         args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed

@@ -15,7 +15,7 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import Prompts, check_prompts, start
 from jspec.decode.stepping import Options, advance, check_options
 from jspec.drafters.protocol import Drafter, Memory
-from jspec.models.protocol import Model
+from jspec.models.protocol import Model, with_bans
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule
 from jspec.sampling import Sampling
@@ -84,7 +84,8 @@ def generate(
         budgets: a scalar or [B], to stop rows before `max_new_tokens`.
         drafter: one of `jspec.drafters`. None is plain decoding.
         sampling: temperature, filters and penalties.
-        eos_ids: the tokens that end a row; the model's own by default.
+        eos_ids: the tokens that end a row; the model's own by default. [B, E]
+            gives each row its own, padded with -1.
         pad_id: fills `tokens` past a row's end.
         rule: one of `jspec.rules`. Under the default every drafter gives the same tokens.
         processors: functions that change the logits, in this order, after the penalties. See
@@ -101,7 +102,7 @@ def generate(
     rule, options = check_options(target, drafter, rule, None, logprobs, top_logprobs, backend)
     pad_id, size = _checks.integers("pad_id", pad_id), int(max_new_tokens)
     chain = Processors.of(processors).checked(len(checked.tokens), target.vocab_size)
-    arguments = target, checked, drafter, rule, chain, memory, pad_id
+    arguments = target, checked, drafter, rule, with_bans(chain, target), memory, pad_id
     return _generate(*arguments, size=size, options=options)
 
 

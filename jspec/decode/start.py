@@ -33,7 +33,7 @@ class Prompts(Pytree):
     mask: Array  # [B, L] which tokens are real
     budgets: Array
     sampling: Sampling
-    eos_ids: Array  # [E]
+    eos_ids: Array  # [1 or B, E]
 
 
 def init(
@@ -90,7 +90,8 @@ def check_prompts(
     _checks.require("budgets", budgets, lambda n: (n >= 0) & (n <= most), f"from 0 to {most}")
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a jspec.Sampling, got {type(sampling).__name__}")
-    ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids).ravel()
+    ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids)
+    ends = ends if ends.ndim == 2 and len(ends) == len(prompts) else ends.reshape(1, -1)
     if eos_ids is not None:
         inside = f"below the vocabulary's size of {target.vocab_size}"
         _checks.require("eos_ids", ends, lambda ids: ids < target.vocab_size, inside)
@@ -159,7 +160,7 @@ def start(
         lengths=lengths,
         prompt_lengths=lengths,
         sampling=per_row(prompts.sampling, batch),
-        eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, len(prompts.eos_ids))),
+        eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, prompts.eos_ids.shape[1])),
     )
     budgets = _checks.per_row("budgets", prompts.budgets, batch)
     in_budget, in_context = room(target, context, budgets)

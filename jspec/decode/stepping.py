@@ -21,7 +21,7 @@ from jspec.logits import Logits
 from jspec.models import passes
 from jspec.models.cache import Path, keep_path
 from jspec.models.observed import notes_in, observed, unobserved
-from jspec.models.protocol import Model, can_branch
+from jspec.models.protocol import Model, can_branch, with_bans
 from jspec.pallas.backends import resolve
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule
@@ -93,7 +93,7 @@ def step(
     """
     rule, options = check_options(target, drafter, rule, nodes, logprobs, top_logprobs, backend)
     chain = Processors.of(processors).checked(len(state.finish), target.vocab_size)
-    return advance(target, state, drafter, rule, chain, options=options)
+    return advance(target, state, drafter, rule, with_bans(chain, target), options=options)
 
 
 def check_options(

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
-from jspec import _device, _mesh, _private
+from jspec import _device, _mesh
 from jspec._program import Argument
 from jspec.engine import disk_cache
 
@@ -35,20 +35,31 @@ class Program:
     def __init__(self, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None):
         self.results, self.seconds, self._sharded = lowered.out_info, 0.0, len(devices) > 1
         self.has_run = False
-        key = _private.compilation_key(lowered, devices) if folder else ""
-        self.future = _threads.submit(self._compile, lowered, devices, folder, key)
+        key = disk_cache.key_for(lowered, devices) if folder else None
+        self._start = functools.partial(_compile, lowered, devices, folder, key)
+        self._future = _threads.submit(self._timed_compile)
 
-    def _compile(
-        self, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str
-    ) -> Compiled:
-        began = time.perf_counter()
-        compiled = disk_cache.load(folder, key, lowered, devices) if folder else None
-        if compiled is None:
-            compiled = lowered.compile()
-            if folder:
-                disk_cache.save(folder, key, compiled)
+    def _timed_compile(self) -> Compiled:
+        began, compiled = time.perf_counter(), self._start()
         self.seconds += time.perf_counter() - began
+        del self._start  # the lowered program is large
         return compiled
+
+    @property
+    def future(self) -> concurrent.futures.Future[Compiled]:
+        """If it was cancelled, asking for it starts it again."""
+        if self._future.cancelled():
+            self._future = _threads.submit(self._timed_compile)
+        return self._future
+
+    def cancel(self) -> None:
+        """Unless it has started."""
+        self._future.cancel()
+
+    @property
+    def has_failed(self) -> bool:
+        future = self._future
+        return future.done() and not future.cancelled() and future.exception() is not None
 
     @property
     def ready(self) -> bool:
@@ -66,6 +77,16 @@ class Program:
         return self.future.result().input_shardings[0]
 
 
+def _compile(
+    lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str | None
+) -> Compiled:
+    if not (folder and key):
+        return lowered.compile()
+    if (compiled := disk_cache.load(folder, key, lowered, devices)) is None:
+        disk_cache.save(folder, key, compiled := lowered.compile())
+    return compiled
+
+
 class Compiler:
     """Keeps programs in `folder` between processes, if there is one.
 
@@ -75,6 +96,7 @@ class Compiler:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self.waited = folder, 0.0
+        self._ordered: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def order(
         self, function: Callable[..., Any], *examples: Any, donate: int | None, **static: Any
@@ -89,12 +111,16 @@ class Compiler:
             shardings = tuple(shape.sharding for leaves in shapes for shape in leaves)
             devices = _devices_of(shardings)
             known, key = _programs.setdefault(traced.jaxpr, {}), (shardings, devices, self._folder)
-            if key not in known:
-                # A program that calls back into Python is of no use to another process.
-                is_portable = not traced.jaxpr.effects and jax.process_count() == 1
-                known[key] = Program(traced.lower(), devices, self._folder if is_portable else None)
+            if key not in known or known[key].has_failed:
+                known[key] = Program(traced.lower(), devices, self._folder)
                 known[key].seconds += time.perf_counter() - began
+            self._ordered.add(known[key])
             return known[key]
+
+    def cancel_queued(self) -> None:
+        """After Ctrl-C, since Python would run them all before it exits."""
+        for program in list(self._ordered):
+            program.cancel()
 
     def first_ready(self, programs: Iterable[Program]) -> None:
         """Waits until one of `programs` is ready."""
@@ -102,10 +128,18 @@ class Compiler:
             futures = [program.future for program in programs]
             concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
 
+    def all_ready(self, programs: Iterable[Program]) -> None:
+        with self._waiting():
+            concurrent.futures.wait([program.future for program in programs])
+
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.cancel_queued()
+            raise
         self.waited += time.perf_counter() - began
 
 

@@ -1,11 +1,14 @@
 """Compiled programs, kept on disk between processes.
 
 JAX's own cache is a setting of the whole process, so turning it on would change the user's other
-programs. Where the user has turned it on, it does this job instead.
+programs. Where the user has turned it on, it does this job instead. Whatever goes wrong here costs
+only time, so no exception gets out.
 """
 
 import contextlib
+import hashlib
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -15,8 +18,11 @@ import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
+from jspec import _private
+
 MOST_BYTES = 2**30
 _SUFFIX = ".program"
+_CALLBACK = re.compile(r"@xla_(ffi_)?(partitioned_)?python|host_transfer")
 
 
 def folder_for(setting: bool | str | os.PathLike[str]) -> Path | None:
@@ -36,6 +42,16 @@ def folder_for(setting: bool | str | os.PathLike[str]) -> Path | None:
     return None
 
 
+def key_for(lowered: Lowered, devices: Sequence[jax.Device]) -> str | None:
+    """None for a program that is of no use to another process, as one that calls into Python."""
+    with contextlib.suppress(Exception):
+        if jax.process_count() == 1 and not _CALLBACK.search(lowered.as_text()):
+            # JAX's key leaves out what its own cache can change as it loads.
+            parts = _private.compilation_key(lowered, devices), jax.__version__
+            return hashlib.sha256(repr((parts, [one.id for one in devices])).encode()).hexdigest()
+    return None
+
+
 def load(
     folder: Path, key: str, lowered: Lowered, devices: Sequence[jax.Device]
 ) -> Compiled | None:
@@ -46,7 +62,7 @@ def load(
         compiled = serialize_executable.deserialize_and_load(
             payload, lowered.in_tree, lowered.out_tree, devices[0].client, devices
         )
-    except (OSError, zlib.error, jax.errors.JaxRuntimeError):
+    except Exception:
         return None
     with contextlib.suppress(OSError):
         path.touch()
@@ -55,7 +71,7 @@ def load(
 
 def save(folder: Path, key: str, compiled: Compiled) -> None:
     """A full or read-only disk, or a program that can't be stored, costs only the next start."""
-    with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+    with contextlib.suppress(Exception):
         payload, _, _ = serialize_executable.serialize(compiled)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # its files are code
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

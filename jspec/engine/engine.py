@@ -1,8 +1,10 @@
 """What an `LLM` keeps from call to call."""
 
 import dataclasses
+import threading
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import jax
 
@@ -15,7 +17,9 @@ from jspec.engine.prefixes import Prefixes
 from jspec.engine.speculation import Speculation
 from jspec.engine.tuner import Tuner
 from jspec.models.cache import has_only_slots
-from jspec.models.protocol import Model, can_branch, has_narrow_weights
+from jspec.models.protocol import Model, can_branch, has_low_precision
+
+T = TypeVar("T")
 
 _LEAST_PREFIX_BYTES = 2**28
 
@@ -33,6 +37,7 @@ class Engine:
     quantized: Drafter | None = None  # the drafter to use where drafts can't change a token
     tuner: Tuner = dataclasses.field(init=False)
     programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
+    lock: Any = dataclasses.field(default_factory=threading.RLock)  # over all of this
     _prefixes: Prefixes | None = None
     _weights_read: "Snapshot | None" = None
 
@@ -43,7 +48,20 @@ class Engine:
     @property
     def remembers(self) -> bool:
         """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
-        return self.tune or not has_narrow_weights(self.target)
+        return self.tune or not has_low_precision(self.target)
+
+    def in_turn(self, work: Iterator[T]) -> Iterator[T]:
+        """`work`, a piece at a time, between the pieces of other threads' work."""
+        while True:
+            with self.lock:
+                try:
+                    piece = next(work)
+                except StopIteration:
+                    return
+                except KeyboardInterrupt:
+                    self.compiler.cancel_queued()
+                    raise
+            yield piece
 
     def prefixes(self, model: Model) -> Prefixes | None:
         """Those that were read with the present weights of `model`: the target, and any head."""

@@ -20,6 +20,8 @@ class Kit:
         key = jax.tree.structure(arguments), shapes, settings, kind
         self._programs, self.compiler = engine.programs.setdefault(key, {}), engine.compiler
         self.first_runs = 0
+        for name in [name for name, program in self._programs.items() if program.has_failed]:
+            del self._programs[name]  # the cause, such as a lack of memory, may have passed
 
     def find(self, function: Callable[..., Any], variant: Hashable) -> Program | None:
         """`variant` tells apart the programs that a kit makes of one function."""
@@ -48,8 +50,7 @@ class Kit:
         self.compiler.first_ready(one for one in self._programs.values() if not one.ready)
 
     def wait_for_all(self) -> None:
-        while self.is_compiling:
-            self.wait_for_one()
+        self.compiler.all_ready(self._programs.values())
 
     @property
     def is_compiling(self) -> bool:

@@ -1,8 +1,9 @@
 """The cache of text that has been read, kept in blocks for later prompts that begin alike."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,22 @@ class Prefixes:
 
     def __init__(self, size: int, most_bytes: int) -> None:
         self.size, self.most_bytes = size, most_bytes
+        self._clear()
+
+    def _clear(self) -> None:
         self._root = _Block(np.zeros(0, np.int32), None, None)
         # Every block comes before its parent, so the oldest has no children.
         self._by_age: collections.OrderedDict[_Block, None] = collections.OrderedDict()
-        self._block_bytes = 0
+        self._block_bytes, self._is_changing = 0, False
+
+    @contextlib.contextmanager
+    def _change(self) -> Iterator[None]:
+        """One that Ctrl-C cuts short may leave the trie half linked, so the next drops it."""
+        if self._is_changing:
+            self._clear()
+        self._is_changing = True
+        yield
+        self._is_changing = False
 
     @property
     def bytes(self) -> int:
@@ -42,12 +55,17 @@ class Prefixes:
 
     def find(self, tokens: np.ndarray) -> tuple[int, list[Any]]:
         """How many of `tokens` are kept, and the blocks that hold them."""
-        length, blocks = self._walk(tokens)
-        self._touch(blocks)
+        with self._change():
+            length, blocks = self._walk(tokens)
+            self._touch(blocks)
         return length, [block.values for block in blocks]
 
     def keep(self, tokens: np.ndarray, copy: Callable[[int], Any]) -> None:
         """Adds what is new in `tokens`. `copy(start)` gives the block from that slot on."""
+        with self._change():
+            self._add(tokens, copy)
+
+    def _add(self, tokens: np.ndarray, copy: Callable[[int], Any]) -> None:
         length, blocks = self._walk(tokens)
         self._touch(blocks)
         if length == len(tokens):

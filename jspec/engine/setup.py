@@ -20,8 +20,8 @@ from jspec.engine.kit import Kit
 from jspec.engine.rows import Sample, text_of
 from jspec.engine.speculation import for_rule
 from jspec.models import passes
-from jspec.models.observed import observed
-from jspec.models.protocol import can_branch, has_narrow_weights
+from jspec.models.observed import observed, unobserved
+from jspec.models.protocol import can_branch, has_low_precision, with_bans
 from jspec.processors import Processors
 from jspec.rules import Coupled
 
@@ -69,14 +69,14 @@ class Setup:
         tuned = bool(speculation and speculation.tune)
         # Processes have different clocks, and must all run the same programs.
         self.follows_clock = jax.process_count() == 1 and (
-            tuned or (self.is_coupled and not has_narrow_weights(engine.target))
+            tuned or (self.is_coupled and not has_low_precision(engine.target))
         )
         self.is_tuned = self.follows_clock and (tuned or (engine.tune and speculation is None))
 
         arguments = _on_device(tuple(map(Argument.split, (self.model, self.drafter, work.rule))))
         self.target, self.split_drafter, self.rule = arguments
         self.is_constrained = work.lexicon is not None
-        self._processors = _on_device(work.processors)
+        self._processors = _on_device(with_bans(work.processors, unobserved(engine.target)))
         processors = self.processors([None])
         shapes = jax.tree.structure(processors), *map(shape_of, jax.tree.leaves(processors))
         kind = self.slots, self.chunk, reports, len(work.eos_ids), shapes, self.is_constrained

@@ -92,7 +92,9 @@ def refuse_other_kinds(settings: Settings) -> None:
         raise CheckpointError(f"its format is version {version}, which needs a newer jspec")
 
 
-def read_config(settings: Settings, shapes: Shapes, target_layers: int) -> HeadConfig:
+def read_config(
+    settings: Settings, shapes: Shapes, target_layers: int, target_scale: float
+) -> HeadConfig:
     """With every token in its vocabulary. Where configs are known to mislead, tensors decide."""
     count = len({name.split(".")[1] for name in shapes if name.startswith("layers.")})
     is_block = "hidden_norm.weight" in shapes
@@ -110,14 +112,16 @@ def read_config(settings: Settings, shapes: Shapes, target_layers: int) -> HeadC
     options: EagleOptions | BlockOptions
     if is_block:
         options = _block_options(settings, layer, shapes)
-        scale = settings.get("input_embedding_scale", float, 1.0)
+        # Outside speculators, a head calls the target's embedding, which Gemma's scales.
+        usual_scale = 1.0 if "speculators_model_type" in settings else target_scale
+        scale = settings.get("input_embedding_scale", float, usual_scale)
         cap = settings.get("final_logit_softcapping", float, 0.0) or None
         layer = dataclasses.replace(layer, embedding_scale=scale, logit_cap=cap)
         taps = _stated_taps(settings) or _spread_taps(stated_layers or target_layers, count)
     else:
         flags = [field.name for field in dataclasses.fields(EagleOptions)]
         options = EagleOptions(**{name: settings.get(name, bool, False) for name in flags})
-        taps = tuple(sorted(_stated_taps(settings) or usual_taps(target_layers)))
+        taps = _eagle_taps(settings, target_layers)
         if not settings.get("use_aux_hidden_state", bool, True):
             taps = (FINAL,)
     verifier = settings.get("speculators_config", dict, {}).get("verifier") or {}
@@ -199,6 +203,15 @@ def _stated_taps(settings: Settings) -> tuple[int, ...]:
     return tuple(one + offset for one in ids)
 
 
+def _eagle_taps(settings: Settings, target_layers: int) -> tuple[int, ...]:
+    """Their ids are published both ways. The usual layers, or the very last, show which."""
+    taps, usual = tuple(sorted(_stated_taps(settings))), usual_taps(target_layers)
+    as_stated = tuple(tap - 1 for tap in taps)
+    if "speculators_model_type" in settings or not taps:
+        return taps or usual
+    return as_stated if as_stated == usual or as_stated[-1] == target_layers else taps
+
+
 def _spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     """DFlash's default: one for each of the head's layers."""
     if count == 1:
@@ -226,7 +239,8 @@ def _block_options(settings: Settings, layer: Config, shapes: Shapes) -> BlockOp
     options = BlockOptions(
         size=settings.size("block_size", 8 if kind else 16),
         mask_token=settings.get("mask_token_id", int),
-        shifted=settings.get("sample_from_anchor", bool, is_dspark),
+        # speculators drafted in place until it began to state this.
+        shifted=settings.get("sample_from_anchor", bool, is_dspark and not kind),
         causal=tuple(
             bool(one.window) and not is_two_way if all_causal is None else all_causal
             for one in layer.layers

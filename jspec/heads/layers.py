@@ -33,6 +33,7 @@ class Scope(Pytree):
     cache: list[KeysAndValues] | None = None
     lengths: Array | None = None  # [B] the slots of the cache
     backend: str = static(default="jnp")
+    first_slot: int = static(default=0)  # of the cache, which holds position 0
 
 
 def repeated(mask: Array, batch: int) -> Array:
@@ -68,6 +69,7 @@ class HeadLayer(nnx.Module):
             places = jnp.hstack([*(part.positions for part in scope.earlier), scope.positions])
             visible &= abs(scope.positions[..., None] - places[:, None]) < window
             first_slots = jnp.maximum(scope.positions - window + 1, 0)
+        first_slots += scope.first_slot
         cache = scope.cache[self.index] if scope.cache else None
         settings = Settings(self.config.attention_scale, cap=None, slot_axis=2)
         tree = Block(keys, values, visible)

@@ -25,6 +25,7 @@ from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import Tensors, holds_mtp
+from jspec.models.config import Config
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import Model, TappedModel
 
@@ -36,6 +37,7 @@ def load(
     dtype: DTypeLike | None = None,
     taps: Sequence[int] | None = None,
     ignore: Collection[str] = (),
+    overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
 ) -> Head:
     """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head, or Gemma 4's assistant.
@@ -50,6 +52,8 @@ def load(
         dtype: of its weights; by default that of the target's.
         taps: the hidden states that it reads, as in `Inputs.taps`, if its config has them wrong.
         ignore: options in its config.json that jspec doesn't know, and that don't matter.
+        overrides: other values for options of its config.json, such as `sample_from_anchor` or
+            `input_embedding_scale`.
         revision: a branch, tag or commit on the hub.
 
     Raises:
@@ -66,9 +70,9 @@ def load(
     if not (is_head or holds_mtp(source)):
         raise CheckpointError(f"{source} is no draft head: a whole model is for jspec.models.load")
     if is_head and not companions.is_assistant(stored):
-        layout, tensors = _read(source, stored, target, taps, ignore)
-    elif taps is not None:
-        raise ValueError("an MTP layer or an assistant has fixed taps")
+        layout, tensors = _read(source, stored, target, taps, ignore, overrides)
+    elif taps is not None or overrides:
+        raise ValueError("an MTP layer or an assistant has fixed taps, and takes no overrides")
     else:
         with _blaming(source):
             layout, tensors = (
@@ -96,16 +100,19 @@ def _read(
     target: TappedModel,
     taps: Sequence[int] | None,
     ignore: Collection[str],
+    overrides: Mapping[str, Any] | None,
 ) -> tuple[Layout[Head], Tensors]:
     with _blaming(source):
-        settings = Settings(stored)
+        settings = Settings(stored, overrides)
         formats.refuse_other_kinds(settings)
     tensors = Tensors(source, is_head=True)
     for name in list(tensors.shapes):
         tensors.rename(name, formats.usual_name(name))
 
     with _blaming(source):
-        config = formats.read_config(settings, tensors.shapes, target.layer_count)
+        config = formats.read_config(
+            settings, tensors.shapes, target.layer_count, _embedding_scale(target)
+        )
         settings.refuse_unread(ignore)
         if taps is not None:
             chosen = tuple(_checks.count("a tap", tap, FINAL) for tap in taps)
@@ -116,6 +123,11 @@ def _read(
     layout = formats.layout_of(blank(config))
     layout.check(tensors, spare={*formats.SPARE, formats.EMBEDDING, formats.OUTPUT})
     return layout, tensors
+
+
+def _embedding_scale(target: TappedModel) -> float:
+    config = getattr(target, "config", None)
+    return config.embedding_scale if isinstance(config, Config) else 1.0
 
 
 def blank(config: HeadConfig) -> Head:

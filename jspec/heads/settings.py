@@ -37,18 +37,34 @@ _PLAIN_AT = {
     "use_mtp_layernorm": (False,),
 }
 
+_PARTIAL = "partial_rotary_factor"
 _REQUIRED: Any = object()
 
 
 class Settings:
     """Its sections as one. A null counts as absent."""
 
-    def __init__(self, stored: Mapping[str, Any]) -> None:
+    def __init__(self, stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None):
         self.stored, self._values, self._read = stored, dict[str, Any](), {*_SECTIONS}
         for section in (stored, *(stored.get(name) or {} for name in _SECTIONS)):
             if not isinstance(section, Mapping):
                 raise CheckpointError(f"a section must be a JSON object, got {section!r}")
             self._values |= {name: value for name, value in section.items() if value is not None}
+        # So that it is refused, ignored and overridden as any other option is.
+        for name in ("rope_parameters", "rope_scaling"):
+            rope = self._values.get(name)
+            if (
+                isinstance(rope, dict)
+                and _PARTIAL in rope
+                and rope.get("rope_type") != "proportional"
+            ):
+                self._values[name] = rope = dict(rope)
+                self._values[_PARTIAL] = rope.pop(_PARTIAL)
+        self._values = {
+            name: value
+            for name, value in {**self._values, **(overrides or {})}.items()
+            if value is not None
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -73,6 +89,6 @@ class Settings:
         for name in sorted(self._values.keys() - self._read - {*_HARMLESS.split(), *ignore}):
             if (value := self._values[name]) not in _PLAIN_AT.get(name, ()):
                 raise CheckpointError(
-                    f"the option {name} = {value!r} is not supported. If it makes no difference "
-                    f"to the head's logits, pass ignore=[{name!r}] to jspec.heads.load"
+                    f"the option {name} = {value!r} is not supported. If the head was trained "
+                    f"without it, pass ignore=[{name!r}] to jspec.heads.load"
                 )

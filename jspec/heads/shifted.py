@@ -22,7 +22,7 @@ from jspec.models.protocol import TappedModel
 
 
 class _Notes(Pytree):
-    """After n tokens there are n states and n - 1 entries: the last state awaits its token."""
+    """An entry lies in its token's slot, so that a slot depends on no later token."""
 
     states: Array  # [B, S, H]
     entries: list[KeysAndValues]
@@ -43,15 +43,14 @@ class ShiftedHead(Head):
 
     def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
         states = kept.write(notes.states, self._fuse(kept.taps))
-        # The first token of a text has no state before it, and so no entry.
-        (batch, length), skipped = kept.tokens.shape, (kept.start == 0).astype(jnp.int32)
-        start, lane = kept.start - 1 + skipped, jnp.arange(length, dtype=jnp.int32)[None]
-        positions, tokens = start[:, None] + lane, take(kept.tokens, lane + skipped[:, None])
-        causal = repeated(jnp.tri(length, dtype=bool), batch)
-        scope = Scope(positions, causal, cache=notes.entries, lengths=start)
-        _, entries = self._run(target, tokens, take(states, positions), scope)
-        shifted = kept.replace(start=start, lengths=kept.lengths - skipped)
-        return _Notes(states, jax.tree.map(shifted.write, notes.entries, entries))
+        batch, length = kept.tokens.shape
+        positions = kept.start[:, None] - 1 + jnp.arange(length, dtype=jnp.int32)[None]
+        # The first token of a text has no state before it, so nothing else sees its entry.
+        causal = jnp.tri(length, dtype=bool)[None] & (positions >= 0)[:, None]
+        among = causal | repeated(jnp.eye(length, dtype=bool), batch)
+        scope = Scope(positions, among, cache=notes.entries, lengths=kept.start, first_slot=1)
+        _, entries = self._run(target, kept.tokens, take(states, positions), scope)
+        return _Notes(states, jax.tree.map(kept.write, notes.entries, entries))
 
     def begin(self, root: Root, places: int) -> tuple[Array, _Node]:
         layer, dtype = self.config.layer, compute_dtype(root.target)
@@ -68,8 +67,9 @@ class ShiftedHead(Head):
             among=repeated(jnp.eye(width, dtype=bool), batch),
             earlier=(Earlier(_swapped(nodes.states.entries), nodes.states.position, nodes.above),),
             cache=root.notes.entries,
-            lengths=before,
+            lengths=root.positions,
             backend=root.backend,
+            first_slot=1,
         )
         states = nodes.from_parents(nodes.states.output, start)
         outputs, entries = self._run(root.target, nodes.tokens, states, scope)

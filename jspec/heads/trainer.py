@@ -32,7 +32,7 @@ _WARM_UP, _COOL_DOWN = 0.02, 0.6  # shares of the training
 
 
 class Trainer:
-    """All steps have one shape, which suits most of the examples, so it compiles once.
+    """Most steps have one shape. That of a batch with a longer text is doubled until it fits.
 
     Attributes:
         head: the latest, in float32.
@@ -116,6 +116,9 @@ class Trainer:
     def _batch(self, indices: Sequence[int]) -> tuple[Any, Any, Any]:
         """Tokens, which of them to learn, and the target's hidden states."""
         examples, length = [self._examples[index] for index in indices], self._length
+        while length < max(len(one.tokens) for one in examples):
+            length *= 2
+        length = min(length, longest_text(self._target))
         tokens = np.stack([_fitted(one.tokens, length) for one in examples])
         place = np.arange(length)
         mask = np.stack([(place >= one.first) & (place < len(one.tokens)) for one in examples])

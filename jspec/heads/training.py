@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -75,15 +76,25 @@ def train(
 
     with tempfile.TemporaryDirectory(prefix="jspec-") as folder:
         examples = Examples(Path(folder), keeps_states=epochs is None or epochs > 1)
+        read, cut, limit = 0, 0, longest_text(target)
         for sequence in sequences:
-            if example := _example(sequence, target):
-                examples.append(example)
+            tokens, first = _joined(sequence, target)
+            read += 1
+            if min(len(tokens), limit) > max(first, 2):
+                examples.append(Example(tokens[:limit], first))
+                cut += len(tokens) > limit
             has_enough = steps and len(examples) >= steps * batch_size
             if has_enough or (minutes and time.monotonic() - began > 60 * minutes / 2):
                 break
         if not len(examples):
             raise ValueError(
                 "sequences holds nothing to learn: no answer ends a text of 3 tokens or more"
+            )
+        if (left_out := read - len(examples)) or cut:
+            warnings.warn(
+                f"of {read} sequences, {cut} were cut to {limit} tokens, and {left_out} "
+                "were left out for having no answer token within that, or under 3 tokens in all",
+                stacklevel=2,
             )
         trainer = Trainer(
             head,
@@ -112,8 +123,8 @@ def train(
     return jax.tree.map(as_before, trainer.head, head)
 
 
-def _example(sequence: Any, target: TappedModel) -> Example | None:
-    """None if it has no token that a head could learn."""
+def _joined(sequence: Any, target: TappedModel) -> tuple[np.ndarray, int]:
+    """Its tokens, and where the answer begins."""
     if isinstance(sequence, str) or not hasattr(sequence, "__len__"):
         raise TypeError(
             "each of sequences must be token ids or a (prompt_ids, answer_ids) pair, "
@@ -122,5 +133,4 @@ def _example(sequence: Any, target: TappedModel) -> Example | None:
     is_pair = isinstance(sequence, tuple | list) and len(sequence) == 2 and np.ndim(sequence[0]) > 0
     parts = sequence if is_pair else ((), sequence)
     prompt, answer = (token_ids("sequences", part, target.vocab_size) for part in parts)
-    tokens = np.concatenate([prompt, answer])[: longest_text(target)]
-    return Example(tokens, len(prompt)) if len(tokens) > max(len(prompt), 2) else None
+    return np.concatenate([prompt, answer]), len(prompt)

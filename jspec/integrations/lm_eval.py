@@ -4,6 +4,7 @@
 """
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,21 +16,15 @@ from lm_eval.api.registry import register_model
 from lm_eval.models import utils as model_utils
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from jspec.integrations.lm_eval_arguments import llm_settings
 from jspec.llm import LLM
-from jspec.text.pairs import start_token
+from jspec.sampling import Sampling
+from jspec.text import chat
+from jspec.text.pairs import split_at_shared, start_token
 from jspec.text.progress import progress_bar
+from jspec.text.tokenizer import special_tokens_in
 
 _USUAL_CONTEXT, _USUAL_BUDGET = 2048, 256  # the harness's, for a model or a task that names none
-_NEUTRAL = {
-    "temperature": 0.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "min_new_tokens": 0,
-}
 
 
 @register_model("jspec")
@@ -43,13 +38,14 @@ class JspecLM(TemplateLM):
         device: ignored, since the harness always names one of PyTorch's.
         trust_remote_code: ignored, since a checkpoint's code never runs.
         max_length: a shorter context than the model's.
-        add_bos_token: whether the tokenizer adds its special tokens; by default it decides.
+        add_bos_token: whether a text gets a start token; by default the tokenizer decides.
         prefix_token_id: what a text with no context follows.
-        think_end_token: an answer is what follows the last of this string.
+        think_end_token: an answer is what follows the last of this text or token id.
         enable_thinking: for the chat template.
         chat_template_args: more keywords for it.
         seed: for tasks that sample.
-        **settings: for `LLM`, such as `draft_model_uri`, `adapter` and `dtype`.
+        **settings: for `LLM`, such as `draft_model_uri`, `adapter` and `dtype`. The other
+            arguments of `hf` act as they do there, or are refused.
     """
 
     def __init__(
@@ -63,15 +59,21 @@ class JspecLM(TemplateLM):
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
         seed: int = 0,
         **settings: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(think_end_token, str | None):
-            raise TypeError(f"think_end_token must be text, got {think_end_token!r}")
+        if not isinstance(think_end_token, str | int | None):
+            raise TypeError(f"think_end_token must be text or an id, got {think_end_token!r}")
+        if isinstance(think_end_token, str) and think_end_token.isdecimal():
+            think_end_token = int(think_end_token)
+        think_end_token = None if think_end_token == "" else think_end_token
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, to find the answer by")
+        settings = llm_settings(pretrained, settings)
         if isinstance(pretrained, LLM) and settings:
             raise ValueError(f"{min(settings)} has no effect on an LLM that is made already")
         is_open = str(batch_size) == "1" or str(batch_size).startswith("auto")
@@ -80,6 +82,9 @@ class JspecLM(TemplateLM):
         self.tokenizer: Any = self.llm.tokenizer
         limits = [limit for limit in (max_length, self.llm._engine.target.max_length) if limit]
         self.max_length = min(limits, default=_USUAL_CONTEXT)
+        if max_length and max_length > self.max_length:
+            message = f"max_length is {self.max_length}, the model's context, not {max_length}"
+            warnings.warn(message, stacklevel=2)
         self._prefix = start_token(self.tokenizer) if prefix_token_id is None else prefix_token_id
         self._add_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
@@ -103,18 +108,28 @@ class JspecLM(TemplateLM):
         if add_special_tokens is None:
             has_start = string.startswith(self.tokenizer.decode(self._prefix))
             add_special_tokens = self._add_bos is not False and not has_start
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        start = self.tokenizer.bos_token_id
+        if add_special_tokens and self._add_bos and start is not None:
+            return ids if ids[:1] == [start] else [start, *ids]  # some tokenizers add none
+        return ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As `LLM.score` splits them. The harness would skip a token that spans the join."""
+        alone, whole = (
+            self.tok_encode(text) for text in (context.rstrip(), context + continuation)
+        )
+        first, rest = split_at_shared(np.array(alone, int), np.array(whole, int))
+        return first.tolist() or [self._prefix], rest.tolist()
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_args,
-        )
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        return chat.render(self.tokenizer, chat_history, ending | self._template_args)
 
     def _loglikelihood_tokens(
         self,
@@ -127,9 +142,10 @@ class JspecLM(TemplateLM):
             raise ValueError(
                 f"a continuation has {too_long[0]} tokens; max_length is {self.max_length}"
             )
+        if unscored := [texts[1] for texts, _, rest in requests if texts and texts[1] and not rest]:
+            raise ValueError(f"the continuation {unscored[0]!r:.60} leaves no token to score")
         prompts = [
-            np.array(first[-(self.max_length + 1 - len(rest)) :], int)
-            for _, first, rest in requests
+            _unpadded(first[len(rest) - self.max_length - 1 :]) for _, first, rest in requests
         ]
         continuations = [np.array(rest, int) for *_, rest in requests]
         scores = self.llm.score(prompts, continuations, progress=not disable_tqdm)
@@ -160,21 +176,37 @@ class JspecLM(TemplateLM):
         if not requests:
             return []
         each = [self._generation(*request.args) for request in requests]
-        settings = {name: [own[name] for own in each] for name in each[0]}
+        settings = {name: [own.get(name) for own in each] for name in set().union(*each)}
+        stops = settings["stop"]
+        if self._think_end is not None:  # text in a thought must stop nothing
+            special = set(self.tokenizer.all_special_tokens)
+            settings["stop"] = [[stop for stop in own if stop in special] for own in stops]
         results = self.llm.as_completed(**settings, seed=self._seed, progress=False)
         answers = [""] * len(requests)
         with progress_bar(len(requests), "request", not disable_tqdm) as bar:
             for index, result in results:
                 if result.error:
                     raise ValueError(f"request {index} failed: {result.error}")
-                text = self.tokenizer.decode(result.token_ids, skip_special_tokens=True)
-                stops = settings["stop"][index]
-                answers[index] = model_utils.postprocess_generated_text(
-                    text, stops, self._think_end
-                )
+                answers[index] = self._answer(result.token_ids, stops[index])
                 self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
                 bar.update()
         return answers
+
+    def _answer(self, ids: list[int], stops: list[str]) -> str:
+        """The end of a thought is looked for while special tokens still show."""
+        marker = self._think_end
+        if marker is None:
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            return model_utils.postprocess_generated_text(text, stops, None)
+        if isinstance(marker, int):
+            start = max((n + 1 for n, token in enumerate(ids) if token == marker), default=0)
+            text = self.tokenizer.decode(ids[start:])
+        else:
+            text = self.tokenizer.decode(ids).split(marker)[-1]
+        text = model_utils.postprocess_generated_text(text.lstrip(), stops, None)
+        for index, special in special_tokens_in(self.tokenizer, [text]).items():
+            text = text.replace(special, "") if index in ids else text
+        return model_utils.postprocess_generated_text(text.lstrip(), stops, None)
 
     def _generation(self, context: str, task_settings: dict[str, Any]) -> dict[str, Any]:
         """One request's arguments for `as_completed`."""
@@ -183,16 +215,28 @@ class JspecLM(TemplateLM):
         del given["do_sample"]  # which the temperature now tells
         if given.get("num_beams") == 1:
             del given["num_beams"]
-        if unknown := given.keys() - _NEUTRAL.keys():
+        if unknown := given.keys() - vars(Sampling()).keys():
             raise ValueError(f"jspec doesn't support {min(unknown)} in a task's generation_kwargs")
         if budget >= self.max_length:
             raise ValueError(
                 f"max_gen_toks of {budget} leaves no room in max_length of {self.max_length}"
             )
-        ids = self.tok_encode(context)[budget - self.max_length :] or [self.prefix_token_id]
+        has_start = model_utils.has_bos_prefix(context, self.tokenizer.bos_token)
+        ids = self.tok_encode(context, self._add_bos is not False and not has_start)
+        prompt = _unpadded(ids[budget - self.max_length :] or [self.prefix_token_id])
         stops = [stop for stop in (*until, self.tokenizer.eos_token) if stop]
-        sampling = _NEUTRAL | {name: value for name, value in given.items() if value is not None}
-        return {"prompts": ids, "max_new_tokens": budget, "stop": stops, **sampling}
+        return {
+            "prompts": prompt,
+            "max_new_tokens": budget,
+            "stop": stops,
+            "temperature": 0,
+            **given,
+        }
+
+
+def _unpadded(ids: list[int]) -> dict[str, np.ndarray]:
+    """With a mask, since the token that a text follows is often the padding token too."""
+    return {"input_ids": np.array(ids, int), "attention_mask": np.ones(len(ids), int)}
 
 
 if __name__ == "__main__":

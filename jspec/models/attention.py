@@ -195,7 +195,7 @@ def attend(
     return output.reshape(batch, -1, length, size).swapaxes(1, 2)
 
 
-@tried_first(examples.tree_attention, tolerance=0.03)
+@tried_first(examples.tree_attention, examples.unsplit_tree_attention, tolerance=0.03)
 def _attend(operands: Operands, settings: Settings, backend: str) -> Array:
     portable = functools.partial(portable_attention.attend, settings=settings, short=True)
     if backend == "jnp":

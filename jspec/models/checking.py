@@ -11,7 +11,7 @@ from jspec import _program
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import Path
-from jspec.models.protocol import Model, Scores, can_branch, has_narrow_weights, require_model
+from jspec.models.protocol import Model, Scores, can_branch, has_low_precision, require_model
 from jspec.tree import Tree
 
 _CAPACITY = 19  # a prime, unlikely to be the size of another axis too
@@ -35,7 +35,7 @@ def check(model: Model, *, tolerance: float | None = None) -> None:
     """
     require_model("model", model)
     if tolerance is None:
-        tolerance = 0.1 if has_narrow_weights(model) else 2e-3
+        tolerance = 0.1 if has_low_precision(model) else 2e-3
     with jax.default_matmul_precision("highest"):
         _Probe(model, tolerance).run()
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jspec.processors import Bans
+
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
@@ -89,6 +91,7 @@ class Config:
     attention_scale: float
     tied_head: bool
     eos_ids: tuple[int, ...] = ()
+    bans: Bans | None = None
     gated_mlp: bool = True
     layer_norm: bool = False  # else RMS norm
     norm_offset: float = 0.0  # added to each norm's scale
@@ -112,6 +115,8 @@ class Config:
     name: str | None = dataclasses.field(default=None, compare=False)
     stored_settings: str = dataclasses.field(default="", compare=False, repr=False)
     stored_generation: str = dataclasses.field(default="", compare=False, repr=False)
+    # What those two files say, however they spell it. `jit` takes equal configs for each other.
+    stored_digest: str = dataclasses.field(default="", repr=False)
 
     def sized_for(self, layer: Layer) -> "Config":
         return dataclasses.replace(

@@ -23,6 +23,7 @@ from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Matrix, Norm, project, rows_of, soft_cap, weight
 from jspec.models.protocol import Scores
 from jspec.models.view import View
+from jspec.processors import Bans
 
 # Layers are unrolled, since a scan would copy each one's weights. This traces them only once.
 _run_block = jax.jit(Block.__call__)
@@ -59,6 +60,10 @@ class Decoder(nnx.Module):
     @property
     def eos_ids(self) -> tuple[int, ...]:
         return self.config.eos_ids
+
+    @property
+    def bans(self) -> Bans | None:
+        return self.config.bans
 
     @property
     def layer_count(self) -> int:

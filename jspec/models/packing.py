@@ -133,7 +133,7 @@ class _Twins:
     def _pair(self, array: jax.Array, matrix: Packed) -> None:
         for key, twin in (array, matrix), (matrix.words, array):
             if id(key) not in self._by_id:
-                weakref.finalize(key, self._by_id.pop, id(key))
+                weakref.finalize(key, self._by_id.pop, id(key), None)
             leaves, structure = jax.tree.flatten(twin)
             self._by_id[id(key)] = structure, list(map(weakref.ref, leaves))
 

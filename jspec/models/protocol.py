@@ -4,10 +4,12 @@ import inspect
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
 from jspec.models.inputs import Inputs
+from jspec.processors import Bans, Processors
 
 
 class Scores(Pytree):
@@ -98,7 +100,14 @@ def can_branch(model: Model) -> bool:
     return getattr(model, "branching", True)
 
 
-def has_narrow_weights(model: Model) -> bool:
-    return any(
-        leaf.dtype.itemsize == 2 for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")
-    )
+def with_bans(processors: Processors, model: Model) -> Processors:
+    """Those of a loaded model's generation_config.json come after the caller's."""
+    bans = model.bans if defines(model, "bans") else None  # type: ignore[attr-defined]
+    return processors.then(bans) if isinstance(bans, Bans) else processors
+
+
+def has_low_precision(model: Model) -> bool:
+    """Whether it has 16-bit weights or activations."""
+    types = [leaf.dtype for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
+    types.append(jnp.dtype(getattr(model, "compute_dtype", None) or jnp.float32))
+    return any(dtype.itemsize == 2 for dtype in types)

@@ -77,15 +77,20 @@ def attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
     return on_each_device(run, operands, axes, by_head)(*operands)
 
 
+def shares_of_a_row(operands: Operands, settings: Settings) -> int:
+    """Over how many blocks of threads its slots are split. With one, nothing is merged."""
+    batch, heads, count, size = operands.queries.shape
+    blocks = operands.keys.shape[settings.slot_axis] // BLOCK
+    unshared = batch * heads * -(-count // BLOCK) * size // min(size, _MAX_COLUMNS)
+    return max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
+
+
 def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     batch, heads, count, size = operands.queries.shape
     dtype, tiles = operands.queries.dtype, -(-count // BLOCK)
-    blocks = operands.keys.shape[settings.slot_axis] // BLOCK
-    columns = min(size, _MAX_COLUMNS)
-    unshared = batch * heads * tiles * size // columns
-    shares = max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
+    columns, shares = min(size, _MAX_COLUMNS), shares_of_a_row(operands, settings)
     stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
 
     padded = operands._replace(

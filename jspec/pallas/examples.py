@@ -21,10 +21,23 @@ def _rows(*values: int) -> np.ndarray:
 
 
 def tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
-    """Ragged rows with windows and stale NaN, long enough for each share to reuse its buffers."""
+    """Rows that are split over blocks of threads, each long enough to reuse its buffers."""
+    heads = 4 if operands.queries.shape[-1] <= 128 else 2
+    return _attention(operands, settings, [0, 1, 64, 200, 511, 768] * 4, heads, count=10)
+
+
+def unsplit_tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+    """Rows that one block takes whole, as in a large batch, with two tiles of queries and keys."""
+    return _attention(operands, settings, [0, 70, 192], heads=1, count=70)
+
+
+def _attention(
+    operands: Operands, settings: Settings, filled: list[int], heads: int, count: int
+) -> dict[str, Any]:
+    """Ragged rows with windows and stale NaN."""
     rng, size = np.random.default_rng(0), operands.queries.shape[-1]
-    lengths = np.resize(np.array([0, 1, 64, 200, 511, 768], np.int32), 24)
-    batch, heads, count, capacity = len(lengths), 4, 10, lengths.max()
+    lengths = np.array(filled, np.int32)
+    batch, capacity = len(lengths), lengths.max()
 
     def normal(length: int, scale: Any = 1.0) -> Any:
         values = scale * rng.standard_normal((batch, heads, length, size), np.float32)

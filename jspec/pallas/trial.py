@@ -26,11 +26,12 @@ class KernelError(RuntimeError):
     """A kernel failed to compile on this GPU, or disagreed with jnp."""
 
 
-def tried_first(example: Example, tolerance: float = 1e-3) -> Callable[[Op], Op]:
+def tried_first(*examples: Example, tolerance: float = 1e-3) -> Callable[[Op], Op]:
     """Guards an op that takes a resolved `backend`.
 
     Args:
-        example: bears the kernel's name, and gives small arrays for the op's arguments.
+        examples: each gives small arrays for the op's arguments, for one of the kernel's paths.
+            The first bears the kernel's name.
         tolerance: how far the kernel's floats may be from jnp's.
     """
 
@@ -40,13 +41,15 @@ def tried_first(example: Example, tolerance: float = 1e-3) -> Callable[[Op], Op]
             given = inspect.signature(op).bind(*arguments, **keywords).arguments
             backend = given.pop("backend")
             if backend in ("auto", "pallas") and (device := _device.attached()):
-                key = device.device_kind, example.__name__
-                if key not in _failed:
+                key = device.device_kind, examples[0].__name__
+                for example in examples:
+                    if key in _failed:
+                        break
                     # A new thread is outside the caller's jit, vmap and mesh.
                     with concurrent.futures.ThreadPoolExecutor(1) as thread:
                         trial = thread.submit(_try, op, given | example(**given), device, tolerance)
                     if fault := trial.result():
-                        _failed[key] = f"jspec's kernel {example.__name__} {fault}"
+                        _failed[key] = f"jspec's kernel {key[1]} {fault}"
                 if key in _failed:
                     backend = _fall_back(key, backend)
             return op(**given, backend=backend)

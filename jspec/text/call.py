@@ -1,8 +1,8 @@
 """A call's settings, checked and dealt out to its prompts."""
 
 import dataclasses
-import numbers
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
@@ -10,19 +10,38 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jspec import _checks, noise
-from jspec._checks import Numbers
+from jspec import _checks
 from jspec.engine.jobs import Job
 from jspec.grammar import Grammar
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
-from jspec.sampling import Sampling
+from jspec.sampling import GREEDY, Sampling
+from jspec.text import limits
 from jspec.text.chat import checked_template_kwargs
+from jspec.text.seeds import DEFAULT_SEED, sample_keys, seed_words
 from jspec.verification import checked_rule
 
 PerPrompt: TypeAlias = ArrayLike | Sequence[float]  # one value, or one for each prompt
-Seed: TypeAlias = ArrayLike | Sequence[ArrayLike]
+Seed: TypeAlias = ArrayLike | Sequence[ArrayLike | None] | None
 Stop: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None]
+
+# Those of vLLM, transformers and OpenAI.
+OTHER_SPELLINGS = {
+    "do_sample": "temperature: 0 is greedy",
+    "eos_token_id": "eos_ids",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "ignore_eos": "eos_ids=[]",
+    "max_completion_tokens": "max_new_tokens",
+    "max_length": "max_new_tokens, which doesn't count the prompt",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "num_return_sequences": "n",
+    "response_format": "json_schema",
+    "stop_strings": "stop",
+    "stop_token_ids": "eos_ids, with the model's own among them",
+    "tools": "chat_template_kwargs={'tools': ...}",
+}
 
 
 class Settings(TypedDict, total=False):
@@ -36,7 +55,7 @@ class Settings(TypedDict, total=False):
     frequency_penalty: PerPrompt
     min_new_tokens: PerPrompt
     n: int | None
-    eos_ids: ArrayLike | Sequence[int] | None
+    eos_ids: ArrayLike | Sequence[int] | Sequence[Sequence[int] | None] | None
     rule: Rule | None
     logprobs: str
     top_logprobs: int
@@ -45,22 +64,26 @@ class Settings(TypedDict, total=False):
     regex: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None] | None
     json_schema: Any
     progress: bool | None
-    chat_template_kwargs: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+    skip_special_tokens: bool
+    generation_config: bool
 
 
 class Call:
-    """The settings for `count` prompts."""
+    """The settings for `count` prompts. `defaults` are for the sampling settings left out."""
 
     def __init__(
         self,
         count: int,
         max_new_tokens: PerPrompt,
+        defaults: Mapping[str, Any] | None = None,
+        /,
         *,
         alignment: float = 1.0,
-        seed: Seed = 0,
+        seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
         n: int | None = None,
-        eos_ids: Numbers | None = None,
+        eos_ids: Any = None,
         rule: Rule | None = None,
         logprobs: str = "raw",
         top_logprobs: int = 0,
@@ -69,31 +92,39 @@ class Call:
         regex: Any = None,
         json_schema: Any = None,
         progress: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Any = None,
+        skip_special_tokens: bool = True,
         **sampling: Any,
     ) -> None:
-        known = {field.name for field in dataclasses.fields(Sampling)}
-        if unknown := sampling.keys() - known:
-            choices = ", ".join(Settings.__annotations__)
-            raise TypeError(f"unknown setting {min(unknown)!r}; the further ones are {choices}")
+        _require_known(sampling)
         self.count, self.n, self.logprobs, self.progress = count, n, logprobs, progress
-        self.samples = 1 if n is None else _checks.count("n", n)
-        self.eos_ids = None if eos_ids is None else _checks.integers("eos_ids", eos_ids).ravel()
+        self.samples = 1 if n is None else _checks.count("n", n, 1, limits.MOST_SAMPLES)
+        if self.samples > 1:
+            _checks.count(
+                "n times the prompts", count * self.samples, 0, limits.MOST_SAMPLES_IN_ALL
+            )
+        self.eos_ids = self._eos_ids(eos_ids)
+        self.skips_special, self.has_seed = bool(skip_special_tokens), seed is not DEFAULT_SEED
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
         self.stops = self._stops(stop)
         self.processors = Processors.of(processors)
         self.bias = self._bias(logit_bias)
         self.grammars = self._grammars(regex, json_schema)
-        self.template_kwargs = checked_template_kwargs(chat_template_kwargs)
+        each = self._each("chat_template_kwargs", chat_template_kwargs, checked_template_kwargs)
+        self.template_kwargs = [own or {} for own in each]
         self.rule = _rule(rule, alignment)
         budgets = _checks.integers("max_new_tokens", max_new_tokens)
         _checks.require("max_new_tokens", budgets, lambda budget: budget >= 0, "at least 0")
         self._budgets = self._per_prompt("max_new_tokens", budgets)
-        checked = Sampling(**sampling)
+        usual = vars(Sampling()) | dict(defaults or {})
+        given = {name: _filled(x, usual[name]) for name, x in sampling.items() if x is not GREEDY}
+        checked = Sampling(**dict(defaults or {}) | given)
         self._sampling = checked.replace(
             **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
         )
-        self._key_data = self._keys(seed)
+        words = self._seeds(seed)
+        self._key_data = sample_keys(words, count, self.samples)
+        self._seed_words = np.broadcast_to(words, (count, 2))
         if any(map(all, zip(self.grammars, self._sampling.min_new_tokens, strict=True))):
             raise ValueError(
                 "regex and json_schema decide where an answer ends: drop min_new_tokens"
@@ -105,6 +136,28 @@ class Call:
         budget, keys = int(self._budgets[index]), self._key_data[index]
         return Job(index, ids, budget, sampling, keys, is_chat, bias, self.grammars[index])
 
+    def seed(self, index: int) -> int:
+        high, low = self._seed_words[index].tolist()
+        return high << 32 | low
+
+    def _eos_ids(self, given: Any) -> list[np.ndarray | None]:
+        """As with stop strings, a prompt's own are a list within the list."""
+        if getattr(given, "ndim", 0) > 1:
+            given = list(np.asarray(given))
+        if not isinstance(given, list | tuple) or not any(
+            one is None or np.ndim(one) for one in given[: limits.MOST_STOPS]
+        ):
+            return [None if given is None else _end_tokens(given)] * self.count
+        if len(given) == self.count or any(one is None for one in given):
+            return self._each("eos_ids", given, _end_tokens)
+        if len(given) > 1:
+            warnings.warn(
+                f"eos_ids has {len(given)} lists for {self.count} prompts, so each token in them "
+                "ends every prompt: give one flat list, or one list for each prompt",
+                stacklevel=1,
+            )
+        return [_end_tokens(np.concatenate(list(map(_end_tokens, given))))] * self.count
+
     def _each(self, name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:
         """From one value or a list with one for each prompt. None stays."""
         if not isinstance(given, list | tuple):
@@ -114,7 +167,7 @@ class Call:
 
     def _stops(self, stop: Any) -> list[tuple[str, ...]]:
         """A list of strings is for every prompt, so a prompt's own are a list within the list."""
-        items = stop if isinstance(stop, list | tuple) else ()
+        items = stop[: self.count + 1] if isinstance(stop, list | tuple) else ()
         if not any(isinstance(item, list | tuple | set) for item in items):
             return [_stop_strings(stop)] * self.count
         return [stops or () for stops in self._each("stop", stop, _stop_strings)]
@@ -139,47 +192,44 @@ class Call:
             )
         return np.broadcast_to(np.asarray(values), self.count)
 
-    def _keys(self, seed: Any) -> np.ndarray:
-        """[count, samples, 2]. A prompt with a seed of its own counts as the first of its call."""
+    def _seeds(self, seed: Any) -> np.ndarray:
         if self.count == 2 and isinstance(seed, np.ndarray) and seed.ndim == 1:
             seed = seed.tolist()  # a seed for each prompt, though it could be the words of one key
-        words = _seed_words(seed)
+        words = seed_words(seed)
         self._per_prompt("seed", words[..., 0])
-        place = np.arange(self.count) * (words.ndim == 1)
-        keys = _fold(np.broadcast_to(words, (self.count, 2)), place)[:, None]
-        further = _fold(keys, np.arange(1, self.samples)[None])
-        return np.concatenate([keys, further], axis=1)
-
-
-def _fold(words: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """`jax.random.fold_in` on the host, where a new number of prompts compiles nothing."""
-    key0, key1, data = np.broadcast_arrays(words[..., 0], words[..., 1], data.astype(np.uint32))
-    signed = (part.astype(np.int32) for part in (key0, key1, 0 * data, data))
-    return np.stack(noise.threefry(*signed), axis=-1).astype(np.uint32)
-
-
-def _seed_words(seed: Any) -> np.ndarray:
-    """[2] or [prompts, 2], as `jax.random.key` would make them."""
-    is_array = isinstance(seed, jax.Array | np.ndarray)
-    if is_array and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
-        return np.asarray(seed)  # jax.random.PRNGKey's style
-    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
-        words = np.stack(noise.key_words(seed.reshape(-1)), axis=-1)
-        return words.astype(np.uint32).reshape(*seed.shape, 2)
-    if isinstance(seed, Sequence) and not isinstance(seed, str):
-        return np.array([_seed_words(one) for one in seed], np.uint32).reshape(-1, 2)
-    if hasattr(seed, "tolist"):
-        return _seed_words(seed.tolist())
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer or a jax.random.key, got {seed!r}")
-    return np.array(divmod(_checks.count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
+        return words
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    _checks.count("the number of stop strings", len(stops), 0, limits.MOST_STOPS)
     if not all(isinstance(one, str) and one for one in stops):
-        raise ValueError(f"stop must be a string or a list of strings, none empty; got {stop!r}")
+        raise ValueError(
+            f"stop must be a string or a list of strings, none empty; got {stop!r:.200}"
+        )
+    _checks.count("the stop strings' length", sum(map(len, stops)), 0, limits.MOST_STOP_CHARACTERS)
     return stops
+
+
+def _end_tokens(ids: Any) -> np.ndarray:
+    if hasattr(ids, "__len__") and getattr(ids, "ndim", 1):
+        _checks.count("the number of eos_ids", len(ids), 0, limits.MOST_STOPS)
+    return np.asarray(_checks.integers("eos_ids", ids)).ravel()
+
+
+def _filled(values: Any, default: Any) -> Any:
+    """In a list with a value for each prompt, None stands for the default."""
+    is_list = isinstance(values, list | tuple)
+    return [default if value is None else value for value in values] if is_list else values
+
+
+def _require_known(names: Iterable[str]) -> None:
+    known = {field.name for field in dataclasses.fields(Sampling)}
+    if unknown := sorted(set(names) - known):
+        advice = f"the further ones are {', '.join(Settings.__annotations__)}"
+        if spelling := OTHER_SPELLINGS.get(unknown[0]):
+            advice = f"in jspec, use {spelling}"
+        raise TypeError(f"unknown setting {unknown[0]!r}; {advice}")
 
 
 def _rule(rule: Rule | None, alignment: float) -> Rule:

@@ -1,10 +1,14 @@
 """Chat messages, in the forms that people write them, as the text that a model expects."""
 
-import functools
+import contextlib
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_MARK = "⟦{}⟧"
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TOKENIZING = {"tokenize", "padding", "truncation", "max_length", "return_dict", "return_tensors"}
 
@@ -14,7 +18,9 @@ def is_message(value: object) -> bool:
         return False
     if value["role"] == "user":
         return value.get("content") is not None
-    return "content" in value or value.get("tool_calls") is not None
+    return "content" in value or any(
+        value.get(key) is not None for key in ("tool_calls", *_THOUGHTS)
+    )
 
 
 def checked_template_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -29,30 +35,65 @@ def render(tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str,
     """Opens the assistant's turn, or continues it if the last message has begun it."""
     if not (getattr(tokenizer, "chat_template", None) or template_kwargs.get("chat_template")):
         raise ValueError("this model's tokenizer has no chat template: give the prompt as text")
-    messages = [_plain_message(message) for message in chat]
+    try:
+        messages = [_plain_message(message) for message in chat]
+    except RecursionError:
+        raise ValueError("a chat message is nested too deeply") from None
     last = messages[-1]
-    continues = template_kwargs.get("continue_final_message")
+    continues = template_kwargs.get("continue_final_message")  # it may name a field
     if continues is None:
         begun = last["role"] == "assistant" and "tool_calls" not in last
         continues = begun and not template_kwargs.get("add_generation_prompt")
     options = {"add_generation_prompt": not continues, **template_kwargs}
-    if continues and len(messages) > 1 and not last["content"]:  # there is nothing to continue
+    field = continues if isinstance(continues, str) else "content"
+    if continues and len(messages) > 1 and not any(map(last.get, ("content", field, *_THOUGHTS))):
         messages, continues, options["add_generation_prompt"] = messages[:-1], False, True
     options["continue_final_message"] = continues
-    apply = functools.partial(_apply_template, tokenizer, options)
-    text = apply(messages)
-    for role in sorted({str(message["role"]) for message in messages}.difference(_USUAL_ROLES)):
-        # Many templates skip a role that they don't know, so that its content changes nothing.
-        altered = [
-            message | {"content": f"{message['content']}?"} if message["role"] == role else message
-            for message in messages
-        ]
-        if apply(altered) == text:
+    text = _apply_template(tokenizer, options, messages)
+    _report_left_out(tokenizer, options, messages, text)
+    return text
+
+
+def _report_left_out(
+    tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]], text: str
+) -> None:
+    """Templates skip what they don't know, so each part is changed to see whether it shows."""
+
+    def rendered(messages: list[dict[str, Any]], **changes: Any) -> str | None:
+        with contextlib.suppress(ValueError):  # a template that objects has looked at it
+            return _apply_template(tokenizer, options | changes, messages)
+        return None
+
+    marked = {
+        place: message | {"content": f"{message['content']}{_MARK.format(place)}"}
+        for place, message in enumerate(messages)
+        if message["content"] or message["role"] not in _USUAL_ROLES
+    }
+    probe = rendered([marked.get(place, message) for place, message in enumerate(messages)])
+    shown = set(marked if probe is None else map(int, re.findall(_MARK.format(r"(\d+)"), probe)))
+    roles = sorted({str(messages[place]["role"]) for place in marked.keys() - shown})
+    for role in set(roles).difference(_USUAL_ROLES):
+        if not any(messages[place]["role"] == role for place in shown):
             raise ValueError(
                 f"the chat template leaves out messages with the role {role!r}: "
                 f"the usual roles are {', '.join(_USUAL_ROLES)}"
             )
-    return text
+
+    left_out = [f"the content of a message with the role {role!r}" for role in roles]
+    for name in filter(options.get, ("tools", "documents")):
+        left_out += [name] * (rendered(messages, **{name: None}) == text)
+    if any("tool_calls" in message for message in messages):
+        uncalled = [_without(message, ["tool_calls"]) for message in messages]
+        left_out += ["tool_calls"] * (rendered(uncalled) == text)
+    # Earlier thoughts are left out on purpose.
+    for name in filter(messages[-1].get, _THOUGHTS):
+        left_out += [name] * (rendered([*messages[:-1], _without(messages[-1], _THOUGHTS)]) == text)
+    for part in left_out:
+        warnings.warn(f"the chat template leaves out {part}", stacklevel=1)
+
+
+def _without(message: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def _apply_template(tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]]) -> str:

@@ -19,23 +19,34 @@ from jspec.grammar import Lexicon
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call
 from jspec.text.output_text import OutputText
+from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import Prompt, encode
 from jspec.text.results import Completion, Stats
+from jspec.text.seeds import RepeatedSamples
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.transcript import Transcript
 
 
 class Completer:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, call: Call) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        call: Call,
+        repeats: RepeatedSamples,
+        poor_drafts: PoorDrafts,
+    ) -> None:
+        self._repeats, self._poor_drafts = repeats, poor_drafts
         self._engine, self._tokenizer, self.call = engine, tokenizer, call
         self._specials_in = functools.cache(
             functools.partial(tokenizers.special_tokens_in, tokenizer)
         )
         size = engine.target.vocab_size
-        if call.eos_ids is not None:  # negative ids are padding
-            inside = f"below the vocabulary's size of {size}"
-            _checks.require("eos_ids", call.eos_ids, lambda ids: ids < size, inside)
+        inside = f"below the vocabulary's size of {size}"
+        for ends in call.eos_ids:
+            if ends is not None:  # negative ids are padding
+                _checks.require("eos_ids", ends, lambda ids: ids < size, inside)
         if call.bias is not None:
             call.bias.require_fit(call.count, size)
         call.processors.checked(1, size)  # prompts move between rows, so none may be for one row
@@ -89,21 +100,31 @@ class Completer:
         """For jobs that have the same end tokens."""
         call, ends, lexicon = self.call, self._ends(jobs[0]), None
         if any(job.grammar for job in jobs):
-            lexicon = Lexicon(self._tokenizer, self._engine.target.vocab_size, ends)
+            lexicon = Lexicon(
+                self._tokenizer, self._engine.target.vocab_size, ends, call.skips_special
+            )
         work = Work(
             *(jobs, call.samples, call.rule, call.logprobs, np.array(ends, np.int32)),
             top_logprobs=call.top_logprobs,
             processors=call.processors,
             lexicon=lexicon,
         )
-        return Batch(self._engine, work)
+        with self._engine.lock:
+            return Batch(self._engine, work)
 
     def _job(self, index: int, prompt: Prompt) -> Job:
-        encoded = encode(self._tokenizer, prompt, self._engine.target, self.call.template_kwargs)
-        return self.call.job(index, *encoded)
+        encoded = encode(
+            self._tokenizer, prompt, self._engine.target, self.call.template_kwargs[index]
+        )
+        job = self.call.job(index, *encoded)
+        if not self.call.has_seed:
+            with self._engine.lock:
+                self._repeats.notice(job)
+        return job
 
     def _ends(self, job: Job) -> tuple[int, ...]:
-        model, given, stops = self._engine.target, self.call.eos_ids, self.call.stops[job.index]
+        model, stops = self._engine.target, self.call.stops[job.index]
+        given = self.call.eos_ids[job.index]
         # A stop string that is just one special token acts as an end of text.
         more = [index for index, token in self._specials_in(stops).items() if token in stops]
         if given is None:
@@ -129,16 +150,23 @@ class Completer:
         """Runs `batch`, and yields each transcript whenever it has grown or finished."""
         names = drafter_names(batch.setup.drafter)
         unfinished: dict[Sample, Transcript] = {}
-        for sample in batch.run():
+        for sample in self._engine.in_turn(batch.run()):
             if sample not in unfinished:
-                unfinished[sample] = Transcript(sample, self._text(sample.job), names)
+                unfinished[sample] = Transcript(
+                    sample,
+                    self._text(sample.job),
+                    names,
+                    self.call.seed(sample.job.index),
+                    self._poor_drafts,
+                )
             unfinished[sample].catch_up()
             yield unfinished[sample] if sample.running else unfinished.pop(sample)
 
     def _text(self, job: Job) -> OutputText:
         stops = self.call.stops[job.index]
-        inside = {
-            index: text for index, text in self._specials_in(stops).items() if text not in stops
-        }
-        detokenizer = functools.partial(tokenizers.detokenizer_after, self._tokenizer, job.ids)
+        hidden = self._specials_in(stops) if self.call.skips_special else {}
+        inside = {index: text for index, text in hidden.items() if text not in stops}
+        detokenizer = functools.partial(
+            tokenizers.detokenizer_after, self._tokenizer, job.ids, self.call.skips_special
+        )
         return OutputText(detokenizer, stops, inside)

@@ -60,7 +60,10 @@ class OutputText:
     def _possible_stops(self) -> Iterator[int]:
         """The places where a stop string may have begun."""
         for stop, text, places in self._endings(self._detokenizer.ready):
-            yield from (places[-n] for n in range(1, len(stop)) if text.endswith(stop[:n]))
+            lengths = range(1, min(len(stop), len(text) + 1))
+            yield from (
+                places[-n] for n in lengths if text[-n] == stop[0] and text.endswith(stop[:n])
+            )
 
     def _endings(self, changed: int) -> Iterator[tuple[str, str, Sequence[int]]]:
         """Each stop, with the end of the text to look for it in, and each character's place."""

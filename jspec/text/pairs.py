@@ -1,4 +1,4 @@
-"""From prompts and their continuations to token ids, split as lm-evaluation-harness splits them."""
+"""From prompts and their continuations to token ids."""
 
 import functools
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jspec.engine.prefixes import shared_length
 from jspec.engine.scoring import Pair
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts
@@ -55,13 +56,15 @@ class _Encoder:
             raise TypeError(f"a continuation is text or token ids, got {continuation!r:.60}")
         if isinstance(prompt, str) and isinstance(continuation, str) and prompt.strip():
             # A space belongs to the word after it, so the parts can't be tokenized apart.
-            first = self._prompt_ids(prompt.rstrip(), not is_chat)
-            rest = self._ids(prompt + continuation, not is_chat)[len(first) :]
+            alone = self._prompt_ids(prompt.rstrip(), not is_chat)
+            first, rest = split_at_shared(alone, self._ids(prompt + continuation, not is_chat))
         elif isinstance(prompt, str) and isinstance(continuation, str):
             first, rest = self._ids("", False), self._ids(prompt + continuation, False)
         else:
             first, rest = self._ids(prompt, not is_chat), self._ids(continuation, False)
         pair = Pair(first, rest) if len(first) else self._after_start(rest)
+        if len(continuation) and not len(pair.continuation):
+            raise ValueError(f"the continuation {continuation!r:.60} leaves no token to score")
 
         length, limit = sum(map(len, pair)), self._model.max_length
         if limit is not None and length > limit + 1:  # the last token is only rated, never read
@@ -78,6 +81,12 @@ class _Encoder:
         if (start := start_token(self._tokenizer)) is None:
             raise ValueError("the prompt is empty, and the tokenizer has no start or end token")
         return Pair(self._ids([start], False), ids[1:] if start in ids[:1] else ids)
+
+
+def split_at_shared(prompt: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`whole`, cut where its tokens part from the prompt's own, since one may span the join."""
+    shared = shared_length(prompt, whole)
+    return whole[:shared], whole[shared:]
 
 
 def _is_ids(value: Any) -> bool:

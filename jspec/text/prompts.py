@@ -1,6 +1,8 @@
 """From prompts in any form and container to checked token ids."""
 
+import functools
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -66,8 +68,11 @@ def rendered(
     tokenizer: Tokenizer, prompt: Any, template_kwargs: Mapping[str, Any] | None
 ) -> tuple[Any, bool]:
     """One prompt as text or ids, and whether it was a chat."""
-    prompt = _unwrapped(prompt)
+    mask = prompt.get if isinstance(prompt, Mapping) else functools.partial(getattr, prompt)
+    has_mask, prompt = mask("attention_mask", None) is not None, _unwrapped(prompt)
     is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+    if not (has_mask or is_chat or isinstance(prompt, str)):
+        _warn_of_padding(tokenizer, prompt)
     return chat.render(tokenizer, prompt, template_kwargs or {}) if is_chat else prompt, is_chat
 
 
@@ -84,6 +89,21 @@ def token_ids(
     ids = np.asarray(_checks.integers(name, _one_row(name, given)))
     _checks.require(name, ids, lambda x: (x >= 0) & (x < size), f"from 0 to {size - 1}")
     return ids
+
+
+def _warn_of_padding(tokenizer: Tokenizer, ids: Any) -> None:
+    """The padding token may also be the one that starts or ends a text, and then one is usual."""
+    pad, start, end = (getattr(tokenizer, f"{x}_token_id", None) for x in ("pad", "bos", "eos"))
+    if pad is None or len(ids) < 2:
+        return
+    ids = np.asarray(ids) if isinstance(ids, Array) else ids
+    left, right = ids[: 1 + (pad == start)], ids[-1 - (pad == end) :]
+    if any(all(np.array_equal(token, pad) for token in edge) for edge in (left, right)):
+        warnings.warn(
+            f"a prompt starts or ends with the padding id {pad}, which is read as text: pass the "
+            'tokenizer\'s whole output, or {"input_ids": ids, "attention_mask": mask}',
+            stacklevel=1,
+        )
 
 
 def _is_table(value: Any) -> bool:

@@ -55,7 +55,7 @@ class Completion:
     logprobs, whose rounding varies with a token's place in the tree.
 
     Attributes:
-        text: the new text, without special tokens, and cut before any stop string.
+        text: the new text, by default without special tokens, and cut before any stop string.
         token_ids: [T] the new ids, up to and with the end-of-text token or the stop string.
         logprobs: [T] the target's log-probability of each.
         finish_reason: "eos", "length", "context", "stop", "bad_logits", or "error" for a prompt
@@ -65,6 +65,8 @@ class Completion:
         error: what went wrong, for the last two finish reasons.
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
         prompt_token_ids: the prompt as the model read it.
+        seed: the one that the prompt was given, or that `seed=None` drew. With it, the same call
+            gives the same result.
     """
 
     text: str
@@ -76,6 +78,7 @@ class Completion:
     error: str | None = None
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list, compare=False)
     prompt_token_ids: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
+    seed: int | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jspec.text.results import Score
 def scores(engine: Engine, pairs: Sequence[scoring.Pair], progress: bool | None) -> list[Score]:
     results = {}
     with progress_bar(len(pairs), "pair", progress) as bar:
-        for index, rating in scoring.rated(engine, pairs):
+        for index, rating in engine.in_turn(scoring.rated(engine, pairs)):
             prompt, continuation = pairs[index]
             results[index] = Score(
                 token_ids=continuation.tolist(),

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
@@ -12,6 +13,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import Detokenizer
 
+_TEKKEN = "tekken.json"
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
@@ -40,16 +42,20 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
     vocabulary = source.find("tokenizer.json")
     if vocabulary is None:
         source.find("merges.txt")
-        vocabulary = source.find_any("vocab.json", "tokenizer.model")
+        vocabulary = source.find_any("vocab.json", "tokenizer.model", _TEKKEN)
     if vocabulary is None:  # transformers would quietly make an empty tokenizer
         missing = CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
         raise source.outage_hiding("tokenizer.json") or missing
     source.warn_if_hidden("tokenizer_config.json", "the tokenizer has its default settings")
 
+    _warn_of_two_templates(source)
+    # With mistral_common installed, transformers would give a class with no template or grammars.
+    options = {"mistral_format": False} if vocabulary.with_name(_TEKKEN).exists() else {}
+
     transformers = import_transformers()
     try:
         return transformers.AutoTokenizer.from_pretrained(
-            vocabulary.parent, trust_remote_code=False
+            vocabulary.parent, trust_remote_code=False, **options
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         for name in (*_SETTINGS_FILES, vocabulary.name):
@@ -57,6 +63,17 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
                 source.read_json(name)  # names a damaged file, which transformers doesn't
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
+
+
+def _warn_of_two_templates(source: Source) -> None:
+    if source.folder and (path := source.find("chat_template.jinja")):
+        other = (source.read_json("tokenizer_config.json") or {}).get("chat_template")
+        if isinstance(other, str) and other.split() != path.read_text("utf-8", "replace").split():
+            warnings.warn(
+                f"{source} has two chat templates: {path.name} was taken, and that in "
+                "tokenizer_config.json left out",
+                stacklevel=1,
+            )
 
 
 def require_same_vocabulary(target: Any, draft: Any, draft_name: str) -> None:
@@ -99,7 +116,7 @@ def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, s
     """The special tokens that any of `texts` mentions, by id."""
     if not texts:
         return {}
-    if hasattr(tokenizer, "get_added_tokens_decoder"):  # a `tokenizers.Tokenizer`
+    if _is_bare(tokenizer):
         added = tokenizer.get_added_tokens_decoder()
     else:
         added = getattr(tokenizer, "added_tokens_decoder", {})
@@ -110,12 +127,20 @@ def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, s
     }
 
 
-def detokenizer_after(tokenizer: Tokenizer, prompt: np.ndarray) -> Detokenizer:
+def detokenizer_after(
+    tokenizer: Tokenizer, prompt: np.ndarray, skips_special: bool = True
+) -> Detokenizer:
     if not _is_hugging_face(tokenizer):
-        return Detokenizer(tokenizer.decode)
+        asks = {} if skips_special or not _is_bare(tokenizer) else {"skip_special_tokens": False}
+        return Detokenizer(functools.partial(tokenizer.decode, **asks))
     # Cleaning up spaces would rewrite text that has already been streamed.
-    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
     return Detokenizer(functools.partial(tokenizer.decode, **options), prompt.tolist())
+
+
+def _is_bare(tokenizer: Tokenizer) -> TypeGuard[Any]:
+    """Whether it is a `tokenizers.Tokenizer`."""
+    return hasattr(tokenizer, "get_added_tokens_decoder")
 
 
 def _is_hugging_face(tokenizer: Tokenizer) -> TypeGuard[Any]:

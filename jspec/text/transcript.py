@@ -5,13 +5,22 @@ from collections.abc import Sequence
 
 from jspec.engine.rows import Sample, Step
 from jspec.text.output_text import OutputText
+from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.results import Completion, Stats
 
 TARGET, GRAMMAR = "target", "grammar"
 
 
 class Transcript:
-    def __init__(self, sample: Sample, text: OutputText, drafters: Sequence[str]) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        text: OutputText,
+        drafters: Sequence[str],
+        seed: int | None = None,
+        poor_drafts: PoorDrafts | None = None,
+    ) -> None:
+        self._seed, self._poor_drafts = seed, poor_drafts
         self.sample, self._text, self._drafters = sample, text, (*drafters, GRAMMAR)
         self.ids: list[int] = []
         self._logprobs: list[float] = []
@@ -37,7 +46,10 @@ class Transcript:
         self._top_logprobs += step.top_logprobs
         self._sources += guessers + [TARGET] * (len(step.tokens) - len(guessers))
         self.steps += 1
-        self._offered.update([self._drafters[source] for source in step.offered])
+        offered = [self._drafters[source] for source in step.offered]
+        if self._poor_drafts:
+            self._poor_drafts.notice(offered, guessers)
+        self._offered.update(offered)
         self._offered.update(range(1, step.depth + 1))
         self._accepted.update([*guessers, *range(1, len(guessers) + 1)])
         if (end := self._text.stop_at(self.ids)) is not None:
@@ -76,6 +88,7 @@ class Transcript:
             error=self._error() if self.finish_reason == "bad_logits" else None,
             top_logprobs=self._top_logprobs,
             prompt_token_ids=self.sample.job.ids.tolist(),
+            seed=self._seed,
         )
 
     def _error(self) -> str:

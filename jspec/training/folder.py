@@ -67,7 +67,9 @@ def read_record(output: Path, identity: dict[str, Any]) -> Record:
         raise ValueError(f"{path} is damaged ({error}): choose another folder") from None
     if record.version > _VERSION:
         raise ValueError(f"the training in {output} was begun by a newer jspec")
-    if changed := [name for name in identity if record.identity.get(name) != identity[name]]:
+    # What an earlier jspec didn't record can't be compared.
+    record.identity = identity | record.identity
+    if changed := [name for name in identity if record.identity[name] != identity[name]]:
         raise ValueError(
             f"{output} holds an unfinished training with another {changed[0]}: "
             "repeat the first command, or choose another folder"

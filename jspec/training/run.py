@@ -14,7 +14,7 @@ from jspec import _device, heads
 from jspec.engine.jobs import Job
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
-from jspec.heads.trainer import Trainer
+from jspec.heads.trainer import Trainer, longest_text
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import TappedModel
 from jspec.text.call import Call
@@ -104,6 +104,10 @@ class Run:
             len(work.examples) < _FEW_ANSWERS
         )
         self._note(f"wrote {len(work.examples)} answers{too_few}")
+        limit = longest_text(self._target)
+        if max(map(len, self._prompts)) + recipe.max_new_tokens > limit:
+            cut = sum(len(example.tokens) > limit for example in work.examples)
+            self._note(f"{cut} of them end past {limit} tokens, and are learned only that far")
 
     def train(self, output: Path) -> Head:
         """Saves the head in `output` whenever it checks it."""

@@ -126,6 +126,7 @@ def test_every_flag_has_help_with_its_default():
         (["MODEL", ""], "prompt is empty"),
         (["MODEL", "x" * 200], "too long"),
         (["MODEL", "hi", "--top-p", "0.5"], "give a temperature"),
+        (["MODEL", "hi", "--max-tokens", "3"], "use --max-new-tokens"),
         (["MODEL", "hi", "--k", "3"], "draft"),
         (["MODEL", "hi", "--max-new-tokens", "many"], "invalid int"),
         (["MODEL", "--prompts", "missing.txt"], "missing.txt"),
@@ -146,6 +147,8 @@ def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path):
     status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", prompts)
     assert status == 0
     assert re.findall(r"^(\w+).* 1 of 1$", out, re.M) == ["plain", "Ngram", "Recycle", "all"]
+    assert re.search(r"^plain .* 1.00x +1.00 to 1.00 +1.00 +0 +0 ", out, re.M)
+    assert re.search(r"^Recycle .*x +[\d.]+ to [\d.]+ +[\d.]+ +[1-9]\d* +\d+ ", out, re.M)
 
 
 def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
@@ -203,6 +206,16 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly_and_a_second_run_compiles_nothing(
         assert second.communicate()[1].strip() == b"jspec: interrupted"
     assert second.returncode == 130
     assert compiled and programs().items() >= compiled.items()  # none was written again
+
+
+def test_ctrl_c_does_not_wait_for_a_compilation():
+    script = (
+        "import threading, jspec.cli as cli\n"
+        "def compiling():\n"
+        "    threading.Thread(target=threading.Event().wait).start(); raise KeyboardInterrupt\n"
+        "cli._prepare_libraries = compiling; raise SystemExit(cli.main())"
+    )
+    assert subprocess.run([sys.executable, "-c", script, "check"], timeout=60).returncode == 130
 
 
 def test_formats_biases_and_top_logprobs(command, checkpoint, tmp_path):

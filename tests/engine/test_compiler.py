@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 import threading
 
@@ -95,3 +96,82 @@ def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(tmp_path
     assert complete() == first and not compilations
     jax.jit(lambda x: x + 1)(1)
     assert jax.config.values == settings and set(tmp_path.iterdir()) == files
+
+
+def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
+    def run_on(sharding):
+        jax.clear_caches()
+        values = jax.device_put(np.arange(4, dtype=np.float32), sharding)
+        result = Compiler(tmp_path).order(scaled, values, donate=None, factor=2)(values)
+        assert result.tolist() == [0, 2, 4, 6] and result.sharding.device_set == values.devices()
+
+    first, second, third = jax.devices("cpu")[:3]
+    for device in first, second, third:
+        with jax.default_device(device):
+            run_on(None)
+    for order in [first, second], [second, first], [second, third]:
+        run_on(jax.NamedSharding(jax.sharding.Mesh(order, "x"), jax.P("x")))
+    assert len(list(tmp_path.iterdir())) == 6
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "jspec._private.compilation_key",
+        "jax.experimental.serialize_executable.serialize",
+        "jax.experimental.serialize_executable.deserialize_and_load",
+    ],
+)
+def test_nothing_that_goes_wrong_in_the_cache_fails_a_call(broken, tmp_path, monkeypatch):
+    run(tmp_path)
+    monkeypatch.setattr(broken, lambda *_: {}["anything"])
+    assert [run(tmp_path), run(tmp_path, 3)] == [[0, 2, 4], [0, 3, 6]]
+
+
+def test_a_processor_that_calls_into_python_runs_and_is_not_kept(tmp_path):
+    def on_the_host(logits, prefix):
+        return jax.pure_callback(lambda x: -x, logits, logits, vmap_method="broadcast_all")
+
+    def complete(processor):
+        llm = LLM(
+            tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=tmp_path, drafter=None
+        )
+        return llm.complete([1, 2, 3], 5, processors=[processor]), len(list(tmp_path.iterdir()))
+
+    assert complete(lambda logits, prefix: -logits) == complete(on_the_host)
+
+
+def test_a_compilation_that_failed_is_tried_again(monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError("in XLA")
+
+    jax.clear_caches()
+    llm = LLM(tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=False, drafter=None)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="in XLA"):
+        patch.setattr(jax.stages.Lowered, "compile", out_of_memory)
+        llm.complete([1, 2, 3], 5)
+    assert llm.complete([1, 2, 3], 5) == tiny.plain(llm.model, [1, 2, 3], 5)
+
+
+def test_after_ctrl_c_no_queued_compilation_starts_until_it_is_wanted(monkeypatch):
+    started, may_finish, compile_ = [], threading.Event(), jax.stages.Lowered.compile
+
+    def slow(*arguments):
+        started.append(None)
+        return may_finish.wait(60) and compile_(*arguments)
+
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", slow)
+    monkeypatch.setattr(
+        "jspec.engine.compiler._threads", one := concurrent.futures.ThreadPoolExecutor(1)
+    )
+    compiler = Compiler(None)
+    programs = [compiler.order(scaled, np.float32(1), donate=None, factor=n) for n in (11, 12, 13)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(concurrent.futures, "wait", interrupted)
+        compiler.first_ready(programs)
+    may_finish.set()
+    one.submit(int).result()
+    assert len(started) <= 1 and programs[2](np.float32(2)) == 26

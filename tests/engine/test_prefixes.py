@@ -1,3 +1,7 @@
+import inspect
+import itertools
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,3 +129,33 @@ def test_nan_after_the_shared_part_reaches_no_other_prompt():
         bad, good = llm.generate([[*START[:20], 23, 1, 2], [*START[:20], 3]], 6)
     assert (bad.finish_reason, good.stats.cached_tokens) == ("bad_logits", 20)
     assert good == new_llm(model).generate([*START[:20], 3], 6)
+
+
+def test_ctrl_c_at_any_line_of_the_bookkeeping_leaves_it_usable():
+    texts = [np.array(text, np.int32) for text in ([1, 2, 3], [1, 2, 3, 4, 5], [6, 7, 8, 9, 1])]
+
+    def use(prefixes):
+        for text in texts:
+            prefixes.keep(text, lambda start, text=text: text[start : start + 2].sum(keepdims=True))
+            length, blocks = prefixes.find(text)
+            assert length == len(text) and sum(blocks) == text.sum()
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_filename != inspect.getfile(Prefixes):
+            return None
+        if event == "line" and next(lines) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for stop in itertools.count():
+        prefixes, lines = Prefixes(2, most_bytes=3 * 8), itertools.count(-stop)
+        sys.settrace(interrupt)
+        try:
+            use(prefixes)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        use(prefixes), use(prefixes)
+    assert stop > 100

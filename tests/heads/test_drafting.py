@@ -239,3 +239,18 @@ def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compil
     assert made.same_weights(llm.speculative_sampling.drafter.head, head)
     assert llm.complete([1, 2, 3], 8) == tiny.plain(TARGET, [1, 2, 3], 8) and not compilations
     assert llm.generate([1, 2, 3], 9, alignment=0.0).sources.count("DraftHead") == 6
+
+
+def test_a_kept_prefix_holds_nothing_of_the_text_that_once_followed_it(monkeypatch):
+    head, left, run = made.head("eagle3"), [], Batch.run
+    monkeypatch.setattr(
+        Batch,
+        "run",
+        lambda self: run(self, lambda _, cache, __: left.append(jax.device_get(cache.notes))),
+    )
+    llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=DraftHead(head, 2), tune=False)
+    shared = tiny.prompts([64])[0][0].tolist()
+    first, second = [*shared, 20, 1, 2, 3], [*shared, 21, 1, 2, 3]
+    results = [llm.generate(prompt, 1) for prompt in (first, second, second)]
+    assert [result.stats.cached_tokens for result in results] == [0, 64, 67]
+    assert_same_notes(left[-1], 0, notes_of(head, second), 67)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pathlib
@@ -9,6 +10,8 @@ import pytest
 import safetensors.numpy
 
 import jspec
+from jspec.heads import formats
+from jspec.heads.settings import Settings
 from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny
@@ -132,3 +135,61 @@ def test_a_full_disk_leaves_the_earlier_head(folder, monkeypatch):
         patches.setattr(os, "fsync", fail)
         jspec.heads.save(made.head("dspark"), folder)
     assert holds(folder, made.head("eagle3")) and len(list(folder.iterdir())) == 2
+
+
+def test_an_export_that_does_not_state_its_slots_drafts_in_place(tmp_path):
+    jspec.heads.save(made.head("dspark"), tmp_path)
+    configure(tmp_path, sample_from_anchor=None)
+    assert not jspec.heads.load(tmp_path, TARGET).options.shifted
+    assert jspec.heads.load(
+        tmp_path, TARGET, overrides={"sample_from_anchor": True}
+    ).options.shifted
+    with pytest.raises(CheckpointError, match="option sample_from_ancor"):
+        jspec.heads.load(tmp_path, TARGET, overrides={"sample_from_ancor": True})
+
+
+def test_a_block_head_scales_embeddings_as_its_target_does(tmp_path):
+    gemma = jax.tree.map(lambda leaf: leaf, TARGET)
+    gemma.config = dataclasses.replace(TARGET.config, embedding_scale=4.0)
+
+    def scale(**options):
+        return jspec.heads.load(tmp_path, gemma, **options).config.layer.embedding_scale
+
+    jspec.heads.save(made.head("dspark"), tmp_path)
+    assert scale() == 1  # speculators copies the table as it is
+    configure(tmp_path, speculators_model_type=None)
+    assert (scale(), scale(overrides={"input_embedding_scale": 1.0})) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("stated", "taps"),
+    [
+        ([1, 15, 28], (2, 16, 29)),
+        ([2, 16, 29], (2, 16, 29)),
+        ([3, 9, 32], (3, 9, 32)),
+        ([3, 9, 20], (4, 10, 21)),
+    ],
+)
+def test_eagles_layer_ids_with_and_without_their_offset(stated, taps):
+    settings = Settings({"eagle_config": {"eagle_aux_hidden_state_layer_ids": stated}})
+    assert formats._eagle_taps(settings, 32) == taps
+
+
+def test_an_inherited_partial_rotation_can_be_ignored_wherever_it_is_stated(folder):
+    layer = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
+    layer["rope_parameters"]["partial_rotary_factor"] = layer["partial_rotary_factor"] = 0.25
+    configure(folder, transformer_layer_config=layer)
+    with pytest.raises(CheckpointError, match=r"ignore=\['partial_rotary_factor'\]"):
+        jspec.heads.load(folder, TARGET)
+    for options in (
+        {"ignore": ["partial_rotary_factor"]},
+        {"overrides": {"partial_rotary_factor": 1}},
+    ):
+        assert jspec.heads.load(folder, TARGET, **options).config == made.head("eagle3").config
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module.draft_model."])
+def test_a_wrappers_prefix_changes_nothing(prefix, folder):
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    safetensors.numpy.save_file({prefix + name: x for name, x in tensors.items()}, path)
+    assert holds(folder, made.head("eagle3"))

@@ -144,3 +144,23 @@ BAD_CALLS = {
 def test_bad_arguments_are_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_CALLS[message]()
+
+
+def test_only_the_stated_limit_cuts_a_text_and_that_is_counted_aloud(monkeypatch):
+    learned, batch = [], Trainer._batch
+
+    def watched(self, indices):
+        tokens, mask, states = batch(self, indices)
+        learned.extend(mask.sum(1).tolist())
+        return tokens, mask, states
+
+    monkeypatch.setattr(Trainer, "_batch", watched)
+    monkeypatch.setattr(
+        "jspec.heads.trainer._step", lambda head, state, *_, **__: (head, state, {})
+    )
+    monkeypatch.setattr("jspec.heads.trainer._LONGEST_TEXT", 100)
+    short = [([1] * 8, [2] * 3)] * 30
+    long = [([1] * 60, [2] * 5), ([1] * 93, [2] * 20), ([1] * 100, [2])]
+    with pytest.warns(match="of 33 sequences, 1 were cut to 100 tokens, and 1 were left out"):
+        jspec.heads.train(jspec.heads.create(tiny.KEY, TARGET), TARGET, short + long, epochs=1)
+    assert sorted(learned) == [3] * 30 + [5, 7]

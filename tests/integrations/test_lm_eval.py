@@ -1,19 +1,26 @@
 """Tasks from local files, run through the harness with its `hf` model and with jspec's."""
 
+import inspect
 import json
 import os
+import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import jspec
+from jspec.models import CheckpointError
+from tests import tiny
+from tests.text import tokenizers_for_tests
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 lm_eval = pytest.importorskip("lm_eval")
 
 from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.models.huggingface import HFLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
 from jspec.integrations.lm_eval import JspecLM  # noqa: E402
@@ -99,3 +106,62 @@ def test_each_request_has_its_own_settings_and_unknown_ones_are_refused(checkpoi
         answers({"num_beams": 4})
     with pytest.raises(ValueError, match="max_gen_toks of 256 leaves no room"):
         answers({})
+
+
+def requests(kind, *arguments):
+    return [Instance(kind, {}, one, 0) for one in arguments]
+
+
+def test_add_bos_token_adds_one_where_the_tokenizer_would_not(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"bos_token": "<end>"}))
+    pairs = requests("loglikelihood", ("ab", " c"), ("<end>ab", " c"), ("", "c"))
+    questions = requests("generate_until", ("ab", {"max_gen_toks": 9, "until": ["Z"]}))
+    shared = {"add_bos_token": True, "dtype": torch.float32, "softmax_dtype": "float32"}
+    ours, theirs = (kind(str(tmp_path), device="cpu", **shared) for kind in (JspecLM, HFLM))
+    assert ours.tok_encode("ab") == theirs.tok_encode("ab") == [256, 64, 65]
+    np.testing.assert_allclose(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), rtol=1e-4)
+    assert ours.generate_until(questions) == theirs.generate_until(questions)
+
+
+def test_every_argument_of_hf_is_taken_at_its_default_and_never_ignored(checkpoint):
+    parameters = list(inspect.signature(HFLM.__init__).parameters.values())[2:-1]
+    defaults = {one.name: one.default for one in parameters}
+    assert JspecLM(str(checkpoint), **defaults).llm.model.head.dtype == np.float32
+    own = {*inspect.signature(JspecLM).parameters, "revision", "tokenizer", "dtype", "peft"}
+    for name in [*(defaults.keys() - own), "load_in_8bit"]:
+        with pytest.raises(ValueError, match=name):
+            JspecLM(str(checkpoint), **{name: "other"})
+    with pytest.raises(ValueError, match="needs think_end_token"):
+        JspecLM(str(checkpoint), enable_thinking=True)
+    with pytest.raises(CheckpointError, match="adapter not found"):
+        JspecLM(str(checkpoint), peft=str(checkpoint))
+
+
+def test_a_choice_that_merges_with_its_question_is_scored():
+    tokenizer = tokenizers_for_tests.merging()
+    llm = jspec.LLM(tiny.decoder(), tokenizer=tokenizer, drafter=None)
+    ((total, _),) = JspecLM(llm).loglikelihood(requests("loglikelihood", ("ca", "b")))
+    assert total == pytest.approx(llm.score([2], [3]).total) and total < 0
+    with pytest.raises(ValueError, match="leaves no token"):
+        JspecLM(llm).loglikelihood(requests("loglikelihood", ("ca", "?")))
+
+
+@pytest.mark.parametrize(
+    ("said", "marker"),
+    [("</think>", "</think>"), ("<|im_start|>", "<|im_start|>"), ("<|im_start|>", "id")],
+)
+def test_the_answer_is_what_follows_the_thought(said, marker):
+    tokenizer = tokenizers_for_tests.byte_level()[0]
+    text = np.array(tokenizer.encode(f"Q<think>First\n\nWell{said} Seven<s>\n\nMore</s>"))
+
+    def reciting(_, tokens):
+        following = text[np.minimum(np.arange(tokens.shape[1]) + 1, len(text) - 1)]
+        return jax.nn.one_hot(following, len(tokenizer))[None].repeat(len(tokens), 0)
+
+    model = jspec.models.from_function(reciting, None, eos_ids=[tokenizer.eos_token_id])
+    marker = str(tokenizer.convert_tokens_to_ids(said)) if marker == "id" else marker
+    harness = JspecLM(jspec.LLM(model, tokenizer=tokenizer, drafter=None), think_end_token=marker)
+    question = requests("generate_until", ("Q", {"until": ["\n\n"], "max_gen_toks": 60}))
+    assert harness.generate_until(question) == ["Seven"]

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import warnings
 
 import chex
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jspec
 from jspec.cli import main
@@ -147,3 +149,39 @@ def test_wrong_and_missing_files_are_named(checkpoint, adapter, tmp_path):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(CheckpointError, match="never unpickles"):
         load(checkpoint, adapter=adapter)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("targets", ["q k v o gate up down", "down"])
+def test_the_usual_targets_on_a_mixture_of_experts(targets, stacked, tmp_path):
+    base = make("qwen3 moe", tmp_path / "base")
+    base.save_pretrained(tmp_path / "base", save_original_format=not stacked)
+    names = [f"{name}_proj" for name in targets.split()]
+    reference = adapt(base, tmp_path / "adapter", target_modules=names)
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["target_parameters"]
+    assert_same_logits(load(tmp_path / "base", adapter=tmp_path / "adapter"), reference)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("base_model.", "module.base_model."),
+        ("base_model.", "_orig_mod.base_model."),
+        ("base_model.model.", "base_model.model._orig_mod."),
+        ("base_model.model.", "base_model.model.policy."),
+        (".self_attn", "._fsdp_wrapped_module.self_attn"),
+        ("lora_A.", "lora_A.default."),
+    ],
+)
+def test_a_wrappers_prefix_changes_nothing(old, new, checkpoint, made, adapter):
+    tensors = safetensors.numpy.load_file(path := adapter / "adapter_model.safetensors")
+    safetensors.numpy.save_file({name.replace(old, new): x for name, x in tensors.items()}, path)
+    chex.assert_trees_all_equal(load(checkpoint, adapter=adapter), load(checkpoint, adapter=made))
+
+
+def test_an_adapter_beside_the_weights_is_not_left_out_in_silence(checkpoint, made, adapter):
+    shutil.copytree(checkpoint, adapter, dirs_exist_ok=True)
+    with pytest.warns(match="PEFT adapter beside the model, and it was left out"):
+        chex.assert_trees_all_equal(load(adapter), load(checkpoint))
+    with warnings.catch_warnings(action="error"):
+        chex.assert_trees_all_equal(load(adapter, adapter=adapter), load(checkpoint, adapter=made))

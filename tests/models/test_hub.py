@@ -146,3 +146,13 @@ def test_a_cache_that_another_tool_filled_stands_in_only_if_it_has_the_weights(h
     cache_and_go_offline("model.safetensors")
     with pytest.warns(match="generation_config.json is not in the cache"):
         assert LLM(NAME).model.eos_ids == (256,)
+
+
+def test_a_failure_that_passes_does_not_leave_a_half_cached_model_unloadable(hub):
+    class Once(dict):
+        def get(self, name):
+            return self.pop(name, None)
+
+    huggingface_hub.hf_hub_download(NAME, "config.json")
+    hub.failures = Once({"*": (503, "")})
+    assert LLM(NAME).model.eos_ids == (7, 8) and not hub.failures

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec import _device
 from jspec.cli.kernel_cases import cases
-from jspec.pallas import examples, sweep, trial
+from jspec.pallas import attention, examples, sweep, trial
 from jspec.pallas.backends import runs_attention
 from tests import gpus, tiny
 
@@ -102,3 +103,28 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
 def test_compiling_for_a_gpu_that_is_not_there_tries_nothing():
     assert "jspec_sweep_slice" in gpus.lowered("H100", verify, LOGITS)
     assert not trial._failed and not trial._passed
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_attention_is_tried_with_its_rows_split_and_whole(size):
+    given = (
+        SimpleNamespace(queries=np.zeros((1, size), np.float16)),
+        attention.Settings(1.0, None, 2),
+    )
+    split, whole = (
+        attention.shares_of_a_row(example(*given)["operands"], given[1])
+        for example in (examples.tree_attention, examples.unsplit_tree_attention)
+    )
+    assert split > 1 == whole
+
+
+def test_a_kernel_that_fails_only_its_second_example_is_not_used(working_compiler):
+    def first(**_):
+        return {"x": np.zeros(1)}
+
+    @trial.tried_first(first, lambda **_: {"x": np.zeros(2)})
+    def op(x, backend):
+        return x + (backend != "jnp") * (len(x) == 2)
+
+    with pytest.raises(jspec.KernelError, match="first disagrees"):
+        op(np.zeros(1), "pallas")

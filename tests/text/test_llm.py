@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import shutil
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 import jspec
 from jspec import LLM, _memory
 from jspec.text.call import Call
-from tests import tiny
+from tests import gpus, tiny
 
 PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]
 
@@ -152,6 +153,22 @@ def test_streams_can_be_abandoned_and_interleaved(llm):
     pieces = [next(first)]
     assert "".join(second) == llm.generate("zz", 30).text
     assert "".join([*pieces, *first]) == llm.generate("abc", 30).text
+
+    def live_bytes():
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    before, abandoned = live_bytes(), llm.stream("abc", 100)
+    next(abandoned)
+    assert live_bytes() > before
+    del abandoned
+    assert live_bytes() <= before and llm.complete("abc", 30) == plain(llm, "abc", 30)
+
+
+def test_running_out_of_a_gpus_memory_names_the_share_that_jax_takes(monkeypatch):
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 1)
+    with gpus.pretend("H100"), pytest.raises(MemoryError, match="XLA_CLIENT_MEM_FRACTION"):
+        _memory.require_room("weights", weights=2, mesh=None, advice="use fewer")
 
 
 def test_new_weights_settings_and_lengths_compile_nothing(checkpoint, compilations):

@@ -1,4 +1,5 @@
 import copy
+import warnings
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -148,3 +149,57 @@ def test_text_past_the_limit_never_reaches_the_tokenizer(context, limit):
     with pytest.raises(ValueError, match=f"too long.*limit for this model is {limit:,}"):
         prompts.encode(counting, "x" * (limit + 1), model)
     assert lengths == [limit]
+
+
+THINKING = (
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<{{ m.reasoning_content }}>{% endif %}{{ m.content }};{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("content", [{"content": ""}, {"content": None}, {}])
+def test_a_thought_that_has_begun_is_kept(content, tokenizer):
+    chat = [HI, {"role": "assistant", "reasoning_content": "Hm", **content}]
+    assert read(tokenizer, chat, chat_template=THINKING) == "[user]Hi;[assistant]<Hm>"
+    by_name = {"chat_template": THINKING, "continue_final_message": "reasoning_content"}
+    theirs = tokenizer.apply_chat_template(
+        [HI, chat[1] | {"content": ""}], tokenize=False, **by_name
+    )
+    assert read(tokenizer, chat, **by_name) == theirs and "<Hm" in theirs
+
+
+@pytest.mark.parametrize(
+    ("chat", "options", "part"),
+    [
+        ([HI], {"tools": [{"name": "add"}]}, "tools"),
+        ([HI], {"documents": [{"title": "a", "text": "b"}]}, "documents"),
+        ([HI, CALL], {}, "tool_calls"),
+        ([{"role": "system", "content": "Be brief"}, HI], {}, "role 'system'"),
+        ([HI, {"role": "tool", "content": "4"}], {}, "role 'tool'"),
+        ([HI, BEGUN | {"reasoning_content": "Hm"}], {}, "reasoning_content"),
+    ],
+)
+def test_what_a_template_leaves_out_is_named(chat, options, part, tokenizer):
+    bare = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
+    with pytest.warns(match=f"leaves out .*{part}") as warned:
+        read(tokenizer, chat, chat_template=bare, **options)
+    assert len(warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_template_that_shows_everything_gets_no_warning(tokenizer):
+    chat = [{"role": "system", "content": "a"}, HI, CALL, {"role": "tool", "content": [4]}, BEGUN]
+    assert "add" in read(tokenizer, chat, tools=[{"name": "add"}])
+
+
+def test_padding_with_no_mask_is_warned_of():
+    padding = SimpleNamespace(pad_token_id=0, bos_token_id=1, eos_token_id=0)
+    model = SimpleNamespace(vocab_size=9, max_length=9)
+    for padded in [0, 5, 6], np.array([0, 0, 6]), {"input_ids": [5, 0, 0]}:
+        with pytest.warns(match="padding id 0"):
+            prompts.encode(padding, padded, model)
+    with warnings.catch_warnings(action="error"):
+        for whole in [5, 0], [5, 0, 0, 6], {"input_ids": [0, 5], "attention_mask": [1, 1]}:
+            prompts.encode(padding, whole, model)

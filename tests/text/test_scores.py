@@ -1,5 +1,7 @@
 """`LLM.score`, against one pass over the whole text."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.special
@@ -143,3 +145,20 @@ def test_prompts_that_begin_alike_are_neighbours_when_few_can_be_kept():
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=1, prefix_bytes=one_prompt)
     scores = llm.score([[*ids(100, n % 2), n, 0] for n in range(4)], [5])
     assert [score.cached_tokens for score in scores] == [0, 0, 100, 100]
+
+
+def test_a_token_that_spans_the_join_is_scored():
+    tokenizer = tokenizers_for_tests.merging()
+    model = SimpleNamespace(vocab_size=len(tokenizer), max_length=None)
+
+    def texts(prompt, continuation):
+        (pair,), _ = encode_pairs(tokenizer, model, prompt, continuation, None)
+        return [tokenizer.convert_ids_to_tokens(part.tolist()) for part in pair]
+
+    assert texts("ca", "b") == [["c"], ["ab"]]
+    assert texts("ca", "bc") == [["c"], ["ab", "c"]]
+    assert texts("a", "b") == [["<s>"], ["ab"]]
+    assert texts("ca", "c") == [["c", "a"], ["c"]]
+    for prompt, continuation in ("c", "?"), ([0], "?"), ("", "<s>"):
+        with pytest.raises(ValueError, match="leaves no token to score"):
+            texts(prompt, continuation)

@@ -53,3 +53,9 @@ def byte_level():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return _wrapped(tokenizer), pieces
+
+
+def merging():
+    """It has a token for "ab", and none for what isn't a, b or c."""
+    vocabulary = {"a": 0, "b": 1, "c": 2, "ab": 3}
+    return _wrapped(tokenizers.Tokenizer(models.BPE(vocabulary, [("a", "b")])))

@@ -18,6 +18,7 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
 from jspec.text.results import Completion
+from jspec.text.seeds import DEFAULT_SEED
 
 # Fields of `RolloutConfig`, each with the only value that is supported.
 _FIXED = {"beam_size": None, "num_logprobs": 1, "return_logits": False}
@@ -146,7 +147,7 @@ class SpeculativeRollout(BaseRollout):
 
     def _complete(self, prompts: list[np.ndarray], config: RolloutConfig) -> list[Completion]:
         settings: dict[str, Any] = {
-            "seed": 0 if config.seed is None else config.seed,
+            "seed": DEFAULT_SEED if config.seed is None else config.seed,
             "eos_ids": config.eos_tokens or [self.eos_id()],
             "logprobs": "tempered",
             "progress": False,

@@ -1,6 +1,7 @@
 """A checkpoint's tensors with a PEFT LoRA adapter merged in, each as it is read."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Collection
 
@@ -9,13 +10,23 @@ import numpy as np
 from jspec.models.checkpoints.adapter_config import AdapterConfig
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
-from jspec.models.checkpoints.tensors import Tensors, is_other_part, open_file, plain_name
+from jspec.models.checkpoints.tensors import (
+    Tensors,
+    is_other_part,
+    open_file,
+    plain_name,
+    unwrapped,
+)
 
 _WEIGHTS = "adapter_model.safetensors"
-_WRAPPER = "base_model.model."
+_WRAPPER = re.compile(r"^(.*?\.)?base_model\.model\.")
+_ADAPTER_NAME = re.compile(r"(?<=\.)(lora_\w+|modules_to_save)\.default\b")
+# transformers stacks all the experts' matrices in these, which files may store apart.
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)?([AB])|magnitude_vector)(?:\.weight)?")
 # PEFT's copies of the base model's own weights, which differ from those if the vocabulary grew.
 _BASE_COPY = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_EXPERTS = re.compile(r"(.+\.experts)((?:\.base_layer)*)\.weight")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?=\.)")
 
 
@@ -26,6 +37,17 @@ class _Update:
     module: str  # as PEFT's patterns see it
     transposed: bool  # whether the matrix is stored [in, out]
     stored: dict[str, str] = dataclasses.field(default_factory=dict)  # "A", "B" and "magnitude"
+    experts: int = 0  # whose factors lie side by side, if it is for a stack of them
+    expert: int | None = None  # if the matrix is only one's
+    part: tuple[int, int] = (0, 1)  # of the outputs, and how many parts there are
+
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if not self.experts:
+            return b @ a
+        b = np.split(b, self.part[1])[self.part[0]]
+        a, b = a.reshape(self.experts, -1, a.shape[1]), b.reshape(len(b), -1, self.experts)
+        chosen = slice(None) if self.expert is None else self.expert
+        return np.moveaxis(b, 2, 0)[chosen] @ a[chosen]
 
 
 class Adapted:
@@ -47,6 +69,7 @@ class Adapted:
             missing = f"{source} has no {_WEIGHTS}, and jspec never unpickles adapter_model.bin"
             raise source.outage_hiding(_WEIGHTS) or CheckpointError(missing)
         self._path, self._tied = path, tied
+        self._top_modules = {name.partition(".")[0] for name in (*base.shapes, *tied)}
         with open_file(source, path) as file:
             names = file.keys()
             self._stored_shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
@@ -54,8 +77,11 @@ class Adapted:
             raise CheckpointError(f"{_WEIGHTS} of {source} holds no tensors")
         self._updates: dict[str, _Update] = {}
         self._replacements: dict[str, str] = {}
+        self._read_factor = functools.lru_cache(8)(self._read_own)  # experts share theirs
         for stored in self._stored_shapes:
             self._index(stored, transposed)
+        for name in [name for name in self._updates if _EXPERTS.fullmatch(name)]:
+            self._updates |= self._by_matrix(name, self._updates.pop(name))
 
         self.shapes = {name: shape for name, shape in base.shapes.items() if name not in tied[1:]}
         if self._is_untied():
@@ -78,8 +104,8 @@ class Adapted:
             tensor = self._base.read(self._tied[0] if name in self._tied else name)
         if (update := self._updates.get(name)) is None:
             return tensor
-        factors = {part: self._read_own(stored) for part, stored in update.stored.items()}
-        merged = (self._config.scale(update.module) * factors["B"]) @ factors["A"]
+        factors = {part: self._read_factor(stored) for part, stored in update.stored.items()}
+        merged = update.product(factors["A"], self._config.scale(update.module) * factors["B"])
         merged += tensor.T if update.transposed else tensor
         if "magnitude" in factors:  # DoRA gives each output's row a length of its own
             merged *= (factors["magnitude"].ravel() / np.linalg.norm(merged, axis=1))[:, None]
@@ -90,14 +116,15 @@ class Adapted:
             return file.get_tensor(stored).astype(np.float32, copy=False)
 
     def _index(self, stored: str, blocks_transposed: bool) -> None:
-        key = stored.removeprefix(_WRAPPER)
+        key = self._without_wrappers(stored)
         name = plain_name(key)
         if is_other_part(name):
             return
         if factor := _FACTOR.fullmatch(key):
             module, is_embedding, part = factor.groups()
             is_in_block = any(piece.isdigit() for piece in module.split("."))
-            blank = _Update(module, blocks_transposed and is_in_block)
+            is_parameter = self._config.targets_parameter(f"{module}.weight")
+            blank = _Update(module + ".weight" * is_parameter, blocks_transposed and is_in_block)
             update = self._updates.setdefault(f"{plain_name(module)}.weight", blank)
             update.stored[part or "magnitude"] = stored
             update.transposed |= bool(is_embedding)
@@ -107,6 +134,40 @@ class Adapted:
                 self._replacements.setdefault(use, stored)
         else:
             self._replacements[_TRAINED_COPY.sub("", name)] = stored
+
+    def _without_wrappers(self, stored: str) -> str:
+        """Wrappers may stand before PEFT's own prefix, and between that and the model."""
+        key = _ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", unwrapped(stored)))
+        parts = key.split(".")
+        endings = (".".join(parts[first:]) for first in range(len(parts)))
+
+        def is_inside(ending: str) -> bool:
+            name = plain_name(ending)
+            return name.partition(".")[0] in self._top_modules or is_other_part(name)
+
+        return next(filter(is_inside, endings), key)
+
+    def _by_matrix(self, name: str, update: _Update) -> dict[str, _Update]:
+        """PEFT wraps the experts once for each stack that it adapts, the last one outermost."""
+        found = _EXPERTS.fullmatch(name)
+        assert found is not None
+        owner, module = found[1], _BASE_COPY.sub("", f"{update.module}.")
+        stacks = [one for one in _STACKS if self._config.targets_parameter(module + one)][::-1]
+        if (depth := found[2].count(".")) >= len(stacks):
+            return {name: update}  # which is then refused as unknown
+        stack = stacks[depth]
+        update = dataclasses.replace(update, module=module + stack)
+        if shape := self._base.shapes.get(f"{owner}.{stack}"):
+            return {f"{owner}.{stack}": dataclasses.replace(update, experts=shape[0])}
+        router = self._base.shapes.get(f"{owner.removesuffix('experts')}gate.weight", (1,))
+        parts, experts = _STACKS[stack], router[0]
+        return {
+            f"{owner}.{expert}.{part}.weight": dataclasses.replace(
+                update, experts=experts, expert=expert, part=(place, len(parts))
+            )
+            for expert in range(experts)
+            for place, part in enumerate(parts)
+        }
 
     def _is_untied(self) -> bool:
         changed = {*self._updates, *self._replacements} & set(self._tied)
@@ -120,9 +181,10 @@ class Adapted:
             )
 
     def _require_fit(self, update: _Update, shape: tuple[int, ...]) -> None:
-        outputs, *inputs = shape[::-1] if update.transposed else shape
-        rank = self._config.rank(update.module)
-        expected = {"A": (rank, *inputs), "B": (outputs, rank)}
+        matrix = shape[-2:] if update.experts else shape
+        outputs, *inputs = matrix[::-1] if update.transposed else matrix
+        rank = self._config.rank(update.module) * (update.experts or 1)
+        expected = {"A": (rank, *inputs), "B": (outputs * update.part[1], rank)}
         if self._config.has_magnitudes:
             expected["magnitude"] = (outputs,)
         found = {part: self._stored_shapes[stored] for part, stored in update.stored.items()}

@@ -19,6 +19,7 @@ _IMPLEMENTED = {
     "use_dora",
     "init_lora_weights",
     "ensure_weight_tying",
+    "target_parameters",
 }
 _SHOWN_BY_THE_TENSORS = {
     "bias",
@@ -69,6 +70,10 @@ class AdapterConfig:
                 raise self._unsupported(name, "merge it with PEFT's merge_and_unload()")
         self.has_magnitudes = bool(stored.get("use_dora"))
         self.keeps_tie = bool(stored.get("ensure_weight_tying"))
+
+    def targets_parameter(self, name: str) -> bool:
+        targets = self._stored.get("target_parameters") or ()
+        return any(f".{name}".endswith(f".{target}") for target in targets)
 
     def rank(self, module: str) -> float:
         return self._number_for(module, "r", "rank_pattern", _DEFAULT_RANK)

@@ -1,6 +1,8 @@
 """Recognises folders that go with a model but are none: draft heads and adapters."""
 
+import contextlib
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +48,19 @@ def draft_head_error(source: Source) -> CheckpointError:
 def tokenizer_source(model: Source, adapter: Source | None) -> Source:
     """Trainers save the tokenizer with an adapter, as they may add tokens or a chat template."""
     return adapter if adapter is not None and adapter.find("tokenizer.json") else model
+
+
+def warn_of_second_readings(source: Source, has_adapter: bool) -> None:
+    """transformers would apply an adapter that lies beside the weights."""
+    with contextlib.suppress(CheckpointError):  # the model can do without this file
+        if not (has_adapter or source.outage_hiding(ADAPTER_CONFIG)) and source.find(
+            ADAPTER_CONFIG
+        ):
+            warnings.warn(
+                f"{source} holds a PEFT adapter beside the model, and it was left out: to apply "
+                "it, give the same name as adapter (--adapter)",
+                stacklevel=1,
+            )
 
 
 def refuse_adapter(source: Source) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import json
 from typing import Any
 
@@ -10,12 +11,20 @@ from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
 from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.generation import bans_in
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import WEIGHT_FILES
 from jspec.models.config import Config
 
 FORMAT_VERSION = 1  # of what `save` writes
 GENERATION = "generation_config.json"
+SPECIAL_TOKENS = ("bos_token_id", "pad_token_id")
+# How a file was written, and what `save` writes anew.
+_INCIDENTAL = {
+    *("_from_model_config", "_name_or_path", "architectures", "auto_map", "dtype", "eos_token_id"),
+    *("jspec_format_version", "output_attentions", "output_hidden_states", "tie_word_embeddings"),
+    *("torch_dtype", "transformers.js_config", "transformers_version", "use_cache", "vocab_size"),
+}
 
 
 def read_config(source: Source) -> tuple[Architecture, Config]:
@@ -33,12 +42,28 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
     text = rope_scaling.with_stated_base(_text_settings(stored))
     architecture, config, parsed = configure(source, text)
     generation = source.read_json(GENERATION)
+    eos_ids = _eos_ids(source, generation, stored.get("eos_token_id", parsed.eos_token_id))
     return architecture, dataclasses.replace(
         config,
-        eos_ids=_eos_ids(source, generation, stored.get("eos_token_id", parsed.eos_token_id)),
+        eos_ids=eos_ids,
+        bans=bans_in(stored if generation is None else generation, eos_ids, source),
+        stored_digest=_digest(parsed.to_dict(), generation),
         stored_settings=json.dumps(text),
         stored_generation="" if generation is None else json.dumps(generation),
     )
+
+
+def _digest(settings: dict[str, Any], generation: dict[str, Any] | None) -> str:
+    special = {name: settings.get(name) for name in SPECIAL_TOKENS}
+    meanings = [
+        {
+            name: value
+            for name, value in one.items()
+            if name not in _INCIDENTAL and value is not None
+        }
+        for one in (settings, special if generation is None else generation)
+    ]
+    return hashlib.sha256(json.dumps(meanings, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def configure(source: Source, text: dict[str, Any]) -> tuple[Architecture, Config, HfConfig]:

@@ -36,7 +36,10 @@ def fill(
         config = dataclasses.replace(config, vocab_size=tensors.shapes[embedding][0])
         config, layout = _fitted(config, architecture, tensors)
     dtype = dtype or _device.plan().weight_dtype or base.dtypes[embedding]
-    return layout.read(tensors, dtype, mesh, packed)
+    wide = set()
+    if config.compute_dtype == "float32" and np.dtype(dtype) == base.dtypes[embedding]:
+        wide = {name for name, stored in base.dtypes.items() if stored != np.dtype(dtype)}
+    return layout.read(tensors, dtype, mesh, packed, wide)
 
 
 def _fitted(

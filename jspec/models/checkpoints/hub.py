@@ -9,6 +9,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 
 # A model, a tokenizer or an adapter has one of them.
 _SMALL_FILES = ("config.json", "tokenizer_config.json", "adapter_config.json")
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Repository:
@@ -17,13 +18,14 @@ class Repository:
     Attributes:
         revision: as given until the first file is found, and then that file's commit.
         outage: why the hub is out of reach, if it was at the start and an earlier download is in
-            the cache. The cache then stands in for the hub, and nothing is fetched.
+            the cache. The cache then stands in for the hub. If the failure was of a kind that
+            passes, the first file that the cache lacks is asked for, and may end the outage.
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
         self.outage: CheckpointError | None = None
-        self._pinned = False
+        self._pinned = self._may_retry = False
         try:
             cached = next(filter(self.is_cached, _SMALL_FILES), None)
             if cached is not None:
@@ -34,23 +36,30 @@ class Repository:
         except Exception as error:  # the HTTP client's own types come through too
             if not _means_no_such_file(error):
                 self.outage = self._explained(error, "its files")
+                self._may_retry = _status(error) in _PASSING_STATUSES
 
     def find(self, filename: str) -> Path | None:
         """The file's path in the cache, or None if the repository has no such file."""
         # A branch may have moved since it was cached; a commit can't have.
-        if self.outage or (self._pinned and self.knows(filename)):
-            return Path(str(self._cache_entry(filename))) if self.is_cached(filename) else None
-        try:
-            path = Path(
-                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
-            )
+        is_known = (self.outage or self._pinned) and self.knows(filename)
+        if is_known or (self.outage and not self._may_retry):
+            is_there = self.is_cached(filename)
+            return self._pin(Path(str(self._cache_entry(filename))), filename) if is_there else None
+        try:  # the client retries what may pass
+            path = huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
         except Exception as error:
             if _means_no_such_file(error):
-                return None
-            raise self._explained(error, filename) from error
-        # The cache keeps it at snapshots/COMMIT/FILENAME.
-        self.revision = path.parts[-len(PurePosixPath(filename).parts) - 1]
-        self._pinned = True
+                self.outage = None
+            elif not self.outage:
+                raise self._explained(error, filename) from error
+            self._may_retry = False
+            return None
+        self.outage = None
+        return self._pin(Path(path), filename)
+
+    def _pin(self, path: Path, filename: str) -> Path:
+        """The cache keeps a file at snapshots/COMMIT/FILENAME."""
+        self.revision, self._pinned = path.parts[-len(PurePosixPath(filename).parts) - 1], True
         return path
 
     def is_cached(self, filename: str) -> bool:
@@ -99,4 +108,8 @@ def _means_no_such_file(error: BaseException) -> bool:
     error = _cause(error)
     if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
         return False
-    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+    return _status(error) == 404
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

@@ -66,9 +66,17 @@ class Layout(Generic[Module]):
                 )
 
     def read(
-        self, tensors: Readable, dtype: DTypeLike, mesh: Mesh | None, packed: bool = False
+        self,
+        tensors: Readable,
+        dtype: DTypeLike,
+        mesh: Mesh | None,
+        packed: bool = False,
+        wide: Collection[str] = (),
     ) -> Module:
-        """The module, filled tensor by tensor. If `packed`, its matrices are never widened."""
+        """The module, filled tensor by tensor.
+
+        If `packed`, its matrices are never widened. Weights from the `wide` tensors are float32.
+        """
         dtype, device = np.dtype(dtype), jax.default_device.value
         places = packing.matrix_places(self._blank) if packed else ()
         to_pack = {self.weights[place] for place in places}
@@ -85,11 +93,16 @@ class Layout(Generic[Module]):
         )
 
         def load(weight: Weight) -> jax.Array | Packed:
-            host = weight.joined([tensors.read(name) for name in weight.sources])
+            own = np.dtype(np.float32) if any(name in wide for name in weight.sources) else dtype
+            parts = [tensors.read(name) for name in weight.sources]
+            if len({part.dtype for part in parts}) > 1:
+                parts = [part.astype(np.float32) for part in parts]
+            host = weight.joined(parts)
+            del parts
             with jax.default_device(device):  # which is a setting of the caller's thread
                 if weight in to_pack:
-                    return matrices.pack(host, dtype)
-                host = host.astype(dtype, order="C", copy=False)
+                    return matrices.pack(host, own)
+                host = host.astype(own, order="C", copy=False)
                 return _place(host, weight, mesh).block_until_ready()
 
         # Largest first, so that the biggest temporary copies come and go while memory is empty.

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jspec import _mesh
 from jspec.models.checkpoints.adapter_config import AdapterConfig
+from jspec.models.checkpoints.companions import warn_of_second_readings
 from jspec.models.checkpoints.configs import read_config
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.tensors import Tensors
@@ -66,6 +67,7 @@ def load_decoder(
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
     architecture, config = read_config(source)
+    warn_of_second_readings(source, has_adapter=adapter is not None)
     if adapter is not None:
         adapter = as_source(adapter)
         AdapterConfig(adapter)  # so that it is refused before the model's weights are downloaded

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,7 @@ from jspec.cpu import matrices
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
-from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
+from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION, SPECIAL_TOKENS
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import Layout
@@ -91,11 +92,21 @@ def save(
         _require_replaceable(folder)
         with staging.replacing(folder, superseded) as new:
             if tokenizer is not None:
-                tokenizer.save_pretrained(new)
-            _write_settings(new, decoder.config, architecture, stored_type)
+                _save_tokenizer(tokenizer, new)
+            _write_settings(new, decoder.config, architecture, stored_type, tokenizer)
             shards.write_shards(new, weights, values, stored_type, shard_bytes)
 
     _in_first_process(write, (shards.on_host(matrices.as_array(leaf)) for leaf in leaves))
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        if not (code := re.search(r"os error (\d+)", str(error))):
+            raise
+        name = str(folder / "tokenizer.json")
+        raise OSError(int(code[1]), os.strerror(int(code[1])), name) from error
 
 
 def _in_first_process(
@@ -174,7 +185,7 @@ def _irreplaceable(source: Source) -> str | None:
 
 
 def _write_settings(
-    folder: Path, config: Config, architecture: Architecture, dtype: np.dtype
+    folder: Path, config: Config, architecture: Architecture, dtype: np.dtype, tokenizer: Any
 ) -> None:
     settings = json.loads(config.stored_settings) | {
         "architectures": [architecture.class_name],
@@ -186,8 +197,11 @@ def _write_settings(
     if "torch_dtype" in settings:  # the older spelling
         settings["torch_dtype"] = dtype.name
     settings.pop("auto_map", None)  # it names code that isn't copied
-    special = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")}
+    special = {name: settings.get(name) for name in SPECIAL_TOKENS}
     generation = json.loads(config.stored_generation) if config.stored_generation else special
     generation.setdefault("eos_token_id", list(config.eos_ids) or None)
+    turn_end = tokenizer.eos_token_id if getattr(tokenizer, "chat_template", None) else None
+    if turn_end is not None and turn_end not in config.eos_ids:  # where an `LLM` ends a chat
+        generation["eos_token_id"] = [*config.eos_ids, turn_end]
     for name, content in (("config.json", settings), (GENERATION, generation)):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")

@@ -17,6 +17,7 @@ class Source:
         if not isinstance(uri, str | os.PathLike):
             raise TypeError(f"a model is named by a hub name or a folder, got {type(uri).__name__}")
         self.name = os.fspath(uri)
+        self.found: dict[str, Path] = {}  # the files that have been asked for, and exist
         path = Path(self.name).expanduser()
         self.folder = path if self.name and path.is_dir() else None
         if self.folder is not None:
@@ -42,9 +43,15 @@ class Source:
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the checkpoint has no such file."""
-        if self.folder is None:
-            return self._hub.find(filename)
-        path = self.folder / filename
+        path = (
+            self._hub.find(filename) if self.folder is None else self._local(self.folder, filename)
+        )
+        if path is not None:
+            self.found[filename] = path
+        return path
+
+    def _local(self, folder: Path, filename: str) -> Path | None:
+        path = folder / filename
         if path.is_symlink() and not path.exists():
             raise CheckpointError(f"{filename} of {self} is a link to a file that is gone")
         return path if path.is_file() else None

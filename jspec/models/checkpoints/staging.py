@@ -41,9 +41,21 @@ def replacing(folder: Path, earlier: Callable[[], Iterable[str]] = tuple) -> Ite
             for path in filter(Path.is_file, stage.rglob("*")):
                 _flush(path)
             stage.replace(folder / _WRITTEN)
+        except OSError as error:
+            _name_the_file(error, stage / _NEW, folder)
+            raise
         finally:
             shutil.rmtree(stage, ignore_errors=True)
         _move_in(folder)
+
+
+def _name_the_file(error: OSError, new: Path, folder: Path) -> None:
+    """As the user knows it. A write that fails names none, and was to the newest."""
+    if error.errno is None:
+        return
+    newest = max(new.glob("*"), key=lambda path: path.stat().st_mtime_ns, default=new)
+    if (path := Path(error.filename or newest)).is_relative_to(new):
+        error.filename = str(folder / path.relative_to(new))
 
 
 def finish(folder: Path) -> None:

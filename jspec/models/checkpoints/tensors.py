@@ -1,6 +1,7 @@
 """The tensors of a checkpoint, read one at a time from safetensors files."""
 
 import re
+import warnings
 from pathlib import Path, PurePath
 from typing import Any, Protocol
 
@@ -132,13 +133,17 @@ def is_other_part(name: str) -> bool:
     return name.startswith(_OTHER_PARTS)
 
 
+def unwrapped(stored: str) -> str:
+    return _INNER_WRAPPER.sub("", stored)
+
+
 def plain_name(stored: str) -> str:
-    return _PREFIX.sub("", _INNER_WRAPPER.sub("", stored))
+    return _PREFIX.sub("", unwrapped(stored))
 
 
 def _plain_names(stored: list[str]) -> list[str]:
     """Whatever all the names start with is a wrapper's prefix, since a model has several parts."""
-    names = [_INNER_WRAPPER.sub("", name) for name in stored]
+    names = list(map(unwrapped, stored))
     while len({name.partition(".")[0] for name in names}) == 1 and all("." in n for n in names):
         names = [name.partition(".")[2] for name in names]
     return list(map(plain_name, names))
@@ -153,6 +158,8 @@ def _weight_files(source: Source) -> list[Path]:
         pickled = source.folder is None or any(source.folder.glob("*.bin"))
         raise CheckpointError(f"{source} has no {SINGLE}{_CONVERSION * pickled}")
     if found.name == SINGLE:
+        if source.folder and source.find(INDEX) and any(source.folder.glob("*-of-*.safetensors")):
+            warnings.warn(f"{source} holds shards too, but {SINGLE} was read", stacklevel=1)
         return [found]
     shards = (source.read_json(INDEX) or {}).get("weight_map")
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):

@@ -1,0 +1,62 @@
+"""What generation_config.json asks for, besides its end tokens."""
+
+import json
+from typing import Any
+
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.config import Config
+from jspec.models.protocol import Model
+from jspec.processors import Bans
+
+_FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}  # with transformers' defaults
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_new_tokens")
+# Settings that jspec lacks, and the value at which each does nothing.
+_UNSUPPORTED = {
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "top_h": None,
+    "typical_p": 1,
+}
+
+
+def bans_in(stored: dict[str, Any], eos_ids: tuple[int, ...], where: object) -> Bans | None:
+    def ids(name: str, value: Any) -> tuple[int, ...]:
+        if not (isinstance(value, list) and all(type(one) is int and one >= 0 for one in value)):
+            raise CheckpointError(f"{name} of {where} must be token ids, got {value!r:.60}")
+        return tuple(value)
+
+    always, first = (
+        ids(name, stored.get(name) or []) for name in ("suppress_tokens", "begin_suppress_tokens")
+    )
+    words = stored.get("bad_words_ids") or []
+    words = [ids("bad_words_ids", word) for word in (words if isinstance(words, list) else [words])]
+    always += tuple(word[0] for word in words if len(word) == 1 and word[0] not in eos_ids)
+    phrases = tuple(word for word in words if len(word) > 1)
+    return Bans(always, first, phrases) if always or first or phrases else None
+
+
+def sampling_defaults(model: Model, samples: bool) -> dict[str, Any]:
+    """For `Sampling`. `samples` is whether the caller has given a temperature."""
+    config = getattr(model, "config", None)
+    text = config.stored_generation if isinstance(config, Config) else ""
+    stored = {name: x for name, x in json.loads(text or "{}").items() if x is not None}
+    for name, harmless in _UNSUPPORTED.items():
+        if stored.get(name, harmless) != harmless:
+            raise ValueError(
+                f"generation_config.json has {name} = {stored[name]!r}, which jspec lacks: "
+                "leave generation_config off, and give the sampling settings yourself"
+            )
+    defaults = {name: stored[name] for name in _PENALTIES if name in stored}
+    if stored.get("do_sample") or (samples and stored):
+        usual = {"temperature": 1.0, **_FILTERS}
+        defaults |= {name: stored.get(name, value) for name, value in usual.items()}
+    return defaults
