@@ -143,7 +143,7 @@ class Bans:
 
     def __call__(self, logits: Array, prefix: Prefix) -> Array:
         first = jnp.where(prefix.position == 0, np.array(self.first, np.int32), NO_TOKEN)
-        banned = [np.array(self.always, np.int32), first]
+        banned = [jnp.array(self.always, jnp.int32), first]
         if self.phrases:
             width = max(map(len, self.phrases))
             padded = np.array([(NO_TOKEN,) * (width - len(one)) + one for one in self.phrases])

@@ -121,7 +121,7 @@ def _completed(
     """A record's own settings come before the flags."""
     own = [_merged(shared, record.settings) for record in records]
     varying = {name for record in records for name in record.settings} - {"seed"}
-    settings = shared | {name: [one.get(name) for one in own] for name in varying}
+    settings: dict[str, Any] = shared | {name: [one.get(name) for one in own] for name in varying}
     if varying and not shared.get("generation_config"):
         settings.setdefault("temperature", 0)  # so that one record's filter doesn't stop the job
     if "stop" in varying:

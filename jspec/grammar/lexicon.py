@@ -64,7 +64,7 @@ class _WithShownTokens:
         self.special_token_ids = [n for n in ids if usual.is_special_token(n) and n not in shown]
 
     def __call__(self, text: bytes) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for piece in filter(None, self._any.split(text)):
             ids += [self._ids[piece]] if piece in self._ids else self._usual.tokenize_bytes(piece)
         return ids

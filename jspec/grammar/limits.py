@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MOST_CHARACTERS = 1_000_000
-MOST_REPETITIONS = 2_000
+MOST_OPERATORS = 4_000  # of a regex: groups and repetitions
 MOST_LEVELS = 400
 
-_LITERALS = re.compile(r"\\.|\[(?:\\.|[^\\\]]){1,200}\]|\(\?", re.DOTALL)
+_LITERALS = re.compile(r"\\.|\[(?:\\.|[^\\\]]){1,200}\]|(?<=\()\?", re.DOTALL)
 _IN_PLACE = ("allOf", "anyOf", "oneOf")  # their members describe the very same value
 _DEFINITIONS = ("$defs", "definitions")
 
@@ -28,9 +28,9 @@ def check_size(argument: str, text: str) -> None:
 def check_regex(argument: str, pattern: str) -> None:
     check_size(argument, pattern)
     operators = _LITERALS.sub("", pattern)
-    if (count := sum(map(operators.count, "?*+{"))) > MOST_REPETITIONS:
+    if (count := sum(map(operators.count, "(?*+{"))) > MOST_OPERATORS:
         raise ValueError(
-            f"{argument} has {count:,} of ?, *, + and {{}}, and the limit is {MOST_REPETITIONS:,}"
+            f"{argument} has {count:,} groups and repetitions, and the limit is {MOST_OPERATORS:,}"
         )
 
 
@@ -49,7 +49,8 @@ def check_schema(root: dict[str, Any]) -> None:
             if isinstance(pattern, str):
                 check_regex("a pattern in json_schema", pattern)
 
-    targets, levels, references, loops = {id(root): root}, {}, {}, {}
+    targets, levels = {id(root): root}, dict[int, int]()
+    references, loops = dict[int, set[int]](), dict[int, set[int]]()
     waiting, unresolved = collections.deque([root]), set()
     while waiting:
         key, places = id(waiting[0]), list(_walk(waiting.popleft(), with_definitions=False))

@@ -176,7 +176,9 @@ class JspecLM(TemplateLM):
         if not requests:
             return []
         each = [self._generation(*request.args) for request in requests]
-        settings = {name: [own.get(name) for own in each] for name in set().union(*each)}
+        settings: dict[str, Any] = {
+            name: [own.get(name) for own in each] for name in set().union(*each)
+        }
         stops = settings["stop"]
         if self._think_end is not None:  # text in a thought must stop nothing
             special = set(self.tokenizer.all_special_tokens)

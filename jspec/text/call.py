@@ -212,7 +212,7 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
 
 
 def _end_tokens(ids: Any) -> np.ndarray:
-    if hasattr(ids, "__len__") and getattr(ids, "ndim", 1):
+    if isinstance(ids, list | tuple) or np.ndim(ids):
         _checks.count("the number of eos_ids", len(ids), 0, limits.MOST_STOPS)
     return np.asarray(_checks.integers("eos_ids", ids)).ravel()
 

@@ -34,7 +34,10 @@ def checked_template_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
 def render(tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str, Any]) -> str:
     """Opens the assistant's turn, or continues it if the last message has begun it."""
     if not (getattr(tokenizer, "chat_template", None) or template_kwargs.get("chat_template")):
-        raise ValueError("this model's tokenizer has no chat template: give the prompt as text")
+        raise ValueError(
+            "this model's tokenizer has no chat template: give the prompt as text. (For a "
+            "tekken.json, installing mistral_common brings one.)"
+        )
     try:
         messages = [_plain_message(message) for message in chat]
     except RecursionError:

@@ -1,9 +1,11 @@
 """What differs between Hugging Face's tokenizers and users' own."""
 
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -54,6 +56,8 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
 
     transformers = import_transformers()
     try:
+        if vocabulary.name == _TEKKEN and not source.find("tokenizer_config.json"):
+            return _from_tekken(vocabulary)
         return transformers.AutoTokenizer.from_pretrained(
             vocabulary.parent, trust_remote_code=False, **options
         )
@@ -63,6 +67,14 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
                 source.read_json(name)  # names a damaged file, which transformers doesn't
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
+
+
+def _from_tekken(path: Path) -> Any:
+    """With the start token that mistral_common adds, and if that is installed, its template."""
+    mistral = importlib.import_module("transformers.integrations.mistral.tokenizer")
+    tokenizer = mistral.convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _warn_of_two_templates(source: Source) -> None:

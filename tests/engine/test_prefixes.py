@@ -136,9 +136,9 @@ def test_ctrl_c_at_any_line_of_the_bookkeeping_leaves_it_usable():
 
     def use(prefixes):
         for text in texts:
-            prefixes.keep(text, lambda start, text=text: text[start : start + 2].sum(keepdims=True))
+            keep(prefixes, text)
             length, blocks = prefixes.find(text)
-            assert length == len(text) and sum(blocks) == text.sum()
+            assert length == len(text) and (blocks[-1][:length] == text + 1).all()
 
     def interrupt(frame, event, _):
         if frame.f_code.co_filename != inspect.getfile(Prefixes):
@@ -148,7 +148,7 @@ def test_ctrl_c_at_any_line_of_the_bookkeeping_leaves_it_usable():
         return interrupt
 
     for stop in itertools.count():
-        prefixes, lines = Prefixes(2, most_bytes=3 * 8), itertools.count(-stop)
+        prefixes, lines = Prefixes(3, most_bytes=2 * 16), itertools.count(-stop)
         sys.settrace(interrupt)
         try:
             use(prefixes)

@@ -153,7 +153,9 @@ def test_a_block_head_scales_embeddings_as_its_target_does(tmp_path):
     gemma.config = dataclasses.replace(TARGET.config, embedding_scale=4.0)
 
     def scale(**options):
-        return jspec.heads.load(tmp_path, gemma, **options).config.layer.embedding_scale
+        return jspec.heads.load(
+            tmp_path, gemma, taps=made.head("dspark").taps, **options
+        ).config.layer.embedding_scale
 
     jspec.heads.save(made.head("dspark"), tmp_path)
     assert scale() == 1  # speculators copies the table as it is

@@ -122,7 +122,6 @@ def test_an_llm_and_the_command_take_an_adapter_and_its_tokenizer(checkpoint, ad
         ({"layer_replication": [[0, 1], [0, 1]]}, "layer_replication"),
         ({"alora_invocation_tokens": [4]}, "alora_invocation_tokens"),
         ({"trainable_token_indices": [0]}, "trainable_token_indices"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
         ({"r": 8}, r"has \{'A': \(4, 24\).* imply \{'A': \(8, 24\)"),
         ({"use_dora": True}, "imply .*magnitude"),

@@ -104,7 +104,7 @@ def in_a_property(reference):
         (lambda: anchored(1000), "levels deep"),
         (lambda: chain(999, in_a_property, lambda n: f"#/$defs/d{n % 999}"), "levels deep"),
         (lambda: {"enum": list(range(10**6))}, "limit is 1,000,000"),
-        (lambda: {"type": "string", "pattern": "a?b?" * 50_000}, "limit is 2,000"),
+        (lambda: {"type": "string", "pattern": "a?b?" * 50_000}, "limit is 4,000"),
         (lambda: {"$ref": "#"}, "back to itself"),
         (lambda: chain(2, lambda one: {"anyOf": [one]}, lambda n: f"#/$defs/d{n % 2}"), "itself"),
     ],
@@ -128,5 +128,6 @@ def test_what_is_within_the_limits_compiles():
         assert matches(Grammar.from_json_schema(schema), tokenizer, tokenizer.encode(text))
     words = "|".join(rf"w\?[*+]{n}" for n in range(5000))
     assert matches(Grammar.from_regex(words), tokenizer, tokenizer.encode("w?*4999"))
-    with pytest.raises(ValueError, match="limit is 2,000"):
-        Grammar.from_regex("a?b?" * 50_000)
+    for optional in "a?b?", "(a|)(b|)":
+        with pytest.raises(ValueError, match="limit is 4,000"):
+            Grammar.from_regex(optional * 50_000)

@@ -31,6 +31,8 @@ def folder(checkpoint, tmp_path):
         ],
     }
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    template = "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
+    (tmp_path / "chat_template.jinja").write_text(template)
     return tmp_path
 
 

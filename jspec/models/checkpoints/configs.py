@@ -18,7 +18,6 @@ from jspec.models.config import Config
 
 FORMAT_VERSION = 1  # of what `save` writes
 GENERATION = "generation_config.json"
-SPECIAL_TOKENS = ("bos_token_id", "pad_token_id")
 # How a file was written, and what `save` writes anew.
 _INCIDENTAL = {
     *("_from_model_config", "_name_or_path", "architectures", "auto_map", "dtype", "eos_token_id"),
@@ -54,14 +53,10 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
 
 
 def _digest(settings: dict[str, Any], generation: dict[str, Any] | None) -> str:
-    special = {name: settings.get(name) for name in SPECIAL_TOKENS}
+    own = {name: x for name, x in (generation or {}).items() if x != settings.get(name)}
     meanings = [
-        {
-            name: value
-            for name, value in one.items()
-            if name not in _INCIDENTAL and value is not None
-        }
-        for one in (settings, special if generation is None else generation)
+        {name: x for name, x in one.items() if name not in _INCIDENTAL and x is not None}
+        for one in (settings, own)
     ]
     return hashlib.sha256(json.dumps(meanings, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -21,7 +21,7 @@ from jspec.cpu import matrices
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
-from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION, SPECIAL_TOKENS
+from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import Layout
@@ -197,7 +197,7 @@ def _write_settings(
     if "torch_dtype" in settings:  # the older spelling
         settings["torch_dtype"] = dtype.name
     settings.pop("auto_map", None)  # it names code that isn't copied
-    special = {name: settings.get(name) for name in SPECIAL_TOKENS}
+    special = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")}
     generation = json.loads(config.stored_generation) if config.stored_generation else special
     generation.setdefault("eos_token_id", list(config.eos_ids) or None)
     turn_end = tokenizer.eos_token_id if getattr(tokenizer, "chat_template", None) else None

@@ -158,7 +158,11 @@ def _weight_files(source: Source) -> list[Path]:
         pickled = source.folder is None or any(source.folder.glob("*.bin"))
         raise CheckpointError(f"{source} has no {SINGLE}{_CONVERSION * pickled}")
     if found.name == SINGLE:
-        if source.folder and source.find(INDEX) and any(source.folder.glob("*-of-*.safetensors")):
+        if (
+            source.folder
+            and source.find(INDEX)
+            and len(list(source.folder.glob("*.safetensors"))) > 1
+        ):
             warnings.warn(f"{source} holds shards too, but {SINGLE} was read", stacklevel=1)
         return [found]
     shards = (source.read_json(INDEX) or {}).get("weight_map")
