@@ -42,7 +42,6 @@ def _go_without(reason: str) -> tuple[str, ...]:
     warnings.warn(
         f"jspec is running without its CPU kernels, at half its speed or less, because {reason}. "
         f"{VARIABLE}={NO_KERNELS} silences this",
-        RuntimeWarning,
         stacklevel=1,
     )
     return ()

@@ -113,7 +113,6 @@ class Weights:
             warnings.warn(
                 "quantize_draft has no effect here: it needs the CPU kernels, and a draft from "
                 "jspec.models.load on one device",
-                RuntimeWarning,
                 stacklevel=4,
             )
 

@@ -206,5 +206,5 @@ def test_quantize_draft_says_when_it_cannot_apply():
         new_llm(quantize_draft=4)
     with pytest.raises(ValueError, match="needs a draft model"):
         new_llm(quantize_draft=True)
-    with pytest.warns(RuntimeWarning, match="no effect"):
+    with pytest.warns(UserWarning, match="no effect"):
         new_llm(draft_model_uri=DRAFT, quantize_draft=True, backend="jnp")

@@ -46,7 +46,7 @@ def test_without_the_library_it_says_so_once(content, reason, tmp_path, monkeypa
     monkeypatch.setattr(library, "PATH", tmp_path / "libkernels.so")
     if content:
         library.PATH.write_bytes(content)
-    with pytest.warns(RuntimeWarning, match=reason) as warned:
+    with pytest.warns(UserWarning, match=reason) as warned:
         assert [library.instruction_set(), library.instruction_set()] == [None, None]
     assert len(warned) == 1
 

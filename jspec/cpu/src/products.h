@@ -96,6 +96,7 @@ struct RowBlock {
   void multiply(int64_t panel) const {
     constexpr int kColumns = Weights::kColumns, kWidth = kColumns * kLanes;
     const int64_t padded = round_up(p.inputs, kGroup), tiles = ceil_div(rows, Weights::kRows);
+    // Each word of weights is two cache lines, whose fetching all the tiles of a block share.
     const uintptr_t stride = ceil_div(64, tiles * kPanel / kWidth);
     alignas(64) float totals[kMostRows * kPanel];
     std::memset(totals, 0, rows * kPanel * sizeof(float));
