@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jspec import _device, _memory
 from jspec.cpu import library, matrices
@@ -101,6 +102,13 @@ def _is_packable(model: Any) -> bool:
     return is_own and [device.platform for device in devices] == ["cpu"]
 
 
+def _placement(array: jax.Array) -> Sharding | None:
+    """Where the array lies, for arrays of any rank. A mesh has but one device here."""
+    if isinstance(array.sharding, NamedSharding):
+        return array.sharding.update(spec=PartitionSpec())
+    return array.sharding if array.committed else None
+
+
 class _Twins:
     """Finds an array's packed form, or the other way round, for as long as anyone else holds it.
 
@@ -112,9 +120,8 @@ class _Twins:
 
     def packed(self, array: jax.Array) -> Packed:
         if (matrix := self._twin_of(array)) is None:
-            sharding = array.sharding if array.committed else None
             with jax.default_device(next(iter(array.devices()))):
-                matrix = matrices.pack(np.asarray(array), array.dtype, sharding)
+                matrix = matrices.pack(np.asarray(array), array.dtype, _placement(array))
             self._pair(array, matrix)
         return matrix
 

@@ -208,3 +208,17 @@ def test_quantize_draft_says_when_it_cannot_apply():
         new_llm(quantize_draft=True)
     with pytest.warns(UserWarning, match="no effect"):
         new_llm(draft_model_uri=DRAFT, quantize_draft=True, backend="jnp")
+
+
+def test_a_model_on_a_mesh_of_one_device_is_packed():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",))
+
+    def placed(leaf):
+        return jax.device_put(
+            leaf, jax.NamedSharding(mesh, jax.P(*[None] * (leaf.ndim - 1), "model"))
+        )
+
+    model = jax.tree.map(placed, TARGET)
+    assert formats(packing.pack(model)) == {Format.BFLOAT16}
+    result = new_llm(model).generate(PROMPT, 12, **SAMPLED)
+    assert result.token_ids == tiny.plain(TARGET, PROMPT, 12, KEY, temperature=1.0)
