@@ -10,7 +10,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeGuard
+from typing import Any, Self, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from jspec._pytree import Pytree, static
+
+Rows = TypeVar("Rows", np.ndarray, Array)
 
 PANEL = 32  # outputs
 GROUP = 32  # inputs that share a scale; rows are padded to whole groups
@@ -160,7 +162,7 @@ def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None)
     if dtype.itemsize == 2 or values.dtype.itemsize != 2:
         values = values.astype(dtype, copy=False)
     kind, halves = _narrowest(np.ascontiguousarray(values))
-    words, *lower = (jax.device_put(_in_panels(one), sharding) for one in halves)
+    words, *lower = (jax.device_put(_as_words(one), sharding) for one in halves)
     if dtype.itemsize == 4 and not lower:
         lower = [_constant(words.shape, lambda: _untouched_zeros(words.shape), words, sharding)]
     tag = _constant(kind, lambda: np.array(kind, np.int32), words, sharding)
@@ -189,12 +191,16 @@ def _narrowest(values: np.ndarray) -> tuple[Format, list[np.ndarray]]:
     return Format.FLOAT32, [upper, lower]
 
 
-def _in_panels(halves: np.ndarray) -> np.ndarray:
+def _in_panels(rows: Rows) -> Rows:
+    """From [matrices, outputs, X] to [matrices, panels, X, PANEL]."""
+    return rows.reshape(len(rows), -1, PANEL, rows.shape[-1]).swapaxes(2, 3)
+
+
+def _as_words(halves: np.ndarray) -> np.ndarray:
     halves = halves.view(np.uint16).reshape(-1, *halves.shape[-2:])
     if any(padding := (-halves.shape[1] % PANEL, -halves.shape[2] % GROUP)):
         halves = np.pad(halves, [(0, 0), *((0, size) for size in padding)])
-    rows = np.ascontiguousarray(halves).view(np.uint32)
-    panels = rows.reshape(len(rows), -1, PANEL, rows.shape[-1]).swapaxes(2, 3)
+    panels = _in_panels(np.ascontiguousarray(halves).view(np.uint32))
     words = _untouched_zeros(panels.shape)
     words[...] = panels
     return words
@@ -233,10 +239,7 @@ def quantize(matrix: Any, bits: int) -> Quantized:
     if bits == 4:
         codes = codes[..., :4] | codes[..., 4:] << 4
 
-    def in_panels(rows: Array) -> Array:
-        return rows.reshape(len(rows), -1, PANEL, rows.shape[-1]).swapaxes(2, 3)
-
-    words = in_panels(lax.bitcast_convert_type(codes, jnp.uint32))
+    words = _in_panels(lax.bitcast_convert_type(codes, jnp.uint32))
     kind = jnp.int32(Format.INT4 if bits == 4 else Format.INT8)
-    scales = in_panels(scales[..., 0].astype(jnp.bfloat16))
+    scales = _in_panels(scales[..., 0].astype(jnp.bfloat16))
     return Quantized(words, kind, None, matrix.shape, np.dtype(matrix.dtype), scales, bits)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jspec.llm import LLM
 from jspec.models.checkpoints.source import Source
+from jspec.pallas.backends import BACKENDS
 
 _ON_A_MESH = "give an LLM that has a mesh as pretrained"
 _FLOAT_WEIGHTS = "use a checkpoint with float weights in safetensors"
@@ -29,7 +30,6 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "truncation": ((False,), "a long context always loses its start; max_length sets how much"),
     "use_fast_tokenizer": ((True,), "give the tokenizer itself as tokenizer"),
 }
-_OWN_BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
 
 
 def llm_settings(pretrained: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def llm_settings(pretrained: Any, given: dict[str, Any]) -> dict[str, Any]:
         harmless, advice = _FIXED[name]
         if settings[name] in harmless:
             del settings[name]
-        elif name != "backend" or settings[name] not in _OWN_BACKENDS:
+        elif name != "backend" or settings[name] not in BACKENDS:
             raise ValueError(f"jspec doesn't support {name}={settings[name]}: {advice}")
     if "peft" in settings:
         if settings.setdefault("adapter", peft := settings.pop("peft")) != peft:
