@@ -26,7 +26,7 @@ from jspec.models.checkpoints.source import Source
 def step(args):
     """Plain steps, and two threads that only read the same weights, in turns."""
     llm = jspec.LLM(smol("1.7B"), drafter=None)
-    words = [np.asarray(x.words) for x in flatten(llm._engine.target)[0] if isinstance(x, Packed)]
+    words = [np.asarray(x.words) for x in flatten(llm._target)[0] if isinstance(x, Packed)]
     halves = list(zip(*(np.array_split(one.ravel(), 2) for one in words), strict=True))
 
     def read_seconds():

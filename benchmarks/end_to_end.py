@@ -33,7 +33,7 @@ class Cases:
         self.draft = jspec.models.load(smol("135M"), "float32")
 
     def _jspec(self, size, **shared):
-        model = jspec.LLM(smol(size))._engine.target  # shared by the modes, with no wide copy
+        model = jspec.LLM(smol(size))._target  # shared by the modes, with no wide copy
         return functools.partial(engines.jspec_mode, model, self.tokenizer, **shared)
 
     def transformers(self):

@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 import jspec
-from jspec.engine import buckets
+from jspec.engine.request import power_of_two
 
 NEW_TOKENS = 64
 SHORTEST_CACHE = 512  # of one row, so shorter lengths share their programs
@@ -42,7 +42,7 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
     warmed = set()
 
     def run(prompt) -> Run:
-        length = max(buckets.power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
+        length = max(power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
         began = time.perf_counter()
         if alignment == 1 and length not in warmed:
             llm.warmup(1, length)

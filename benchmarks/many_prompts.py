@@ -56,9 +56,9 @@ class PeakMemory:
 
 def timed(llm, prompts, budgets):
     """The outputs, and the seconds without compiling."""
-    began = time.perf_counter() - llm._engine.compiler.waited
+    began = time.perf_counter() - llm.stats().compile_seconds
     outputs = llm.complete(prompts, budgets)
-    return outputs, time.perf_counter() - llm._engine.compiler.waited - began
+    return outputs, time.perf_counter() - llm.stats().compile_seconds - began
 
 
 def throughput(path):

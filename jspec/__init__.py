@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jspec import drafters, heads, models, processors, rules, schedules, sgl
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
+    from jspec.engine.stats import EngineStats
     from jspec.llm import LLM
     from jspec.noise import gumbel_noise
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
+    from jspec.text.handle import RequestHandle
     from jspec.text.results import Completion, Score, Stats
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
@@ -19,9 +21,11 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",
+    "EngineStats",
     "Finish",
     "Generation",
     "KernelError",
+    "RequestHandle",
     "Sampling",
     "Score",
     "State",
@@ -46,10 +50,12 @@ __all__ = [
 # Names load on first use, so that `jspec --help` doesn't wait for JAX.
 _HOMES = {
     "decode": ("Finish", "Generation", "State", "StepInfo", "generate", "init", "step"),
+    "engine.stats": ("EngineStats",),
     "llm": ("LLM",),
     "noise": ("gumbel_noise",),
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
+    "text.handle": ("RequestHandle",),
     "text.results": ("Completion", "Score", "Stats"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),

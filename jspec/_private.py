@@ -27,3 +27,10 @@ def compilation_key(lowered: Any, devices: Sequence[jax.Device]) -> str:
 
     options = compiler.get_compile_options(num_replicas=1, num_partitions=len(devices))
     return cache_key.get(lowered.compiler_ir(), np.array(devices), options, devices[0].client)
+
+
+def legacy_mesh() -> jax.sharding.Mesh:
+    """The one that `with mesh:` has set in this thread, or an empty one."""
+    from jax._src import mesh
+
+    return mesh.thread_resources.env.physical_mesh

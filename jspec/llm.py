@@ -2,21 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeGuard, Unpack
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, TypeGuard, Unpack, overload
 
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _checks, _device, _mesh, heads, models
+from jspec import _checks, _device, _disk_cache, _mesh, heads, models
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
-from jspec.engine import disk_cache
-from jspec.engine.compiler import Compiler
-from jspec.engine.engine import Engine, default_prefix_bytes
+from jspec.engine.compile import Compiler
 from jspec.engine.speculation import Speculation, choose_drafter, read_settings
+from jspec.engine.stats import EngineStats
 from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
+from jspec.engine.worker import Worker
 from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
@@ -29,11 +28,13 @@ from jspec.sampling import GREEDY
 from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call, PerPrompt, Seed, Settings, Stop
+from jspec.text.client import Client
 from jspec.text.completer import Completer
+from jspec.text.handle import RequestHandle
 from jspec.text.pairs import encode_pairs
 from jspec.text.poor_drafts import PoorDrafts
-from jspec.text.prompts import Prompt, split
-from jspec.text.results import Completion
+from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
+from jspec.text.results import Completion, Score
 from jspec.text.scores import scores
 from jspec.text.seeds import DEFAULT_SEED, RepeatedSamples
 
@@ -43,7 +44,9 @@ def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
 
 
 class LLM:
-    """A model with its tokenizer, decoding speculatively. Calls from several threads take turns.
+    """A model with its tokenizer, decoding speculatively.
+
+    Any number of threads and tasks may use it, and their requests share its batch.
 
     With no settings it drafts with `Ngram` and `Recycle`, and with the draft model if there is
     one, and tunes the tree's size to the device. In float32 none of that changes a token.
@@ -70,7 +73,8 @@ class LLM:
         mesh: as in `jspec.models.load`.
         backend: as in `jspec.verify`. "jnp" also leaves out the CPU kernels.
         prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
-            keeps none. By default a quarter of the weights' size, and at least 256 MiB.
+            keeps none. By default a quarter of the weights' size or 256 MiB, and more if
+            conversations come back for what it has evicted.
         compile_cache: where compiled programs are kept between processes. True is
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
         generation_config: whether calls take the sampling settings that they leave out from the
@@ -113,7 +117,7 @@ class LLM:
         packs = backend == "auto"
         if prefix_bytes is not None:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
-        compiler = Compiler(disk_cache.folder_for(compile_cache))
+        compiler = Compiler(_disk_cache.folder_for(compile_cache))
 
         def load(
             name: str, given: Any, adapter: Source | None = None
@@ -175,20 +179,17 @@ class LLM:
                 tune=bool(tune) and not schedule,
                 automatic=automatic and not schedule,
             )
-        prefix_bytes = default_prefix_bytes(target) if prefix_bytes is None else prefix_bytes
-        self._engine = Engine(
-            target, speculation, compiler, batch_size, backend, bool(tune), prefix_bytes
-        )
-        self._weights = Weights(target, speculation, packs, quantize_draft)
-        self._weights.hand_to(self._engine)
+        weights = Weights(target, speculation, packs, quantize_draft, bool(tune))
+        worker = Worker(weights.current(), compiler, batch_size, backend, prefix_bytes)
+        self._client = Client(weights, worker)
         self._repeats, self._poor_drafts = RepeatedSamples(), PoorDrafts()
         self._generation_config = bool(generation_config)
 
     @property
     def model(self) -> Model:
         """The target. On a CPU, asking for it makes a float32 copy of the narrow weights."""
-        with self._engine.lock:
-            return self._weights.target
+        with self._client.lock:
+            return self._client.weights.target
 
     @property
     def speculative_sampling(self) -> Speculation | None:
@@ -196,26 +197,130 @@ class LLM:
 
         None for plain decoding.
         """
-        with self._engine.lock:
-            return self._weights.speculation
+        with self._client.lock:
+            return self._client.weights.speculation
 
     def set_params(self, params: Any, *, head: Any = None) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
+
+        It waits for the step that is under way. Running requests keep their text, are prefilled
+        again, and go on under the new weights; see `Completion.weight_versions`.
 
         Args:
             params: the target's.
             head: new weights for the draft head too, in any of the same forms.
         """
-        with self._engine.lock:
-            self._weights.set_params(params, head)
-            self._refreshed_target()
-            self._engine.drop_prefixes()
-            self._repeats.forget()
+        self._client.set_params(params, head)
+        self._repeats.forget()
+
+    def pause(self) -> None:
+        """Waits for the step that is under way. No other runs until `resume`, and requests wait."""
+        self._client.loop.wait(self._client.engine.pause())
+
+    def resume(self) -> None:
+        """Ends a `pause`."""
+        self._client.engine.resume()
+
+    def stats(self) -> EngineStats:
+        """What the engine is doing. It doesn't wait for a step."""
+        return self._client.engine.stats()
+
+    def close(self) -> None:
+        """Cancels every request, frees the KV cache, and waits for its threads to end.
+
+        It can be used again afterwards.
+        """
+        self._client.loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Writes the target and its tokenizer, as `jspec.models.save` does."""
-        models.save(self._refreshed_target(), folder, dtype=dtype, tokenizer=self.tokenizer)
+        models.save(self._target, folder, dtype=dtype, tokenizer=self.tokenizer)
 
+    @overload
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> RequestHandle[Completion]: ...
+    @overload
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> RequestHandle[list[Completion]]: ...
+    def submit(
+        self, prompt: Prompt, max_new_tokens: PerPrompt = 128, *, seed: Seed = None, **settings: Any
+    ) -> RequestHandle[Any]:
+        """Starts on one prompt, and returns at once. It joins the running batch within a few steps.
+
+        Arguments are those of `generate`, except that with no `seed` a fresh one is drawn. A bad
+        prompt or setting raises here.
+
+        Returns:
+            A `RequestHandle`, to wait for, await, iterate over or cancel.
+        """
+        prompts, _ = split(prompt)
+        if len(prompts) != 1:
+            raise ValueError("submit takes one prompt, not empty: submit each, or use generate")
+        return self._completer(1, max_new_tokens, seed=seed, **settings).submit(prompts[0])
+
+    @overload
+    def generate(
+        self,
+        prompt: OnePrompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self,
+        prompt: OnePrompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Tokenized,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int | None = ...,
+        **settings: Unpack[Settings],
+    ) -> Any: ...
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> list[list[Completion]]: ...
     def generate(
         self,
         prompt: Prompt | Iterable[Prompt],
@@ -225,7 +330,7 @@ class LLM:
         temperature: PerPrompt = GREEDY,
         seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
-        **settings: Unpack[Settings],
+        **settings: Any,
     ) -> Any:
         """Continues a prompt, or each of a list of prompts.
 
@@ -253,8 +358,8 @@ class LLM:
                 `LLM`.
 
         Returns:
-            A `Completion`, or a list of them in the prompts' order. A bad prompt raises if it is
-            alone. In a list it warns and gets the finish reason "error", and the others run.
+            A `Completion`, or a list of them in the prompts' order. A failure raises if the prompt
+            is alone. In a list it warns and gets the finish reason "error", and the others run.
         """
         prompts, alone = split(prompt)
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
@@ -266,6 +371,51 @@ class LLM:
         ordered = [results[i] if completer.call.n else results[i][0] for i in range(len(prompts))]
         return ordered[0] if alone else ordered
 
+    @overload
+    def complete(
+        self,
+        prompt: OnePrompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> list[int]: ...
+    @overload
+    def complete(
+        self,
+        prompt: OnePrompt,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> list[list[int]]: ...
+    @overload
+    def complete(
+        self,
+        prompt: Tokenized,
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int | None = ...,
+        **settings: Unpack[Settings],
+    ) -> Any: ...
+    @overload
+    def complete(
+        self,
+        prompt: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> list[list[int]]: ...
+    @overload
+    def complete(
+        self,
+        prompt: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> list[list[list[int]]]: ...
     def complete(
         self,
         prompt: Prompt | Iterable[Prompt],
@@ -275,15 +425,16 @@ class LLM:
         temperature: PerPrompt = GREEDY,
         seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
-        **settings: Unpack[Settings],
+        **settings: Any,
     ) -> Any:
         """Like `generate`, but each result is only its list of new token ids."""
 
         def ids(result: Any) -> Any:
             return list(map(ids, result)) if isinstance(result, list) else result.token_ids
 
+        generate: Any = self.generate
         return ids(
-            self.generate(
+            generate(
                 prompt,
                 max_new_tokens,
                 alignment=alignment,
@@ -303,11 +454,11 @@ class LLM:
         temperature: PerPrompt = GREEDY,
         seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
-        **settings: Unpack[Settings],
+        **settings: Any,
     ) -> Generator[str, None, Completion]:
         """Yields the text of `generate` for one prompt, piece by piece.
 
-        The generator's return value is the `Completion`.
+        The generator's return value is the `Completion`. Dropping it cancels the request.
         """
         prompts, _ = split(prompt)
         if len(prompts) != 1 or settings.get("n") is not None:
@@ -315,6 +466,26 @@ class LLM:
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
         return self._completer(1, max_new_tokens, **fixed, **settings).stream(prompts[0])
 
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        skip: Collection[int] = ...,
+        n: None = ...,
+        **settings: Unpack[Settings],
+    ) -> Iterator[tuple[int, Completion]]: ...
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: PerPrompt = ...,
+        *,
+        skip: Collection[int] = ...,
+        n: int,
+        **settings: Unpack[Settings],
+    ) -> Iterator[tuple[int, list[Completion]]]: ...
     def as_completed(
         self,
         prompts: Iterable[Prompt],
@@ -335,6 +506,42 @@ class LLM:
         results = completer.completed(listed, set(skip), strict=False)
         return ((index, samples if completer.call.n else samples[0]) for index, samples in results)
 
+    @overload
+    def score(
+        self,
+        prompt: OnePrompt,
+        continuation: str | Sequence[int],
+        *,
+        progress: bool | None = ...,
+        chat_template_kwargs: Mapping[str, Any] | None = ...,
+    ) -> Score: ...
+    @overload
+    def score(
+        self,
+        prompt: Tokenized,
+        continuation: Prompt | Iterable[Prompt],
+        *,
+        progress: bool | None = ...,
+        chat_template_kwargs: Mapping[str, Any] | None = ...,
+    ) -> Any: ...
+    @overload
+    def score(
+        self,
+        prompt: OnePrompt,
+        continuation: Tokenized,
+        *,
+        progress: bool | None = ...,
+        chat_template_kwargs: Mapping[str, Any] | None = ...,
+    ) -> Any: ...
+    @overload
+    def score(
+        self,
+        prompt: OnePrompt | Iterable[Prompt],
+        continuation: Prompt | Iterable[Prompt],
+        *,
+        progress: bool | None = ...,
+        chat_template_kwargs: Mapping[str, Any] | None = ...,
+    ) -> list[Score]: ...
     def score(
         self,
         prompt: Prompt | Iterable[Prompt],
@@ -359,38 +566,34 @@ class LLM:
             A `Score`, or a list of them. A bad pair raises before any work.
         """
         pairs, alone = encode_pairs(
-            self.tokenizer, self._refreshed_target(), prompt, continuation, chat_template_kwargs
+            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs
         )
-        results = scores(self._engine, pairs, progress)
+        results = scores(self._client, pairs, progress)
         return results[0] if alone else results
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Any) -> None:
-        """Compiles and times every tree size now, rather than when it has proved worth the wait.
+        """Compiles and times the programs now. Within these bounds, no call compiles afterwards.
 
         Args:
-            prompts: how many prompts a call will have.
+            prompts: the most prompts at once, from all callers together.
             length: the most tokens in a prompt and its output together.
-            **settings: those of the call that need other programs, such as `logprobs` or `regex`.
+            **settings: those of the calls that need other programs, such as `logprobs` or `regex`.
         """
         completer = self._completer(1, _checks.count("length", length) - 1, **settings)
-        count = _checks.count("prompts", prompts, 1, limits.MOST_SAMPLES)
-        jobs = [completer.call.job(0, np.array([index], np.int32)) for index in range(count)]
-        with self._engine.lock:
-            completer.batch(jobs).warm_up()
-            if count > 1:  # the samples of one prompt draft otherwise
-                completer.batch(jobs[:1] * count).warm_up()
+        completer.warm_up(_checks.count("prompts", prompts, 1, limits.MOST_SAMPLES))
 
     def _sources(self, with_draft: bool) -> list[Source]:
         return self._origins + self._draft_origins * with_draft
 
-    def _refreshed_target(self) -> Model:
-        with self._engine.lock:
-            self._weights.hand_to(self._engine)
-            return self._engine.target
+    @property
+    def _target(self) -> Model:
+        """As the engine runs it, with no wide copy."""
+        return self._client.models().target
 
     def _completer(self, count: int, max_new_tokens: PerPrompt, **settings: Any) -> Completer:
-        target, defaults = self._refreshed_target(), None
+        defaults = None
         if settings.pop("generation_config", self._generation_config):
-            defaults = sampling_defaults(target, settings.get("temperature", GREEDY) is not GREEDY)
+            has_temperature = settings.get("temperature", GREEDY) is not GREEDY
+            defaults = sampling_defaults(self._target, has_temperature)
         call = Call(count, max_new_tokens, defaults, **settings)
-        return Completer(self._engine, self.tokenizer, call, self._repeats, self._poor_drafts)
+        return Completer(self._client, self.tokenizer, call, self._repeats, self._poor_drafts)

@@ -88,15 +88,15 @@ def use_plan(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The (function, variant, NumPy arguments) of each program that the engine runs."""
-    from jspec.engine.kit import Kit  # only now, since the settings above must come first
+    from jspec.engine.compile import ProgramCache  # only now: the settings above must come first
 
-    seen, run = [], Kit.run
+    seen, run = [], ProgramCache.run
 
     def watched(self, function, variant, *arguments, **static):
         seen.append((function, variant, [x for x in arguments if isinstance(x, np.ndarray)]))
         return run(self, function, variant, *arguments, **static)
 
-    monkeypatch.setattr(Kit, "run", watched)
+    monkeypatch.setattr(ProgramCache, "run", watched)
     return seen
 
 

@@ -72,7 +72,7 @@ def api():
 
 def test_names_and_signatures_are_pinned():
     assert api() == PINNED.read_text().splitlines()
-    assert len(jspec.__all__) <= 25
+    assert len(jspec.__all__) <= 26
 
 
 def parameters(line):

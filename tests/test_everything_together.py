@@ -6,7 +6,6 @@ the next. Every result must be that of plain decoding, alone and with no cache.
 
 import dataclasses
 import functools
-import itertools
 
 import jax
 import llguidance
@@ -17,11 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jspec
-from jspec.engine import runner
-from jspec.engine.sizing import Choice, Shape
-from jspec.engine.tuner import Tuner
 from jspec.models.config import Delta, Layer
 from tests import tiny
+from tests.engine.inside import compiled_steps, force
 
 PATTERNS = [None, None, r"[ab]{2,9} and so [cd]+", r"(one|two|three)(, (one|two|three))*\."]
 SHARED = "the same long beginning, which is more than one block of sixty-four slots: "
@@ -100,14 +97,7 @@ def with_a_head(model, folder, batch_size):
 @pytest.fixture(params=["attention on a mesh", "recurrent"])
 def set_up(request, checkpoint, monkeypatch):
     """The sizes of trees take turns, and the batch shrinks as soon as it can."""
-    turns = itertools.cycle([4, 4, 1, 4, 1, 1, 4])
-
-    def choose(self, situation):
-        rows = min(shape.rows for shape in (*situation.ready, *situation.missing))
-        return Choice(Shape(rows, next(turns)))
-
-    monkeypatch.setattr(Tuner, "choose", choose)
-    monkeypatch.setattr(runner, "_RUN_SECONDS", 0)
+    force(monkeypatch, [4, 4, 1, 4, 1, 1, 4])
     model = jspec.models.load(checkpoint)
     if request.param == "recurrent":
         model = with_a_recurrent_layer(model)
@@ -143,5 +133,4 @@ def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
     assert {"DraftHead", "Ngram", "grammar"} <= {name for one in seen for name in one.sources}
     assert {"eos", "length"} <= {one.finish_reason for one in seen}
     assert any(one.stats.cached_tokens > 64 for one in seen) == keeps_prefixes
-    shapes = {variant for kit in llm._engine.programs.values() for _, variant in kit}
-    assert len({shape.rows for shape in shapes if isinstance(shape, Shape)}) == 2
+    assert len({shape.rows for shape in compiled_steps(llm)}) == 2

@@ -10,6 +10,7 @@ PACKAGE = Path(jspec.__file__).parent
 LAYERS = [
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["_private", "_flax"],
+    ["_disk_cache", "_jax_settings"],
     ["tree", "sampling", "noise", "context"],
     ["processors", "grammar"],
     ["pallas", "cpu"],

@@ -11,7 +11,7 @@ import jspec
 from benchmarks import shapes
 from jspec import _device
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
-from jspec.engine import sizing
+from jspec.engine import tuner
 from jspec.models import passes
 from jspec.models.layers import project
 from tests import gpus, tiny
@@ -50,7 +50,7 @@ def test_an_accelerators_defaults(use_plan, checkpoint, draft_checkpoint):
     def defaults():
         llm = jspec.LLM(checkpoint, draft_model_uri=draft_checkpoint)
         width = llm.speculative_sampling.drafter.drafters[-1].width
-        return llm._engine.batch_size, width, sizing.nearly_free(4, 32).nodes
+        return llm._client.engine.worker.batch_size, width, tuner.nearly_free(4, 32).nodes
 
     use_plan(_device.CPU)
     assert defaults() == (8, 4, 2)

@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 from typing import Any, NamedTuple
 
 from jspec import _checks
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
     draft = {"draft_model_uri": args.draft, "quantize_draft": quantize_draft(args)}
     default = LLM(args.model, adapter=args.adapter, **draft, **types, **shared)
-    tokenizer, model = default.tokenizer, default._engine.target  # as it is, with no wide copy
+    tokenizer, model = default.tokenizer, default._target
     prompts = as_chat(prompts, tokenizer, args)
     for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now
         encode(tokenizer, prompt, model, settings.get("chat_template_kwargs"))
@@ -76,15 +75,15 @@ class _Run(NamedTuple):
 
 
 def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Run:
-    llm._engine.memory = ()  # or `Recycle` would know the answers from the last round
-    began, waited = time.perf_counter(), llm._engine.compiler.waited
+    worker = llm._client.engine.worker
+    worker.drafting.memory = ()  # or `Recycle` would know the answers from the last round
+    began = worker.compiler.clock()
     results = llm.generate(prompts, **settings, progress=False)
-    seconds = time.perf_counter() - began - (llm._engine.compiler.waited - waited)
+    seconds = worker.compiler.clock() - began
     seconds -= sum(result.stats.prefill_seconds for result in results)
     if not (tokens := sum(result.stats.tokens for result in results)):
         raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
-    for programs in llm._engine.programs.values():  # compiling would slow the next one
-        llm._engine.compiler.all_ready(programs.values())
+    worker.compiler.finish()  # compiling would slow the next one
     return _Run(results, tokens / seconds)
 
 

@@ -15,11 +15,12 @@ from jspec.cli.prompt_file import read_records, read_text
 from jspec.cli.record_settings import Record, usable
 from jspec.cli.shared import as_chat, call_settings, in_file, quantize_draft
 from jspec.cli.terminal import colored, printable
+from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.models.checkpoints.digest import digest
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
-from jspec.text.transcript import GRAMMAR, TARGET
+from jspec.text.transcript import TARGET
 
 _COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycle": 35, GRAMMAR: 34}
 
@@ -147,6 +148,7 @@ def _fields(result: Completion) -> dict[str, Any]:
     fields = dataclasses.asdict(result)
     fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
     del fields["prompt_token_ids"]  # the record has the prompt itself
+    del fields["weight_versions"]  # the command never changes them
     if not result.top_logprobs:
         del fields["top_logprobs"]
     return fields

@@ -1,14 +1,20 @@
 """The log-probabilities that a step reports."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from jax import Array
 
 from jspec import _control
-from jspec._pytree import Pytree, take
+from jspec._pytree import Pytree, select, take
 from jspec.drafters.ranking import top_tokens
 from jspec.logits import Logits
 from jspec.verification import Verdict
 
+T = TypeVar("T")
+
 KINDS = ("raw", "tempered", "processed")
+PER_ROW = "per row"  # stands for a kind, where each row has its own
 
 
 class TopLogprobs(Pytree):
@@ -21,6 +27,14 @@ class TopLogprobs(Pytree):
 
     tokens: Array
     logprobs: Array
+
+
+def per_row(kinds: Array, report: Callable[[str], T]) -> T:
+    """For each row, its part of `report(kind)`. `kinds` ([B]) are places in `KINDS`."""
+    chosen = report(KINDS[0])
+    for place, kind in enumerate(KINDS[1:], 1):
+        chosen = select(kinds == place, report(kind), chosen)
+    return chosen
 
 
 def of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows: Array) -> Array:

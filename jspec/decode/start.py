@@ -118,18 +118,25 @@ def _real_tokens(
     return lengths[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
-def require_room(
-    target: Model, drafter: Drafter | None, rows: int, capacity: int, advice: str
-) -> None:
+def cache_bytes(target: Model, capacity: int) -> int:
+    """Of one row. Worked out from small caches, since the real one may be past any limit."""
+
     def row_bytes(slots: int) -> int:
         return _memory.size_of(_program.shapes_of(lambda model: model.init_cache(1, slots), target))
 
     # A recurrent state doesn't grow with the slots. Each slot also has a token and a logprob.
-    one_slot = row_bytes(2) - row_bytes(1)
+    one, two = row_bytes(1), row_bytes(2)
+    return one + capacity * (two - one + 8)
+
+
+def require_memory(
+    target: Model, drafter: Drafter | None, rows: int, capacity: int, cache: int, advice: str
+) -> None:
+    """For the weights and `cache` bytes."""
     _memory.require_room(
         f"the weights and {rows} rows of {capacity} tokens",
         weights=_memory.size_of((unobserved(target), drafter)),
-        cache=rows * (row_bytes(1) + capacity * (one_slot + 8)),
+        cache=cache,
         mesh=_mesh.mesh_of(target),
         advice=f"{advice}max_new_tokens, or shorten the prompts",
     )
@@ -146,7 +153,8 @@ def start(
     # There is room for a whole tree after the last token.
     capacity = passes.capacity_for(target, length, prompts.capacity + nodes)
 
-    require_room(target, drafter, batch, capacity, "lower the batch or ")
+    needed = batch * cache_bytes(target, capacity)
+    require_memory(target, drafter, batch, capacity, needed, "lower the batch or ")
 
     # Real tokens move to the front, wherever the padding was.
     places = jnp.where(prompts.mask, prompts.mask.cumsum(1) - 1, -1)

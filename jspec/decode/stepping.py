@@ -172,8 +172,12 @@ def settle(
     processors: Processors,
     proposal: Proposal,
     options: Options,
+    logprob_kinds: Array | None = None,
 ) -> tuple[State, StepInfo]:
-    """The second half, on the proposal's best `options.nodes`."""
+    """The second half, on the proposal's best `options.nodes`.
+
+    `logprob_kinds` ([B]) are places in `logprobs.KINDS`, and stand in for `options.logprobs`.
+    """
     context, drafter_state, root = state.context, state.drafter_state, state.context.lengths - 1
     request, _ = _request(target, state, drafter, rule, options)
     proposal = proposal.leading(request.nodes)
@@ -186,7 +190,8 @@ def settle(
 
     with jax.named_scope("verify"):
         raw = Logits(scores.logits, context.sampling, options.backend)
-        verdict, logprobs, top = _verify(context, proposal, raw, rule, processors, options)
+        settings = rule, processors, options, logprob_kinds
+        verdict, logprobs, top = _verify(context, proposal, raw, *settings)
 
     with jax.named_scope("commit"):
         # The last token emitted is the next root, so the cache keeps as many nodes as tokens.
@@ -230,6 +235,7 @@ def _verify(
     rule: Rule,
     processors: Processors,
     options: Options,
+    logprob_kinds: Array | None,
 ) -> tuple[Verdict, Array, TopLogprobs | None]:
     """The verdict on the target's processed logits, and the logprobs to report."""
     tree, drafted = proposal.tree, proposal.logits
@@ -240,10 +246,15 @@ def _verify(
     drafts = None if drafted is None else logits.replace(values=drafted)
     verdict = verify_rows(context.keys, context.position, tree, logits, drafts, rule)
 
-    kind, count = options.logprobs, options.top_logprobs
-    logprobs = reported.of_emitted(kind, verdict, raw, logits, processors.affect(context))
-    top = reported.of_likeliest(kind, verdict.indices, raw, logits, count) if count else None
-    return verdict, logprobs, top
+    def report(kind: str) -> tuple[Array, TopLogprobs | None]:
+        count = options.top_logprobs
+        logprobs = reported.of_emitted(kind, verdict, raw, logits, processors.affect(context))
+        top = reported.of_likeliest(kind, verdict.indices, raw, logits, count) if count else None
+        return logprobs, top
+
+    if logprob_kinds is None:
+        return verdict, *report(options.logprobs)
+    return verdict, *reported.per_row(logprob_kinds, report)
 
 
 def _info(

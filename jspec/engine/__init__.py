@@ -1,1 +1,1 @@
-"""The host's side of an `LLM`: rows, compiled programs, kept prefixes and the choice of size."""
+"""Requests in, tokens out. Read `request`, `engine`, `scheduler` and `runner` first."""

@@ -10,14 +10,12 @@ import numpy as np
 
 from jspec.decode.proposal import Proposal
 from jspec.engine import programs
-from jspec.engine.rows import Sample, occupied
+from jspec.engine.request import Rows, occupied
 from jspec.grammar import Parser
 from jspec.processors import Masks
 from jspec.tree import NO_NODE, NO_TOKEN, ROOT, ResolvedTree
 
 _NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, used or unused
-
-Rows = Sequence[Sample | None]
 
 
 class _Node(NamedTuple):
@@ -27,13 +25,13 @@ class _Node(NamedTuple):
     drafted: int | None  # its index in the drafter's tree
 
 
-def fitted(proposal: Proposal, samples: Rows, source: int, branching: bool) -> Proposal:
+def fitted(proposal: Proposal, rows: Rows, source: int, branching: bool) -> Proposal:
     """On the host, without the drafts that grammars forbid, and with the text that they force.
 
     Forced tokens that nobody guessed count for the drafter `source`.
     """
     proposal = jax.tree.map(lambda leaf: np.array(programs.fetch(leaf)), proposal)
-    for row, parser in _parsers(samples):
+    for row, parser in _parsers(rows):
         own = jax.tree.map(lambda leaf, row=row: leaf[row], proposal)
         size = len(own.origins)
         _overwrite(own, list(itertools.islice(_best_first(own, parser, branching), size)), source)
@@ -80,11 +78,11 @@ def _overwrite(row: Proposal, nodes: Sequence[_Node], source: int) -> None:
             row.origins[index] = origins[node.drafted]
 
 
-def masks(samples: Rows, proposal: Proposal | None, nodes: int, vocab_size: int) -> Masks:
+def masks(rows: Rows, proposal: Proposal | None, nodes: int, vocab_size: int) -> Masks:
     """For the first `nodes` of the proposal's tree, or with no proposal for the root."""
-    paths = np.full((len(samples), nodes, nodes), NO_TOKEN, np.int32)
-    bits = np.full((len(samples), nodes, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
-    parsers = dict(_parsers(samples))
+    paths = np.full((len(rows), nodes, nodes), NO_TOKEN, np.int32)
+    bits = np.full((len(rows), nodes, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
+    parsers = dict(_parsers(rows))
     if parsers and proposal is not None:
         tree = proposal.tree
         tokens, parents = (programs.fetch(x).tolist() for x in (tree.tokens, tree.parents))
@@ -99,8 +97,12 @@ def masks(samples: Rows, proposal: Proposal | None, nodes: int, vocab_size: int)
     return Masks(paths, bits)  # type: ignore[arg-type]
 
 
-def _parsers(samples: Rows) -> Iterator[tuple[int, Parser]]:
-    for row, sample in occupied(samples):
-        if sample.running and sample.parser is not None:
-            sample.parser.commit(sample.text[len(sample.job.ids) :].tolist())
-            yield row, sample.parser
+def apply_to(rows: Rows) -> bool:
+    return any(request.grammar for _, request in occupied(rows))
+
+
+def _parsers(rows: Rows) -> Iterator[tuple[int, Parser]]:
+    for row, request in occupied(rows):
+        if request.parser is not None:
+            request.parser.commit(request.text[len(request.prompt) :].tolist())
+            yield row, request.parser

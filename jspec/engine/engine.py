@@ -1,100 +1,277 @@
-"""What an `LLM` keeps from call to call."""
+"""The one loop that every request goes through: schedule, run, record."""
 
+import collections
 import dataclasses
-import threading
-import weakref
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
-import jax
+from jspec.engine.request import Request
+from jspec.engine.runner import Output, Runner
+from jspec.engine.scheduler import Batch, Scheduler
+from jspec.engine.stats import Counters, EngineStats
+from jspec.engine.weights import Models
+from jspec.engine.worker import Worker, length_class
 
-from jspec import _device, _memory
-from jspec.drafters.combined import members
-from jspec.drafters.network_drafter import NetworkDrafter
-from jspec.drafters.protocol import Drafter, Memory
-from jspec.engine.compiler import Compiler, Program
-from jspec.engine.prefixes import Prefixes
-from jspec.engine.speculation import Speculation
-from jspec.engine.tuner import Tuner
-from jspec.models.cache import has_only_slots
-from jspec.models.protocol import Model, can_branch, has_low_precision
-
-T = TypeVar("T")
-
-_LEAST_PREFIX_BYTES = 2**28
+logger = logging.getLogger("jspec")
 
 
-@dataclasses.dataclass
 class Engine:
-    target: Model
-    speculation: Speculation | None
-    compiler: Compiler
-    batch_size: int
-    backend: str
-    tune: bool
-    prefix_bytes: int
-    memory: Memory = ()  # what the drafter has learned
-    quantized: Drafter | None = None  # the drafter to use where drafts can't change a token
-    tuner: Tuner = dataclasses.field(init=False)
-    programs: dict[Any, dict[Any, Program]] = dataclasses.field(default_factory=dict)  # by kind
-    lock: Any = dataclasses.field(default_factory=threading.RLock)  # over all of this
-    _prefixes: Prefixes | None = None
-    _weights_read: "Snapshot | None" = None
+    """Any thread may call the methods above `step`. They leave a message for the next step.
 
-    def __post_init__(self) -> None:
-        drafters = members(self.speculation.drafter if self.speculation else None)
-        self.tuner = Tuner(any(isinstance(drafter, NetworkDrafter) for drafter in drafters))
+    Attributes:
+        on_message: called after each, to wake whoever takes the steps.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self._scheduler, self._counters = worker, Scheduler(), Counters()
+        self.on_message: Callable[[], None] = lambda: None
+        self.is_paused = False
+        self._inbox: collections.deque[tuple[Callable[[], Any], Future[None]]] = collections.deque()
+        self._unfinished: set[Request] = set()  # changes at once, ahead of the inbox
+        self._runners: dict[Batch, Runner] = {}  # of the open batches
+        self._grown: dict[Request, None] = {}  # since their listeners were last called
+        self._ended: list[Request] = []
+
+    def add(self, requests: Sequence[Request], models: Models) -> None:
+        """`requests` have one key. `models` come along, since an idle engine holds no weights."""
+        self._unfinished.update(added := tuple(requests))
+        self._send(lambda: self._add(added, models))
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        if cancelled := [request for request in requests if request in self._unfinished]:
+            self._unfinished.difference_update(cancelled)
+            self._send(lambda: self._cancel(cancelled))
+
+    def set_params(self, models: Models) -> Future[None]:
+        """Running requests go on under these. The future is done once no step uses the old ones."""
+        return self._send(lambda: self._load(models))
+
+    def pause(self) -> Future[None]:
+        """The future is done once no step is under way."""
+        self.is_paused = True
+        return self._send(self._notify_grown)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self.on_message()
+
+    def warm_up(self, example: Request, count: int, models: Models) -> Future[None]:
+        """For up to `count` requests like `example`, or shorter. Cancelling that one ends it."""
+
+        def warm_up() -> None:
+            self._load(models)
+            self.worker.compiler.is_wanted = lambda: example in self._unfinished
+            with example.key.jax_settings.applied():
+                self.worker.warm_up(example, count)
+
+        self._unfinished.add(example)
+        return self._send(warm_up)
+
+    def reset(self) -> Future[None]:
+        """Cancels every request, and empties the KV cache."""
+        self.is_paused = False
+        self.cancel(list(self._unfinished))
+        return self._send(self._drop_everything)
+
+    def stats(self) -> EngineStats:
+        running = [one for batch in list(self._scheduler.batches.values()) for one in batch.running]
+        running = [request for request in running if request in self._unfinished]
+        waiting = max(len(self._unfinished) - len(running), 0)
+        return self._counters.snapshot(running, waiting, self.is_paused, self.worker)
 
     @property
-    def remembers(self) -> bool:
-        """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
-        return self.tune or not has_low_precision(self.target)
+    def has_work(self) -> bool:
+        return bool(self._inbox or (self._scheduler.batches and not self.is_paused))
 
-    def in_turn(self, work: Iterator[T]) -> Iterator[T]:
-        """`work`, a piece at a time, between the pieces of other threads' work."""
-        while True:
-            with self.lock:
-                try:
-                    piece = next(work)
-                except StopIteration:
-                    return
-                except KeyboardInterrupt:
-                    self.compiler.cancel_queued()
+    def step(self) -> None:
+        """Reads the inbox, and gives one batch its turn: some prefill, and a run of decoding."""
+        self._read_inbox()
+        if not self.is_paused and (batch := self._scheduler.next_batch()):
+            try:
+                with batch.key.jax_settings.applied():
+                    self._advance(batch)
+            except Exception as error:
+                self._recover(batch, error)
+        self._wrap_up()
+
+    def abort(self, error: BaseException) -> None:
+        """After a step that was cut short anywhere: every request fails, and the next one works."""
+        scheduler, self._scheduler = self._scheduler, Scheduler()
+        for batch in scheduler.batches.values():
+            while batch.waiting:
+                batch.running.append(batch.waiting.pop())
+            for request in batch.running:
+                request.finish("error", error)
+                self._ended.append(request)
+        self._drop_everything()
+
+    def _advance(self, batch: Batch) -> None:
+        self.worker.compiler.is_wanted = lambda: not self._unfinished.isdisjoint(batch.running)
+        if self._retire(batch):
+            return
+        runner = self._runner_for(batch)
+        self._scheduler.admit(batch, runner.capacity(len(batch)))
+        runner.assign_rows()
+        if batch.prefilling:
+            self._notify_grown()
+            runner.prefill(batch.prefill_chunks)
+        if batch.should_decode:
+            run = runner.launch()
+            with run.meanwhile():
+                self._notify_grown()
+            self._record(batch, run.outputs())
+        self._retire(batch)
+
+    def _record(self, batch: Batch, outputs: Iterable[Output]) -> None:
+        for request, step, finish_reason in outputs:
+            if request.finish_reason is None:  # a stop string may have ended it meanwhile
+                if step.tokens:
+                    request.append(step)
+                    self._counters.count_step(step, batch.key.scores)
+                    self._grown[request] = None
+                if finish_reason:
+                    request.finish(finish_reason)
+        # Usually the text is dealt with during the next run. A stop string then takes effect a run
+        # late, which wastes that run if no other row needs it, and could change their drafts.
+        if len(batch.running) == 1 or batch.key.drafts_shape_output:
+            self._notify_grown()
+
+    def _retire(self, batch: Batch) -> bool:
+        """Frees the rows of finished requests. Returns whether that closed the batch."""
+        finished = [request for request in batch.running if request.finish_reason]
+        for request in finished:
+            if batch in self._runners:
+                self._runners[batch].release(request)
+            self._end(request)
+        if finished:
+            self._scheduler.requeue_if_drained(batch)
+        return not self._scheduler.is_open(batch)
+
+    def _runner_for(self, batch: Batch) -> Runner:
+        if batch in self._runners and self._runners[batch].length < batch.length:
+            self._runners[batch].keep_prefixes()
+            self._close_runner(batch)
+        if batch not in self._runners:
+            self._runners[batch] = self.worker.open(batch)
+        return self._runners[batch]
+
+    def _close_runner(self, batch: Batch) -> None:
+        if runner := self._runners.pop(batch, None):
+            runner.close()
+            for request in batch.running:
+                self._counters.preemptions += request.is_prefilled
+                request.preempt()
+
+    def _recover(self, batch: Batch, error: Exception) -> None:
+        """Nothing says whose fault a failed step is, so each of its requests goes on alone."""
+        traceback.clear_frames(error.__traceback__)  # they hold the KV cache
+        self._close_runner(batch)
+        self.worker.forget()  # what was computed from a failed result would fail in turn
+        suspects = list(batch.running) or ([batch.waiting.first()] if batch.waiting else [])
+        is_alone = len(batch) == 1
+        for request in suspects:
+            if request not in self._unfinished:
+                request.finish("cancelled")
+            elif is_alone:
+                request.finish("error", error)
+            if request.finish_reason:
+                self._end(request)
+            else:
+                logger.info("a step failed with %r, so one of its requests goes on alone", error)
+                self._scheduler.remove(request)
+                request.key = dataclasses.replace(request.key, owner=request)
+                self._scheduler.add(request, self.worker.length_for([request]))
+
+    def _add(self, requests: Sequence[Request], models: Models) -> None:
+        try:
+            self._load(models)
+            length = self.worker.length_for(requests)
+            key = dataclasses.replace(requests[0].key, longest=length_class(length))
+        except Exception as error:
+            for request in requests:
+                request.finish("error", error)
+        for request in requests:
+            if not request.budget:
+                request.finish("length")
+            if request.finish_reason:
+                self._ended.append(request)
+            else:
+                request.key = key
+                self._scheduler.add(request, length)
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        """Those that are running give up their rows in their batch's next turn."""
+        for request in requests:
+            request.finish("cancelled")
+            batch = self._scheduler.batches.get(request.key)
+            if batch and request in batch.waiting:
+                self._end(request)
+
+    def _load(self, models: Models) -> None:
+        if self.worker.is_stale(models):
+            for batch in list(self._runners):
+                self._close_runner(batch)
+        self.worker.load(models)
+
+    def _drop_everything(self) -> None:
+        for batch in list(self._runners):
+            self._close_runner(batch)
+        for batch in list(self._scheduler.batches.values()):
+            self._retire(batch)
+        self.worker.forget()
+        self._wrap_up()
+
+    def _end(self, request: Request) -> None:
+        self._scheduler.remove(request)
+        self._ended.append(request)
+
+    def _wrap_up(self) -> None:
+        """Results go out last, so that whoever waits for one finds its memory free again."""
+        for batch in [batch for batch in self._runners if not self._scheduler.is_open(batch)]:
+            self._close_runner(batch)
+        self.worker.compiler.is_wanted = None
+        if not self._scheduler.batches:
+            self.worker.rest()
+        ended, self._ended = self._ended, []
+        self._unfinished.difference_update(ended)
+        for request in ended:
+            self._counters.count_end(request)
+            self._grown.pop(request, None)
+            request.is_done = True
+            _notify(request)
+            request.listener = None
+        self._counters.log_now_and_then(self.stats)
+
+    def _notify_grown(self) -> None:
+        grown, self._grown = self._grown, {}
+        for request in grown:
+            _notify(request)
+
+    def _send(self, message: Callable[[], Any]) -> Future[None]:
+        self._inbox.append((message, reply := Future[None]()))
+        self.on_message()
+        return reply
+
+    def _read_inbox(self) -> None:
+        """Only what is there already, so that a stream of messages can't keep out the steps."""
+        for _ in range(len(self._inbox)):
+            message, reply = self._inbox.popleft()
+            try:
+                message()
+            except BaseException as error:
+                reply.set_exception(error)
+                if not isinstance(error, Exception):
                     raise
-            yield piece
-
-    def prefixes(self, model: Model) -> Prefixes | None:
-        """Those that were read with the present weights of `model`: the target, and any head."""
-        if not (self.prefix_bytes and can_branch(model) and has_only_slots(model)):
-            return None
-        if not (self.remembers and self._weights_read and self._weights_read.is_of(model)):
-            self._prefixes = Prefixes(_device.plan().prefix_block, self.prefix_bytes)
-            self._weights_read = Snapshot(model)
-        return self._prefixes
-
-    def drop_prefixes(self) -> None:
-        self._prefixes, self._weights_read = None, None
+            else:
+                reply.set_result(None)
 
 
-class Snapshot:
-    """Recognises weights that an optimiser may replace in place, without keeping them alive."""
-
-    def __init__(self, model: Any) -> None:
-        leaves, structure = jax.tree.flatten(model)
-        self._structure: object = structure
-        self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
-
-    def is_of(self, model: Any) -> bool:
-        def same(old: Any, new: Any) -> bool:
-            if isinstance(old, weakref.ref):
-                return old() is new
-            return old is new and not hasattr(new, "__setitem__")  # NumPy's can change inside
-
-        leaves, structure = jax.tree.flatten(model)
-        return self._structure == structure and all(map(same, self._leaves, leaves))
-
-
-def default_prefix_bytes(target: Model) -> int:
-    """A quarter of the weights' size or 256 MiB, within a tenth of the device's memory."""
-    wanted = max(_memory.size_of(target) // 4, _LEAST_PREFIX_BYTES)
-    return int(min(wanted, _memory.device_bytes() / 10))
+def _notify(request: Request) -> None:
+    try:
+        if request.listener:
+            request.listener(request)
+    except Exception as error:
+        request.finish("error", error)

@@ -43,7 +43,7 @@ def empty_cache(target: Model, spent: Any, *, rows: int, slots: int) -> Any:
     return caches.empty_cache(target, rows, slots)
 
 
-def read(
+def prefill(
     target: Model, cache: Any, tokens: Array, start: Array, ends: Array, *, slots: int, backend: str
 ) -> Any:
     return passes.read(target, cache, tokens, start, ends, slots, backend)
@@ -60,7 +60,7 @@ def score(
     slots: int,
     backend: str,
 ) -> tuple[Any, tuple[Array, Array]]:
-    """Reads `tokens` ([B, T]), and rates the K that may follow each ([B, T, K]).
+    """Reads `tokens` ([B, T]), and scores the K that may follow each ([B, T, K]).
 
     Returns their logprobs, and whether each is the likeliest token.
     """
@@ -115,10 +115,12 @@ def take_drafter_row(drafter: Drafter, own: Any, row: Array, single: Any) -> Any
     return drafters.take_row(drafter, own, row, single)
 
 
-def select_rows(
-    target: Model, cache: Any, drafter: Drafter | None, own: Any, rows: Array
-) -> tuple[Any, Any]:
-    return caches.select_rows(target, cache, rows), drafters.select_rows(drafter, own, rows)
+def select_rows(target: Model, cache: Any, rows: Array) -> Any:
+    return caches.select_rows(target, cache, rows)
+
+
+def select_drafter_rows(drafter: Drafter | None, own: Any, rows: Array) -> Any:
+    return drafters.select_rows(drafter, own, rows)
 
 
 def draft(
@@ -154,13 +156,15 @@ def step(
     rule: Rule,
     processors: Processors,
     proposal: Proposal | None,
+    logprob_kinds: Array | None,
     *,
     options: Options,
 ) -> tuple[State, Report]:
     """With no `drafter` and no `proposal`, a plain step."""
     if proposal is None:
         _, proposal = stepping.propose(target, state, None, rule, processors, options)
-    state, info = stepping.settle(target, state, drafter, rule, processors, proposal, options)
+    settings = rule, processors, proposal, options, logprob_kinds
+    state, info = stepping.settle(target, state, drafter, *settings)
     depth = proposal.leading(info.tree.size).tree.depths().max(1)
     by_node = info.tokens, info.logprobs, info.verdict.indices, info.sources
     report = Report(*by_node, info.emitted, info.accepted, depth, state.finish, info.top_logprobs)
@@ -173,7 +177,7 @@ def step(
 # The argument that each function may write over.
 DONATED: dict[Callable[..., Any], int] = {
     empty_cache: 1,
-    read: 1,
+    prefill: 1,
     score: 1,
     take_row: 1,
     paste_block: 1,

@@ -19,6 +19,8 @@ from jspec.models.weights import with_params
 from jspec.rules import Coupled, Rule
 from jspec.schedules import MAX_K, Schedule
 
+GRAMMAR = "grammar"  # stands for a drafter where text is forced
+
 _KEYS = ("draft_model_uri", "k", "scheduler")
 _MOST_NODES = 32
 _BEST_SPEEDUP = 2.7  # with a draft that cost nothing

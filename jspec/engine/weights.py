@@ -3,17 +3,21 @@
 import dataclasses
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
 
 from jspec import _memory, _mesh
 from jspec.drafters import Drafter, DraftHead, DraftModel
 from jspec.drafters.combined import map_members, members
-from jspec.engine.engine import Engine, Snapshot
-from jspec.engine.speculation import Speculation, model_pass_cost, with_head
+from jspec.engine.speculation import Speculation, for_rule, model_pass_cost, with_head
 from jspec.models import packing
-from jspec.models.protocol import Model
+from jspec.models.protocol import Model, has_low_precision
 from jspec.models.weights import with_params
+from jspec.rules import Coupled, Rule
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 
@@ -26,16 +30,74 @@ def check_quantize_draft(value: object) -> None:
         raise ValueError(f'quantize_draft must be True, False, "int4" or "int8", got {value!r}')
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Models:
+    """What the engine decodes with. It shares no container with the user's models.
+
+    Attributes:
+        quantized: the drafter to use where drafts can't change a token, if it is another.
+        tune: as given to `LLM`.
+        version: how many `set_params` came before.
+        stamp: the same object for as long as the weights are the same.
+    """
+
+    target: Model
+    speculation: Speculation | None = None
+    quantized: Drafter | None = None
+    tune: bool = True
+    version: int = 0
+    stamp: object = None
+
+    @functools.cached_property
+    def remembers(self) -> bool:
+        """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
+        return self.tune or not has_low_precision(self.target)
+
+    @property
+    def keeps_prefixes(self) -> bool:
+        """While the engine is idle. NumPy's arrays could change unseen."""
+        leaves = jax.tree.leaves(self.target)
+        return self.remembers and not any(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+    def speculation_for(self, rule: Rule) -> Speculation | None:
+        if self.speculation and self.quantized and isinstance(rule, Coupled):
+            return dataclasses.replace(self.speculation, drafter=self.quantized)
+        return for_rule(self.speculation, rule)
+
+
+class Snapshot:
+    """Recognises weights that an optimiser may replace in place, without keeping them alive."""
+
+    def __init__(self, model: Any) -> None:
+        leaves, structure = jax.tree.flatten(model)
+        self._structure: object = structure
+        self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
+
+    def is_of(self, model: Any) -> bool:
+        def same(old: Any, new: Any) -> bool:
+            return (old() if isinstance(old, weakref.ref) else old) is new
+
+        leaves, structure = jax.tree.flatten(model)
+        return self._structure == structure and all(map(same, self._leaves, leaves))
+
+
 class Weights:
     """Models are held packed until the user asks for them, and from then on as plain arrays too.
 
-    The user may change those in place, so each call begins with `hand_to`.
+    The user may change those in place, so each call begins with `current`.
     """
 
     def __init__(
-        self, target: Model, speculation: Speculation | None, packs: bool, quantize: QuantizeDraft
+        self,
+        target: Model,
+        speculation: Speculation | None,
+        packs: bool,
+        quantize: QuantizeDraft,
+        tune: bool,
     ) -> None:
-        self._packs, self._quantize, self._is_shown = packs, quantize, False
+        self._packs, self._quantize, self._tune, self._is_shown = packs, quantize, tune, False
+        self._version, self._stamp = 0, Snapshot(None)
+        self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
         self._made: dict[Any, tuple[Snapshot, Any]] = {}
         self._target = self._packed(target)
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
@@ -60,18 +122,34 @@ class Weights:
         if head is not None:
             self._speculation = with_head(self._speculation, head)
         self._target = target if self._is_shown else self._packed(target)
+        self._version += 1
 
-    def hand_to(self, engine: Engine) -> None:
-        engine.target = target = self._reusing("target", self._packed, self._target)
-        engine.speculation, engine.quantized = self._speculation, None
-        if self._speculation is None or not (self._packs and packing.has_kernels()):
-            return
-        exact = _with_members(self._speculation, functools.partial(self._exact, target))
-        engine.speculation = exact
-        if self._quantize or (self._quantize is None and engine.remembers):
-            rounded = _with_members(exact, functools.partial(self._rounded, target, exact))
-            engine.quantized = rounded.drafter
-            engine.speculation = rounded if self._quantize else exact
+    def current(self) -> Models:
+        """Only a weak reference stays here, so that an update in place frees the old weights."""
+        held = self._target, _drafter_of(self._speculation), self._version, packing.has_kernels()
+        if self._latest and self._latest[0].is_of(held) and (models := self._latest[1]()):
+            return models
+        models = self._for_engine()
+        self._latest = Snapshot(held), weakref.ref(models)
+        return models
+
+    def _for_engine(self) -> Models:
+        target = self._reusing("target", self._packed, self._target)
+        exact, rounded = self._speculation, None
+        if exact is not None and self._packs and packing.has_kernels():
+            exact = _with_members(exact, functools.partial(self._exact, target))
+            if self._quantize or (
+                self._quantize is None and Models(target, tune=self._tune).remembers
+            ):
+                rounded = _with_members(exact, functools.partial(self._rounded, target, exact))
+        if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._version)):
+            self._stamp = Snapshot(weights)
+        speculation = rounded if self._quantize and rounded else exact
+        target, drafter, quantized = jax.tree.map(
+            lambda leaf: leaf, (target, _drafter_of(speculation), _drafter_of(rounded))
+        )
+        speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
+        return Models(target, speculation, quantized, self._tune, self._version, self._stamp)
 
     def _packed(self, model: Any) -> Any:
         return packing.pack(model) if self._packs else model
@@ -105,7 +183,7 @@ class Weights:
         return self._made[name][1]
 
     def _check_quantizable(self) -> None:
-        drafters = members(self._speculation.drafter if self._speculation else None)
+        drafters = members(_drafter_of(self._speculation))
         models = [one.model for one in drafters if isinstance(one, DraftModel)]
         if not models:
             raise ValueError("quantize_draft needs a draft model: give draft_model_uri too")
@@ -115,6 +193,10 @@ class Weights:
                 "jspec.models.load on one device",
                 stacklevel=4,
             )
+
+
+def _drafter_of(speculation: Speculation | None) -> Drafter | None:
+    return speculation.drafter if speculation else None
 
 
 def _with_members(

@@ -80,7 +80,7 @@ class JspecLM(TemplateLM):
         settings["batch_size"] = max_batch_size if is_open else int(batch_size)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **settings)
         self.tokenizer: Any = self.llm.tokenizer
-        limits = [limit for limit in (max_length, self.llm._engine.target.max_length) if limit]
+        limits = [limit for limit in (max_length, self.llm._target.max_length) if limit]
         self.max_length = min(limits, default=_USUAL_CONTEXT)
         if max_length and max_length > self.max_length:
             message = f"max_length is {self.max_length}, the model's context, not {max_length}"

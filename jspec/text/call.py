@@ -1,6 +1,7 @@
 """A call's settings, checked and dealt out to its prompts."""
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,8 +12,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jspec import _checks
-from jspec.engine.jobs import Job
-from jspec.grammar import Grammar
+from jspec.engine.request import BatchKey, Features, Request, power_of_two
+from jspec.grammar import Grammar, Lexicon
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
 from jspec.sampling import GREEDY, Sampling
@@ -45,8 +46,12 @@ OTHER_SPELLINGS = {
 
 
 class Settings(TypedDict, total=False):
-    """The further keywords of `LLM.generate`."""
+    """The keywords of `LLM.generate`, but for `n`, which changes the type of its result."""
 
+    alignment: float
+    temperature: PerPrompt
+    seed: Seed
+    stop: Stop
     top_k: PerPrompt
     top_p: PerPrompt
     min_p: PerPrompt
@@ -54,7 +59,6 @@ class Settings(TypedDict, total=False):
     presence_penalty: PerPrompt
     frequency_penalty: PerPrompt
     min_new_tokens: PerPrompt
-    n: int | None
     eos_ids: ArrayLike | Sequence[int] | Sequence[Sequence[int] | None] | None
     rule: Rule | None
     logprobs: str
@@ -129,12 +133,50 @@ class Call:
             raise ValueError(
                 "regex and json_schema decide where an answer ends: drop min_new_tokens"
             )
+        self.identity = object()
+        self._features = Features(
+            logprobs,
+            top_logprobs=self.top_logprobs and power_of_two(self.top_logprobs),
+            biases=0 if self.bias is None else self.bias.ids.shape[1],
+            grammar=any(self.grammars),
+        )
 
-    def job(self, index: int, ids: np.ndarray, is_chat: bool = False) -> Job:
-        sampling = jax.tree.map(lambda values: values[index], self._sampling)
-        bias = jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias)
-        budget, keys = int(self._budgets[index]), self._key_data[index]
-        return Job(index, ids, budget, sampling, keys, is_chat, bias, self.grammars[index])
+    def require_fit(self, vocab_size: int) -> None:
+        """Raises unless the settings suit such a model."""
+        inside = f"below the vocabulary's size of {vocab_size}"
+        for ends in {id(ends): ends for ends in self.eos_ids if ends is not None}.values():
+            _checks.require("eos_ids", ends, lambda ids: ids < vocab_size, inside)  # -1 is padding
+        if self.bias is not None:
+            self.bias.require_fit(self.count, vocab_size)
+        self.processors.checked(1, vocab_size)  # prompts move between rows, so none is for one row
+        top_logprobs = min(self._features.top_logprobs, vocab_size)
+        self._features = self._features._replace(top_logprobs=top_logprobs)
+
+    def requests(
+        self,
+        index: int,
+        prompt: np.ndarray,
+        key: BatchKey,
+        eos_ids: tuple[int, ...],
+        lexicon: Lexicon | None = None,
+    ) -> list[Request]:
+        """One for each sample of that prompt."""
+        request = functools.partial(
+            Request,
+            prompt=prompt,
+            budget=int(self._budgets[index]),
+            key=key,
+            call=self.identity,
+            sampling=jax.tree.map(lambda values: values[index], self._sampling),
+            eos_ids=eos_ids,
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+            bias=jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias),
+            grammar=self.grammars[index],
+            lexicon=lexicon,
+            features=self._features,
+        )
+        return [request(noise_key=words) for words in self._key_data[index]]
 
     def seed(self, index: int) -> int:
         high, low = self._seed_words[index].tolist()
@@ -226,7 +268,7 @@ def _filled(values: Any, default: Any) -> Any:
 def _require_known(names: Iterable[str]) -> None:
     known = {field.name for field in dataclasses.fields(Sampling)}
     if unknown := sorted(set(names) - known):
-        advice = f"the further ones are {', '.join(Settings.__annotations__)}"
+        advice = f"the settings are n, {', '.join(Settings.__annotations__)}"
         if spelling := OTHER_SPELLINGS.get(unknown[0]):
             advice = f"in jspec, use {spelling}"
         raise TypeError(f"unknown setting {unknown[0]!r}; {advice}")

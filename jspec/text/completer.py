@@ -1,27 +1,26 @@
-"""One call of an `LLM`, from prompts to completions."""
+"""One call of an `LLM`, from prompts to requests, and from those to completions."""
 
 import collections
+import dataclasses
 import functools
 import warnings
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jspec import _checks
-from jspec.engine import buckets
-from jspec.engine.batch import Batch
-from jspec.engine.engine import Engine
-from jspec.engine.jobs import Job, Work
-from jspec.engine.rows import Sample
-from jspec.engine.speculation import drafter_names
+from jspec.decode.stepping import check_options
+from jspec.engine.request import USUAL_END_TOKENS, BatchKey, Request, power_of_two
 from jspec.grammar import Lexicon
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call
+from jspec.text.client import Client, by_length
+from jspec.text.handle import RequestHandle
 from jspec.text.output_text import OutputText
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.progress import progress_bar
-from jspec.text.prompts import Prompt, encode
+from jspec.text.prompts import Encoded, Limits, Prompt, encode
 from jspec.text.results import Completion, Stats
 from jspec.text.seeds import RepeatedSamples
 from jspec.text.tokenizer import Tokenizer
@@ -31,35 +30,46 @@ from jspec.text.transcript import Transcript
 class Completer:
     def __init__(
         self,
-        engine: Engine,
+        client: Client,
         tokenizer: Tokenizer,
         call: Call,
         repeats: RepeatedSamples,
         poor_drafts: PoorDrafts,
     ) -> None:
+        self._client, self._tokenizer, self.call = client, tokenizer, call
         self._repeats, self._poor_drafts = repeats, poor_drafts
-        self._engine, self._tokenizer, self.call = engine, tokenizer, call
         self._specials_in = functools.cache(
             functools.partial(tokenizers.special_tokens_in, tokenizer)
         )
-        size = engine.target.vocab_size
-        inside = f"below the vocabulary's size of {size}"
-        for ends in call.eos_ids:
-            if ends is not None:  # negative ids are padding
-                _checks.require("eos_ids", ends, lambda ids: ids < size, inside)
-        if call.bias is not None:
-            call.bias.require_fit(call.count, size)
-        call.processors.checked(1, size)  # prompts move between rows, so none may be for one row
+        models = client.models()
+        target = models.target  # which isn't kept, so that a long call doesn't keep old weights
+        self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
+        call.require_fit(target.vocab_size)
+        speculation = models.speculation_for(call.rule)
+        drafter = speculation.drafter if speculation else None
+        check_options(target, drafter, call.rule, 1, call.logprobs, call.top_logprobs, "jnp")
+        self._key = BatchKey(call.rule, call.processors)
+        # Under other rules, a drafter with a state makes a request's tokens depend on its batch.
+        chosen = models.speculation
+        is_stateless = chosen is None or chosen.automatic or chosen.scheduler == 0
+        self._runs_apart = self._key.drafts_shape_output and not is_stateless
+        if self._runs_apart:
+            self._key = dataclasses.replace(self._key, owner=call.identity)
+
+    def submit(self, prompt: Prompt) -> RequestHandle[Any]:
+        return self._started(self._one_prompt(prompt))
 
     def stream(self, prompt: Prompt) -> Generator[str, None, Completion]:
-        """Refuses a bad prompt at once, not at the first piece."""
-        batch = self.batch([self._job(0, prompt)])
+        """Refuses a bad prompt at once, and starts when the first piece is asked for."""
+        requests = self._one_prompt(prompt)
 
         def pieces() -> Generator[str, None, Completion]:
-            for transcript in self._transcripts(batch):
-                if piece := transcript.new_text():
-                    yield piece
-            completion = transcript.completion()
+            handle = self._started(requests)
+            try:
+                yield from handle
+            finally:
+                handle.cancel()
+            completion = handle.result()
             if completion.error:
                 warnings.warn(completion.error, RuntimeWarning, stacklevel=2)
             return completion
@@ -69,104 +79,123 @@ class Completer:
     def completed(
         self, prompts: Sequence[Any], skip: Collection[int], strict: bool
     ) -> Iterator[tuple[int, list[Completion]]]:
-        """Each prompt's index and samples, as it finishes. If `strict`, a bad prompt raises."""
-
-        def refused(error: Exception) -> list[Completion]:
-            return [Completion("", [], [], "error", Stats(), [], str(error))] * self.call.samples
-
-        jobs = []
+        """Each prompt's index and samples, as it finishes. If `strict`, a failure raises."""
+        places: dict[Request, tuple[int, int]] = {}
         for index in (index for index in range(len(prompts)) if index not in skip):
             try:
-                jobs.append(self._job(index, prompts[index]))
+                encoded = self._encoded(index, prompts[index])
             except (TypeError, ValueError) as error:
                 if strict:
                     raise
-                yield index, refused(error)
+                yield index, [_refused(error)] * self.call.samples
+            else:
+                samples = enumerate(self._requests(index, encoded))
+                places |= {request: (index, number) for number, request in samples}
 
-        with progress_bar(len(jobs), "prompt", self.call.progress) as bar:
-            for number, group in enumerate(buckets.by_length(self._engine.target, jobs)):
-                unfinished = {job.index for job in group}
-                try:
-                    for index, samples in self._run_group(group):
-                        unfinished.remove(index)
+        finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+        is_closed = False  # by `LLM.close`, which also ends the groups that have yet to start
+        with progress_bar(len(places) // self.call.samples, "prompt", self.call.progress) as bar:
+            for is_shortest, group in self._groups(places):
+                for request in group if is_closed else ():
+                    request.finish("cancelled")
+                transcripts = {one: self._transcript(one, places[one][0]) for one in group}
+                listener = lambda one, own=transcripts: own[one].catch_up()  # noqa: E731
+                for request in self._client.as_done(group, listener):
+                    (index, number), transcript = places.pop(request), transcripts.pop(request)
+                    is_closed |= request.finish_reason == "cancelled"
+                    try:
+                        finished[index][number] = transcript.result()
+                    except Exception as error:
+                        if strict or not self._is_its_own(error, request, is_shortest):
+                            raise
+                        finished[index][number] = _refused(error)
+                    if len(finished[index]) == self.call.samples:
                         bar.update()
-                        yield index, samples
-                except MemoryError as error:
-                    if number == 0:  # not even the shortest prompts fit
-                        raise
-                    yield from ((index, refused(error)) for index in sorted(unfinished))
+                        yield index, [one for _, one in sorted(finished.pop(index).items())]
 
-    def batch(self, jobs: Sequence[Job]) -> Batch:
-        """For jobs that have the same end tokens."""
-        call, ends, lexicon = self.call, self._ends(jobs[0]), None
-        if any(job.grammar for job in jobs):
-            lexicon = Lexicon(
-                self._tokenizer, self._engine.target.vocab_size, ends, call.skips_special
-            )
-        work = Work(
-            *(jobs, call.samples, call.rule, call.logprobs, np.array(ends, np.int32)),
-            top_logprobs=call.top_logprobs,
-            processors=call.processors,
-            lexicon=lexicon,
-        )
-        with self._engine.lock:
-            return Batch(self._engine, work)
+    def warm_up(self, count: int) -> None:
+        (example, *_) = self._requests(0, Encoded(np.zeros(1, np.int32), is_chat=False))
+        self._client.warm_up(example, count * self.call.samples)
 
-    def _job(self, index: int, prompt: Prompt) -> Job:
-        encoded = encode(
-            self._tokenizer, prompt, self._engine.target, self.call.template_kwargs[index]
+    def _is_its_own(self, error: Exception, request: Request, is_shortest: bool) -> bool:
+        """Whether the call's other prompts may still work. What would fail them all is raised."""
+        if isinstance(error, MemoryError):
+            return not is_shortest
+        in_a_callback = self.call.processors.members and isinstance(
+            error, jax.errors.JaxRuntimeError
         )
-        job = self.call.job(index, *encoded)
+        return bool(in_a_callback) or request.error is None  # then it was the tokenizer
+
+    def _groups(self, places: dict[Request, tuple[int, int]]) -> list[tuple[bool, list[Request]]]:
+        """Those to run one after another, and whether each has the call's shortest prompts."""
+        is_serial = self._client.engine.worker.batch_size == self.call.samples == 1
+        groups: dict[object, tuple[bool, list[Request]]] = {}
+        for rank, requests in enumerate(by_length(list(places), self._limits.max_length)):
+            for request in requests:
+                # A seed's tokens depend on who shares the drafter's state, so that is fixed.
+                apart = (request.eos_ids, is_serial and request) if self._runs_apart else None
+                name = rank, request.key.end_tokens, apart
+                groups.setdefault(name, (rank == 0, []))[1].append(request)
+        return list(groups.values())
+
+    def _one_prompt(self, prompt: Prompt) -> list[Request]:
+        requests = self._requests(0, self._encoded(0, prompt))
+        _ = requests[0].parser  # a slow grammar is compiled here, where it holds up nobody else
+        return requests
+
+    def _started(self, requests: list[Request]) -> RequestHandle[Any]:
+        transcripts = [self._transcript(request, 0) for request in requests]
+        handle: RequestHandle[Any] = RequestHandle(
+            self._client, transcripts, self.call.n is not None
+        )
+        try:
+            self._client.add(requests)
+        except KeyboardInterrupt:
+            handle.cancel()
+            raise
+        return handle
+
+    def _encoded(self, index: int, prompt: Prompt) -> Encoded:
+        return encode(self._tokenizer, prompt, self._limits, self.call.template_kwargs[index])
+
+    def _requests(self, index: int, prompt: Encoded) -> list[Request]:
+        ends = self._ends(index, prompt.is_chat)
+        lexicon = None
+        if self.call.grammars[index]:
+            size = self._limits.vocab_size
+            lexicon = Lexicon(self._tokenizer, size, ends, self.call.skips_special)
+        requests = self.call.requests(index, prompt.ids, self._key_for(len(ends)), ends, lexicon)
         if not self.call.has_seed:
-            with self._engine.lock:
-                self._repeats.notice(job)
-        return job
+            self._repeats.notice(index, requests[0])
+        return requests
 
-    def _ends(self, job: Job) -> tuple[int, ...]:
-        model, stops = self._engine.target, self.call.stops[job.index]
-        given = self.call.eos_ids[job.index]
+    def _key_for(self, end_tokens: int) -> BatchKey:
+        """A user's processor or drafter sees just the end tokens, with no padding."""
+        if not (self.call.processors.members or self._runs_apart):
+            end_tokens = max(USUAL_END_TOKENS, power_of_two(end_tokens))
+        if self._key.end_tokens != end_tokens:
+            self._key = dataclasses.replace(self._key, end_tokens=end_tokens)
+        return self._key
+
+    def _ends(self, index: int, is_chat: bool) -> tuple[int, ...]:
+        model, stops, given = self._limits, self.call.stops[index], self.call.eos_ids[index]
         # A stop string that is just one special token acts as an end of text.
         more = [index for index, token in self._specials_in(stops).items() if token in stops]
         if given is None:
-            more += tokenizers.turn_ends(self._tokenizer, model.eos_ids, job.is_chat)
+            more += tokenizers.turn_ends(self._tokenizer, model.eos_ids, is_chat)
         own = model.eos_ids if given is None else given.tolist()
         return *own, *(end for end in more if end < model.vocab_size)
 
-    def _run_group(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Completion]]]:
-        """The rows of a batch share their end tokens, so chats may need one of their own."""
-        by_ends = collections.defaultdict(list)
-        for job in jobs:
-            by_ends[self._ends(job)].append(job)
-        for alike in by_ends.values():
-            finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-            for transcript in self._transcripts(self.batch(alike)):
-                if transcript.finish_reason is not None:
-                    index = transcript.sample.job.index
-                    finished[index][transcript.sample.number] = transcript.completion()
-                    if len(finished[index]) == self.call.samples:
-                        yield index, [done for _, done in sorted(finished.pop(index).items())]
-
-    def _transcripts(self, batch: Batch) -> Iterator[Transcript]:
-        """Runs `batch`, and yields each transcript whenever it has grown or finished."""
-        names = drafter_names(batch.setup.drafter)
-        unfinished: dict[Sample, Transcript] = {}
-        for sample in self._engine.in_turn(batch.run()):
-            if sample not in unfinished:
-                unfinished[sample] = Transcript(
-                    sample,
-                    self._text(sample.job),
-                    names,
-                    self.call.seed(sample.job.index),
-                    self._poor_drafts,
-                )
-            unfinished[sample].catch_up()
-            yield unfinished[sample] if sample.running else unfinished.pop(sample)
-
-    def _text(self, job: Job) -> OutputText:
-        stops = self.call.stops[job.index]
-        hidden = self._specials_in(stops) if self.call.skips_special else {}
+    def _transcript(self, request: Request, index: int) -> Transcript:
+        stops, skips_special = self.call.stops[index], self.call.skips_special
+        hidden = self._specials_in(stops) if skips_special else {}
         inside = {index: text for index, text in hidden.items() if text not in stops}
         detokenizer = functools.partial(
-            tokenizers.detokenizer_after, self._tokenizer, job.ids, self.call.skips_special
+            tokenizers.detokenizer_after, self._tokenizer, request.prompt, skips_special
         )
-        return OutputText(detokenizer, stops, inside)
+        text = OutputText(detokenizer, stops, inside)
+        return Transcript(request, text, self.call.seed(index), self._poor_drafts)
+
+
+def _refused(error: Exception) -> Completion:
+    return Completion("", [], [], "error", Stats(), [], str(error))

@@ -1,5 +1,6 @@
 """The text of one output: where a stop string cuts it, and how much of it can be shown."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jspec.text.detokenizer import Detokenizer
@@ -15,7 +16,7 @@ class OutputText:
         special_tokens: Mapping[int, str],
     ) -> None:
         """`special_tokens` are those that stop strings mention. They never show in the text."""
-        self._new_detokenizer, self._detokenizer = new_detokenizer, new_detokenizer()
+        self._new_detokenizer = new_detokenizer
         self._stops, self._special_tokens = stops, special_tokens
         self._longest = max(map(len, stops), default=0)
         self._stops_with_specials = [
@@ -24,6 +25,10 @@ class OutputText:
         self._specials_before: dict[int, str] = {}  # by the place of the character that follows
         self._tokens_read = self._characters_shown = 0
         self._cut: int | None = None
+
+    @functools.cached_property
+    def _detokenizer(self) -> Detokenizer:
+        return self._new_detokenizer()
 
     def stop_at(self, ids: Sequence[int]) -> int | None:
         """How many of `ids` it takes to complete a stop string, if they do."""

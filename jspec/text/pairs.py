@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec.engine.prefixes import shared_length
+from jspec.engine.kv_cache import shared_length
 from jspec.engine.scoring import Pair
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts
@@ -67,7 +67,7 @@ class _Encoder:
             raise ValueError(f"the continuation {continuation!r:.60} leaves no token to score")
 
         length, limit = sum(map(len, pair)), self._model.max_length
-        if limit is not None and length > limit + 1:  # the last token is only rated, never read
+        if limit is not None and length > limit + 1:  # the last token is only scored, never read
             raise ValueError(
                 f"the prompt and the continuation have {length} tokens, and the model's context "
                 f"of {limit} can score {limit + 1}. Shorten them"

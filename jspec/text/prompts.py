@@ -15,10 +15,9 @@ from jspec.text import chat
 from jspec.text import tokenizer as tokenizers
 from jspec.text.tokenizer import Tokenizer
 
-# Text, token ids, chat messages, or what a tokenizer returns.
-Prompt: TypeAlias = (
-    str | Sequence[int] | np.ndarray | Array | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-)
+OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]  # or chat messages
+Tokenized: TypeAlias = np.ndarray | Array | Mapping[str, Any]  # one prompt or many, by its shape
+Prompt: TypeAlias = OnePrompt | Tokenized
 
 # Tokenizing takes hundreds of bytes a character, so text that can't fit is refused before it.
 _CHARACTERS_ALWAYS_ALLOWED = 1_000_000
@@ -28,6 +27,14 @@ _CHARACTERS_A_TOKEN = 16  # about four times what prose has
 class Encoded(NamedTuple):
     ids: np.ndarray
     is_chat: bool
+
+
+class Limits(NamedTuple):
+    """Of a `Model`, all that text is checked against."""
+
+    vocab_size: int
+    max_length: int | None
+    eos_ids: tuple[int, ...]
 
 
 def split(given: Any) -> tuple[list[Any], bool]:
@@ -48,7 +55,7 @@ def split(given: Any) -> tuple[list[Any], bool]:
 def encode(
     tokenizer: Tokenizer,
     prompt: Any,
-    model: Model,
+    model: Model | Limits,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> Encoded:
     """One prompt's ids, checked against the model."""
@@ -77,7 +84,7 @@ def rendered(
 
 
 def token_ids(
-    tokenizer: Tokenizer, given: Any, model: Model, add_special_tokens: bool
+    tokenizer: Tokenizer, given: Any, model: Model | Limits, add_special_tokens: bool
 ) -> np.ndarray:
     """From text or ids, all inside the model's vocabulary."""
     if isinstance(given, str):
@@ -181,7 +188,7 @@ def _one_row(name: str, values: Any) -> np.ndarray:
     return array.ravel()
 
 
-def _require_short_text(text: str, model: Model) -> None:
+def _require_short_text(text: str, model: Model | Limits) -> None:
     limit = max(_CHARACTERS_ALWAYS_ALLOWED, _CHARACTERS_A_TOKEN * (model.max_length or 0))
     if len(text) > limit:
         raise ValueError(

@@ -51,15 +51,15 @@ class Stats:
 class Completion:
     """One prompt's output.
 
-    Equality leaves out the prompt, and what depends on the drafts: `stats`, `sources`, and
-    logprobs, whose rounding varies with a token's place in the tree.
+    Equality leaves out the prompt, the seed, the weights' versions, and what depends on the drafts:
+    `stats`, `sources`, and logprobs, whose rounding varies with a token's place in the tree.
 
     Attributes:
         text: the new text, by default without special tokens, and cut before any stop string.
         token_ids: [T] the new ids, up to and with the end-of-text token or the stop string.
         logprobs: [T] the target's log-probability of each.
-        finish_reason: "eos", "length", "context", "stop", "bad_logits", or "error" for a prompt
-            that was refused.
+        finish_reason: "eos", "length", "context", "stop", "cancelled", "bad_logits", or "error"
+            for a prompt in a list that failed.
         stats: counts and times.
         sources: [T] the drafter that guessed each token, "grammar" if it was forced, or "target".
         error: what went wrong, for the last two finish reasons.
@@ -67,6 +67,7 @@ class Completion:
         prompt_token_ids: the prompt as the model read it.
         seed: the one that the prompt was given, or that `seed=None` drew. With it, the same call
             gives the same result.
+        weight_versions: [T] for each token, how many `set_params` came before it.
     """
 
     text: str
@@ -79,6 +80,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list, compare=False)
     prompt_token_ids: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
     seed: int | None = dataclasses.field(default=None, compare=False)
+    weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

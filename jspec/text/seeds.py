@@ -1,6 +1,7 @@
 """From a call's `seed` to the keys of its samples."""
 
 import collections
+import contextlib
 import numbers
 import secrets
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jspec import _checks, noise
-from jspec.engine.jobs import Job
+from jspec.engine.request import Request
 
 _REMEMBERED = 2**16  # samples
 
@@ -70,11 +71,11 @@ class RepeatedSamples:
         """For new weights, under which the same noise gives other samples."""
         self._seen.clear()
 
-    def notice(self, job: Job) -> None:
-        if self._has_warned or not job.sampling.temperature > 0:
+    def notice(self, index: int, request: Request) -> None:
+        if self._has_warned or not request.sampling.temperature > 0:
             return
-        settings = (value.item() for value in vars(job.sampling).values())
-        sample = hash((job.index, job.ids.tobytes(), job.grammar, *settings))
+        settings = (value.item() for value in vars(request.sampling).values())
+        sample = hash((index, request.prompt_hash, request.grammar, *settings))
         if sample in self._seen:
             self._has_warned = True
             warnings.warn(
@@ -84,4 +85,5 @@ class RepeatedSamples:
             )
         self._seen[sample] = None
         if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
+            with contextlib.suppress(KeyError):  # another thread may just have cleared it
+                self._seen.popitem(last=False)

@@ -1,61 +1,75 @@
 """One output as it arrives: its tokens, its text and its statistics."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
 
-from jspec.engine.rows import Sample, Step
+from jspec.engine.request import Request, Step
 from jspec.text.output_text import OutputText
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.results import Completion, Stats
 
-TARGET, GRAMMAR = "target", "grammar"
+TARGET = "target"
 
 
 class Transcript:
+    """
+    Attributes:
+        exception: what `result` will raise.
+    """
+
     def __init__(
         self,
-        sample: Sample,
+        request: Request,
         text: OutputText,
-        drafters: Sequence[str],
         seed: int | None = None,
         poor_drafts: PoorDrafts | None = None,
     ) -> None:
-        self._seed, self._poor_drafts = seed, poor_drafts
-        self.sample, self._text, self._drafters = sample, text, (*drafters, GRAMMAR)
+        self.request, self._text, self.seed, self._poor_drafts = request, text, seed, poor_drafts
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._sources: list[str] = []
+        self._weight_versions: list[int] = []
         self.steps = 0
         # Keyed by drafter's name, and by depth.
         self._offered: collections.Counter[str | int] = collections.Counter()
         self._accepted: collections.Counter[str | int] = collections.Counter()
         self.finish_reason: str | None = None
+        self.exception: BaseException | None = None
 
     def catch_up(self) -> None:
-        """Takes the sample's new steps, and stops it at a stop string."""
-        while self.sample.unread and self.finish_reason is None:
-            self._add(self.sample.unread.popleft())
-        if self.finish_reason is None and not self.sample.running:
-            self.finish_reason = self.sample.finish.name.lower()
+        """Takes the request's new steps, and ends it at a stop string. It raises nothing."""
+        request = self.request
+        reason = request.finish_reason  # first, since another thread may add steps meanwhile
+        try:
+            while request.unread and self.finish_reason is None:
+                self._add(request.unread.popleft())
+        except Exception as error:  # the tokenizer may be the user's own
+            self.finish_reason, self.exception = "error", error
+            request.finish("error")
+        if self.finish_reason is None and reason is not None:
+            self.finish_reason, self.exception = reason, request.error
+
+    def cancel(self) -> None:
+        self.catch_up()
+        self.finish_reason = self.finish_reason or "cancelled"
 
     def _add(self, step: Step) -> None:
-        guessers = [self._drafters[source] for source in step.guessers]
         self.ids += step.tokens
         self._logprobs += step.logprobs
         self._top_logprobs += step.top_logprobs
-        self._sources += guessers + [TARGET] * (len(step.tokens) - len(guessers))
+        self._sources += [*step.guessers, *[TARGET] * (len(step.tokens) - len(step.guessers))]
+        self._weight_versions += [step.weight_version] * len(step.tokens)
         self.steps += 1
-        offered = [self._drafters[source] for source in step.offered]
         if self._poor_drafts:
-            self._poor_drafts.notice(offered, guessers)
-        self._offered.update(offered)
-        self._offered.update(range(1, step.depth + 1))
-        self._accepted.update([*guessers, *range(1, len(guessers) + 1)])
+            self._poor_drafts.notice(step.offered, step.guessers)
+        self._offered.update([*step.offered, *range(1, step.depth + 1)])
+        self._accepted.update([*step.guessers, *range(1, len(step.guessers) + 1)])
         if (end := self._text.stop_at(self.ids)) is not None:
-            del self.ids[end:], self._logprobs[end:], self._top_logprobs[end:], self._sources[end:]
+            del self.ids[end:], self._logprobs[end:], self._top_logprobs[end:]
+            del self._sources[end:], self._weight_versions[end:]
             self.finish_reason = "stop"
-            self.sample.stop()
+            self.request.finish("stop")
 
     def new_text(self) -> str:
         """The text since the last call, less any end that later tokens could still change."""
@@ -64,8 +78,10 @@ class Transcript:
     def _shown_ids(self) -> list[int]:
         return self.ids[:-1] if self.finish_reason == "eos" else self.ids
 
-    def completion(self) -> Completion:
+    def result(self) -> Completion:
         assert self.finish_reason is not None
+        if self.exception:
+            raise self.exception
         rates = {key: self._accepted[key] / offered for key, offered in self._offered.items()}
         names = [key for key in rates if isinstance(key, str)]
         stats = Stats(
@@ -75,8 +91,8 @@ class Transcript:
             accepted=sum(source != TARGET for source in self._sources),
             acceptance_by_depth=tuple(rates[d] for d in range(1, len(rates) - len(names) + 1)),
             acceptance_by_drafter={name: rates[name] for name in names},
-            cached_tokens=self.sample.cached_tokens,
-            **self.sample.seconds,
+            cached_tokens=self.request.cached_tokens or 0,
+            **dataclasses.asdict(self.request.timings),
         )
         return Completion(
             text=self._text.whole(self._shown_ids()),
@@ -87,12 +103,13 @@ class Transcript:
             sources=self._sources,
             error=self._error() if self.finish_reason == "bad_logits" else None,
             top_logprobs=self._top_logprobs,
-            prompt_token_ids=self.sample.job.ids.tolist(),
-            seed=self._seed,
+            prompt_token_ids=self.request.prompt.tolist(),
+            seed=self.seed,
+            weight_versions=self._weight_versions,
         )
 
     def _error(self) -> str:
-        parser, when = self.sample.parser, f"after {len(self.ids)} tokens"
+        parser, when = self.request.parser, f"after {len(self.ids)} tokens"
         if parser and parser.error:
             return f"the grammar failed {when}: {parser.error}"
         return f"the model's logits were NaN or infinite {when}, or every token was forbidden"

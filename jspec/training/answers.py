@@ -1,28 +1,23 @@
 """The target answers prompts, and its hidden states are kept as it goes."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jspec import _device
+from jspec import _device, _disk_cache
 from jspec._pytree import Pytree, static
-from jspec.engine import buckets, disk_cache
-from jspec.engine.batch import Batch
-from jspec.engine.compiler import Compiler
-from jspec.engine.engine import Engine, default_prefix_bytes
-from jspec.engine.jobs import Job, Work
-from jspec.engine.rows import Sample
+from jspec.engine.compile import Compiler
+from jspec.engine.engine import Engine
+from jspec.engine.request import Request
+from jspec.engine.weights import Models
+from jspec.engine.worker import Worker
 from jspec.heads.examples import Example, Examples
 from jspec.heads.targets import as_tapped, embedding_of
-from jspec.models.observed import Kept, notes_in, observed
+from jspec.models.observed import Kept, observed
 from jspec.models.packing import pack
 from jspec.models.protocol import Model, TappedModel
-from jspec.rules import Coupled
+from jspec.text.client import by_length
 
 
 class _Recorder(Pytree):
@@ -39,38 +34,47 @@ class _Recorder(Pytree):
 
 
 class Writer:
-    def __init__(
-        self, target: TappedModel, taps: tuple[int, ...], eos_ids: Sequence[int], rows: int
-    ):
-        self._taps, self._eos_ids = taps, np.array(eos_ids, np.int32)
-        model = observed(pack(target), _Recorder(taps) if _device.plan().keeps_states else None)
-        compiler = Compiler(disk_cache.folder_for(True))
-        self._engine = Engine(
-            model, None, compiler, rows, "auto", True, default_prefix_bytes(target)
+    def __init__(self, target: TappedModel, taps: tuple[int, ...], rows: int) -> None:
+        self._taps, self._keeps_states = taps, _device.plan().keeps_states
+        self._models = Models(
+            observed(pack(target), _Recorder(taps) if self._keeps_states else None)
         )
+        self._engine = Engine(Worker(self._models, Compiler(_disk_cache.folder_for(True)), rows))
 
     def write(
-        self, jobs: Sequence[Job], examples: Examples, goes_on: Callable[[int], bool]
+        self, requests: Sequence[Request], examples: Examples, goes_on: Callable[[int], bool]
     ) -> None:
         """Appends the answers to `examples`.
 
         `goes_on` is told of new tokens as they come. Once it says no, all end where they are.
         """
-        for group in buckets.by_length(self._engine.target, jobs):
-            batch = Batch(self._engine, Work(group, 1, Coupled(), "raw", self._eos_ids))
-            for sample in batch.run(functools.partial(self._collect, examples)):
-                count = sum(len(step.tokens) for step in sample.unread)
-                sample.unread.clear()
-                if not goes_on(count):
-                    batch.cancel()
+        for group in by_length(requests, self._models.target.max_length):
+            news: list[Request] = []
+            for request in group:
+                request.listener = news.append
+                request.keeps_notes = self._keeps_states and examples.has_room
+            self._engine.add(group, self._models)
+            while self._engine.has_work:
+                self._engine.step()
+                tokens = sum(self._collect(request, examples) for request in dict.fromkeys(news))
+                news.clear()
+                if not goes_on(tokens):
+                    self._engine.cancel(group)
             if not goes_on(0):
                 return
 
-    def _collect(self, examples: Examples, sample: Sample, cache: Any, row: int) -> None:
-        if not sample.emitted:
-            return
-        states, notes = None, notes_in(cache)
-        if notes is not None and examples.has_room:
-            states = jax.device_get(notes[row])[: sample.length - 1]
-            states = states.reshape(len(states), len(self._taps), -1)
-        examples.append(Example(sample.text, len(sample.job.ids), states))
+    def _collect(self, request: Request, examples: Examples) -> int:
+        """Returns how many tokens are new."""
+        if request.error:
+            raise request.error
+        if request.is_done and request.emitted:
+            states, request.notes = request.notes, None
+            if states is not None:
+                states = states.reshape(len(states), len(self._taps), -1)
+            has_room = examples.has_room
+            examples.append(
+                Example(request.text, len(request.prompt), states if has_room else None)
+            )
+        tokens = sum(len(step.tokens) for step in request.unread)
+        request.unread.clear()
+        return tokens

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _device, heads
-from jspec.engine.jobs import Job
+from jspec.engine.request import BatchKey, Request
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.trainer import Trainer, longest_text
@@ -79,7 +79,7 @@ class Run:
         usual_length = np.mean([len(prompt) for prompt in self._prompts])
         rows = math.ceil(_CHUNKS_AT_ONCE * _device.plan().prefill_chunk / usual_length)
         rows = min(rows, recipe.batch_size)
-        writer, tokens = Writer(self._target, taps, recipe.eos_ids, rows), 0
+        writer, tokens = Writer(self._target, taps, rows), 0
         began = record.writing_began = record.writing_began or work.seconds
         end = began + recipe.writing_share * (recipe.seconds - began)
 
@@ -94,7 +94,7 @@ class Run:
         while goes_on(0):
             first = len(work.examples)
             turns = range(first, first + _ANSWERS_A_ROW * rows)
-            writer.write(self._jobs(turns), work.examples, goes_on)
+            writer.write(self._requests(turns), work.examples, goes_on)
             if len(work.examples) == first:
                 break
         if not len(work.examples):
@@ -141,13 +141,15 @@ class Run:
         self._check(trainer.head)
         return trainer.head
 
-    def _jobs(self, turns: range) -> list[Job]:
+    def _requests(self, turns: range) -> list[Request]:
         count = len(self._prompts)
         # A prompt's later answers are all sampled, or they would repeat the first.
         temperatures = [_TEMPERATURES[turn % 2 if turn < count else 1] for turn in turns]
         seeds = [self._recipe.seed * 2**32 + turn for turn in turns]
         call = Call(len(turns), self._recipe.max_new_tokens, temperature=temperatures, seed=seeds)
-        return [call.job(index, self._prompts[turn % count]) for index, turn in enumerate(turns)]
+        ends = tuple(self._recipe.eos_ids)
+        key, prompts = BatchKey(end_tokens=len(ends)), [self._prompts[n % count] for n in turns]
+        return [call.requests(index, prompt, key, ends)[0] for index, prompt in enumerate(prompts)]
 
     def _new_head(self) -> Head:
         sample = itertools.islice(self._work.examples, _VOCABULARY_SAMPLE)

@@ -15,7 +15,7 @@ from jspec.cpu import library
 from jspec.cpu.matrices import Exact, Format, Quantized, flatten
 from jspec.drafters import DraftModel
 from jspec.engine import weights
-from jspec.engine.compiler import Program
+from jspec.engine.compile import Program
 from jspec.models import packing
 from jspec.models.layers import Linear
 from tests import tiny
@@ -60,9 +60,9 @@ def programs(monkeypatch):
     """The text of each program that is compiled."""
     texts, start = [], Program.__init__
 
-    def watched(self, lowered, *arguments):
+    def watched(self, name, lowered, *arguments):
         texts.append(lowered.as_text())
-        start(self, lowered, *arguments)
+        start(self, name, lowered, *arguments)
 
     monkeypatch.setattr(Program, "__init__", watched)
     jax.clear_caches()
@@ -100,10 +100,10 @@ def test_a_checkpoint_is_never_widened_until_its_user_asks(narrow_checkpoint, tm
     tokens = llm.complete("hello", 8)
     llm.score("he", "llo")
     llm.save(tmp_path)
-    assert len(wide_matrices()) == before and formats(llm._engine.target) == {Format.BFLOAT16}
+    assert len(wide_matrices()) == before and formats(llm._target) == {Format.BFLOAT16}
 
     loaded = jspec.models.load(narrow_checkpoint)
-    assert _memory.size_of(llm._engine.target) < 0.51 * _memory.size_of(loaded)
+    assert _memory.size_of(llm._target) < 0.51 * _memory.size_of(loaded)
     assert llm.model is llm.model and same(llm.model, loaded)
     assert made.same_weights(jspec.models.load(tmp_path), loaded)
     assert tokens == tiny.plain(loaded, llm.tokenizer.encode("hello"), 8, eos_ids=[tiny.END])
@@ -112,8 +112,8 @@ def test_a_checkpoint_is_never_widened_until_its_user_asks(narrow_checkpoint, tm
 def test_llms_of_one_model_share_its_packed_copy_and_do_not_hold_the_wide_one():
     model = published(tiny.perturbed(TARGET), jnp.float16)
     first, second = new_llm(model), new_llm(model, drafter=None)
-    assert formats(first._engine.target) == {Format.FLOAT16}
-    assert first._engine.target.head[...].words is second._engine.target.head[...].words
+    assert formats(first._target) == {Format.FLOAT16}
+    assert first._target.head[...].words is second._target.head[...].words
     assert first.model.head[...] is model.head[...]
 
     expected, count = jax.tree.map(np.array, model), len(jax.live_arrays())
@@ -132,7 +132,7 @@ def test_the_smallest_update_is_kept_and_compiles_nothing(compilations):
     after = llm.generate(PROMPT, 6, **SAMPLED)
     llm.set_params(TARGET)
     assert llm.generate(PROMPT, 6, **SAMPLED).logprobs == before.logprobs != after.logprobs
-    assert not compilations and formats(llm._engine.target) == {Format.BFLOAT16}
+    assert not compilations and formats(llm._target) == {Format.BFLOAT16}
     logits = jax.nn.log_softmax(tiny.forward(nudged, PROMPT + after.token_ids))[len(PROMPT) - 1 :]
     np.testing.assert_allclose(after.logprobs, logits[np.arange(6), after.token_ids], atol=2e-5)
 
@@ -159,14 +159,14 @@ def test_what_the_kernels_cannot_serve_stays_as_it_is(monkeypatch):
     llms.append(new_llm(backend="jnp", draft_model_uri=DRAFT))
     monkeypatch.setattr(_memory, "device_bytes", lambda: 1.6 * _memory.size_of(TARGET))
     llms.append(new_llm())
-    assert not any(formats((llm._engine.target, llm._engine.speculation.drafter)) for llm in llms)
+    assert not any(formats((llm._target, llm._client.models().speculation.drafter)) for llm in llms)
 
 
 def test_a_model_stays_on_its_device():
     device = jax.devices("cpu")[1]
     llm = new_llm(jax.device_put(TARGET, device), drafter=None, compile_cache=False)
     llm.set_params(jax.tree.map(np.asarray, DRAFT))
-    assert packing.is_packed(llm._engine.target)
+    assert packing.is_packed(llm._target)
     assert llm.complete(PROMPT, 4) == tiny.plain(DRAFT, PROMPT, 4)
     assert {one for leaf in jax.tree.leaves(llm.model) for one in leaf.devices()} == {device}
 
@@ -174,8 +174,7 @@ def test_a_model_stays_on_its_device():
 def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
     def drafts_with(rule=None, **settings):
         llm = new_llm(**{"draft_model_uri": DRAFT} | settings)
-        completer = llm._completer(1, 4, rule=rule)
-        drafter = completer.batch([completer.call.job(0, np.array(PROMPT))]).setup.drafter
+        drafter = llm._client.models().speculation_for(rule or rules.Coupled()).drafter
         assert not formats(llm.speculative_sampling.drafter)
         return formats(drafter) - {Format.FLOAT32}
 
@@ -194,7 +193,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
 @pytest.mark.parametrize("bits", ["int8", "int4"])
 def test_a_quantized_draft_guesses_well_and_changes_nothing(bits):
     llm = new_llm(drafter=DraftModel(TARGET, 4, width=2), quantize_draft=bits)
-    draft = llm._engine.speculation.drafter.model
+    draft = llm._client.models().speculation.drafter.model
     assert (type(draft.embedding[...]), type(draft.head[...])) == (Exact, Quantized)
     result = llm.generate(PROMPT, 60, **SAMPLED)
     assert result.token_ids == tiny.plain(TARGET, PROMPT, 60, KEY, temperature=1.0)

@@ -12,7 +12,8 @@ from jax.sharding import AxisType
 
 import jspec
 from jspec.drafters import Combined, DraftModel, Ngram
-from jspec.engine.stepper import Stepper
+from jspec.engine import programs
+from jspec.engine.compile import ProgramCache
 from tests import tiny
 
 PROMPTS, LENGTHS = tiny.prompts([1, 5, 9, 3])
@@ -66,14 +67,15 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
 
 
 def test_an_llm_keeps_its_cache_sharded_between_programs(checkpoint, expected, monkeypatch):
-    shards, run = set(), Stepper.step
+    shards, run = set(), ProgramCache.run
 
-    def watched(*arguments, **options):
-        state, report = run(*arguments, **options)
-        shards.add(state.cache[0][0].addressable_shards[0].data.shape[:2])
-        return state, report
+    def watched(self, function, *arguments, **static):
+        results = run(self, function, *arguments, **static)
+        if function is programs.step:
+            shards.add(results[0].cache[0][0].addressable_shards[0].data.shape[:2])
+        return results
 
-    monkeypatch.setattr(Stepper, "step", watched)
+    monkeypatch.setattr(ProgramCache, "run", watched)
     llm = jspec.LLM(checkpoint, mesh=mesh_of(2, 2, AxisType.Explicit), drafter=None, backend="jnp")
     prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
     assert llm.complete(prompts, 14, temperature=0.8) == expected
@@ -95,4 +97,4 @@ def test_two_processes(checkpoint, expected):
     finally:
         for worker in workers:
             worker.kill()
-    assert [json.loads(output) for output in outputs] == [[expected, expected]] * 2
+    assert [json.loads(output) for output in outputs] == [[expected, expected, expected[0]]] * 2

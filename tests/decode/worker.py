@@ -1,4 +1,4 @@
-"""One process of `test_two_processes`. Prints the tokens of `generate` and of `LLM`."""
+"""One process of `test_two_processes`. Prints the tokens of `generate`, `complete` and `submit`."""
 
 import json
 import sys
@@ -19,4 +19,9 @@ from tests.decode.test_sharding import LENGTHS, PROMPTS, generate, mesh_of  # no
 llm = jspec.LLM(checkpoint, mesh=mesh_of(2, 2), backend="jnp")
 out = multihost_utils.process_allgather(generate(llm.model), tiled=True)
 prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
-print(json.dumps([tiny.rows(out), llm.complete(prompts, 14, temperature=0.8)]), flush=True)
+submitted, dropped = (llm.submit(prompts[0], 14, temperature=0.8, seed=seed) for seed in (0, None))
+next(iter(dropped))
+dropped.cancel()
+llm.set_params(llm.model)
+completed = llm.complete(prompts, 14, temperature=0.8)
+print(json.dumps([tiny.rows(out), completed, submitted.result().token_ids]), flush=True)

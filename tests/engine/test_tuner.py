@@ -6,9 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from jspec.engine import sizing
-from jspec.engine.sizing import Run, Shape, Situation
-from jspec.engine.tuner import Tuner
+from jspec.engine.estimates import RunSummary, Shape
+from jspec.engine.tuner import Candidates, Tuner, nearly_free, sizes_for
 
 
 def limited_by_bandwidth(shape):
@@ -37,19 +36,19 @@ class Machine:
         self.tuner, self.rng, self.compiled = Tuner(), np.random.default_rng(0), set()
 
     def shapes(self, rows):
-        return [Shape(rows, nodes) for nodes in sizing.sizes_for(rows, 32)]
+        return [Shape(rows, nodes) for nodes in sizes_for(rows, 32)]
 
     def job(self, chance, steps, rows=1, slowdown=1.0, hard_steps=0):
         """Returns the speed as a share of the best shape's, and as a multiple of plain's."""
         self.tuner.begin_job()
-        self.compiled.add(sizing.nearly_free(rows, 32))
+        self.compiled.add(nearly_free(rows, 32))
         self.used, tokens, seconds, asleep = [], 0.0, 0.0, False
         for step in range(steps):
             ready = [shape for shape in self.shapes(rows) if shape in self.compiled]
             missing = [shape for shape in self.shapes(rows) if shape not in self.compiled]
             waking = asleep * self.wake_seconds
             choice = self.tuner.choose(
-                Situation(ready, missing, self.compile_seconds, steps - step, waking)
+                Candidates(rows, ready, missing, self.compile_seconds, steps - step, waking)
             )
             if choice.compile:
                 self.compiled.add(choice.compile)
@@ -60,7 +59,7 @@ class Machine:
             hits = (np.arange(shape.nodes)[None] < kept[:, None]).mean(0)
             taken = slowdown * self.cost(shape) * self.rng.lognormal(0, self.noise)
             chances, waking = (None, 0.0) if asleep else (self.promise ** np.arange(32), waking)
-            self.tuner.record(Run(shape, 1, hits, chances, taken, wake_seconds=waking))
+            self.tuner.record(RunSummary(shape, 1, hits, chances, taken, wake_seconds=waking))
             tokens, seconds = tokens + kept.mean(), seconds + taken + waking
             self.used.append(shape.nodes)
         rates = [sum(chance**n for n in range(s.nodes)) / self.cost(s) for s in self.shapes(rows)]
@@ -131,7 +130,7 @@ def test_timed_sizes_are_chosen_by_their_cost_from_the_first_step():
         tuner, shapes = Tuner(), Machine(cost).shapes(1)
         for shape in shapes:
             tuner.calibrate(shape, cost(shape))
-        return tuner.choose(Situation(shapes, [], 1.0, 100)).shape.nodes
+        return tuner.choose(Candidates(1, shapes, [], 1.0, 100)).shape.nodes
 
     assert first_choice(limited_by_arithmetic) == 1 and first_choice(limited_by_bandwidth) >= 16
 
@@ -150,5 +149,5 @@ def test_the_survivors_of_a_batch_move_to_fewer_rows_and_larger_trees():
     machine = Machine(like_a_cpu)
     machine.job(0.5, 100, rows=8)
     ready = [shape for rows in (8, 4, 2, 1) for shape in machine.shapes(rows)]
-    chosen = machine.tuner.choose(Situation(ready, [], 1.0, 100)).shape
+    chosen = machine.tuner.choose(Candidates(8, ready, [], 1.0, 100)).shape
     assert chosen.rows == 1 and chosen.nodes > 1

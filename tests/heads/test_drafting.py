@@ -10,10 +10,10 @@ from jax.sharding import AxisType
 import jspec
 from jspec import _device
 from jspec.drafters import Combined, DraftHead, Ngram
-from jspec.engine.batch import Batch
-from jspec.engine.sizing import Choice, Shape, Sizer
+from jspec.engine.dense_cache import DenseCache
 from jspec.heads.targets import hidden_states
 from tests import tiny
+from tests.engine.inside import compiled_steps, force
 from tests.heads import made
 
 TARGET = tiny.decoder()
@@ -38,43 +38,31 @@ def assert_same_notes(notes, row, expected, length):
         )
 
 
-class InTurns(Sizer):
-    """Plain steps, trees and fewer rows, as a tuner might choose them."""
+def watch_leaving(monkeypatch):
+    """A list that gets the text, the batch's notes and the row of each request that ends."""
+    left, release = [], DenseCache.release
 
-    def __init__(self):
-        self.used = []
+    def watched(cache, row, request):
+        left.append((request.text, jax.device_get(cache.arrays.notes), row))
+        release(cache, row, request)
 
-    def begin_job(self):
-        pass
-
-    def expects_drafts(self, shapes):
-        return True
-
-    def choose(self, situation):
-        rows = min(shape.rows for shape in (*situation.ready, *situation.missing))
-        self.used.append(Shape(rows, 1 if len(self.used) % 3 else 4))
-        return Choice(self.used[-1])
+    monkeypatch.setattr(DenseCache, "release", watched)
+    return left
 
 
 @pytest.mark.slow
 def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_batch(monkeypatch):
-    monkeypatch.setattr("jspec.engine.runner._MOST_STEPS", 1)
+    force(monkeypatch, [4, 1, 1])
     eagle, block = made.head("eagle3", layers=2), made.head("dspark")
     drafter = Combined(DraftHead(eagle, 2, width=2), Ngram(2), DraftHead(block, 2), nodes=4)
     llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=drafter, batch_size=2)
-    llm._engine.tuner, left = InTurns(), []
-
-    def collect(sample, cache, row):
-        left.append((sample.text, jax.device_get(cache.notes), row))
-
-    run = Batch.run
-    monkeypatch.setattr(Batch, "run", lambda self: run(self, collect))
+    left = watch_leaving(monkeypatch)
     shared = tiny.prompts([70])[0][0].tolist()
     prompts = [[*shared, 1], [*shared[:66], 23, 2], [5], [*shared[:64], 22], [*shared, 1, 7]]
     results = llm.generate(prompts, [9, 5, 7, 4, 20], temperature=5, seed=[0] * 5)
 
     assert [result.stats.cached_tokens for result in results] == [0, 66, 0, 64, 71]
-    assert {*llm._engine.tuner.used} == {(2, 1), (2, 4), (1, 1), (1, 4)}
+    assert set(compiled_steps(llm)) == {(2, 1), (2, 4), (1, 1), (1, 4)}
     assert sum(result.stats.accepted for result in results) and len(left) == len(prompts)
     for prompt, result in zip(prompts, results, strict=True):
         count, key = len(result.token_ids), jax.random.fold_in(tiny.KEY, 0)
@@ -242,15 +230,10 @@ def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compil
 
 
 def test_a_kept_prefix_holds_nothing_of_the_text_that_once_followed_it(monkeypatch):
-    head, left, run = made.head("eagle3"), [], Batch.run
-    monkeypatch.setattr(
-        Batch,
-        "run",
-        lambda self: run(self, lambda _, cache, __: left.append(jax.device_get(cache.notes))),
-    )
+    head, left = made.head("eagle3"), watch_leaving(monkeypatch)
     llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=DraftHead(head, 2), tune=False)
     shared = tiny.prompts([64])[0][0].tolist()
     first, second = [*shared, 20, 1, 2, 3], [*shared, 21, 1, 2, 3]
     results = [llm.generate(prompt, 1) for prompt in (first, second, second)]
     assert [result.stats.cached_tokens for result in results] == [0, 64, 67]
-    assert_same_notes(left[-1], 0, notes_of(head, second), 67)
+    assert_same_notes(left[-1][1], 0, notes_of(head, second), 67)

@@ -14,9 +14,8 @@ import jspec
 from jspec import LLM
 from jspec.decode.proposal import Proposal
 from jspec.engine import constraints
-from jspec.engine.rows import Sample
+from jspec.engine.request import BatchKey, Request
 from jspec.grammar import Grammar, Lexicon, Parser
-from jspec.text.call import Call
 from jspec.tree import Tree, resolved
 from tests import tiny
 from tests.text import tokenizers_for_tests
@@ -123,13 +122,13 @@ def test_a_budget_that_ends_mid_answer_says_so(llm):
 def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     tokenizer, _ = tokenizers_for_tests.byte_level()
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
-    sample = Sample(Call(1, 9).job(0, np.array([0], np.int32)), 0)
-    sample.parser = Parser(Grammar.from_regex("(axyz|b)[0-9]+"), lexicon)
+    grammar, prompt = Grammar.from_regex("(axyz|b)[0-9]+"), np.zeros(1, np.int32)
+    request = Request(prompt=prompt, budget=9, key=BatchKey(), grammar=grammar, lexicon=lexicon)
     # c is forbidden, and so is the q after a. Only the x of a's forced text was guessed.
     tree = resolved(Tree(np.array([list(b"?c1aqbx7")]), np.array([[-1, 0, 1, 0, 3, 0, 3, 5]]), 6))
     chances = np.array([[1, 0.9, 0.8, 0.5, 0.4, 0.2, 0.1, 0.1]], np.float32)
     proposal = Proposal(tree, np.arange(8)[None], np.zeros((1, 8), int), chances, None)
-    fitted = constraints.fitted(proposal, [sample], 2, branching=True)
+    fitted = constraints.fitted(proposal, [request], 2, branching=True)
     assert bytes(fitted.tree.tokens[0, 1:7].tolist()) == b"axyzb7"
     assert fitted.tree.parents.tolist() == [[-1, 0, 1, 2, 3, 0, 5, -1]]
     assert fitted.sources[0, 1:7].tolist() == [0, 0, 2, 2, 0, 0]
@@ -138,7 +137,7 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     anew = resolved(fitted.tree.sanitized())
     np.testing.assert_array_equal(fitted.tree.mask(), anew.mask())
     np.testing.assert_array_equal(fitted.tree.depths(), anew.depths())
-    chain = constraints.fitted(proposal, [sample], 2, branching=False)
+    chain = constraints.fitted(proposal, [request], 2, branching=False)
     assert chain.tree.parents.tolist() == [[-1, 0, 1, 2, 3, -1, -1, -1]]
 
 

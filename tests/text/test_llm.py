@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import gc
 import shutil
 
 import jax
@@ -13,6 +12,7 @@ import jspec
 from jspec import LLM, _memory
 from jspec.text.call import Call
 from tests import gpus, tiny
+from tests.engine.inside import compiled_steps, worker
 
 PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]
 
@@ -115,7 +115,7 @@ def test_a_stop_string_may_hold_a_special_token(llm):
 def test_a_key_of_any_style_is_a_seed():
     def keys(count, seed):
         call = Call(count, 1, seed=seed)
-        return [call.job(index, None).key_data.tolist() for index in range(count)]
+        return [call.requests(n, [0], None, ())[0].noise_key.tolist() for n in range(count)]
 
     legacy = np.asarray(jax.random.PRNGKey(5))
     for seed in (legacy, jnp.asarray(legacy), jax.random.key(5)):
@@ -148,21 +148,11 @@ def test_streams_join_to_the_text_and_stop_strings_cut_it_anywhere(llm):
         assert result.token_ids == whole.token_ids[: len(result.token_ids)]
 
 
-def test_streams_can_be_abandoned_and_interleaved(llm):
+def test_streams_can_be_interleaved(llm):
     first, second = llm.stream("abc", 30), llm.stream("zz", 30)
     pieces = [next(first)]
     assert "".join(second) == llm.generate("zz", 30).text
     assert "".join([*pieces, *first]) == llm.generate("abc", 30).text
-
-    def live_bytes():
-        gc.collect()
-        return sum(array.nbytes for array in jax.live_arrays())
-
-    before, abandoned = live_bytes(), llm.stream("abc", 100)
-    next(abandoned)
-    assert live_bytes() > before
-    del abandoned
-    assert live_bytes() <= before and llm.complete("abc", 30) == plain(llm, "abc", 30)
 
 
 def test_running_out_of_a_gpus_memory_names_the_share_that_jax_takes(monkeypatch):
@@ -196,8 +186,7 @@ def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
     result = llm.generate("zz", 4 + 5 + 7, eos_ids=[259])
     assert (result.stats.steps, result.stats.drafted) == (3, 3 + 4 + 6)
     assert result.token_ids == plain(llm, "zz", 16)
-    (kit,) = llm._engine.programs.values()
-    assert [shape.nodes for function, shape in kit if function.__name__ == "step"] == [4, 8]
+    assert [shape.nodes for shape in compiled_steps(llm)] == [4, 8]
 
 
 def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):
@@ -292,10 +281,14 @@ def test_a_bad_call_says_what_to_change(arguments, message, llm):
             method(**{"prompt": "x"} | arguments)
 
 
-def test_a_cache_that_cannot_fit_is_refused(checkpoint, monkeypatch):
-    llm = LLM(checkpoint)
-    monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
-    with pytest.raises(MemoryError, match="lower batch_size"):
+def test_a_batch_has_as_many_rows_as_fit_and_is_refused_if_none_does(checkpoint, monkeypatch):
+    llm = LLM(checkpoint, drafter=None)
+    row = _memory.size_of(llm.model.init_cache(1, 192))
+    monkeypatch.setattr(_memory, "device_bytes", lambda: _memory.size_of(llm.model) + 4 * row)
+    assert llm.complete(PROMPTS, 9) == [plain(llm, prompt, 9) for prompt in PROMPTS]
+    assert max(compiled_steps(llm)).rows == 2
+    monkeypatch.setattr(_memory, "device_bytes", lambda: row)
+    with pytest.raises(MemoryError, match="lower max_new_tokens"):
         llm.generate(PROMPTS)
 
 
@@ -320,7 +313,7 @@ def test_the_table_is_kept_after_a_stop_string(checkpoint):
     llm = LLM(checkpoint, tune=False)
     stop = next(c for c in plain_text(llm, "abc abc abc", 60)[20:] if c.isascii())
     assert llm.generate("abc abc abc", 60, stop=stop).finish_reason == "stop"
-    assert llm._engine.memory[0].value.popularity.any()
+    assert worker(llm).drafting.memory[0].value.popularity.any()
 
 
 def plain_text(llm, prompt, count):

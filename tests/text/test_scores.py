@@ -61,7 +61,7 @@ def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, cal
     scores = llm.score(*zip(*pairs, strict=True))
     read = [
         np.minimum(ends - start, tokens.shape[1]).sum()
-        for tokens, start, ends in given_to(programs.read, calls)
+        for tokens, start, ends in given_to(programs.prefill, calls)
     ]
     widths = [tokens.shape[1] for tokens, *_ in given_to(programs.score, calls)]
     assert sum(read) == (3 * 89 if prefix_bytes == 0 else 80 + 3 * 9)

@@ -3,13 +3,12 @@
 import codecs
 import functools
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jspec import Finish
-from jspec.engine.rows import Sample, Step
+from jspec.engine.request import Request, Step
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.output_text import OutputText
 from jspec.text.tokenizer import detokenizer_after, special_tokens_in
@@ -22,19 +21,19 @@ STOPS = ["\n", "STOP", "😀", "日a", " Hi user", "<|im_start|>user", "\n<s>", 
 
 def transcribe(text, ids, steps, finish=Finish.LENGTH):
     """Feeds `ids` in steps of the given sizes. Returns the streamed pieces and the completion."""
-    sample = Sample(SimpleNamespace(ids=np.zeros(0, int)), 0)
-    transcript, pieces = Transcript(sample, text, ["guess"]), []
+    request = Request(prompt=np.zeros(0, int), budget=len(ids), key=None)
+    transcript, pieces = Transcript(request, text), []
     while transcript.finish_reason is None:
         step = next(steps)
-        tokens = [int(token) for token in ids[sample.length :][:step]]
+        tokens = [int(token) for token in ids[request.length :][:step]]
         if tokens:
-            logprobs, guessers = [-token for token in tokens], [0] * (len(tokens) - 1)
-            sample.append(Step(tokens, logprobs, guessers, offered=[0] * step, depth=step))
-        if sample.length == len(ids):
-            sample.finish = finish
+            logprobs, guessers = [-token for token in tokens], ["guess"] * (len(tokens) - 1)
+            request.append(Step(tokens, logprobs, (), guessers, ["guess"] * step, depth=step))
+        if request.length == len(ids):
+            request.finish(finish.name.lower())
         transcript.catch_up()
         pieces.append(transcript.new_text())
-    return pieces, transcript.completion()
+    return pieces, transcript.result()
 
 
 def every(size):

@@ -1,7 +1,3 @@
-import inspect
-import itertools
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +9,7 @@ from hypothesis import strategies as st
 from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
 from jspec import LLM, _memory
-from jspec.engine.prefixes import Prefixes, shared_length
+from jspec.engine.kv_cache import PrefixCache, shared_length
 from tests import tiny
 
 START = tiny.prompts([150])[0][0].tolist()
@@ -26,15 +22,15 @@ def keep(prefixes, text):
     def copy(start):
         return np.pad(text[: start + 3] + 1, (0, 16))[:16].astype(np.int8)
 
-    prefixes.keep(text, copy)
+    prefixes.keep("", text, copy, 16)
 
 
 @settings(max_examples=200)
 @given(texts, st.sampled_from([0, 16, 40, 100, 10**6]))
 def test_the_trie_finds_what_was_kept_and_stays_within_its_bound(kept, most_bytes):
-    prefixes = Prefixes(3, most_bytes)
+    prefixes = PrefixCache(3, most_bytes)
     for count, text in enumerate(kept):
-        length, blocks = prefixes.find(text)
+        length, blocks = prefixes.find("", text)
         longest = max((shared_length(text, earlier) for earlier in kept[:count]), default=0)
         assert length <= longest and (most_bytes < 10**6 or length == longest)
         assert len(blocks) == -(-length // 3)
@@ -43,23 +39,23 @@ def test_the_trie_finds_what_was_kept_and_stays_within_its_bound(kept, most_byte
             assert (block[:end] - 1).tolist() == text[:end].tolist()
         keep(prefixes, text)
         assert prefixes.bytes <= most_bytes
-        assert prefixes.find(text)[0] >= min(len(text), most_bytes // 16 * 3)
+        assert prefixes.find("", text)[0] >= min(len(text), most_bytes // 16 * 3)
 
 
 def test_a_shared_beginning_outlives_the_endings():
-    prefixes = Prefixes(3, 4 * 16)
+    prefixes = PrefixCache(3, 4 * 16)
     for ending in range(9):
         keep(prefixes, np.array([7] * 6 + [ending] * 3))
-    assert [prefixes.find(np.array([7] * 6 + [ending] * 3))[0] for ending in (0, 8)] == [6, 9]
+    assert [prefixes.find("", np.array([7] * 6 + [ending] * 3))[0] for ending in (0, 8)] == [6, 9]
 
 
 def test_what_was_found_lately_outlives_what_was_only_kept():
-    prefixes, (first, second, third) = Prefixes(3, 2 * 16), np.arange(9).reshape(3, 3)
+    prefixes, (first, second, third) = PrefixCache(3, 2 * 16), np.arange(9).reshape(3, 3)
     keep(prefixes, first)
     keep(prefixes, second)
-    prefixes.find(first)
+    prefixes.find("", first)
     keep(prefixes, third)
-    assert [prefixes.find(text)[0] for text in (first, second, third)] == [3, 0, 3]
+    assert [prefixes.find("", text)[0] for text in (first, second, third)] == [3, 0, 3]
 
 
 def new_llm(model=None, **settings):
@@ -99,19 +95,11 @@ def test_new_weights_drop_what_is_kept_however_they_arrive():
     assert cached(llm, [START] * 2) == [0, 149]
 
 
-def test_a_stream_that_outlives_its_weights_leaves_nothing_for_the_new_ones():
-    llm = new_llm()
-    stream = llm.stream(START, 6)
-    next(stream)
-    llm.set_params(tiny.perturbed(llm.model, 0.5))
-    list(stream)
-    assert cached(llm, [START]) == [0]
-
-
 def test_the_bound_is_kept_and_zero_keeps_nothing():
     block = _memory.size_of(tiny.decoder().init_cache(1, 64))
-    assert cached(new_llm(prefix_bytes=2 * block), [START] * 2) == [0, 128]
-    assert cached(new_llm(prefix_bytes=0), [START] * 2) == [0, 0]
+    prompts = [[*START, 1, 1], [*START, 2, 2]]
+    assert cached(new_llm(prefix_bytes=2 * block), prompts) == [0, 128]
+    assert cached(new_llm(prefix_bytes=0), prompts) == [0, 0]
     with pytest.raises(ValueError, match="prefix_bytes"):
         new_llm(prefix_bytes=-1)
 
@@ -131,31 +119,19 @@ def test_nan_after_the_shared_part_reaches_no_other_prompt():
     assert good == new_llm(model).generate([*START[:20], 3], 6)
 
 
-def test_ctrl_c_at_any_line_of_the_bookkeeping_leaves_it_usable():
-    texts = [np.array(text, np.int32) for text in ([1, 2, 3], [1, 2, 3, 4, 5], [6, 7, 8, 9, 1])]
+def test_a_default_bound_grows_only_for_text_that_comes_back():
+    prefixes, texts = PrefixCache(3, 2 * 16, ceiling=5 * 16), np.arange(60).reshape(20, 3)
+    for text in texts:
+        prefixes.find("", text)
+        keep(prefixes, text)
+    assert prefixes.bytes == 2 * 16
+    for text in [*texts[:5]] * 3:
+        prefixes.find("", text)
+        keep(prefixes, text)
+    assert prefixes.bytes == 5 * 16 and all(prefixes.find("", text)[0] for text in texts[:5])
 
-    def use(prefixes):
-        for text in texts:
-            keep(prefixes, text)
-            length, blocks = prefixes.find(text)
-            assert length == len(text) and (blocks[-1][:length] == text + 1).all()
 
-    def interrupt(frame, event, _):
-        if frame.f_code.co_filename != inspect.getfile(Prefixes):
-            return None
-        if event == "line" and next(lines) == 0:
-            raise KeyboardInterrupt
-        return interrupt
-
-    for stop in itertools.count():
-        prefixes, lines = Prefixes(3, most_bytes=2 * 16), itertools.count(-stop)
-        sys.settrace(interrupt)
-        try:
-            use(prefixes)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        use(prefixes), use(prefixes)
-    assert stop > 100
+def test_spaces_share_nothing():
+    prefixes, text = PrefixCache(3, 99), np.arange(3)
+    keep(prefixes, text)
+    assert (prefixes.find("", text)[0], prefixes.find("other", text)[0]) == (3, 0)

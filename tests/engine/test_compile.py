@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jspec import LLM
-from jspec.engine import disk_cache
-from jspec.engine.compiler import Compiler
+from jspec import _disk_cache as disk_cache
+from jspec.engine.compile import Compiler
 from tests import tiny
 
 
@@ -20,7 +20,7 @@ def run(folder, factor=2):
     """As a new process would."""
     jax.clear_caches()
     values = np.arange(3, dtype=np.float32)
-    return Compiler(folder).order(scaled, values, donate=None, factor=factor)(values).tolist()
+    return Compiler(folder).order("scaled", scaled, values, factor=factor)(values).tolist()
 
 
 def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations):
@@ -59,8 +59,8 @@ def test_ordering_does_not_wait_for_the_compiler(monkeypatch):
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *args: may_finish.wait(60) and compile_(*args)
     )
-    program = Compiler(None).order(scaled, np.float32(1), donate=None, factor=7)
-    assert not program.ready
+    program = Compiler(None).order("scaled", scaled, np.float32(1), factor=7)
+    assert not program.is_ready
     may_finish.set()
     assert program(np.float32(2)) == 14
 
@@ -102,7 +102,7 @@ def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
     def run_on(sharding):
         jax.clear_caches()
         values = jax.device_put(np.arange(4, dtype=np.float32), sharding)
-        result = Compiler(tmp_path).order(scaled, values, donate=None, factor=2)(values)
+        result = Compiler(tmp_path).order("scaled", scaled, values, factor=2)(values)
         assert result.tolist() == [0, 2, 4, 6] and result.sharding.device_set == values.devices()
 
     first, second, third = jax.devices("cpu")[:3]
@@ -153,25 +153,24 @@ def test_a_compilation_that_failed_is_tried_again(monkeypatch):
     assert llm.complete([1, 2, 3], 5) == tiny.plain(llm.model, [1, 2, 3], 5)
 
 
-def test_after_ctrl_c_no_queued_compilation_starts_until_it_is_wanted(monkeypatch):
+def test_no_queued_compilation_starts_once_nobody_wants_it(monkeypatch):
     started, may_finish, compile_ = [], threading.Event(), jax.stages.Lowered.compile
 
     def slow(*arguments):
         started.append(None)
         return may_finish.wait(60) and compile_(*arguments)
 
-    def interrupted(*_, **__):
-        raise KeyboardInterrupt
-
     monkeypatch.setattr(jax.stages.Lowered, "compile", slow)
-    monkeypatch.setattr(
-        "jspec.engine.compiler._threads", one := concurrent.futures.ThreadPoolExecutor(1)
-    )
+    monkeypatch.setattr("jspec.engine.compile._slots", threading.Semaphore(1))
     compiler = Compiler(None)
-    programs = [compiler.order(scaled, np.float32(1), donate=None, factor=n) for n in (11, 12, 13)]
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(concurrent.futures, "wait", interrupted)
-        compiler.first_ready(programs)
+    programs = [compiler.order(str(n), scaled, np.float32(1), factor=n) for n in (11, 12, 13)]
+    assert compiler.compiling == ("11", "12", "13")
+    compiler.is_wanted = lambda: False
+    with pytest.raises(concurrent.futures.CancelledError):
+        compiler.wait(programs)
     may_finish.set()
-    one.submit(int).result()
-    assert len(started) <= 1 and programs[2](np.float32(2)) == 26
+    compiler.close()
+    assert len(started) <= 1 and not compiler.compiling
+    compiler.is_wanted = None
+    compiler.wait(programs)
+    assert programs[2](np.float32(2)) == 26

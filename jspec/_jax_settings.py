@@ -1,0 +1,39 @@
+"""JAX's settings are a thread's own. This carries a caller's to the thread that serves it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jspec import _private
+
+# `jax.default_device`, `jax.default_matmul_precision` and the like.
+_SWITCHES = [one for one in vars(jax).values() if isinstance(one, type(jax.default_device))]
+
+
+@dataclasses.dataclass(frozen=True)
+class JaxSettings:
+    values: tuple[Any, ...]
+    mesh: Mesh  # of `jax.set_mesh`
+    legacy_mesh: Mesh  # of `with mesh`
+    all_flags: str = dataclasses.field(repr=False)  # the process's too, which programs depend on
+
+    @classmethod
+    def current(cls) -> "JaxSettings":
+        values = tuple(switch.value for switch in _SWITCHES)
+        return cls(values, jax.sharding.get_mesh(), _private.legacy_mesh(), repr(jax.config.values))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for switch, value in zip(_SWITCHES, self.values, strict=True):
+                if switch.value != value:
+                    stack.enter_context(switch(value))
+            if not self.mesh.empty:
+                stack.enter_context(jax.set_mesh(self.mesh))
+            if not self.legacy_mesh.empty:
+                stack.enter_context(self.legacy_mesh)
+            yield

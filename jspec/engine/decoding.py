@@ -1,0 +1,441 @@
+"""Decodes a batch's rows, a run of steps at a time, in the shape that a sizer chooses."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jspec import _device, _memory
+from jspec.decode import Finish, State
+from jspec.decode.logprobs import TopLogprobs
+from jspec.drafters.combined import members
+from jspec.drafters.network_drafter import NetworkDrafter
+from jspec.drafters.protocol import Memory
+from jspec.engine import constraints, estimates, programs, tuner
+from jspec.engine.batch_spec import BatchSpec
+from jspec.engine.compile import shape_of
+from jspec.engine.draft_state import DraftState, sibling_corpus, sibling_width
+from jspec.engine.estimates import RunSummary, Shape
+from jspec.engine.kv_cache import KVCache
+from jspec.engine.programs import Report
+from jspec.engine.request import Features, Request, Step, occupied
+from jspec.engine.runner import Output, Run, Runner
+from jspec.engine.scheduler import Batch
+from jspec.engine.speculation import GRAMMAR, Speculation, drafter_names
+from jspec.engine.step_programs import StepPrograms
+from jspec.engine.tuner import Candidates, Choice, Sizer, Tuner
+from jspec.models.protocol import has_low_precision
+
+logger = logging.getLogger("jspec")
+
+# Steps are queued for this long at once, so that the device seldom waits for the host.
+_RUN_SECONDS = 0.04
+_MOST_STEPS = 16
+_LONG_JOB = 2048  # steps
+_SHRINK_PATIENCE = 6  # in times that it took to grow, or requests that come and go would thrash
+_PLAIN_RUNS = 4  # in a row, before drafting counts as off
+
+
+class Drafting:
+    """What the engine has learned about drafting, from batch to batch.
+
+    Attributes:
+        memory: the drafter's own, such as `Recycle`'s table.
+        off_because: why the latest steps had no drafts, or None.
+    """
+
+    def __init__(self, speculation: Speculation | None) -> None:
+        drafters = members(speculation.drafter if speculation else None)
+        self.tuner: Sizer = Tuner(any(isinstance(one, NetworkDrafter) for one in drafters))
+        self.memory: Memory = ()
+        self.off_because = None if speculation else "the LLM has no drafter"
+        self._plain_runs = _PLAIN_RUNS
+
+    def note_run(self, why_plain: str | None) -> None:
+        self._plain_runs = self._plain_runs + 1 if why_plain else 0
+        reason = why_plain if self._plain_runs >= _PLAIN_RUNS else None
+        if reason != self.off_because:
+            logger.info("drafting is %s", f"off: {reason}" if reason else "on")
+        self.off_because = reason
+
+
+@dataclasses.dataclass
+class _DecodeRun(Run):
+    shape: Shape
+    clock: Callable[[], float]
+    record: Callable[["_DecodeRun", float], Iterator[Output]]
+    began: float
+    wake_seconds: float
+    is_disturbed: bool  # by compiling, a program's first run or the host, and so not worth timing
+    reports: list[Report] = dataclasses.field(default_factory=list)
+    chances: list[jax.Array] = dataclasses.field(default_factory=list)
+    guess: np.ndarray | None = None  # of the chances, while there is no program to draft with
+    draft_seconds: float = 0.0
+    host_seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def meanwhile(self) -> Iterator[None]:
+        began = self.clock()
+        yield
+        self.host_seconds = self.clock() - began
+
+    def outputs(self) -> Iterator[Output]:
+        was_idle = self.reports[-1].finish.is_ready()  # type: ignore[attr-defined]
+        self.reports = jax.device_get(self.reports)
+        seconds = self.clock() - self.began
+        if was_idle and self.host_seconds > seconds / 4:
+            self.is_disturbed, seconds = True, seconds - self.host_seconds
+        return self.record(self, seconds)
+
+    def summary(self, seconds: float) -> RunSummary:
+        steps, active = len(self.reports), np.stack([one.emitted > 0 for one in self.reports])
+        paths, count = np.stack([one.path for one in self.reports])[active], max(active.sum(), 1)
+        hits = np.bincount(paths[paths >= 0], minlength=self.shape.nodes) / count
+        chances = np.stack(self.chances)[active].sum(0) / count if self.chances else self.guess
+        step = None if self.is_disturbed else (seconds - self.draft_seconds) / steps
+        times = step, self.draft_seconds, self.wake_seconds
+        return RunSummary(self.shape, steps, hits, chances, *times)
+
+
+class DecodeRunner(Runner):
+    def __init__(self, spec: BatchSpec, batch: Batch, kv_cache: KVCache, drafting: Drafting):
+        super().__init__(spec, batch, kv_cache)
+        self._drafting, self._programs = drafting, spec.programs
+        # What the drafter learned earlier may shape only the speed, never the output.
+        self._remembers = spec.models.remembers and not spec.key.drafts_shape_output
+        self._draft_state = DraftState(spec, drafting.memory if self._remembers else ())
+        self._may_follow_clock = _may_follow_clock(spec)
+        wants_tuning = spec.speculation.tune if spec.speculation else spec.models.tune
+        self._is_tuned = self._may_follow_clock and wants_tuning
+        self._sizer = self._new_sizer()
+        self._steps = StepPrograms(spec, self._is_tuned, Features(), 0)
+        self._sources = [*drafter_names(spec.drafter), GRAMMAR]
+        self._text: State | None = None  # on the device, until a row changes hands
+        self._step_seconds = math.inf
+        self._waited = self._programs.compiler.waited
+        self._grow_seconds = self._crowded_at = 0.0
+
+    def launch(self) -> Run:
+        self._fit_features()
+        self._look_for_siblings()
+        candidates = self._candidates()
+        choice = self._sizer.choose(candidates)
+        self._move(choice.shape.rows)
+        woke = self._clock()
+        self._draft_state.set_awake(choice.shape.nodes > 1, self._active)
+        began, first_runs = self._clock(), self._programs.first_runs
+        is_disturbed = bool(self._programs.compiler.compiling) or choice.compile is not None
+        run = _DecodeRun(choice.shape, self._clock, self._record, began, began - woke, is_disturbed)
+        self._queue_steps(run, choice, candidates)
+        run.is_disturbed |= self._programs.first_runs > first_runs
+        if choice.compile is not None:
+            self._steps.order_in_background(choice.compile, self._example())
+        self._drafting.note_run(self._why_plain(run.shape, candidates))
+        return run
+
+    def release(self, request: Request) -> None:
+        super().release(request)
+        self._text = None
+
+    def close(self) -> None:
+        super().close()
+        if self._remembers:
+            self._drafting.memory = self._draft_state.memory
+        self._draft_state.state = self._text = None
+
+    def warm_up(self, example: Request, count: int) -> None:
+        """Compiles and times all that up to `count` such requests could need."""
+        top = self._rows_for(min(count, self.capacity(count)))
+        counts = [rows for rows in self._spec.row_counts if rows <= top]
+        widths = {0, sibling_width(self._spec)} if count > 1 else {0}
+        variants = [self._steps.replace(example.features, width) for width in sorted(widths)]
+
+        def each_size() -> Iterator[list[Shape]]:
+            """Smaller batches get only the likeliest trees, or there would be too many programs."""
+            for rows in counts:
+                self._rows = [None] * rows
+                self._allocate()
+                shapes = [Shape(rows, nodes) for nodes in self._steps.sizes(rows)]
+                likeliest = 1, max(tuner.nearly_free(rows, self._spec.nodes).nodes, 2)
+                is_trimmed = self._is_tuned and rows < top
+                yield [shape for shape in shapes if shape.nodes in likeliest or not is_trimmed]
+
+        for shapes in each_size():
+            rows, state = len(self._rows), self._example()
+            for steps in variants:
+                for shape in shapes:
+                    steps.order(shape, state)
+            if self._can_move(rows):
+                for _, after in self._spec.moves(rows, top)[:1] + self._spec.moves(rows, 1)[:1]:
+                    self._steps.order_move(state, after)
+            self._cache.warm_up(shares_passes=rows == top)
+            self._draft_state.warm_up(example, may_sleep=self._is_tuned)
+        self._programs.wait_for_all()
+        self._steps = variants[0]
+        for shapes in each_size():
+            for shape in shapes:
+                self._sizer.calibrate(shape, self._time(shape))
+        self._programs.mark_warm(top)
+
+    # Rows
+
+    def _start(self, row: int) -> None:
+        self._text = None
+        self._step_seconds = math.inf  # so that its first token is timed, and shown at once
+        self._draft_state.admit(self._active, row)
+
+    def _rows_for(self, requests: int) -> int:
+        """A batch that is somewhat larger will do, if only that one has been compiled."""
+        least = super()._rows_for(requests)
+        most = max(2 * least, _device.plan().free_tokens) if self._is_tuned else least
+        counts = (count for count in self._spec.row_counts if least <= count <= most)
+        steps = self._steps.replace(self._wanted_features(), 0)
+        return next((n for n in counts if steps.has_step(n) and self._has_room_for(n)), least)
+
+    def _grow(self, rows: int) -> None:
+        began, was_running = self._clock(), any(self._active)
+        self._steps = self._steps.replace(
+            self._steps.features, sibling_width(self._spec) * self._batch.siblings.exist
+        )
+        super()._grow(rows)
+        if was_running:
+            self._cache.wait()
+            self._grow_seconds = self._clock() - began
+        # Ordered now, so that the step compiles during prefill.
+        self._fit_features()
+        shapes = self._steps.by_readiness(rows, rows)[0] or self._order_first_shapes()
+        if not any(self._active):
+            self._draft_state.is_awake = self._sizer.expects_drafts(shapes)
+
+    def _allocate(self) -> None:
+        super()._allocate()
+        self._draft_state.allocate(len(self._rows))
+        self._text = None
+
+    def _can_move(self, rows: int) -> bool:
+        return self._draft_state.can_move_rows and super()._can_move(rows)
+
+    def _move_rows(self, kept: Sequence[int]) -> None:
+        super()._move_rows(kept)
+        self._draft_state.move_rows(kept)
+        self._cache.wait()
+        self._text = None
+
+    def _fewest_rows(self) -> int:
+        """That the batch may shrink to now."""
+        rows, least = len(self._rows), super()._rows_for(len(self._batch.running))
+        if least == rows or self._batch.waiting or self._batch.prefilling:
+            self._crowded_at = self._clock()
+            return rows
+        has_settled = self._clock() >= self._crowded_at + _SHRINK_PATIENCE * self._grow_seconds
+        return least if self._is_tuned and has_settled and self._can_move(rows // 2) else rows
+
+    # The choice of shape
+
+    def _new_sizer(self) -> Sizer:
+        speculation = self._spec.speculation
+        if self._is_tuned:
+            self._drafting.tuner.begin_job()
+            return self._drafting.tuner
+        if speculation and speculation.scheduler:
+            return tuner.Scheduled()
+        return Sizer()
+
+    def _wanted_features(self) -> Features:
+        each = {request.features for request in self._batch.running}
+        return functools.reduce(Features.__or__, each or [Features()])
+
+    def _fit_features(self) -> None:
+        """Features that nobody needs any more stay, until there are programs without them."""
+        current, wanted = self._steps, self._wanted_features()
+        if wanted != current.features:
+            fitted, rows = current.replace(wanted, current.sibling_width), len(self._rows)
+            is_enough = (current.features | wanted) == current.features and current.has_step(rows)
+            self._steps = current if is_enough and not fitted.has_step(rows) else fitted
+
+    def _look_for_siblings(self) -> None:
+        """Those that join a running batch are searched only if that needs no compiling."""
+        if self._is_tuned and self._batch.siblings.exist and not self._steps.sibling_width:
+            searching = self._steps.replace(self._steps.features, sibling_width(self._spec))
+            self._steps = (
+                searching if searching.can_draft(Shape(len(self._rows), 2)) else self._steps
+            )
+
+    def _order_first_shapes(self) -> list[Shape]:
+        """The first of them is waited for."""
+        rows, speculation = len(self._rows), self._spec.speculation
+        if not self._is_tuned:
+            first = speculation.k if speculation and speculation.scheduler else None
+            shapes = [
+                tuner.holding(rows, first) if first else Shape(rows, self._steps.sizes(rows)[0])
+            ]
+        elif self._draft_state.is_free and self._drafts_promise_little():
+            shapes = [Shape(rows, 1)]
+        else:
+            # A long job will want plain steps to compare with, and begins with them.
+            plain = [Shape(rows, 1)] * (self._steps_left() >= _LONG_JOB)
+            shapes = [*plain, tuner.nearly_free(rows, self._spec.nodes)]
+        for shape in shapes:
+            self._steps.order(shape, self._example())
+        return shapes
+
+    def _drafts_promise_little(self) -> bool:
+        """A grammar forces some text, which is as good as a draft."""
+        prompts = [request.text for request in self._batch.running]
+        model_bytes = _memory.size_of(self._spec.target_argument)
+        return not self._steps.features.grammar and estimates.promise_little(model_bytes, prompts)
+
+    def _candidates(self) -> Candidates:
+        rows, least = len(self._rows), self._fewest_rows()
+        ready, ordered, missing = self._steps.by_readiness(least, rows)
+        if not ready:
+            first = self._steps.order(self._order_first_shapes()[0], self._example())
+            self._programs.compiler.wait(first)
+            ready, ordered, missing = self._steps.by_readiness(least, rows)
+        is_busy = bool(ordered or self._programs.compiler.compiling)
+        return Candidates(
+            rows=rows,
+            ready=ready,
+            missing=[] if self._programs.is_warm(rows) else missing,
+            compile_seconds=math.inf if is_busy else self._programs.seconds_for(programs.step),
+            steps_left=self._steps_left(),
+            wake_seconds=self._draft_state.wake_seconds(self._active),
+            longest_chain=self._draft_state.longest_chain(self._active),
+        )
+
+    def _steps_left(self) -> float:
+        in_rows = [request.budget - request.emitted for request in self._batch.running]
+        return max(in_rows, default=0) + self._batch.waiting.budget / len(self._rows)
+
+    def _why_plain(self, shape: Shape, candidates: Candidates) -> str | None:
+        if shape.nodes > 1:
+            return None
+        if self._spec.drafter is None:
+            return "the LLM has no drafter"
+        if not self._is_tuned:
+            return f"{shape.rows} rows leave the device no room for drafts"
+        if any(one.rows == shape.rows and one.nodes > 1 for one in candidates.ready):
+            return f"plain steps have been faster at a batch size of {shape.rows}"
+        return "drafts have not yet promised to repay their compiling; warmup compiles them"
+
+    # Steps
+
+    def _state(self) -> State:
+        text = self._text or self._spec.text_of(self._active)
+        return text.replace(cache=self._cache.arrays, drafter_state=self._draft_state.state)
+
+    def _example(self) -> State:
+        return jax.tree.map(shape_of, self._state())
+
+    def _keep(self, state: State) -> None:
+        self._cache.arrays, self._draft_state.state = state.cache, state.drafter_state
+        self._text = state.replace(cache=None, drafter_state=None)
+
+    def _queue_steps(self, run: _DecodeRun, choice: Choice, candidates: Candidates) -> None:
+        steps, rows, state = self._steps, self._active, self._state()
+        count, is_free = self._run_length(candidates), self._draft_state.is_free
+        # When steps are slow, it costs nothing to look at each draft before choosing its size.
+        looks = count == 1 and self._is_tuned
+        revises = looks and not choice.firm and self._spec.is_automatic
+        can_draft = steps.can_draft(choice.shape)
+        drafts = choice.shape.nodes > 1 or (revises and can_draft and is_free)
+        corpus = sibling_corpus(self._batch.siblings, rows, steps.sibling_width * drafts)
+        bound = steps.for_rows(rows)
+        for _ in range(count):
+            proposal = None
+            if drafts:
+                state, proposal = bound.draft(choice.shape, state, corpus)
+                run.chances.append(proposal.chances)
+            if drafts and looks:
+                chances = np.asarray(run.chances[0])[list(dict(occupied(rows)))]
+                run.draft_seconds = run.clock() - run.began
+                if revises:
+                    # A drafter with a state must learn what became of its draft.
+                    sizes = [one for one in candidates.ready if one.nodes > 1 or is_free]
+                    sizes = [one for one in sizes if one.rows == len(rows)]
+                    run.shape = self._sizer.revise(sizes, chances.mean(0))
+            state, report = bound.step(run.shape, state, proposal)
+            run.reports.append(report)
+        jax.copy_to_host_async((run.reports, run.chances))
+        if is_free and self._is_tuned and not can_draft:
+            texts = [request.text for _, request in occupied(rows)]
+            run.guess = estimates.copy_chances(texts, self._spec.nodes)
+        self._keep(state)
+
+    def _run_length(self, candidates: Candidates) -> int:
+        needs_host = constraints.apply_to(self._rows) or isinstance(self._sizer, tuner.Scheduled)
+        if needs_host or not self._may_follow_clock:
+            return 1
+        return max(
+            int(min(_RUN_SECONDS / self._step_seconds, candidates.steps_left, _MOST_STEPS)), 1
+        )
+
+    def _record(self, run: _DecodeRun, seconds: float) -> Iterator[Output]:
+        rows, now = self._active, self._clock()
+        self._step_seconds = max(seconds / len(run.reports), 1e-9)
+        waited, self._waited = self._waited, self._programs.compiler.waited
+        for request in self._batch.running:
+            request.timings.compile_seconds += self._waited - waited
+        for _, request in occupied(rows):
+            request.timings.decode_seconds += run.wake_seconds + seconds
+            if not request.emitted:
+                request.timings.time_to_first_token = now - (request.began_at or now)
+        if self._is_tuned:
+            self._sizer.record(run.summary(seconds))
+        for report in run.reports:
+            yield from self._outputs(report, rows)
+        if run.shape.nodes > 1:
+            self._draft_state.has_seen(rows)
+
+    def _outputs(self, report: Report, rows: Sequence[Request | None]) -> Iterator[Output]:
+        names, version = self._sources, self._spec.models.version
+        by_row = list(zip(*(np.asarray(field).tolist() for field in report[:-1]), strict=True))
+        for row, request in occupied(rows):
+            tokens, logprobs, path, sources, emitted, accepted, depth, finish = by_row[row]
+            step = Step(
+                tokens[:emitted],
+                logprobs[:emitted],
+                _likeliest(report.top, row, emitted, request.top_logprobs),
+                guessers=[names[sources[node]] for node in path[1 : accepted + 1]],
+                offered=[names[source] for source in sources if source >= 0],
+                depth=depth,
+                weight_version=version,
+            )
+            yield Output(request, step, Finish(finish).name.lower() if finish else None)
+
+    def _time(self, shape: Shape) -> float:
+        """Takes two steps on empty rows: a program's first run is slow, and the second is timed."""
+        bound, state, proposal = self._steps.for_rows(self._rows), self._state(), None
+        for _ in range(2):
+            if shape.nodes > 1:
+                state, proposal = jax.block_until_ready(bound.draft(shape, state, None))
+            began = self._clock()
+            state, _ = jax.block_until_ready(bound.step(shape, state, proposal))
+        self._keep(state)
+        return self._clock() - began
+
+
+def _may_follow_clock(spec: BatchSpec) -> bool:
+    """Timings may shape the work if the user wants tuning, or if they can't change a token.
+
+    Processes have different clocks, and must all run the same programs.
+    """
+    is_exact = not (spec.key.drafts_shape_output or has_low_precision(spec.models.target))
+    return jax.process_count() == 1 and (
+        is_exact or bool(spec.speculation and spec.speculation.tune)
+    )
+
+
+def _likeliest(
+    top: TopLogprobs | None, row: int, tokens: int, count: int
+) -> list[dict[int, float]]:
+    if top is None or not count:
+        return []
+    ids, logprobs = (x[row, :tokens, :count].tolist() for x in (top.tokens, top.logprobs))
+    places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
+    return [{token: p for token, p in place if p > -math.inf} for place in places]

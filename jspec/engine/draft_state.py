@@ -1,0 +1,165 @@
+"""The drafter's state in a batch, kept in step with the rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jspec import _memory, _program
+from jspec.drafters.protocol import Memory, follows_rows, memory_of, observer_of, with_memory
+from jspec.engine import programs
+from jspec.engine.batch_spec import BatchSpec
+from jspec.engine.kv_cache import shared_length
+from jspec.engine.request import Request, Rows, occupied
+from jspec.engine.scheduler import Siblings
+from jspec.tree import NO_TOKEN
+
+_USUAL_SIBLINGS = 8  # with more, a row searches those that started last
+_MOST_SIBLING_TOKENS = 2**14  # that a row searches
+_LEAD = 8  # of the prompt's last tokens, so that the first words of an answer match too
+
+
+class DraftState:
+    """A drafter with a state for each row misses the plain steps, and catches up afterwards.
+
+    Attributes:
+        state: the drafter's, or None if there is no drafter.
+        is_free: whether it has nothing to catch up on, and costs next to nothing.
+        is_awake: whether it prefills new prompts at once.
+    """
+
+    def __init__(self, spec: BatchSpec, memory: Memory) -> None:
+        self._spec, self._programs, self._first_memory = spec, spec.programs, memory
+        self.state: Any = None
+        self.is_free, self.is_awake = False, True
+        self._seen: list[int] = []  # the tokens of each row
+        self._last_text = np.zeros(0, np.int32)  # the last prompt that it prefilled
+        self._single: Any = None  # the state of one row after that, unless the batch has just one
+        # A head never falls behind.
+        sleeping = _memory.size_of(spec.drafter) - _memory.size_of(observer_of(spec.drafter))
+        self._share_of_target = sleeping / max(_memory.size_of(spec.target_argument), 1)
+
+    @property
+    def memory(self) -> Memory:
+        return self._first_memory if self.state is None else memory_of(self.state)
+
+    def allocate(self, rows: int) -> None:
+        """Starts anew with that many empty rows, and the same memory."""
+        self._seen, self._single, self._last_text = [0] * rows, None, self._last_text[:0]
+        if self._spec.drafter is not None:
+            memory, self.state = self.memory, self._idle([None] * rows)
+            if memory:  # a copy, since steps donate their state
+                self.state = with_memory(self.state, jax.tree.map(jnp.copy, memory))
+            self.is_free = self._spec.is_automatic and not follows_rows(self.state)
+
+    @functools.cached_property
+    def can_move_rows(self) -> bool:
+        arguments = self._spec.drafter_argument, self.state, np.zeros(1, np.int32)
+        try:
+            _program.shapes_of(programs.select_drafter_rows, *arguments)
+        except NotImplementedError:
+            return False
+        return True
+
+    def move_rows(self, kept: Sequence[int]) -> None:
+        if follows_rows(self.state):
+            arguments = self._spec.drafter_argument, self.state, np.array(kept, np.int32)
+            variant = len(self._seen), len(kept)
+            self.state = self._programs.run(programs.select_drafter_rows, variant, *arguments)
+        self._seen = [self._seen[row] for row in kept]
+        if 1 in (len(self._seen), len(kept)) or self._single is None:
+            self._single, self._last_text = None, self._last_text[:0]
+
+    def admit(self, rows: Rows, row: int) -> None:
+        """Shows the drafter the text in `row`. It needn't read what the last prompt began with."""
+        self._seen[row], request = 0, rows[row]
+        if request is None or not (self._needs_text and self.is_awake):
+            return
+        kept = [shared_length(self._last_text, request.text)]
+        if len(rows) == 1:
+            self.state = self._caught_up(rows, self.state, kept)
+        else:
+            single = self._idle([request]) if self._single is None else self._single
+            self._single = self._caught_up([request], single, kept)
+            arguments = self._spec.drafter_argument, self.state, np.int32(row), self._single
+            self.state = self._programs.run(programs.take_drafter_row, len(rows), *arguments)
+        self._last_text, self._seen[row] = request.text, request.length
+        jax.block_until_ready(self.state)
+
+    def has_seen(self, rows: Rows) -> None:
+        """After steps with drafts."""
+        for row, request in occupied(rows):
+            self._seen[row] = request.length
+
+    def set_awake(self, awake: bool, rows: Rows) -> None:
+        self.is_awake = awake
+        if awake and self._missed_tokens(rows):
+            kept = [seen if request else 0 for request, seen in zip(rows, self._seen, strict=True)]
+            self.state = jax.block_until_ready(self._caught_up(rows, self.state, kept))
+            if len(rows) == 1:
+                self._last_text = self._last_text[:0]  # the row may have had another prompt since
+
+    def wake_seconds(self, rows: Rows) -> float:
+        """A guess, from the pace at which the target prefilled these prompts."""
+        if not (missed := self._missed_tokens(rows)):
+            return 0.0
+        chunk, requests = self._spec.chunk, [request for _, request in occupied(rows)]
+        seconds = sum(request.timings.prefill_seconds for request in requests)
+        read = sum(len(request.prompt) - (request.cached_tokens or 0) for request in requests)
+        return self._share_of_target * max(missed, chunk) * len(rows) * seconds / max(read, chunk)
+
+    def longest_chain(self, rows: Rows) -> int:
+        """That any row's `Schedule` asks for, or 0 if the length is not scheduled."""
+        if not (self._spec.speculation and self._spec.speculation.scheduler):
+            return 0
+        chains = programs.fetch(self.state.k)
+        return max(int(chains[row]) for row, _ in occupied(rows))
+
+    def warm_up(self, example: Request, may_sleep: bool) -> None:
+        """Compiles what admitting and waking need at the present number of rows."""
+        rows, self.is_awake = len(self._seen), True
+        self.admit([example, *[None] * (rows - 1)], 0)
+        if self._needs_text and may_sleep:
+            self.state = self._caught_up([None] * rows, self.state, [0] * rows)
+
+    @property
+    def _needs_text(self) -> bool:
+        return self._spec.drafter is not None and not self.is_free
+
+    def _missed_tokens(self, rows: Rows) -> int:
+        """The most in any row."""
+        missed = [request.length - self._seen[row] for row, request in occupied(rows)]
+        return max(missed) if self._needs_text else 0
+
+    def _idle(self, rows: Rows) -> Any:
+        return self._run(programs.idle_drafter, rows)
+
+    def _caught_up(self, rows: Rows, state: Any, kept: Sequence[int]) -> Any:
+        return self._run(programs.catch_up, rows, state, np.array(kept, np.int32))
+
+    def _run(self, function: Any, rows: Rows, *more: Any) -> Any:
+        spec = self._spec
+        arguments = spec.target_argument, spec.text_of(rows), spec.drafter_argument, *more
+        return self._programs.run(function, len(rows), *arguments, backend=spec.backend)
+
+
+def sibling_width(spec: BatchSpec) -> int:
+    """Only the default drafter searches the other samples of a prompt."""
+    return min(_USUAL_SIBLINGS * spec.slots, _MOST_SIBLING_TOKENS) * spec.is_automatic
+
+
+def sibling_corpus(siblings: Siblings, rows: Rows, width: int) -> np.ndarray | None:
+    """[B, width] for each row, the outputs of its prompt with -1 around them."""
+    if not width:
+        return None
+    corpus, texts = np.full((len(rows), width), NO_TOKEN, np.int32), {}
+    for row, request in occupied(rows):
+        if (family := request.prompt_hash) not in texts:
+            start = max(len(request.prompt) - _LEAD, 0)
+            outputs = [np.append(one.text[start:], NO_TOKEN) for one in siblings.of(request)]
+            texts[family] = np.concatenate(outputs)[-width:]
+        corpus[row, : len(texts[family])] = texts[family]
+    return corpus

@@ -1,0 +1,168 @@
+"""What a step of each shape should cost and yield, from measurements and from the text."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jspec import _device
+from jspec.drafters.ngram import LONGEST_MATCH, chance_after
+from jspec.tree import MAX_NODES
+
+_MEMORY = 0.97  # the weight that evidence keeps after a step
+_NOISE = math.log(1.5)  # the most by which one step's time is expected to stray
+_BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
+# The drafts that each band usually yields without a draft model. One doubles them.
+_USUAL_DRAFTS = np.pad([0.0, 0.35, 0.3, 0.25, 0.15, 0.1], (0, _BANDS - 6), mode="edge")
+_WORTH_COPYING = 96  # tokens of a prompt
+_SLOW_MODEL_BYTES = 2 * 10**9
+
+
+class Shape(NamedTuple):
+    """What a step is compiled for. One node is plain decoding."""
+
+    rows: int
+    nodes: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows, {self.nodes} nodes"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSummary:
+    """A few steps of one shape. Counts are means over the steps and the rows in use."""
+
+    shape: Shape
+    steps: int
+    hits: np.ndarray  # [N] how often each node was accepted
+    chances: np.ndarray | None  # [N or more] what the drafter expected, if that is known
+    seconds: float | None  # a step; None if other work got in the way
+    draft_seconds: float = 0.0  # if drafting was timed apart from those
+    wake_seconds: float = 0.0
+
+
+class Costs:
+    """The seconds that a step takes: a level that drifts for all shapes, times a factor for each.
+
+    A surprise moves the factor of a shape that has seldom run lately, and otherwise the level.
+    """
+
+    def __init__(self) -> None:
+        self._level = 0.0  # both are logarithms
+        self._factors: dict[Shape, float] = {}
+        self.weights: dict[Shape, float] = collections.defaultdict(float)  # of the evidence
+
+    def __getitem__(self, shape: Shape) -> float:
+        """Until a shape has run, its cost is guessed from the nearest one that has."""
+
+        def distance(known: Shape) -> tuple[float, bool]:
+            return abs(math.log(math.prod(known) / math.prod(shape))), known != shape
+
+        nearest = min(self._factors, key=distance, default=shape)
+        factor = self._factors.get(nearest, 0.0) + math.log(_work(shape) / _work(nearest))
+        # Fewer nodes can't cost more, whatever an older measurement says.
+        bounds = [
+            own
+            for known, own in self._factors.items()
+            if known.rows == shape.rows and known > shape
+            if self.weights[known] > self.weights[shape]
+        ]
+        return math.exp(self._level + min([factor, *bounds]))
+
+    def record(self, shape: Shape, seconds: float) -> None:
+        if not self._factors:
+            self._level = math.log(seconds)
+        guess = self[shape]
+        # One step that the machine held up must not count for much.
+        surprise = min(math.log(seconds / guess), _NOISE)
+        is_bad_guess = shape not in self._factors and surprise < -_NOISE
+        own = 1.0 if is_bad_guess else 1 / (self.weights[shape] + 2)
+        self._factors[shape] = math.log(guess) - self._level + own * surprise
+        self._level += 0.25 * max(1 - 2 * own, 0) * surprise
+        self.fade(_MEMORY)
+        self.weights[shape] += 1
+
+    def set(self, shape: Shape, seconds: float) -> None:
+        self._factors[shape], self.weights[shape] = math.log(seconds) - self._level, 1.0
+
+    def fade(self, kept: float) -> None:
+        for shape in self.weights:
+            self.weights[shape] *= kept
+
+
+def _work(shape: Shape) -> float:
+    """A step's cost in reads of the weights, roughly. The first further token costs the most."""
+    tokens = math.prod(shape)
+    return 1.0 if tokens == 1 else 1.15 + tokens / (3 * _device.plan().free_tokens)
+
+
+class Acceptance:
+    """The drafts that each band of nodes yields: what the drafter expects, times its record."""
+
+    def __init__(self, has_draft_model: bool) -> None:
+        self._expected = _USUAL_DRAFTS * (2 if has_draft_model else 1)
+        # The steps that earlier belief counts as. An answer's first tokens are hard to guess, and
+        # resuming a draft model costs a prefill, so a few misses must not pause it.
+        self._patience = 8 if has_draft_model else 2
+        self._hits, self._promised, self._weights = np.zeros((3, _BANDS))
+
+    def tokens(self, chances: np.ndarray | None = None) -> np.ndarray:
+        """For each band, the tokens a step from a tree that ends with it."""
+        patience = self._patience
+        overall = (self._hits.sum() + patience) / (self._promised.sum() + patience)
+        record = (self._hits + patience * overall) / (self._promised + patience)
+        expected = self._expected if chances is None else _by_band(chances)
+        return 1 + np.append(0, (record * expected)[1:].cumsum())
+
+    def record(self, run: RunSummary) -> None:
+        assert run.chances is not None
+        if run.shape.nodes > 1:
+            kept = _MEMORY**run.steps
+            self._hits = kept * self._hits + run.steps * _by_band(run.hits)
+            scored = _by_band(run.chances[: run.shape.nodes])
+            self._promised = kept * self._promised + run.steps * scored
+        drafted = np.arange(_BANDS) <= band(len(run.chances))
+        self._weights = self._weights * _MEMORY**run.steps + drafted * run.steps
+        share = np.minimum(drafted * run.steps / (self._weights + self._patience), 1)
+        self._expected += share * (_by_band(run.chances) - self._expected)
+
+    def fade(self, kept: float) -> None:
+        for evidence in (self._hits, self._promised, self._weights):
+            evidence *= kept
+
+
+def band(nodes: int) -> int:
+    """That of a tree's last node."""
+    return (nodes - 1).bit_length()
+
+
+def _by_band(values: np.ndarray) -> np.ndarray:
+    """Sums of `values` ([N]), without the root's."""
+    bands = np.frexp(np.arange(1, len(values)))[1]
+    return np.bincount(bands, values[1:], _BANDS).astype(float)
+
+
+def repeat_length(text: np.ndarray) -> int:
+    """How many of the last tokens have occurred before, in a row."""
+    ends = np.arange(len(text) - 1)
+    for length in range(LONGEST_MATCH):
+        ends = ends[ends >= length]
+        if not len(ends) or not len(ends := ends[text[ends - length] == text[-1 - length]]):
+            return length
+    return LONGEST_MATCH
+
+
+def copy_chances(texts: Sequence[np.ndarray], nodes: int) -> np.ndarray:
+    """[nodes] roughly those of `Ngram`'s best chain, as a mean over `texts`."""
+    matched = np.array([repeat_length(text) for text in texts])[:, None]
+    each = chance_after(matched + np.arange(nodes - 1)[None]) * (matched > 0)
+    return np.append(1.0, each.cumprod(1).mean(0))
+
+
+def promise_little(model_bytes: int, prompts: Sequence[np.ndarray]) -> bool:
+    """Short questions to a small model on a CPU are over before drafts repay their compiling."""
+    is_quick = model_bytes < _SLOW_MODEL_BYTES and not _device.plan().launch_bound
+    return is_quick and all(len(ids) < _WORTH_COPYING and repeat_length(ids) < 3 for ids in prompts)

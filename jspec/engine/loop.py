@@ -1,0 +1,98 @@
+"""Takes an engine's steps for as long as it has work."""
+
+import atexit
+import threading
+import time
+import weakref
+from concurrent.futures import Future
+from typing import TypeVar
+
+import jax
+
+from jspec.engine.engine import Engine
+
+T = TypeVar("T")
+
+_GATHERING_SECONDS = 0.05
+
+
+class Loop:
+    """Steps are taken in a thread that exists only while there is work.
+
+    Under `jax.distributed` every process must launch the same programs in the same order, which
+    rules a thread out. There, steps are taken by whoever waits for something.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._stepping = engine, threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self.has_thread = jax.process_count() == 1
+        own = weakref.proxy(self)  # so that an idle engine is freed along with its `LLM`
+        engine.on_message = lambda: own._wake()
+        _loops.add(self)
+
+    def wait(self, future: Future[T], timeout: float | None = None) -> T:
+        if self.has_thread:
+            return future.result(timeout)
+        if timeout is not None:
+            raise ValueError("processes would disagree on when time is up: leave out the timeout")
+        with self._stepping:
+            while not future.done():
+                if not self._engine.has_work:
+                    raise RuntimeError("this would wait for ever: call resume first")
+                try:
+                    self._engine.step()
+                except BaseException as error:
+                    self._engine.abort(error)
+                    raise
+        return future.result()
+
+    def close(self) -> None:
+        """Cancels every request, and waits until the threads have ended."""
+        self.wait(self._engine.reset())
+        if not self._engine.has_work:  # or else another thread has begun to use it again
+            self._join()
+            self._engine.worker.compiler.close()
+
+    def shut_down(self) -> None:
+        """At exit, when no thread may start. One that is inside XLA would abort the process."""
+        had_thread, self.has_thread = self.has_thread, False
+        if had_thread:
+            self.wait(self._engine.reset())
+            self._join()
+
+    def _wake(self) -> None:
+        """Takes no lock, since a dropped stream calls it from wherever garbage is collected."""
+        if self.has_thread and not self._stepping.locked():
+            thread = threading.Thread(target=self._serve, name="jspec-engine", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        engine = self._engine
+        # Work that arrives just before the lock is released starts no thread, so look again.
+        while engine.has_work and self._stepping.acquire(blocking=False):
+            try:
+                self._threads[:] = filter(threading.Thread.is_alive, self._threads)
+                if engine.worker.compiler.is_cold and not engine.is_paused:
+                    # Threads that start together then share a batch, and so its programs.
+                    time.sleep(_GATHERING_SECONDS)
+                while engine.has_work:
+                    engine.step()
+            except BaseException as error:
+                engine.abort(error)
+            finally:
+                self._stepping.release()
+
+    def _join(self) -> None:
+        for thread in self._threads.copy():
+            thread.join()
+
+
+_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+
+
+@atexit.register
+def _shut_down_all() -> None:
+    for loop in list(_loops):
+        loop.shut_down()

@@ -1,0 +1,209 @@
+"""A request: one prompt, its settings, and the tokens so far.
+
+The host's copy of the text is the true one. Whatever the device holds for a request can be dropped
+at any time, and made again by a prefill.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jspec._jax_settings import JaxSettings
+from jspec.decode.logprobs import PER_ROW
+from jspec.grammar import Grammar, Lexicon, Parser
+from jspec.processors import LogitBias, Processors
+from jspec.rules import Coupled, Rule
+from jspec.sampling import Sampling
+
+USUAL_END_TOKENS = 8  # a row has room for this many, so that neighbours may differ
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchKey:
+    """What the requests of one batch have in common, because its programs depend on it.
+
+    Attributes:
+        end_tokens: the room for them in each row.
+        scores: whether the outputs are given, and only scored.
+        longest: the most tokens in a row. The engine sets it, so that a long request doesn't
+            lengthen the KV cache of short ones.
+        owner: if not None, the batch is for this call or request alone.
+    """
+
+    rule: Rule = dataclasses.field(default=Coupled(), compare=False)
+    processors: Processors = dataclasses.field(default=Processors(), compare=False)
+    end_tokens: int = USUAL_END_TOKENS
+    scores: bool = False
+    longest: int = 0
+    owner: Hashable = None
+    jax_settings: JaxSettings = dataclasses.field(default_factory=JaxSettings.current)
+    _identity: Hashable = None  # of the rule and the processors
+
+    def __post_init__(self) -> None:
+        if self._identity is None:
+            leaves, structure = jax.tree.flatten((self.rule, self.processors))
+            object.__setattr__(self, "_identity", (structure, *map(_identity_of, leaves)))
+
+    @property
+    def drafts_shape_output(self) -> bool:
+        """Under the default rule they can't, and so timing and neighbours may shape the drafts."""
+        return not isinstance(self.rule, Coupled)
+
+
+def _identity_of(leaf: Any) -> Hashable:
+    """An array on a device is immutable, and its key keeps it alive."""
+    if isinstance(leaf, jax.Array):
+        return id(leaf)
+    array = np.asarray(leaf)
+    return array.shape, array.dtype, array.tobytes()
+
+
+class Features(NamedTuple):
+    """What a step computes only on demand. A batch gets all that any of its requests needs."""
+
+    logprobs: str = "raw"
+    top_logprobs: int = 0
+    biases: int = 0  # the room for them in each row
+    grammar: bool = False
+
+    def __or__(self, other: "Features") -> "Features":
+        return Features(
+            self.logprobs if self.logprobs == other.logprobs else PER_ROW,
+            max(self.top_logprobs, other.top_logprobs),
+            max(self.biases, other.biases),
+            self.grammar or other.grammar,
+        )
+
+
+class Step(NamedTuple):
+    """What one step did for one request. Drafters go by name."""
+
+    tokens: list[int]
+    logprobs: Sequence[float] = ()
+    top_logprobs: Sequence[dict[int, float]] = ()  # for each token, if they were asked for
+    guessers: Sequence[str] = ()  # the drafter of each accepted draft
+    offered: Sequence[str] = ()  # and of each draft that was scored
+    depth: int = 0  # of the tree
+    weight_version: int = 0
+
+
+@dataclasses.dataclass
+class Timings:
+    """As in `jspec.Stats`."""
+
+    time_to_first_token: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Request:
+    """One output of one prompt.
+
+    Attributes:
+        budget: the most tokens to add.
+        key: which requests it can share a batch with.
+        call: shared by the requests of one caller. Calls take turns at free rows.
+        noise_key: [2] the words of its random key.
+        features: those of its whole call, so that a call's programs don't change midway.
+        keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
+        listener: called in the engine's thread when it has grown, and once more when it is done.
+        unread: the steps that the listener has yet to take.
+        finish_reason: as in `jspec.Completion`; None until it has all its tokens.
+        is_done: whether it has also left the engine.
+        is_prefilled: whether the KV cache holds all of its text but the last token.
+        preemptions: how often it has lost its KV cache since its last token.
+        cached_tokens: those of the prompt that its first prefill didn't have to read.
+    """
+
+    prompt: np.ndarray
+    budget: int
+    key: BatchKey
+    call: Hashable = None
+    sampling: Sampling = Sampling()
+    noise_key: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2, np.uint32))
+    eos_ids: tuple[int, ...] = ()
+    logprobs: str = "raw"
+    top_logprobs: int = 0
+    bias: LogitBias | None = None  # of one row
+    grammar: Grammar | None = None
+    lexicon: Lexicon | None = None  # for the grammar
+    features: Features = Features()
+    keeps_notes: bool = False
+    listener: Callable[["Request"], None] | None = None
+
+    unread: collections.deque[Step] = dataclasses.field(default_factory=collections.deque)
+    finish_reason: str | None = None
+    error: BaseException | None = None
+    is_done: bool = False
+    is_prefilled: bool = False
+    preemptions: int = 0
+    cached_tokens: int | None = None
+    began_at: float | None = None  # its first prefill
+    timings: Timings = dataclasses.field(default_factory=Timings)
+    notes: Any = None
+
+    def __post_init__(self) -> None:
+        self._tokens, self.length = np.asarray(self.prompt, np.int32), len(self.prompt)
+
+    @property
+    def text(self) -> np.ndarray:
+        """The prompt and the output."""
+        return self._tokens[: self.length]
+
+    @property
+    def reusable(self) -> np.ndarray:
+        """What the prefix cache should keep. The last token isn't in the KV cache yet."""
+        return self.text[:-1]
+
+    @property
+    def emitted(self) -> int:
+        return self.length - len(self.prompt)
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.budget
+
+    @functools.cached_property
+    def prompt_hash(self) -> int:
+        """Tells the samples of one prompt. A collision would cost only speed."""
+        return hash(self.prompt.tobytes())
+
+    @functools.cached_property
+    def parser(self) -> Parser | None:
+        return Parser(self.grammar, self.lexicon) if self.grammar and self.lexicon else None
+
+    def append(self, step: Step) -> None:
+        end = self.length + len(step.tokens)
+        if end > len(self._tokens):
+            self._tokens = np.pad(self._tokens, (0, end))
+        self._tokens[self.length : end], self.length = step.tokens, end
+        self.unread.append(step)
+        self.preemptions = 0
+
+    def finish(self, reason: str, error: BaseException | None = None) -> None:
+        """The first reason stands."""
+        if self.finish_reason is None:
+            self.error, self.finish_reason = error, reason
+
+    def preempt(self) -> None:
+        """Its KV cache is gone. It goes on from the same text after another prefill."""
+        self.is_prefilled = False
+        self.preemptions += 1
+
+
+Rows = Sequence[Request | None]  # what each row of a batch holds
+
+
+def occupied(rows: Rows) -> Iterator[tuple[int, Request]]:
+    return ((row, request) for row, request in enumerate(rows) if request is not None)

@@ -1,0 +1,153 @@
+"""What the engine says about itself: `LLM.stats`, and the `jspec` logger."""
+
+import collections
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from jspec.engine.request import Request, Step
+from jspec.engine.worker import Worker
+
+logger = logging.getLogger("jspec")
+
+_LOG_SECONDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineStats:
+    """An `LLM` at one moment. Counts run from when it was made. Each sample is a request.
+
+    Attributes:
+        running: the requests that have a row.
+        waiting: those that have none yet.
+        finished: those that have ended by themselves.
+        cancelled: those that were cancelled.
+        failed: those that ended with an error.
+        paused: whether `pause` is in force.
+        weight_version: how many `set_params` have taken effect.
+        generated_tokens: in all outputs.
+        steps: summed over requests, so that tokens divided by this are the tokens a step.
+        prompt_tokens: in the prompts that have been prefilled.
+        cached_tokens: those of them that were not read again.
+        preemptions: how often a request has lost its KV cache and been prefilled again.
+        kv_cache_bytes: allotted to the running batches.
+        kv_cache_tokens: what those have room for.
+        kv_cache_used_tokens: what they hold.
+        prefix_cache_bytes: in use for text that later prompts may begin with.
+        drafted: by drafter, the drafts that were scored.
+        accepted: by drafter, those that were emitted.
+        drafting_off: why the latest steps had no drafts, or None if they had.
+        compiling: the programs that are being compiled.
+        compilations: the programs that have been compiled or read from disk, those included.
+        compile_seconds: for which steps have waited for them.
+    """
+
+    running: int
+    waiting: int
+    finished: int
+    cancelled: int
+    failed: int
+    paused: bool
+    weight_version: int
+    generated_tokens: int
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    preemptions: int
+    kv_cache_bytes: int
+    kv_cache_tokens: int
+    kv_cache_used_tokens: int
+    prefix_cache_bytes: int
+    drafted: dict[str, int]
+    accepted: dict[str, int]
+    drafting_off: str | None
+    compiling: tuple[str, ...]
+    compilations: int
+    compile_seconds: float
+
+    @property
+    def acceptance_by_drafter(self) -> dict[str, float]:
+        """Of each drafter's drafts, the share that was accepted."""
+        return {name: self.accepted.get(name, 0) / count for name, count in self.drafted.items()}
+
+    @property
+    def prefix_hit_rate(self) -> float:
+        """The share of the prompts' tokens that were not read again."""
+        return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """The share of the KV cache that holds text."""
+        return self.kv_cache_used_tokens / max(self.kv_cache_tokens, 1)
+
+    def __str__(self) -> str:
+        rates = [f"{name} {rate:.0%}" for name, rate in self.acceptance_by_drafter.items()]
+        parts = [
+            f"{self.running} running, {self.waiting} waiting" + ", paused" * self.paused,
+            f"{self.generated_tokens} tokens in {self.steps} steps",
+            f"KV cache {self.kv_cache_usage:.0%} of {self.kv_cache_bytes / 1e6:.0f} MB",
+            f"prefix hits {self.prefix_hit_rate:.0%}",
+            rates and f"accepted: {', '.join(rates)}",
+            self.drafting_off and f"no drafts: {self.drafting_off}",
+            self.compiling and f"compiling {', '.join(self.compiling)}",
+        ]
+        return "; ".join(part for part in parts if isinstance(part, str))
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.preemptions = self._tokens = self._steps = 0
+        self._endings: collections.Counter[str | None] = collections.Counter()
+        self._drafted: collections.Counter[str] = collections.Counter()
+        self._accepted: collections.Counter[str] = collections.Counter()
+        self._logged_at = time.monotonic()
+
+    def count_step(self, step: Step, is_scored: bool) -> None:
+        if not is_scored:
+            self._tokens += len(step.tokens)
+            self._steps += 1
+            self._drafted.update(step.offered)
+            self._accepted.update(step.guessers)
+
+    def count_end(self, request: Request) -> None:
+        self._endings[request.finish_reason] += 1
+        logger.debug(
+            "a request ended with %r after %d tokens", request.finish_reason, request.emitted
+        )
+
+    def snapshot(
+        self, running: Sequence[Request], waiting: int, paused: bool, worker: Worker
+    ) -> EngineStats:
+        """From any thread, without waiting for the step that is under way."""
+        endings, kv_cache = collections.Counter(dict(self._endings)), worker.kv_cache
+        cancelled, failed = endings["cancelled"], endings["error"] + endings["bad_logits"]
+        return EngineStats(
+            running=len(running),
+            waiting=waiting,
+            finished=endings.total() - cancelled - failed,
+            cancelled=cancelled,
+            failed=failed,
+            paused=paused,
+            weight_version=worker.weight_version,
+            generated_tokens=self._tokens,
+            steps=self._steps,
+            prompt_tokens=kv_cache.prompt_tokens,
+            cached_tokens=kv_cache.cached_tokens,
+            preemptions=self.preemptions,
+            kv_cache_bytes=kv_cache.allotted().bytes,
+            kv_cache_tokens=kv_cache.allotted().tokens,
+            kv_cache_used_tokens=sum(one.length - 1 for one in running if one.is_prefilled),
+            prefix_cache_bytes=kv_cache.prefixes.bytes,
+            drafted=dict(self._drafted),
+            accepted=dict(self._accepted),
+            drafting_off=worker.drafting.off_because,
+            compiling=worker.compiler.compiling,
+            compilations=worker.compiler.compilations,
+            compile_seconds=worker.compiler.waited,
+        )
+
+    def log_now_and_then(self, stats: Callable[[], EngineStats]) -> None:
+        if time.monotonic() > self._logged_at + _LOG_SECONDS and logger.isEnabledFor(logging.INFO):
+            self._logged_at = time.monotonic()
+            logger.info("%s", stats())

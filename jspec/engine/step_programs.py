@@ -1,0 +1,211 @@
+"""The programs that make up a step of each shape: which are compiled, and their arguments."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import _program
+from jspec.decode import State
+from jspec.decode.logprobs import KINDS, PER_ROW
+from jspec.decode.proposal import Proposal
+from jspec.decode.stepping import Options
+from jspec.drafters.combined import members
+from jspec.drafters.protocol import follows_rows
+from jspec.engine import constraints, programs, tuner
+from jspec.engine.batch_spec import BatchSpec
+from jspec.engine.compile import Program, shape_of
+from jspec.engine.estimates import Shape
+from jspec.engine.request import Features, Rows, occupied
+from jspec.models.observed import only_notes
+from jspec.models.protocol import can_branch
+from jspec.processors import LogitBias, Processors
+from jspec.tree import NO_TOKEN
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPrograms:
+    """Drafting is a program of its own, so that one serves every size that the tuner may choose.
+
+    Attributes:
+        sibling_width: the tokens of its siblings' text that each row searches for drafts.
+    """
+
+    spec: BatchSpec
+    is_tuned: bool
+    features: Features
+    sibling_width: int
+
+    def replace(self, features: Features, sibling_width: int) -> "StepPrograms":
+        return StepPrograms(self.spec, self.is_tuned, features, sibling_width)
+
+    def sizes(self, rows: int) -> Sequence[int]:
+        """The numbers of nodes that a step may have."""
+        spec = self.spec
+        if spec.speculation and spec.speculation.scheduler:
+            return tuner.SCHEDULED_SIZES
+        if self.is_tuned:
+            return tuner.sizes_for(rows, spec.nodes)
+        return [tuner.nearly_free(rows, spec.nodes).nodes if spec.is_automatic else spec.nodes]
+
+    def by_readiness(self, least: int, rows: int) -> tuple[list[Shape], list[Shape], list[Shape]]:
+        """The shapes of `least` to `rows` rows that are ready, being compiled, and missing."""
+        ready, ordered, missing = [], [], []
+        for count in (count for count in self.spec.row_counts if least <= count <= rows):
+            for shape in (Shape(count, nodes) for nodes in self.sizes(count)):
+                needed = self._needed(shape, rows)
+                if None in needed:
+                    missing.append(shape)
+                elif all(program and program.is_ready for program in needed):
+                    ready.append(shape)
+                else:
+                    ordered.append(shape)
+        return ready, ordered, missing
+
+    def has_step(self, rows: int) -> bool:
+        """Whether one of any size has been ordered."""
+        variants = (self.step_variant(Shape(rows, nodes)) for nodes in self.sizes(rows))
+        return any(self.spec.programs.find(programs.step, variant) for variant in variants)
+
+    def can_draft(self, shape: Shape) -> bool:
+        program = self.spec.programs.find(programs.draft, self.draft_variant(shape))
+        return program is not None and program.is_ready
+
+    def order(self, shape: Shape, example: State) -> list[Program]:
+        """For a batch whose state is shaped as `example` to move to `shape`, and take a step."""
+        for _, after in self.spec.moves(len(example.finish), shape.rows):
+            example = self.order_move(example, after)
+        bound = RowSteps(self, [None] * shape.rows, self.spec.programs.order)
+        ordered, proposal = [], None
+        if shape.nodes > 1:
+            corpus = np.zeros((shape.rows, self.sibling_width), np.int32)
+            ordered.append(bound.call_draft(shape, example, corpus))
+            _, proposal = ordered[0].results
+        return [*ordered, bound.step(shape, example, proposal)]
+
+    def order_in_background(self, shape: Shape, example: State) -> None:
+        """Tracing takes as long as compiling, and steps don't wait for either."""
+
+        def order() -> None:
+            with self.spec.key.jax_settings.applied():
+                self.order(shape, example)
+
+        self.spec.programs.compiler.in_background(f"step({shape})", order)
+
+    def order_move(self, example: State, rows: int) -> State:
+        """Returns the shapes of the state after it."""
+        spec, kept, variant = self.spec, np.zeros(rows, np.int32), (len(example.finish), rows)
+        moves: list[Any] = [(programs.select_rows, spec.target_argument, example.cache)]
+        if follows_rows(example.drafter_state):
+            moves += [(programs.select_drafter_rows, spec.drafter_argument, example.drafter_state)]
+        moved = []
+        for function, owner, arrays in moves:
+            spec.programs.order(function, variant, owner, arrays, kept)
+            shapes = _program.shapes_of(function, owner, arrays, kept)
+            moved.append(
+                jax.tree.map(lambda new, old: new.update(sharding=old.sharding), shapes, arrays)
+            )
+        cache, drafter_state, *_ = *moved, example.drafter_state
+        text = jax.tree.map(shape_of, spec.text_of([None] * rows))
+        return text.replace(cache=cache, drafter_state=drafter_state)
+
+    def for_rows(self, rows: Rows) -> "RowSteps":
+        return RowSteps(self, rows, self.spec.programs.run)
+
+    def step_variant(self, shape: Shape) -> Hashable:
+        return shape, self.features
+
+    def draft_variant(self, shape: Shape) -> Hashable:
+        features = self.features
+        return self.drafted(shape), self.sibling_width, features.biases, features.grammar
+
+    def drafted(self, shape: Shape) -> Shape:
+        """A user's own drafter may rely on an exact size."""
+        return Shape(shape.rows, max(self.sizes(shape.rows))) if self.spec.is_automatic else shape
+
+    def _needed(self, shape: Shape, rows: int) -> list[Program | None]:
+        """For a batch of `rows` to take a step of `shape`; None for each that isn't ordered."""
+        needs: list[tuple[Callable[..., Any], Hashable]] = [
+            (programs.step, self.step_variant(shape))
+        ]
+        needs += [(programs.draft, self.draft_variant(shape))] * (shape.nodes > 1)
+        needs += [(programs.select_rows, move) for move in self.spec.moves(rows, shape.rows)]
+        return [self.spec.programs.find(*need) for need in needs]
+
+
+class RowSteps:
+    """Hands a step's programs the settings of these rows. `do` runs a program, or orders it."""
+
+    def __init__(self, steps: StepPrograms, rows: Rows, do: Callable[..., Any]) -> None:
+        self._steps, self._spec, self._rows, self._do = steps, steps.spec, rows, do
+        self._processors, features = self._spec.processors, steps.features
+        if features.biases:
+            biases = [request.bias if request else None for request in rows]
+            self._processors = self._processors.then(_joined(biases, features.biases))
+        self._logprob_kinds = None
+        if features.logprobs == PER_ROW:
+            self._logprob_kinds = np.zeros(len(rows), np.int32)
+            for row, request in occupied(rows):
+                self._logprob_kinds[row] = KINDS.index(request.logprobs)
+
+    def draft(
+        self, shape: Shape, state: State, corpus: np.ndarray | None
+    ) -> tuple[State, Proposal]:
+        spec = self._spec
+        drafter_state, proposal = self.call_draft(shape, state, corpus)
+        # Other rules may need the tree as it was drawn. Its forbidden drafts are merely rejected.
+        if constraints.apply_to(self._rows) and not spec.key.drafts_shape_output:
+            source = len(members(spec.drafter))
+            proposal = constraints.fitted(proposal, self._rows, source, can_branch(spec.model))
+        return state.replace(drafter_state=drafter_state), proposal
+
+    def call_draft(self, shape: Shape, state: State, corpus: np.ndarray | None) -> Any:
+        spec, steps = self._spec, self._steps
+        return self._do(
+            programs.draft,
+            steps.draft_variant(shape),
+            spec.target_argument,
+            state.replace(cache=only_notes(state.cache), drafter_state=None),
+            spec.drafter_argument,
+            state.drafter_state,
+            spec.rule_argument,
+            self._processors_for(None, 1),
+            np.int32(shape.nodes) if spec.is_automatic else None,
+            corpus if steps.sibling_width else None,
+            options=Options(steps.drafted(shape).nodes, spec.backend, "raw"),
+        )
+
+    def step(self, shape: Shape, state: State, proposal: Proposal | None) -> Any:
+        """Returns the next state and a `Report`."""
+        spec, features, has_drafts = self._spec, self._steps.features, shape.nodes > 1
+        proposal = proposal if has_drafts else None
+        return self._do(
+            programs.step,
+            self._steps.step_variant(shape),
+            spec.target_argument,
+            state,
+            spec.drafter_argument if has_drafts else None,
+            spec.rule_argument,
+            self._processors_for(proposal, shape.nodes),
+            proposal,
+            self._logprob_kinds,
+            options=Options(shape.nodes, spec.backend, features.logprobs, features.top_logprobs),
+        )
+
+    def _processors_for(self, proposal: Proposal | None, nodes: int) -> Processors:
+        if not self._steps.features.grammar:
+            return self._processors
+        masks = constraints.masks(self._rows, proposal, nodes, self._spec.model.vocab_size)
+        return self._processors.then(masks)
+
+
+def _joined(biases: Sequence[LogitBias | None], width: int) -> LogitBias:
+    """One for a batch, from those of its rows."""
+    ids = np.full((len(biases), width), NO_TOKEN, np.int32)
+    values = np.zeros(ids.shape, np.float32)
+    for row, own in enumerate(biases):
+        if own is not None:
+            ids[row, : own.ids.size], values[row, : own.ids.size] = own.ids[0], own.biases[0]
+    return LogitBias({}).replace(ids=ids, biases=values)

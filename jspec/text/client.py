@@ -1,0 +1,108 @@
+"""An `LLM`'s side of its engine. Any thread may use it."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from jspec.engine.engine import Engine
+from jspec.engine.loop import Loop
+from jspec.engine.request import Request
+from jspec.engine.weights import Models, Weights
+from jspec.engine.worker import Worker, length_class
+
+R = TypeVar("R", bound=Request)
+
+
+class Changes:
+    """Take `next`, check what you are waiting for, and only then wait for that future."""
+
+    def __init__(self) -> None:
+        self.next = _uncancellable()
+
+    def announce(self) -> None:
+        waited, self.next = self.next, _uncancellable()
+        waited.set_result(None)
+
+
+def _uncancellable() -> Future[None]:
+    """Several may wait for it, and asyncio would cancel it along with any one of their tasks."""
+    future = Future[None]()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class Client:
+    """
+    Attributes:
+        lock: over `weights`. Holding it keeps messages in the order of their weights.
+    """
+
+    def __init__(self, weights: Weights, worker: Worker) -> None:
+        self.weights, self.engine, self.lock = weights, Engine(worker), threading.RLock()
+        self.loop = Loop(self.engine)
+
+    def models(self) -> Models:
+        with self.lock:
+            return self.weights.current()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        with self.lock:
+            self.engine.add(requests, self.weights.current())
+
+    def set_params(self, params: Any, head: Any) -> None:
+        with self.lock:
+            self.weights.set_params(params, head)
+            applied = self.engine.set_params(self.weights.current())
+        self.loop.wait(applied)
+
+    def warm_up(self, example: Request, count: int) -> None:
+        with self.lock:
+            warmed = self.engine.warm_up(example, count, self.weights.current())
+        try:
+            self.loop.wait(warmed)
+        finally:
+            self.engine.cancel([example])
+
+    def as_done(
+        self, requests: list[R], listener: Callable[[R], None] = lambda _: None
+    ) -> Iterator[R]:
+        """Runs `requests`, and yields each as it ends. Leaving early cancels the rest.
+
+        It takes them out of the list, so that each is freed once it has been dealt with.
+        """
+        unfinished, done, changes = set(requests), collections.deque[R](), Changes()
+
+        def listen(request: Any) -> None:
+            listener(request)
+            if request.is_done:
+                done.append(request)
+                changes.announce()
+
+        for request in requests:
+            request.listener = listen
+        try:
+            self.add(requests)
+            requests.clear()
+            while unfinished:
+                change = changes.next
+                if not done:
+                    self.loop.wait(change)
+                while done:
+                    unfinished.remove(request := done.popleft())
+                    yield request
+        finally:
+            self.engine.cancel(unfinished)
+
+
+def by_length(requests: Sequence[R], max_length: int | None) -> list[list[R]]:
+    """Groups to run one after another, shortest first, since each has a KV cache of its own."""
+
+    def own_class(request: Request) -> int:
+        return length_class(min(request.most_tokens, max_length or request.most_tokens))
+
+    return [
+        list(group) for _, group in itertools.groupby(sorted(requests, key=own_class), own_class)
+    ]

@@ -1,0 +1,148 @@
+"""A submitted request, as its caller sees it."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar, cast
+
+from jspec.engine.request import Request
+from jspec.text.client import Changes, Client
+from jspec.text.results import Completion
+from jspec.text.transcript import Transcript
+
+Result = TypeVar("Result", Completion, list[Completion])
+
+
+class RequestHandle(Generic[Result]):
+    """What `LLM.submit` returns. Any number of threads and tasks may use it.
+
+    `await request` gives its result, and `for` or `async for` its text in pieces, from the start.
+    Ctrl-C during a wait cancels it, and so does cancelling a task that waits. Dropping it doesn't.
+    """
+
+    def __init__(self, client: Client, transcripts: Sequence[Transcript], is_list: bool) -> None:
+        self._client, self._is_list = client, is_list
+        self._transcripts = {transcript.request: transcript for transcript in transcripts}
+        self._unfinished = set(self._transcripts)
+        self._lock = threading.RLock()  # over the transcripts
+        self._growth, self._ending = Changes(), Changes()
+        self._pieces: list[str] = []
+        self._completions: list[Completion] = []
+        for request in self._transcripts:
+            request.listener = self._listen
+
+    @property
+    def seed(self) -> int:
+        """The one that it was given, or that was drawn for it."""
+        return cast(int, next(iter(self._transcripts.values())).seed)
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return not self._unfinished
+
+    def cancel(self) -> bool:
+        """Ends it now. Its result has the tokens so far, and the finish reason "cancelled".
+
+        Returns:
+            False if it had ended already.
+        """
+        with self._lock:
+            if not (unfinished := list(self._unfinished)):
+                return False
+            for request in unfinished:
+                self._transcripts[request].cancel()
+            self._unfinished.clear()
+            self._announce()
+        self._client.engine.cancel(unfinished)
+        return True
+
+    def result(self, timeout: float | None = None) -> Result:
+        """What `generate` would return or raise.
+
+        Raises:
+            TimeoutError: after `timeout` seconds. The request goes on.
+        """
+        ending = self._ending.next
+        if not self.done():
+            self._wait(ending, timeout)
+        with self._lock:
+            if not self._completions:
+                self._completions = [one.result() for one in self._transcripts.values()]
+        return cast(Result, self._completions if self._is_list else self._completions[0])
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        async def result() -> Result:
+            ending = self._ending.next
+            if not self.done():
+                await self._wait_async(ending)
+            return self.result()
+
+        return result().__await__()
+
+    def __iter__(self) -> Iterator[str]:
+        for item in self._pieces_and_waits():
+            if isinstance(item, str):
+                yield item
+            else:
+                self._wait(item)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        for item in self._pieces_and_waits():
+            if isinstance(item, str):
+                yield item
+            else:
+                await self._wait_async(item)
+
+    def __repr__(self) -> str:
+        tokens = sum(len(transcript.ids) for transcript in self._transcripts.values())
+        return f"<RequestHandle: {'done' if self.done() else 'unfinished'}, {tokens} tokens>"
+
+    def _pieces_and_waits(self) -> Iterator[str | Future[None]]:
+        if self._is_list:
+            raise ValueError(
+                "a request with n has several texts: submit each by itself to stream it"
+            )
+        (transcript,), shown = self._transcripts.values(), 0
+        while True:
+            with self._lock:
+                growth, is_done = self._growth.next, self.done()
+                if not transcript.exception and (piece := transcript.new_text()):
+                    self._pieces.append(piece)
+                new, shown = self._pieces[shown:], len(self._pieces)
+            yield from new
+            if is_done:
+                self.result()  # which raises if it failed
+                return
+            yield growth
+
+    def _wait(self, change: Future[None], timeout: float | None = None) -> None:
+        try:
+            self._client.loop.wait(change, timeout)
+        except TimeoutError:
+            raise TimeoutError(f"the request is still going after {timeout} seconds") from None
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    async def _wait_async(self, change: Future[None]) -> None:
+        if not self._client.loop.has_thread:
+            return self._wait(change)
+        try:
+            await asyncio.wrap_future(change)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    def _listen(self, request: Request) -> None:
+        with self._lock:
+            if request in self._unfinished:
+                self._transcripts[request].catch_up()
+                if request.is_done:
+                    self._unfinished.remove(request)
+                self._announce()
+
+    def _announce(self) -> None:
+        self._growth.announce()
+        if self.done():
+            self._ending.announce()
