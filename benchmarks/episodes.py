@@ -8,6 +8,7 @@ Each way of playing them has a process of its own, and is timed after a rehearsa
 import argparse
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -120,6 +121,7 @@ def serve(checkout: str, player: str, *settings: str) -> None:
     began = time.perf_counter()
     texts = play(episodes, True)
     print(json.dumps({"seconds": time.perf_counter() - began, "texts": texts}), flush=True)
+    os._exit(0)  # transformers' manager would keep the process alive
 
 
 def main() -> None:

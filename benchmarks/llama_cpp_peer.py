@@ -53,13 +53,17 @@ def convert(name: str, dtype: str, folder: Path) -> Path:
 class Model:
     """The C API, so that no time goes to the Python wrapper's sampling or logit copies."""
 
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, sequences: int = 1, flash_attention: bool | None = None):
         llama_cpp.llama_backend_init()
         model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = CONTEXT
+        if sequences > 1:  # in one cache, where they can share a prompt
+            params.n_seq_max, params.kv_unified, params.n_ctx = sequences, True, 2 * CONTEXT
+        if flash_attention is not None:
+            params.flash_attn_type = int(flash_attention)
         params.n_threads = params.n_threads_batch = os.cpu_count()
         self.context = llama_cpp.llama_init_from_model(model, params)
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
@@ -83,6 +87,26 @@ class Model:
         self.cached = list(text)
         logits = llama_cpp.llama_get_logits(self.context)
         return np.ctypeslib.as_array(logits, (last, self.vocab_size))
+
+    def share(self, prompt: list[int], sequences: int) -> None:
+        """Starts that many sequences from one reading of `prompt`."""
+        memory = llama_cpp.llama_get_memory(self.context)
+        llama_cpp.llama_memory_seq_keep(memory, 0)
+        self.score(prompt, 1)
+        for sequence in range(1, sequences):
+            llama_cpp.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+
+    def step(self, tokens: list[int], position: int) -> np.ndarray:
+        """The logits after one more token of each sequence."""
+        batch = self.batch
+        batch.n_tokens = len(tokens)
+        for lane, token in enumerate(tokens):
+            batch.token[lane], batch.pos[lane], batch.logits[lane] = token, position, True
+            batch.n_seq_id[lane], batch.seq_id[lane][0] = 1, lane
+        if llama_cpp.llama_decode(self.context, batch):
+            raise RuntimeError("llama_decode failed")
+        logits = llama_cpp.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (len(tokens), self.vocab_size))
 
 
 def mode(target: Model, eos_ids, draft: Model | None = None, k: int = 0, confidence: float = 0.0):

@@ -88,7 +88,8 @@ def churn(_) -> None:
             prompt = rng.integers(100, 4096, rng.integers(1, 100))
             unfinished.append(llm.submit(prompt, rng.integers(1, 64), temperature=1.0))
             if number % 3 == 0:
-                unfinished[rng.integers(len(unfinished))].cancel()
+                going = [one for one in unfinished if not one.done()] or unfinished
+                going[rng.integers(len(going))].cancel()
             if len(unfinished) > 64:
                 unfinished.popleft().result()
         seconds, memory = time.perf_counter() - began, PeakMemory.now() / 1e6

@@ -33,7 +33,9 @@ class Plan:
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens
-    prefix_block: int  # the slots of a prefix that are kept and restored at once
+    prefill_lane: int  # tokens; over pages, a chunk is made of lanes from any prompts
+    page_size: int  # slots; the GPU's attention kernels take one at a time
+    prefix_block: int  # the slots of a dense cache's prefix that are kept and restored at once
     free_tokens: int  # roughly how many a pass can score for the price of one
     single_lane: bool  # whether a pass of one token is much cheaper than one of two
     # Defaults
@@ -60,6 +62,8 @@ CPU = Plan(
     wide_cache=True,
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
+    prefill_lane=16,
+    page_size=64,
     prefix_block=64,
     free_tokens=8,
     single_lane=True,
@@ -82,6 +86,8 @@ ACCELERATOR = Plan(
     wide_cache=False,
     slot_multiple=128,
     prefill_chunk=512,
+    prefill_lane=64,
+    page_size=64,
     prefix_block=256,
     free_tokens=128,
     single_lane=False,

@@ -31,16 +31,22 @@ def size_of(values: Any) -> int:
 def device_bytes() -> float:
     """The memory of one device, or infinity if it is unknown."""
     if not _device.is_cpu():
-        stats: Any = getattr(
-            _device.current(), "memory_stats", dict
-        )()  # an abstract device has none
-        return (stats or {}).get("bytes_limit", math.inf)
+        return _stats().get("bytes_limit", math.inf)
     try:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):
         return math.inf
     limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
     return min(total, int(limit)) if limit.isdigit() else total
+
+
+def bytes_in_use() -> int:
+    """On one accelerator, by all of this process; 0 if it is unknown."""
+    return _stats().get("bytes_in_use", 0)
+
+
+def _stats() -> dict[str, Any]:
+    return getattr(_device.current(), "memory_stats", dict)() or {}  # an abstract device has none
 
 
 def require_room(

@@ -79,6 +79,8 @@ class LLM:
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
         generation_config: whether calls take the sampling settings that they leave out from the
             checkpoint's generation_config.json, as in transformers. A call can say so too.
+        kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default up
+            to 80% of what the device has free, taken as it is needed.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -106,6 +108,7 @@ class LLM:
         prefix_bytes: int | None = None,
         compile_cache: bool | str | os.PathLike[str] = True,
         generation_config: bool = False,
+        kv_cache_bytes: int | None = None,
     ) -> None:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
@@ -117,6 +120,8 @@ class LLM:
         packs = backend == "auto"
         if prefix_bytes is not None:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
+        if kv_cache_bytes is not None:
+            kv_cache_bytes = _checks.count("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
         compiler = Compiler(_disk_cache.folder_for(compile_cache))
 
         def load(
@@ -180,7 +185,9 @@ class LLM:
                 automatic=automatic and not schedule,
             )
         weights = Weights(target, speculation, packs, quantize_draft, bool(tune))
-        worker = Worker(weights.current(), compiler, batch_size, backend, prefix_bytes)
+        worker = Worker(
+            weights.current(), compiler, batch_size, backend, prefix_bytes, kv_cache_bytes
+        )
         self._client = Client(weights, worker)
         self._repeats, self._poor_drafts = RepeatedSamples(), PoorDrafts()
         self._generation_config = bool(generation_config)
@@ -213,9 +220,13 @@ class LLM:
         self._client.set_params(params, head)
         self._repeats.forget()
 
-    def pause(self) -> None:
-        """Waits for the step that is under way. No other runs until `resume`, and requests wait."""
-        self._client.loop.wait(self._client.engine.pause())
+    def pause(self, *, free_memory: bool = False) -> None:
+        """Waits for the step that is under way. No other runs until `resume`, and requests wait.
+
+        Args:
+            free_memory: also frees the KV cache. Running requests are then prefilled again.
+        """
+        self._client.loop.wait(self._client.engine.pause(bool(free_memory)))
 
     def resume(self) -> None:
         """Ends a `pause`."""

@@ -9,6 +9,8 @@ import numpy as np
 import jspec
 from benchmarks.shapes import abstract_llama
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
+from jspec.engine.page_tables import PageTables, as_arrays
+from jspec.models.paged import FULL
 from tests import gpus, hlo, tiny
 
 SLOTS = 4096
@@ -21,7 +23,7 @@ class Step:
     cache_copies: list
 
 
-def compile_step(device, *, rows, nodes=1, layers=2, head=None, **changes):
+def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **changes):
     model, own = abstract_llama(layers, **changes), []
     with gpus.pretend("H100"):
         if head:
@@ -38,11 +40,20 @@ def compile_step(device, *, rows, nodes=1, layers=2, head=None, **changes):
     def step(model, state, drafter):
         return jspec.step(model, state, drafter=drafter, nodes=nodes)
 
+    def paged_step(model, state, drafter, tables):
+        return as_arrays(step(model, state.replace(cache=tables.of_target(state.cache)), drafter))
+
     with gpus.pretend("H100"):
         state = jax.eval_shape(init, model, drafter)
     leaf = jax.tree.leaves(state.cache)[0]
     assert leaf.shape == (rows, 8, SLOTS, 128)
-    compiled = gpus.compiled(device, step, model, state, drafter, donate=1)
+    arguments = model, state, drafter
+    if paged:  # a pool of the same size
+        pool = leaf.update(shape=(rows * SLOTS // 64, 8, 64, 128))
+        state = state.replace(cache=jax.tree.map(lambda _: pool, state.cache))
+        tables = PageTables((np.zeros((rows, SLOTS // 64), np.int32),), (FULL,) * 2 * layers)
+        arguments = model, state, drafter, tables
+    compiled = gpus.compiled(device, paged_step if paged else step, *arguments, donate=1)
     program, memory = hlo.Program(compiled), compiled.memory_analysis()
     leaf_bytes = leaf.size * leaf.dtype.itemsize
     assert memory.alias_size_in_bytes >= 2 * layers * leaf_bytes  # it is updated in place

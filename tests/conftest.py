@@ -101,6 +101,18 @@ def calls(monkeypatch):
 
 
 @pytest.fixture
+def dense(monkeypatch):
+    """An `LLM` gives jspec's own models the dense KV cache that it gives any other."""
+    monkeypatch.setattr("jspec.engine.page_tables._is_own_decoder", lambda _: False)
+
+
+@pytest.fixture(params=["dense", "paged"])
+def either_cache(request):
+    if request.param == "dense":
+        request.getfixturevalue("dense")
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one whenever XLA compiles."""
     seen = []

@@ -101,14 +101,14 @@ def set_up(request, checkpoint, monkeypatch):
     model = jspec.models.load(checkpoint)
     if request.param == "recurrent":
         model = with_a_recurrent_layer(model)
-        return with_a_head(model, checkpoint, 2), model, False
+        return with_a_head(model, checkpoint, 2), model
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
-    return with_a_head(jspec.models.load(checkpoint, mesh=mesh), checkpoint, 4), model, True
+    return with_a_head(jspec.models.load(checkpoint, mesh=mesh), checkpoint, 4), model
 
 
 @pytest.mark.many_cases
 def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
-    (llm, model, keeps_prefixes), seen = set_up, []
+    (llm, model), seen = set_up, []
 
     @settings(max_examples=10)
     @given(st.lists(asks, min_size=5, max_size=6))
@@ -132,5 +132,5 @@ def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
     check()
     assert {"DraftHead", "Ngram", "grammar"} <= {name for one in seen for name in one.sources}
     assert {"eos", "length"} <= {one.finish_reason for one in seen}
-    assert any(one.stats.cached_tokens > 64 for one in seen) == keeps_prefixes
+    assert any(one.stats.cached_tokens > 64 for one in seen)
     assert len({shape.rows for shape in compiled_steps(llm)}) == 2

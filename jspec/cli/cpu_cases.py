@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.cli.kernel_cases import Case
+from jspec.cli.kernel_cases import Case, shared_pages
 from jspec.cpu import matrices, products
 from jspec.models import packing, passes
 from jspec.models.cache import Path
@@ -38,6 +38,9 @@ def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
     tree = Tree(rng.integers(0, model.vocab_size, (batch, nodes)), parents)
     arguments = model, packing.pack(model), tree, cache
     yield Case("two layers and their KV cache", _step, arguments, tolerance=1e-3)
+    wider = jax.tree.map(lambda leaf: _like(rng, leaf), model.init_cache(batch, 2 * _CACHED))
+    arguments = *arguments[:3], jax.tree.map(lambda leaf: shared_pages(leaf, 40), wider)
+    yield Case("two layers over shared pages", _step, arguments, tolerance=1e-3)
 
 
 def _multiply(product: products.Product, backend: str) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jspec import rules, sgl
 from jspec.models.attention import tree_attention
-from jspec.pallas.backends import runs_attention
+from jspec.models.paged import Paged
+from jspec.pallas.backends import paged_attention_compiler, runs_attention
 from jspec.sampling import Sampling
 from jspec.tree import Tree
 from jspec.verification import verify
@@ -45,6 +46,15 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
 
 
+def shared_pages(leaf: Any, page_size: int) -> Paged:
+    """A dense cache's leaf as pages, of which all rows begin with the first row's first two."""
+    batch, heads, slots, size = leaf.shape
+    pages = leaf.reshape(batch, heads, -1, page_size, size).swapaxes(1, 2)
+    table = np.arange(batch * slots // page_size, dtype=np.int32).reshape(batch, -1)
+    table[:, :2] = table[0, :2]
+    return Paged(pages.reshape(-1, heads, page_size, size), table)  # type: ignore[arg-type]
+
+
 def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:
     batch, nodes = tree.tokens.shape
 
@@ -58,6 +68,19 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
         function = functools.partial(tree_attention, **options)
         return Case(name, function, (*new, cache, lengths, tree.mask()), 0.03, runs_attention)
 
+    def paged(size: int, dtype: Any, nodes: int, slots: int = slots, **options: Any) -> Case:
+        dense = case(size, dtype, slots, **options)
+        *new, cache, lengths, mask = dense.arguments
+        pages = tuple(shared_pages(leaf, 64) for leaf in cache)
+        arguments = *(x[:, :nodes] for x in new), pages, lengths, mask[:, :nodes, :nodes]
+        name = dense.name.replace("tree_attention", f"paged attention, N={nodes}")
+        return Case(
+            name, dense.function, arguments, 0.03, lambda x: bool(paged_attention_compiler(x))
+        )
+
+    yield paged(128, jnp.bfloat16, nodes)
+    yield paged(64, jnp.float16, 2, window=100)  # rows share a tile
+    yield paged(256, jnp.bfloat16, 1, slots=192, cap=5.0)
     yield case(128, jnp.bfloat16)
     yield case(64, jnp.float16, window=100)
     yield case(256, jnp.bfloat16, cap=5.0)

@@ -44,6 +44,7 @@ def attend(
     new: tuple[Array, Array],
     visible: Array,
     cache: tuple[Array, Array],
+    table: Array | None,
     first_slots: Array,
     lengths: Array,
     scale: float,
@@ -55,7 +56,8 @@ def attend(
         queries: [B, T, N, D], as is the result.
         new: the keys and values that are in no cache, [B, H, M, D] each.
         visible: [B, T, E + M] which of the E slots after the prefix, and of those, a token sees.
-        cache: [B, H, S, D] each.
+        cache: pages, [N, H, P, D] each. Rows that share one read it together.
+        table: [B, W] each row's pages. With None, row b is page b.
         first_slots: [B, T] where each token's window starts.
         lengths: [B] of the prefix.
         scale: of the scores.
@@ -66,6 +68,7 @@ def attend(
         [queries.shape],
         *(array.astype(jnp.float32) for array in (queries, *new)),
         *cache,
+        _table_or_own(table, len(queries)),
         lengths.astype(jnp.int32),
         first_slots.astype(jnp.int32),
         visible,
@@ -76,11 +79,25 @@ def attend(
 
 
 def write_path(
-    leaf: Array, values: Array | None, start: Array, nodes: Array, lengths: Array
+    leaf: Array,
+    table: Array | None,
+    values: Array | None,
+    start: Array,
+    nodes: Array,
+    lengths: Array,
 ) -> Array:
-    """As `Path.write`, or with no `values` as `Path.move`, in place on `leaf` ([B, H, S, D])."""
-    batch, heads, _, size = leaf.shape
+    """As `Path.write`, or with no `values` as `Path.move`, in place on pages as in `attend`."""
+    batch, (_, heads, _, size) = len(start), leaf.shape
     values = jnp.zeros((batch, heads, 0, size)) if values is None else values
     path = (array.astype(jnp.int32) for array in (start, nodes, lengths))
-    operands = leaf, values.astype(jnp.float32), *path
+    operands = leaf, _table_or_own(table, batch), values.astype(jnp.float32), *path
     return library.call("jspec_write_path", [leaf.shape], *operands, aliases={0: 0})[0]
+
+
+def allocate(shape: tuple[int, ...]) -> Array:
+    """float32 with any values. The system gives it memory only where it is written to."""
+    return library.call("jspec_allocate", [shape])[0]
+
+
+def _table_or_own(table: Array | None, rows: int) -> Array | np.ndarray:
+    return np.arange(rows, dtype=np.int32)[:, None] if table is None else table.astype(jnp.int32)

@@ -18,7 +18,13 @@ NO_KERNELS = "jnp"
 CPU_KERNELS = "cpu"  # the `backend` that a model with packed weights gives its own layers
 PATH = Path(__file__).with_name("libkernels.so")
 
-_HANDLERS = ("jspec_multiply", "jspec_split_heads", "jspec_attend", "jspec_write_path")
+_HANDLERS = (
+    "jspec_multiply",
+    "jspec_split_heads",
+    "jspec_attend",
+    "jspec_write_path",
+    "jspec_allocate",
+)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
 from jspec.models.inputs import Inputs
 from jspec.models.packing import is_packed
+from jspec.models.paged import map_cache
 from jspec.models.protocol import Model
 
 
@@ -90,7 +91,7 @@ def node_states(model: Model, cache: Any, count: int) -> Any:
         assert axes.batch is not None, "DraftModel checks this"
         return jnp.moveaxis(array, axes.batch, 0)[:, None].repeat(count, axis=1)
 
-    return jax.tree.map(leaf, cache, caches.axes_of(model, cache))
+    return map_cache(leaf, cache, caches.axes_of(model, cache))
 
 
 def keep_places(model: Model, cache: Any, states: Any, path: Path) -> Any:
@@ -107,4 +108,4 @@ def keep_places(model: Model, cache: Any, states: Any, path: Path) -> Any:
         )
         return jnp.moveaxis(kept, 0, axes.batch)
 
-    return jax.tree.map(leaf, cache, caches.axes_of(model, cache), states)
+    return map_cache(leaf, cache, caches.axes_of(model, cache), states)

@@ -1,5 +1,6 @@
 """What is fixed for as long as a batch has a runner: its models, sizes and programs."""
 
+import copy
 import functools
 import itertools
 from typing import TypeVar
@@ -12,7 +13,8 @@ from jspec._program import Argument
 from jspec.context import Context
 from jspec.decode import Finish, State
 from jspec.drafters.protocol import observer_of
-from jspec.engine.compile import Compiler
+from jspec.engine.compile import Compiler, ProgramCache
+from jspec.engine.page_tables import PageTables, can_page, draft_model, paged_draft
 from jspec.engine.request import Rows, occupied
 from jspec.engine.scheduler import Batch
 from jspec.engine.weights import Models
@@ -26,6 +28,7 @@ from jspec.tree import NO_TOKEN
 T = TypeVar("T")
 
 _GREEDY = Sampling()
+_NARROWEST = 8  # tokens of each row in a pass over several
 
 
 class BatchSpec:
@@ -36,6 +39,8 @@ class BatchSpec:
         row_counts: the sizes that the batch may have, in rising order.
         slots: in each row of the KV cache.
         chunk: the tokens of one prompt that a prefill pass reads.
+        tables: of one row with no pages, if the KV cache is paged.
+        pool_sizes: likewise the pool's own list.
     """
 
     def __init__(
@@ -65,10 +70,24 @@ class BatchSpec:
         )
         self.target_argument, self.drafter_argument, self.rule_argument = arguments
         self.processors = _on_device(with_bans(self.key.processors, unobserved(models.target)))
+        self.is_paged = can_page(models.target, self.drafter)
+        self.tables, self.pool_sizes = PageTables(), list[int]()
         sizes = self.slots, self.chunk, self.key.end_tokens
-        self.programs = compiler.programs_for(
-            (arguments, self.processors), self.key.jax_settings, sizes
+        self._programs = functools.cache(
+            functools.partial(
+                compiler.programs_for, (arguments, self.processors), self.key.jax_settings, sizes
+            )
         )
+
+    @property
+    def programs(self) -> ProgramCache:
+        return self._programs(*self.pool_sizes)
+
+    def frozen(self) -> "BatchSpec":
+        """For another thread: a copy whose programs stay those of the pool's present size."""
+        copied = copy.copy(self)
+        copied.pool_sizes = list(self.pool_sizes)
+        return copied
 
     @property
     def is_automatic(self) -> bool:
@@ -78,7 +97,14 @@ class BatchSpec:
     @functools.cached_property
     def prefix_space(self) -> object:
         """Batches share cached prefixes if this is equal."""
-        return jax.tree.structure(observer_of(self.drafter)), self.key.jax_settings
+        place = paged_draft(self.drafter) if self.is_paged else None
+        draft = None if place is None else draft_model(self.drafter, place)
+        structure = jax.tree.structure((self.model, draft))
+        return structure, place, self.key.jax_settings
+
+    def pass_width(self, rows: int) -> int:
+        """The tokens of each row in a pass over the whole batch."""
+        return self.chunk if rows == 1 else min(max(2 * self.chunk // rows, _NARROWEST), self.chunk)
 
     def moves(self, before: int, after: int) -> list[tuple[int, int]]:
         """From one number of rows to another, through each size between."""

@@ -18,10 +18,11 @@ from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import Memory
 from jspec.engine import constraints, estimates, programs, tuner
 from jspec.engine.batch_spec import BatchSpec
-from jspec.engine.compile import shape_of
+from jspec.engine.compile import ProgramCache, shape_of
 from jspec.engine.draft_state import DraftState, sibling_corpus, sibling_width
 from jspec.engine.estimates import RunSummary, Shape
 from jspec.engine.kv_cache import KVCache
+from jspec.engine.paged_cache import PagedCache
 from jspec.engine.programs import Report
 from jspec.engine.request import Features, Request, Step, occupied
 from jspec.engine.runner import Output, Run, Runner
@@ -105,10 +106,12 @@ class _DecodeRun(Run):
 class DecodeRunner(Runner):
     def __init__(self, spec: BatchSpec, batch: Batch, kv_cache: KVCache, drafting: Drafting):
         super().__init__(spec, batch, kv_cache)
-        self._drafting, self._programs = drafting, spec.programs
+        self._drafting = drafting
         # What the drafter learned earlier may shape only the speed, never the output.
         self._remembers = spec.models.remembers and not spec.key.drafts_shape_output
-        self._draft_state = DraftState(spec, drafting.memory if self._remembers else ())
+        self._draft_state = DraftState(
+            spec, self._cache, drafting.memory if self._remembers else ()
+        )
         self._may_follow_clock = _may_follow_clock(spec)
         wants_tuning = spec.speculation.tune if spec.speculation else spec.models.tune
         self._is_tuned = self._may_follow_clock and wants_tuning
@@ -117,7 +120,6 @@ class DecodeRunner(Runner):
         self._sources = [*drafter_names(spec.drafter), GRAMMAR]
         self._text: State | None = None  # on the device, until a row changes hands
         self._step_seconds = math.inf
-        self._waited = self._programs.compiler.waited
         self._grow_seconds = self._crowded_at = 0.0
 
     def launch(self) -> Run:
@@ -139,19 +141,24 @@ class DecodeRunner(Runner):
         return run
 
     def release(self, request: Request) -> None:
+        if request.is_prefilled:
+            self._draft_state.release(self._rows.index(request), request)
+            self._text = None
         super().release(request)
-        self._text = None
 
     def close(self) -> None:
         super().close()
         if self._remembers:
             self._drafting.memory = self._draft_state.memory
-        self._draft_state.state = self._text = None
+        self._draft_state.close()
+        self._text = None
 
     def warm_up(self, example: Request, count: int) -> None:
         """Compiles and times all that up to `count` such requests could need."""
         top = self._rows_for(min(count, self.capacity(count)))
         counts = [rows for rows in self._spec.row_counts if rows <= top]
+        if isinstance(self._cache, PagedCache):
+            self._cache.expect_warmup(top)
         widths = {0, sibling_width(self._spec)} if count > 1 else {0}
         variants = [self._steps.replace(example.features, width) for width in sorted(widths)]
 
@@ -174,13 +181,21 @@ class DecodeRunner(Runner):
                 for _, after in self._spec.moves(rows, top)[:1] + self._spec.moves(rows, 1)[:1]:
                     self._steps.order_move(state, after)
             self._cache.warm_up(shares_passes=rows == top)
-            self._draft_state.warm_up(example, may_sleep=self._is_tuned)
+            self._draft_state.warm_up(may_sleep=self._is_tuned)
         self._programs.wait_for_all()
         self._steps = variants[0]
         for shapes in each_size():
             for shape in shapes:
                 self._sizer.calibrate(shape, self._time(shape))
         self._programs.mark_warm(top)
+
+    @property
+    def _programs(self) -> ProgramCache:
+        return self._spec.programs
+
+    @property
+    def _tokens_a_step(self) -> int:
+        return min(self._spec.nodes, getattr(self._spec.drafter, "depth", 0) + 1)
 
     # Rows
 
@@ -339,13 +354,17 @@ class DecodeRunner(Runner):
     def _queue_steps(self, run: _DecodeRun, choice: Choice, candidates: Candidates) -> None:
         steps, rows, state = self._steps, self._active, self._state()
         count, is_free = self._run_length(candidates), self._draft_state.is_free
+        if count > 1 and not self._cache.try_to_reserve(
+            count * min(choice.shape.nodes, self._tokens_a_step)
+        ):
+            count = 1
         # When steps are slow, it costs nothing to look at each draft before choosing its size.
         looks = count == 1 and self._is_tuned
         revises = looks and not choice.firm and self._spec.is_automatic
         can_draft = steps.can_draft(choice.shape)
         drafts = choice.shape.nodes > 1 or (revises and can_draft and is_free)
         corpus = sibling_corpus(self._batch.siblings, rows, steps.sibling_width * drafts)
-        bound = steps.for_rows(rows)
+        bound = steps.for_rows(rows, self._cache.tables(rows))
         for _ in range(count):
             proposal = None
             if drafts:
@@ -410,7 +429,11 @@ class DecodeRunner(Runner):
 
     def _time(self, shape: Shape) -> float:
         """Takes two steps on empty rows: a program's first run is slow, and the second is timed."""
-        bound, state, proposal = self._steps.for_rows(self._rows), self._state(), None
+        bound, state, proposal = (
+            self._steps.for_rows(self._rows, self._cache.tables(self._rows)),
+            self._state(),
+            None,
+        )
         for _ in range(2):
             if shape.nodes > 1:
                 state, proposal = jax.block_until_ready(bound.draft(shape, state, None))

@@ -1,4 +1,4 @@
-"""A batch's KV cache with a row of slots for each request, in whatever layout the model has.
+"""A batch's KV cache with a row of slots for each request, for models that can't be paged.
 
 A prompt is prefilled in a cache of one row, and then moved to the batch. So steps can go on between
 its chunks, and a pass has no lanes for the other rows.
@@ -17,14 +17,14 @@ from jspec import _memory
 from jspec.decode.start import cache_bytes, require_memory
 from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
-from jspec.engine.kv_cache import Allotment, KVCache
+from jspec.engine.kv_cache import KVCache, RequestTooLong, Usage
+from jspec.engine.page_tables import PageTables
 from jspec.engine.request import Request, Rows
-from jspec.engine.scheduler import PREFILL_CHUNKS, Siblings
+from jspec.engine.scheduler import PREFILL_CHUNKS, Batch
 from jspec.models.cache import has_only_slots
 from jspec.models.observed import notes_in
 from jspec.models.protocol import can_branch, defines
 
-_NARROWEST = 8  # tokens of each row in a pass over several
 _TOGETHER_SAVING = 0.75  # a pass over several rows is another program, so it must save this much
 
 
@@ -42,12 +42,14 @@ class DenseCache:
         arrays: the model's cache for all rows. A batch of one row lends it out for prefill.
     """
 
-    def __init__(self, spec: BatchSpec, kv_cache: KVCache, siblings: Siblings) -> None:
+    def __init__(self, spec: BatchSpec, kv_cache: KVCache, batch: Batch) -> None:
         self._spec, self._programs, self._target = spec, spec.programs, spec.target_argument
-        self._kv_cache, self._siblings = kv_cache, siblings
+        self._kv_cache, self._batch, self._siblings = kv_cache, batch, batch.siblings
+        kv_cache.drop_unused()
+        kv_cache.dense.add(self)
         is_sliceable = can_branch(spec.model) and has_only_slots(spec.model)
         self._prefixes = (
-            kv_cache.prefixes if is_sliceable and kv_cache.prefixes.most_bytes else None
+            kv_cache.prefixes if is_sliceable and kv_cache.prefix_limit.most_bytes else None
         )
         self.arrays: Any = None
         self._rows, self._is_blank = 0, False
@@ -57,9 +59,30 @@ class DenseCache:
 
     def require_memory(self, rows: int) -> None:
         """For that many rows and a staged one, beside what other batches hold."""
-        spec, others = self._spec, self._kv_cache.allotted(besides=self).bytes
-        needed = (rows + (rows > 1)) * self._row_bytes + others
+        spec, most = self._spec, self._kv_cache.most_bytes
+        needed = (rows + (rows > 1)) * self._row_bytes + self._kv_cache.usage(besides=self).bytes
+        if most is not None and needed > most:
+            raise RequestTooLong(
+                f"{rows} rows of {spec.slots:,} tokens need {needed:,} bytes of KV cache, and "
+                f"there is room for {most:,}: raise kv_cache_bytes, lower max_new_tokens, or "
+                "shorten the prompt"
+            )
         require_memory(spec.model, spec.drafter, rows, spec.slots, needed, "lower ")
+
+    def usage(self) -> Usage:
+        if not self._rows:
+            return Usage()
+        tokens = sum(request.length - 1 for request in self._batch.running if request.is_prefilled)
+        return Usage(self._rows * self._row_bytes, tokens * self._row_bytes // self._spec.slots)
+
+    def tables(self, rows: Rows) -> PageTables:
+        return self._spec.tables
+
+    def reserve(self, tokens: int) -> None:
+        """A row has room for all of its budget from the start."""
+
+    def try_to_reserve(self, tokens: int) -> bool:
+        return True
 
     @property
     def can_move_rows(self) -> bool:
@@ -75,15 +98,14 @@ class DenseCache:
             self.arrays, self._spare = self._spare.arrays, None
         else:
             self.arrays = self._empty(rows)
-        self._resized(rows)
-        self._is_blank = True
+        self._rows, self._is_blank = rows, True
 
     def move_rows(self, kept: Sequence[int]) -> None:
         """Row i becomes what row `kept[i]` was."""
         arguments = self._target, self.arrays, np.array(kept, np.int32)
         self.arrays = self._programs.run(programs.select_rows, (self._rows, len(kept)), *arguments)
         self._unkept = {request: kept.index(row) for request, row in self._unkept.items()}
-        self._resized(len(kept))
+        self._rows = len(kept)
 
     def prefill(
         self, rows: Rows, pending: Mapping[int, Request], chunks: float
@@ -137,7 +159,7 @@ class DenseCache:
 
     def close(self) -> None:
         self.arrays, self._spare, self._partial = None, None, {}
-        self._kv_cache.free(self)
+        self._kv_cache.dense.discard(self)
 
     def warm_up(self, shares_passes: bool) -> None:
         """Orders all that prefill and the prefix cache could need at the present number of rows."""
@@ -152,11 +174,6 @@ class DenseCache:
             arguments, size = (self._target, self.arrays, zero, zero), self._prefixes.block_size
             block = order(programs.copy_block, self._rows, *arguments, size=size).results
             order(programs.paste_block, 1, self._target, single, block, zero, zero)
-
-    def pass_width(self, rows: int) -> int:
-        """The tokens of each row in one pass."""
-        chunk = self._spec.chunk
-        return chunk if rows == 1 else min(max(2 * chunk // rows, _NARROWEST), chunk)
 
     def _prefill_alone(self, row: int, request: Request, most_chunks: float) -> int:
         """Returns how many chunks it read."""
@@ -181,7 +198,7 @@ class DenseCache:
             texts[row], starts[row] = request.text[:-1], len(staged.tokens)
             self._unstage(staged, row, request)
         longest = max(len(text) - start for text, start in zip(texts, starts, strict=True))
-        for offset in range(0, longest, self.pass_width(len(rows))):
+        for offset in range(0, longest, self._spec.pass_width(len(rows))):
             spans = [(text, start + offset) for text, start in zip(texts, starts, strict=True)]
             self.arrays = self._read(self.arrays, spans)
         for row, request in new.items():
@@ -195,10 +212,7 @@ class DenseCache:
             spare = _Staged(
                 self._pasted(self._blank(spare, request), blocks, length), text[:length]
             )
-        if request.cached_tokens is None:
-            request.cached_tokens = len(spare.tokens)
-            self._kv_cache.prompt_tokens += request.length
-            self._kv_cache.cached_tokens += request.cached_tokens
+        self._kv_cache.count_prompt(request, len(spare.tokens))
         return spare
 
     def _blank(self, spare: _Staged | None, request: Request) -> Any:
@@ -256,7 +270,9 @@ class DenseCache:
             return False
         unread = list(map(self._unread, new.values()))
         alone = sum(_rounded_up(count, self._spec.chunk) for count in unread)
-        together = self._rows * _rounded_up(max(unread, default=0), self.pass_width(self._rows))
+        together = self._rows * _rounded_up(
+            max(unread, default=0), self._spec.pass_width(self._rows)
+        )
         return together < _TOGETHER_SAVING * alone
 
     def _read(self, arrays: Any, spans: Sequence[tuple[np.ndarray, int]]) -> Any:
@@ -269,22 +285,19 @@ class DenseCache:
         self, do: Callable[..., Any], arrays: Any, spans: Sequence[tuple[np.ndarray, int]]
     ) -> Any:
         """A span is a row's text, and where in it the pass begins."""
-        tokens = np.zeros((len(spans), self.pass_width(len(spans))), np.int32)
+        tokens = np.zeros((len(spans), self._spec.pass_width(len(spans))), np.int32)
         start, ends = np.zeros((2, len(spans)), np.int32)
         for row, (text, first) in enumerate(spans):
             start[row], ends[row] = min(first, len(text)), len(text)
             piece = text[first:][: tokens.shape[1]]
             tokens[row, : len(piece)] = piece
         static = {"slots": self._spec.slots, "backend": self._spec.backend}
-        return do(programs.prefill, len(spans), self._target, arrays, tokens, start, ends, **static)
+        arguments = self._target, arrays, self._spec.tables, tokens, start, ends
+        return do(programs.prefill, len(spans), *arguments, **static)
 
     def _empty(self, rows: int, spent: Any = None) -> Any:
         variant, shape = (rows, spent is None), {"rows": rows, "slots": self._spec.slots}
         return self._programs.run(programs.empty_cache, variant, self._target, spent, **shape)
-
-    def _resized(self, rows: int) -> None:
-        self._rows = rows
-        self._kv_cache.allot(self, Allotment(rows * self._row_bytes, rows * self._spec.length))
 
     @functools.cached_property
     def _row_bytes(self) -> int:

@@ -26,14 +26,15 @@ class DraftState:
     """A drafter with a state for each row misses the plain steps, and catches up afterwards.
 
     Attributes:
-        state: the drafter's, or None if there is no drafter.
         is_free: whether it has nothing to catch up on, and costs next to nothing.
         is_awake: whether it prefills new prompts at once.
     """
 
-    def __init__(self, spec: BatchSpec, memory: Memory) -> None:
-        self._spec, self._programs, self._first_memory = spec, spec.programs, memory
-        self.state: Any = None
+    def __init__(self, spec: BatchSpec, cache: Any, memory: Memory) -> None:
+        """`cache` is the batch's, which holds a draft model's pages if it has any."""
+        self._spec, self._cache, self._first_memory = spec, cache, memory
+        self._is_paged = spec.tables.draft is not None
+        self._state: Any = None  # without those pages
         self.is_free, self.is_awake = False, True
         self._seen: list[int] = []  # the tokens of each row
         self._last_text = np.zeros(0, np.int32)  # the last prompt that it prefilled
@@ -43,21 +44,30 @@ class DraftState:
         self._share_of_target = sleeping / max(_memory.size_of(spec.target_argument), 1)
 
     @property
+    def state(self) -> Any:
+        """The drafter's, or None if there is no drafter."""
+        return self._with_pages(self._state)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._state = self._without_pages(state)
+
+    @property
     def memory(self) -> Memory:
-        return self._first_memory if self.state is None else memory_of(self.state)
+        return self._first_memory if self._state is None else memory_of(self._state)
 
     def allocate(self, rows: int) -> None:
         """Starts anew with that many empty rows, and the same memory."""
         self._seen, self._single, self._last_text = [0] * rows, None, self._last_text[:0]
         if self._spec.drafter is not None:
-            memory, self.state = self.memory, self._idle([None] * rows)
+            memory, self._state = self.memory, self._idle([None] * rows)
             if memory:  # a copy, since steps donate their state
-                self.state = with_memory(self.state, jax.tree.map(jnp.copy, memory))
-            self.is_free = self._spec.is_automatic and not follows_rows(self.state)
+                self._state = with_memory(self._state, jax.tree.map(jnp.copy, memory))
+            self.is_free = self._spec.is_automatic and not follows_rows(self._state)
 
     @functools.cached_property
     def can_move_rows(self) -> bool:
-        arguments = self._spec.drafter_argument, self.state, np.zeros(1, np.int32)
+        arguments = self._spec.drafter_argument, self._state, np.zeros(1, np.int32)
         try:
             _program.shapes_of(programs.select_drafter_rows, *arguments)
         except NotImplementedError:
@@ -65,10 +75,10 @@ class DraftState:
         return True
 
     def move_rows(self, kept: Sequence[int]) -> None:
-        if follows_rows(self.state):
-            arguments = self._spec.drafter_argument, self.state, np.array(kept, np.int32)
+        if follows_rows(self._state):
+            arguments = self._spec.drafter_argument, self._state, np.array(kept, np.int32)
             variant = len(self._seen), len(kept)
-            self.state = self._programs.run(programs.select_drafter_rows, variant, *arguments)
+            self._state = self._spec.programs.run(programs.select_drafter_rows, variant, *arguments)
         self._seen = [self._seen[row] for row in kept]
         if 1 in (len(self._seen), len(kept)) or self._single is None:
             self._single, self._last_text = None, self._last_text[:0]
@@ -78,16 +88,30 @@ class DraftState:
         self._seen[row], request = 0, rows[row]
         if request is None or not (self._needs_text and self.is_awake):
             return
-        kept = [shared_length(self._last_text, request.text)]
+        kept = [
+            self._cache.drafted(request)
+            if self._is_paged
+            else shared_length(self._last_text, request.text)
+        ]
         if len(rows) == 1:
-            self.state = self._caught_up(rows, self.state, kept)
+            self._state = self._caught_up(rows, self._state, kept)
         else:
             single = self._idle([request]) if self._single is None else self._single
             self._single = self._caught_up([request], single, kept)
-            arguments = self._spec.drafter_argument, self.state, np.int32(row), self._single
-            self.state = self._programs.run(programs.take_drafter_row, len(rows), *arguments)
+            arguments = self._spec.drafter_argument, self._state, np.int32(row), self._single
+            self._state = self._spec.programs.run(programs.take_drafter_row, len(rows), *arguments)
         self._last_text, self._seen[row] = request.text, request.length
-        jax.block_until_ready(self.state)
+        jax.block_until_ready(self._state)
+        if self._is_paged:
+            self._cache.note_drafted(request, request.length)
+
+    def release(self, row: int, request: Request) -> None:
+        """Notes how much of its pages the draft model has filled, for whoever reuses them."""
+        if self._is_paged and request.is_prefilled and self._seen[row]:
+            self._cache.note_drafted(request, self._fed()[row])
+
+    def close(self) -> None:
+        self._state = self._single = None
 
     def has_seen(self, rows: Rows) -> None:
         """After steps with drafts."""
@@ -98,7 +122,11 @@ class DraftState:
         self.is_awake = awake
         if awake and self._missed_tokens(rows):
             kept = [seen if request else 0 for request, seen in zip(rows, self._seen, strict=True)]
-            self.state = jax.block_until_ready(self._caught_up(rows, self.state, kept))
+            if self._is_paged:
+                fed = self._fed()
+                for row, request in occupied(rows):
+                    kept[row] = max(min(kept[row], fed[row]), self._cache.drafted(request))
+            self._state = jax.block_until_ready(self._caught_up(rows, self._state, kept))
             if len(rows) == 1:
                 self._last_text = self._last_text[:0]  # the row may have had another prompt since
 
@@ -115,15 +143,18 @@ class DraftState:
         """That any row's `Schedule` asks for, or 0 if the length is not scheduled."""
         if not (self._spec.speculation and self._spec.speculation.scheduler):
             return 0
-        chains = programs.fetch(self.state.k)
+        chains = programs.fetch(self._state.k)
         return max(int(chains[row]) for row, _ in occupied(rows))
 
-    def warm_up(self, example: Request, may_sleep: bool) -> None:
+    def warm_up(self, may_sleep: bool) -> None:
         """Compiles what admitting and waking need at the present number of rows."""
-        rows, self.is_awake = len(self._seen), True
-        self.admit([example, *[None] * (rows - 1)], 0)
-        if self._needs_text and may_sleep:
-            self.state = self._caught_up([None] * rows, self.state, [0] * rows)
+        rows = len(self._seen)
+        if self._needs_text and rows > 1:
+            single = self._caught_up([None], self._idle([None]), [0])
+            arguments = self._spec.drafter_argument, self._state, np.int32(0), single
+            self._state = self._spec.programs.run(programs.take_drafter_row, rows, *arguments)
+        if self._needs_text and (may_sleep or rows == 1):
+            self._state = self._caught_up([None] * rows, self._state, [0] * rows)
 
     @property
     def _needs_text(self) -> bool:
@@ -134,16 +165,30 @@ class DraftState:
         missed = [request.length - self._seen[row] for row, request in occupied(rows)]
         return max(missed) if self._needs_text else 0
 
+    def _fed(self) -> list[int]:
+        return programs.fetch(self._spec.tables.draft_progress(self._state).fed).tolist()
+
+    def _with_pages(self, state: Any) -> Any:
+        if not self._is_paged:
+            return state
+        return self._spec.tables.with_draft_progress(state, cache=self._cache.draft_arrays)
+
+    def _without_pages(self, state: Any) -> Any:
+        if self._is_paged:
+            self._cache.draft_arrays = self._spec.tables.draft_progress(state).cache
+        return self._spec.tables.with_draft_progress(state, cache=None)
+
     def _idle(self, rows: Rows) -> Any:
-        return self._run(programs.idle_drafter, rows)
+        return self._run(programs.idle_drafter, rows, self._spec.tables.blank(len(rows)))
 
     def _caught_up(self, rows: Rows, state: Any, kept: Sequence[int]) -> Any:
-        return self._run(programs.catch_up, rows, state, np.array(kept, np.int32))
+        arguments = self._cache.tables(rows), self._with_pages(state), np.array(kept, np.int32)
+        return self._without_pages(self._run(programs.catch_up, rows, *arguments))
 
     def _run(self, function: Any, rows: Rows, *more: Any) -> Any:
         spec = self._spec
         arguments = spec.target_argument, spec.text_of(rows), spec.drafter_argument, *more
-        return self._programs.run(function, len(rows), *arguments, backend=spec.backend)
+        return spec.programs.run(function, len(rows), *arguments, backend=spec.backend)
 
 
 def sibling_width(spec: BatchSpec) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from jspec.engine.kv_cache import OutOfPages
 from jspec.engine.request import Request
 from jspec.engine.runner import Output, Runner
 from jspec.engine.scheduler import Batch, Scheduler
@@ -49,10 +50,17 @@ class Engine:
         """Running requests go on under these. The future is done once no step uses the old ones."""
         return self._send(lambda: self._load(models))
 
-    def pause(self) -> Future[None]:
+    def pause(self, frees_memory: bool = False) -> Future[None]:
         """The future is done once no step is under way."""
+
+        def settle() -> None:
+            self._notify_grown()
+            if frees_memory:
+                self._close_runners()
+                self.worker.free_memory()
+
         self.is_paused = True
-        return self._send(self._notify_grown)
+        return self._send(settle)
 
     def resume(self) -> None:
         self.is_paused = False
@@ -64,8 +72,12 @@ class Engine:
         def warm_up() -> None:
             self._load(models)
             self.worker.compiler.is_wanted = lambda: example in self._unfinished
-            with example.key.jax_settings.applied():
+            try:
                 self.worker.warm_up(example, count)
+            except BaseException:
+                self._close_runners()  # it may have left the pool half written
+                self.worker.forget()
+                raise
 
         self._unfinished.add(example)
         return self._send(warm_up)
@@ -77,9 +89,11 @@ class Engine:
         return self._send(self._drop_everything)
 
     def stats(self) -> EngineStats:
-        running = [one for batch in list(self._scheduler.batches.values()) for one in batch.running]
-        running = [request for request in running if request in self._unfinished]
-        waiting = max(len(self._unfinished) - len(running), 0)
+        admitted = [
+            one for batch in list(self._scheduler.batches.values()) for one in batch.running
+        ]
+        running = sum(request in self._unfinished for request in admitted)
+        waiting = max(len(self._unfinished) - running, 0)
         return self._counters.snapshot(running, waiting, self.is_paused, self.worker)
 
     @property
@@ -109,7 +123,7 @@ class Engine:
         self._drop_everything()
 
     def _advance(self, batch: Batch) -> None:
-        self.worker.compiler.is_wanted = lambda: not self._unfinished.isdisjoint(batch.running)
+        self.worker.compiler.is_wanted = lambda: not self._unfinished.isdisjoint(batch.served)
         if self._retire(batch):
             return
         runner = self._runner_for(batch)
@@ -117,23 +131,41 @@ class Engine:
         runner.assign_rows()
         if batch.prefilling:
             self._notify_grown()
-            runner.prefill(batch.prefill_chunks)
-        if batch.should_decode:
+            self._within_memory(batch, lambda: runner.prefill(batch.prefill_chunks))
+        self._within_memory(batch, runner.reserve)
+        if not self._retire(batch) and batch.should_decode:
             run = runner.launch()
             with run.meanwhile():
                 self._notify_grown()
             self._record(batch, run.outputs())
         self._retire(batch)
 
+    def _within_memory(self, batch: Batch, take_pages: Callable[[], None]) -> None:
+        """The youngest requests give way until there are enough, and are prefilled again later."""
+        while batch.running:
+            try:
+                return take_pages()
+            except OutOfPages:
+                youngest = batch.running[-1]
+                self._runners[batch].release(youngest)
+                if youngest.finish_reason:
+                    self._end(youngest)
+                    continue
+                if youngest.is_prefilled:
+                    self._counters.preemptions += 1
+                    youngest.preempt()
+                self._scheduler.pause_youngest(batch)
+
     def _record(self, batch: Batch, outputs: Iterable[Output]) -> None:
         for request, step, finish_reason in outputs:
-            if request.finish_reason is None:  # a stop string may have ended it meanwhile
-                if step.tokens:
-                    request.append(step)
+            if step.tokens:
+                # Even if a stop string has ended it meanwhile, its text must match its KV cache.
+                request.append(step)
+                if request.finish_reason is None:
                     self._counters.count_step(step, batch.key.scores)
                     self._grown[request] = None
-                if finish_reason:
-                    request.finish(finish_reason)
+            if finish_reason:
+                request.finish(finish_reason)
         # Usually the text is dealt with during the next run. A stop string then takes effect a run
         # late, which wastes that run if no other row needs it, and could change their drafts.
         if len(batch.running) == 1 or batch.key.drafts_shape_output:
@@ -165,14 +197,18 @@ class Engine:
                 self._counters.preemptions += request.is_prefilled
                 request.preempt()
 
+    def _close_runners(self) -> None:
+        for batch in list(self._runners):
+            self._close_runner(batch)
+
     def _recover(self, batch: Batch, error: Exception) -> None:
         """Nothing says whose fault a failed step is, so each of its requests goes on alone."""
         traceback.clear_frames(error.__traceback__)  # they hold the KV cache
-        self._close_runner(batch)
-        self.worker.forget()  # what was computed from a failed result would fail in turn
-        suspects = list(batch.running) or ([batch.waiting.first()] if batch.waiting else [])
+        # What was computed from a failed result would fail in turn, and batches share pages.
+        self._close_runners()
+        self.worker.forget()
         is_alone = len(batch) == 1
-        for request in suspects:
+        for request in batch.served:
             if request not in self._unfinished:
                 request.finish("cancelled")
             elif is_alone:
@@ -189,7 +225,9 @@ class Engine:
         try:
             self._load(models)
             length = self.worker.length_for(requests)
-            key = dataclasses.replace(requests[0].key, longest=length_class(length))
+            key = requests[0].key
+            if not models.can_page(key.rule):
+                key = dataclasses.replace(key, longest=length_class(length))
         except Exception as error:
             for request in requests:
                 request.finish("error", error)
@@ -212,13 +250,11 @@ class Engine:
 
     def _load(self, models: Models) -> None:
         if self.worker.is_stale(models):
-            for batch in list(self._runners):
-                self._close_runner(batch)
+            self._close_runners()
         self.worker.load(models)
 
     def _drop_everything(self) -> None:
-        for batch in list(self._runners):
-            self._close_runner(batch)
+        self._close_runners()
         for batch in list(self._scheduler.batches.values()):
             self._retire(batch)
         self.worker.forget()

@@ -1,4 +1,4 @@
-"""Who holds how much of the KV cache, and the prefix cache. This is bookkeeping, with no arrays."""
+"""How much of the KV cache is in use, and what the prefix caches have in common. No arrays here."""
 
 import bisect
 import collections
@@ -9,35 +9,69 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_FIRST_BLOCKS = 512  # for a tiny model, whose arrays cost more than their bytes
+from jspec.engine.request import Request
+
+_FIRST_BLOCKS = 512  # for a tiny model, whose bookkeeping costs more than its bytes
 _REMEMBERED_EVICTIONS = 2**12
 
 
-class Allotment(NamedTuple):
-    bytes: int = 0
-    tokens: int = 0
+class OutOfPages(Exception):
+    """Some request must give up its pages."""
+
+
+class RequestTooLong(MemoryError):
+    """Its text doesn't fit in the KV cache, even alone."""
+
+
+class Usage(NamedTuple):
+    bytes: int = 0  # allotted
+    used_bytes: int = 0  # by running requests
+    prefix_bytes: int = 0
 
 
 class KVCache:
-    """
+    """All of an engine's.
+
     Attributes:
+        most_bytes: for all of it; None leaves that to the device's memory.
+        pools: the `PagePool` of each set of models that can be paged.
+        dense: the `DenseCache` of each other batch.
+        prefixes: the prefix cache of those.
         prompt_tokens: in the prompts that have been prefilled.
         cached_tokens: those of them that were not read again.
     """
 
-    def __init__(self, prefixes: "PrefixCache") -> None:
-        self.prefixes, self.prompt_tokens, self.cached_tokens = prefixes, 0, 0
-        self._allotments: dict[object, Allotment] = {}
+    def __init__(
+        self, most_bytes: int | None, prefix_limit: "PrefixLimit", block_size: int
+    ) -> None:
+        self.most_bytes, self.prefix_limit = most_bytes, prefix_limit
+        self.pools: dict[Hashable, Any] = {}
+        self.dense: set[Any] = set()
+        self.prefixes = PrefixCache(block_size, prefix_limit)
+        self.prompt_tokens = self.cached_tokens = 0
 
-    def allot(self, holder: object, allotment: Allotment) -> None:
-        self._allotments[holder] = allotment
+    def usage(self, besides: object = None) -> Usage:
+        """From any thread."""
+        holders = [*self.pools.copy().values(), *self.dense.copy()]
+        each = [holder.usage() for holder in holders if holder is not besides]
+        return Usage(*map(sum, zip(*each, (0, 0, self.prefixes.bytes), strict=True)))
 
-    def free(self, holder: object) -> None:
-        self._allotments.pop(holder, None)
+    def count_prompt(self, request: Request, cached: int) -> None:
+        """Only its first prefill counts."""
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+            self.prompt_tokens += request.length
+            self.cached_tokens += cached
 
-    def allotted(self, besides: object = None) -> Allotment:
-        others = [own for holder, own in list(self._allotments.items()) if holder is not besides]
-        return Allotment(*map(sum, zip(*others, strict=True)))
+    def clear_prefixes(self) -> None:
+        self.prefixes.clear()
+        for pool in self.pools.values():
+            pool.pages.clear()
+
+    def drop_unused(self, besides: object = None) -> None:
+        for pool in self.pools.values():
+            if pool is not besides and pool.size and not pool.users:
+                pool.drop()
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -47,115 +81,148 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 @dataclasses.dataclass(eq=False)
-class _Block:
-    """The KV cache of `tokens`, after those of the blocks above. Only a full one has children."""
+class Block:
+    """A node of a trie: `tokens`, after those of the blocks above. Only a full one has children."""
 
     tokens: tuple[int, ...]
-    parent: "_Block | None"
+    parent: "Block | None"
     path_hash: int  # of all the tokens down to its last
     values: Any = None
-    bytes: int = 0
-    children: list["_Block"] = dataclasses.field(default_factory=list)  # sorted by their tokens
+    children: list["Block"] = dataclasses.field(default_factory=list)  # sorted by their tokens
 
-    def place_for(self, tokens: tuple[int, ...]) -> int:
-        return bisect.bisect_left(self.children, tokens, key=lambda child: child.tokens)
+    @staticmethod
+    def tokens_of(text: np.ndarray, index: int, size: int) -> tuple[int, ...]:
+        return tuple(text[index * size :][:size].tolist())
 
-    def closest_child(self, tokens: tuple[int, ...]) -> tuple[int, "_Block | None"]:
-        """The one that shares the most with `tokens`, and how many it shares."""
-        place = self.place_for(tokens)
+    def walk(self, text: np.ndarray, size: int) -> tuple[int, list["Block"]]:
+        """How many tokens of `text` are below this root, and the path to them from the root."""
+        length, path = 0, [self]
+        while length == (len(path) - 1) * size:
+            shared, child = path[-1].closest_child(self.tokens_of(text, len(path) - 1, size))
+            if child is None or not shared:
+                break
+            length += shared
+            path.append(child)
+        return length, path
+
+    def closest_child(self, tokens: tuple[int, ...]) -> tuple[int, "Block | None"]:
+        """How many of `tokens` the child that shares the most has, and that child."""
+        place = self._place_for(tokens)
+        if place < len(self.children) and self.children[place].tokens == tokens:
+            return len(tokens), self.children[place]
         neighbours = self.children[max(place - 1, 0) : place + 1]
         shared = [
             (shared_length(np.array(one.tokens), np.array(tokens)), one) for one in neighbours
         ]
         return max(shared, key=lambda pair: pair[0], default=(0, None))
 
+    def add_child(self, tokens: tuple[int, ...], values: Any) -> "Block":
+        child = Block(tokens, self, hash((self.path_hash, tokens)), values)
+        self.children.insert(self._place_for(tokens), child)
+        return child
 
-class PrefixCache:
-    """A trie of blocks of `block_size` tokens. Past `most_bytes`, the least recently used go.
+    def detach(self) -> None:
+        assert self.parent is not None
+        del self.parent.children[self.parent._place_for(self.tokens)]
 
-    Texts are kept apart by a `space`, which stands for all else that their values depend on.
+    def _place_for(self, tokens: tuple[int, ...]) -> int:
+        return bisect.bisect_left(self.children, tokens, key=lambda child: child.tokens)
 
-    Args:
-        ceiling: if given, `most_bytes` is only a start. It doubles, up to this, whenever a block
-            that was evicted turns out to be wanted again.
+
+class PrefixLimit:
+    """How large a prefix cache may get.
+
+    It wants `first_bytes`, and twice as much whenever an evicted block is asked for again, up to
+    `ceiling`. If `is_fixed`, it may use all of that from the start, wherever there is room.
     """
 
-    def __init__(self, block_size: int, most_bytes: int, ceiling: int | None = None) -> None:
-        self.block_size, self.most_bytes, self._ceiling = block_size, most_bytes, ceiling
-        self._most_blocks = math.inf if ceiling is None else _FIRST_BLOCKS
-        self.clear()
+    def __init__(self, first_bytes: int, ceiling: int, is_fixed: bool) -> None:
+        self._wanted_bytes, self._ceiling = min(first_bytes, ceiling), ceiling
+        self._wanted_blocks, self._is_fixed = _FIRST_BLOCKS, is_fixed
+        self._evicted: collections.OrderedDict[int, None] = collections.OrderedDict()
+
+    @property
+    def most_bytes(self) -> int:
+        return self._ceiling if self._is_fixed else self._wanted_bytes
+
+    def wanted_blocks(self, block_bytes: int) -> int:
+        return min(self._wanted_bytes // block_bytes, self._wanted_blocks)
+
+    def is_exceeded(self, size: int, blocks: int) -> bool:
+        return size > self.most_bytes or blocks > (
+            math.inf if self._is_fixed else self._wanted_blocks
+        )
+
+    def notice_eviction(self, block: Block, size: int) -> None:
+        if len(block.tokens) == size:
+            self._evicted[block.path_hash] = None
+        if len(self._evicted) > _REMEMBERED_EVICTIONS:
+            self._evicted.popitem(last=False)
+
+    def notice_miss(self, path: list[Block], text: np.ndarray, length: int, size: int) -> None:
+        """`path` is as from `Block.walk`."""
+        missed = Block.tokens_of(text, length // size, size)
+        if hash((path[length // size].path_hash, missed)) in self._evicted:
+            self._evicted.clear()
+            self._wanted_bytes = min(2 * self._wanted_bytes, self._ceiling)
+            self._wanted_blocks *= 2
+
+
+class PrefixCache:
+    """For dense caches: copies of blocks of `block_size` slots. The least recently used go first.
+
+    Texts are kept apart by a `space`, which stands for all else that their values depend on.
+    """
+
+    def __init__(self, block_size: int, limit: PrefixLimit) -> None:
+        self.block_size, self._limit, self.bytes = block_size, limit, 0
+        self._roots: dict[Hashable, Block] = {}
+        # Every block comes before its parent, so the oldest has no children.
+        self._bytes_of: collections.OrderedDict[Block, int] = collections.OrderedDict()
 
     def clear(self) -> None:
-        self._roots: dict[Hashable, _Block] = {}
-        # Every block comes before its parent, so the oldest has no children.
-        self._by_age: collections.OrderedDict[_Block, None] = collections.OrderedDict()
-        self._evicted: collections.OrderedDict[int, None] = collections.OrderedDict()
-        self.bytes = 0
+        while self._bytes_of:
+            self._remove(next(iter(self._bytes_of)))
+        self._roots.clear()
 
     def find(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Any]]:
         """How many of `tokens` are cached, and the values of the blocks that hold them."""
         length, path = self._walk(space, tokens)
-        whole = path[: length // self.block_size + 1]
-        missed = self._tokens_of(tokens, len(whole) - 1)
-        if self._ceiling and hash((whole[-1].path_hash, missed)) in self._evicted:
-            self._evicted.clear()
-            self.most_bytes = max(min(2 * self.most_bytes, self._ceiling), self.most_bytes)
-            self._most_blocks *= 2
+        self._limit.notice_miss(path, tokens, length, self.block_size)
         return length, [block.values for block in path[1:]]
 
     def keep(
         self, space: Hashable, tokens: np.ndarray, copy: Callable[[int], Any], block_bytes: int
     ) -> None:
         """Adds what is new in `tokens`. `copy(start)` gives the values of the block from there."""
-        length, path = self._walk(space, tokens)
+        (length, path), size = self._walk(space, tokens), self.block_size
         if length == len(tokens):
             return
-        if length % self.block_size:
-            partial = path.pop()
-            if len(partial.tokens) == length % self.block_size:
-                self._remove(partial)  # the new block will hold all that it does
-        wanted = -(-len(tokens) // self.block_size)
-        for index in range(len(path) - 1, int(min(wanted, self.most_bytes // block_bytes))):
-            parent, own = path[-1], self._tokens_of(tokens, index)
-            values = copy(index * self.block_size)
-            path.append(_Block(own, parent, hash((parent.path_hash, own)), values, block_bytes))
-            parent.children.insert(parent.place_for(own), path[-1])
+        if length % size and len((partial := path.pop()).tokens) == length % size:
+            self._remove(partial)  # the new block will hold all that it does
+        for index in range(len(path) - 1, -(-len(tokens) // size)):
+            if self._limit.is_exceeded((index + 1) * block_bytes, index + 1):
+                break
+            path.append(
+                path[-1].add_child(Block.tokens_of(tokens, index, size), copy(index * size))
+            )
+            self._bytes_of[path[-1]] = block_bytes
             self.bytes += block_bytes
             self._touch(path)
-            self._evict(keeping=len(path))
+            while self._limit.is_exceeded(self.bytes, len(self._bytes_of)):
+                self._limit.notice_eviction(oldest := next(iter(self._bytes_of)), size)
+                self._remove(oldest)
 
-    def _walk(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[_Block]]:
-        """The path begins with the root."""
-        if space not in self._roots:
-            self._roots[space] = _Block((), None, hash(space))
-        length, path = 0, [self._roots[space]]
-        while length == (len(path) - 1) * self.block_size:
-            shared, child = path[-1].closest_child(self._tokens_of(tokens, len(path) - 1))
-            if child is None or not shared:
-                break
-            length += shared
-            path.append(child)
+    def _walk(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Block]]:
+        root = self._roots.setdefault(space, Block((), None, hash(space)))
+        length, path = root.walk(tokens, self.block_size)
         self._touch(path)
         return length, path
 
-    def _tokens_of(self, tokens: np.ndarray, block: int) -> tuple[int, ...]:
-        return tuple(tokens[block * self.block_size :][: self.block_size].tolist())
-
-    def _touch(self, path: list[_Block]) -> None:
+    def _touch(self, path: list[Block]) -> None:
         for block in reversed(path[1:]):
-            self._by_age[block] = None
-            self._by_age.move_to_end(block)
+            self._bytes_of.move_to_end(block)
 
-    def _evict(self, keeping: int) -> None:
-        while self.bytes > self.most_bytes or len(self._by_age) > max(self._most_blocks, keeping):
-            self._remove(oldest := next(iter(self._by_age)))
-            if len(oldest.tokens) == self.block_size:
-                self._evicted[oldest.path_hash] = None
-            if len(self._evicted) > _REMEMBERED_EVICTIONS:
-                self._evicted.popitem(last=False)
-
-    def _remove(self, block: _Block) -> None:
-        assert block.parent is not None and not block.children
-        del block.parent.children[block.parent.place_for(block.tokens)]
-        del self._by_age[block]
-        self.bytes -= block.bytes
+    def _remove(self, block: Block) -> None:
+        block.detach()
+        self.bytes -= self._bytes_of.pop(block)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _mesh
+from jspec._pytree import set_row
+from jspec.cpu import attention as cpu_kernels
 from jspec.decode import State, stepping
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
@@ -16,6 +18,7 @@ from jspec.decode.stepping import Options
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.protocol import Drafter
+from jspec.engine.page_tables import PageTables, as_arrays, draft_model
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes
@@ -43,15 +46,63 @@ def empty_cache(target: Model, spent: Any, *, rows: int, slots: int) -> Any:
     return caches.empty_cache(target, rows, slots)
 
 
+def first_page(
+    target: Model, drafter: Drafter | None, *, size: int, draft: int | None
+) -> tuple[Any, Any]:
+    """The target's cache and the draft model's. A pool is a cache with a row for each page."""
+    of_draft = None if draft is None else caches.empty_cache(draft_model(drafter, draft), 1, size)
+    return caches.empty_cache(target, 1, size), of_draft
+
+
+def resize_pool(leaf: Array, *, size: int, lazily: bool) -> Array:
+    if size <= len(leaf):
+        return leaf[:size]
+    if lazily:
+        return lax.dynamic_update_slice_in_dim(
+            cpu_kernels.allocate((size, *leaf.shape[1:])), leaf, 0, 0
+        )
+    return jnp.pad(leaf, [(0, size - len(leaf)), *[(0, 0)] * (leaf.ndim - 1)])
+
+
+def copy_page(leaves: list[Array], pages: Array, *, kinds: tuple[int, ...]) -> list[Array]:
+    """`pages` ([2, kinds]) are the sources, then the targets."""
+
+    def copied(leaf: Array, kind: int) -> Array:
+        # Fused with the write, the read would make XLA copy the whole pool.
+        page = lax.optimization_barrier(lax.dynamic_slice_in_dim(leaf, pages[0, kind], 1))
+        return lax.dynamic_update_slice_in_dim(leaf, page, pages[1, kind], 0)
+
+    return list(map(copied, leaves, kinds))
+
+
+def select_states(states: list[Array], rows: Array) -> list[Array]:
+    return [leaf[rows] for leaf in states]
+
+
+def take_state(states: list[Array], row: Array, single: list[Array]) -> list[Array]:
+    return set_row(states, row, single)
+
+
 def prefill(
-    target: Model, cache: Any, tokens: Array, start: Array, ends: Array, *, slots: int, backend: str
+    target: Model,
+    cache: Any,
+    tables: PageTables,
+    tokens: Array,
+    start: Array,
+    ends: Array,
+    *,
+    slots: int,
+    backend: str,
 ) -> Any:
-    return passes.read(target, cache, tokens, start, ends, slots, backend)
+    return as_arrays(
+        passes.read(target, tables.of_target(cache), tokens, start, ends, slots, backend)
+    )
 
 
 def score(
     target: Model,
     cache: Any,
+    tables: PageTables,
     tokens: Array,
     following: Array,
     start: Array,
@@ -64,12 +115,13 @@ def score(
 
     Returns their logprobs, and whether each is the likeliest token.
     """
-    scores = passes.extend(target, passes.chunk_inputs(tokens, start, ends, slots, backend), cache)
+    inputs = passes.chunk_inputs(tokens, start, ends, slots, backend)
+    scores = passes.extend(target, inputs, tables.of_target(cache))
     logits = scores.logits.astype(jnp.float32)
     own = jnp.take_along_axis(logits, following, axis=-1)
     logprobs = own - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     is_greedy = (logits.argmax(-1, keepdims=True) == following) & jnp.isfinite(logprobs)
-    return scores.cache, _mesh.replicate((logprobs, is_greedy), _mesh.mesh_of(target))
+    return as_arrays(scores.cache), _mesh.replicate((logprobs, is_greedy), _mesh.mesh_of(target))
 
 
 def take_row(target: Model, cache: Any, row: Array, single: Any) -> Any:
@@ -98,17 +150,28 @@ def paste_block(target: Model, single: Any, block: Any, start: Array, length: Ar
     return jax.tree.map(leaf, single, block, caches.axes_of(target, single))
 
 
-def idle_drafter(target: Model, text: State, drafter: Drafter, *, backend: str) -> Any:
-    """A drafter's state that has seen no text."""
+def idle_drafter(
+    target: Model, text: State, drafter: Drafter, tables: PageTables, *, backend: str
+) -> Any:
+    """A drafter's state that has seen no text, less any cache that is paged."""
     nobody = jnp.zeros_like(text.running)
-    return drafter.init(first_request(target, text, drafter, nobody, backend))
+    state = drafter.init(first_request(target, text, drafter, nobody, backend))
+    return tables.with_draft_progress(state, cache=None)
 
 
 def catch_up(
-    target: Model, text: State, drafter: Drafter, own: Any, kept: Array, *, backend: str
+    target: Model,
+    text: State,
+    drafter: Drafter,
+    tables: PageTables,
+    own: Any,
+    kept: Array,
+    *,
+    backend: str,
 ) -> Any:
     request = first_request(target, text, drafter, text.running, backend)
-    return drafters.catch_up(drafter, own, request, kept)
+    own = tables.with_draft_progress(tables.of_drafter(drafter, own), fed=kept)
+    return as_arrays(drafters.catch_up(drafter, own, request, kept))
 
 
 def take_drafter_row(drafter: Drafter, own: Any, row: Array, single: Any) -> Any:
@@ -128,6 +191,7 @@ def draft(
     text: State,
     drafter: Drafter,
     own: Any,
+    tables: PageTables,
     rule: Rule,
     processors: Processors,
     wanted: Array,
@@ -143,15 +207,18 @@ def draft(
             for member in drafter.drafters
         ]
         drafter = drafter.replace(drafters=tuple(members))
-    state = text.replace(drafter_state=own)
+    state = text.replace(
+        cache=tables.of_whole_text(text.cache), drafter_state=tables.of_drafter(drafter, own)
+    )
     state, proposal = stepping.propose(target, state, drafter, rule, processors, options, wanted)
     chances = _mesh.replicate(proposal.chances, _mesh.mesh_of(target))
-    return state.drafter_state, proposal.replace(chances=chances)
+    return as_arrays(state.drafter_state), proposal.replace(chances=chances)
 
 
 def step(
     target: Model,
     state: State,
+    tables: PageTables,
     drafter: Drafter | None,
     rule: Rule,
     processors: Processors,
@@ -161,6 +228,8 @@ def step(
     options: Options,
 ) -> tuple[State, Report]:
     """With no `drafter` and no `proposal`, a plain step."""
+    own = tables.of_drafter(drafter, state.drafter_state)
+    state = state.replace(cache=tables.of_target(state.cache), drafter_state=own)
     if proposal is None:
         _, proposal = stepping.propose(target, state, None, rule, processors, options)
     settings = rule, processors, proposal, options, logprob_kinds
@@ -171,7 +240,7 @@ def step(
     # Every process reads the report, and makes the text anew whenever a row changes hands.
     text = state.replace(cache=None, drafter_state=None)
     text, report = _mesh.replicate((text, report), _mesh.mesh_of(target))
-    return text.replace(cache=state.cache, drafter_state=state.drafter_state), report
+    return as_arrays(text.replace(cache=state.cache, drafter_state=state.drafter_state)), report
 
 
 # The argument that each function may write over.
@@ -181,7 +250,9 @@ DONATED: dict[Callable[..., Any], int] = {
     score: 1,
     take_row: 1,
     paste_block: 1,
-    catch_up: 3,
+    copy_page: 0,
+    take_state: 0,
+    catch_up: 4,
     take_drafter_row: 1,
     draft: 3,
     step: 1,

@@ -34,8 +34,8 @@ class BatchKey:
     Attributes:
         end_tokens: the room for them in each row.
         scores: whether the outputs are given, and only scored.
-        longest: the most tokens in a row. The engine sets it, so that a long request doesn't
-            lengthen the KV cache of short ones.
+        longest: the most tokens in a row. The engine sets it if the KV cache is dense, so that a
+            long request doesn't lengthen the rows of short ones.
         owner: if not None, the batch is for this call or request alone.
     """
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.dense_cache import DenseCache
 from jspec.engine.kv_cache import KVCache
+from jspec.engine.paged_cache import PagedCache
 from jspec.engine.request import Request, Step, occupied
 from jspec.engine.scheduler import Batch
 
@@ -41,7 +42,8 @@ class Runner(abc.ABC):
 
     def __init__(self, spec: BatchSpec, batch: Batch, kv_cache: KVCache) -> None:
         self.length, self._spec, self._batch, self._kv_cache = spec.length, spec, batch, kv_cache
-        self._cache = DenseCache(spec, kv_cache, batch.siblings)
+        self._waited = spec.programs.compiler.waited
+        self._cache = (PagedCache if spec.is_paged else DenseCache)(spec, kv_cache, batch)
         self._rows: list[Request | None] = []
         self._clock = spec.programs.compiler.clock
 
@@ -54,7 +56,7 @@ class Runner(abc.ABC):
             try:
                 self._cache.require_memory(count)
             except MemoryError:
-                if rows or self._kv_cache.allotted().bytes:
+                if rows or (not self._spec.is_paged and self._kv_cache.usage().bytes):
                     break
                 raise
             rows = count
@@ -85,6 +87,10 @@ class Runner(abc.ABC):
                 request.timings.prefill_seconds += (ended - began) / len(group)
             began = ended
 
+    def reserve(self) -> None:
+        """Takes the pages for the next step. Like `prefill`, it may raise `OutOfPages`."""
+        self._cache.reserve(self._tokens_a_step)
+
     @abc.abstractmethod
     def launch(self) -> Run:
         """For the requests that are prefilled."""
@@ -108,6 +114,11 @@ class Runner(abc.ABC):
         """The rows, with None for a request that is still prefilling."""
         return [request if request and request.is_prefilled else None for request in self._rows]
 
+    @property
+    @abc.abstractmethod
+    def _tokens_a_step(self) -> int:
+        """The most that a step adds to a row."""
+
     def _start(self, row: int) -> None:  # noqa: B027
         """Its request has just been prefilled."""
 
@@ -115,11 +126,11 @@ class Runner(abc.ABC):
         return next(count for count in self._spec.row_counts if count >= requests)
 
     def _grow(self, rows: int) -> None:
-        if any(self._active) and self._can_move(rows):
+        if self._rows and (self._spec.is_paged or any(self._active)) and self._can_move(rows):
             self._move(rows)
             return
-        self.keep_prefixes()
-        for _, request in occupied(self._active):
+        for row, request in occupied(self._active):
+            self._cache.release(row, request)
             request.preempt()
         self._rows += [None] * (rows - len(self._rows))
         self._allocate()

@@ -101,6 +101,7 @@ class Batch:
         running: those that have a row, oldest first. Some may still be prefilling.
         length: the tokens that each row has room for.
         lacks_memory: whether its last turn came to nothing, because other batches held the memory.
+        is_full: whether it has run out of pages since a request last ended.
     """
 
     key: BatchKey
@@ -109,9 +110,15 @@ class Batch:
     siblings: Siblings = dataclasses.field(default_factory=Siblings)
     length: int = 0
     lacks_memory: bool = False
+    is_full: bool = False
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
+
+    @property
+    def served(self) -> list[Request]:
+        """Those that its turn is for."""
+        return list(self.running) or ([self.waiting.first()] if self.waiting else [])
 
     @property
     def prefilling(self) -> list[Request]:
@@ -153,6 +160,8 @@ class Scheduler:
         batch = self.batches[request.key]
         (batch.waiting if request in batch.waiting else batch.running).remove(request)
         batch.siblings.remove(request)
+        for other in self._open:
+            other.is_full = False
         if not batch:
             del self.batches[batch.key]
             self._close(batch)
@@ -174,11 +183,16 @@ class Scheduler:
         while len(batch.running) > rows:
             batch.waiting.prepend(batch.running.pop())
         batch.lacks_memory = rows == 0
-        if self._must_make_way(batch):
+        if (batch.is_full and batch.running) or self._must_make_way(batch):
             return
         while batch.waiting and len(batch.running) < rows:
             batch.running.append(request := batch.waiting.pop())
             batch.siblings.admit(request)
+
+    def pause_youngest(self, batch: Batch) -> None:
+        """For lack of pages. It is the first to be admitted again."""
+        batch.waiting.prepend(batch.running.pop())
+        batch.is_full, batch.lacks_memory = True, not batch.running
 
     def requeue_if_drained(self, batch: Batch) -> None:
         """A batch that made way for another goes to the back of the line."""

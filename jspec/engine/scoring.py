@@ -55,9 +55,10 @@ def score_requests(pairs: Sequence[Pair]) -> list[ScoreRequest]:
     for index, (prompt, continuation) in enumerate(pairs):
         alike[prompt.tobytes(), len(continuation), continuation[:-1].tobytes()].append(index)
     key, call, requests = BatchKey(scores=True), object(), []
-    for _, indices in sorted(alike.items(), key=lambda item: item[0][0]):
+    prompts = {pair.prompt.tobytes(): pair.prompt for pair in pairs}  # one array, as samples have
+    for (prompt, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
-        shared: dict[str, Any] = {"key": key, "call": call, "prompt": pairs[indices[0]].prompt}
+        shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[prompt]}
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )
@@ -70,10 +71,14 @@ def score_requests(pairs: Sequence[Pair]) -> list[ScoreRequest]:
 
 
 class ScoreRunner(Runner):
+    @property
+    def _tokens_a_step(self) -> int:
+        return self._spec.pass_width(len(self._rows))
+
     def launch(self) -> Run:
         spec, rows = self._spec, self._active
         width, columns = np.max([request.pass_shape for _, request in _scored(rows)], axis=0)
-        width = min(width, self._cache.pass_width(len(rows)))
+        width = min(width, spec.pass_width(len(rows)))
         tokens = np.zeros((len(rows), width), np.int32)
         following = np.zeros((len(rows), width, columns), np.int32)
         start, ends = np.zeros((2, len(rows)), np.int32)
@@ -82,7 +87,15 @@ class ScoreRunner(Runner):
             tokens[row, : len(piece)] = np.append(request.text[-1], piece[:-1, 0])
             following[row, : len(piece), : piece.shape[1]] = piece
             start[row], ends[row] = request.length - 1, request.length - 1 + len(piece)
-        arguments = spec.target_argument, self._cache.arrays, tokens, following, start, ends
+        arguments = (
+            spec.target_argument,
+            self._cache.arrays,
+            self._cache.tables(rows),
+            tokens,
+            following,
+            start,
+            ends,
+        )
         static = {"slots": spec.slots, "backend": spec.backend}
         self._cache.arrays, results = spec.programs.run(
             programs.score, following.shape, *arguments, **static

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jspec.engine.request import Request, Step
 from jspec.engine.worker import Worker
@@ -31,9 +31,8 @@ class EngineStats:
         prompt_tokens: in the prompts that have been prefilled.
         cached_tokens: those of them that were not read again.
         preemptions: how often a request has lost its KV cache and been prefilled again.
-        kv_cache_bytes: allotted to the running batches.
-        kv_cache_tokens: what those have room for.
-        kv_cache_used_tokens: what they hold.
+        kv_cache_bytes: allotted. A CPU gives it memory only where it has been written to.
+        kv_cache_used_bytes: what running requests hold of that. A shared page counts once.
         prefix_cache_bytes: in use for text that later prompts may begin with.
         drafted: by drafter, the drafts that were scored.
         accepted: by drafter, those that were emitted.
@@ -56,8 +55,7 @@ class EngineStats:
     cached_tokens: int
     preemptions: int
     kv_cache_bytes: int
-    kv_cache_tokens: int
-    kv_cache_used_tokens: int
+    kv_cache_used_bytes: int
     prefix_cache_bytes: int
     drafted: dict[str, int]
     accepted: dict[str, int]
@@ -78,8 +76,8 @@ class EngineStats:
 
     @property
     def kv_cache_usage(self) -> float:
-        """The share of the KV cache that holds text."""
-        return self.kv_cache_used_tokens / max(self.kv_cache_tokens, 1)
+        """The share of the KV cache that running requests hold."""
+        return self.kv_cache_used_bytes / max(self.kv_cache_bytes, 1)
 
     def __str__(self) -> str:
         rates = [f"{name} {rate:.0%}" for name, rate in self.acceptance_by_drafter.items()]
@@ -116,14 +114,13 @@ class Counters:
             "a request ended with %r after %d tokens", request.finish_reason, request.emitted
         )
 
-    def snapshot(
-        self, running: Sequence[Request], waiting: int, paused: bool, worker: Worker
-    ) -> EngineStats:
+    def snapshot(self, running: int, waiting: int, paused: bool, worker: Worker) -> EngineStats:
         """From any thread, without waiting for the step that is under way."""
         endings, kv_cache = collections.Counter(dict(self._endings)), worker.kv_cache
         cancelled, failed = endings["cancelled"], endings["error"] + endings["bad_logits"]
+        usage = kv_cache.usage()
         return EngineStats(
-            running=len(running),
+            running=running,
             waiting=waiting,
             finished=endings.total() - cancelled - failed,
             cancelled=cancelled,
@@ -135,10 +132,9 @@ class Counters:
             prompt_tokens=kv_cache.prompt_tokens,
             cached_tokens=kv_cache.cached_tokens,
             preemptions=self.preemptions,
-            kv_cache_bytes=kv_cache.allotted().bytes,
-            kv_cache_tokens=kv_cache.allotted().tokens,
-            kv_cache_used_tokens=sum(one.length - 1 for one in running if one.is_prefilled),
-            prefix_cache_bytes=kv_cache.prefixes.bytes,
+            kv_cache_bytes=usage.bytes,
+            kv_cache_used_bytes=usage.used_bytes,
+            prefix_cache_bytes=usage.prefix_bytes,
             drafted=dict(self._drafted),
             accepted=dict(self._accepted),
             drafting_off=worker.drafting.off_because,

@@ -18,6 +18,7 @@ from jspec.engine import constraints, programs, tuner
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import Program, shape_of
 from jspec.engine.estimates import Shape
+from jspec.engine.page_tables import PageTables
 from jspec.engine.request import Features, Rows, occupied
 from jspec.models.observed import only_notes
 from jspec.models.protocol import can_branch
@@ -77,7 +78,9 @@ class StepPrograms:
         """For a batch whose state is shaped as `example` to move to `shape`, and take a step."""
         for _, after in self.spec.moves(len(example.finish), shape.rows):
             example = self.order_move(example, after)
-        bound = RowSteps(self, [None] * shape.rows, self.spec.programs.order)
+        bound = RowSteps(
+            self, [None] * shape.rows, self.spec.tables.blank(shape.rows), self.spec.programs.order
+        )
         ordered, proposal = [], None
         if shape.nodes > 1:
             corpus = np.zeros((shape.rows, self.sibling_width), np.int32)
@@ -88,31 +91,40 @@ class StepPrograms:
     def order_in_background(self, shape: Shape, example: State) -> None:
         """Tracing takes as long as compiling, and steps don't wait for either."""
 
+        frozen = dataclasses.replace(self, spec=self.spec.frozen())
+
         def order() -> None:
             with self.spec.key.jax_settings.applied():
-                self.order(shape, example)
+                frozen.order(shape, example)
 
         self.spec.programs.compiler.in_background(f"step({shape})", order)
 
     def order_move(self, example: State, rows: int) -> State:
         """Returns the shapes of the state after it."""
         spec, kept, variant = self.spec, np.zeros(rows, np.int32), (len(example.finish), rows)
-        moves: list[Any] = [(programs.select_rows, spec.target_argument, example.cache)]
-        if follows_rows(example.drafter_state):
-            moves += [(programs.select_drafter_rows, spec.drafter_argument, example.drafter_state)]
-        moved = []
-        for function, owner, arrays in moves:
+
+        def moved(function: Callable[..., Any], owner: Any, arrays: Any) -> Any:
             spec.programs.order(function, variant, owner, arrays, kept)
             shapes = _program.shapes_of(function, owner, arrays, kept)
-            moved.append(
-                jax.tree.map(lambda new, old: new.update(sharding=old.sharding), shapes, arrays)
-            )
-        cache, drafter_state, *_ = *moved, example.drafter_state
-        text = jax.tree.map(shape_of, spec.text_of([None] * rows))
-        return text.replace(cache=cache, drafter_state=drafter_state)
+            return jax.tree.map(lambda new, old: new.update(sharding=old.sharding), shapes, arrays)
 
-    def for_rows(self, rows: Rows) -> "RowSteps":
-        return RowSteps(self, rows, self.spec.programs.run)
+        tables, cache, own = spec.tables, example.cache, example.drafter_state
+        if spec.is_paged:  # only a recurrent state has rows
+            cache = tables.map(
+                lambda x, kind: x.update(shape=(rows, *x.shape[1:])) if kind is None else x, cache
+            )
+        else:
+            cache = moved(programs.select_rows, spec.target_argument, cache)
+        if follows_rows(own):
+            pages = None if tables.draft is None else tables.draft_progress(own).cache
+            own = tables.with_draft_progress(own, cache=None)
+            own = moved(programs.select_drafter_rows, spec.drafter_argument, own)
+            own = tables.with_draft_progress(own, cache=pages)
+        text = jax.tree.map(shape_of, spec.text_of([None] * rows))
+        return text.replace(cache=cache, drafter_state=own)
+
+    def for_rows(self, rows: Rows, tables: PageTables) -> "RowSteps":
+        return RowSteps(self, rows, tables, self.spec.programs.run)
 
     def step_variant(self, shape: Shape) -> Hashable:
         return shape, self.features
@@ -131,14 +143,18 @@ class StepPrograms:
             (programs.step, self.step_variant(shape))
         ]
         needs += [(programs.draft, self.draft_variant(shape))] * (shape.nodes > 1)
-        needs += [(programs.select_rows, move) for move in self.spec.moves(rows, shape.rows)]
+        if not self.spec.is_paged:
+            needs += [(programs.select_rows, move) for move in self.spec.moves(rows, shape.rows)]
         return [self.spec.programs.find(*need) for need in needs]
 
 
 class RowSteps:
     """Hands a step's programs the settings of these rows. `do` runs a program, or orders it."""
 
-    def __init__(self, steps: StepPrograms, rows: Rows, do: Callable[..., Any]) -> None:
+    def __init__(
+        self, steps: StepPrograms, rows: Rows, tables: PageTables, do: Callable[..., Any]
+    ) -> None:
+        self._tables = tables
         self._steps, self._spec, self._rows, self._do = steps, steps.spec, rows, do
         self._processors, features = self._spec.processors, steps.features
         if features.biases:
@@ -170,6 +186,7 @@ class RowSteps:
             state.replace(cache=only_notes(state.cache), drafter_state=None),
             spec.drafter_argument,
             state.drafter_state,
+            self._tables,
             spec.rule_argument,
             self._processors_for(None, 1),
             np.int32(shape.nodes) if spec.is_automatic else None,
@@ -186,6 +203,7 @@ class RowSteps:
             self._steps.step_variant(shape),
             spec.target_argument,
             state,
+            self._tables,
             spec.drafter_argument if has_drafts else None,
             spec.rule_argument,
             self._processors_for(proposal, shape.nodes),

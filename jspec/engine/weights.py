@@ -13,6 +13,7 @@ import numpy as np
 from jspec import _memory, _mesh
 from jspec.drafters import Drafter, DraftHead, DraftModel
 from jspec.drafters.combined import map_members, members
+from jspec.engine.page_tables import can_page
 from jspec.engine.speculation import Speculation, for_rule, model_pass_cost, with_head
 from jspec.models import packing
 from jspec.models.protocol import Model, has_low_precision
@@ -58,6 +59,10 @@ class Models:
         """While the engine is idle. NumPy's arrays could change unseen."""
         leaves = jax.tree.leaves(self.target)
         return self.remembers and not any(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+    def can_page(self, rule: Rule) -> bool:
+        speculation = self.speculation_for(rule)
+        return can_page(self.target, speculation.drafter if speculation else None)
 
     def speculation_for(self, rule: Rule) -> Speculation | None:
         if self.speculation and self.quantized and isinstance(rule, Coupled):

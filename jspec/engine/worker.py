@@ -8,7 +8,7 @@ from jspec import _device, _memory
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import Compiler
 from jspec.engine.decoding import DecodeRunner, Drafting
-from jspec.engine.kv_cache import KVCache, PrefixCache
+from jspec.engine.kv_cache import KVCache, PrefixLimit
 from jspec.engine.request import Request, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Batch
@@ -35,12 +35,15 @@ class Worker:
         batch_size: int,
         backend: str = "auto",
         prefix_bytes: int | None = None,
+        kv_cache_bytes: int | None = None,
     ) -> None:
         self.compiler, self.batch_size, self._backend = compiler, batch_size, backend
-        self.kv_cache = KVCache(_prefix_cache(models.target, prefix_bytes))
+        limit = _prefix_limit(models.target, prefix_bytes)
+        self.kv_cache = KVCache(kv_cache_bytes, limit, _device.plan().prefix_block)
         self.drafting = Drafting(models.speculation)
         self.weight_version, self._stamp = models.version, models.stamp
         self._models: Models | None = None
+        self._warmups: collections.deque[tuple[Request, int]] = collections.deque(maxlen=16)
         self._warmed: set[_Bounds] = set()
         self._lengths: dict[bool, set[int]] = collections.defaultdict(set)  # by `BatchKey.scores`
 
@@ -50,7 +53,7 @@ class Worker:
 
     def load(self, models: Models) -> None:
         if self.is_stale(models):
-            self.kv_cache.prefixes.clear()
+            self.kv_cache.clear_prefixes()
         self._models, self._stamp, self.weight_version = models, models.stamp, models.version
 
     def open(self, batch: Batch) -> Runner:
@@ -61,13 +64,25 @@ class Worker:
         return DecodeRunner(spec, batch, self.kv_cache, self.drafting)
 
     def warm_up(self, example: Request, count: int) -> None:
+        def warm_sizes() -> list[int]:
+            return [pool.warm_size for pool in self.kv_cache.pools.values() if pool.warm_size]
+
+        before = warm_sizes()
+        self._warm_up(example, count)
+        if warm_sizes()[: len(before)] != before:  # the earlier programs are for a smaller pool
+            for earlier in self._warmups:
+                self._warm_up(*earlier)
+        self._warmups.append((example, count))
+
+    def _warm_up(self, example: Request, count: int) -> None:
         length = self._rounded_length(example.most_tokens, count)
-        runner = self.open(Batch(example.key, length=length))
-        assert isinstance(runner, DecodeRunner)
-        try:
-            runner.warm_up(example, count)
-        finally:
-            runner.close()
+        with example.key.jax_settings.applied():
+            runner = self.open(Batch(example.key, length=length))
+            assert isinstance(runner, DecodeRunner)
+            try:
+                runner.warm_up(example, count)
+            finally:
+                runner.close()
         self._warmed.add(_Bounds(min(power_of_two(count), self.batch_size), length))
 
     def length_for(self, requests: Sequence[Request]) -> int:
@@ -85,14 +100,29 @@ class Worker:
         used.add(length := min(known, default=self._rounded_length(needed, len(requests))))
         return length
 
-    def forget(self) -> None:
+    def free_memory(self) -> None:
+        """No runner may be open."""
+        self.kv_cache.dense.clear()
         self.kv_cache.prefixes.clear()
+        for pool in self.kv_cache.pools.values():
+            pool.users.clear()
+            pool.drop()
+
+    def forget(self) -> None:
+        self.free_memory()
         self.drafting.memory = ()
 
     def rest(self) -> None:
-        """Lets go of the weights, so that an optimiser can replace them."""
-        if self._models and not self._models.keeps_prefixes:
-            self.kv_cache.prefixes.clear()
+        """Lets go of the weights, so that an optimiser can replace them, and of spare memory."""
+        if self._models is None:
+            return
+        if not self._models.keeps_prefixes:
+            self.kv_cache.clear_prefixes()
+        try:
+            for pool in self.kv_cache.pools.values():
+                pool.rest()
+        except Exception:  # shrinking takes memory too
+            self.free_memory()
         self._models = None
 
     def _rounded_length(self, needed: int, count: int) -> int:
@@ -109,10 +139,8 @@ def length_class(length: int) -> int:
     return max(power_of_two(length), _SHORT)
 
 
-def _prefix_cache(target: Model, most_bytes: int | None) -> PrefixCache:
-    block_size = _device.plan().prefix_block
-    if most_bytes is not None:
-        return PrefixCache(block_size, most_bytes)
+def _prefix_limit(target: Model, most_bytes: int | None) -> PrefixLimit:
     first = max(_memory.size_of(target) // 4, _LEAST_PREFIX_BYTES)
-    ceiling = int(min(_memory.device_bytes() / 10, 2**63))
-    return PrefixCache(block_size, min(first, ceiling), ceiling)
+    if most_bytes is not None:
+        return PrefixLimit(first, most_bytes, is_fixed=True)
+    return PrefixLimit(first, int(min(_memory.device_bytes() / 10, 2**63)), is_fixed=False)

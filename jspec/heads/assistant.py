@@ -8,7 +8,6 @@ target's last state. All nodes stand at the root's position, and none sees anoth
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,10 +23,12 @@ from jspec.models import portable_attention, rope
 from jspec.models.attention import attend
 from jspec.models.attention_layer import KeysAndValues, swapped
 from jspec.models.block import Block
+from jspec.models.cache import read_cache
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
 from jspec.models.layers import Linear, rows_of
 from jspec.models.observed import Kept
+from jspec.models.paged import map_cache
 from jspec.models.protocol import Model, TappedModel
 from jspec.pallas.attention import Settings
 
@@ -79,17 +80,17 @@ class AssistantHead(Head):
     def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1])[None]
         new = _Notes(kept.taps[:, :, -1], self._lent(target, kept.taps, positions))
-        return jax.tree.map(kept.write, notes, new)
+        return map_cache(kept.write, notes, new)
 
     def begin(self, root: Root, places: int) -> tuple[Array, Array]:
         shape, dtype = (len(root.tokens), places), compute_dtype(root.target)
-        start = take(root.notes.states, root.positions[:, None] - 1).astype(dtype)
+        start = read_cache(root.notes.states, root.positions[:, None] - 1).astype(dtype)
         return start, jnp.zeros((*shape, self.config.target_size), dtype)
 
     def expand(self, root: Root, start: Array, nodes: Nodes) -> tuple[Array, Array]:
         def gather(queries: Array, lender: int, first_slots: Array) -> Array:
             cache = root.notes.lent[lender]
-            blank = jnp.zeros_like(cache[0][:, :, :1], queries.dtype)
+            blank = jnp.zeros((*cache[0].shape[:2], 1, cache[0].shape[3]), queries.dtype)
             no_keys = portable_attention.Block(blank, blank, jnp.zeros((*positions.shape, 1), bool))
             return attend(
                 queries, no_keys, cache, first_slots, root.positions, self._settings, "jnp"

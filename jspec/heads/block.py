@@ -7,7 +7,6 @@ target's states. A slot's logits don't depend on the drafts before it, but for a
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,6 +23,7 @@ from jspec.models.attention_layer import KeysAndValues
 from jspec.models.config import Config
 from jspec.models.layers import Linear, Norm, soft_cap
 from jspec.models.observed import Kept
+from jspec.models.paged import map_cache
 from jspec.models.protocol import TappedModel
 
 _LEAST_PASS_SHARE = 8  # a pass costs about one part in this many of the block's, in ranking alone
@@ -92,7 +92,7 @@ class BlockHead(Head):
         self, target: TappedModel, notes: list[KeysAndValues], kept: Kept
     ) -> list[KeysAndValues]:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1], dtype=jnp.int32)[None]
-        return jax.tree.map(kept.write, notes, self._keys_of(kept.taps, positions))
+        return map_cache(kept.write, notes, self._keys_of(kept.taps, positions))
 
     def begin(self, root: Root, places: int) -> tuple[_Blocks, Array]:
         text = {"cache": root.notes, "lengths": root.positions, "backend": root.backend}

@@ -17,7 +17,9 @@ from jspec.heads.layers import Earlier, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
 from jspec.models.attention_layer import KeysAndValues
+from jspec.models.cache import read_cache
 from jspec.models.observed import Kept
+from jspec.models.paged import map_cache
 from jspec.models.protocol import TappedModel
 
 
@@ -35,6 +37,10 @@ class _Node(Pytree):
 
 
 class ShiftedHead(Head):
+    @property
+    def _observes_in_order(self) -> bool:
+        return len(self.blocks) > 1  # a second layer's entries depend on the earlier ones
+
     def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _Notes:
         self.require_target(target)
         shape = (batch, capacity, self.config.layer.hidden_size)
@@ -49,8 +55,8 @@ class ShiftedHead(Head):
         causal = jnp.tri(length, dtype=bool)[None] & (positions >= 0)[:, None]
         among = causal | repeated(jnp.eye(length, dtype=bool), batch)
         scope = Scope(positions, among, cache=notes.entries, lengths=kept.start, first_slot=1)
-        _, entries = self._run(target, kept.tokens, take(states, positions), scope)
-        return _Notes(states, jax.tree.map(kept.write, notes.entries, entries))
+        _, entries = self._run(target, kept.tokens, read_cache(states, positions), scope)
+        return _Notes(states, map_cache(kept.write, notes.entries, entries))
 
     def begin(self, root: Root, places: int) -> tuple[Array, _Node]:
         layer, dtype = self.config.layer, compute_dtype(root.target)
@@ -58,7 +64,7 @@ class ShiftedHead(Head):
         keys = jnp.zeros((*shape, layer.kv_heads, layer.head_size), dtype)
         outputs = jnp.zeros((*shape, layer.hidden_size), dtype)
         blank = _Node(outputs, [(keys, keys)] * len(self.blocks), jnp.zeros(shape, jnp.int32))
-        return take(root.notes.states, root.positions[:, None] - 1), blank
+        return read_cache(root.notes.states, root.positions[:, None] - 1), blank
 
     def expand(self, root: Root, start: Array, nodes: Nodes) -> tuple[Array, _Node]:
         (batch, width), before = nodes.tokens.shape, jnp.maximum(root.positions - 1, 0)

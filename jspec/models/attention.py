@@ -1,6 +1,7 @@
 """Attention of a tree of new tokens over a cache."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax import Array, lax
 from jspec import _checks
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import portable_attention
+from jspec.models import paged_attention, portable_attention
+from jspec.models.paged import Paged
 from jspec.pallas import attention as kernel
 from jspec.pallas import backends, examples
+from jspec.pallas import paged_attention as paged_kernel
 from jspec.pallas.attention import Operands, Settings
 from jspec.pallas.launch import only_on_cuda
 from jspec.pallas.trial import tried_first
@@ -163,7 +166,7 @@ def _tree_attention(
 def attend(
     queries: Array,
     tree: portable_attention.Block,
-    cache: tuple[Array, Array] | None,
+    cache: tuple[Any, Any] | None,
     first_slots: Array,
     lengths: Array | None,
     settings: Settings,
@@ -173,8 +176,11 @@ def attend(
 
     It is differentiable if there is no cache.
     """
+    table = None
+    if cache is not None and isinstance(cache[0], Paged):
+        table, cache = cache[0].table, (cache[0].pages, cache[1].pages)
     if backend == CPU_KERNELS and cache is not None and lengths is not None:
-        arrays = queries, (tree.keys, tree.values), tree.visible, cache, first_slots, lengths
+        arrays = queries, (tree.keys, tree.values), tree.visible, cache, table, first_slots, lengths
         return cpu_kernels.attend(*arrays, settings.scale, settings.cap)
     batch, length, _, size = queries.shape
     heads = tree.keys.shape[1]
@@ -188,7 +194,11 @@ def attend(
     else:
         operands = Operands(grouped, *tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
         short = length <= kernel.MAX_NEW_TOKENS
-        if short and backends.runs_attention(backend) and kernel.covers(operands, settings):
+        if table is not None:
+            has_kernel = short and backends.paged_attention_compiler(backend)
+            is_covered = has_kernel and paged_kernel.covers(operands, settings)
+            output = _attend_pages(operands, table, settings, backend if is_covered else "jnp")
+        elif short and backends.runs_attention(backend) and kernel.covers(operands, settings):
             output = _attend(operands, settings, backend)
         else:
             output = portable_attention.attend(operands, settings, short)
@@ -203,3 +213,22 @@ def _attend(operands: Operands, settings: Settings, backend: str) -> Array:
     interpret = backend.startswith("interpret")
     fused = functools.partial(kernel.attend, settings=settings, interpret=interpret)
     return only_on_cuda(backend, fused, portable)(operands)
+
+
+@tried_first(
+    examples.paged_attention,
+    examples.unsplit_paged_attention,
+    examples.wide_paged_attention,
+    tolerance=0.03,
+)
+def _attend_pages(operands: Operands, table: Array, settings: Settings, backend: str) -> Array:
+    portable = functools.partial(paged_attention.attend, settings=settings)
+    if backend == "jnp":
+        return portable(operands, table)
+    fused = functools.partial(
+        paged_kernel.attend,
+        settings=settings,
+        on_triton=backends.paged_attention_compiler(backend) == "triton",
+        interpret=backend.startswith("interpret"),
+    )
+    return only_on_cuda(backend, fused, portable)(operands, table)

@@ -19,6 +19,7 @@ from jspec.models.attention import quarantine, tree_attention
 from jspec.models.cache import Path, write_cache
 from jspec.models.config import Config, Layer
 from jspec.models.layers import Linear, Norm, unit_rms
+from jspec.models.paged import map_cache
 from jspec.models.view import View
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
@@ -31,7 +32,7 @@ class AttentionPass(Pytree):
     new: KeysAndValues
 
     def keep(self, path: Path) -> KeysAndValues:
-        return jax.tree.map(path.write, self.cache, self.new)
+        return map_cache(path.write, self.cache, self.new)
 
 
 class Projections(NamedTuple):
@@ -120,7 +121,7 @@ class Attention(nnx.Module):
         else:
             sound = swapped(new) if view.backend == CPU_KERNELS else quarantine(*swapped(new))
             if cache is not None and not view.tentative:
-                cache = jax.tree.map(functools.partial(_write_all, view), cache, sound)
+                cache = map_cache(functools.partial(_write_all, view), cache, sound)
             own = AttentionPass(cache, sound)
         mixed = tree_attention(
             *(queries, *new, cache, view.prefix_lengths, view.tree_mask),

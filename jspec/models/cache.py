@@ -12,6 +12,7 @@ from jspec import _device, _mesh
 from jspec._pytree import Pytree, static, take
 from jspec.cpu.attention import write_path
 from jspec.cpu.library import CPU_KERNELS
+from jspec.models.paged import is_paged, map_cache
 from jspec.models.protocol import Model, defines
 
 
@@ -63,19 +64,25 @@ class Path(Pytree):
         if self.in_order:
             return leaf
         if self.backend == CPU_KERNELS:
-            return write_path(leaf, None, self.start, self.nodes, self.lengths)
+            return self._write_in_place(leaf, None)
         # Fused with the write, the read would make XLA copy the whole leaf.
-        moved = lax.optimization_barrier(_read(leaf, self.start[:, None] + self.nodes, axes))
+        moved = lax.optimization_barrier(read_cache(leaf, self.start[:, None] + self.nodes, axes))
         return write_cache(leaf, self.start[:, None], moved, axes)
 
     def write(self, leaf: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
         """Writes only the path to `leaf`, from the pass's `values`, laid out with T for S."""
         if self.backend == CPU_KERNELS:
-            return write_path(leaf, values, self.start, self.nodes, self.lengths)
+            return self._write_in_place(leaf, values)
         # As the slots depend on the verdict, XLA knows that the pass has read the leaf by now.
         place = jnp.arange(self.nodes.shape[1], dtype=jnp.int32)[None]
         slots = jnp.where(place < self.lengths[:, None], self.start[:, None] + place, -1)
-        return _write(leaf, slots, _read(values, self.nodes, axes), axes, "drop")
+        return _write(leaf, slots, read_cache(values, self.nodes, axes), axes, "drop")
+
+    def _write_in_place(self, leaf: Any, values: Array | None) -> Any:
+        path = self.start, self.nodes, self.lengths
+        if is_paged(leaf):
+            return leaf.replace(pages=write_path(leaf.pages, leaf.table, values, *path))
+        return write_path(leaf, None, values, *path)
 
 
 def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
@@ -86,17 +93,22 @@ def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
     return batch, slot - (slot > batch)
 
 
-def _read(leaf: Array, slots: Array, axes: CacheAxes) -> Array:
+def read_cache(leaf: Any, slots: Array, axes: CacheAxes = CacheAxes()) -> Array:
+    """Laid out as `leaf` with M for S, from each row's `slots` ([B, M])."""
+    if is_paged(leaf):
+        return leaf.read(slots)
     batch, slot = _row_axes(leaf, axes)
     row = functools.partial(jnp.take, axis=slot, mode="clip")
     return jax.vmap(row, (batch, 0), batch)(leaf, slots)
 
 
-def _write(leaf: Array, slots: Array, values: Array, axes: CacheAxes, mode: str) -> Array:
+def _write(leaf: Any, slots: Array, values: Array, axes: CacheAxes, mode: str) -> Any:
     """Each update covers only the axes after the slot's.
 
     With wider ones, XLA on a TPU would copy the leaf into a layout that has the slot first.
     """
+    if is_paged(leaf):
+        return leaf.write(slots, values)
     batch, slot = _row_axes(leaf, axes)
 
     def write(leaf: Array, slots: Array, values: Array) -> Array:
@@ -112,6 +124,8 @@ def _write(leaf: Array, slots: Array, values: Array, axes: CacheAxes, mode: str)
 
 def write_cache(leaf: Array, slots: Array, values: Array, axes: CacheAxes = CacheAxes()) -> Array:
     """Writes `values`, laid out as `leaf` with T for S, at `Inputs.slots` ([B, T])."""
+    if is_paged(leaf):
+        return _write(leaf, slots[:, :1] + jnp.arange(values.shape[-2])[None], values, axes, "clip")
     batch, slot = _row_axes(leaf, axes)
     if _device.plan().writes_slices:
         row = functools.partial(lax.dynamic_update_slice_in_dim, axis=slot)
@@ -132,7 +146,7 @@ def axes_of(model: Model, cache: Any) -> Any:
     """The `CacheAxes` of each leaf of `cache`."""
     named = named_axes(model)
     try:
-        return jax.tree.broadcast(named, cache)
+        return jax.tree.broadcast(named, map_cache(lambda _: 0, cache))
     except ValueError as error:
         raise ValueError(f"cache_axes must follow the structure of the cache: {error}") from None
 
@@ -141,7 +155,7 @@ def keep_path(model: Model, cache: Any, path: Path) -> Any:
     """`cache`, as a pass returned it, with only `path` of that pass's tokens."""
     if defines(model, "keep_path"):
         return model.keep_path(cache, path)  # type: ignore[attr-defined]
-    return jax.tree.map(path.move, cache, axes_of(model, cache))
+    return map_cache(path.move, cache, axes_of(model, cache))
 
 
 def take_row(model: Model, cache: Any, row: Array, single: Any) -> Any:
@@ -176,7 +190,9 @@ def has_only_slots(model: Model) -> bool:
 def clear_from(model: Model, cache: Any, lengths: Array) -> Any:
     """Zeroes each row from slot `lengths` ([B]) on, since a dense mask can't hide NaN."""
 
-    def leaf(array: Array, axes: CacheAxes) -> Array:
+    def leaf(array: Any, axes: CacheAxes) -> Any:
+        if is_paged(array):  # attention over pages hides it
+            return array
         batch, slot = _row_axes(array, axes)
 
         def row(values: Array, length: Array) -> Array:
@@ -185,7 +201,7 @@ def clear_from(model: Model, cache: Any, lengths: Array) -> Any:
 
         return jax.vmap(row, (batch, 0), batch)(array, lengths)
 
-    return jax.tree.map(leaf, cache, axes_of(model, cache))
+    return map_cache(leaf, cache, axes_of(model, cache))
 
 
 def empty_cache(model: Model, batch: int, capacity: int) -> Any:

@@ -21,6 +21,7 @@ from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Matrix, Norm, project, rows_of, soft_cap, weight
+from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
 from jspec.models.view import View
 from jspec.processors import Bans
@@ -114,7 +115,7 @@ class Decoder(nnx.Module):
         def keep(entry: BlockCache | BlockPass) -> BlockCache:
             if isinstance(entry, AttentionPass | DeltaPass):
                 return entry.keep(path)
-            return jax.tree.map(path.move, entry)
+            return map_cache(path.move, entry)
 
         return list(map(keep, cache))
 

@@ -90,6 +90,10 @@ def _modules(model: Any) -> list[Any]:
     return [module for _, module in nnx.iter_modules(model) if not isinstance(module, nnx.List)]
 
 
+def has_only_own_layers(model: Any) -> bool:
+    return all(type(module).__module__.startswith("jspec.") for module in _modules(model))
+
+
 def _is_packable(model: Any) -> bool:
     """A user's own layers may read weights in any way, and NumPy's arrays may change unseen."""
     if not defines(model, "matrices"):
@@ -98,8 +102,7 @@ def _is_packable(model: Any) -> bool:
     if not all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves):
         return False
     devices = {device for leaf in leaves for device in leaf.sharding.device_set}
-    is_own = all(type(module).__module__.startswith("jspec.") for module in _modules(model))
-    return is_own and [device.platform for device in devices] == ["cpu"]
+    return has_only_own_layers(model) and [device.platform for device in devices] == ["cpu"]
 
 
 def _placement(array: jax.Array) -> Sharding | None:

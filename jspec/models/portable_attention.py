@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
+from jspec.models.paged import Paged
 from jspec.pallas.attention import Operands, Settings
 
 CHUNK = 128  # slots
@@ -21,7 +22,7 @@ class Block(NamedTuple):
     visible: Array  # [B, Q, M]
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     """Attention over the blocks so far, not yet normalised."""
 
     peak: Array  # [B, H, Q, 1]
@@ -29,18 +30,18 @@ class _Softmax(NamedTuple):
     output: Array  # [B, H, Q, D]
 
     @classmethod
-    def empty(cls, queries: Array) -> "_Softmax":
+    def empty(cls, queries: Array) -> "Softmax":
         zeros = jnp.zeros(queries.shape, jnp.float32)
         return cls(zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1], zeros)
 
-    def extend(self, scores: Array) -> tuple["_Softmax", Array]:
+    def extend(self, scores: Array) -> tuple["Softmax", Array]:
         """Takes in more scores. Returns their weights too, for the caller to add the values."""
         peak = lax.stop_gradient(jnp.maximum(self.peak, scores.max(-1, keepdims=True)))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
         total = self.total * decay + weights.sum(-1, keepdims=True)
-        return _Softmax(peak, total, self.output * decay), weights
+        return Softmax(peak, total, self.output * decay), weights
 
-    def absorb(self, queries: Array, block: Block, settings: Settings) -> "_Softmax":
+    def absorb(self, queries: Array, block: Block, settings: Settings) -> "Softmax":
         softmax, weights = self.extend(_scores(queries, block.keys, block.visible, settings))
         return softmax._replace(output=softmax.output + _mix(weights, block.values))
 
@@ -50,7 +51,7 @@ class _Softmax(NamedTuple):
 
 def attend_block(queries: Array, block: Block, settings: Settings) -> Array:
     """Dense attention. Differentiable."""
-    return _Softmax.empty(queries).absorb(queries, block, settings).result(queries)
+    return Softmax.empty(queries).absorb(queries, block, settings).result(queries)
 
 
 def attend(operands: Operands, settings: Settings, short: bool) -> Array:
@@ -64,8 +65,10 @@ def attend(operands: Operands, settings: Settings, short: bool) -> Array:
     return _over_filled_chunks(operands, tree, settings)
 
 
-def read(leaf: Array, slots: Array, settings: Settings) -> Array:
+def read(leaf: Array | Paged, slots: Array, settings: Settings) -> Array:
     """[B, H, M, D] at each row's `slots` ([B, M]) of a cache leaf."""
+    if isinstance(leaf, Paged):
+        return leaf.read(slots)
     return _pick(_heads_first(leaf, settings), slots)
 
 
@@ -130,7 +133,7 @@ def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> 
     size = tree_size if is_large else CHUNK
     chunks = jnp.maximum(operands.lengths.max() - start + size - 1, 0) // size
 
-    def absorb(index: Array, softmax: _Softmax) -> _Softmax:
+    def absorb(index: Array, softmax: Softmax) -> Softmax:
         block = _cached(operands, settings, start + index * size, size)
         if is_large:
             block = jax.tree.map(lambda *both: jnp.where(index == chunks, *both), tree, block)
@@ -139,7 +142,7 @@ def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> 
         return softmax.absorb(operands.queries, block, settings)
 
     rounds = chunks + 1 if is_large else jnp.maximum(chunks, 1)
-    return _control.fori_loop(rounds, absorb, _Softmax.empty(operands.queries)).result(
+    return _control.fori_loop(rounds, absorb, Softmax.empty(operands.queries)).result(
         operands.queries
     )
 
@@ -154,7 +157,7 @@ def _over_all_chunks(operands: Operands, tree: Block, settings: Settings) -> Arr
     keys, values = (_heads_first(leaf, settings) for leaf in (operands.keys, operands.values))
     batch, heads, capacity, size = values.shape
     scores = _scores(queries, keys, _visible(operands, jnp.arange(capacity)), settings)
-    softmax, weights = _Softmax.empty(queries).absorb(queries, tree, settings).extend(scores)
+    softmax, weights = Softmax.empty(queries).absorb(queries, tree, settings).extend(scores)
 
     chunks, (full_chunks, left) = capacity // CHUNK, jnp.divmod(operands.lengths, CHUNK)
     weights = weights.reshape(batch, heads, -1, chunks, CHUNK).swapaxes(2, 3)

@@ -8,7 +8,7 @@ last share also takes the tree's own keys, and the shares are merged by their lo
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ _MAX_COLUMNS = 128  # of the output in one warpgroup; more would spill registers
 _RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
 _MAX_SHARES = 32
 _RING_BYTES = 64 * 1024  # small enough for two blocks of threads to share a multiprocessor
-_NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
+NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
 
 
 class Operands(NamedTuple):
@@ -40,6 +40,26 @@ class Operands(NamedTuple):
     values: Array
     first_slots: Array  # [B, Q] where each query's window starts
     lengths: Array  # [B] the filled slots
+
+
+class Visit(NamedTuple):
+    """One block of the cache, as a tile of queries takes it."""
+
+    page: Array
+    first_slot: Array  # in its rows
+    filled: Array  # its slots that hold text
+    readers: Array  # a bit for each of the tile's rows that has it
+
+
+class Visits(NamedTuple):
+    """For a paged cache, the blocks that each tile takes."""
+
+    listed: Any  # [B, K, 4], with the fields of `Visit`
+    counts: Any  # [B]
+    query_bits: Any  # [Q] the bit of each query's row
+
+    def at(self, tile: Array, place: Array) -> Visit:
+        return Visit(*(self.listed[tile, place, field] for field in range(len(Visit._fields))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,26 +92,32 @@ def attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
     axes = (by_head, by_head, by_head, by_row, cache, cache, by_row, by_row)
 
     def run(*arrays: Array) -> Array:
-        return _attend(Operands(*arrays), settings, interpret)
+        own = Operands(*arrays)
+        blocks = own.keys.shape[settings.slot_axis] // BLOCK
+        return in_shares(on_hopper, own, None, blocks, settings, interpret)
 
     return on_each_device(run, operands, axes, by_head)(*operands)
 
 
-def shares_of_a_row(operands: Operands, settings: Settings) -> int:
-    """Over how many blocks of threads its slots are split. With one, nothing is merged."""
+def shares_of_a_row(operands: Operands, blocks: int) -> int:
+    """Over how many blocks of threads its `blocks` are split. With one, nothing is merged."""
     batch, heads, count, size = operands.queries.shape
-    blocks = operands.keys.shape[settings.slot_axis] // BLOCK
     unshared = batch * heads * -(-count // BLOCK) * size // min(size, _MAX_COLUMNS)
     return max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
 
 
-def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
+def in_shares(
+    build: Callable[..., Any],
+    operands: Operands,
+    visits: Visits | None,
+    blocks: int,
+    settings: Settings,
+    interpret: bool,
+) -> Array:
+    """Runs the kernel that `build` makes, on rows of up to `blocks`, and merges its shares."""
     batch, heads, count, size = operands.queries.shape
     dtype, tiles = operands.queries.dtype, -(-count // BLOCK)
-    columns, shares = min(size, _MAX_COLUMNS), shares_of_a_row(operands, settings)
-    stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
+    shares = shares_of_a_row(operands, blocks)
 
     padded = operands._replace(
         queries=_whole_blocks(operands.queries, 2),
@@ -101,29 +127,39 @@ def _attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
         first_slots=_whole_blocks(operands.first_slots, 1),
     )
     shape = (batch, heads, shares, tiles * BLOCK)
-    kernel = mosaic_kernel(
-        functools.partial(_attend_share, settings),
-        (batch, heads, shares, tiles, size // columns),
-        [
-            jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
-            jax.ShapeDtypeStruct(shape, jnp.float32),
-        ],
-        "jspec_tree_attention",
-        interpret,
-        scratch_types=[
-            plgpu.SMEM((BLOCK, size), dtype),
-            plgpu.SMEM((stages, BLOCK, size), dtype),
-            plgpu.SMEM((stages, BLOCK, columns), dtype),
-            plgpu.Barrier(),
-            *[plgpu.Barrier(num_barriers=stages)] * 2,
-        ],
-    )
-    results = call_kernel(kernel, [*padded, operands.first_slots.min(1) // BLOCK])
+    grid = batch, heads, shares, tiles, size // min(size, _MAX_COLUMNS)
+    shapes = [
+        jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+    ]
+    if visits is None:
+        route: Sequence[Array] = [operands.first_slots.min(1) // BLOCK]
+    else:
+        route = visits._replace(query_bits=_whole_blocks(visits.query_bits, 0))
+    results = call_kernel(build(grid, shapes, padded, settings, interpret), [*padded, *route])
     outputs, log_totals = (result[:, :, :, :count] for result in results)
     if shares == 1:
         return outputs[:, :, 0]
     weights = jnp.exp2(log_totals - log_totals.max(2, keepdims=True))[..., None]
     return ((weights * outputs).sum(2) / weights.sum(2)).astype(dtype)
+
+
+def on_hopper(
+    grid: Sequence[int], outputs: Any, operands: Operands, settings: Settings, interpret: bool
+) -> Any:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    size, dtype = operands.queries.shape[-1], operands.queries.dtype
+    stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
+    scratch_types = [
+        plgpu.SMEM((BLOCK, size), dtype),
+        plgpu.SMEM((stages, BLOCK, size), dtype),
+        plgpu.SMEM((stages, BLOCK, size // grid[-1]), dtype),
+        plgpu.Barrier(),
+        *[plgpu.Barrier(num_barriers=stages)] * 2,
+    ]
+    body = functools.partial(_attend_share, settings)
+    return mosaic_kernel(body, grid, outputs, "jspec_tree_attention", interpret, scratch_types)
 
 
 def _whole_blocks(array: Array, *axes: int) -> Array:
@@ -138,22 +174,30 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    given, (first_blocks, outputs, log_totals, *scratch) = Operands(*refs[:8]), refs[8:]
-    queries, key_ring, value_ring, queries_ready, keys_ready, values_ready = scratch
+    given, route, (outputs, log_totals) = Operands(*refs[:8]), refs[8:-8], refs[-8:-6]
+    queries, key_ring, value_ring, queries_ready, keys_ready, values_ready = refs[-6:]
+    visits = Visits(*route) if len(route) > 1 else None
     row, head, share, tile, part = index
     shares, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
     columns = value_ring.shape[-1]
     own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
 
     # Shares take the row's blocks in turns, so that they stay even at any length.
-    length, first_block = given.lengths[row], first_blocks[row] + share
-    end_block = lax.div(length + (BLOCK - 1), jnp.int32(BLOCK))
+    if visits is None:
+        length, first_block = given.lengths[row], route[0][row] + share
+        end_block = lax.div(length + (BLOCK - 1), jnp.int32(BLOCK))
+    else:
+        first_block, end_block = share, visits.counts[row]
     cache_steps = lax.div(jnp.maximum(end_block - first_block + shares - 1, 0), shares)
     tree_steps = jnp.int32(given.tree_keys.shape[2] // BLOCK)
     steps = cache_steps + jnp.where(share == shares - 1, tree_steps, 0)
 
-    def first_slot(step: Array) -> Array:
-        return (first_block + step * shares) * BLOCK
+    def visit_at(step: Array) -> Visit:
+        """A dense row is one long page."""
+        block = first_block + step * shares
+        if visits is not None:
+            return visits.at(row, block)
+        return Visit(row, block * BLOCK, length - block * BLOCK, jnp.int32(1))
 
     def tree_span(step: Array) -> Any:
         return pl.ds((step - cache_steps) * BLOCK, BLOCK)
@@ -170,9 +214,10 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
 
         @pl.when(step < cache_steps)
         def from_cache() -> None:
-            span = pl.ds(first_slot(step), BLOCK)
+            visit = visit_at(step)
+            span = pl.ds(visit.first_slot if visits is None else 0, BLOCK)
             place = (head, span) if settings.slot_axis == 2 else (span, head)
-            copy(given.keys, given.values, row, *place)
+            copy(given.keys, given.values, visit.page, *place)
 
         @pl.when((step >= cache_steps) & (step < steps))
         def from_tree() -> None:
@@ -212,7 +257,10 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
     def absorb_cache(step: Array, running: Any) -> Any:
         # Counted from the block's start, the slots are constants and take no registers.
         slots = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
-        starts, filled = window_starts - first_slot(step), length - first_slot(step)
+        _, first_slot, filled, readers = visit_at(step)
+        starts = window_starts - first_slot
+        if visits is not None:
+            starts = jnp.where(query_bits & readers != 0, starts, BLOCK)
         return absorb(step, running, (slots >= _by_query(starts, slots)) & (slots < filled), filled)
 
     def absorb_tree(step: Array, running: Any) -> Any:
@@ -223,10 +271,12 @@ def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any
     for step in range(stages):
         fetch(jnp.int32(step))
     window_starts = _load(given.first_slots.at[row, own_queries], plgpu.Layout.WGMMA.reduce(1))
+    if visits is not None:
+        query_bits = _load(visits.query_bits.at[own_queries], plgpu.Layout.WGMMA.reduce(1))
     plgpu.barrier_wait(queries_ready)
 
     zeros = jnp.zeros(BLOCK, jnp.float32)
-    running = (zeros + _NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32))
+    running = (zeros + NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32))
     running = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, running)
     peak, total, output = lax.fori_loop(cache_steps, steps, absorb_tree, running)
 

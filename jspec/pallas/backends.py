@@ -39,3 +39,11 @@ def runs_attention(backend: str) -> bool:
     if backend in ("jnp", "interpret") or jax.__version_info__ < (0, 11):
         return False
     return backend == "interpret-mosaic" or _device.cuda_major() == 9
+
+
+def paged_attention_compiler(backend: str) -> str | None:
+    """Over pages there is a kernel for other GPUs too, since jnp would have to gather them."""
+    if runs_attention(backend):
+        return "mosaic"
+    is_on_gpu = backend in ("auto", "pallas") and _device.cuda_major() >= 8
+    return "triton" if has_triton() and (is_on_gpu or backend == "interpret") else None

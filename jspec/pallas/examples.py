@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.pallas.attention import Operands, Settings
+from jspec.pallas.attention import BLOCK, Operands, Settings
 
 _ROWS, _NODES = 8, 7
 # The tree 0 (1 (3, 4 (6)), 2 (5)).
@@ -29,6 +29,36 @@ def tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str
 def unsplit_tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
     """Rows that one block takes whole, as in a large batch, with two tiles of queries and keys."""
     return _attention(operands, settings, [0, 70, 192], heads=1, count=70)
+
+
+def paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+    """Tiles of several rows, some with pages in common, that are split over blocks of threads."""
+    return _in_pages(
+        _attention(operands, settings, [0, 200, 511, 768, 1, 64, 129, 130], 2, count=10)
+    )
+
+
+def unsplit_paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+    """Tiles that one block takes whole, as in a large batch, and of two rows each."""
+    return _in_pages(_attention(operands, settings, [70, 192, 0, 130], heads=1, count=30))
+
+
+def wide_paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+    """Rows with two tiles of queries and keys, as in a prefill."""
+    return _in_pages(unsplit_tree_attention(operands, settings))
+
+
+def _in_pages(dense: dict[str, Any]) -> dict[str, Any]:
+    """Each row with two full pages or more begins with those of the longest."""
+    operands = dense["operands"]
+    batch, heads, capacity, size = operands.keys.shape
+    table = np.arange(batch * capacity // BLOCK, dtype=np.int32).reshape(batch, -1)
+    table[operands.lengths >= 2 * BLOCK, :2] = table[operands.lengths.argmax(), :2]
+    keys, values = (
+        leaf.reshape(batch, heads, -1, BLOCK, size).swapaxes(1, 2).reshape(-1, heads, BLOCK, size)
+        for leaf in (operands.keys, operands.values)
+    )
+    return {"operands": operands._replace(keys=keys, values=values), "table": table}
 
 
 def _attention(

@@ -142,7 +142,7 @@ def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], ba
         for output, value in zip(refs[len(operands) :], values, strict=True):
             output[index] = value
 
-    build = _triton_kernel if on_triton else mosaic_kernel
+    build = triton_kernel if on_triton else mosaic_kernel
     kernel = build(body, grid, outputs, f"jspec_{program.__name__}", interpret)
     return jax.tree.unflatten(structure, call_kernel(kernel, operands))
 
@@ -156,7 +156,7 @@ def _unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
     return tuple(reversed(index))
 
 
-def _triton_kernel(
+def triton_kernel(
     body: Program, grid: Sequence[int], outputs: Any, name: str, interpret: bool
 ) -> Program:
     from jax.experimental import pallas as pl

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec.decode.stepping import check_options
+from jspec.engine.kv_cache import RequestTooLong
 from jspec.engine.request import USUAL_END_TOKENS, BatchKey, Request, power_of_two
 from jspec.grammar import Lexicon
 from jspec.text import tokenizer as tokenizers
@@ -53,6 +54,7 @@ class Completer:
         chosen = models.speculation
         is_stateless = chosen is None or chosen.automatic or chosen.scheduler == 0
         self._runs_apart = self._key.drafts_shape_output and not is_stateless
+        self._shares_pages = models.can_page(call.rule) and not self._runs_apart
         if self._runs_apart:
             self._key = dataclasses.replace(self._key, owner=call.identity)
 
@@ -108,7 +110,7 @@ class Completer:
                     except Exception as error:
                         if strict or not self._is_its_own(error, request, is_shortest):
                             raise
-                        finished[index][number] = _refused(error)
+                        finished[index][number] = transcript.failure(error)
                     if len(finished[index]) == self.call.samples:
                         bar.update()
                         yield index, [one for _, one in sorted(finished.pop(index).items())]
@@ -120,7 +122,7 @@ class Completer:
     def _is_its_own(self, error: Exception, request: Request, is_shortest: bool) -> bool:
         """Whether the call's other prompts may still work. What would fail them all is raised."""
         if isinstance(error, MemoryError):
-            return not is_shortest
+            return isinstance(error, RequestTooLong) or not is_shortest
         in_a_callback = self.call.processors.members and isinstance(
             error, jax.errors.JaxRuntimeError
         )
@@ -130,7 +132,12 @@ class Completer:
         """Those to run one after another, and whether each has the call's shortest prompts."""
         is_serial = self._client.engine.worker.batch_size == self.call.samples == 1
         groups: dict[object, tuple[bool, list[Request]]] = {}
-        for rank, requests in enumerate(by_length(list(places), self._limits.max_length)):
+        classes = (
+            [list(places)]
+            if self._shares_pages
+            else by_length(list(places), self._limits.max_length)
+        )
+        for rank, requests in enumerate(classes):
             for request in requests:
                 # A seed's tokens depend on who shares the drafter's state, so that is fixed.
                 apart = (request.eos_ids, is_serial and request) if self._runs_apart else None

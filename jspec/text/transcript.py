@@ -108,6 +108,16 @@ class Transcript:
             weight_versions=self._weight_versions,
         )
 
+    def failure(self, error: Exception) -> Completion:
+        """In place of the result that raised `error`, with the tokens so far."""
+        self.finish_reason, self.exception = "error", None
+        try:
+            return dataclasses.replace(self.result(), error=str(error))
+        except Exception:  # the tokenizer is what fails
+            return Completion(
+                "", self.ids, self._logprobs, "error", Stats(), self._sources, str(error)
+            )
+
     def _error(self) -> str:
         parser, when = self.request.parser, f"after {len(self.ids)} tokens"
         if parser and parser.error:

@@ -66,7 +66,12 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
         assert np.isfinite(sharded(PROMPTS)).all()
 
 
-def test_an_llm_keeps_its_cache_sharded_between_programs(checkpoint, expected, monkeypatch):
+@pytest.mark.parametrize(
+    ("data", "model", "shard"), [(2, 2, (2, 2)), (1, 4, (512, 1))], ids=["rows", "pages"]
+)
+def test_an_llm_keeps_its_cache_sharded_between_programs(
+    data, model, shard, checkpoint, expected, monkeypatch
+):
     shards, run = set(), ProgramCache.run
 
     def watched(self, function, *arguments, **static):
@@ -76,10 +81,12 @@ def test_an_llm_keeps_its_cache_sharded_between_programs(checkpoint, expected, m
         return results
 
     monkeypatch.setattr(ProgramCache, "run", watched)
-    llm = jspec.LLM(checkpoint, mesh=mesh_of(2, 2, AxisType.Explicit), drafter=None, backend="jnp")
+    llm = jspec.LLM(
+        checkpoint, mesh=mesh_of(data, model, AxisType.Explicit), drafter=None, backend="jnp"
+    )
     prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
     assert llm.complete(prompts, 14, temperature=0.8) == expected
-    assert shards == {(2, 2)}
+    assert shards == {shard}
 
 
 @pytest.mark.slow

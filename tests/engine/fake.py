@@ -50,6 +50,9 @@ class FakeRunner(Run):
                 self.worker.log.append(("prefill", [request]))
             request.is_prefilled = len(cached) == request.length
 
+    def reserve(self):
+        pass
+
     def launch(self):
         self.worker.log.append(("decode", [one for one in self.cached if one.is_prefilled]))
         return self

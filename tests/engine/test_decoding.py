@@ -39,6 +39,7 @@ def steps(calls):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_cache")
 def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeypatch, calls):
     force(monkeypatch, [4, 1, 1, 4, 4])
     llm = new_llm(draft_model_uri=MODEL, batch_size=2)
@@ -75,7 +76,7 @@ def test_the_tuner_itself_changes_no_token_and_compiles_in_the_background(monkey
 def test_a_short_job_compiles_one_step_with_drafts_if_there_is_text_to_copy(prompt, nodes):
     llm = new_llm()
     llm.generate(prompt, 8)
-    assert compiled_steps(llm) == [(1, nodes)] and compiled(llm, programs.prefill) == [1]
+    assert compiled_steps(llm) == [(1, nodes)] and len(compiled(llm, programs.prefill)) == 1
 
 
 def test_plain_decoding_notices_when_the_text_begins_to_repeat(monkeypatch):
@@ -94,6 +95,7 @@ def test_repeat_length(text, length):
     assert estimates.repeat_length(np.array(text)) == length
 
 
+@pytest.mark.usefixtures("dense")
 def test_short_prompts_are_read_together_beside_running_rows(calls):
     llm = new_llm(drafter=None, batch_size=8, tune=False)
     prompts = prompts_of([5, 1, 9, 17, 140, 3, 12, 8, 6, 2, 11, 4, 9, 7, 3])
@@ -103,6 +105,7 @@ def test_short_prompts_are_read_together_beside_running_rows(calls):
     assert reads.count(8) == 2 and reads.count(1) == 1 + 3 + 1
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_the_samples_of_a_prompt_share_its_reading(calls):
     llm, prompts = (
         new_llm(drafter=None, batch_size=2, prefix_bytes=0, tune=False),
@@ -113,6 +116,12 @@ def test_the_samples_of_a_prompt_share_its_reading(calls):
     assert [one.stats.cached_tokens for one in samples[0]] == [0, 8, 8]
     assert_plain([group[0] for group in samples], prompts, [12, 12], temperature=1.0)
     assert len({tuple(one.token_ids) for group in samples for one in group}) == 6
+
+
+def test_short_prompts_share_the_lanes_of_a_pass(calls):
+    llm, prompts = new_llm(drafter=None, tune=False), prompts_of([5, 1, 9, 17, 3, 18, 8, 6])
+    assert_plain(llm.generate(prompts, 4), prompts, [4] * 8)
+    assert variants(calls, programs.prefill) == [4, 4]
 
 
 def test_a_sample_drafts_from_its_siblings():
@@ -142,6 +151,7 @@ def test_text_is_handled_while_the_next_step_is_under_way(monkeypatch, calls):
         assert set(ahead) == {0}
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
     llm.warmup(2)

@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
 from jspec import LLM, _memory
-from jspec.engine.kv_cache import PrefixCache, shared_length
+from jspec.engine.kv_cache import PrefixCache, PrefixLimit, shared_length
 from tests import tiny
 
 START = tiny.prompts([150])[0][0].tolist()
 texts = st.lists(st.lists(st.integers(0, 1), max_size=11).map(np.array), max_size=12)
+
+
+def cache_of(most_bytes):
+    return PrefixCache(3, PrefixLimit(most_bytes, most_bytes, is_fixed=True))
 
 
 def keep(prefixes, text):
@@ -28,7 +32,7 @@ def keep(prefixes, text):
 @settings(max_examples=200)
 @given(texts, st.sampled_from([0, 16, 40, 100, 10**6]))
 def test_the_trie_finds_what_was_kept_and_stays_within_its_bound(kept, most_bytes):
-    prefixes = PrefixCache(3, most_bytes)
+    prefixes = cache_of(most_bytes)
     for count, text in enumerate(kept):
         length, blocks = prefixes.find("", text)
         longest = max((shared_length(text, earlier) for earlier in kept[:count]), default=0)
@@ -43,14 +47,14 @@ def test_the_trie_finds_what_was_kept_and_stays_within_its_bound(kept, most_byte
 
 
 def test_a_shared_beginning_outlives_the_endings():
-    prefixes = PrefixCache(3, 4 * 16)
+    prefixes = cache_of(4 * 16)
     for ending in range(9):
         keep(prefixes, np.array([7] * 6 + [ending] * 3))
     assert [prefixes.find("", np.array([7] * 6 + [ending] * 3))[0] for ending in (0, 8)] == [6, 9]
 
 
 def test_what_was_found_lately_outlives_what_was_only_kept():
-    prefixes, (first, second, third) = PrefixCache(3, 2 * 16), np.arange(9).reshape(3, 3)
+    prefixes, (first, second, third) = cache_of(2 * 16), np.arange(9).reshape(3, 3)
     keep(prefixes, first)
     keep(prefixes, second)
     prefixes.find("", first)
@@ -72,6 +76,7 @@ def cached(llm, prompts, count=6):
 
 
 @pytest.mark.many_cases
+@pytest.mark.usefixtures("either_cache")
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_prompts_reuse_a_beginning_of_any_length_within_a_job_and_across_calls(batch_size):
     llm = new_llm(batch_size=batch_size)
@@ -80,12 +85,14 @@ def test_prompts_reuse_a_beginning_of_any_length_within_a_job_and_across_calls(b
     assert cached(llm, prompts[:2]) == [151, 129]
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_the_next_turn_reuses_the_answer_too():
     llm = new_llm(drafter="auto", tune=False)
     answer = llm.complete(START[:50], 30)
     assert cached(llm, [[*START[:50], *answer, 22, 23]]) == [79]
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_new_weights_drop_what_is_kept_however_they_arrive():
     llm = new_llm(jax.tree.map(jnp.copy, tiny.decoder(window=100)))
     assert cached(llm, [START] * 2) == [0, 149]
@@ -95,10 +102,11 @@ def test_new_weights_drop_what_is_kept_however_they_arrive():
     assert cached(llm, [START] * 2) == [0, 149]
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_the_bound_is_kept_and_zero_keeps_nothing():
     block = _memory.size_of(tiny.decoder().init_cache(1, 64))
     prompts = [[*START, 1, 1], [*START, 2, 2]]
-    assert cached(new_llm(prefix_bytes=2 * block), prompts) == [0, 128]
+    assert cached(new_llm(tiny.decoder(), prefix_bytes=2 * block), prompts) == [0, 128]
     assert cached(new_llm(prefix_bytes=0), prompts) == [0, 0]
     with pytest.raises(ValueError, match="prefix_bytes"):
         new_llm(prefix_bytes=-1)
@@ -120,7 +128,10 @@ def test_nan_after_the_shared_part_reaches_no_other_prompt():
 
 
 def test_a_default_bound_grows_only_for_text_that_comes_back():
-    prefixes, texts = PrefixCache(3, 2 * 16, ceiling=5 * 16), np.arange(60).reshape(20, 3)
+    prefixes, texts = (
+        PrefixCache(3, PrefixLimit(2 * 16, 5 * 16, is_fixed=False)),
+        np.arange(60).reshape(20, 3),
+    )
     for text in texts:
         prefixes.find("", text)
         keep(prefixes, text)
@@ -132,6 +143,6 @@ def test_a_default_bound_grows_only_for_text_that_comes_back():
 
 
 def test_spaces_share_nothing():
-    prefixes, text = PrefixCache(3, 99), np.arange(3)
+    prefixes, text = cache_of(99), np.arange(3)
     keep(prefixes, text)
     assert (prefixes.find("", text)[0], prefixes.find("other", text)[0]) == (3, 0)

@@ -10,8 +10,10 @@ from jax.sharding import AxisType
 import jspec
 from jspec import _device
 from jspec.drafters import Combined, DraftHead, Ngram
-from jspec.engine.dense_cache import DenseCache
+from jspec.engine.runner import Runner
 from jspec.heads.targets import hidden_states
+from jspec.models.cache import read_cache
+from jspec.models.paged import map_cache
 from tests import tiny
 from tests.engine.inside import compiled_steps, force
 from tests.heads import made
@@ -40,17 +42,22 @@ def assert_same_notes(notes, row, expected, length):
 
 def watch_leaving(monkeypatch):
     """A list that gets the text, the batch's notes and the row of each request that ends."""
-    left, release = [], DenseCache.release
+    left, release = [], Runner.release
 
-    def watched(cache, row, request):
-        left.append((request.text, jax.device_get(cache.arrays.notes), row))
-        release(cache, row, request)
+    def watched(runner, request):
+        cache, rows = runner._cache, runner._active
+        notes = cache.tables(rows).of_whole_text(cache.arrays.notes)
+        slots = np.tile(np.arange(128), (len(rows), 1))
+        notes = map_cache(lambda leaf: np.asarray(read_cache(leaf, slots)), notes)
+        left.append((request.text, notes, rows.index(request)))
+        release(runner, request)
 
-    monkeypatch.setattr(DenseCache, "release", watched)
+    monkeypatch.setattr(Runner, "release", watched)
     return left
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_cache")
 def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_batch(monkeypatch):
     force(monkeypatch, [4, 1, 1])
     eagle, block = made.head("eagle3", layers=2), made.head("dspark")

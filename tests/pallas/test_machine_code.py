@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec.cli.kernel_cases import cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.models.paged import Paged
 from jspec.pallas.backends import has_triton
 from tests import gpus, tiny
 
@@ -47,11 +48,15 @@ def test_every_kernel_compiles(case, gpu, build):
 @pytest.mark.parametrize("gpu", ["H100"])
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("rows", "nodes"), [(1, 1), (64, 1), (1, 64), (64, 64)])
-def test_attention_spills_no_registers_at_any_size(rows, nodes, size, build):
+@pytest.mark.parametrize("paged", [False, True])
+def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, build):
     def floats(*shape):
         return jax.ShapeDtypeStruct((rows, *shape, size), jnp.bfloat16)
 
     new, cache = (floats(nodes, 32), floats(nodes, 8), floats(nodes, 8)), (floats(8, 4096),) * 2
+    if paged:
+        pool = jax.ShapeDtypeStruct((4096, 8, 64, size), jnp.bfloat16)
+        cache = (Paged(pool, np.zeros((rows, 64), np.int32)),) * 2
     attend = functools.partial(jspec.models.tree_attention, window=1000, cap=30.0)
     _, reports = build(
         attend, *new, cache, np.zeros(rows, int), np.ones((rows, nodes, nodes), bool)

@@ -59,14 +59,14 @@ def test_a_large_batch_needs_little_memory_beside_its_cache(record_property):
     assert step.temporaries <= 0.25 and not step.cache_copies
 
 
-@pytest.mark.parametrize("nodes", [1, 4])
+@pytest.mark.parametrize(("nodes", "paged"), [(1, False), (4, False), (1, True), (4, True)])
 @pytest.mark.parametrize(
     "device", ["H100", "A100", "B200", pytest.param(gpus.TPU, marks=NEEDS_LIBTPU)]
 )
-def test_no_device_copies_the_cache(device, nodes):
+def test_no_device_copies_the_cache(device, nodes, paged):
     # Mosaic GPU assembles for one architecture in a process, and libtpu wants one to itself.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        step = process.submit(compile_step, device, rows=48, nodes=nodes).result()
+        step = process.submit(compile_step, device, rows=48, nodes=nodes, paged=paged).result()
     assert not step.cache_copies
 
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec import _device
 from jspec.cli.kernel_cases import cases
-from jspec.pallas import attention, examples, sweep, trial
+from jspec.pallas import attention, examples, paged_attention, sweep, trial
 from jspec.pallas.backends import runs_attention
 from tests import gpus, tiny
 
@@ -111,11 +111,26 @@ def test_attention_is_tried_with_its_rows_split_and_whole(size):
         SimpleNamespace(queries=np.zeros((1, size), np.float16)),
         attention.Settings(1.0, None, 2),
     )
-    split, whole = (
-        attention.shares_of_a_row(example(*given)["operands"], given[1])
-        for example in (examples.tree_attention, examples.unsplit_tree_attention)
+    dense = (
+        x(*given)["operands"] for x in (examples.tree_attention, examples.unsplit_tree_attention)
     )
+    split, whole = (attention.shares_of_a_row(one, one.keys.shape[2] // 64) for one in dense)
     assert split > 1 == whole
+
+    def path(example):
+        """Whether rows share a tile, and whether a tile is split."""
+        operands, table = example(*given).values()
+        rows = paged_attention.rows_in_a_tile(*operands.visible.shape)
+        return rows > 1, attention.shares_of_a_row(
+            paged_attention._tiled(operands, rows), table.shape[1]
+        ) > 1
+
+    paged = (
+        examples.paged_attention,
+        examples.unsplit_paged_attention,
+        examples.wide_paged_attention,
+    )
+    assert list(map(path, paged)) == [(True, True), (True, False), (False, False)]
 
 
 def test_a_kernel_that_fails_only_its_second_example_is_not_used(working_compiler):

@@ -281,6 +281,7 @@ def test_a_bad_call_says_what_to_change(arguments, message, llm):
             method(**{"prompt": "x"} | arguments)
 
 
+@pytest.mark.usefixtures("dense")
 def test_a_batch_has_as_many_rows_as_fit_and_is_refused_if_none_does(checkpoint, monkeypatch):
     llm = LLM(checkpoint, drafter=None)
     row = _memory.size_of(llm.model.init_cache(1, 192))

@@ -64,7 +64,7 @@ def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, cal
         for tokens, start, ends in given_to(programs.prefill, calls)
     ]
     widths = [tokens.shape[1] for tokens, *_ in given_to(programs.score, calls)]
-    assert sum(read) == (3 * 89 if prefix_bytes == 0 else 80 + 3 * 9)
+    assert sum(read) == 80 + 3 * 9
     assert sum(89 - score.cached_tokens for score in scores) == sum(read)
     assert max(widths) <= 32
 

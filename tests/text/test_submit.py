@@ -21,7 +21,7 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec import LLM
+from jspec import LLM, _memory
 from jspec.engine import decoding, programs
 from jspec.engine.engine import Engine
 from jspec.engine.estimates import Shape
@@ -201,6 +201,7 @@ def test_under_another_rule_neighbours_change_no_token(drafter, gate):
     assert max(compiled_steps(llm)).rows == (1 if drafter == "own rows" else 4)
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_a_long_prefill_stalls_neither_steps_nor_a_short_prompt(gate):
     model, long = tiny.decoder(layers=1, max_length=1024), tiny.prompts([700])[0][0].tolist()
     llm = paused(new_llm(model, batch_size=3))
@@ -277,6 +278,7 @@ def test_an_idle_llm_keeps_no_weights_that_were_replaced_in_place():
 
 @pytest.mark.many_cases
 @pytest.mark.parametrize("draft", [MODEL, None], ids=["draft model", "free drafters"])
+@pytest.mark.usefixtures("either_cache")
 def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations, monkeypatch):
     monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
     model = tiny.decoder(layers=1, max_length=2048)
@@ -345,8 +347,9 @@ def test_a_processor_or_a_callback_that_fails_takes_no_other_request_along():
         list(broken)
     with pytest.raises(Exception, match="not seven"):
         bad.result()
+    expected = [tiny.plain(MODEL, [7], 2), good.result().token_ids]
     with pytest.warns(RuntimeWarning, match="(?s)prompt 0 failed.*not seven"):
-        assert llm.complete([[7], [1]], 9, processors=fussy) == [[], good.result().token_ids]
+        assert llm.complete([[7], [1]], 9, processors=fussy) == expected
     with pytest.raises(ZeroDivisionError):
         llm.generate([[1], [2], [3]], processors=lambda logits, prefix: 1 / 0)
 
@@ -434,14 +437,15 @@ def test_stats_and_the_logger_say_what_is_going_on(gate, caplog):
         gate.allow(llm, 1)
     stats = llm.stats()
     assert (stats.running, stats.waiting, stats.paused, stats.drafting_off) == (2, 1, True, None)
-    assert stats.kv_cache_used_tokens == 2 * 27 + stats.generated_tokens
-    assert 0 < stats.kv_cache_usage < 1 and stats.kv_cache_bytes and stats.prefix_cache_bytes
+    assert stats.kv_cache_used_bytes == 2 * _memory.size_of(MODEL.init_cache(1, 64))
+    assert 0 < stats.kv_cache_usage < 1 and stats.kv_cache_bytes
     assert "compiling step(2 rows, 4 nodes)" in caplog.text
     llm.resume()
     each = [request.result().stats for request in requests]
     stats = llm.stats()
     assert (stats.finished, stats.generated_tokens, stats.cached_tokens) == (3, 180, 2 * 27)
     assert sum(stats.accepted.values()) == sum(one.accepted for one in each) > 0
+    assert stats.prefix_cache_bytes and not stats.kv_cache_used_bytes
     assert stats.prefix_hit_rate == 54 / 84 and set(stats.acceptance_by_drafter) == {
         "Ngram",
         "Recycle",

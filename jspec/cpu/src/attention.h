@@ -1,7 +1,8 @@
 // Attention over a cache and a tree, for inclusion after vectors.h.
 //
 // A query takes its keys in the order of their positions, and never touches a hidden value. So its
-// result is the same to the bit whether those keys are in the cache or in the tree.
+// result is the same to the bit whether those keys are in the cache or in the tree, and whichever
+// other rows share its pages.
 
 constexpr int kTileColumns = kRegisters / 8, kTileRows = kRegisters == 32 ? 6 : 4;
 constexpr int64_t kKeyBlock = kTileColumns * kLanes;
@@ -69,30 +70,31 @@ inline void prefetch_rows(const float* rows, int64_t floats) {
   for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(rows + i);
 }
 
-// Some queries of one row and key head. Query q is head q % G of token q / G.
+// Some queries of one key head, from rows that may share pages. Those that do read them together.
 class QueryBlock {
  public:
-  QueryBlock(const Attention& a, int64_t row, int64_t head, int64_t first, int64_t count)
-      : a_(a), row_(row), head_(head), first_(first), count_(count) {
-    const int64_t lane = row * a.kv_heads + head;
-    keys_ = {a.keys + lane * a.new_keys * a.size, a.size};
-    values_ = {a.values + lane * a.new_keys * a.size, a.size};
-    cached_keys_ = {a.cached_keys + lane * a.capacity * a.size, a.size};
-    cached_values_ = {a.cached_values + lane * a.capacity * a.size, a.size};
-
-    length_ = std::clamp<int64_t>(a.lengths[row], 0, a.capacity);
-    origin_ = length_;
+  // Query i of `rows` is head i % G of token i / G % T of row `rows[i / (G * T)]`.
+  QueryBlock(const Attention& a, const int64_t* rows, int64_t head, int64_t first, int64_t count)
+      : a_(a), head_(head), count_(count), origin_(a.table.capacity()) {
     for (int64_t q = 0; q < count; ++q) {
-      origin_ = std::min(origin_, first_slot(q));
-      shared_ = std::max(shared_, first_slot(q));
-      for (int64_t n = earlier_; n < std::min(a.earlier, a.capacity - length_); ++n) {
-        if (visible(q)[n]) earlier_ = n + 1;
+      const int64_t index = first + q, row = rows[index / (a.group * a.tokens)];
+      const int64_t token = row * a.tokens + index / a.group % a.tokens;
+      Query& query = each_[q];
+      query.row = row;
+      query.place = ((token * a.kv_heads + head) * a.group + index % a.group) * a.size;
+      query.length = query.end = std::clamp<int64_t>(a.lengths[row], 0, a.table.capacity());
+      query.begin = std::clamp<int64_t>(a.first_slots[token], 0, query.length);
+      query.visible = a.visible + token * (a.earlier + a.new_keys);
+      for (int64_t n = 0; n < std::min(a.earlier, a.table.capacity() - query.length); ++n) {
+        if (query.visible[n]) query.end = query.length + n + 1;
       }
+      origin_ = std::min(origin_, query.begin);
+      end_ = std::max(end_, query.end);
     }
     origin_ -= origin_ % kLanes;
 
     const int64_t width = round_up(a.size, kLanes);
-    const int64_t columns = round_up(length_ + earlier_ - origin_ + a.new_keys, kLanes) + kKeyBlock;
+    const int64_t columns = round_up(end_ - origin_ + a.new_keys, kLanes) + kKeyBlock;
     queries_ = {scratch<float, QueryBlock>(count * (2 * width + columns) + width * kKeyBlock),
                 width};
     outputs_ = {queries_[count], width};
@@ -102,46 +104,92 @@ class QueryBlock {
 
   void attend() {
     for (int64_t q = 0; q < count_; ++q) {
-      std::memcpy(queries_[q], a_.queries + place(q), a_.size * sizeof(float));
+      std::memcpy(queries_[q], a_.queries + each_[q].place, a_.size * sizeof(float));
       std::fill_n(outputs_[q], outputs_.stride, 0.f);
     }
-    score(cached_keys_.from(origin_, 0), length_ + earlier_ - origin_, 0);
-    score(keys_, a_.new_keys, length_ + earlier_ - origin_);
+    for_each_page([&](int64_t q, int64_t count, int64_t begin, int64_t end) {
+      int64_t first = end, last = begin;
+      for (const Query* query = each_ + q; query < each_ + q + count; ++query) {
+        first = std::min(first, query->begin), last = std::max(last, query->end);
+      }
+      first = std::max(first, begin), last = std::min(last, end);
+      if (first < last) score(q, count, cached(a_.cached_keys, q, first), last - first, first);
+    });
+    const auto of_one_row = [](const Query& query) { return query.row; };
+    for_each_run(0, count_, of_one_row, [&](int64_t q, int64_t count) {
+      // The new keys' scores follow those of all the slots that the row's queries may see.
+      int64_t end = 0;
+      for (int64_t i = q; i < q + count; ++i) end = std::max(end, each_[i].end);
+      for (int64_t i = q; i < q + count; ++i) each_[i].end = end;
+      score(q, count, fresh(a_.keys, q), a_.new_keys, end);
+    });
 
     float totals[kMostQueries];
+    for (int64_t q = 0; q < count_; ++q) totals[q] = weigh(q);
+    for_each_page([&](int64_t q, int64_t count, int64_t begin, int64_t end) {
+      const auto span = [&](const Query& query) {
+        return std::pair(std::max(query.begin, begin), std::min(query.length, end));
+      };
+      for_each_run(q, count, span, [&](int64_t q, int64_t count) {
+        const auto [first, last] = span(each_[q]);
+        for (int64_t slot = first; slot < last; slot += kValueBlock) {
+          mix(q, count, slot, std::min(kValueBlock, last - slot),
+              cached(a_.cached_values, q, slot));
+        }
+      });
+    });
     for (int64_t q = 0; q < count_; ++q) {
-      totals[q] = weigh(q);
-      mix(q, 1, first_slot(q), shared_ - first_slot(q), cached_values_[first_slot(q)]);
-    }
-    for (int64_t slot = shared_; slot < length_; slot += kValueBlock) {
-      const int64_t size = std::min(kValueBlock, length_ - slot);
-      mix(0, count_, slot, size, cached_values_[slot]);
-    }
-    for (int64_t q = 0; q < count_; ++q) {
-      int64_t position = length_;
-      position = mix_visible(q, position, visible(q), earlier_, cached_values_.from(length_, 0));
-      mix_visible(q, position, visible(q) + a_.earlier, a_.new_keys, values_);
+      mix_tree(q);
       for (int64_t i = 0; i < a_.size; i += kLanes) {
         const Floats mean = load(outputs_[q] + i) / (totals[q] == 0 ? 1 : totals[q]);
-        store_some(a_.output + place(q) + i, mean, a_.size - i);
+        store_some(a_.output + each_[q].place + i, mean, a_.size - i);
       }
     }
   }
 
  private:
-  int64_t token(int64_t q) const { return row_ * a_.tokens + (first_ + q) / a_.group; }
-  int64_t place(int64_t q) const {
-    return ((token(q) * a_.kv_heads + head_) * a_.group + (first_ + q) % a_.group) * a_.size;
+  struct Query {
+    int64_t row, place;
+    int64_t begin, length;  // of what it sees of the prefix
+    int64_t end;            // of the slots after the prefix that it may see
+    const bool* visible;
+  };
+
+  Rows<const float> cached(const float* cache, int64_t q, int64_t slot) const {
+    return {cache + a_.table.place(each_[q].row, slot, head_, a_.kv_heads) * a_.size, a_.size};
   }
-  int64_t first_slot(int64_t q) const {
-    return std::clamp<int64_t>(a_.first_slots[token(q)], 0, length_);
-  }
-  const bool* visible(int64_t q) const {
-    return a_.visible + token(q) * (a_.earlier + a_.new_keys);
+  Rows<const float> fresh(const float* of_tree, int64_t q) const {
+    return {of_tree + (each_[q].row * a_.kv_heads + head_) * a_.new_keys * a_.size, a_.size};
   }
 
-  // Writes the products with `count` keys to the scores, from `column` on.
-  void score(Rows<const float> keys, int64_t count, int64_t column) {
+  // Calls `visit(q, count)` for each run of queries that have the same `name`.
+  template <class Name, class Visit>
+  void for_each_run(int64_t first, int64_t count, const Name& name, const Visit& visit) {
+    for (int64_t q = first, next; q < first + count; q = next) {
+      const auto own = name(each_[q]);
+      for (next = q + 1; next < first + count && name(each_[next]) == own;) ++next;
+      visit(q, next - q);
+    }
+  }
+
+  // Calls `visit(q, count, begin, end)` for each page's slots and its queries, in slot order.
+  template <class Visit>
+  void for_each_page(const Visit& visit) {
+    const int64_t size = a_.table.page_size;
+    for (int64_t begin = origin_, end; begin < end_; begin = end) {
+      const int64_t column = begin / size;
+      end = (column + 1) * size;
+      const auto page = [&](const Query& query) {
+        return query.begin < end && begin < query.end ? a_.table[query.row][column] : -1;
+      };
+      for_each_run(0, count_, page, [&](int64_t q, int64_t count) {
+        if (page(each_[q]) >= 0) visit(q, count, begin, end);
+      });
+    }
+  }
+
+  // Writes the products of some queries with `count` keys to their scores, from `slot` on.
+  void score(int64_t first, int64_t queries, Rows<const float> keys, int64_t count, int64_t slot) {
     for (int64_t start = 0; start < count; start += kKeyBlock) {
       for (int64_t key = start; key < start + kKeyBlock; key += kLanes) {
         if (key + 3 * kLanes <= count) prefetch_rows(keys[key + 2 * kLanes], kLanes * a_.size);
@@ -160,22 +208,22 @@ class QueryBlock {
           }
         }
       }
-      const Rows<float> block = scores_.from(0, column + start);
-      for (int64_t q = 0; q < count_; ++q) std::fill_n(block[q], kKeyBlock, 0.f);
-      add_dense(count_, a_.size, kKeyBlock, queries_, transposed_, block);
+      const Rows<float> block = scores_.from(first, slot - origin_ + start);
+      for (int64_t q = 0; q < queries; ++q) std::fill_n(block[q], kKeyBlock, 0.f);
+      add_dense(queries, a_.size, kKeyBlock, queries_.from(first, 0), transposed_, block);
     }
   }
 
   // Closes up the scores that a query sees, makes them weights, and returns their sum.
   float weigh(int64_t q) {
     float* scores = scores_[q];
-    const float* after_prefix = scores + length_ - origin_;
-    const bool* sees = visible(q);
-    const int64_t begin = first_slot(q) - origin_;
-    int64_t end = length_ - origin_;
-    for (int64_t n = 0; n < earlier_ + a_.new_keys; ++n) {
+    const Query& query = each_[q];
+    const float* after_prefix = scores + query.length - origin_;
+    const int64_t begin = query.begin - origin_, earlier = query.end - query.length;
+    int64_t end = query.length - origin_;
+    for (int64_t n = 0; n < earlier + a_.new_keys; ++n) {
       scores[end] = after_prefix[n];
-      end += sees[n < earlier_ ? n : n - earlier_ + a_.earlier];
+      end += query.visible[n < earlier ? n : n - earlier + a_.earlier];
     }
 
     const int64_t aligned = begin - begin % kLanes;
@@ -199,48 +247,75 @@ class QueryBlock {
   }
 
   // Adds `size` values, which are at consecutive positions, to the outputs of `count` queries.
-  void mix(int64_t q, int64_t count, int64_t position, int64_t size, const float* values) {
-    if (size == 0) return;
-    add_dense(count, size, a_.size, scores_.from(q, position - origin_), {values, a_.size},
+  void mix(int64_t q, int64_t count, int64_t position, int64_t size, Rows<const float> values) {
+    add_dense(count, size, a_.size, scores_.from(q, position - origin_), values,
               outputs_.from(q, 0));
   }
 
-  // Adds each run of values that the query sees. Returns the position after them.
-  int64_t mix_visible(int64_t q, int64_t position, const bool* sees, int64_t count,
-                      Rows<const float> values) {
-    for (int64_t begin = 0; begin < count; ++begin) {
-      const int64_t size = std::find(sees + begin, sees + count, false) - (sees + begin);
-      mix(q, 1, position, size, values[begin]);
+  // Adds what the query sees after the prefix: in the cache, and then each run of new values.
+  void mix_tree(int64_t q) {
+    const Query& query = each_[q];
+    int64_t position = query.length;
+    for (int64_t slot = query.length; slot < query.end; ++slot) {
+      if (query.visible[slot - query.length])
+        mix(q, 1, position++, 1, cached(a_.cached_values, q, slot));
+    }
+    const bool* sees = query.visible + a_.earlier;
+    for (int64_t begin = 0; begin < a_.new_keys; ++begin) {
+      const int64_t size = std::find(sees + begin, sees + a_.new_keys, false) - (sees + begin);
+      if (size) mix(q, 1, position, size, fresh(a_.values, q).from(begin, 0));
       position += size, begin += size;
     }
-    return position;
   }
 
   const Attention& a_;
-  const int64_t row_, head_, first_, count_;
-  int64_t length_;       // of the prefix
-  int64_t origin_;       // the slot of the first score
-  int64_t shared_ = 0;   // the slot from which all queries see the prefix
-  int64_t earlier_ = 0;  // the slots after the prefix that any may see
-  Rows<const float> keys_, values_, cached_keys_, cached_values_;
+  const int64_t head_, count_;
+  int64_t origin_;   // the slot of the first score
+  int64_t end_ = 0;  // of the slots that any query may see
+  Query each_[kMostQueries];
   Rows<float> queries_, outputs_, scores_, transposed_;
 };
 
+// Whether two rows both read some full page.
+inline bool share_a_page(const Attention& a, int64_t one, int64_t other) {
+  const int64_t begin =
+      std::max({a.first_slots[one * a.tokens], a.first_slots[other * a.tokens], 0});
+  const int64_t end = std::min<int64_t>({a.lengths[one], a.lengths[other], a.table.capacity()});
+  const int64_t size = a.table.page_size;
+  return begin < end - end % std::max<int64_t>(size, 1) &&
+         a.table[one][begin / size] == a.table[other][begin / size];
+}
+
 inline void attend(const Attention& a, const Threads& threads) {
-  const int64_t queries = a.tokens * a.group, heads = a.batch * a.kv_heads;
-  if (queries == 0 || heads == 0) return;
+  const int64_t queries = a.tokens * a.group;
+  if (queries == 0 || a.batch * a.kv_heads == 0) return;
+  std::vector<int64_t> rows(a.batch);
+  std::iota(rows.begin(), rows.end(), 0);
+  std::sort(rows.begin(), rows.end(), [&](int64_t one, int64_t other) {
+    return std::lexicographical_compare(a.table[one], a.table[one + 1], a.table[other],
+                                        a.table[other + 1]);
+  });
+  std::vector<int64_t> families;  // where in `rows` each run that shares pages ends
   int64_t keys = a.batch * a.new_keys;
-  for (int64_t row = 0; row < a.batch; ++row) {
-    keys += std::clamp<int64_t>(a.lengths[row], 0, a.capacity);
+  for (int64_t i = 0; i < a.batch; ++i) {
+    keys += std::clamp<int64_t>(a.lengths[i], 0, a.table.capacity());
+    if (i + 1 == a.batch || !share_a_page(a, rows[i], rows[i + 1])) families.push_back(i + 1);
   }
-  const int64_t work = 2 * (queries + 8) * keys * a.kv_heads * a.size;
+
   // With few heads, their queries are split until each thread has an equal part.
-  const int64_t even = threads.worth(work) / std::gcd(heads, threads.worth(work));
-  const int64_t wanted = heads < 4 * threads.worth(work) ? std::min(even, ceil_div(queries, 4)) : 1;
-  const int64_t parts = std::max(ceil_div(queries, kMostQueries), wanted);
-  threads.for_each(heads * parts, work, [&](int64_t task) {
-    const int64_t head = task / parts, part = task % parts, first = queries * part / parts;
-    const int64_t count = queries * (part + 1) / parts - first;
-    QueryBlock(a, head / a.kv_heads, head % a.kv_heads, first, count).attend();
+  const int64_t work = 2 * (queries + 8) * keys * a.kv_heads * a.size;
+  const int64_t heads = families.size() * a.kv_heads, workers = threads.worth(work);
+  const int64_t even = heads < 4 * workers ? workers / std::gcd(heads, workers) : 1;
+  std::vector<int64_t> starts{0};  // of the blocks, among the queries of `rows`
+  for (const int64_t end : families) {
+    const int64_t first = starts.back(), count = end * queries - first;
+    const int64_t parts =
+        std::max(ceil_div(count, kMostQueries), std::min(even, ceil_div(count, 4)));
+    for (int64_t part = 1; part <= parts; ++part) starts.push_back(first + count * part / parts);
+  }
+  const int64_t blocks = starts.size() - 1;
+  threads.for_each(a.kv_heads * blocks, work, [&](int64_t task) {
+    const int64_t first = starts[task % blocks], count = starts[task % blocks + 1] - first;
+    QueryBlock(a, rows.data(), task / blocks, first, count).attend();
   });
 }

@@ -33,6 +33,14 @@ auto* or_null(const Buffer& buffer, int64_t offset = 0) {
   return buffer.element_count() ? buffer.typed_data() + offset : nullptr;
 }
 
+// Whether `table` has that many rows, and names only pages of `cache`.
+bool is_table_of(const Ints<2>& table, int64_t rows, const Floats<4>& cache) {
+  const auto is_inside = [&](int32_t page) { return page >= 0 && page < cache.dimensions()[0]; };
+  const int32_t* pages = table.typed_data();
+  return table.dimensions()[0] == rows &&
+         std::all_of(pages, pages + table.element_count(), is_inside);
+}
+
 ffi::Error refuse(const std::string& kernel) {
   return ffi::Error::InvalidArgument("jspec's " + kernel + " was given operands that don't fit");
 }
@@ -122,24 +130,25 @@ ffi::Error split_heads(ffi::ThreadPool pool, Floats<5> qkv, Floats<1> query_norm
 }
 
 ffi::Error attend(ffi::ThreadPool pool, Floats<4> queries, Floats<4> keys, Floats<4> values,
-                  Floats<4> cached_keys, Floats<4> cached_values, Ints<1> lengths,
+                  Floats<4> cached_keys, Floats<4> cached_values, Ints<2> table, Ints<1> lengths,
                   Ints<2> first_slots, ffi::Buffer<ffi::PRED, 3> visible, Result<4> output,
                   int32_t instruction_set, float scale, float cap) {
   const auto shape = queries.dimensions();
   const int64_t batch = shape[0], tokens = shape[1], size = shape[3];
   const int64_t heads = keys.dimensions()[1], new_keys = keys.dimensions()[2];
-  const int64_t capacity = cached_keys.dimensions()[2], columns = visible.dimensions()[2];
+  const int64_t pages = cached_keys.dimensions()[0], page_size = cached_keys.dimensions()[2];
+  const int64_t columns = visible.dimensions()[2];
   if (!(heads > 0 && shape[2] % heads == 0 && columns >= new_keys &&
-        has_shape(keys, {batch, heads, new_keys, size}) &&
+        is_table_of(table, batch, cached_keys) && has_shape(keys, {batch, heads, new_keys, size}) &&
         has_shape(values, {batch, heads, new_keys, size}) &&
-        has_shape(cached_keys, {batch, heads, capacity, size}) &&
-        has_shape(cached_values, {batch, heads, capacity, size}) && has_shape(lengths, {batch}) &&
+        has_shape(cached_keys, {pages, heads, page_size, size}) &&
+        has_shape(cached_values, {pages, heads, page_size, size}) && has_shape(lengths, {batch}) &&
         has_shape(first_slots, {batch, tokens}) && has_shape(visible, {batch, tokens, columns}) &&
         has_shape(*output, {batch, tokens, shape[2], size}))) {
     return refuse("attention");
   }
   const Attention attention{{batch, tokens, heads, shape[2] / heads, size},
-                            capacity,
+                            {table.dimensions()[1], page_size, table.typed_data()},
                             columns - new_keys,
                             new_keys,
                             queries.typed_data(),
@@ -160,31 +169,38 @@ ffi::Error attend(ffi::ThreadPool pool, Floats<4> queries, Floats<4> keys, Float
 
 // Copies each row's first `lengths` of `nodes` from `values` to the slots from `start` on. With no
 // values, node n is the cache's own slot start + n. The result is the cache's buffer.
-ffi::Error write_path(Floats<4> cache, Floats<4> values, Ints<1> start, Ints<2> nodes,
-                      Ints<1> lengths, Result<4> written) {
-  const auto shape = cache.dimensions();
-  const int64_t batch = shape[0], heads = shape[1], capacity = shape[2], size = shape[3];
+ffi::Error write_path(Floats<4> cache, Ints<2> pages, Floats<4> values, Ints<1> start,
+                      Ints<2> nodes, Ints<1> lengths, Result<4> written) {
+  const int64_t batch = start.dimensions()[0], heads = cache.dimensions()[1];
+  const int64_t size = cache.dimensions()[3];
   const int64_t tokens = values.dimensions()[2], depth = nodes.dimensions()[1];
-  if (!(has_shape(values, {batch, heads, tokens, size}) && has_shape(start, {batch}) &&
+  if (!(has_shape(values, {batch, heads, tokens, size}) && is_table_of(pages, batch, cache) &&
         has_shape(nodes, {batch, depth}) && has_shape(lengths, {batch}) &&
         written->typed_data() == cache.typed_data())) {
     return refuse("cache write");
   }
+  const PageTable table{pages.dimensions()[1], cache.dimensions()[2], pages.typed_data()};
+  const int64_t capacity = table.capacity();
   for (int64_t lane = 0; lane < batch * heads; ++lane) {
     const int64_t row = lane / heads, first = start.typed_data()[row];
     const int64_t count = std::min<int64_t>({lengths.typed_data()[row], depth, capacity - first});
-    float* slots = written->typed_data() + lane * capacity * size;
+    const auto slot = [&](int64_t position) {
+      return written->typed_data() + table.place(row, position, lane % heads, heads) * size;
+    };
     for (int64_t i = std::max<int64_t>(-first, 0); i < count; ++i) {
       const int64_t node = nodes.typed_data()[row * depth + i];
       const float* from =
           tokens ? values.typed_data() +
                        (lane * tokens + std::clamp<int64_t>(node, 0, tokens - 1)) * size
-                 : slots + std::clamp<int64_t>(first + node, 0, capacity - 1) * size;
-      std::memmove(slots + (first + i) * size, from, size * sizeof(float));
+                 : slot(std::clamp<int64_t>(first + node, 0, capacity - 1));
+      std::memmove(slot(first + i), from, size * sizeof(float));
     }
   }
   return ffi::Error::Success();
 }
+
+// Leaves its result as XLA allocated it.
+ffi::Error allocate(ffi::Result<ffi::Buffer<ffi::F32>>, int32_t) { return ffi::Error::Success(); }
 
 }  // namespace
 }  // namespace jspec
@@ -242,6 +258,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_attend, jspec::attend,
                                    .Arg<Floats<4>>()
                                    .Arg<Floats<4>>()
                                    .Arg<Floats<4>>()
+                                   .Arg<Ints<2>>()
                                    .Arg<Ints<1>>()
                                    .Arg<Ints<2>>()
                                    .Arg<ffi::Buffer<ffi::PRED, 3>>()
@@ -253,10 +270,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_attend, jspec::attend,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write_path, jspec::write_path,
                               ffi::Ffi::Bind()
                                   .Arg<Floats<4>>()
+                                  .Arg<Ints<2>>()
                                   .Arg<Floats<4>>()
                                   .Arg<Ints<1>>()
                                   .Arg<Ints<2>>()
                                   .Arg<Ints<1>>()
                                   .Ret<Floats<4>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jspec_allocate, jspec::allocate,
+    ffi::Ffi::Bind().Ret<ffi::Buffer<ffi::F32>>().Attr<int32_t>("instruction_set"));
 
 #pragma GCC visibility pop

@@ -73,11 +73,26 @@ struct HeadSplit : HeadShape {
   float *keys, *values;    // [B, H, T, D]
 };
 
+// Where each row's slots lie in a cache of [N, H, P, D]. Every entry is a page of it.
+struct PageTable {
+  int64_t width, page_size;  // W, P
+  const int32_t* pages;      // [B, W]
+
+  int64_t capacity() const { return width * page_size; }
+  const int32_t* operator[](int64_t row) const { return pages + row * width; }
+
+  // Counted in vectors of D.
+  int64_t place(int64_t row, int64_t slot, int64_t head, int64_t heads) const {
+    return ((*this)[row][slot / page_size] * heads + head) * page_size + slot % page_size;
+  }
+};
+
 struct Attention : HeadShape {
-  int64_t capacity, earlier, new_keys;       // S, E, M
+  PageTable table;
+  int64_t earlier, new_keys;                 // E, M
   const float* queries;                      // [B, T, H * G, D]
   const float *keys, *values;                // [B, H, M, D]
-  const float *cached_keys, *cached_values;  // [B, H, S, D]
+  const float *cached_keys, *cached_values;  // [N, H, P, D]
   const int32_t* lengths;                    // [B] of the prefix
   const int32_t* first_slots;                // [B, T] where each token's window starts
   const bool* visible;  // [B, T, E + M] the slots after the prefix, then the new keys

@@ -127,6 +127,9 @@ class SpeculativeRollout(BaseRollout):
         self, free_weights: bool = True, src_state: nnx.State | None = None
     ) -> None:
         """Makes room for a trainer on the same devices."""
+        with self._lock:
+            self._llm.pause(free_memory=True)
+            self._llm.resume()
         if free_weights:
             self._free_weights()
 

@@ -1,0 +1,277 @@
+"""Who holds which pages of the KV cache. This is bookkeeping, with no arrays.
+
+Full pages are shared by reference count. The prefix cache is the pages that nobody holds.
+"""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jspec.engine.kv_cache import Block, PrefixLimit
+from jspec.models.paged import FULL, WINDOW
+
+NO_PAGE = 0
+
+Table = list[list[int]]  # a request's pages of each kind, with NO_PAGE for those given back
+
+
+class Allocator:
+    """The pages of one kind.
+
+    Attributes:
+        size: how many there are, page 0 included.
+        touched: how many have ever been handed out. The lowest free page is always next.
+        holders: for each page that is held, by how many requests.
+        blocks: for each page that can be found by its text, its place in the trie.
+        cached: those of them that nobody holds, least recently used first.
+    """
+
+    def __init__(self, page_bytes: int) -> None:
+        self.page_bytes, self.size, self.touched = page_bytes, 1, 1
+        self.holders: collections.Counter[int] = collections.Counter()
+        self.blocks: dict[int, Block] = {}
+        self.cached: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._free: list[int] = []
+
+    def take_free(self) -> int:
+        """NO_PAGE if there is none."""
+        if not self._free and self.touched < self.size:
+            self._free.append(self.touched)
+            self.touched += 1
+        return self.hold(heapq.heappop(self._free)) if self._free else NO_PAGE
+
+    def hold(self, page: int) -> int:
+        if page:
+            self.holders[page] += 1
+            self.cached.pop(page, None)
+        return page
+
+    def release(self, page: int) -> None:
+        if not page:
+            return
+        self.holders[page] -= 1
+        if not self.holders[page]:
+            del self.holders[page]
+            if page in self.blocks:
+                self.cached[page] = None
+            else:
+                heapq.heappush(self._free, page)
+
+    def forget(self, page: int) -> None:
+        """Takes it out of the prefix cache."""
+        if self.blocks.pop(page, None) and page in self.cached:
+            del self.cached[page]
+            heapq.heappush(self._free, page)
+
+    def resize(self, size: int) -> None:
+        """Any pages past the new end must be free."""
+        self.size, self.touched = size, min(self.touched, size)
+        self._free = sorted(page for page in self._free if page < size)
+
+
+@dataclasses.dataclass
+class _Entry:
+    """What a block of the trie stands for."""
+
+    pages: list[int]  # one of each kind
+    states: dict[int, Any] = dataclasses.field(default_factory=dict)  # by the text's length
+
+
+class Hit(NamedTuple):
+    """The part of a text that is cached."""
+
+    length: int = 0
+    blocks: Sequence[Block] = ()
+    state: Any = None  # of the recurrent layers after it
+
+
+class Pages:
+    """
+    Args:
+        page_bytes: of each kind, over all layers.
+        window: the tokens that the layers with pages of the second kind see.
+        state_bytes: of one row's recurrent layers. If there are any, a text can be resumed only
+            where their state was kept.
+
+    Attributes:
+        drafted: for each full page, the leading slots that a draft model has filled too.
+    """
+
+    def __init__(
+        self,
+        page_size: int,
+        page_bytes: Sequence[int],
+        limit: PrefixLimit,
+        window: int = 0,
+        state_bytes: int = 0,
+    ) -> None:
+        self.page_size, self.window, self._state_bytes = page_size, window, state_bytes
+        self.kinds, self._limit = [Allocator(size) for size in page_bytes], limit
+        self.drafted: dict[int, int] = {}
+        self._root = Block((), None, id(self))
+        self._states: collections.OrderedDict[tuple[Block, int], None] = collections.OrderedDict()
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(len(kind.holders) * kind.page_bytes for kind in self.kinds)
+
+    @property
+    def cached_bytes(self) -> int:
+        pages = sum(len(kind.cached) * kind.page_bytes for kind in self.kinds)
+        return pages + len(self._states) * self._state_bytes
+
+    def count(self, tokens: int) -> int:
+        """The pages for that many tokens."""
+        return -(-tokens // self.page_size)
+
+    def find(self, tokens: np.ndarray) -> Hit:
+        """The longest beginning of `tokens` that all layers can go on from."""
+        length, path = self._root.walk(tokens, self.page_size)
+        self._limit.notice_miss(path, tokens, length, self.page_size)
+        blocks, last_full = path[1:], length - length % self.page_size
+        lengths = [length, *range(last_full, 0, -self.page_size)]
+        if self._state_bytes:
+            kept = (end for block in blocks for end in block.values.states if end <= length)
+            lengths = sorted(kept, reverse=True)
+        for end in filter(None, lengths):
+            needed = blocks[: self.count(end)]
+            if all(all(block.values.pages) for block in needed[self._first_in_window(end) :]):
+                return Hit(end, needed, needed[-1].values.states.get(end))
+        return Hit()
+
+    def share(self, hit: Hit) -> Table:
+        """Holds the pages of `hit`. If the last is partly filled, it must be replaced by a copy."""
+        if hit.state is not None:
+            self._states.move_to_end((hit.blocks[-1], hit.length))
+        first = [0, self._first_in_window(hit.length)]
+        return [
+            [
+                allocator.hold(block.values.pages[kind] if index >= first[kind] else NO_PAGE)
+                for index, block in enumerate(hit.blocks)
+            ]
+            for kind, allocator in enumerate(self.kinds)
+        ]
+
+    def extend(self, table: Table, kind: int, tokens: int) -> bool:
+        """Gives `table` pages for that many tokens, evicting as needed. False if they run out."""
+        allocator, own = self.kinds[kind], table[kind]
+        while len(own) < self.count(tokens):
+            if page := allocator.take_free():
+                own.append(page)
+                if kind == FULL:
+                    self.drafted[page] = 0
+            elif allocator.cached:
+                self._evict(kind, next(iter(allocator.cached)))
+            else:
+                return False
+        return True
+
+    def give_back(self, table: Table, length: int) -> None:
+        """The pages that are behind the window of a text of that length."""
+        if self.window:
+            own = table[WINDOW]
+            for index in reversed(range(min(self._first_in_window(length), len(own)))):
+                if not own[index]:
+                    break
+                self.kinds[WINDOW].release(own[index])
+                own[index] = NO_PAGE
+
+    def keep(self, table: Table, tokens: np.ndarray, state: Any = None) -> None:
+        """Lets later texts find the pages that hold `tokens`, and any state after them."""
+        block = self._root
+        for index in range(self.count(len(tokens))):
+            own = Block.tokens_of(tokens, index, self.page_size)
+            block = self._child(block, own, [pages[index] for pages in table])
+        if state is not None and len(tokens):
+            block.values.states[len(tokens)] = state
+            self._states[block, len(tokens)] = None
+            self._states.move_to_end((block, len(tokens)))
+            # The newest always stays, for the other samples of its prompt.
+            while len(self._states) > max(self._limit.most_bytes // 2 // self._state_bytes, 1):
+                (oldest, end), _ = self._states.popitem(last=False)
+                del oldest.values.states[end]
+
+    def release(self, table: Table) -> None:
+        """The end of a text is evicted before its beginning."""
+        for allocator, own in zip(self.kinds, table, strict=True):
+            for page in reversed(own):
+                allocator.release(page)
+
+    def trim(self) -> None:
+        """Evicts down to the prefix cache's limit."""
+        full = self.kinds[FULL]
+        while full.cached and self._limit.is_exceeded(self.cached_bytes, len(full.cached)):
+            self._evict(FULL, next(iter(full.cached)))
+
+    def clear(self) -> None:
+        for child in list(self._root.children):
+            self._remove(child)
+
+    def emptied(self) -> "Pages":
+        page_bytes = [kind.page_bytes for kind in self.kinds]
+        self.clear()
+        return Pages(self.page_size, page_bytes, self._limit, self.window, self._state_bytes)
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        """Nobody may hold a page past the new ends."""
+        for kind, (allocator, size) in enumerate(zip(self.kinds, sizes, strict=True)):
+            for page in [page for page in allocator.cached if page >= size]:
+                if page in allocator.cached:
+                    self._evict(kind, page)
+        for allocator, size in zip(self.kinds, sizes, strict=True):
+            allocator.resize(size)
+
+    def _first_in_window(self, length: int) -> int:
+        return max(length - self.window, 0) // self.page_size if self.window else 0
+
+    def _child(self, parent: Block, tokens: tuple[int, ...], pages: list[int]) -> Block:
+        """The block that holds `tokens`. If there is none, these `pages` become it."""
+        shared, child = parent.closest_child(tokens)
+        if child is None or shared < len(tokens):
+            states = {}
+            if child is not None and shared == len(child.tokens):  # the new one holds all it does
+                states = dict(child.values.states)
+                self._remove(child)
+            child = parent.add_child(tokens, _Entry([NO_PAGE] * len(pages), states))
+            self._states.update(dict.fromkeys((child, end) for end in states))
+        for kind, page in enumerate(pages):
+            is_wanted = not child.values.pages[kind] and child.tokens == tokens
+            if is_wanted and page:
+                if earlier := self.kinds[kind].blocks.get(page):  # as it was when it held less
+                    self._unlist(kind, earlier)
+                child.values.pages[kind], self.kinds[kind].blocks[page] = page, child
+        return child
+
+    def _evict(self, kind: int, page: int) -> None:
+        block = self.kinds[kind].blocks[page]
+        if kind == FULL:
+            self._limit.notice_eviction(block, self.page_size)
+        self._unlist(kind, block)
+
+    def _unlist(self, kind: int, block: Block) -> None:
+        if kind == FULL:
+            self._remove(block)
+        else:
+            self.kinds[kind].forget(block.values.pages[kind])
+            block.values.pages[kind] = NO_PAGE
+
+    def _remove(self, top: Block) -> None:
+        """With all that follows it, which couldn't be found any more."""
+        for block in _subtree(top):
+            for allocator, page in zip(self.kinds, block.values.pages, strict=True):
+                allocator.forget(page)
+            for end in block.values.states:
+                del self._states[block, end]
+            block.values = None  # blocks refer to each other, and states are large
+        top.detach()
+
+
+def _subtree(top: Block) -> Iterator[Block]:
+    waiting = [top]
+    while waiting:
+        yield (block := waiting.pop())
+        waiting += block.children

@@ -1,0 +1,163 @@
+"""Tree attention over pages, on Hopper's tensor cores and on Ampere's.
+
+A product takes 64 queries, and one row seldom has that many. So neighbouring rows fill a tile
+together. A tile visits each of its rows' pages, and a page that several of them share only once.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jspec import _mesh
+from jspec.pallas import attention
+from jspec.pallas.attention import BLOCK, NO_PEAK, Operands, Settings, Visit, Visits
+from jspec.pallas.launch import on_each_device, triton_kernel
+
+_MOST_ROWS = 16  # in a tile
+
+
+def covers(operands: Operands, settings: Settings) -> bool:
+    return operands.keys.shape[2] == BLOCK and attention.covers(operands, settings)
+
+
+def attend(
+    operands: Operands, table: Array, settings: Settings, on_triton: bool, interpret: bool
+) -> Array:
+    """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, 64, D], and `table` is [B, W]."""
+    by_row, by_head, pool = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL), (None, _mesh.MODEL)
+    axes = (by_head, by_head, by_head, by_row, pool, pool, by_row, by_row, by_row)
+
+    def run(*arrays: Array) -> Array:
+        own, table = Operands(*arrays[:-1]), arrays[-1]
+        batch, heads, count, size = own.queries.shape
+        rows = rows_in_a_tile(batch, count, own.tree_keys.shape[2])
+        visits, tiled = _visits(own, table, rows), _tiled(own, rows)
+        kernel = _on_triton if on_triton else attention.on_hopper
+        output = attention.in_shares(kernel, tiled, visits, table.shape[1], settings, interpret)
+        by_tile = output.reshape(batch // rows, heads, rows, count, size)
+        return by_tile.swapaxes(1, 2).reshape(own.queries.shape)
+
+    return on_each_device(run, (*operands, table), axes, by_head)(*operands, table)
+
+
+def rows_in_a_tile(batch: int, queries: int, tree_keys: int) -> int:
+    most = min(BLOCK // max(queries, tree_keys), _MOST_ROWS)
+    return max((rows for rows in range(1, most + 1) if batch % rows == 0), default=1)
+
+
+def _tiled(operands: Operands, rows: int) -> Operands:
+    """With that many rows as one, whose trees don't see each other."""
+    tiles, (_, count, keys) = len(operands.queries) // rows, operands.visible.shape
+
+    def joined(array: Array) -> Array:
+        _, heads, _, size = array.shape
+        return (
+            array.reshape(tiles, rows, heads, -1, size)
+            .swapaxes(1, 2)
+            .reshape(tiles, heads, -1, size)
+        )
+
+    own_row = np.eye(rows, dtype=bool)[None, :, None, :, None]
+    visible = operands.visible.reshape(tiles, rows, count, 1, keys) & own_row
+    return operands._replace(
+        queries=joined(operands.queries),
+        tree_keys=joined(operands.tree_keys),
+        tree_values=joined(operands.tree_values),
+        visible=visible.reshape(tiles, rows * count, rows * keys),
+        first_slots=operands.first_slots.reshape(tiles, -1),
+    )
+
+
+def _visits(operands: Operands, table: Array, rows: int) -> Visits:
+    """The same for all layers of a kind, so XLA works them out once."""
+    tiles, width = len(table) // rows, table.shape[1]
+
+    def by_tile(array: Array) -> Array:
+        """[tiles, W, rows]."""
+        return jnp.broadcast_to(array, table.shape).reshape(tiles, rows, width).swapaxes(1, 2)
+
+    starts = BLOCK * jnp.arange(width, dtype=jnp.int32)[None]
+    pages, first_slots = by_tile(table), by_tile(starts)
+    filled = by_tile(jnp.clip(operands.lengths[:, None] - starts, 0, BLOCK))
+    in_window = by_tile(starts + BLOCK > operands.first_slots.min(1, keepdims=True))
+    names = jnp.where((filled > 0) & in_window, pages * (BLOCK + 1) + filled, -1)
+    bits = (1 << np.arange(rows)).astype(np.int32)[None, None]
+    is_alike = names[..., None] == names[..., None, :]
+    readers = jnp.where(is_alike, bits[None], 0).sum(-1, dtype=jnp.int32)
+    is_first = ((names >= 0) & (readers & (bits - 1) == 0)).reshape(tiles, -1)
+
+    counted = is_first.cumsum(1, dtype=jnp.int32)
+    places = jnp.where(is_first, counted - 1, rows * width)
+    entries = jnp.stack(Visit(pages, first_slots, filled, readers), -1).reshape(
+        tiles, rows * width, -1
+    )
+    listed = jnp.zeros_like(entries).at[np.arange(tiles)[:, None], places].set(entries, mode="drop")
+    return Visits(listed, counted[:, -1], bits.ravel().repeat(operands.queries.shape[2]))
+
+
+def _on_triton(
+    grid: Sequence[int], outputs: Any, operands: Operands, settings: Settings, interpret: bool
+) -> Any:
+    columns = operands.queries.shape[-1] // grid[-1]
+    body = functools.partial(_attend_share, settings, columns)
+    return triton_kernel(body, grid, outputs, "jspec_paged_attention", interpret)
+
+
+def _attend_share(
+    settings: Settings, columns: int, index: Sequence[Array], refs: Sequence[Any]
+) -> None:
+    """As the kernel for Hopper, with the loads and the products left to Triton."""
+    from jax.experimental import pallas as pl
+
+    given, visits, (outputs, log_totals) = Operands(*refs[:8]), Visits(*refs[8:11]), refs[11:]
+    row, head, share, tile, part = index
+    shares = jnp.int32(outputs.shape[2])
+    own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
+    queries, bits = given.queries[row, head, own_queries], visits.query_bits[own_queries]
+    window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
+
+    def absorb(running: Any, keys: Array, values: Array, visible: Array) -> Any:
+        peak, total, output = running
+        products = jnp.dot(queries, keys.T, preferred_element_type=jnp.float32)
+        scores = jnp.where(visible, settings.scores(products) * math.log2(math.e), -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(1))
+        weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+        mixed = jnp.dot(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
+        return new_peak, total * decay + weights.sum(1), output * decay[:, None] + mixed
+
+    def absorb_page(step: Array, running: Any) -> Any:
+        visit = visits.at(row, share + step * shares)
+        starts = jnp.where(bits & visit.readers != 0, window_starts - visit.first_slot, BLOCK)
+        visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
+        values = given.values[visit.page, head, :, own_columns]
+        values = jnp.where((slots < visit.filled)[:, None], values, jnp.zeros_like(values))
+        return absorb(running, given.keys[visit.page, head], values, visible)
+
+    def absorb_tree(step: Array, running: Any) -> Any:
+        span = pl.ds(step * BLOCK, BLOCK)
+        keys, values = (
+            given.tree_keys[row, head, span],
+            given.tree_values[row, head, span, own_columns],
+        )
+        return absorb(running, keys, values, given.visible[row, own_queries, span] != 0)
+
+    zeros = jnp.zeros(BLOCK, jnp.float32)
+    running = zeros + NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32)
+    page_steps = lax.div(visits.counts[row] - share + shares - 1, shares)
+    tree_steps = jnp.where(share == shares - 1, given.tree_keys.shape[2] // BLOCK, 0)
+    running = lax.fori_loop(jnp.int32(0), page_steps, absorb_page, running)
+    peak, total, output = lax.fori_loop(jnp.int32(0), jnp.int32(tree_steps), absorb_tree, running)
+
+    total = jnp.where(total == 0, 1.0, total)
+    outputs[row, head, share, own_queries, own_columns] = (output / total[:, None]).astype(
+        outputs.dtype
+    )
+
+    @pl.when(part == 0)
+    def store_log_total() -> None:
+        log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)

@@ -1,0 +1,251 @@
+"""An `LLM` on small pages and a small pool, so that every edge of a page is crossed."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from examples.own_model import Transformer
+from jspec import LLM, _device, _memory
+from jspec.drafters import Combined, DraftHead, DraftModel, Ngram
+from jspec.engine import programs
+from jspec.engine.paged_cache import PagedCache
+from tests import tiny
+from tests.engine.inside import force, worker
+from tests.heads import made
+from tests.test_everything_together import with_a_recurrent_layer
+
+PAGE = 4
+MODEL = tiny.decoder(layers=1)
+TEXT = tiny.prompts([200])[0][0].tolist()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_pages():
+    plan = dataclasses.replace(_device.CPU, page_size=PAGE, prefill_chunk=12, prefill_lane=3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_device, "plan", lambda: plan)
+        yield
+
+
+def page_bytes(*models):
+    return _memory.size_of([model.init_cache(1, PAGE) for model in models])
+
+
+def new_llm(model=MODEL, **settings):
+    return LLM(model, **{"tokenizer": tiny.Ids(), "drafter": None, "tune": False} | settings)
+
+
+def pool_of(llm):
+    (pool,) = worker(llm).kv_cache.pools.values()
+    return pool
+
+
+def plain(model, prompt, budget, seed=0, **sampling):
+    return tiny.plain(
+        model, prompt, budget, jax.random.fold_in(jax.random.key(seed), 0), **sampling
+    )
+
+
+def watch_most_held(monkeypatch):
+    """The most pages of each kind that are held before any step."""
+    most, reserve = [0, 0], PagedCache.reserve
+
+    def watched(cache, tokens):
+        reserve(cache, tokens)
+        for kind, allocator in enumerate(cache._pool.pages.kinds):
+            most[kind] = max(most[kind], len(allocator.holders))
+
+    monkeypatch.setattr(PagedCache, "reserve", watched)
+    return most
+
+
+def mixed_windows():
+    config = tiny.decoder().config
+    layers = dataclasses.replace(config.layers[0], window=6), config.layers[1]
+    blank = tiny.decoder().blank(dataclasses.replace(config, layers=layers))
+    return jax.tree.unflatten(jax.tree.structure(blank), jax.tree.leaves(tiny.decoder()))
+
+
+def set_up(name):
+    """A model, and the `LLM`'s settings."""
+    if name == "heads":
+        eagle, block = made.head("eagle3", layers=2), made.head("dspark")
+        drafter = Combined(DraftHead(eagle, 2, width=2), Ngram(2), DraftHead(block, 2), nodes=4)
+        return tiny.decoder(), {"drafter": drafter}
+    if name == "recurrent":
+        return with_a_recurrent_layer(MODEL), {"drafter": Ngram(3)}
+    model = mixed_windows()
+    drafter = DraftModel(tiny.perturbed(model), 2, width=2, nodes=4)
+    return model, {"drafter": drafter, "backend": "jnp" if name == "windows in jnp" else "auto"}
+
+
+asks = st.tuples(
+    st.sampled_from([0, 1, 7, 8, 21]),  # tokens of TEXT
+    st.lists(st.integers(0, 2), min_size=1, max_size=6),
+    st.integers(1, 25),
+    st.booleans(),  # whether it is cancelled
+)
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("name", ["windows in jnp", "heads", "recurrent", "windows"])
+def test_any_requests_in_a_small_pool_give_plain_decodings_tokens(name, monkeypatch):
+    force(monkeypatch, [4, 4, 1, 4, 1, 1], pick_rows=max)
+    model, own = set_up(name)
+    probe = new_llm(model, **own)
+    probe.score([1, 2], [3])
+    room = pool_of(probe).bytes_at(22)
+    llm, earlier = new_llm(model, **own, tune=True, batch_size=3, kv_cache_bytes=room), [[]]
+    llm.warmup(3, 64)
+    pool = pool_of(llm)
+    # What no token has written must count for nothing.
+    pool.leaves = [
+        x if k is None else x * np.nan for x, k in zip(pool.leaves, pool.kinds, strict=True)
+    ]
+    monkeypatch.setattr(type(pool), "drop", lambda self: self.pages.clear())
+
+    @settings(max_examples=12)
+    @given(st.lists(asks, min_size=3, max_size=6))
+    def check(job):
+        prompts = [TEXT[:shared] + own for shared, own, *_ in job]
+        prompts[-1] = earlier[-1][:30] + job[-1][1]  # a conversation's next turn
+        requests = [
+            llm.submit(prompt, budget, temperature=1.0, seed=seed)
+            for seed, (prompt, (_, _, budget, _)) in enumerate(zip(prompts, job, strict=True))
+        ]
+        for seed, (request, (*_, budget, is_cancelled)) in enumerate(
+            zip(requests, job, strict=True)
+        ):
+            if is_cancelled:
+                next(iter(request))
+                request.cancel()
+            ids = request.result().token_ids
+            expected = plain(model, prompts[seed], budget, seed, temperature=1.0)
+            assert ids == expected[: len(ids) if is_cancelled else budget]
+            earlier.append(prompts[seed] + ids)
+        score = llm.score(prompts[0], expected)
+        logits = tiny.forward(model, prompts[0] + expected)[len(prompts[0]) - 1 : -1]
+        logprobs = np.asarray(jax.nn.log_softmax(logits))[range(len(expected)), expected]
+        np.testing.assert_allclose(score.logprobs, logprobs, atol=2e-3)
+        assert llm.stats().kv_cache_bytes <= room
+
+    check()
+    llm.pause(), llm.resume(), llm.score([1], [1])
+    stats = llm.stats()
+    assert stats.preemptions and stats.cached_tokens and sum(stats.accepted.values())
+    assert not stats.kv_cache_used_bytes and not stats.failed
+
+
+def test_memory_follows_the_text_and_not_the_budget(monkeypatch):
+    model, most = tiny.decoder(layers=1, max_length=2**15), watch_most_held(monkeypatch)
+    llm = new_llm(model, batch_size=8, prefix_bytes=0)
+    ends = [[tiny.plain(MODEL, [n], 10)[-1]] for n in range(8)]
+    results = llm.generate([[n] for n in range(8)], 30_000, eos_ids=ends)
+    assert {result.finish_reason for result in results} == {"eos"}
+    assert most[0] <= 8 * (10 // PAGE + 1 + 16 // PAGE)  # a run of steps takes its pages ahead
+    assert pool_of(llm)._largest <= 128 and not llm.stats().kv_cache_bytes
+
+
+def test_the_pool_grows_under_a_long_text():
+    model = tiny.decoder(layers=1, max_length=2**12)
+    llm, expected = new_llm(model, prefix_bytes=0), plain(MODEL, [1], 60, temperature=9.0)
+    stop = tiny.Ids().decode(expected[-9:])
+    assert llm.complete([1], 3000, temperature=9.0, stop=stop) == expected
+    assert pool_of(llm)._largest in (16, 64)
+
+
+def test_samples_hold_their_prompt_once(monkeypatch, calls):
+    most, llm = watch_most_held(monkeypatch), new_llm(batch_size=8, prefix_bytes=0)
+    samples = llm.generate(TEXT[:103], 2, n=8, temperature=1.0)
+    assert [one.stats.cached_tokens for one in samples] == [0, *[102] * 7]
+    assert samples[0].token_ids == plain(MODEL, TEXT[:103], 2, temperature=1.0)
+    assert most[0] == 100 // PAGE + 8
+    assert sum(function is programs.prefill for function, *_ in calls) == -(-102 // 12)
+
+
+def test_window_layers_give_back_what_is_behind_their_window(monkeypatch):
+    model, most = mixed_windows(), watch_most_held(monkeypatch)
+    llm = new_llm(model)
+    monkeypatch.setattr("jspec.engine.decoding._RUN_SECONDS", 0)
+    answer = llm.complete(TEXT[:100], 50)
+    assert answer == plain(model, TEXT[:100], 50) and most == [-(-149 // PAGE), 3]
+    again = llm.generate([*TEXT[:100], *answer, 1], 5)
+    assert again.stats.cached_tokens == 149 and again.token_ids == plain(
+        model, again.prompt_token_ids, 5
+    )
+
+
+def test_recurrent_layers_resume_at_the_ends_of_prompts_and_answers():
+    model = with_a_recurrent_layer(MODEL)
+    llm = new_llm(model)
+    answer = llm.complete(TEXT[:30], 9)
+    for prompt, cached in [([*TEXT[:30], *answer, 1], 38), (TEXT[:33], 29), (TEXT[:20], 0)]:
+        result = llm.generate(prompt, 5)
+        assert (result.stats.cached_tokens, result.token_ids) == (cached, plain(model, prompt, 5))
+
+
+def test_a_draft_model_shares_its_pages_too(calls):
+    llm = new_llm(drafter=DraftModel(MODEL, 3), batch_size=2)
+    first = llm.generate(TEXT[:50], 21)
+    calls.clear()
+    turns = llm.generate([[*TEXT[:50], *first.token_ids, n] for n in range(2)], 20)
+    kept = [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
+    assert min(kept) >= 68 and len(kept) == 2
+    # The draft is the target, so only a fault in its pages could make it miss.
+    assert [one.stats.steps for one in turns] == [5, 5]
+
+
+def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():
+    llm = new_llm(batch_size=3, kv_cache_bytes=11 * page_bytes(MODEL))
+    prompts = [[1], [2], [3], TEXT[:60], [4]]
+    with pytest.warns(RuntimeWarning, match="bytes of KV cache"):
+        results = llm.generate(prompts, [30, 30, 30, 1, 99])
+    assert [one.token_ids for one in results[:3]] == [plain(MODEL, p, 30) for p in prompts[:3]]
+    assert results[4].token_ids == plain(MODEL, [4], 40) and llm.stats().preemptions
+    room = f"{11 * page_bytes(MODEL):,}"
+    assert "60 tokens" in results[3].error and room in results[3].error and room in results[4].error
+    with pytest.raises(MemoryError, match="raise kv_cache_bytes"):
+        llm.generate(TEXT[:60], 1)
+    with pytest.raises(MemoryError, match="room for 1:"):
+        new_llm(kv_cache_bytes=1).generate([1], 1)
+    with pytest.raises(ValueError, match="kv_cache_bytes"):
+        new_llm(kv_cache_bytes=0)
+
+
+def test_a_pause_can_give_the_memory_back():
+    llm = new_llm()
+    request = llm.submit(TEXT[:20], 230)
+    next(iter(request))
+    llm.pause(free_memory=True)
+    assert not llm.stats().kv_cache_bytes and len(pool_of(llm).leaves[0]) == 1
+    llm.resume()
+    assert request.result().token_ids == plain(MODEL, TEXT[:20], 230)
+
+
+def test_an_idle_pool_shrinks_to_the_prefix_cache(monkeypatch):
+    monkeypatch.setattr(_device, "is_cpu", lambda: False)
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 2**30)
+    llm = new_llm(prefix_bytes=8 * page_bytes(MODEL), backend="jnp")
+    for cached in 0, 7 * PAGE:
+        result = llm.generate(TEXT[:50], 5)
+        assert (result.stats.cached_tokens, result.token_ids) == (
+            cached,
+            plain(MODEL, TEXT[:50], 5),
+        )
+        assert llm.stats().kv_cache_bytes == 8 * page_bytes(MODEL)
+
+
+def test_a_users_own_model_keeps_a_dense_cache_within_the_bound():
+    model = Transformer(8, nnx.Rngs(0))
+    row = _memory.size_of(model.init_cache(1, 2 * model.max_length))
+    llm = new_llm(model, kv_cache_bytes=4 * row)
+    prompts = [[n] for n in range(5)]
+    assert llm.complete(prompts, 5) == [plain(model, prompt, 5) for prompt in prompts]
+    assert not worker(llm).kv_cache.pools
+    with pytest.raises(MemoryError, match="raise kv_cache_bytes"):
+        new_llm(model, kv_cache_bytes=row // 4).generate([1], 5)
