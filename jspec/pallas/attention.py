@@ -140,8 +140,12 @@ def in_shares(
     outputs, log_totals = (result[:, :, :, :count] for result in results)
     if shares == 1:
         return outputs[:, :, 0]
-    weights = jnp.exp2(log_totals - log_totals.max(2, keepdims=True))[..., None]
-    return ((weights * outputs).sum(2) / weights.sum(2)).astype(dtype)
+    # Share by share, this is one launch. As reductions it would be up to three.
+    totals, parts = jnp.unstack(log_totals[..., None], axis=2), jnp.unstack(outputs, axis=2)
+    peak = functools.reduce(jnp.maximum, totals)
+    weights = [jnp.exp2(total - peak) for total in totals]
+    mixed = functools.reduce(jnp.add, map(jnp.multiply, weights, parts))
+    return (mixed / functools.reduce(jnp.add, weights)).astype(dtype)
 
 
 def on_hopper(

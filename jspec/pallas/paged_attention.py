@@ -6,7 +6,7 @@ together. A tile visits each of its rows' pages, and a page that several of them
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -103,8 +103,7 @@ def _visits(operands: Operands, table: Array, rows: int) -> Visits:
 def _on_triton(
     grid: Sequence[int], outputs: Any, operands: Operands, settings: Settings, interpret: bool
 ) -> Any:
-    columns = operands.queries.shape[-1] // grid[-1]
-    body = functools.partial(_attend_share, settings, columns)
+    body = functools.partial(_attend_share, settings, operands.queries.shape[-1] // grid[-1])
     return triton_kernel(body, grid, outputs, "jspec_paged_attention", interpret)
 
 
@@ -118,12 +117,20 @@ def _attend_share(
     row, head, share, tile, part = index
     shares = jnp.int32(outputs.shape[2])
     own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
-    queries, bits = given.queries[row, head, own_queries], visits.query_bits[own_queries]
+    bits, size = visits.query_bits[own_queries], given.queries.shape[-1]
     window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
 
-    def absorb(running: Any, keys: Array, values: Array, visible: Array) -> Any:
+    def absorb(running: Any, keys: Callable[[Any], Array], values: Array, visible: Array) -> Any:
         peak, total, output = running
-        products = jnp.dot(queries, keys.T, preferred_element_type=jnp.float32)
+
+        def add_products(index: Array, products: Array) -> Array:
+            span = pl.ds(index * BLOCK, BLOCK)
+            queries = given.queries[row, head, own_queries, span]
+            return products + jnp.dot(queries, keys(span).T, preferred_element_type=jnp.float32)
+
+        # A few features at a time, or the widest heads would spill registers.
+        products = jnp.zeros((BLOCK, BLOCK), jnp.float32)
+        products = lax.fori_loop(jnp.int32(0), jnp.int32(size // BLOCK), add_products, products)
         scores = jnp.where(visible, settings.scores(products) * math.log2(math.e), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
@@ -136,22 +143,22 @@ def _attend_share(
         visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
         values = given.values[visit.page, head, :, own_columns]
         values = jnp.where((slots < visit.filled)[:, None], values, jnp.zeros_like(values))
-        return absorb(running, given.keys[visit.page, head], values, visible)
+        return absorb(running, lambda span: given.keys[visit.page, head, :, span], values, visible)
 
     def absorb_tree(step: Array, running: Any) -> Any:
-        span = pl.ds(step * BLOCK, BLOCK)
-        keys, values = (
-            given.tree_keys[row, head, span],
-            given.tree_values[row, head, span, own_columns],
+        nodes = pl.ds(step * BLOCK, BLOCK)
+        values = given.tree_values[row, head, nodes, own_columns]
+        visible = given.visible[row, own_queries, nodes] != 0
+        return absorb(
+            running, lambda span: given.tree_keys[row, head, nodes, span], values, visible
         )
-        return absorb(running, keys, values, given.visible[row, own_queries, span] != 0)
 
     zeros = jnp.zeros(BLOCK, jnp.float32)
     running = zeros + NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32)
     page_steps = lax.div(visits.counts[row] - share + shares - 1, shares)
-    tree_steps = jnp.where(share == shares - 1, given.tree_keys.shape[2] // BLOCK, 0)
+    tree_steps = (share == shares - 1).astype(jnp.int32) * (given.tree_keys.shape[2] // BLOCK)
     running = lax.fori_loop(jnp.int32(0), page_steps, absorb_page, running)
-    peak, total, output = lax.fori_loop(jnp.int32(0), jnp.int32(tree_steps), absorb_tree, running)
+    peak, total, output = lax.fori_loop(jnp.int32(0), tree_steps, absorb_tree, running)
 
     total = jnp.where(total == 0, 1.0, total)
     outputs[row, head, share, own_queries, own_columns] = (output / total[:, None]).astype(
