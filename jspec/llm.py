@@ -230,7 +230,7 @@ class LLM:
 
     def resume(self) -> None:
         """Ends a `pause`."""
-        self._client.engine.resume()
+        self._client.resume()
 
     def stats(self) -> EngineStats:
         """What the engine is doing. It doesn't wait for a step."""

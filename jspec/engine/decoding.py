@@ -1,106 +1,35 @@
 """Decodes a batch's rows, a run of steps at a time, in the shape that a sizer chooses."""
 
-import contextlib
-import dataclasses
 import functools
-import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from jspec import _device, _memory
-from jspec.decode import Finish, State
-from jspec.decode.logprobs import TopLogprobs
-from jspec.drafters.combined import members
-from jspec.drafters.network_drafter import NetworkDrafter
-from jspec.drafters.protocol import Memory
+from jspec.decode import State
 from jspec.engine import constraints, estimates, programs, tuner
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import ProgramCache, shape_of
-from jspec.engine.draft_state import DraftState, sibling_corpus, sibling_width
-from jspec.engine.estimates import RunSummary, Shape
+from jspec.engine.decode_run import DecodeRun, outputs_of
+from jspec.engine.draft_state import Drafting, DraftState, sibling_corpus, sibling_width
+from jspec.engine.estimates import Shape
 from jspec.engine.kv_cache import KVCache
 from jspec.engine.paged_cache import PagedCache
-from jspec.engine.programs import Report
-from jspec.engine.request import Features, Request, Step, occupied
+from jspec.engine.request import Features, Request, occupied
 from jspec.engine.runner import Output, Run, Runner
 from jspec.engine.scheduler import Batch
-from jspec.engine.speculation import GRAMMAR, Speculation, drafter_names
+from jspec.engine.speculation import GRAMMAR, drafter_names
 from jspec.engine.step_programs import StepPrograms
-from jspec.engine.tuner import Candidates, Choice, Sizer, Tuner
+from jspec.engine.tuner import Candidates, Choice, Sizer
 from jspec.models.protocol import has_low_precision
-
-logger = logging.getLogger("jspec")
 
 # Steps are queued for this long at once, so that the device seldom waits for the host.
 _RUN_SECONDS = 0.04
 _MOST_STEPS = 16
 _LONG_JOB = 2048  # steps
 _SHRINK_PATIENCE = 6  # in times that it took to grow, or requests that come and go would thrash
-_PLAIN_RUNS = 4  # in a row, before drafting counts as off
-
-
-class Drafting:
-    """What the engine has learned about drafting, from batch to batch.
-
-    Attributes:
-        memory: the drafter's own, such as `Recycle`'s table.
-        off_because: why the latest steps had no drafts, or None.
-    """
-
-    def __init__(self, speculation: Speculation | None) -> None:
-        drafters = members(speculation.drafter if speculation else None)
-        self.tuner: Sizer = Tuner(any(isinstance(one, NetworkDrafter) for one in drafters))
-        self.memory: Memory = ()
-        self.off_because = None if speculation else "the LLM has no drafter"
-        self._plain_runs = _PLAIN_RUNS
-
-    def note_run(self, why_plain: str | None) -> None:
-        self._plain_runs = self._plain_runs + 1 if why_plain else 0
-        reason = why_plain if self._plain_runs >= _PLAIN_RUNS else None
-        if reason != self.off_because:
-            logger.info("drafting is %s", f"off: {reason}" if reason else "on")
-        self.off_because = reason
-
-
-@dataclasses.dataclass
-class _DecodeRun(Run):
-    shape: Shape
-    clock: Callable[[], float]
-    record: Callable[["_DecodeRun", float], Iterator[Output]]
-    began: float
-    wake_seconds: float
-    is_disturbed: bool  # by compiling, a program's first run or the host, and so not worth timing
-    reports: list[Report] = dataclasses.field(default_factory=list)
-    chances: list[jax.Array] = dataclasses.field(default_factory=list)
-    guess: np.ndarray | None = None  # of the chances, while there is no program to draft with
-    draft_seconds: float = 0.0
-    host_seconds: float = 0.0
-
-    @contextlib.contextmanager
-    def meanwhile(self) -> Iterator[None]:
-        began = self.clock()
-        yield
-        self.host_seconds = self.clock() - began
-
-    def outputs(self) -> Iterator[Output]:
-        was_idle = self.reports[-1].finish.is_ready()  # type: ignore[attr-defined]
-        self.reports = jax.device_get(self.reports)
-        seconds = self.clock() - self.began
-        if was_idle and self.host_seconds > seconds / 4:
-            self.is_disturbed, seconds = True, seconds - self.host_seconds
-        return self.record(self, seconds)
-
-    def summary(self, seconds: float) -> RunSummary:
-        steps, active = len(self.reports), np.stack([one.emitted > 0 for one in self.reports])
-        paths, count = np.stack([one.path for one in self.reports])[active], max(active.sum(), 1)
-        hits = np.bincount(paths[paths >= 0], minlength=self.shape.nodes) / count
-        chances = np.stack(self.chances)[active].sum(0) / count if self.chances else self.guess
-        step = None if self.is_disturbed else (seconds - self.draft_seconds) / steps
-        times = step, self.draft_seconds, self.wake_seconds
-        return RunSummary(self.shape, steps, hits, chances, *times)
 
 
 class DecodeRunner(Runner):
@@ -132,7 +61,7 @@ class DecodeRunner(Runner):
         self._draft_state.set_awake(choice.shape.nodes > 1, self._active)
         began, first_runs = self._clock(), self._programs.first_runs
         is_disturbed = bool(self._programs.compiler.compiling) or choice.compile is not None
-        run = _DecodeRun(choice.shape, self._clock, self._record, began, began - woke, is_disturbed)
+        run = DecodeRun(choice.shape, self._clock, self._record, began, began - woke, is_disturbed)
         self._queue_steps(run, choice, candidates)
         run.is_disturbed |= self._programs.first_runs > first_runs
         if choice.compile is not None:
@@ -277,18 +206,16 @@ class DecodeRunner(Runner):
         """Those that join a running batch are searched only if that needs no compiling."""
         if self._is_tuned and self._batch.siblings.exist and not self._steps.sibling_width:
             searching = self._steps.replace(self._steps.features, sibling_width(self._spec))
-            self._steps = (
-                searching if searching.can_draft(Shape(len(self._rows), 2)) else self._steps
-            )
+            if searching.can_draft(Shape(len(self._rows), 2)):
+                self._steps = searching
 
     def _order_first_shapes(self) -> list[Shape]:
         """The first of them is waited for."""
         rows, speculation = len(self._rows), self._spec.speculation
-        if not self._is_tuned:
-            first = speculation.k if speculation and speculation.scheduler else None
-            shapes = [
-                tuner.holding(rows, first) if first else Shape(rows, self._steps.sizes(rows)[0])
-            ]
+        if speculation and speculation.scheduler and speculation.k:
+            shapes = [tuner.holding(rows, speculation.k)]
+        elif not self._is_tuned:
+            shapes = [Shape(rows, self._steps.sizes(rows)[0])]
         elif self._draft_state.is_free and self._drafts_promise_little():
             shapes = [Shape(rows, 1)]
         else:
@@ -351,13 +278,9 @@ class DecodeRunner(Runner):
         self._cache.arrays, self._draft_state.state = state.cache, state.drafter_state
         self._text = state.replace(cache=None, drafter_state=None)
 
-    def _queue_steps(self, run: _DecodeRun, choice: Choice, candidates: Candidates) -> None:
-        steps, rows, state = self._steps, self._active, self._state()
-        count, is_free = self._run_length(candidates), self._draft_state.is_free
-        if count > 1 and not self._cache.try_to_reserve(
-            count * min(choice.shape.nodes, self._tokens_a_step)
-        ):
-            count = 1
+    def _queue_steps(self, run: DecodeRun, choice: Choice, candidates: Candidates) -> None:
+        steps, rows, is_free = self._steps, self._active, self._draft_state.is_free
+        count, state = self._run_length(choice.shape, candidates), self._state()
         # When steps are slow, it costs nothing to look at each draft before choosing its size.
         looks = count == 1 and self._is_tuned
         revises = looks and not choice.firm and self._spec.is_automatic
@@ -386,15 +309,15 @@ class DecodeRunner(Runner):
             run.guess = estimates.copy_chances(texts, self._spec.nodes)
         self._keep(state)
 
-    def _run_length(self, candidates: Candidates) -> int:
+    def _run_length(self, shape: Shape, candidates: Candidates) -> int:
         needs_host = constraints.apply_to(self._rows) or isinstance(self._sizer, tuner.Scheduled)
-        if needs_host or not self._may_follow_clock:
+        steps = int(min(_RUN_SECONDS / self._step_seconds, candidates.steps_left, _MOST_STEPS))
+        if steps <= 1 or needs_host or not self._may_follow_clock:
             return 1
-        return max(
-            int(min(_RUN_SECONDS / self._step_seconds, candidates.steps_left, _MOST_STEPS)), 1
-        )
+        tokens = steps * min(shape.nodes, self._tokens_a_step)
+        return steps if self._cache.try_to_reserve(tokens) else 1
 
-    def _record(self, run: _DecodeRun, seconds: float) -> Iterator[Output]:
+    def _record(self, run: DecodeRun, seconds: float) -> Iterator[Output]:
         rows, now = self._active, self._clock()
         self._step_seconds = max(seconds / len(run.reports), 1e-9)
         waited, self._waited = self._waited, self._programs.compiler.waited
@@ -407,33 +330,14 @@ class DecodeRunner(Runner):
         if self._is_tuned:
             self._sizer.record(run.summary(seconds))
         for report in run.reports:
-            yield from self._outputs(report, rows)
+            yield from outputs_of(report, rows, self._sources, self._spec.models.version)
         if run.shape.nodes > 1:
             self._draft_state.has_seen(rows)
 
-    def _outputs(self, report: Report, rows: Sequence[Request | None]) -> Iterator[Output]:
-        names, version = self._sources, self._spec.models.version
-        by_row = list(zip(*(np.asarray(field).tolist() for field in report[:-1]), strict=True))
-        for row, request in occupied(rows):
-            tokens, logprobs, path, sources, emitted, accepted, depth, finish = by_row[row]
-            step = Step(
-                tokens[:emitted],
-                logprobs[:emitted],
-                _likeliest(report.top, row, emitted, request.top_logprobs),
-                guessers=[names[sources[node]] for node in path[1 : accepted + 1]],
-                offered=[names[source] for source in sources if source >= 0],
-                depth=depth,
-                weight_version=version,
-            )
-            yield Output(request, step, Finish(finish).name.lower() if finish else None)
-
     def _time(self, shape: Shape) -> float:
         """Takes two steps on empty rows: a program's first run is slow, and the second is timed."""
-        bound, state, proposal = (
-            self._steps.for_rows(self._rows, self._cache.tables(self._rows)),
-            self._state(),
-            None,
-        )
+        bound = self._steps.for_rows(self._rows, self._cache.tables(self._rows))
+        state, proposal = self._state(), None
         for _ in range(2):
             if shape.nodes > 1:
                 state, proposal = jax.block_until_ready(bound.draft(shape, state, None))
@@ -449,16 +353,5 @@ def _may_follow_clock(spec: BatchSpec) -> bool:
     Processes have different clocks, and must all run the same programs.
     """
     is_exact = not (spec.key.drafts_shape_output or has_low_precision(spec.models.target))
-    return jax.process_count() == 1 and (
-        is_exact or bool(spec.speculation and spec.speculation.tune)
-    )
-
-
-def _likeliest(
-    top: TopLogprobs | None, row: int, tokens: int, count: int
-) -> list[dict[int, float]]:
-    if top is None or not count:
-        return []
-    ids, logprobs = (x[row, :tokens, :count].tolist() for x in (top.tokens, top.logprobs))
-    places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
-    return [{token: p for token, p in place if p > -math.inf} for place in places]
+    wants_tuning = bool(spec.speculation and spec.speculation.tune)
+    return jax.process_count() == 1 and (is_exact or wants_tuning)

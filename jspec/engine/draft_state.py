@@ -1,6 +1,7 @@
-"""The drafter's state in a batch, kept in step with the rows."""
+"""The drafter's state: what outlives a batch, and what is kept in step with its rows."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +10,47 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import _memory, _program
+from jspec.drafters.combined import members
+from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import Memory, follows_rows, memory_of, observer_of, with_memory
 from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.kv_cache import shared_length
 from jspec.engine.request import Request, Rows, occupied
 from jspec.engine.scheduler import Siblings
+from jspec.engine.speculation import Speculation
+from jspec.engine.tuner import Sizer, Tuner
 from jspec.tree import NO_TOKEN
 
+logger = logging.getLogger("jspec")
+
+_PLAIN_RUNS = 4  # in a row, before drafting counts as off
 _USUAL_SIBLINGS = 8  # with more, a row searches those that started last
 _MOST_SIBLING_TOKENS = 2**14  # that a row searches
 _LEAD = 8  # of the prompt's last tokens, so that the first words of an answer match too
+
+
+class Drafting:
+    """What the engine has learned about drafting, from batch to batch.
+
+    Attributes:
+        memory: the drafter's own, such as `Recycle`'s table.
+        off_because: why the latest steps had no drafts, or None.
+    """
+
+    def __init__(self, speculation: Speculation | None) -> None:
+        drafters = members(speculation.drafter if speculation else None)
+        self.tuner: Sizer = Tuner(any(isinstance(one, NetworkDrafter) for one in drafters))
+        self.memory: Memory = ()
+        self.off_because = None if speculation else "the LLM has no drafter"
+        self._plain_runs = _PLAIN_RUNS
+
+    def note_run(self, why_plain: str | None) -> None:
+        self._plain_runs = self._plain_runs + 1 if why_plain else 0
+        reason = why_plain if self._plain_runs >= _PLAIN_RUNS else None
+        if reason != self.off_because:
+            logger.info("drafting is %s", f"off: {reason}" if reason else "on")
+        self.off_because = reason
 
 
 class DraftState:

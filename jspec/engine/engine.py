@@ -89,10 +89,8 @@ class Engine:
         return self._send(self._drop_everything)
 
     def stats(self) -> EngineStats:
-        admitted = [
-            one for batch in list(self._scheduler.batches.values()) for one in batch.running
-        ]
-        running = sum(request in self._unfinished for request in admitted)
+        batches = list(self._scheduler.batches.values())
+        running = sum(one in self._unfinished for batch in batches for one in batch.running)
         waiting = max(len(self._unfinished) - running, 0)
         return self._counters.snapshot(running, waiting, self.is_paused, self.worker)
 
@@ -113,7 +111,7 @@ class Engine:
 
     def abort(self, error: BaseException) -> None:
         """After a step that was cut short anywhere: every request fails, and the next one works."""
-        scheduler, self._scheduler = self._scheduler, Scheduler()
+        scheduler, self._scheduler, self._runners = self._scheduler, Scheduler(), {}
         for batch in scheduler.batches.values():
             while batch.waiting:
                 batch.running.append(batch.waiting.pop())
@@ -123,7 +121,7 @@ class Engine:
         self._drop_everything()
 
     def _advance(self, batch: Batch) -> None:
-        self.worker.compiler.is_wanted = lambda: not self._unfinished.isdisjoint(batch.served)
+        self.worker.compiler.is_wanted = lambda: bool(self._unfinished)
         if self._retire(batch):
             return
         runner = self._runner_for(batch)
@@ -133,7 +131,9 @@ class Engine:
             self._notify_grown()
             self._within_memory(batch, lambda: runner.prefill(batch.prefill_chunks))
         self._within_memory(batch, runner.reserve)
-        if not self._retire(batch) and batch.should_decode:
+        if batch.lacks_memory:
+            self._close_runner(batch)  # or two could each keep the memory that the other needs
+        elif not self._retire(batch) and batch.should_decode:
             run = runner.launch()
             with run.meanwhile():
                 self._notify_grown()
@@ -146,6 +146,7 @@ class Engine:
             try:
                 return take_pages()
             except OutOfPages:
+                self._notify_grown()  # a stop string may have ended it already
                 youngest = batch.running[-1]
                 self._runners[batch].release(youngest)
                 if youngest.finish_reason:
@@ -207,11 +208,13 @@ class Engine:
         # What was computed from a failed result would fail in turn, and batches share pages.
         self._close_runners()
         self.worker.forget()
+        self.worker.forget_lengths()  # the cause may be that such rows don't fit
         is_alone = len(batch) == 1
         for request in batch.served:
+            length = self.worker.length_for([request])
             if request not in self._unfinished:
                 request.finish("cancelled")
-            elif is_alone:
+            elif request.key.owner is request or (is_alone and length >= batch.length):
                 request.finish("error", error)
             if request.finish_reason:
                 self._end(request)
@@ -219,7 +222,8 @@ class Engine:
                 logger.info("a step failed with %r, so one of its requests goes on alone", error)
                 self._scheduler.remove(request)
                 request.key = dataclasses.replace(request.key, owner=request)
-                self._scheduler.add(request, self.worker.length_for([request]))
+                self._scheduler.add(request, length)
+            self.worker.forget_lengths()
 
     def _add(self, requests: Sequence[Request], models: Models) -> None:
         try:
@@ -228,6 +232,7 @@ class Engine:
             key = requests[0].key
             if not models.can_page(key.rule):
                 key = dataclasses.replace(key, longest=length_class(length))
+            self._scheduler.batches.get(key)  # comparing a user's processors may raise
         except Exception as error:
             for request in requests:
                 request.finish("error", error)

@@ -181,9 +181,9 @@ class PrefixCache:
         self._bytes_of: collections.OrderedDict[Block, int] = collections.OrderedDict()
 
     def clear(self) -> None:
-        while self._bytes_of:
-            self._remove(next(iter(self._bytes_of)))
-        self._roots.clear()
+        for block in self._bytes_of:
+            block.values = None  # blocks refer to each other, so this frees the arrays sooner
+        self._roots, self._bytes_of, self.bytes = {}, collections.OrderedDict(), 0
 
     def find(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Any]]:
         """How many of `tokens` are cached, and the values of the blocks that hold them."""

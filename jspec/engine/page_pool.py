@@ -35,8 +35,8 @@ class PagePool:
     """
 
     def __init__(self, spec: BatchSpec, kv_cache: KVCache) -> None:
-        self._kv_cache, self._jax_settings = kv_cache, spec.key.jax_settings
-        self._programs = spec.programs.compiler.programs_for((), self._jax_settings)
+        self._kv_cache, self.jax_settings = kv_cache, spec.key.jax_settings
+        self._programs = spec.programs.compiler.programs_for((), self.jax_settings)
         self._is_lazy = packing.is_packed(spec.models.target)
         plan, draft = _device.plan(), page_tables.paged_draft(spec.drafter)
         arguments = spec.target_argument, None if draft is None else spec.drafter_argument
@@ -59,17 +59,13 @@ class PagePool:
         self.pages = Pages(
             plan.page_size, page_bytes, kv_cache.prefix_limit, layout.window, self.state_bytes
         )
-        # A window for each row, as many again for the prefix cache, and what a prefill adds.
-        in_a_row = self.pages.count(layout.window + spec.nodes) + 2
-        self._most_window_pages = 2 * (
-            spec.row_counts[-1] * in_a_row + self.pages.count(plan.prefill_chunk)
-        )
         mesh = _mesh.mesh_of(spec.model)
         self._shards = mesh.size if mesh and not _device.is_cpu() else 1
         self._weight_bytes = _memory.size_of((spec.models.target, spec.drafter))
         self.leaves, self.sizes = list(self._blank), [0] * len(page_bytes)
-        self.users: set[object] = set()
+        self.users: set[Any] = set()
         self.size = self.warm_size = self._largest = 0
+        self._most_window_pages = self._window_pages_for(spec) if layout.window else 0
         self._first_prefix_size = self.prefix_size
 
     def target_cache(self, states: list[Any]) -> Any:
@@ -108,6 +104,10 @@ class PagePool:
             n * kind.page_bytes
             for n, kind in zip(self.sizes_at(size), self.pages.kinds, strict=True)
         )
+
+    def bytes_for(self, tokens: int) -> int:
+        """Of the smallest pool that holds a text of that length."""
+        return self.bytes_at(self.pages.count(tokens) + 1)
 
     def sizes_at(self, size: int) -> list[int]:
         return [size, min(size, self._most_window_pages)][: len(self.sizes)]
@@ -158,8 +158,7 @@ class PagePool:
         is_small = _device.is_cpu() and self.bytes_at(touched) < _memory.device_bytes() / 10
         has_program = not self.warm_size or size == self._first_prefix_size
         if self._kv_cache.most_bytes is None and touched > size and has_program and not is_small:
-            with self._jax_settings.applied():
-                self._resize(size)
+            self._resize(size)
 
     def drop(self) -> None:
         """Frees all of its memory."""
@@ -169,19 +168,23 @@ class PagePool:
     def warm_up(self, spec: BatchSpec) -> None:
         """Orders the programs for copying a page, for resting, and for growing back."""
         self._copy_page(spec.programs.order, [0] * len(self.sizes), [0] * len(self.sizes))
-        order, resting = (
-            self._programs.order,
-            self.sizes_at(min(self._first_prefix_size, self.size)),
-        )
+        resting = self.sizes_at(min(self._first_prefix_size, self.size))
         for index, kind in self._places():
-            leaf = shape_of(self.leaves[index])
-            self._resized(order, leaf, resting[kind])
-            for smaller in (
-                leaf.update(shape=(resting[kind], *leaf.shape[1:])),
-                self._blank[index],
-            ):
-                self._resized(order, smaller, leaf.shape[0])
+            full = shape_of(self.leaves[index])
+            shrunk = full.update(shape=(resting[kind], *full.shape[1:]))
+            for before, after in (full, shrunk), (shrunk, full), (self._blank[index], full):
+                self._resized(self._programs.order, before, after.shape[0])
         self._programs.wait_for_all()
+
+    def _window_pages_for(self, spec: BatchSpec) -> int:
+        """A window for each row and as many for the prefix cache, within half of the memory."""
+        pages, (full, window) = self.pages, self.pages.kinds
+        in_a_row = pages.count(pages.window + spec.nodes) + 2
+        in_a_pass = pages.count(_device.plan().prefill_chunk) + 1
+        wanted = 2 * (spec.row_counts[-1] * in_a_row + in_a_pass)
+        if self._kv_cache.most_bytes is not None and full.page_bytes:
+            wanted = min(wanted, self._kv_cache.most_bytes // 2 // window.page_bytes)
+        return max(wanted, in_a_row + in_a_pass)
 
     def _resize(self, size: int) -> None:
         """A leaf at a time, so that it needs little more memory than the larger size."""

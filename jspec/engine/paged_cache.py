@@ -64,12 +64,10 @@ class PagedCache:
         self._rows = 0
 
         # A draft model writes its guesses after the text. The target writes only what it keeps.
-        draft: Any = (
-            None
-            if self._pool.layout.draft is None
-            else members(spec.drafter)[self._pool.layout.draft]
-        )
-        self._overhang = (draft.k + 1) * draft.width + 1 if draft else 0
+        self._overhang = 0
+        if self._pool.layout.draft is not None:
+            draft: Any = members(spec.drafter)[self._pool.layout.draft]
+            self._overhang = (draft.k + 1) * draft.width + 1
         width = self._pool.pages.count(spec.slots + self._overhang)
         tables = tuple(np.zeros((1, width), np.int32) for _ in self._pool.sizes)
         spec.tables, spec.pool_sizes = self._pool.layout.replace(tables=tables), self._pool.sizes
@@ -129,11 +127,8 @@ class PagedCache:
 
         Yields the rows that each piece of work was for.
         """
-        tokens, short, lanes = (
-            chunks * self._spec.chunk,
-            PREFILL_CHUNKS * self._spec.chunk,
-            list[_Lane](),
-        )
+        tokens, short = chunks * self._spec.chunk, PREFILL_CHUNKS * self._spec.chunk
+        lanes: list[_Lane] = []
         for row, request in pending.items():
             text = request.text[:-1]
             if request not in self._held:
@@ -170,9 +165,8 @@ class PagedCache:
             if request.is_prefilled and not request.finish_reason:
                 table, end = self._held[request].table, self._end_after(request, tokens)
                 self._pool.pages.give_back(table, request.length - 1)
-                if not (
-                    self._extend(table, end) and self._extend(table, end + self._overhang, [FULL])
-                ):
+                has_room = self._extend(table, end)
+                if not (has_room and self._extend(table, end + self._overhang, [FULL])):
                     self._out_of_pages(request, end + self._overhang)
 
     def try_to_reserve(self, tokens: int) -> bool:
@@ -246,6 +240,8 @@ class PagedCache:
         """Takes pages for all of its text, and shares those that are cached."""
         pool, pages = self._pool, self._pool.pages
         self._expect()
+        if self._could_never_fit(request.length):
+            return False
         table, is_partial = pages.share(hit), hit.length % pages.page_size > 0
         # A partly filled page is copied, since the request will write to it.
         sources = [[own.pop()] if is_partial else [] for own in table]
@@ -263,7 +259,6 @@ class PagedCache:
         state = self._selected(hit.state or self._blank_state(), [0])
         self._held[request] = _Held(table, hit.length, state)
         self._kv_cache.count_prompt(request, hit.length)
-        pages.trim()
         return True
 
     def _should_wait(self, text: np.ndarray, hit: Hit) -> bool:
@@ -307,9 +302,8 @@ class PagedCache:
             piece = lane.request.text[lane.start : -1][: self._lane_width]
             tokens[index, : len(piece)] = piece
             start[index], ends[index] = lane.start, lane.start + len(piece)
-        tables = self.tables(
-            [*(lane.request for lane in lanes), *[None] * (self._lanes - len(lanes))]
-        )
+        requests = [lane.request for lane in lanes]
+        tables = self.tables([*requests, *[None] * (self._lanes - len(lanes))])
         arguments = (
             spec.target_argument,
             self._pool.target_cache(state),
@@ -329,10 +323,9 @@ class PagedCache:
         for kind in kinds[: len(table)]:
             while not pool.pages.extend(table, kind, tokens):
                 factor = 2 if self._spec.length <= _LIKELY_FILLED else 4
-                is_capped = (
-                    pool.sizes_at(factor * pool.size)[kind] == pool.sizes_at(pool.size)[kind]
-                )
-                if is_capped or not pool.grow(factor * pool.size):
+                larger = factor * pool.size
+                is_capped = pool.sizes_at(larger)[kind] == pool.sizes_at(pool.size)[kind]
+                if is_capped or not pool.grow(larger):
                     return False
         return True
 
@@ -343,25 +336,25 @@ class PagedCache:
         else:
             self._pool.expect(self._rows * self._pool.pages.count(self._spec.length))
 
+    def _could_never_fit(self, tokens: int) -> bool:
+        pool = self._pool
+        if pool.pages.count(tokens) < pool.size:
+            return False
+        return pool.bytes_for(tokens) > pool.most_bytes() + self._kv_cache.usage(pool).bytes
+
     def _out_of_pages(self, request: Request, tokens: int) -> None:
         """Fails the request if it couldn't fit alone. Or else another must make room."""
-        pool, own = self._pool, self._held[request].table if request in self._held else [[]]
-        needed = pool.bytes_at(pool.pages.count(tokens) + 1)
-        is_alone = len(pool.pages.kinds[FULL].holders) <= len(own[FULL]) and self._held.keys() <= {
-            request
-        }
-        others = self._kv_cache.usage(besides=pool).bytes
-        most = pool.most_bytes() + others
-        if not ((is_alone and not others) or (not pool.pages.window and needed > most)):
+        pool, others = self._pool, self._kv_cache.usage(besides=self._pool).bytes
+        holders = {holder for user in pool.users for holder in user._held}
+        if (others or holders - {request}) and not self._could_never_fit(tokens):
             raise OutOfPages
-        request.finish(
-            "error",
-            RequestTooLong(
-                f"a request of {tokens:,} tokens ({len(request.prompt):,} in its prompt) needs "
-                f"{needed:,} bytes of KV cache, and there is room for {max(int(most), 0):,}: raise "
-                "kv_cache_bytes, lower max_new_tokens, or shorten the prompt"
-            ),
+        message = (
+            f"a request of {tokens:,} tokens ({len(request.prompt):,} in its prompt) needs "
+            f"{pool.bytes_for(tokens):,} bytes of KV cache, and there is room for "
+            f"{max(int(pool.most_bytes() + others), 0):,}: raise kv_cache_bytes, lower "
+            "max_new_tokens, or shorten the prompt"
         )
+        request.finish("error", RequestTooLong(message))
 
     def _blank_state(self) -> list[Any]:
         return [

@@ -212,8 +212,10 @@ class Pages:
             self._remove(child)
 
     def emptied(self) -> "Pages":
+        """A new one like it. This one may be in any state, as after Ctrl-C."""
+        for block, _ in self._states:
+            block.values = None  # blocks refer to each other, and states are large
         page_bytes = [kind.page_bytes for kind in self.kinds]
-        self.clear()
         return Pages(self.page_size, page_bytes, self._limit, self.window, self._state_bytes)
 
     def resize(self, sizes: Sequence[int]) -> None:

@@ -101,7 +101,7 @@ class Batch:
         running: those that have a row, oldest first. Some may still be prefilling.
         length: the tokens that each row has room for.
         lacks_memory: whether its last turn came to nothing, because other batches held the memory.
-        is_full: whether it has run out of pages since a request last ended.
+        is_full: whether it has run out of memory since a request last ended.
     """
 
     key: BatchKey
@@ -175,14 +175,20 @@ class Scheduler:
         while self._queued and len(self._open) < MOST_OPEN_BATCHES and not is_short_of_memory:
             self._open.append(self._queued.popitem(last=False)[0])
             self._turns.append(self._open[-1])
-        self._turns.rotate(-1)
-        return self._turns[-1] if self._turns else None
+        # One that lacks memory tries again once a request has ended, or if nothing else runs.
+        is_any_running = any(batch.running for batch in self._open)
+        for _ in range(len(self._turns)):
+            self._turns.rotate(-1)
+            if not (is_any_running and self._turns[-1].lacks_memory and self._turns[-1].is_full):
+                return self._turns[-1]
+        return None
 
     def admit(self, batch: Batch, rows: int) -> None:
         """Fills that many rows. If more are running, the youngest go back to wait."""
         while len(batch.running) > rows:
             batch.waiting.prepend(batch.running.pop())
         batch.lacks_memory = rows == 0
+        batch.is_full |= batch.lacks_memory
         if (batch.is_full and batch.running) or self._must_make_way(batch):
             return
         while batch.waiting and len(batch.running) < rows:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jspec import _device, _memory
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import Compiler
-from jspec.engine.decoding import DecodeRunner, Drafting
+from jspec.engine.decoding import DecodeRunner
+from jspec.engine.draft_state import Drafting
 from jspec.engine.kv_cache import KVCache, PrefixLimit
 from jspec.engine.request import Request, power_of_two
 from jspec.engine.runner import Runner
@@ -112,6 +113,9 @@ class Worker:
         self.free_memory()
         self.drafting.memory = ()
 
+    def forget_lengths(self) -> None:
+        self._lengths.clear()
+
     def rest(self) -> None:
         """Lets go of the weights, so that an optimiser can replace them, and of spare memory."""
         if self._models is None:
@@ -120,7 +124,8 @@ class Worker:
             self.kv_cache.clear_prefixes()
         try:
             for pool in self.kv_cache.pools.values():
-                pool.rest()
+                with pool.jax_settings.applied():
+                    pool.rest()
         except Exception:  # shrinking takes memory too
             self.free_memory()
         self._models = None

@@ -58,6 +58,14 @@ class Client:
             applied = self.engine.set_params(self.weights.current())
         self.loop.wait(applied)
 
+    def resume(self) -> None:
+        """A trainer may have replaced the weights in place meanwhile, and donated the old ones."""
+        if self.engine.is_paused:
+            with self.lock:
+                applied = self.engine.set_params(self.weights.current())
+            self.loop.wait(applied)
+        self.engine.resume()
+
     def warm_up(self, example: Request, count: int) -> None:
         with self.lock:
             warmed = self.engine.warm_up(example, count, self.weights.current())

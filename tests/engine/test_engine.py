@@ -137,6 +137,17 @@ def test_a_listener_that_raises_fails_its_request_alone():
     assert isinstance(bad.error, ZeroDivisionError) and bad.emitted < 9 == good.emitted
 
 
+def test_after_a_step_that_was_cut_short_every_request_ends_and_the_next_works():
+    engine, interrupt = FakeEngine(batch_size=1), KeyboardInterrupt()
+    requests = engine.call(3, 3)
+    engine.step()
+    engine.abort(interrupt)
+    assert all(request.is_done and request.error is interrupt for request in requests)
+    (request,) = engine.call(3)
+    engine.run()
+    assert request.finish_reason == "length" and is_right(request)
+
+
 def test_a_result_goes_out_only_once_its_memory_is_free():
     engine, seen = FakeEngine(), []
     engine.call(2, listener=lambda one: seen.append((one.is_done, len(engine.worker.runners))))

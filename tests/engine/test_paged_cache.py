@@ -217,6 +217,44 @@ def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():
         new_llm(kv_cache_bytes=0)
 
 
+def test_running_requests_keep_their_pages_when_a_longer_one_joins(calls):
+    model = tiny.decoder(layers=1, max_length=2048)
+    llm = new_llm(model, batch_size=4, prefix_bytes=0)
+    llm.pause()
+    first = [llm.submit([n, *TEXT[:90]], 400) for n in range(2)]
+    llm.resume()
+    next(iter(first[1]))
+    llm.pause(), calls.clear()
+    long = llm.submit([5], 1500)
+    llm.resume()
+    next(iter(long))
+    llm.close()
+    assert llm.stats().preemptions >= 2 and not any(
+        function is programs.prefill for function, *_ in calls
+    )
+
+
+def test_two_pools_that_each_need_most_of_the_memory_take_turns():
+    llm = new_llm(batch_size=1, kv_cache_bytes=20 * page_bytes(MODEL))
+    llm.pause()
+    requests = [llm.submit([1], 60)]
+    with jax.default_matmul_precision("float32"):
+        requests.append(llm.submit([2], 60))
+    llm.resume()
+    assert [one.result(120).token_ids for one in requests] == [
+        plain(MODEL, [n], 60) for n in (1, 2)
+    ]
+    assert len(worker(llm).kv_cache.pools) == 2
+
+
+def test_a_dense_row_that_is_too_long_fails_no_shorter_request(dense):
+    model = tiny.decoder(layers=1, max_length=1024)
+    llm = new_llm(model, kv_cache_bytes=_memory.size_of(model.init_cache(1, 700)))
+    with pytest.warns(RuntimeWarning, match="prompt 0 failed"):
+        assert llm.complete([[1], [2]], [900, 5]) == [[], plain(model, [2], 5)]
+    assert llm.complete([2], 5) == plain(model, [2], 5)
+
+
 def test_a_pause_can_give_the_memory_back():
     llm = new_llm()
     request = llm.submit(TEXT[:20], 230)

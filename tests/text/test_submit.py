@@ -267,6 +267,18 @@ def test_a_paused_llm_lets_a_trainer_donate_its_weights(gate):
     assert late.result().token_ids == tiny.plain(OTHER, [2], 4)
 
 
+def test_an_update_in_place_during_a_pause_takes_effect_on_resuming(gate):
+    llm = paused(new_llm(jax.tree.map(jnp.copy, MODEL), backend="jnp"))
+    request, old = llm.submit([1], 9), jax.tree.leaves(llm.model)
+    gate.allow(llm, 3)
+    nnx.update(llm.model, nnx.state(OTHER))
+    for leaf in old:
+        leaf.delete()
+    llm.resume()
+    before = tiny.plain(MODEL, [1], 3)
+    assert request.result().token_ids == before + tiny.plain(OTHER, [1, *before], 6)
+
+
 def test_an_idle_llm_keeps_no_weights_that_were_replaced_in_place():
     llm = new_llm(jax.tree.map(jnp.copy, MODEL), backend="jnp")
     result, old = llm.submit([1], 3), weakref.ref(llm.model.head[...])
@@ -413,6 +425,26 @@ requests = [llm.submit([n], 10**4, top_logprobs=1) for n in range(20)]
     root = Path(__file__).parents[2]
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=root, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.slow
+def test_a_type_checker_knows_the_results(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    (program := tmp_path / "program.py").write_text("""
+from typing import assert_type
+from jspec import LLM, Completion, Score
+
+async def use(llm: LLM) -> None:
+    assert_type(llm.generate("a").text, str)
+    assert_type(llm.generate([{"role": "user", "content": "a"}], top_k=3), Completion)
+    assert_type(llm.generate(["a", "b"], n=2), list[list[Completion]])
+    assert_type(llm.complete([[1], [2]]), list[list[int]])
+    assert_type(await llm.submit([1, 2]), Completion)
+    assert_type(llm.submit("a", n=2).result(), list[Completion])
+    assert_type(llm.score("a", ["b", "c"]), list[Score])
+""")
+    report, _, status = api.run([str(program)])
+    assert status == 0, report
 
 
 def test_the_callers_jax_settings_reach_the_programs():
