@@ -22,8 +22,8 @@ every_plan = pytest.mark.parametrize(
 
 
 def test_the_plans_differ_in_every_choice_so_that_running_both_covers_all():
-    cpu, accelerator = map(dataclasses.astuple, (_device.CPU, _device.ACCELERATOR))
-    assert all(one != other for one, other in zip(cpu, accelerator, strict=True))
+    cpu, accelerator = map(dataclasses.asdict, (_device.CPU, _device.ACCELERATOR))
+    assert [name for name in cpu if cpu[name] == accelerator[name]] == ["page_size"]
     with jax.default_device("cpu"):
         assert _device.plan() is _device.CPU
     with gpus.pretend("H100"):

@@ -13,6 +13,7 @@ from jspec.cpu import matrices, products
 from jspec.models import packing, passes
 from jspec.models.cache import Path
 from jspec.models.config import Config, Layer, Rope
+from jspec.models.paged import is_paged, map_cache
 from jspec.tree import Tree
 
 _CACHED = 200  # tokens
@@ -51,7 +52,8 @@ def _step(plain: Any, packed: Any, tree: Tree, cache: Any, backend: str) -> Any:
     model, start = plain if backend == "jnp" else packed, jnp.full(len(tree.tokens), _CACHED)
     scores = passes.score(model, passes.tree_inputs(model, tree, start, _CACHED + tree.size), cache)
     path = Path.leading(start, jnp.ones_like(start), tree.size)
-    return scores.logits, model.keep_path(scores.cache, path)
+    kept = model.keep_path(scores.cache, path)  # of which page 0 takes masked writes
+    return scores.logits, map_cache(lambda leaf: leaf.pages[1:] if is_paged(leaf) else leaf, kept)
 
 
 def _decoder(rng: np.random.Generator, width: int) -> Any:

@@ -50,9 +50,10 @@ def shared_pages(leaf: Any, page_size: int) -> Paged:
     """A dense cache's leaf as pages, of which all rows begin with the first row's first two."""
     batch, heads, slots, size = leaf.shape
     pages = leaf.reshape(batch, heads, -1, page_size, size).swapaxes(1, 2)
-    table = np.arange(batch * slots // page_size, dtype=np.int32).reshape(batch, -1)
+    table = 1 + np.arange(batch * slots // page_size, dtype=np.int32).reshape(batch, -1)
     table[:, :2] = table[0, :2]
-    return Paged(pages.reshape(-1, heads, page_size, size), table)  # type: ignore[arg-type]
+    pool = jnp.pad(pages.reshape(-1, heads, page_size, size), ((1, 0), (0, 0), (0, 0), (0, 0)))
+    return Paged(pool, table)  # type: ignore[arg-type]
 
 
 def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:

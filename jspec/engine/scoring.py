@@ -56,9 +56,9 @@ def score_requests(pairs: Sequence[Pair]) -> list[ScoreRequest]:
         alike[prompt.tobytes(), len(continuation), continuation[:-1].tobytes()].append(index)
     key, call, requests = BatchKey(scores=True), object(), []
     prompts = {pair.prompt.tobytes(): pair.prompt for pair in pairs}  # one array, as samples have
-    for (prompt, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
+    for (name, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
-        shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[prompt]}
+        shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[name]}
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )

@@ -126,12 +126,13 @@ def test_a_broken_node_spoils_only_the_nodes_that_see_it(backend):
 
 @pytest.mark.parametrize("backend", ["jnp", *KERNELS])
 def test_under_a_mesh_each_device_takes_its_own_rows_and_heads(backend, monkeypatch):
-    def one_devices_kernel(operands, settings, interpret):  # the interpreter can't run on several
+    def one_devices_kernel(build, operands, visits, blocks, settings, interpret):
+        """The interpreter can't run on several."""
         parts.append(operands.keys.shape)
         return portable_attention.attend(operands, settings, short=True)
 
     parts, case = [], Case((100, 7), heads=2, capacity=192)
-    monkeypatch.setattr("jspec.pallas.attention._attend", one_devices_kernel)
+    monkeypatch.setattr("jspec.pallas.attention.in_shares", one_devices_kernel)
     mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("data", "model"))
     new, cache, rows = P("data", None, "model"), P("data", "model"), P("data")
     specs = (new, new, new, (cache, cache), rows, rows)

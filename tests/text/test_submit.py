@@ -400,8 +400,11 @@ def test_nothing_is_left_behind_and_the_next_call_works(ending, monkeypatch):
         patch.setattr(Engine, "_advance", slow)
         patch.setattr(decoding, "_RUN_SECONDS", 0)
         if ending == "ctrl-c":
+            # A shell's background job ignores the signal.
+            handler = signal.signal(signal.SIGINT, signal.default_int_handler)
             with pytest.raises(KeyboardInterrupt):
                 llm.generate([1], 250)
+            signal.signal(signal.SIGINT, handler)
         elif ending == "close":
             with llm:
                 next(iter(request := llm.submit([1], 250)))
