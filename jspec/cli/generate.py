@@ -13,7 +13,7 @@ import numpy as np
 from jspec.cli.output_file import OutputFile, fingerprint
 from jspec.cli.prompt_file import read_records, read_text
 from jspec.cli.record_settings import Record, usable
-from jspec.cli.shared import as_chat, call_settings, in_file, quantize_draft
+from jspec.cli.shared import as_chat, call_settings, in_file, load_llm, quantize_draft
 from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
@@ -67,19 +67,7 @@ def _generate(
     fingerprints: list[str],
     output: OutputFile | None,
 ) -> int:
-    llm = LLM(
-        args.model,
-        adapter=args.adapter,
-        draft_model_uri=args.draft,
-        k=args.k,
-        scheduler=args.scheduler,
-        drafter=None if args.plain else "auto",
-        quantize_draft=quantize_draft(args),
-        dtype=args.dtype,
-        compute_dtype=args.compute_dtype,
-        tune=not (args.no_tune or args.show_drafts),  # the tuner might draft nothing
-        batch_size=args.batch_size,
-    )
+    llm = load_llm(args, tune=not args.show_drafts)  # the tuner might draft nothing
     inputs = as_chat([record.prompt for record in records], llm.tokenizer, args)
     if output:
         files = digest(*llm._sources(with_draft=args.alignment < 1))

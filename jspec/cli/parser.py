@@ -55,9 +55,14 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="colour each token by who guessed it (default: off)",
     )
-    add("--plain", action="store_true", help="decode without drafts (default: off)")
-    add("--k", type=int, help="draft a chain of this length with --draft (default: a tuned tree)")
-    add("--scheduler", type=float, help="how k changes; 0 keeps it fixed (default: 2 with --k)")
+    add("--n", type=int, help="samples of each prompt (default: one)")
+    add(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="run only part I of N of --prompts, counting from 0 (default: all of it)",
+    )
+    _add_engine(generate)
     add(
         "--alignment",
         type=float,
@@ -94,7 +99,6 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="read only the prompts of a file (default: its max_tokens and the like apply)",
     )
-    add("--no-tune", action="store_true", help="fix the tree's size (default: it follows speed)")
 
     bench = command("bench", "Measure what each drafter gives on this machine.")
     _add_shared(bench, max_new_tokens=64, batch_size=1, without_file="three built-in prompts")
@@ -116,6 +120,25 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     _add_model_and_prompts(parser, **defaults)
+    _add_draft(parser)
+    _add_sampling(parser)
+
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--plain", action="store_true", help="decode without drafts (default: off)")
+    add("--k", type=int, help="draft a chain of this length with --draft (default: a tuned tree)")
+    add("--scheduler", type=float, help="how k changes; 0 keeps it fixed (default: 2 with --k)")
+    add("--no-tune", action="store_true", help="fix the tree's size (default: it follows speed)")
+    add(
+        "--kv-cache-bytes",
+        type=int,
+        metavar="N",
+        help="the most memory for the KV cache (default: up to 80%% of what the device has free)",
+    )
+
+
+def _add_draft(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="URI",
@@ -126,7 +149,6 @@ def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
         choices=("int4", "int8", "off"),
         help="round the draft model on a CPU (default: where that is faster and changes no token)",
     )
-    _add_sampling(parser)
 
 
 def _add_model_and_prompts(
@@ -135,9 +157,8 @@ def _add_model_and_prompts(
     batch_size: int | None,
     without_file: str | None,
 ) -> None:
+    _add_model(parser, batch_size)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, name@revision, or a folder")
-    add("--adapter", metavar="URI", help="a PEFT LoRA adapter to merge into MODEL (default: none)")
     add(
         "--prompts",
         metavar="FILE",
@@ -168,6 +189,12 @@ def _add_model_and_prompts(
         metavar="N",
         help="the most tokens to add to a prompt (default: %(default)s)",
     )
+
+
+def _add_model(parser: argparse.ArgumentParser, batch_size: int | None) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name, name@revision, or a folder")
+    add("--adapter", metavar="URI", help="a PEFT LoRA adapter to merge into MODEL (default: none)")
     add(
         "--batch-size",
         type=int,
@@ -238,6 +265,13 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         metavar="SCHEMA",
         help="answer in JSON that follows this schema, or the one in this file (default: any text)",
     )
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"must be I/N with I from 0 to N - 1, got {text!r:.40}")
+    return int(match[1]), int(match[2])
 
 
 def _biases(text: str) -> dict[int, Any]:

@@ -1,15 +1,33 @@
-"""What `generate` and `bench` both make of their arguments."""
+"""What several commands make of their arguments."""
 
 import argparse
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jspec.llm import LLM
 from jspec.sampling import Sampling
 from jspec.text.call import Call
 from jspec.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+
+
+def load_llm(args: argparse.Namespace, tune: bool = True) -> LLM:
+    return LLM(
+        args.model,
+        adapter=args.adapter,
+        draft_model_uri=args.draft,
+        k=args.k,
+        scheduler=args.scheduler,
+        drafter=None if args.plain else "auto",
+        quantize_draft=quantize_draft(args),
+        dtype=args.dtype,
+        compute_dtype=args.compute_dtype,
+        tune=tune and not args.no_tune,
+        batch_size=args.batch_size,
+        kv_cache_bytes=args.kv_cache_bytes,
+    )
 
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:
