@@ -3,17 +3,28 @@
 import argparse
 import contextlib
 import dataclasses
-import json
+import functools
 import sys
+import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from jspec.cli.output_file import OutputFile, fingerprint
+from jspec.cli.job import Job, ResultId
+from jspec.cli.output_file import OutputFile, as_line, fingerprint
 from jspec.cli.prompt_file import read_records, read_text
 from jspec.cli.record_settings import Record, usable
-from jspec.cli.shared import as_chat, call_settings, in_file, load_llm, quantize_draft
+from jspec.cli.result_fields import carried_fields, completion_fields
+from jspec.cli.shared import (
+    as_chat,
+    call_settings,
+    check_settings,
+    in_file,
+    load_llm,
+    quantize_draft,
+)
+from jspec.cli.summary import Summary
 from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
@@ -27,18 +38,48 @@ _COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycl
 
 def run(args: argparse.Namespace) -> int:
     settings = call_settings(args)
+    check_settings(settings | {"n": args.n})
+    _check_flags(args)
     records = _records(args)
-    records = (
-        [Record(one.prompt) for one in records] if args.ignore_record_settings else usable(records)
-    )
+    if args.ignore_record_settings:
+        records = [dataclasses.replace(record, settings={}) for record in records]
+    records = usable(records)
     if used := sorted({name for record in records for name in record.settings}):
         _note(
             f"records have their own {', '.join(used)}; --ignore-record-settings leaves those out"
         )
+    if (args.n or 1) > 1 and not (
+        args.temperature or args.generation_config or "temperature" in used
+    ):
+        warnings.warn("greedy samples are all the same: give --n a --temperature", stacklevel=1)
+    identity = _identity(args, settings)
+    fingerprints = [fingerprint(record.prompt, identity) for record in records]
+    job = Job(fingerprints, args.n, args.shard or (0, 1))
+    if not args.output:
+        return _generate(args, settings, records, job, None)
+    with contextlib.closing(OutputFile(args.output, job)) as output:
+        if output.done:
+            _note(f"{len(output.done)} of {len(job)} results are already in {args.output}")
+        return _generate(args, settings, records, job, output)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
     if args.show_drafts and (args.json or args.output):
         raise ValueError('--show-drafts is for text; JSON has the same facts under "sources"')
     if args.top_logprobs and not (args.json or args.output):
         raise ValueError("--top-logprobs shows only in JSON: give --json or --output too")
+    if args.shard and args.prompts is None:
+        raise ValueError("--shard splits a file: give --prompts too")
+    k_adapts = args.k is not None if args.scheduler is None else args.scheduler != 0
+    if args.shard and args.alignment < 1 and k_adapts:
+        raise ValueError(
+            "with --alignment, a k that adapts makes a prompt's tokens depend on its batch, so "
+            "shards would differ from the whole job: give --scheduler 0"
+        )
+
+
+def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+    """What a fingerprint covers, beside the prompt."""
     identity = settings | {
         "model": args.model,
         "dtype": args.dtype,
@@ -51,22 +92,19 @@ def run(args: argparse.Namespace) -> int:
     if args.alignment < 1:  # drafts then shape the output
         rounding = [args.quantize_draft] if quantize_draft(args) else []
         identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain, *rounding]
-    fingerprints = [fingerprint(record.prompt, identity) for record in records]
-    if not args.output:
-        return _generate(args, settings, records, fingerprints, None)
-    with contextlib.closing(OutputFile(args.output, fingerprints)) as output:
-        if output.done:
-            _note(f"{len(output.done)} of {len(records)} results are already in {args.output}")
-        return _generate(args, settings, records, fingerprints, output)
+    return identity
 
 
 def _generate(
     args: argparse.Namespace,
     settings: dict[str, Any],
     records: list[Record],
-    fingerprints: list[str],
+    job: Job,
     output: OutputFile | None,
 ) -> int:
+    if not job.indices:
+        _note(f"shard {job.shard_name} is empty: the last prompt's index is {len(records) - 1}")
+        return 0
     llm = load_llm(args, tune=not args.show_drafts)  # the tuner might draft nothing
     inputs = as_chat([record.prompt for record in records], llm.tokenizer, args)
     if output:
@@ -75,38 +113,53 @@ def _generate(
         output.require_origins(origins)
     if args.show_drafts:
         _note(" ".join(colored(name, code) for name, code in _COLORS.items()))
-    if not (args.prompts or args.json or args.output or args.show_drafts):
+    if not (args.prompts or args.n or args.json or args.output or args.show_drafts):
         return _stream(llm.stream(inputs[0], **settings))
 
-    failures = output.failures if output else 0
-    for index, result in _completed(
-        llm, inputs, records, settings, output.done if output else set()
-    ):
+    summary, done = Summary(), output.done if output else set()
+    for (index, sample), result in _missing(llm, inputs, records, settings, job, done):
         if result.error and not args.prompts:
             raise ValueError(result.error)
+        label = _label(index if args.prompts else None, sample)
         if result.error:
-            failures += 1
-            _note(f"jspec: prompt {index} failed: {printable(result.error)}")
-        record = {"index": index, "prompt": records[index].prompt, **_fields(result)}
-        record |= {"origin": origins[index]} if output else {}
-        line = json.dumps(record | {"fingerprint": fingerprints[index]}, default=str)
+            _note(f"jspec: prompt {label} failed: {printable(result.error)}")
         if output:
-            output.append(line)
+            output.append(_line(job, (index, sample), records[index], result, origins[index]))
         elif args.json:
-            print(line, flush=True)
+            print(_line(job, (index, sample), records[index], result, None), flush=True)
         elif not result.error:
             text = (
                 _by_source(llm, result, settings.get("skip_special_tokens", True))
                 if args.show_drafts
                 else printable(result.text)
             )
-            print(f"[{index}] {text}" if args.prompts else text, flush=True)
-    return 1 if failures else 0
+            print(f"[{label}] {text}" if label else text, flush=True)
+        summary.add(result)
+    if args.prompts or args.n:
+        _note(summary.line(llm.stats().compile_seconds))
+    return 1 if summary.failures or (output and output.failures) else 0
+
+
+def _missing(
+    llm: LLM,
+    inputs: list[Any],
+    records: list[Record],
+    settings: dict[str, Any],
+    job: Job,
+    done: set[ResultId],
+) -> Iterator[tuple[ResultId, Completion]]:
+    """The job's results that aren't `done`, as they finish."""
+    # Other shards' prompts are skipped rather than removed, since noise follows the index.
+    skip = set(range(len(records))) - job.unfinished(done)
+    for index, results in _completed(llm, inputs, records, settings | {"n": job.n or 1}, skip):
+        for sample, result in zip(job.samples, results, strict=True):
+            if (index, sample) not in done:
+                yield (index, sample), result
 
 
 def _completed(
-    llm: LLM, inputs: list[Any], records: list[Record], shared: dict[str, Any], done: set[int]
-) -> Iterator[tuple[int, Completion]]:
+    llm: LLM, inputs: list[Any], records: list[Record], shared: dict[str, Any], skip: set[int]
+) -> Iterator[tuple[int, Any]]:
     """A record's own settings come before the flags."""
     own = [_merged(shared, record.settings) for record in records]
     varying = {name for record in records for name in record.settings} - {"seed"}
@@ -119,10 +172,10 @@ def _completed(
         ]
     # A call's one seed is folded with each index, and a prompt's own seed isn't.
     seeded = {index for index, record in enumerate(records) if "seed" in record.settings}
-    yield from llm.as_completed(inputs, skip=done | seeded, **settings)
+    yield from llm.as_completed(inputs, skip=skip | seeded, **settings)
     if seeded:
         settings["seed"] = [one["seed"] for one in own]
-        yield from llm.as_completed(inputs, skip=set(range(len(own))) - (seeded - done), **settings)
+        yield from llm.as_completed(inputs, skip=set(range(len(own))) - (seeded - skip), **settings)
 
 
 def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -132,20 +185,31 @@ def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _fields(result: Completion) -> dict[str, Any]:
-    fields = dataclasses.asdict(result)
-    fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
-    del fields["prompt_token_ids"]  # the record has the prompt itself
-    del fields["weight_versions"]  # the command never changes them
-    if not result.top_logprobs:
-        del fields["top_logprobs"]
-    return fields
+def _label(*numbers: int | None) -> str:
+    return ".".join(str(number) for number in numbers if number is not None)
+
+
+def _line(job: Job, which: ResultId, record: Record, result: Completion, origin: str | None) -> str:
+    index, sample = which
+    fields = {
+        **_given(index=index, sample=sample, shard=job.shard_name),
+        **carried_fields(record.fields),
+        "prompt": record.prompt,
+        **completion_fields(result),
+        **_given(origin=origin),
+    }
+    return as_line(fields, job.fingerprints[index])
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _records(args: argparse.Namespace) -> list[Record]:
     if args.prompts is not None and args.prompt is not None:
         raise ValueError("give a PROMPT or --prompts, not both")
-    if records := in_file(read_records, args):
+    read = functools.partial(read_records, all_columns=bool(args.json or args.output))
+    if records := in_file(read, args):
         return records
     if args.prompt is None and sys.stdin.isatty():
         raise ValueError("give a PROMPT, --prompts FILE, or text on standard input")

@@ -5,10 +5,12 @@ import hashlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jspec.cli.job import Job, ResultId
 from jspec.cli.locks import lock
 
 _FAILED = ("error", "bad_logits")
@@ -24,17 +26,24 @@ def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def as_line(fields: dict[str, Any], fingerprint: str) -> str:
+    """`fields` start with the index. That and the fingerprint mark the two ends of a record."""
+    # A user's object may have a "fingerprint" too. Without the space, it can't pass for the end.
+    text = json.dumps(fields, default=str).replace('"fingerprint": ', '"fingerprint":')
+    return f'{text[:-1]}, "fingerprint": "{fingerprint}"}}'
+
+
 class OutputFile:
     """Locked until it is closed. Nothing changes before the first `append`, and no record is lost.
 
     A device, a pipe or standard output is only written to.
     """
 
-    def __init__(self, name: str, fingerprints: Sequence[str]) -> None:
-        self.name, self._fingerprints = name, fingerprints
-        self.done: set[int] = set()
+    def __init__(self, name: str, job: Job) -> None:
+        self.name, self._job = name, job
+        self.done: set[ResultId] = set()
         self.failures = 0
-        self._origins: dict[int, str] = {}  # by index; records of version 1 have none
+        self._origins: set[tuple[int, str]] = set()  # with the index; version 1 wrote none
         self._size_when_read = self._sound_size = 0
         self._missing_newline = False
         path = Path(name).expanduser()
@@ -53,9 +62,9 @@ class OutputFile:
 
     def require_origins(self, origins: Sequence[str]) -> None:
         """Takes, for each prompt, the `fingerprint` of its own settings and the model's files."""
-        if changed := [index for index, saved in self._origins.items() if saved != origins[index]]:
+        if changed := [index for index, saved in self._origins if saved != origins[index]]:
             raise ValueError(
-                f"result {changed[0]} in {self.name} is from other weights or model files than "
+                f"result {min(changed)} in {self.name} is from other weights or model files than "
                 "those that now bear that name, or from other settings in its record: "
                 "choose another --output"
             )
@@ -87,16 +96,41 @@ class OutputFile:
         else:
             lines.append(last)
             self._missing_newline = True
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                self._count(line, f"{self.name}, line {number}")
+        self._count({number: line for number, line in enumerate(lines, 1) if line.strip()})
         self._size_when_read, self._sound_size = len(content), len(sound)
 
-    def _count(self, line: bytes, where: str) -> None:
+    def _count(self, lines: dict[int, bytes]) -> None:
+        repeats, shards = [], set()
+        for number, line in lines.items():
+            record = self._checked(line, f"{self.name}, line {number}")
+            if (which := (record["index"], record.get("sample"))) in self.done:
+                repeats.append(number)
+            self.done.add(which)
+            self.failures += record.get("finish_reason") in _FAILED
+            if "origin" in record:
+                self._origins.add((record["index"], str(record["origin"])))
+            if record.get("shard") != self._job.shard_name:
+                shards.add(str(record["shard"]))
+        if repeats:
+            warnings.warn(
+                f"{self.name}, line {repeats[0]} repeats an earlier result ({len(repeats)} in "
+                "all): delete such lines, or they will count twice in what reads the file",
+                stacklevel=1,
+            )
+        if shards and len(self.done) < len(self._job):
+            warnings.warn(
+                f"{self.name} has results of --shard {', '.join(sorted(shards)):.200}. Without "
+                "that flag, this run adds all that the file lacks, from every shard",
+                stacklevel=1,
+            )
+
+    def _checked(self, line: bytes, where: str) -> dict[str, Any]:
+        """The record on that line, if it is one of this job's."""
+        job = self._job
         try:
             record = json.loads(line)
             index, saved = record["index"], record["fingerprint"]
-            matches = 0 <= index < len(self._fingerprints) and saved == self._fingerprints[index]
+            matches = 0 <= index < len(job.fingerprints) and saved == job.fingerprints[index]
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(
                 f"{where} is damaged, or is no result of jspec: "
@@ -107,10 +141,19 @@ class OutputFile:
                 f"{where} is no result of these prompts, model and settings: "
                 "choose another --output"
             )
-        self.done.add(index)
-        if "origin" in record:
-            self._origins[index] = record["origin"]
-        self.failures += record.get("finish_reason") in _FAILED
+        if (sample := record.get("sample")) not in job.samples:
+            run = "no --n" if sample is None else "a larger --n" if job.n else "--n"
+            raise ValueError(
+                f"{where} is from a run with {run}: match it, or choose another --output"
+            )
+        # Another split gives some of this shard's prompts to files that this run can't see.
+        if job.shard_name and (shard := record.get("shard")) != job.shard_name:
+            run = f"--shard {shard}" if shard else "no --shard"
+            raise ValueError(
+                f"{where} is from a run with {run}, not {job.shard_name}: give each shard its own "
+                "--output, or join the files and resume without --shard"
+            )
+        return record
 
 
 def _was_cut_short(line: bytes) -> bool:

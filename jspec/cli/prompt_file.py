@@ -37,20 +37,21 @@ def read_prompts(name: str, field: str | None = None) -> list[Any]:
     return [record.prompt for record in records]
 
 
-def read_records(name: str, field: str | None = None) -> list[Record]:
-    """Each prompt as text, token ids or chat messages, with any settings of its own.
+def read_records(name: str, field: str | None = None, all_columns: bool = False) -> list[Record]:
+    """Each prompt as text, token ids or chat messages, with its own settings and other fields.
 
     Args:
         name: the file, or "-" for standard input. Its suffix decides the format. With an unknown
             one it is JSON if it looks so, else a table if there is a `field`, else text.
         field: the key or column that holds the prompt.
+        all_columns: whether to unpack those of a Parquet file that hold no prompt or setting.
     """
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix in _BINARY_SUFFIXES:
         raise ValueError(f"{name} is not a text file: save it as CSV or JSON Lines")
     content = _read_bytes(name)
     if suffix == ".parquet" or content.startswith(_PARQUET_START):
-        records = _from_parquet(content, name, field)
+        records = _from_parquet(content, name, field, all_columns)
     else:
         records = _from_text(_decoded(content, name), name, suffix, field)
     if not records:
@@ -58,9 +59,11 @@ def read_records(name: str, field: str | None = None) -> list[Record]:
     return records
 
 
-def _from_parquet(content: bytes, name: str, field: str | None) -> list[Record]:
+def _from_parquet(content: bytes, name: str, field: str | None, all_columns: bool) -> list[Record]:
     wanted = _KEYS if field is None else (field,)
-    columns, rows = parquet_rows(content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES)
+    columns, rows = parquet_rows(
+        content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES, all_columns
+    )
     if not {key.casefold() for key in wanted} & {one.strip().casefold() for one in columns}:
         _key(dict.fromkeys(columns, True), wanted, name)  # which says what there is
     return [_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1)]
@@ -132,8 +135,15 @@ def _record(record: Any, field: str | None, where: str) -> Record:
         return Record(record)
     fields = record if isinstance(record, dict) else {}
     key = _key(fields, _KEYS if field is None else (field,), where)
-    others = {name.strip().casefold(): value for name, value in fields.items() if name != key}
-    return Record(_prompt(fields[key], key, field, where), settings_in(others), where)
+    others = {name: value for name, value in fields.items() if name != key}
+    settings = settings_in({name.strip().casefold(): value for name, value in others.items()})
+    has_later_turns = key.casefold() == "turns"
+    return Record(
+        _prompt(fields[key], key, field, where),
+        settings,
+        where,
+        fields if has_later_turns else others,
+    )
 
 
 def _prompt(value: Any, key: str, field: str | None, where: str) -> Any:

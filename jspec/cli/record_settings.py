@@ -29,6 +29,7 @@ class Record:
     prompt: Any
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `LLM.generate`
     where: str = ""
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # all but the prompt
 
 
 def settings_in(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,9 +17,16 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
 
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    @property
+    def titles(self) -> list[str]:
+        return [cell.lstrip("\ufeff").strip() for cell in self.cells]
+
     @property
     def names(self) -> list[str]:
-        return [cell.lstrip("\ufeff").strip().casefold() for cell in self.cells]
+        return [title.casefold() for title in self.titles]
 
     @property
     def filled(self) -> int:
@@ -58,15 +65,28 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[Reco
             continue
         _warn_of_rows_above(name, tops[delimiter], header)
         place = _place(name, header, column)
-        return [_record(name, header, place, row) for row in rows]
+        keys = _keys(header, place, rows)
+        return [_record(name, header, place, keys, row) for row in rows]
     raise problems[0]
 
 
-def _record(name: str, header: _Row, place: int, row: _Row) -> Record:
+def _record(name: str, header: _Row, place: int, keys: dict[int, str], row: _Row) -> Record:
     others = dict(zip(header.names, row.cells, strict=False))
     others.pop(header.names[place], None)
-    prompt = row.cells[place] if place < len(row.cells) else ""
-    return Record(prompt, settings_in(others), f"{name}, line {row.line}")
+    fields = {key: row.cell(column) for column, key in keys.items()}
+    return Record(row.cell(place), settings_in(others), f"{name}, line {row.line}", fields)
+
+
+def _keys(header: _Row, place: int, rows: list[_Row]) -> dict[int, str]:
+    """A name for each column but the prompt's. One that is blank or taken gets its number."""
+    keys: dict[int, str] = {}
+    for column, title in enumerate(header.titles):
+        if column != place and (title or any(row.cell(column).strip() for row in rows)):
+            key = title
+            while not key or key in keys.values() or (key != title and key in header.titles):
+                key = f"{key or 'column'}_{column + 1}"
+            keys[column] = key
+    return keys
 
 
 def _cuts_a_last_character(text: str, delimiter: str) -> bool:

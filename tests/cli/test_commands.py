@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cli import check, generate, kernel_cases
+from jspec.cli import check, kernel_cases, shared
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 from jspec.cpu import library
@@ -91,11 +91,11 @@ def test_the_output_is_locked_while_the_model_loads(command, tmp_path, monkeypat
     second = []
 
     def load(*_, **__):
-        monkeypatch.setattr(generate, "LLM", jspec.LLM)
+        monkeypatch.setattr(shared, "LLM", jspec.LLM)
         second.extend(command(*arguments))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(generate, "LLM", load)
+    monkeypatch.setattr(shared, "LLM", load)
     assert command(*arguments)[0] == 130
     assert second[0] == 2 and "another job is writing" in second[2]
 
@@ -133,6 +133,9 @@ def test_every_flag_has_help_with_its_default():
         (["MODEL", "hi", "--prompts", "x"], "not both"),
         (["MODEL", "hi", "--field", "x"], "give --prompts too"),
         (["MODEL", "hi", "--chat-template-kwargs", "[]"], "must be a JSON object"),
+        (["./missing", "hi", "--n", "0"], "n must be"),
+        (["./missing", "hi", "--shard", "0/2"], "--shard splits a file"),
+        (["./missing", "--prompts=x", "--shard=0/2", "--alignment=.5", "--k=3"], "--scheduler 0"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):

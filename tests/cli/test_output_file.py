@@ -6,15 +6,16 @@ import os
 import pytest
 
 from jspec.cli import locks
-from jspec.cli.output_file import OutputFile
+from jspec.cli.job import Job
+from jspec.cli.output_file import OutputFile, as_line
 
 FINGERPRINTS = [f"{index:016x}" for index in range(3)]
 LINES = [json.dumps({"index": n, "fingerprint": mark}) for n, mark in enumerate(FINGERPRINTS)]
 FIRST, SECOND, THIRD = (f"{line}\n".encode() for line in LINES)
 
 
-def opened(path):
-    return contextlib.closing(OutputFile(str(path), FINGERPRINTS))
+def opened(path, **job):
+    return contextlib.closing(OutputFile(str(path), Job(FINGERPRINTS, **job)))
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def test_a_second_job_is_refused_until_the_first_has_ended(path, tmp_path):
                 opened(name)
         first.append(LINES[0])
     with opened(path) as second:
-        assert second.done == {0}
+        assert second.done == {(0, None)}
 
 
 def test_without_locks_a_job_warns_and_removes_no_other_jobs_records(path, monkeypatch):
@@ -51,7 +52,8 @@ def test_a_file_cut_at_any_byte_resumes(zeros, path):
         left = (FIRST + SECOND)[:size] + bytes(zeros)
         path.write_bytes(left)
         with opened(path) as output:
-            assert output.done == set(range(left.count(b"}"))) and path.read_bytes() == left
+            assert output.done == {(index, None) for index in range(left.count(b"}"))}
+            assert path.read_bytes() == left
             for line in LINES[len(output.done) :]:
                 output.append(line)
         assert path.read_bytes() == FIRST + SECOND + THIRD
@@ -82,10 +84,48 @@ def test_another_jobs_record_is_refused(index, path):
         opened(path)
 
 
+def test_samples_with_fields_that_look_like_a_record_resume_from_any_byte(path):
+    fields = {"earlier": json.loads(LINES[1]), "quoted": LINES[1]}
+    records = [{"index": 0, "sample": sample, **fields} for sample in range(2)]
+    lines = [as_line(record, FINGERPRINTS[0]) for record in records]
+    assert json.loads(lines[1]) == records[1] | {"fingerprint": FINGERPRINTS[0]}
+    whole = "".join(f"{line}\n" for line in lines)
+    for size in range(len(whole) - 1):
+        path.write_text(whole[:size])
+        with opened(path, n=2) as output:
+            for sample, line in enumerate(lines):
+                if (0, sample) not in output.done:
+                    output.append(line)
+        assert path.read_text() == whole
+
+
+@pytest.mark.parametrize(
+    ("saved", "job", "run"),
+    [
+        ({"shard": "0/4"}, {"shard": (0, 2)}, "--shard 0/4, not 0/2"),
+        ({"shard": "0/2"}, {"shard": (1, 2)}, "--shard 0/2, not 1/2"),
+        ({}, {"shard": (0, 2)}, "no --shard"),
+        ({}, {"n": 2}, "no --n"),
+        ({"sample": 0}, {}, "--n"),
+        ({"sample": 2}, {"n": 2}, "a larger --n"),
+    ],
+)
+def test_a_result_of_another_split_or_number_of_samples_is_refused(saved, job, run, path):
+    path.write_text(as_line({"index": 0, **saved}, FINGERPRINTS[0]))
+    with pytest.raises(ValueError, match=f"line 1 is from a run with {run}"):
+        opened(path, **job)
+
+
+def test_a_file_that_was_joined_twice_is_announced(path):
+    path.write_bytes((FIRST + SECOND) * 2)
+    with pytest.warns(match=r"line 3 repeats an earlier result \(2 in all"), opened(path) as output:
+        assert len(output.done) == 2
+
+
 def test_earlier_failures_still_count(path):
     path.write_bytes(FIRST + SECOND.replace(b"}", b', "finish_reason": "error"}'))
     with opened(path) as output:
-        assert (output.done, output.failures) == ({0, 1}, 1)
+        assert (output.done, output.failures) == ({(0, None), (1, None)}, 1)
 
 
 def test_devices_and_pipes_are_written_to_and_never_read():

@@ -1,0 +1,46 @@
+"""What a result holds: its completion, and the other fields of its prompt's record."""
+
+import base64
+import dataclasses
+import datetime
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jspec.text.results import Completion
+
+# The record has the prompt itself, and the command never changes the weights.
+_LEFT_OUT = ("prompt_token_ids", "weight_versions")
+# Those that only some results have are reserved too, so a field's name doesn't depend on flags.
+_RESERVED = {
+    *("index", "sample", "shard", "prompt", "origin", "fingerprint"),
+    *(field.name for field in dataclasses.fields(Completion) if field.name not in _LEFT_OUT),
+}
+_NOT_FINITE = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
+
+
+def completion_fields(result: Completion) -> dict[str, Any]:
+    fields = dataclasses.asdict(result)
+    fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
+    if not result.top_logprobs:
+        del fields["top_logprobs"]
+    return {name: value for name, value in fields.items() if name not in _LEFT_OUT}
+
+
+def carried_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's fields as strict JSON, under names that no result has a use for."""
+    renamed = {_free_name(name, fields): value for name, value in fields.items()}
+    return json.loads(json.dumps(renamed, default=_as_text), parse_constant=_NOT_FINITE.get)
+
+
+def _free_name(name: str, fields: Mapping[str, Any]) -> str:
+    if name in _RESERVED:
+        while name in _RESERVED or name in fields:
+            name = f"record_{name}"
+    return name
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
