@@ -54,6 +54,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
 def test_an_example_runs(example, capsys, monkeypatch):
     if example.stem == "harness":
         pytest.importorskip("lm_eval")
+    if example.stem == "ray_data":
+        pytest.skip("it starts a cluster, whose workers would load the real model")
     if example.stem == "demo":  # the tiny model's context is too short for the first prompt
         encode = jspec.text.tokenizer.encode_text
         monkeypatch.setattr(
