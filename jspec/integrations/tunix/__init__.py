@@ -9,5 +9,6 @@ if importlib.util.find_spec("tunix") is None:
     )
 
 from jspec.integrations.tunix.rollout import SpeculativeRollout
+from jspec.integrations.tunix.sampler import SpeculativeSampler
 
-__all__ = ["SpeculativeRollout"]
+__all__ = ["SpeculativeRollout", "SpeculativeSampler"]

@@ -1,31 +1,28 @@
 """The rollout engine."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 from tunix.generate import utils
-from tunix.generate.tokenizer_adapter import TokenizerAdapter
-from tunix.rl import common, reshard
+from tunix.rl import common
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
-from jspec.integrations.tunix.conversion import Conversion, Weights
+from jspec.integrations.tunix import sampling
+from jspec.integrations.tunix.policy import Policy
 from jspec.llm import LLM
 from jspec.text.results import Completion
 from jspec.text.seeds import DEFAULT_SEED
 
-# Fields of `RolloutConfig`, each with the only value that is supported.
-_FIXED = {"beam_size": None, "num_logprobs": 1, "return_logits": False}
-
 
 class SpeculativeRollout(BaseRollout):
     """Samples from a Tunix actor with a `jspec.LLM`, as `ClusterConfig(rollout_engine=...)`.
+
+    Calls from any number of threads share one batch, and weights may change while they run.
 
     Args:
         rollout_actor: Tunix's Llama3, Qwen2, Qwen3, Gemma or Gemma3, with or without LoRA.
@@ -45,35 +42,17 @@ class SpeculativeRollout(BaseRollout):
         rollout_config: RolloutConfig,
         **settings: Any,
     ) -> None:
-        _require_supported(rollout_config)
-        is_adapted = isinstance(tokenizer, TokenizerAdapter)
-        self._tokenizer = tokenizer if is_adapted else TokenizerAdapter(tokenizer)
-        # Not `mesh`: Tunix would take an attribute of that name for a mesh to use instead.
-        self._mesh = Mesh(jax.local_devices()[:1], "fsdp") if mesh.empty else mesh
-        self._conversion = Conversion(rollout_actor, self._mesh, rollout_config.data_type)
-        self._lock = threading.RLock()  # agents generate from many threads
-        self._weights: Weights | None = None  # the LLM's, while they are the policy's
-
-        self._policy: Any = nnx.clone(rollout_actor)
-        self.update_params(nnx.state(rollout_actor))
-        with self._own_context():
-            self._weights = self._conversion.weights(self._policy)
-            decoder = self._conversion.decoder(self._weights, (self.eos_id(),))
-            mesh = self._conversion.mesh
-            self._llm = LLM(decoder, tokenizer=self._tokenizer, mesh=mesh, **settings)
+        sampling.require_supported(rollout_config)
+        self._policy = Policy(rollout_actor, tokenizer, mesh, rollout_config, **settings)
+        self._seeds, self._own_thread = sampling.SeedStreams(), threading.current_thread()
         # Tunix generates inside `with mesh`, where JAX compiles the conversion anew. This way the
         # first step pays for that, not the second.
-        self._free_weights()
+        self._policy.release(free_weights=True)
 
     @property
     def llm(self) -> LLM:
         """The `LLM`, with the policy's weights. Training frees those, so ask again after a step."""
-        with self._own_context():
-            if self._weights is None:
-                weights = self._conversion.weights(self._policy)
-                self._llm.set_params(weights)
-                self._weights = weights
-            return self._llm
+        return self._policy.llm
 
     def generate(
         self,
@@ -83,8 +62,8 @@ class SpeculativeRollout(BaseRollout):
         prompt_token_ids: Sequence[Sequence[int] | np.ndarray] | None = None,
     ) -> RolloutOutput:
         """One completion for each prompt, up to but without its end token."""
-        _require_supported(rollout_config)
-        given = utils.resolve_prompt_tokens(prompts, prompt_token_ids, self._encode)
+        sampling.require_supported(rollout_config)
+        given = utils.resolve_prompt_tokens(prompts, prompt_token_ids, self._policy.encode)
         # Tunix's trainer takes the padding id in a text for padding, wherever it stands.
         read = given if prompts is None else [ids[ids != self.pad_id()] for ids in given]
         completions = self._complete(read, rollout_config)
@@ -98,7 +77,7 @@ class SpeculativeRollout(BaseRollout):
             given, rollout_config.max_prompt_length, self.pad_id(), max_allowed_length=room
         )
         return RolloutOutput(
-            text=[self._tokenizer.decode(ids.tolist()) for ids in tokens],
+            text=[self._policy.tokenizer.decode(ids.tolist()) for ids in tokens],
             logits=None,
             tokens=tokens,
             left_padded_prompt_tokens=padded,
@@ -109,81 +88,54 @@ class SpeculativeRollout(BaseRollout):
     def get_per_token_logps(self, prompt_tokens: Array, completion_tokens: Array) -> Array:
         """[B, T] at temperature 1, from Tunix's own forward pass."""
         return common.compute_per_token_logps(
-            *nnx.split(self._policy), prompt_tokens, completion_tokens, self.pad_id(), self.eos_id()
+            *nnx.split(self.model()), prompt_tokens, completion_tokens, self.pad_id(), self.eos_id()
         )
 
     def update_params(self, params: nnx.State, filter_types: tuple[Any, ...] | None = None) -> None:
-        """Takes any part of the actor's state. It is converted when it is next needed."""
-        memory_kind = jax.tree.leaves(params)[0].sharding.memory_kind  # the host's, if offloaded
-        shardings = reshard.get_shardings_on_mesh(params, self._mesh, memory_kind)
-        with self._lock:
-            self._free_weights()
-            nnx.update(self._policy, reshard.reshard_pytree(params, shardings))
-            # A learner sends no updates to a model whose arrays are all the actor's own.
-            norm = self._policy.final_norm
-            nnx.update(norm, jax.tree.map(_copied, nnx.state(norm)))
+        """Takes any part of the actor's state. Calls that are running go on under it."""
+        self._policy.update(params)
 
     def release_for_training(
         self, free_weights: bool = True, src_state: nnx.State | None = None
     ) -> None:
-        """Makes room for a trainer on the same devices."""
-        with self._lock:
-            self._llm.pause(free_memory=True)
-            self._llm.resume()
-        if free_weights:
-            self._free_weights()
+        """Makes room for a trainer on the same devices, unless calls are running."""
+        self._policy.release(free_weights)
+
+    def close(self) -> None:
+        """Frees the KV cache, and fails any call that is running. It can be used again."""
+        self._policy.close()
 
     def pad_id(self) -> int:
-        return self._tokenizer.pad_id()
+        return self._policy.tokenizer.pad_id()
 
     def eos_id(self) -> int:
-        return self._tokenizer.eos_id()
+        return self._policy.tokenizer.eos_id()
 
     def model(self) -> nnx.Module:
         """The actor as it was at the last update."""
-        return self._policy
-
-    def _encode(self, text: str) -> list[int]:
-        start = self._tokenizer.bos_id()  # 0 and None both mean that there is none
-        ids = self._tokenizer.encode(text)
-        return self._tokenizer.dedup_bos_ids([start, *ids] if start else ids)
+        return self._policy.actor
 
     def _complete(self, prompts: list[np.ndarray], config: RolloutConfig) -> list[Completion]:
-        settings: dict[str, Any] = {
-            "seed": DEFAULT_SEED if config.seed is None else config.seed,
-            "eos_ids": config.eos_tokens or [self.eos_id()],
-            "logprobs": "tempered",
-            "progress": False,
-        }
-        if config.top_p is not None:  # or else it is greedy, whatever the temperature
-            top_k = max(config.top_k or 0, 0)
-            settings |= {"temperature": config.temperature, "top_p": config.top_p, "top_k": top_k}
+        temperature, eos_ids = sampling.temperature_of(config), config.eos_tokens or [self.eos_id()]
+        settings = sampling.llm_settings(temperature, config.top_p, config.top_k, eos_ids)
+        settings |= {"seed": self._seed(config, len(prompts)), "progress": False}
         results, budget = {}, config.max_tokens_to_generate
-        with self._own_context():
-            for index, result in self.llm.as_completed(prompts, budget, **settings):
+        with self._policy.serving() as llm:
+            for index, result in llm.as_completed(prompts, budget, **settings):
                 if result.error:
                     raise ValueError(f"prompt {index} failed: {result.error}")
+                if result.finish_reason == "cancelled":
+                    raise RuntimeError(
+                        f"prompt {index} was cut short, since the rollout was closed"
+                    )
                 results[index] = result
         return [results[index] for index in range(len(prompts))]
 
-    @contextlib.contextmanager
-    def _own_context(self) -> Iterator[None]:
-        """Takes the lock, and hides any mesh that the caller has set: its axes are Tunix's."""
-        with self._lock, jax.set_mesh(None):
-            yield
+    def _seed(self, config: RolloutConfig, prompts: int) -> Any:
+        """Agents send every turn of every episode with one seed, yet each needs its own noise.
 
-    def _free_weights(self) -> None:
-        with self._lock:
-            for weight in jax.tree.leaves(self._weights):
-                weight.delete()
-            self._weights = None
-
-
-def _copied(array: Array) -> Array:
-    return jax.device_put(array, array.sharding, may_alias=False)
-
-
-def _require_supported(config: RolloutConfig) -> None:
-    for name, supported in _FIXED.items():
-        if (value := getattr(config, name)) != supported:
-            raise ValueError(f"jspec's rollouts need {name}={supported}, got {value!r}")
+        Tunix tells a rollout nothing of their calls, but each has one prompt and a pool's thread.
+        """
+        if prompts == 1 and threading.current_thread() is not self._own_thread:
+            return self._seeds.next(config.seed)
+        return DEFAULT_SEED if config.seed is None else config.seed
