@@ -525,6 +525,7 @@ class LLM:
         *,
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
+        top_logprobs: int = ...,
     ) -> Score: ...
     @overload
     def score(
@@ -534,6 +535,7 @@ class LLM:
         *,
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
+        top_logprobs: int = ...,
     ) -> Any: ...
     @overload
     def score(
@@ -543,6 +545,7 @@ class LLM:
         *,
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
+        top_logprobs: int = ...,
     ) -> Any: ...
     @overload
     def score(
@@ -552,6 +555,7 @@ class LLM:
         *,
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
+        top_logprobs: int = ...,
     ) -> list[Score]: ...
     def score(
         self,
@@ -560,6 +564,7 @@ class LLM:
         *,
         progress: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        top_logprobs: int = 0,
     ) -> Any:
         """The log-probability of a continuation. What prompts share is read once.
 
@@ -572,14 +577,16 @@ class LLM:
             continuation: text or token ids.
             progress: as in `generate`.
             chat_template_kwargs: as in `generate`.
+            top_logprobs: also gives this many of the likeliest tokens at each place.
 
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
         """
+        top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
         pairs, alone = encode_pairs(
             self.tokenizer, self._target, prompt, continuation, chat_template_kwargs
         )
-        results = scores(self._client, pairs, progress)
+        results = scores(self._client, pairs, top_logprobs, progress)
         return results[0] if alone else results
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Any) -> None:

@@ -18,6 +18,7 @@ from jspec.decode.stepping import Options
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.protocol import Drafter
+from jspec.drafters.ranking import top_tokens
 from jspec.engine.page_tables import PageTables, as_arrays, draft_model
 from jspec.models import cache as caches
 from jspec.models import passes
@@ -110,18 +111,24 @@ def score(
     *,
     slots: int,
     backend: str,
-) -> tuple[Any, tuple[Array, Array]]:
+    top_logprobs: int,
+) -> tuple[Any, tuple[Array, Array, TopLogprobs | None]]:
     """Reads `tokens` ([B, T]), and scores the K that may follow each ([B, T, K]).
 
-    Returns their logprobs, and whether each is the likeliest token.
+    Returns their logprobs, whether each is the likeliest token, and that many of the likeliest.
     """
     inputs = passes.chunk_inputs(tokens, start, ends, slots, backend)
     scores = passes.extend(target, inputs, tables.of_target(cache))
     logits = scores.logits.astype(jnp.float32)
-    own = jnp.take_along_axis(logits, following, axis=-1)
-    logprobs = own - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    logprobs = jnp.take_along_axis(logits, following, axis=-1) - normalizer
     is_greedy = (logits.argmax(-1, keepdims=True) == following) & jnp.isfinite(logprobs)
-    return as_arrays(scores.cache), _mesh.replicate((logprobs, is_greedy), _mesh.mesh_of(target))
+    top = None
+    if top_logprobs:
+        _, likeliest = top_tokens(logits, top_logprobs)
+        top = TopLogprobs(likeliest, jnp.take_along_axis(logits, likeliest, axis=-1) - normalizer)
+    results = _mesh.replicate((logprobs, is_greedy, top), _mesh.mesh_of(target))
+    return as_arrays(scores.cache), results
 
 
 def take_row(target: Model, cache: Any, row: Array, single: Any) -> Any:

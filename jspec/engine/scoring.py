@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jspec.decode.logprobs import TopLogprobs
 from jspec.engine import programs
 from jspec.engine.request import BatchKey, Request, Rows, Step, occupied, power_of_two
 from jspec.engine.runner import Output, Run, Runner
@@ -28,6 +29,7 @@ class ScoreRequest(Request):
         pass_shape: the tokens and columns that a pass of its call should have room for.
         scores: [T, K] the logprobs, filled in as they are computed.
         are_greedy: likewise.
+        likeliest: likewise the `top_logprobs` likeliest tokens at each place.
     """
 
     indices: list[int]
@@ -38,6 +40,7 @@ class ScoreRequest(Request):
         super().__post_init__()
         self.scores = np.zeros(self.continuations.shape, np.float32)
         self.are_greedy = np.zeros(self.continuations.shape, bool)
+        self.likeliest: list[dict[int, float]] = []
 
     @property
     def reusable(self) -> np.ndarray:
@@ -49,7 +52,7 @@ class ScoreRequest(Request):
         self.length = len(self.prompt)
 
 
-def score_requests(pairs: Sequence[Pair]) -> list[ScoreRequest]:
+def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRequest]:
     """In an order that makes neighbours of prompts that begin alike, so their prefix is cached."""
     alike = collections.defaultdict(list)
     for index, (prompt, continuation) in enumerate(pairs):
@@ -59,6 +62,7 @@ def score_requests(pairs: Sequence[Pair]) -> list[ScoreRequest]:
     for (name, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
         shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[name]}
+        shared["top_logprobs"] = top_logprobs
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )
@@ -96,9 +100,11 @@ class ScoreRunner(Runner):
             start,
             ends,
         )
-        static = {"slots": spec.slots, "backend": spec.backend}
+        top = max(request.top_logprobs for _, request in _scored(rows))
+        top = top and min(power_of_two(top), spec.model.vocab_size)
+        static = {"slots": spec.slots, "backend": spec.backend, "top_logprobs": top}
         self._cache.arrays, results = spec.programs.run(
-            programs.score, following.shape, *arguments, **static
+            programs.score, (following.shape, top), *arguments, **static
         )
         return _ScoreRun(rows, results)
 
@@ -106,15 +112,21 @@ class ScoreRunner(Runner):
 @dataclasses.dataclass
 class _ScoreRun(Run):
     rows: Rows
-    results: tuple[jax.Array, jax.Array]
+    results: tuple[jax.Array, jax.Array, TopLogprobs | None]
 
     def outputs(self) -> Iterator[Output]:
-        logprobs, are_greedy = jax.device_get(self.results)
+        logprobs, are_greedy, top = jax.device_get(self.results)
         for row, request in _scored(self.rows):
             places = slice(request.emitted, request.emitted + logprobs.shape[1])
             count, columns = (piece := request.continuations[places]).shape
             request.scores[places] = logprobs[row, :count, :columns]
             request.are_greedy[places] = are_greedy[row, :count, :columns]
+            if request.top_logprobs:
+                own = row, slice(count), slice(request.top_logprobs)
+                each = zip(top.tokens[own].tolist(), top.logprobs[own].tolist(), strict=True)
+                request.likeliest[request.emitted :] = [
+                    dict(zip(*place, strict=True)) for place in each
+                ]
             is_last = request.emitted + count == request.budget
             yield Output(request, Step(piece[:, 0].tolist()), "length" if is_last else None)
 

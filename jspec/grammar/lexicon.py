@@ -28,6 +28,10 @@ class Lexicon:
             tokenizer, max(vocab_size, len(tokenizer)), self.ends, skips_special
         )
 
+    def bytes_of(self, token: int) -> bytes:
+        """They may be part of a character."""
+        return self._tokenizer.decode_bytes([token])
+
     def matcher(self, grammar: Grammar) -> Any:
         """A new one of llguidance's, before the first token."""
         return _compiled(self._tokenizer, grammar).deep_copy()

@@ -43,7 +43,9 @@ class Grammar:
 
     @classmethod
     def from_json_schema(cls, schema: Any) -> "Grammar":
-        """From a dict, its JSON text, or a Pydantic model."""
+        """From a dict, its JSON text, or a Pydantic model. A `Grammar` is taken as it is."""
+        if isinstance(schema, Grammar):
+            return schema
         if hasattr(schema, "model_json_schema"):
             schema = _closed(schema.model_json_schema())
         if isinstance(schema, str):
@@ -56,6 +58,12 @@ class Grammar:
         if text is None:
             raise TypeError(f"json_schema must be a JSON object, got {schema!r:.60}")
         return cls._from_schema_text(text)
+
+    @classmethod
+    def from_lark(cls, argument: str, rules: str) -> "Grammar":
+        """For rules that jspec has written. Only their `lark_json` and `lark_regex` have limits."""
+        limits.check_size(argument, rules)
+        return cls._checked(argument, import_llguidance().LLMatcher.grammar_from_lark(rules))
 
     @classmethod
     @functools.lru_cache(maxsize=16)  # prompts often have equal ones
@@ -73,6 +81,19 @@ class Grammar:
         if faults:
             raise ValueError(f"{argument} can't be used: {summary(faults[0])}")
         return cls(source)
+
+
+def lark_json(schema: dict[str, Any]) -> str:
+    """An expression for `Grammar.from_lark`."""
+    limits.check_size("json_schema", json.dumps(schema))
+    limits.check_schema(schema)
+    return f"%json {json.dumps({'x-guidance': _JSON_STYLE} | schema)}"
+
+
+def lark_regex(pattern: str) -> str:
+    """An expression for `Grammar.from_lark`."""
+    Grammar.from_regex(pattern)
+    return f"/{import_llguidance().regex_to_lark(pattern, '')}/"
 
 
 def summary(message: str) -> str:

@@ -31,8 +31,13 @@ def checked_template_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(given or {})
 
 
-def render(tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str, Any]) -> str:
-    """Opens the assistant's turn, or continues it if the last message has begun it."""
+def render(
+    tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str, Any], strict: bool = False
+) -> str:
+    """Opens the assistant's turn, or continues it if the last message has begun it.
+
+    What the template leaves out is warned of, or if `strict`, refused.
+    """
     if not (getattr(tokenizer, "chat_template", None) or template_kwargs.get("chat_template")):
         raise ValueError(
             "this model's tokenizer has no chat template: give the prompt as text. (For a "
@@ -53,13 +58,16 @@ def render(tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str,
         messages, continues, options["add_generation_prompt"] = messages[:-1], False, True
     options["continue_final_message"] = continues
     text = _apply_template(tokenizer, options, messages)
-    _report_left_out(tokenizer, options, messages, text)
+    for part in _left_out(tokenizer, options, messages, text):
+        if strict:
+            raise ValueError(f"the chat template leaves out {part}")
+        warnings.warn(f"the chat template leaves out {part}", stacklevel=1)
     return text
 
 
-def _report_left_out(
+def _left_out(
     tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]], text: str
-) -> None:
+) -> list[str]:
     """Templates skip what they don't know, so each part is changed to see whether it shows."""
 
     def rendered(messages: list[dict[str, Any]], **changes: Any) -> str | None:
@@ -91,8 +99,7 @@ def _report_left_out(
     # Earlier thoughts are left out on purpose.
     for name in filter(messages[-1].get, _THOUGHTS):
         left_out += [name] * (rendered([*messages[:-1], _without(messages[-1], _THOUGHTS)]) == text)
-    for part in left_out:
-        warnings.warn(f"the chat template leaves out {part}", stacklevel=1)
+    return left_out
 
 
 def _without(message: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from jspec.engine.request import Request
 from jspec.text.client import Changes, Client
-from jspec.text.results import Completion
+from jspec.text.results import Completion, Delta
 from jspec.text.transcript import Transcript
 
 Result = TypeVar("Result", Completion, list[Completion])
@@ -27,7 +27,7 @@ class RequestHandle(Generic[Result]):
         self._unfinished = set(self._transcripts)
         self._lock = threading.RLock()  # over the transcripts
         self._growth, self._ending = Changes(), Changes()
-        self._pieces: list[str] = []
+        self._deltas: list[Delta] = []
         self._completions: list[Completion] = []
         for request in self._transcripts:
             request.listener = self._listen
@@ -81,35 +81,47 @@ class RequestHandle(Generic[Result]):
         return result().__await__()
 
     def __iter__(self) -> Iterator[str]:
-        for item in self._pieces_and_waits():
-            if isinstance(item, str):
-                yield item
-            else:
+        self._require_one_text()
+        for item in self._deltas_and_waits():
+            if isinstance(item, Future):
                 self._wait(item)
+            elif item.text:
+                yield item.text
 
     async def __aiter__(self) -> AsyncIterator[str]:
-        for item in self._pieces_and_waits():
-            if isinstance(item, str):
-                yield item
-            else:
+        self._require_one_text()
+        async for delta in self.deltas():
+            if delta.text:
+                yield delta.text
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Text, tokens and logprobs as they arrive, from the start, for all `n` samples."""
+        for item in self._deltas_and_waits():
+            if isinstance(item, Future):
                 await self._wait_async(item)
+            else:
+                yield item
 
     def __repr__(self) -> str:
         tokens = sum(len(transcript.ids) for transcript in self._transcripts.values())
         return f"<RequestHandle: {'done' if self.done() else 'unfinished'}, {tokens} tokens>"
 
-    def _pieces_and_waits(self) -> Iterator[str | Future[None]]:
+    def _require_one_text(self) -> None:
         if self._is_list:
             raise ValueError(
-                "a request with n has several texts: submit each by itself to stream it"
+                "a request with n has several texts: submit each by itself to stream it, "
+                "or use deltas"
             )
-        (transcript,), shown = self._transcripts.values(), 0
+
+    def _deltas_and_waits(self) -> Iterator[Delta | Future[None]]:
+        shown = 0
         while True:
             with self._lock:
                 growth, is_done = self._growth.next, self.done()
-                if not transcript.exception and (piece := transcript.new_text()):
-                    self._pieces.append(piece)
-                new, shown = self._pieces[shown:], len(self._pieces)
+                for sample, transcript in enumerate(self._transcripts.values()):
+                    if delta := transcript.next_delta(sample):
+                        self._deltas.append(delta)
+                new, shown = self._deltas[shown:], len(self._deltas)
             yield from new
             if is_done:
                 self.result()  # which raises if it failed

@@ -25,6 +25,7 @@ class OutputText:
         self._specials_before: dict[int, str] = {}  # by the place of the character that follows
         self._tokens_read = self._characters_shown = 0
         self._cut: int | None = None
+        self.stop_string: str | None = None  # the one at the cut
 
     @functools.cached_property
     def _detokenizer(self) -> Detokenizer:
@@ -59,8 +60,9 @@ class OutputText:
                 spelled = self._specials_before.get(place, "") + self._special_tokens[token]
                 self._specials_before[place] = spelled[-self._longest :]
             endings = self._endings(self._detokenizer.add(token))
-            found = [places[text.find(stop)] for stop, text, places in endings if stop in text]
-            self._cut = min(found, default=None)
+            found = [(at[text.find(stop)], stop) for stop, text, at in endings if stop in text]
+            if found:
+                self._cut, self.stop_string = min(found)
 
     def _possible_stops(self) -> Iterator[int]:
         """The places where a stop string may have begun."""

@@ -84,6 +84,28 @@ class Completion:
 
 
 @dataclasses.dataclass(frozen=True)
+class Delta:
+    """What one sample has added since its last delta. Joined, they make up its `Completion`.
+
+    The text may lag behind the tokens, by an unfinished character or the start of a stop string.
+
+    Attributes:
+        sample: which of the request's `n` it belongs to.
+        finish_reason: None until the last delta.
+        stop_string: the one that ended the text, if any did.
+    """
+
+    sample: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    weight_versions: list[int]
+    finish_reason: str | None
+    stop_string: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Score:
     """How likely a continuation is after its prompt.
 
@@ -93,6 +115,7 @@ class Score:
         is_greedy: whether greedy decoding would have written it.
         prompt_token_ids: the prompt as the model read it.
         cached_tokens: the tokens of the prompt that were not read again.
+        top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
     """
 
     token_ids: list[int]
@@ -100,6 +123,7 @@ class Score:
     is_greedy: bool
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
     cached_tokens: int = dataclasses.field(compare=False)
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def total(self) -> float:

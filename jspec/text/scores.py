@@ -1,21 +1,47 @@
 """`LLM.score`, from encoded pairs to results."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
-from jspec.text.client import Client, by_length
+from jspec.text.client import Changes, Client, by_length
 from jspec.text.progress import progress_bar
 from jspec.text.results import Score
 
 
-def scores(client: Client, pairs: Sequence[Pair], progress: bool | None) -> list[Score]:
+def scores(
+    client: Client, pairs: Sequence[Pair], top_logprobs: int, progress: bool | None
+) -> list[Score]:
     results: dict[int, Score] = {}
     with progress_bar(len(pairs), "pair", progress) as bar:
-        for group in by_length(score_requests(pairs), client.models().target.max_length):
+        requests = score_requests(pairs, top_logprobs)
+        for group in by_length(requests, client.models().target.max_length):
             for request in client.as_done(group):
                 results |= dict(_scores_of(request))
                 bar.update(len(request.indices))
     return [results[index] for index in range(len(pairs))]
+
+
+class ScoreHandle:
+    """One pair that is being scored, for an asyncio task to wait for."""
+
+    def __init__(self, client: Client, pair: Pair, top_logprobs: int) -> None:
+        self._client, (self._request,) = client, score_requests([pair], top_logprobs)
+        ending = Changes()
+        self._ended = ending.next
+        self._request.listener = lambda request: ending.announce() if request.is_done else None
+        client.add([self._request])
+
+    def done(self) -> bool:
+        return self._ended.done()
+
+    def cancel(self) -> None:
+        self._client.engine.cancel([self._request])
+
+    async def result(self) -> Score:
+        await asyncio.wrap_future(self._ended)
+        ((_, score),) = _scores_of(self._request)
+        return score
 
 
 def _scores_of(request: ScoreRequest) -> Iterator[tuple[int, Score]]:
@@ -31,5 +57,6 @@ def _scores_of(request: ScoreRequest) -> Iterator[tuple[int, Score]]:
             is_greedy=bool(request.are_greedy[:, column].all()),
             prompt_token_ids=request.prompt.tolist(),
             cached_tokens=len(request.prompt) - 1 if is_copy else request.cached_tokens or 0,
+            top_logprobs=request.likeliest,
         )
         yield index, score

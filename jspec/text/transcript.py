@@ -6,7 +6,7 @@ import dataclasses
 from jspec.engine.request import Request, Step
 from jspec.text.output_text import OutputText
 from jspec.text.poor_drafts import PoorDrafts
-from jspec.text.results import Completion, Stats
+from jspec.text.results import Completion, Delta, Stats
 
 TARGET = "target"
 
@@ -36,6 +36,7 @@ class Transcript:
         self._accepted: collections.Counter[str | int] = collections.Counter()
         self.finish_reason: str | None = None
         self.exception: BaseException | None = None
+        self._reported: tuple[int, str | None] = 0, None  # the tokens and ending in deltas so far
 
     def catch_up(self) -> None:
         """Takes the request's new steps, and ends it at a stop string. It raises nothing."""
@@ -74,6 +75,23 @@ class Transcript:
     def new_text(self) -> str:
         """The text since the last call, less any end that later tokens could still change."""
         return self._text.new_text(self._shown_ids(), finished=self.finish_reason is not None)
+
+    def next_delta(self, sample: int) -> Delta | None:
+        """None if nothing has happened since the last one, or if the request has failed."""
+        reached = len(self.ids), self.finish_reason
+        if self.exception or reached == self._reported:
+            return None
+        new, self._reported = slice(self._reported[0], None), reached
+        return Delta(
+            sample=sample,
+            text=self.new_text(),
+            token_ids=self.ids[new],
+            logprobs=self._logprobs[new],
+            top_logprobs=self._top_logprobs[new],
+            weight_versions=self._weight_versions[new],
+            finish_reason=self.finish_reason,
+            stop_string=self._text.stop_string,
+        )
 
     def _shown_ids(self) -> list[int]:
         return self.ids[:-1] if self.finish_reason == "eos" else self.ids
