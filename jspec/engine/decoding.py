@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -50,6 +50,30 @@ class DecodeRunner(Runner):
         self._text: State | None = None  # on the device, until a row changes hands
         self._step_seconds = math.inf
         self._grow_seconds = self._crowded_at = 0.0
+        self._awaited: tuple[Features, int] | None = (
+            None  # the step for held requests, and its rows
+        )
+
+    def assign_rows(self) -> None:
+        """Newcomers that need another step are held until it is compiled, and the others go on."""
+        current, running = self._steps, self._batch.running
+        self._held = set()
+        if self._may_follow_clock and any(self._active) and current.has_step(len(self._rows)):
+            covered = current.features
+            self._held = {
+                one for one in self._batch.prefilling if covered | one.features != covered
+            }
+        super().assign_rows()
+        if self._held:
+            steps = current.replace(_features_of(running), self._steps.sibling_width)
+            rows = len(self._rows)
+            is_ready = bool(steps.by_readiness(rows, rows)[0])
+            if not is_ready and self._awaited != (steps.features, rows):
+                self._awaited = steps.features, rows
+                steps.order_in_background(self._first_shapes(steps)[-1], self._example())
+            # If nothing is compiling, that has failed, and the next step will say why.
+            if is_ready or not self._programs.compiler.compiling:
+                self._held, self._awaited = set(), None
 
     def launch(self) -> Run:
         self._fit_features()
@@ -191,8 +215,7 @@ class DecodeRunner(Runner):
         return Sizer()
 
     def _wanted_features(self) -> Features:
-        each = {request.features for request in self._batch.running}
-        return functools.reduce(Features.__or__, each or [Features()])
+        return _features_of(one for one in self._batch.running if one not in self._held)
 
     def _fit_features(self) -> None:
         """Features that nobody needs any more stay, until there are programs without them."""
@@ -211,26 +234,31 @@ class DecodeRunner(Runner):
 
     def _order_first_shapes(self) -> list[Shape]:
         """The first of them is waited for."""
-        rows, speculation = len(self._rows), self._spec.speculation
-        if speculation and speculation.scheduler and speculation.k:
-            shapes = [tuner.holding(rows, speculation.k)]
-        elif not self._is_tuned:
-            shapes = [Shape(rows, self._steps.sizes(rows)[0])]
-        elif self._draft_state.is_free and self._drafts_promise_little():
-            shapes = [Shape(rows, 1)]
-        else:
-            # A long job will want plain steps to compare with, and begins with them.
-            plain = [Shape(rows, 1)] * (self._steps_left() >= _LONG_JOB)
-            shapes = [*plain, tuner.nearly_free(rows, self._spec.nodes)]
-        for shape in shapes:
+        for shape in (shapes := self._first_shapes(self._steps)):
             self._steps.order(shape, self._example())
         return shapes
 
+    def _first_shapes(self, steps: StepPrograms) -> list[Shape]:
+        rows, speculation = len(self._rows), self._spec.speculation
+        if speculation and speculation.scheduler and speculation.k:
+            return [tuner.holding(rows, speculation.k)]
+        if not self._is_tuned:
+            return [Shape(rows, steps.sizes(rows)[0])]
+        # A grammar forces some text, which is as good as a draft.
+        if (
+            self._draft_state.is_free
+            and not steps.features.grammar
+            and self._drafts_promise_little()
+        ):
+            return [Shape(rows, 1)]
+        # A long job will want plain steps to compare with, and begins with them.
+        plain = [Shape(rows, 1)] * (self._steps_left() >= _LONG_JOB)
+        return [*plain, tuner.nearly_free(rows, self._spec.nodes)]
+
     def _drafts_promise_little(self) -> bool:
-        """A grammar forces some text, which is as good as a draft."""
         prompts = [request.text for request in self._batch.running]
         model_bytes = _memory.size_of(self._spec.target_argument)
-        return not self._steps.features.grammar and estimates.promise_little(model_bytes, prompts)
+        return estimates.promise_little(model_bytes, prompts)
 
     def _candidates(self) -> Candidates:
         rows, least = len(self._rows), self._fewest_rows()
@@ -345,6 +373,11 @@ class DecodeRunner(Runner):
             state, _ = jax.block_until_ready(bound.step(shape, state, proposal))
         self._keep(state)
         return self._clock() - began
+
+
+def _features_of(requests: Iterable[Request]) -> Features:
+    each = {request.features for request in requests}
+    return functools.reduce(Features.__or__, each or [Features()])
 
 
 def _may_follow_clock(spec: BatchSpec) -> bool:

@@ -45,6 +45,7 @@ class Runner(abc.ABC):
         self._waited = spec.programs.compiler.waited
         self._cache = (PagedCache if spec.is_paged else DenseCache)(spec, kv_cache, batch)
         self._rows: list[Request | None] = []
+        self._held: set[Request] = set()  # these have a row, but may not start yet
         self._clock = spec.programs.compiler.clock
 
     def capacity(self, wanted: int) -> int:
@@ -75,7 +76,8 @@ class Runner(abc.ABC):
     def prefill(self, chunks: float) -> None:
         """Brings on the requests that aren't prefilled: about `chunks` of the long ones."""
         row_of = {request: row for row, request in occupied(self._rows)}
-        pending, began = {row_of[one]: one for one in self._batch.prefilling}, self._clock()
+        pending = {row_of[one]: one for one in self._batch.prefilling if one not in self._held}
+        began = self._clock()
         for group in self._cache.prefill(self._rows, pending, chunks):
             for row, request in group.items():
                 if request.is_prefilled:

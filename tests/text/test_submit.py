@@ -22,7 +22,7 @@ from flax import nnx
 
 import jspec
 from jspec import LLM, _memory
-from jspec.engine import decoding, programs
+from jspec.engine import compile, decoding, programs
 from jspec.engine.engine import Engine
 from jspec.engine.estimates import Shape
 from jspec.engine.step_programs import StepPrograms
@@ -155,6 +155,39 @@ def test_threads_share_one_batch(calls):
     expected = [plain[0], plain[1:3], tiny.Ids().decode(plain[3]), True]
     assert [future.result() for future in futures] == expected
     assert sum(function is programs.step for function, *_ in calls) == 9
+
+
+def test_running_requests_dont_wait_for_the_step_that_a_newcomer_needs(
+    gate, monkeypatch, either_cache
+):
+    llm, may_compile, compile_now = new_llm(batch_size=2), threading.Event(), compile._compile
+    llm.warmup(2, 64)
+    llm.pause()
+    first = llm.submit([1, 2], 30)
+    gate.allow(llm, 2)
+    monkeypatch.setattr(compile, "_compile", lambda *a: may_compile.wait(60) and compile_now(*a))
+    monkeypatch.setattr(compile, "_shared", weakref.WeakKeyDictionary())
+    newcomer = llm.submit([3], 9, logit_bias={5: 99.0})
+    llm.resume()
+    try:
+        assert first.result(30).token_ids == tiny.plain(MODEL, [1, 2], 30) and not newcomer.done()
+    finally:
+        may_compile.set()
+    assert newcomer.result().token_ids == [5] * 9
+
+
+def test_deltas_make_up_each_samples_result():
+    async def deltas_of(request):
+        return [delta async for delta in request.deltas()]
+
+    request = new_llm().submit([1], 12, n=2, temperature=2.0, seed=0, top_logprobs=1)
+    deltas = asyncio.run(deltas_of(request))
+    assert deltas == asyncio.run(deltas_of(request))
+    for sample, result in enumerate(request.result()):
+        own = [delta for delta in deltas if delta.sample == sample]
+        for field in "text", "token_ids", "logprobs", "top_logprobs", "weight_versions":
+            assert [x for one in own for x in getattr(one, field)] == list(getattr(result, field))
+        assert [one.finish_reason for one in own] == [None] * (len(own) - 1) + ["length"]
 
 
 def test_neighbours_may_differ_in_everything_and_join_at_any_time(checkpoint, gate):
