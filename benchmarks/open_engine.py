@@ -73,12 +73,7 @@ def varying(path: str) -> None:
 
 def churn(_) -> None:
     """10,000 requests to a tiny random model, 64 at a time. Every third is cancelled."""
-    sizes = {"vocab_size": 4096, "hidden_size": 32, "mlp_size": 64, "heads": 2, "kv_heads": 1}
-    rng = np.random.default_rng(0)
-    model = jax.tree.map(
-        lambda leaf: jax.device_put(rng.standard_normal(leaf.shape, "f")),
-        shapes.abstract_llama(1, sizes | {"head_size": 16}),
-    )
+    model, rng = shapes.tiny_llama(), np.random.default_rng(0)
     llm = jspec.LLM(model, tokenizer=smol("135M"), batch_size=32)
     llm.warmup(32, 256)
     rows, unfinished = [], collections.deque()

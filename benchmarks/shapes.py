@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.decoder import Decoder
@@ -32,3 +33,13 @@ def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     )
     shapes = jax.eval_shape(lambda: Decoder(config))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), shapes)
+
+
+def tiny_llama() -> Decoder:
+    """With random weights, and so small that the host's share is as large as it can be."""
+    sizes = {"vocab_size": 4096, "hidden_size": 32, "mlp_size": 64, "heads": 2, "kv_heads": 1}
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda leaf: jax.device_put(rng.standard_normal(leaf.shape, "f")),
+        abstract_llama(1, sizes | {"head_size": 16}),
+    )

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 
-import jax
 import numpy as np
 
 import jspec
@@ -120,12 +119,7 @@ def prefix(args) -> None:
 
 def stop_string(_) -> None:
     """A tiny random model, so that the host's share is as large as it can be."""
-    sizes = {"vocab_size": 4096, "hidden_size": 32, "mlp_size": 64, "heads": 2, "kv_heads": 1}
-    rng = np.random.default_rng(0)
-    model = jax.tree.map(
-        lambda leaf: jax.device_put(rng.standard_normal(leaf.shape, "f")),
-        shapes.abstract_llama(1, sizes | {"head_size": 16}),
-    )
+    model = shapes.tiny_llama()
     llm = jspec.LLM(model, tokenizer=smol("135M"), drafter=None)
 
     def seconds(**call) -> float:

@@ -111,7 +111,7 @@ class DraftState:
             variant = len(self._seen), len(kept)
             self._state = self._spec.programs.run(programs.select_drafter_rows, variant, *arguments)
         self._seen = [self._seen[row] for row in kept]
-        if 1 in (len(self._seen), len(kept)) or self._single is None:
+        if len(kept) == 1 or self._single is None:  # a batch of one is its own single row
             self._single, self._last_text = None, self._last_text[:0]
 
     def admit(self, rows: Rows, row: int) -> None:

@@ -57,7 +57,7 @@ class Engine:
             self._notify_grown()
             if frees_memory:
                 self._close_runners()
-                self.worker.free_memory()
+                self.worker.kv_cache.free()
 
         self.is_paused = True
         return self._send(settle)

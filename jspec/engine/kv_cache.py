@@ -68,6 +68,14 @@ class KVCache:
         for pool in self.pools.values():
             pool.pages.clear()
 
+    def free(self) -> None:
+        """No runner may be open, although one that failed may have been left unclosed."""
+        self.dense.clear()
+        self.prefixes.clear()
+        for pool in self.pools.values():
+            pool.users.clear()
+            pool.drop()
+
     def drop_unused(self, besides: object = None) -> None:
         for pool in self.pools.values():
             if pool is not besides and pool.size and not pool.users:

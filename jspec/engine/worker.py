@@ -101,16 +101,8 @@ class Worker:
         used.add(length := min(known, default=self._rounded_length(needed, len(requests))))
         return length
 
-    def free_memory(self) -> None:
-        """No runner may be open."""
-        self.kv_cache.dense.clear()
-        self.kv_cache.prefixes.clear()
-        for pool in self.kv_cache.pools.values():
-            pool.users.clear()
-            pool.drop()
-
     def forget(self) -> None:
-        self.free_memory()
+        self.kv_cache.free()
         self.drafting.memory = ()
 
     def forget_lengths(self) -> None:
@@ -127,7 +119,7 @@ class Worker:
                 with pool.jax_settings.applied():
                     pool.rest()
         except Exception:  # shrinking takes memory too
-            self.free_memory()
+            self.kv_cache.free()
         self._models = None
 
     def _rounded_length(self, needed: int, count: int) -> int:

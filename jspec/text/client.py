@@ -55,16 +55,18 @@ class Client:
     def set_params(self, params: Any, head: Any) -> None:
         with self.lock:
             self.weights.set_params(params, head)
-            applied = self.engine.set_params(self.weights.current())
-        self.loop.wait(applied)
+        self._send_weights()
 
     def resume(self) -> None:
         """A trainer may have replaced the weights in place meanwhile, and donated the old ones."""
         if self.engine.is_paused:
-            with self.lock:
-                applied = self.engine.set_params(self.weights.current())
-            self.loop.wait(applied)
+            self._send_weights()
         self.engine.resume()
+
+    def _send_weights(self) -> None:
+        with self.lock:
+            applied = self.engine.set_params(self.weights.current())
+        self.loop.wait(applied)
 
     def warm_up(self, example: Request, count: int) -> None:
         with self.lock:
