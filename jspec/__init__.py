@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
     from jspec.text.handle import RequestHandle
-    from jspec.text.results import Completion, Score, Stats
+    from jspec.text.results import Completion, Delta, Score, Stats
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
@@ -21,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",
+    "Delta",
     "EngineStats",
     "Finish",
     "Generation",
@@ -56,7 +57,7 @@ _HOMES = {
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
     "text.handle": ("RequestHandle",),
-    "text.results": ("Completion", "Score", "Stats"),
+    "text.results": ("Completion", "Delta", "Score", "Stats"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),
 }

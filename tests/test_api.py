@@ -17,7 +17,7 @@ RELEASED = sorted(PINNED.parent.glob("api_*.txt"))  # never rewritten
 MODULES = [
     "jspec",
     *(f"jspec.{name}" for name in ("drafters", "heads", "models", "processors", "rules")),
-    *(f"jspec.{name}" for name in ("schedules", "sgl")),
+    *(f"jspec.{name}" for name in ("schedules", "server", "sgl")),
 ]
 
 
@@ -72,7 +72,7 @@ def api():
 
 def test_names_and_signatures_are_pinned():
     assert api() == PINNED.read_text().splitlines()
-    assert len(jspec.__all__) <= 26
+    assert len(jspec.__all__) <= 27
 
 
 def parameters(line):

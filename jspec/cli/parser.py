@@ -97,8 +97,10 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--ignore-record-settings",
         action="store_true",
-        help="read only the prompts of a file (default: its max_tokens and the like apply)",
+        help="leave out the records' own settings (default: their max_tokens and the like apply)",
     )
+
+    _add_serving(command("serve", "Serve a model over OpenAI's protocol."))
 
     bench = command("bench", "Measure what each drafter gives on this machine.")
     _add_shared(bench, max_new_tokens=64, batch_size=1, without_file="three built-in prompts")
@@ -122,6 +124,70 @@ def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     _add_model_and_prompts(parser, **defaults)
     _add_draft(parser)
     _add_sampling(parser)
+
+
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser, batch_size=None)
+    _add_draft(parser)
+    _add_engine(parser)
+    add = parser.add_argument_group("serving").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="needed on every route but /health (default: JSPEC_API_KEY, or none)",
+    )
+    add("--served-model-name", metavar="NAME", help="what clients call it (default: MODEL)")
+    add(
+        "--max-model-len",
+        type=int,
+        metavar="N",
+        help="the most tokens in a prompt and its answer (default: the model's context)",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="the most samples that run or wait; more get a 429 (default: %(default)s)",
+    )
+    add(
+        "--warmup",
+        type=int,
+        metavar="N",
+        help="before listening, compile for requests of up to N tokens (default: as they come)",
+    )
+    add("--chat-template", metavar="FILE", help="in Jinja (default: the model's own)")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="for requests that don't set them (default: none)",
+    )
+    add(
+        "--generation-config",
+        action="store_true",
+        help="take the settings that a request leaves out from the model's file (default: off)",
+    )
+    add(
+        "--logprobs",
+        choices=("raw", "tempered", "processed"),
+        default="raw",
+        help="the model's own, after temperature, or after filters too (default: %(default)s)",
+    )
+    add(
+        "--allow-weight-updates",
+        metavar="FOLDER",
+        help="let clients pause, resume, and load weights from inside this folder (default: off)",
+    )
+    add(
+        "--shutdown-timeout",
+        type=int,
+        default=25,
+        metavar="SECONDS",
+        help="how long running answers may go on after SIGTERM (default: %(default)s)",
+    )
 
 
 def _add_engine(parser: argparse.ArgumentParser) -> None:
@@ -265,6 +331,12 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         metavar="SCHEMA",
         help="answer in JSON that follows this schema, or the one in this file (default: any text)",
     )
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, got {text!r:.40}")
+    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from jspec.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 
-def load_llm(args: argparse.Namespace, tune: bool = True) -> LLM:
+def load_llm(args: argparse.Namespace, tune: bool = True, generation_config: bool = False) -> LLM:
     return LLM(
         args.model,
         adapter=args.adapter,
@@ -26,6 +26,7 @@ def load_llm(args: argparse.Namespace, tune: bool = True) -> LLM:
         compute_dtype=args.compute_dtype,
         tune=tune and not args.no_tune,
         batch_size=args.batch_size,
+        generation_config=generation_config,
         kv_cache_bytes=args.kv_cache_bytes,
     )
 

@@ -1,0 +1,254 @@
+"""`jspec serve`, against the same requests in process and against other servers.
+
+python -m benchmarks.serving clients PROMPTS [--peer NAME=COMMAND ...]
+python -m benchmarks.serving crowd
+
+A peer's command has `{port}` where its port goes. Only one server runs at a time.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import json
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+
+import jspec
+from benchmarks import common, shapes
+from jspec.cli.prompt_file import read_prompts
+from jspec.text.tokenizer import load_tokenizer
+
+MODEL = common.smol("135M")
+CLIENTS, NEW_TOKENS, LENGTH = 16, 96, 512
+CROWD, CROWD_ROUNDS = 200, 10
+
+
+@dataclasses.dataclass
+class Answer:
+    text: str
+    tokens: int
+    first_token_seconds: float
+
+
+@contextlib.contextmanager
+def serving(command: str):
+    """The server's URL and its process, once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words, url = shlex.split(command.replace("{port}", str(port))), f"http://127.0.0.1:{port}"
+
+    async def wait_until_healthy() -> None:
+        async with aiohttp.ClientSession() as session:
+            while process.poll() is None:
+                with contextlib.suppress(aiohttp.ClientError):
+                    if (await session.get(f"{url}/health")).ok:
+                        return
+                await asyncio.sleep(0.5)
+        log.seek(0)
+        raise SystemExit(f"{command} failed:\n{log.read()[-2000:]}")
+
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(words, stdout=log, stderr=log)
+        try:
+            asyncio.run(wait_until_healthy())
+            yield url, process
+        finally:
+            process.kill()
+            process.wait()
+
+
+def jspec_command(model: str, rows: int, length: int) -> str:
+    flags = f"--port {{port}} --batch-size {rows} --warmup {length}"
+    return f"{sys.executable} -m jspec serve {model} {flags}"
+
+
+async def chunks_of(response: aiohttp.ClientResponse):
+    response.raise_for_status()
+    async for line in response.content:
+        if line.startswith(b"data: {"):
+            yield json.loads(line.removeprefix(b"data: "))
+
+
+async def over_http(session: aiohttp.ClientSession, url: str, chat: list[dict]) -> Answer:
+    body = {"model": MODEL, "messages": chat, "max_tokens": NEW_TOKENS, "temperature": 0}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    began, answer = time.perf_counter(), Answer("", 0, 0.0)
+    async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+        async for chunk in chunks_of(response):
+            answer.text += "".join(one["delta"].get("content") or "" for one in chunk["choices"])
+            answer.tokens = (chunk.get("usage") or {}).get("completion_tokens", answer.tokens)
+            if answer.text and not answer.first_token_seconds:
+                answer.first_token_seconds = time.perf_counter() - began
+    return answer
+
+
+async def in_process(llm: jspec.LLM, chat: list[dict]) -> Answer:
+    """Awaited whole, which is the cheapest way."""
+    result = await llm.submit(chat, NEW_TOKENS)
+    return Answer(result.text, len(result.token_ids), float("nan"))
+
+
+async def play(ask, rounds: list[list[list[dict]]]) -> list[tuple[float, list[Answer]]]:
+    """In a round each client asks twice, the second time as soon as it has its first answer."""
+
+    async def client(chats: list[list[dict]]) -> list[Answer]:
+        return [await ask(chat) for chat in chats]
+
+    results = []
+    for chats in rounds:
+        began = time.perf_counter()
+        each = await asyncio.gather(*(client(chats[n::CLIENTS]) for n in range(CLIENTS)))
+        results.append((time.perf_counter() - began, [one for own in each for one in own]))
+    return results[1:]  # the first only warms up
+
+
+def clients(args: argparse.Namespace) -> None:
+    """Every round has other prompts, so that no cache or drafter has seen an answer."""
+    chats = [[{"role": "user", "content": text}] for text in read_prompts(args.prompts, args.field)]
+    rounds = [chats[:CLIENTS]]
+    rounds += [chats[CLIENTS * (1 + 2 * n) :][: 2 * CLIENTS] for n in range(args.rounds)]
+
+    async def remotely(url: str) -> list:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+            return await play(functools.partial(over_http, session, url), rounds)
+
+    with jspec.LLM(MODEL, batch_size=CLIENTS) as llm:
+        llm.warmup(CLIENTS, LENGTH)
+        runs = {"in process": asyncio.run(play(functools.partial(in_process, llm), rounds))}
+    commands = {"`jspec serve`": jspec_command(MODEL, CLIENTS, LENGTH)}
+    for name, command in (commands | dict(peer.split("=", 1) for peer in args.peer)).items():
+        with serving(command) as (url, _):
+            runs[name] = asyncio.run(remotely(url))
+
+    def speed(run: list) -> float:
+        return sum(one.tokens for _, own in run for one in own) / sum(seconds for seconds, _ in run)
+
+    expected, rows = [one.text for _, own in runs["in process"] for one in own], []
+    for name, run in runs.items():
+        answers = [one for _, own in run for one in own]
+        waits = [one.first_token_seconds for one in answers]
+        same = sum(
+            one.text.strip() == text.strip() for one, text in zip(answers, expected, strict=True)
+        )
+        each = ", ".join(f"{speed([one]):.0f}" for one in run)
+        rows.append(
+            [
+                *(
+                    name,
+                    f"{speed(run):.1f} ({each})",
+                    f"{speed(runs['`jspec serve`']) / speed(run):.2f}",
+                ),
+                *(
+                    f"{statistics.median(waits):.2f}",
+                    f"{max(waits):.2f}",
+                    f"{same} of {len(answers)}",
+                ),
+            ]
+        )
+    header = ["", "tokens a second (each round)", "the server's speed against it"]
+    common.print_table([*header, "first token, median s", "longest", "same text"], rows)
+
+
+NONSENSE = (
+    b"\xff{",
+    b"[" * 5000,
+    b'{"prompt": 7}',
+    b'{"prompt": [99999]}',
+    b'{"prompt": [1], "n": 1000000000}',
+    b'{"prompt": [1], "structured_outputs": {"regex": "("}}',
+)
+
+
+def crowd(_: argparse.Namespace) -> None:
+    """Of the clients of a tiny random model, a third hang up and a tenth send nonsense."""
+    rng = np.random.default_rng(0)
+
+    async def client(session: aiohttp.ClientSession, url: str, number: int, body: dict):
+        url = f"{url}/v1/completions"
+        if number % 10 == 1:
+            async with session.post(url, data=NONSENSE[number // 10 % len(NONSENSE)]) as response:
+                assert response.status == 400 and (await response.json())["error"]["message"]
+        elif number % 3 == 0 or number % 30 == 2:  # the second for those that nonsense took
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(rng.exponential(0.3)):
+                    endless = body | {"max_tokens": 150, "stream": number % 2 == 0}
+                    async with session.post(url, json=endless) as response:
+                        await response.content.readany()
+                        response.close()
+        else:
+            async with session.post(url, json=body | {"stream": True}) as response:
+                parts = [chunk["choices"][0] async for chunk in chunks_of(response)]
+            return [token for part in parts for token in part["token_ids"]]
+
+    async def one_round(url: str, bodies: list[dict]) -> tuple[list, str]:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            answers = await asyncio.gather(
+                *(client(session, url, *one) for one in enumerate(bodies))
+            )
+            await asyncio.sleep(0.5)
+            return answers, await (await session.get(f"{url}/metrics")).text()
+
+    def metric(text: str, name: str) -> int:
+        return int(float(next(x for x in text.splitlines() if x.startswith(name)).split()[-1]))
+
+    with tempfile.TemporaryDirectory() as folder:
+        jspec.models.save(shapes.tiny_llama(), folder, tokenizer=load_tokenizer(MODEL))
+        llm, rows = jspec.LLM(folder, batch_size=32, drafter=None), []
+        with serving(jspec_command(folder, 32, 256)) as (url, process):
+            for _round in range(CROWD_ROUNDS):
+                prompts = [
+                    rng.integers(100, 4096, rng.integers(1, 100)).tolist() for _ in range(CROWD)
+                ]
+                seeds, budgets = (
+                    rng.integers(1, 2**31, CROWD).tolist(),
+                    rng.integers(1, 64, CROWD).tolist(),
+                )
+                bodies = [
+                    {"prompt": prompt, "seed": seed, "max_tokens": budget, "return_token_ids": True}
+                    for prompt, seed, budget in zip(prompts, seeds, budgets, strict=True)
+                ]
+                answers, metrics = asyncio.run(one_round(url, bodies))
+                expected = llm.complete(
+                    prompts, budgets, seed=seeds, temperature=1.0, progress=False
+                )
+                right = [a == b for a, b in zip(answers, expected, strict=True) if a is not None]
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                left = sum(
+                    metric(metrics, f"vllm:num_requests_{x}") for x in ("running", "waiting")
+                )
+                rows.append(
+                    [
+                        *(
+                            f"{sum(right)} of {len(right)}",
+                            metric(metrics, "jspec:request_cancelled"),
+                            left,
+                        ),
+                        int(status.split("RssAnon:")[1].split()[0]) * 1024 // 10**6,
+                    ]
+                )
+    common.print_table(
+        ["right answers", "cancelled so far", "left running", "the server's MB"], rows
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["clients", "crowd"])
+    parser.add_argument("prompts", nargs="?")
+    parser.add_argument("--field", help="the key or column of the prompt")
+    parser.add_argument("--rounds", type=int, default=2, help="that are timed")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    arguments = parser.parse_args()
+    print(common.machine(), end="\n\n")
+    {"clients": clients, "crowd": crowd}[arguments.part](arguments)

@@ -1,0 +1,148 @@
+"""The routes."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from jspec import _checks
+from jspec.decode.logprobs import KINDS
+from jspec.llm import LLM
+from jspec.server import bodies
+from jspec.server.api_key import RequireApiKey
+from jspec.server.bodies import JsonObject, read_body
+from jspec.server.chat import ChatReply
+from jspec.server.chat_prompt import ChatTemplate
+from jspec.server.completions import CompletionReply
+from jspec.server.encoding import JSONResponse
+from jspec.server.errors import ApiError, handle_error
+from jspec.server.metrics import Metrics
+from jspec.server.responding import ReplyResponse, Responder
+from jspec.server.served import ServedModel
+from jspec.server.updates import Updates
+from jspec.text.tokenizer import detokenizer_after
+
+
+def create_app(
+    llm: LLM,
+    *,
+    model_name: str | None = None,
+    api_key: str | None = None,
+    max_model_len: int | None = None,
+    max_queue: int = 1024,
+    logprobs: str = "raw",
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    allow_weight_updates: str | os.PathLike[str] | None = None,
+) -> Starlette:
+    """An ASGI app that serves `llm` over OpenAI's protocol.
+
+    Its owner may go on using `llm`: calls share the batch, and `set_params` reaches every client.
+
+    Args:
+        llm: the model.
+        model_name: what clients call it. By default its checkpoint's name, or else "default".
+        api_key: if given, every route but `/health` needs it as a bearer token.
+        max_model_len: the most tokens in a prompt and its answer; by default the model's context.
+        max_queue: the most samples that may run or wait at once. Further requests get a 429.
+        logprobs: their kind, as in `LLM.generate`.
+        chat_template_kwargs: for requests that don't set them; `chat_template` may be one.
+        allow_weight_updates: a folder. Clients may then pause, resume, and load weights from in it.
+    """
+    if jax.process_count() > 1:
+        raise ValueError("the server runs in one process: start a server for each host")
+    if api_key is not None and not api_key.strip():
+        raise ValueError("the API key is empty")
+    if logprobs not in KINDS:
+        raise ValueError(f"logprobs must be one of {', '.join(KINDS)}; got {logprobs!r}")
+    if max_model_len is not None:
+        _checks.count("max_model_len", max_model_len, 2)
+    name = model_name or getattr(getattr(llm._target, "config", None), "name", None) or "default"
+    served = ServedModel(llm, name, max_model_len, logprobs)
+    template = ChatTemplate(llm.tokenizer, dict(chat_template_kwargs or {}))
+    endpoints = _Endpoints(served, template, _checks.count("max_queue", max_queue))
+    return Starlette(
+        routes=endpoints.routes() + Updates(served, allow_weight_updates).routes(),
+        middleware=[Middleware(RequireApiKey, key=api_key)] if api_key else [],
+        exception_handlers={
+            HTTPException: handle_error,
+            ClientDisconnect: lambda *_: Response(status_code=400),
+            Exception: handle_error,
+        },
+    )
+
+
+class _Endpoints:
+    def __init__(self, served: ServedModel, template: ChatTemplate, max_queue: int) -> None:
+        self._served, self._template, self._metrics = served, template, Metrics(served)
+        self._responder = Responder(max_queue, self._metrics)
+        self._card = {"id": served.name, "object": "model", "created": int(time.time())}
+        self._card |= {"owned_by": "jspec", "max_model_len": served.context}
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/chat/completions", self.chat, methods=["POST"]),
+            Route("/v1/completions", self.complete, methods=["POST"]),
+            Route("/v1/models", self.models),
+            Route("/v1/models/{name:path}", self.model),
+            Route("/tokenize", self.tokenize, methods=["POST"]),
+            Route("/detokenize", self.detokenize, methods=["POST"]),
+            Route("/health", self.health),
+            Route("/metrics", self.metrics),
+        ]
+
+    async def chat(self, request: Request) -> Response:
+        self._served.require_named_by(body := await read_body(request, bodies.ChatBody))
+        return ReplyResponse(self._responder, ChatReply(self._served, self._template, body))
+
+    async def complete(self, request: Request) -> Response:
+        self._served.require_named_by(body := await read_body(request, bodies.CompletionBody))
+        return ReplyResponse(self._responder, CompletionReply(self._served, body))
+
+    async def models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def model(self, request: Request) -> Response:
+        self._served.require_name(request.path_params["name"])
+        return JSONResponse(self._card)
+
+    async def tokenize(self, request: Request) -> Response:
+        served, body = self._served, await read_body(request, bodies.TokenizeBody)
+        served.require_named_by(body)
+        if (body.prompt is None) == (not body.messages):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+
+        def tokenized() -> JsonObject:
+            text = self._template.render(body) if body.prompt is None else body.prompt
+            adds = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+            tokens = served.encode(text, adds).tolist()
+            names = served.names_of(tokens) if body.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": served.context}
+            return counts | {"tokens": tokens, "token_strs": names}
+
+        return JSONResponse(await self._responder.in_thread(tokenized))
+
+    async def detokenize(self, request: Request) -> Response:
+        served, body = self._served, await read_body(request, bodies.DetokenizeBody)
+        served.require_named_by(body)
+
+        def text() -> str:
+            tokens = served.encode(body.tokens, add_special_tokens=False)
+            detokenizer = detokenizer_after(served.tokenizer, tokens[:0], skips_special=False)
+            return detokenizer.text_of(tokens.tolist())
+
+        return JSONResponse({"prompt": await self._responder.in_thread(text)})
+
+    async def health(self, request: Request) -> Response:
+        return Response()
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,276 @@
+"""The bodies of requests. A field that is not named here is refused, so none is ever ignored."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import Request
+
+from jspec.server import limits
+from jspec.server.errors import ApiError
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MOST_TOP_LOGPROBS)]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
+Biases = dict[
+    Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+]
+JsonObject = dict[str, Any]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Clients send null for a field that they leave to the server."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class ForModel(Body):
+    model: str | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    definition: JsonObject = Field({}, alias="schema")
+    strict: bool = True  # it is enforced either way
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the field json_schema and the type "json_schema" go together')
+        return self
+
+
+class StructuredOutputs(Body):
+    json_schema: JsonObject | pydantic.Json[JsonObject] | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+
+
+class Generating(ForModel):
+    """What completions and chats have in common."""
+
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=limits.MOST_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: StopString | Annotated[list[StopString], Field(max_length=limits.MOST_STOPS)] = []
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Biases = Field({}, max_length=limits.MOST_BIASES)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    # vLLM's
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    min_tokens: Count | None = None
+    stop_token_ids: TokenIds = Field([], max_length=limits.MOST_STOPS)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    # Clients send these with the value at which they do nothing.
+    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+
+    # These can't change an answer.
+    user: str | None = None
+    metadata: JsonObject = {}
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool = False
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+
+class CompletionBody(Generating):
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str], Field(max_length=limits.MOST_CHOICES)]
+        | Annotated[list[TokenIds], Field(max_length=limits.MOST_CHOICES)]
+    )
+    max_tokens: Count | None = 16
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+    @property
+    def prompts(self) -> list[Any]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else given
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompts)
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: JsonObject | pydantic.Json[JsonObject] | Literal[""] = ""
+    parsed_arguments: Any = Field(None, exclude=True)  # which OpenAI's client adds
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int | None = Field(None, exclude=True)  # left over from a stream
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    # Clients send earlier answers back with these.
+    annotations: list[Any] = Field([], max_length=0, exclude=True)
+    parsed: Any = Field(None, exclude=True)
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Chatting(ForModel):
+    """All that goes into the chat template."""
+
+    messages: list[Message] = Field([], max_length=limits.MOST_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=limits.MOST_TOOLS)
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(Generating, Chatting):
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    prediction: JsonObject = {}  # only a hint for speed
+    modalities: list[Literal["text"]] = Field(["text"], max_length=1)
+    echo: Literal[False] = False
+
+
+class TokenizeBody(Chatting):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ForModel):
+    tokens: TokenIds
+
+
+class UpdateBody(Body):
+    model_path: str
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    content = bytearray()
+    _require_small(int(request.headers.get("content-length", 0)))
+    async for chunk in request.stream():
+        content += chunk
+        _require_small(len(content))
+    try:
+        given = pydantic_core.from_json(content, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    try:
+        return kind.model_validate(given)
+    except pydantic.ValidationError as error:
+        raise _refusal(error, given) from None
+
+
+def _require_small(size: int) -> None:
+    if size > limits.MOST_BODY_BYTES:
+        raise ApiError(413, f"the body is over the limit of {limits.MOST_BODY_BYTES >> 20} MiB")
+
+
+def _refusal(error: pydantic.ValidationError, given: Any) -> ApiError:
+    """Each member of a union has a complaint. The one that got furthest is the most telling."""
+    faults = error.errors(include_url=False, include_input=False)
+    path, fault = max(
+        ((_path(one, given), one) for one in faults),
+        key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
+    )
+    param = ".".join(path)[:200] or None
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
+    return ApiError(400, f"{param or 'the body'}: {fault['msg']}", param)
+
+
+def _path(fault: pydantic_core.ErrorDetails, given: Any) -> list[str]:
+    """Its place in the body, without the names that Pydantic gives to a union's members."""
+    path = []
+    for part in fault["loc"]:
+        is_key = isinstance(given, dict) and part in given
+        if is_key or (isinstance(given, list) and isinstance(part, int)):
+            path.append(str(part))
+            given = given[part]
+    name = str(fault["loc"][-1]) if fault["type"] == "missing" else None
+    return [*path, name] if name and name not in path[-1:] else path

@@ -1,0 +1,10 @@
+"""What one request may ask for. `docs/serving.md` lists these."""
+
+MOST_BODY_BYTES = 2**24
+MOST_CHOICES = 256  # `n` times the prompts
+MOST_STOPS = 64  # strings, and likewise token ids
+MOST_STOP_CHARACTERS = 1024  # of each
+MOST_TOP_LOGPROBS = 20
+MOST_BIASES = 1024
+MOST_MESSAGES = 8192
+MOST_TOOLS = 256

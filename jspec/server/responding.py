@@ -1,0 +1,112 @@
+"""Admits a `Reply`, sends it, and cancels it if its client hangs up."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from jspec.server.bodies import JsonObject
+from jspec.server.encoding import JSONResponse, json_bytes
+from jspec.server.errors import ApiError, as_http_error, blaming_the_client, error_body
+from jspec.server.metrics import Metrics
+from jspec.server.reply import Reply
+
+T = TypeVar("T")
+
+_THREADS = 4  # for each kind of work
+
+
+class Responder:
+    """Tokenizing and compiling grammars have threads apart, so that neither waits for the other."""
+
+    def __init__(self, max_queue: int, metrics: Metrics) -> None:
+        self._max_queue, self._metrics = max_queue, metrics
+        self._replies: set[Reply] = set()
+        self._tokenizing = ThreadPoolExecutor(_THREADS, "jspec-tokenize")
+        self._compiling = ThreadPoolExecutor(_THREADS, "jspec-grammar")
+
+    async def in_thread(self, work: Callable[[], T], has_grammar: bool = False) -> T:
+        """For `work` on a client's input, whose faults are the client's."""
+
+        def checked() -> T:
+            with blaming_the_client():
+                return work()
+
+        threads = self._compiling if has_grammar else self._tokenizing
+        return await asyncio.wrap_future(threads.submit(checked))
+
+    async def respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._admitted(reply):
+            sending = asyncio.create_task(self._send(reply, scope, receive, send))
+            hanging_up = asyncio.create_task(_until_disconnect(receive))
+            try:
+                await asyncio.wait([sending, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                sending.cancel()
+                hanging_up.cancel()
+            if sending.done():
+                sending.result()
+
+    @contextlib.contextmanager
+    def _admitted(self, reply: Reply) -> Iterator[None]:
+        """One that is generated has left the queue, however slowly its client reads."""
+        wanted, arrived_at = reply.body.choices, time.perf_counter()
+        if wanted > self._max_queue:
+            message = f"this asks for {wanted} choices, and the queue holds {self._max_queue}"
+            raise ApiError(400, message, "n")
+        self._replies -= {one for one in self._replies if one.is_generated}
+        if wanted + sum(one.body.choices for one in self._replies) > self._max_queue:
+            raise ApiError(429, f"the queue of {self._max_queue} is full", code="queue_full")
+        self._replies.add(reply)
+        try:
+            yield
+            if reply.is_generated:
+                self._metrics.observe(arrived_at, reply.first_token_at)
+        finally:
+            reply.cancel()
+            self._replies.discard(reply)
+
+    async def _send(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.in_thread(reply.start, reply.has_grammar)
+        if not reply.body.stream:
+            return await JSONResponse(await reply.whole())(scope, receive, send)
+        async with contextlib.aclosing(reply.chunks()) as chunks:
+            first = await anext(chunks)  # a failure until then still gets its own status
+            stream = StreamingResponse(
+                _events(first, chunks),
+                media_type="text/event-stream",
+                headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+            )
+            with contextlib.suppress(OSError):  # how newer ASGI servers say that it has hung up
+                await stream.stream_response(send)
+
+
+class ReplyResponse(Response):
+    """Its status and body are known only once it is being sent."""
+
+    def __init__(self, responder: Responder, reply: Reply) -> None:
+        super().__init__()
+        self._responder, self._reply = responder, reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._responder.respond(self._reply, scope, receive, send)
+
+
+async def _events(first: JsonObject, rest: AsyncIterator[JsonObject]) -> AsyncIterator[bytes]:
+    yield b"data: %s\n\n" % json_bytes(first)
+    try:
+        async for chunk in rest:
+            yield b"data: %s\n\n" % json_bytes(chunk)
+    except Exception as error:
+        yield b"data: %s\n\n" % json_bytes(error_body(as_http_error(error)))
+    yield b"data: [DONE]\n\n"
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

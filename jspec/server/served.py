@@ -1,0 +1,89 @@
+"""The model behind the routes, and what they all need to know about it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jspec._jax_settings import JaxSettings
+from jspec._transformers import import_transformers
+from jspec.grammar import Lexicon
+from jspec.llm import LLM
+from jspec.models.checkpoints.generation import sampling_defaults
+from jspec.server.bodies import ForModel
+from jspec.server.errors import ApiError
+from jspec.text import prompts
+
+_USUAL_CONTEXT = 8192  # for a model that has no limit of its own
+
+
+class ServedModel:
+    """
+    Attributes:
+        context: the most tokens in a prompt and its answer together.
+        logprobs: their kind, as in `LLM.generate`.
+        jax_settings: those under which the app was made, so that its owner's requests and its
+            clients' share a batch.
+    """
+
+    def __init__(self, llm: LLM, name: str, max_model_len: int | None, logprobs: str) -> None:
+        target = llm._target  # which isn't kept, since its weights will be replaced
+        self.llm, self.tokenizer, self.name, self.logprobs = llm, llm.tokenizer, name, logprobs
+        self.limits = prompts.Limits(target.vocab_size, target.max_length, target.eos_ids)
+        self.context = max_model_len or target.max_length or _USUAL_CONTEXT
+        if self.context > (target.max_length or self.context):
+            raise ValueError(
+                f"max_model_len is {self.context}, but the model's context is {target.max_length}"
+            )
+        self.sampling_defaults = {"temperature": 1.0}
+        if llm._generation_config:
+            self.sampling_defaults |= sampling_defaults(target, samples=True)
+        self.jax_settings = JaxSettings.current()
+
+    def require_named_by(self, body: ForModel) -> None:
+        self.require_name(body.model or self.name)
+
+    def require_name(self, name: str) -> None:
+        if name != self.name:
+            message = f"there is no model {name!r:.200}: this server has {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:
+        return prompts.token_ids(self.tokenizer, prompt, self.limits, add_special_tokens)
+
+    def budget_after(self, prompt: np.ndarray, max_tokens: int | None) -> int:
+        """By default, all that the context has room for."""
+        if not len(prompt):
+            raise ApiError(400, "the prompt is empty: give at least one token", "prompt")
+        room, wanted = self.context - len(prompt), max_tokens or 1
+        if wanted > room:
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {self.context} tokens, but the prompt "
+                f"has {len(prompt)} and the answer needs room for {wanted}",
+                code="context_length_exceeded",
+            )
+        return room if max_tokens is None else max_tokens
+
+    def bytes_of(self, token: int) -> bytes:
+        if self._lexicon is None:
+            return self.tokenizer.decode([token]).encode()
+        return self._lexicon.bytes_of(token)
+
+    def names_of(self, tokens: list[int]) -> list[str]:
+        """As the tokenizer's own files spell them."""
+        if hasattr(self.tokenizer, "convert_ids_to_tokens"):
+            return self.tokenizer.convert_ids_to_tokens(tokens)
+        return [self.tokenizer.decode([token]) for token in tokens]
+
+    def prepare_vocabulary(self) -> None:
+        """It takes a second, for which the event loop must not wait."""
+        _ = self._lexicon
+
+    @functools.cached_property
+    def _lexicon(self) -> Any:
+        if not isinstance(self.tokenizer, import_transformers().PreTrainedTokenizerFast):
+            return None
+        ends = self.limits.eos_ids or (self.tokenizer.eos_token_id or 0,)
+        return Lexicon(self.tokenizer, self.limits.vocab_size, ends)

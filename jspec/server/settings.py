@@ -1,0 +1,62 @@
+"""From a request's fields to the keywords of `LLM.submit`."""
+
+import re
+from typing import Any
+
+from jspec.server.bodies import Generating
+from jspec.server.errors import ApiError
+from jspec.server.served import ServedModel
+from jspec.text.tokenizer import turn_ends
+
+_SAME_NAMES = {
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
+_LEAST_TOP_P = 1e-30  # keeps just the likeliest token, as OpenAI's 0 does
+
+
+def settings_of(body: Generating, served: ServedModel, is_chat: bool) -> dict[str, Any]:
+    """All but the budget, the logprobs and the grammar, which differ between the two routes."""
+    sampling = served.sampling_defaults | body.model_dump(include=_SAME_NAMES, exclude_none=True)
+    if sampling.get("top_k") == -1:
+        sampling["top_k"] = 0
+    if sampling.get("top_p") == 0:
+        sampling["top_p"] = _LEAST_TOP_P
+    if body.min_tokens is not None:
+        sampling["min_new_tokens"] = body.min_tokens
+    own_ends = served.limits.eos_ids
+    ends = () if body.ignore_eos else (*own_ends, *turn_ends(served.tokenizer, own_ends, is_chat))
+    return sampling | {
+        "n": body.n,
+        "seed": None if body.seed is None else body.seed % 2**64,
+        "stop": body.stop,
+        "eos_ids": [*ends, *body.stop_token_ids],
+        "logit_bias": {int(token): bias for token, bias in body.logit_bias.items()},
+        "logprobs": served.logprobs,
+        "skip_special_tokens": body.skip_special_tokens,
+        "generation_config": False,
+    }
+
+
+def constraint_of(body: Generating) -> dict[str, Any]:
+    """`regex` or `json_schema`, or neither."""
+    wanted, structured = body.response_format, body.structured_outputs
+    found: list[dict[str, Any]] = []
+    if wanted.type != "text":
+        schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        found.append({"json_schema": schema})
+    if structured.json_schema is not None:
+        found.append({"json_schema": structured.json_schema})
+    if structured.regex is not None:
+        found.append({"regex": structured.regex})
+    if structured.choice is not None:
+        found.append({"regex": "|".join(map(_as_regex, structured.choice))})
+    if len(found) > 1:
+        message = "give only one of response_format and the kinds of structured_outputs"
+        raise ApiError(400, message, "structured_outputs")
+    return found[0] if found else {}
+
+
+def _as_regex(text: str) -> str:
+    """`re.escape` also escapes whitespace, which llguidance's dialect doesn't allow for all."""
+    return re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", text)

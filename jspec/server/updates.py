@@ -1,0 +1,109 @@
+"""The routes by which a trainer pauses the engine and gives it new weights."""
+
+import asyncio
+import dataclasses
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from jspec import models
+from jspec.server.bodies import UpdateBody, read_body
+from jspec.server.encoding import JSONResponse
+from jspec.server.errors import ApiError
+from jspec.server.served import ServedModel
+
+# A trainer's checkpoints may differ in these, and the server keeps its own.
+_KEPT = {"eos_ids", "bans", "max_length", "compute_dtype", "stored_digest"}
+
+
+class Updates:
+    """`root` is the folder that new weights must lie in. With none, every route refuses."""
+
+    def __init__(self, served: ServedModel, root: str | os.PathLike[str] | None) -> None:
+        self._served, self._lock = served, threading.Lock()
+        self._root = None if root is None else Path(root).expanduser().resolve()
+        if self._root is not None and not self._root.is_dir():
+            raise ValueError(f"there is no folder {root} for new weights to come from")
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/pause", self.pause, methods=["POST"]),
+            Route("/resume", self.resume, methods=["POST"]),
+            Route("/update_weights_from_disk", self.update, methods=["POST"]),
+        ]
+
+    async def pause(self, request: Request) -> Response:
+        self._require_allowed()
+        options = dict(request.query_params)
+        frees_memory = options.pop("clear_cache", "false")
+        if (
+            options.pop("mode", "keep") != "keep"
+            or options
+            or frees_memory not in ("true", "false")
+        ):
+            raise ApiError(400, "/pause takes only mode=keep, and clear_cache=true or false")
+        await asyncio.to_thread(self._served.llm.pause, free_memory=frees_memory == "true")
+        return self._state()
+
+    async def resume(self, request: Request) -> Response:
+        self._require_allowed()
+        await asyncio.to_thread(self._served.llm.resume)
+        return self._state()
+
+    async def update(self, request: Request) -> Response:
+        root, body = self._require_allowed(), await read_body(request, UpdateBody)
+        try:
+            await asyncio.to_thread(self._load, _folder_in(root, body.model_path))
+        except (ValueError, OSError, MemoryError) as error:
+            raise ApiError(400, f"the old weights stay: {error}", "model_path") from None
+        return self._state()
+
+    def _require_allowed(self) -> Path:
+        if self._root is None:
+            raise ApiError(403, "start the server with --allow-weight-updates FOLDER for this")
+        return self._root
+
+    def _state(self) -> Response:
+        stats = self._served.llm.stats()
+        return JSONResponse({"paused": stats.paused, "weight_version": stats.weight_version})
+
+    def _load(self, folder: Path) -> None:
+        """The old weights serve until the new ones have been read and checked."""
+        llm = self._served.llm
+        with self._lock, self._served.jax_settings.applied():
+            new = models.load(folder, mesh=_mesh_under(llm._target))
+            _require_same_architecture(getattr(llm._target, "config", None), new.config)
+            if not all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(new)):
+                raise ValueError("the new ones hold NaN or infinity")
+            llm.set_params(new)
+
+
+def _folder_in(root: Path, name: str) -> Path:
+    """The same answer for what is outside and what is missing, so that clients can't explore."""
+    folder = (root / name).resolve()
+    if not (folder.is_relative_to(root) and folder.is_dir()):
+        raise ValueError("model_path must be a folder inside that of --allow-weight-updates")
+    return folder
+
+
+def _mesh_under(model: Any) -> Mesh | None:
+    first = jax.tree.leaves(model)[0]
+    return getattr(getattr(first, "sharding", None), "mesh", None)
+
+
+def _require_same_architecture(old: Any, new: Any) -> None:
+    """Weights of the right shapes could still be for another RoPE, say."""
+    if type(old) is not type(new):
+        raise ValueError("this server's model was not loaded from a checkpoint")
+    for field in dataclasses.fields(new):
+        is_compared = field.compare and field.name not in _KEPT
+        if is_compared and getattr(old, field.name) != getattr(new, field.name):
+            raise ValueError(f"the new checkpoint's config differs in its {field.name}")

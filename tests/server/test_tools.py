@@ -1,0 +1,161 @@
+"""Tool calls, reasoning and formats, through the official client."""
+
+import json
+import re
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.server.running import running
+
+CHAT = [{"role": "user", "content": "<think>Hi"}]
+THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
+
+
+class Move(pydantic.BaseModel):
+    direction: Literal["up", "down"]
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "move", "parameters": Move.model_json_schema()}},
+    {"type": "function", "function": {"name": "wait"}},
+]
+UP = '<tool_call>\n{"name": "move", "arguments": {"direction": "up"}}\n</tool_call>'
+WAIT = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
+
+
+@pytest.fixture
+def say(llm, monkeypatch):
+    """Puts words in the model's mouth."""
+
+    def say(text):
+        submit, pattern = type(llm).submit, re.escape(text).replace("\\\n", "\n")
+        monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(llm, *a, **k, regex=pattern))
+
+    return say
+
+
+def answers(client, **ask):
+    """The whole one, having checked that a stream gives the same."""
+
+    def summary(choice):
+        message = choice.message
+        calls = [(one.function.name, one.function.arguments) for one in message.tool_calls or ()]
+        reasoning = getattr(message, "reasoning_content", None)
+        return reasoning, message.content or None, calls, choice.finish_reason
+
+    ask = {"model": "tiny", "messages": CHAT, "seed": 0, "max_tokens": 300} | ask
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**ask, stream=True):
+        state.handle_chunk(chunk)
+    whole = [summary(one) for one in client.chat.completions.create(**ask).choices]
+    assert [summary(one) for one in state.current_completion_snapshot.choices] == whole
+    return whole
+
+
+def test_reasoning_content_and_calls_come_apart(client, say):
+    say(f"<think>\nHm.\n</think>\n\nI will.\n{UP}\n{WAIT}")
+    up, wait = ("move", '{"direction": "up"}'), ("wait", "{}")
+    assert answers(client, tools=TOOLS) == [("Hm.", "I will.", [up, wait], "tool_calls")]
+    assert answers(client, tools=TOOLS, parallel_tool_calls=False)[0][2] == [up]
+    unparsed = "Hm.", f"I will.\n{UP}\n{WAIT}", [], "stop"
+    assert answers(client, tools=TOOLS, tool_choice="none") == [unparsed] == answers(client)
+    cut = "Hm.", f"I will.\n{UP[:20]}", [], "length"
+    assert answers(client, tools=TOOLS, max_tokens=50) == [cut]
+
+
+def test_a_thought_that_the_prompt_opens(client, say):
+    say("Hm.</think> Yes")
+    assert answers(client, extra_body=THINKING) == [("Hm.", "Yes", [], "stop")]
+    assert answers(client, reasoning_effort="none") == [(None, "Hm.</think> Yes", [], "stop")]
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>O"}]
+    continued = answers(client, messages=begun, extra_body={"continue_final_message": True})
+    assert continued == [("Hm.", "Yes", [], "stop")]
+
+
+def test_an_answer_goes_back_into_the_next_turn(client, llm, say):
+    say(UP)
+    first = client.chat.completions.parse(model="tiny", messages=CHAT, max_tokens=99, tools=[])
+    assert first.choices[0].message.content == UP
+    message = (
+        client.chat.completions.create(model="tiny", messages=CHAT, tools=TOOLS).choices[0].message
+    )
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "done"}
+    for sent in message, message.model_dump():
+        second = client.chat.completions.create(
+            model="tiny",
+            messages=[
+                {"role": "developer", "content": [{"type": "text", "text": "Go"}]},
+                sent,
+                result,
+            ],
+            tools=TOOLS,
+            max_tokens=1,
+            extra_body={"return_token_ids": True},
+        )
+        assert llm.tokenizer.decode(second.prompt_token_ids) == (
+            'In <tool_call>: movewait<system>Go<assistant>move{"direction": "up"}<tool>done'
+            "<assistant>"
+        )
+
+
+def test_tool_choice_makes_even_a_random_model_call(client, llm):
+    unthinking = {"logit_bias": {llm.tokenizer.encode("h")[0]: -100}, "temperature": 2, "n": 4}
+    one = {"tools": TOOLS, "parallel_tool_calls": False, **unthinking}
+    required = answers(client, tool_choice="required", **one)
+    named = answers(client, tool_choice={"type": "function", "function": {"name": "move"}}, **one)
+    for _, content, calls, reason in required + named:
+        ((name, arguments),) = calls
+        assert (content, reason) == (None, "tool_calls")
+        assert Move.model_validate_json(arguments) if name == "move" else arguments == "{}"
+    assert {calls[0][0] for _, _, calls, _ in named} == {"move"}
+
+
+def test_a_schema_is_followed(client, llm):
+    unthinking = {llm.tokenizer.encode("<")[0]: -100}
+    ask = {"model": "tiny", "messages": CHAT, "seed": 0, "logit_bias": unthinking}
+    assert isinstance(
+        client.chat.completions.parse(**ask, response_format=Move).choices[0].message.parsed, Move
+    )
+    closing = {llm.tokenizer.encode("}")[0]: 100}
+    ask |= {"logit_bias": unthinking | closing, "response_format": {"type": "json_object"}}
+    assert json.loads(client.chat.completions.create(**ask).choices[0].message.content) == {}
+
+
+def test_a_tokenizers_own_response_template_is_used(client, llm, say, monkeypatch):
+    calls = {
+        "open_pattern": r"@(?P<name>\w+)",
+        "close": ";",
+        "content": "kv-lines",
+        "repeats": True,
+    }
+    calls["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
+    fields = {"thinking": {"open": "(", "close": ")"}, "tool_calls": calls, "content": {}}
+    template = {"start_anchor": "<assistant>", "fields": fields}
+    monkeypatch.setattr(llm.tokenizer, "response_template", template, raising=False)
+    say("(Hm) So. @move direction: up;")
+    up = "move", '{"direction": "up"}'
+    assert answers(client, tools=TOOLS) == [("Hm", "So.", [up], "tool_calls")]
+
+
+def test_a_template_that_would_drop_tools_or_calls(llm):
+    def prompt_or_error(template, **body):
+        with running(llm, chat_template_kwargs={"chat_template": template}) as server:
+            body = {"messages": CHAT, "max_tokens": 0, "return_token_ids": True} | body
+            status, answer = server.send("/v1/chat/completions", body)
+        is_error = status != 200
+        return (
+            answer["error"]["message"]
+            if is_error
+            else llm.tokenizer.decode(answer["prompt_token_ids"])
+        )
+
+    bare = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert "leaves out tools" in prompt_or_error(bare, tools=TOOLS)
+    assert "doesn't know how" in prompt_or_error("{{ tools }}" + bare, tools=TOOLS)
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "wait", "arguments": ""}}]}
+    assert "leaves out tool_calls" in prompt_or_error(bare, messages=[called, *CHAT])
+    like_smollm3 = bare + "{# <tool_call> #}"
+    assert prompt_or_error(like_smollm3, messages=[called, *CHAT]) == WAIT + CHAT[0]["content"]
