@@ -1,6 +1,5 @@
 """An `LLM` on small pages and a small pool, so that every edge of a page is crossed."""
 
-import dataclasses
 
 import jax
 import numpy as np
@@ -10,39 +9,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples.own_model import Transformer
-from jspec import LLM, _device, _memory
+from jspec import _device, _memory
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram
 from jspec.engine import programs
 from jspec.engine.paged_cache import PagedCache
 from tests import tiny
 from tests.engine.inside import force, worker
+from tests.engine.small import (
+    MODEL,
+    PAGE,
+    mixed_windows,
+    new_llm,
+    page_bytes,
+    pool_of,
+    with_nan_pages,
+)
 from tests.heads import made
 from tests.test_everything_together import with_a_recurrent_layer
 
-PAGE = 4
-MODEL = tiny.decoder(layers=1)
+pytestmark = pytest.mark.usefixtures("small_pages")
+
 TEXT = tiny.prompts([200])[0][0].tolist()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def small_pages():
-    plan = dataclasses.replace(_device.CPU, page_size=PAGE, prefill_chunk=12, prefill_lane=3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_device, "plan", lambda: plan)
-        yield
-
-
-def page_bytes(*models):
-    return _memory.size_of([model.init_cache(1, PAGE) for model in models])
-
-
-def new_llm(model=MODEL, **settings):
-    return LLM(model, **{"tokenizer": tiny.Ids(), "drafter": None, "tune": False} | settings)
-
-
-def pool_of(llm):
-    (pool,) = worker(llm).kv_cache.pools.values()
-    return pool
 
 
 def plain(model, prompt, budget, seed=0, **sampling):
@@ -62,13 +49,6 @@ def watch_most_held(monkeypatch):
 
     monkeypatch.setattr(PagedCache, "reserve", watched)
     return most
-
-
-def mixed_windows():
-    config = tiny.decoder().config
-    layers = dataclasses.replace(config.layers[0], window=6), config.layers[1]
-    blank = tiny.decoder().blank(dataclasses.replace(config, layers=layers))
-    return jax.tree.unflatten(jax.tree.structure(blank), jax.tree.leaves(tiny.decoder()))
 
 
 def set_up(name):
@@ -102,12 +82,7 @@ def test_any_requests_in_a_small_pool_give_plain_decodings_tokens(name, monkeypa
     room = pool_of(probe).bytes_at(22)
     llm, earlier = new_llm(model, **own, tune=True, batch_size=3, kv_cache_bytes=room), [[]]
     llm.warmup(3, 64)
-    pool = pool_of(llm)
-    # What no token has written must count for nothing.
-    pool.leaves = [
-        x if k is None else x * np.nan for x, k in zip(pool.leaves, pool.kinds, strict=True)
-    ]
-    monkeypatch.setattr(type(pool), "drop", lambda self: self.pages.clear())
+    with_nan_pages(llm, monkeypatch)
 
     @settings(max_examples=12)
     @given(st.lists(asks, min_size=3, max_size=6))

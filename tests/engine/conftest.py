@@ -1,0 +1,14 @@
+import dataclasses
+
+import pytest
+
+from jspec import _device
+from tests.engine.small import PAGE
+
+
+@pytest.fixture(scope="module")
+def small_pages():
+    plan = dataclasses.replace(_device.CPU, page_size=PAGE, prefill_chunk=12, prefill_lane=3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_device, "plan", lambda: plan)
+        yield
