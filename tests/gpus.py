@@ -60,7 +60,7 @@ def _architecture(name):
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (10, 0))
 
 
-def compiled(device, function, *arguments, donate=()):
+def compiled(device, function, *arguments, donate=(), options=None):
     """`function` as machine code for `device`. Needs JAX's CUDA plugin, or libtpu."""
     mesh = Mesh(np.array(devices(device)), ("x",))
     sharding = NamedSharding(mesh, PartitionSpec())
@@ -69,4 +69,4 @@ def compiled(device, function, *arguments, donate=()):
         jax.eval_shape(lambda given: given, arguments),
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), _architecture(device):
-        return jax.jit(function, donate_argnums=donate).lower(*shapes).compile()
+        return jax.jit(function, donate_argnums=donate).lower(*shapes).compile(options)

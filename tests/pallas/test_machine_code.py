@@ -2,6 +2,8 @@
 
 import functools
 import re
+import subprocess
+from importlib import metadata
 
 import jax
 import jax.numpy as jnp
@@ -45,11 +47,9 @@ def test_every_kernel_compiles(case, gpu, build):
     build(functools.partial(case.function, backend="pallas"), *case.arguments)
 
 
-@pytest.mark.parametrize("gpu", ["H100"])
-@pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize(("rows", "nodes"), [(1, 1), (64, 1), (1, 64), (64, 64)])
-@pytest.mark.parametrize("paged", [False, True])
-def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, build):
+def attention_of(paged, rows, nodes, size):
+    """A function and its arguments."""
+
     def floats(*shape):
         return jax.ShapeDtypeStruct((rows, *shape, size), jnp.bfloat16)
 
@@ -58,11 +58,32 @@ def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, bui
         pool = jax.ShapeDtypeStruct((4096, 8, 64, size), jnp.bfloat16)
         cache = (Paged(pool, np.zeros((rows, 64), np.int32)),) * 2
     attend = functools.partial(jspec.models.tree_attention, window=1000, cap=30.0)
-    _, reports = build(
-        attend, *new, cache, np.zeros(rows, int), np.ones((rows, nodes, nodes), bool)
-    )
+    return attend, *new, cache, np.zeros(rows, int), np.ones((rows, nodes, nodes), bool)
+
+
+@pytest.mark.parametrize("gpu", ["H100"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(("rows", "nodes"), [(1, 1), (64, 1), (1, 64), (64, 64)])
+@pytest.mark.parametrize("paged", [False, True])
+def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, build):
+    _, reports = build(*attention_of(paged, rows, nodes, size))
     assert "jspec_tree_attention" in reports and "0 bytes spill stores" in reports
     assert "wgmma.mma_async instructions are serialized" not in reports
+
+
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
+@pytest.mark.parametrize(("rows", "size"), [(1, 64), (64, 128), (1, 256)])
+def test_paged_attention_spills_no_registers_on_ampere(rows, size, tmp_path, optimized):
+    """XLA keeps no report for Triton's kernels, so this assembles their PTX again."""
+    dumping = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
+    gpus.compiled("A100", *attention_of(True, rows, 1, size), options=dumping)
+    (ptx,) = (path for path in tmp_path.glob("*.ptx") if "jspec_paged" in path.read_text())
+    ptxas = next(
+        file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.stem == "ptxas"
+    )
+    command = [ptxas, "-v", "-arch=sm_80", ptx, "-o", tmp_path / "cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 
 
 def test_attention_compiles_for_a_mesh_of_four_cards_with_no_traffic_between_them(optimized):

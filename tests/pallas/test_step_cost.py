@@ -59,6 +59,14 @@ def test_a_large_batch_needs_little_memory_beside_its_cache(record_property):
     assert step.temporaries <= 0.25 and not step.cache_copies
 
 
+def test_pages_add_few_launches(record_property):
+    dense, paged = (
+        on_h100(rows=64, **own).program.launches("temperature") for own in ({}, {"paged": True})
+    )
+    record_property("launches", len(paged) - len(dense))
+    assert len(paged) - len(dense) <= 6  # of two layers; these list the pages of each tile
+
+
 @pytest.mark.parametrize(("nodes", "paged"), [(1, False), (4, False), (1, True), (4, True)])
 @pytest.mark.parametrize(
     "device", ["H100", "A100", "B200", pytest.param(gpus.TPU, marks=NEEDS_LIBTPU)]
