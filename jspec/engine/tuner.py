@@ -19,6 +19,7 @@ SCHEDULED_SIZES = (2, 4, 8, 16, 33)
 _CARRIED_OVER = 0.2  # the weight that evidence keeps from one batch to the next
 _TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
 _MARGIN = 0.1  # estimates of speed are no better than this
+_FIRST_TREE = 2.5  # times a plain step's compiling, since it needs a drafting program too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,12 +206,19 @@ class Tuner(Sizer):
         The rest of the job must be able to win that time back, or else it must have been missed
         for much longer, as in many short jobs.
         """
-        shape = max(candidates.missing, key=self._lost.__getitem__, default=None)
+        paid = {candidates.rows, *(one.rows for one in candidates.ready if one.nodes > 1)}
+
+        def cost(shape: Shape) -> float:
+            """A smaller batch could make do with plain steps."""
+            return _FIRST_TREE if shape.nodes > 1 and shape.rows not in paid else 1.0
+
+        shape = max(candidates.missing, key=lambda one: self._lost[one] / cost(one), default=None)
         if shape is None:
             return None
+        seconds = cost(shape) * candidates.compile_seconds
         to_win = candidates.steps_left * (1 / self._rate - 1 / rates[shape])
-        patience = 0.5 if to_win > 2 * candidates.compile_seconds else 2
-        if self._lost[shape] <= patience * candidates.compile_seconds:
+        patience = 0.5 if to_win > 2 * seconds else 2
+        if self._lost[shape] <= patience * seconds:
             return None
         for other in candidates.missing:
             self._lost[other] *= _CARRIED_OVER

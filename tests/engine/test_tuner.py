@@ -151,3 +151,14 @@ def test_the_survivors_of_a_batch_move_to_fewer_rows_and_larger_trees():
     ready = [shape for rows in (8, 4, 2, 1) for shape in machine.shapes(rows)]
     chosen = machine.tuner.choose(Candidates(8, ready, [], 1.0, 100)).shape
     assert chosen.rows == 1 and chosen.nodes > 1
+
+
+@pytest.mark.parametrize(("chance", "nodes"), [(0.35, 1), (0.7, 4)])
+def test_a_smaller_batchs_first_tree_must_repay_its_drafting_program_too(chance, nodes):
+    tuner, running = Tuner(), Shape(16, 1)
+    candidates = Candidates(16, [running], Machine(like_a_cpu).shapes(8), 10.0, 50)
+    for _ in range(500):
+        if ordered := tuner.choose(candidates).compile:
+            break
+        tuner.record(RunSummary(running, 1, np.ones(1), chance ** np.arange(32), 1.0))
+    assert ordered == Shape(8, nodes)
