@@ -180,6 +180,14 @@ def test_a_running_call_survives_a_release_and_goes_on_under_new_weights(
     np.testing.assert_allclose(output.logprobs[0], expected, atol=1e-4)
 
 
+def test_it_generates_while_another_thread_has_offloaded_some_weights(rollout):
+    queries = rollout.model().layers[0].attn.q_proj
+    nnx.update(queries, tunix.rl.utils.put_params_on_memory_kind(nnx.state(queries), "pinned_host"))
+    output = turn(rollout)
+    expected = logprobs_of(policy(), Letters().encode("^same"), output.tokens[0])
+    np.testing.assert_allclose(output.logprobs[0], expected, atol=1e-4)
+
+
 def test_closing_fails_a_running_call_rather_than_cut_it_short(rollout, threads):
     rollout.llm.pause()
     call = threads.submit(turn, rollout)

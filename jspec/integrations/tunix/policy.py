@@ -132,7 +132,8 @@ class Policy:
     def _load(self, weights: Weights | None = None) -> None:
         # Tunix forbids transfers while it syncs on a CPU, where jspec packs weights on the host.
         with _without_meshes(), jax.transfer_guard("allow"):
-            weights = weights or self._conversion.weights(self.actor)
+            # A snapshot, since Tunix's other threads may be offloading the actor weight by weight.
+            weights = weights or self._conversion.weights(jax.tree.map(_on_device, self.actor))
             self._llm.set_params(weights)
         self._weights = weights
 
@@ -143,6 +144,13 @@ def _without_meshes() -> Iterator[None]:
     # `with mesh` is deprecated, so only a caller that uses it anyway gets the warning.
     with jax.set_mesh(None), contextlib.nullcontext() if legacy_mesh().empty else _NO_MESH:
         yield
+
+
+def _on_device(array: Array) -> Array:
+    kind = jax.local_devices()[0].default_memory().kind
+    if array.sharding.memory_kind == kind:
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind(kind))
 
 
 def _copied(array: Array) -> Array:
