@@ -20,6 +20,10 @@ _LAST_WORDS_SECONDS = 5  # for telling clients that their answers were cut short
 
 def run(args: argparse.Namespace) -> int:
     api_key = os.environ.get("JSPEC_API_KEY") if args.api_key is None else args.api_key
+    if api_key is not None and not api_key.strip():
+        raise ValueError("the API key is empty")
+    if args.allow_weight_updates and not Path(args.allow_weight_updates).expanduser().is_dir():
+        raise ValueError(f"--allow-weight-updates: there is no folder {args.allow_weight_updates}")
     template_kwargs = dict(args.chat_template_kwargs or {})
     if args.chat_template:
         path = Path(args.chat_template).expanduser()

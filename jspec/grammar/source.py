@@ -85,8 +85,7 @@ class Grammar:
 
 def lark_json(schema: dict[str, Any]) -> str:
     """An expression for `Grammar.from_lark`."""
-    limits.check_size("json_schema", json.dumps(schema))
-    limits.check_schema(schema)
+    Grammar.from_json_schema(schema)
     return f"%json {json.dumps({'x-guidance': _JSON_STYLE} | schema)}"
 
 

@@ -8,6 +8,7 @@ from jspec.grammar.source import lark_json, lark_regex
 from jspec.server.bodies import Function
 from jspec.server.formats import AnswerFormat
 
+_ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -15,7 +16,6 @@ def answer_grammar(
     form: AnswerFormat,
     *,
     is_thinking: bool,
-    may_think: bool,
     constraint: dict[str, Any],
     functions: list[Function],
     must_call: bool,
@@ -24,7 +24,6 @@ def answer_grammar(
     """
     Args:
         is_thinking: whether the prompt has opened a thought.
-        may_think: whether the model may open one.
         constraint: the `regex` or `json_schema` of the content, if it has either.
         functions: those that it may call.
     """
@@ -35,7 +34,7 @@ def answer_grammar(
         spelling, separator = form.calls.spelling, form.calls.separator
         each = [
             f"{_literal(spelling.before_name + one.name + spelling.after_name)} "
-            f"{lark_json(_arguments_of(one))} {_literal(spelling.closing)}"
+            f"{lark_json(_arguments_of(one, must_call))} {_literal(spelling.closing)}"
             for one in functions
         ]
         more = ""
@@ -56,7 +55,7 @@ def answer_grammar(
 
     thought = ""
     is_free_text = not (must_call or constraint)  # which takes in a thought by itself
-    if form.thought and (is_thinking or may_think) and not is_free_text:
+    if form.thought and not is_free_text:
         rules.append(f"rest_of_thought[lazy]: TEXT {_literal(form.thought.closing)}")
         thought = "rest_of_thought GAP?"
         thought = thought if is_thinking else f"({_literal(form.thought.opening)} {thought})?"
@@ -64,10 +63,20 @@ def answer_grammar(
     return Grammar.from_lark("the schema", "\n".join(rules))
 
 
-def _arguments_of(function: Function) -> dict[str, Any]:
-    """Left open, an object with listed properties would let a small model invent keys for ever."""
+def _arguments_of(function: Function, must_call: bool) -> dict[str, Any]:
+    """A tool that is not strict keeps its schema only if it must be called, and if it can."""
+    if not (function.strict or must_call):
+        return _ANY_ARGUMENTS
     schema = function.parameters or _NO_ARGUMENTS
-    return {"additionalProperties": False} | schema if "properties" in schema else schema
+    # Left open, an object would let a small model invent keys for ever.
+    schema = {"additionalProperties": False} | schema if "properties" in schema else schema
+    try:
+        Grammar.from_json_schema(schema)
+    except ValueError as error:
+        if function.strict:
+            raise ValueError(f"the tool {function.name}: {error}") from None
+        return _ANY_ARGUMENTS
+    return schema
 
 
 def _literal(text: str) -> str:

@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 from jspec import _checks
 from jspec.decode.logprobs import KINDS
+from jspec.engine.kv_cache import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
 from jspec.server.api_key import RequireApiKey
@@ -29,7 +30,6 @@ from jspec.server.metrics import Metrics
 from jspec.server.responding import ReplyResponse, Responder
 from jspec.server.served import ServedModel
 from jspec.server.updates import Updates
-from jspec.text.tokenizer import detokenizer_after
 
 
 def create_app(
@@ -74,6 +74,7 @@ def create_app(
         middleware=[Middleware(RequireApiKey, key=api_key)] if api_key else [],
         exception_handlers={
             HTTPException: handle_error,
+            RequestTooLong: handle_error,
             ClientDisconnect: lambda *_: Response(status_code=400),
             Exception: handle_error,
         },
@@ -136,8 +137,7 @@ class _Endpoints:
 
         def text() -> str:
             tokens = served.encode(body.tokens, add_special_tokens=False)
-            detokenizer = detokenizer_after(served.tokenizer, tokens[:0], skips_special=False)
-            return detokenizer.text_of(tokens.tolist())
+            return served.text_of(tokens.tolist(), skips_special=False)
 
         return JSONResponse({"prompt": await self._responder.in_thread(text)})
 

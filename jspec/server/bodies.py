@@ -20,6 +20,9 @@ Biases = dict[
     Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
 JsonObject = dict[str, Any]
+Unused = Annotated[Any, Field(exclude=True)]
+
+_MOST_FIELDS = 128
 
 
 class Body(BaseModel):
@@ -27,11 +30,19 @@ class Body(BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        """Clients send null for a field that they leave to the server."""
+    def _tidied(cls, given: Any) -> Any:
+        """Clients send null for a field that they leave to the server, and 16.0 for 16."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        if len(given) > _MOST_FIELDS:  # Pydantic would describe each unknown one, slowly
+            raise ValueError("it has too many fields")
+        return {
+            name: int(value)
+            if isinstance(value, float) and value.is_integer() and value < 2**63
+            else value
+            for name, value in given.items()
+            if value is not None and (name, value) != ("stop", "")
+        }
 
 
 class ForModel(Body):
@@ -41,7 +52,7 @@ class ForModel(Body):
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: Unused = None
 
 
 class JsonSchema(Body):
@@ -82,6 +93,7 @@ class Generating(ForModel):
     logit_bias: Biases = Field({}, max_length=limits.MOST_BIASES)
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
+    echo: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     # vLLM's
@@ -102,12 +114,15 @@ class Generating(ForModel):
     use_beam_search: Literal[False] = False
 
     # These can't change an answer.
-    user: str | None = None
-    metadata: JsonObject = {}
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
-    store: bool = False
+    user: Unused = None
+    metadata: Unused = None
+    priority: Unused = None
+    prompt_cache_key: Unused = None
+    prompt_cache_options: Unused = None
+    prompt_cache_retention: Unused = None
+    safety_identifier: Unused = None
+    service_tier: Unused = None
+    store: Unused = None
 
     @property
     def choices(self) -> int:
@@ -123,7 +138,6 @@ class CompletionBody(Generating):
     )
     max_tokens: Count | None = 16
     logprobs: TopLogprobs | None = None
-    echo: bool = False
     add_special_tokens: bool = True
     suffix: Literal[""] = ""
 
@@ -141,19 +155,21 @@ class CompletionBody(Generating):
 class TextPart(Body):
     type: Literal["text"]
     text: str
+    cache_control: Unused = None
+    prompt_cache_breakpoint: Unused = None
 
 
 class FunctionCall(Body):
     name: str
     arguments: JsonObject | pydantic.Json[JsonObject] | Literal[""] = ""
-    parsed_arguments: Any = Field(None, exclude=True)  # which OpenAI's client adds
+    parsed_arguments: Unused = None  # which OpenAI's client adds
 
 
 class ToolCall(Body):
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
-    index: int | None = Field(None, exclude=True)  # left over from a stream
+    index: Unused = None  # left over from a stream
 
 
 class Message(Body):
@@ -167,7 +183,15 @@ class Message(Body):
 
     # Clients send earlier answers back with these.
     annotations: list[Any] = Field([], max_length=0, exclude=True)
-    parsed: Any = Field(None, exclude=True)
+    parsed: Unused = None
+    provider_specific_fields: Unused = None
+    cache_control: Unused = None
+
+    @property
+    def text(self) -> str:
+        """Parts go on lines of their own, as in vLLM."""
+        content = self.content or ""
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class Function(Body):
@@ -208,7 +232,7 @@ class ChatBody(Generating, Chatting):
     top_logprobs: TopLogprobs = 0
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
-    prediction: JsonObject = {}  # only a hint for speed
+    prediction: Unused = None  # only a hint for speed
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
     echo: Literal[False] = False
 

@@ -6,11 +6,11 @@ from typing import Any
 from jspec.server import formats
 from jspec.server.answer_grammar import answer_grammar
 from jspec.server.bodies import ChatBody, Function, JsonObject, NamedTool
-from jspec.server.chat_prompt import ChatTemplate, tools_of
+from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
 from jspec.server.formats import AnswerFormat
 from jspec.server.logprobs import LogprobWriter
-from jspec.server.message_parser import MessageParser
+from jspec.server.message_parser import MessageParser, Reading
 from jspec.server.reply import Reply
 from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
@@ -21,14 +21,15 @@ class ChatReply(Reply):
     body: ChatBody
 
     def __init__(self, served: ServedModel, template: ChatTemplate, body: ChatBody) -> None:
-        super().__init__(served, body, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(served, body, "chatcmpl", kind)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         self._template, self._constraint = template, constraint_of(body)
         self._functions = _callable_functions(body)
         self._must_call = body.tool_choice not in ("none", "auto")
         self._parsers: list[MessageParser] = []
-        self._writer = LogprobWriter(served, body.return_tokens_as_token_ids)
+        self._writer = LogprobWriter(served, body)
         self._begun: set[int] = set()
 
     @property
@@ -41,34 +42,36 @@ class ChatReply(Reply):
         text = self._template.render(body)
         prompt = served.encode(text, add_special_tokens=False)
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        budget, form = served.budget_after(prompt, most), self._answer_form()
-        settings = settings_of(body, served, is_chat=True) | {"top_logprobs": body.top_logprobs}
-        is_thinking, may_think = self._thought_state(text, form)
-        if self._functions or is_thinking or may_think:
-            settings["skip_special_tokens"] = False  # the markers may be special tokens
+        budget = served.budget_after(prompt, most)
+
+        form, is_thinking = self._thought_state(text, self._answer_form())
+        reading = self._reading(text, form, is_thinking)
+        self._parsers = [MessageParser(reading) for _ in range(body.n)]
+        settings = settings_of(body, served, is_chat=True, has_grammar=self.has_grammar)
+        settings["top_logprobs"] = body.top_logprobs
+        if reading.template:
+            settings["skip_special_tokens"] = False  # its markers may be special tokens
         if self.has_grammar:
             settings["json_schema"] = answer_grammar(
                 form,
                 is_thinking=is_thinking,
-                may_think=may_think,
                 constraint=self._constraint,
                 functions=self._functions,
                 must_call=self._must_call,
                 may_call_several=body.parallel_tool_calls and isinstance(body.tool_choice, str),
             )
-        if own := self._own_response_template():
-            settings["skip_special_tokens"] = False
-            template, prefix = own, text
-        else:
-            form = form if is_thinking or may_think else dataclasses.replace(form, thought=None)
-            template = form.response_template()
-            prefix = form.thought.opening if form.thought and is_thinking else ""
-        self._parsers = [MessageParser(template, prefix, tools_of(body)) for _ in range(body.n)]
         if body.logprobs:
             served.prepare_vocabulary()
         if body.return_token_ids:
             self._first_only["prompt_token_ids"] = prompt.tolist()
         self._submit(prompt, budget, settings)
+
+    def _reading(self, prompt: str, form: AnswerFormat, is_thinking: bool) -> Reading:
+        is_continued = self.body.continue_final_message
+        if own := self._own_response_template():
+            return Reading(own, prompt, self._functions, None, is_continued)
+        prefix = form.thought.opening if form.thought and is_thinking else ""
+        return Reading(form.response_template(), prefix, self._functions, form.calls, is_continued)
 
     def _answer_form(self) -> AnswerFormat:
         calls = self._template.form.calls if self._functions else None
@@ -90,20 +93,23 @@ class ChatReply(Reply):
         is_usual = not self.has_grammar and self.body.tool_choice == "auto"
         return getattr(self._served.tokenizer, "response_template", None) if is_usual else None
 
-    def _thought_state(self, prompt: str, form: AnswerFormat) -> tuple[bool, bool]:
-        """Whether the prompt has opened a thought, and whether the model may yet open one.
+    def _thought_state(self, prompt: str, form: AnswerFormat) -> tuple[AnswerFormat, bool]:
+        """The form, with no thought if it is too late for one, and whether one is open already.
 
         Only the prompt's end and an answer that is continued count, since users may write anything.
         """
         if form.thought is None:
-            return False, False
+            return form, False
         opening, closing = form.thought
         if self.body.continue_final_message:
-            begun = str(self.body.messages[-1].content or "").lstrip()
-            return begun.startswith(opening) and closing not in begun, not begun
-        return prompt.rstrip().endswith(opening), not prompt.rstrip().endswith((opening, closing))
+            begun = self.body.messages[-1].text.lstrip()
+            is_open = begun.startswith(opening) and closing not in begun
+            is_over = bool(begun) and not is_open
+        else:
+            is_open, is_over = (prompt.rstrip().endswith(marker) for marker in form.thought)
+        return dataclasses.replace(form, thought=None) if is_over else form, is_open
 
-    async def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
+    def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
         body, parser = self.body, self._parsers[index]
         parser.feed(text)
         if delta.finish_reason:
@@ -113,8 +119,8 @@ class ChatReply(Reply):
             message["reasoning"] = message["reasoning_content"]
         if calls := message.pop("tool_calls", None):
             calls = [call for call in calls if body.parallel_tool_calls or call["index"] == 0]
-            for call in () if body.stream else calls:
-                del call["index"]
+            if not body.stream:
+                calls = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
             message |= {"tool_calls": calls} if calls else {}
         if index not in self._begun:
             self._begun.add(index)

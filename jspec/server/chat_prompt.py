@@ -62,7 +62,7 @@ class ChatTemplate:
         if message.reasoning and not message.reasoning_content:
             fields["reasoning_content"] = message.reasoning
         if isinstance(message.content, list):
-            fields["content"] = "".join(part.text for part in message.content)
+            fields["content"] = message.text
         for call in fields["tool_calls"]:
             call["function"]["arguments"] = call["function"]["arguments"] or {}
         spelling = self.form.calls and self.form.calls.spelling

@@ -5,14 +5,13 @@ import numpy as np
 from jspec.engine.scoring import Pair
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody, JsonObject
-from jspec.server.errors import ApiError
+from jspec.server.errors import ApiError, shutting_down
 from jspec.server.logprobs import LogprobWriter
 from jspec.server.reply import Reply
 from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
-from jspec.text.results import Delta
-from jspec.text.scores import ScoreHandle
-from jspec.text.tokenizer import detokenizer_after
+from jspec.text.results import Delta, Score
+from jspec.text.scores import ScoreCancelled, ScoreHandle
 
 
 class CompletionReply(Reply):
@@ -27,7 +26,8 @@ class CompletionReply(Reply):
             raise ApiError(400, message, "n")
         self._constraint = constraint_of(body)
         self._echoes: list[str] = []
-        self._prompt_scores: list[ScoreHandle] = []
+        self._scoring: list[ScoreHandle] = []
+        self._prompt_scores: dict[int, Score] = {}
         self._writers: dict[int, LogprobWriter] = {}  # of the choices that have begun
 
     @property
@@ -38,7 +38,10 @@ class CompletionReply(Reply):
         served, body = self._served, self.body
         prompts = [served.encode(prompt, body.add_special_tokens) for prompt in body.prompts]
         budgets = [served.budget_after(prompt, body.max_tokens) for prompt in prompts]
-        settings = settings_of(body, served, is_chat=False) | self._constraint
+        settings = (
+            settings_of(body, served, is_chat=False, has_grammar=self.has_grammar)
+            | self._constraint
+        )
         if body.logprobs is not None:
             settings["top_logprobs"] = body.logprobs
             served.prepare_vocabulary()
@@ -48,28 +51,32 @@ class CompletionReply(Reply):
                 self._echoes.append(given if isinstance(given, str) else self._text_of(prompt))
             if body.echo and body.logprobs is not None:
                 score = ScoreHandle(served.llm._client, Pair(prompt[:1], prompt[1:]), body.logprobs)
-                self._prompt_scores.append(score)
+                self._scoring.append(score)
                 self._own(score)
 
     def _text_of(self, prompt: np.ndarray) -> str:
-        skips_special = self.body.skip_special_tokens
-        detokenizer = detokenizer_after(self._served.tokenizer, prompt[:0], skips_special)
-        return detokenizer.text_of(prompt.tolist())
+        return self._served.text_of(prompt.tolist(), self.body.skip_special_tokens)
 
-    async def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
+    async def _before_first(self, prompt: int) -> None:
+        if self._scoring:
+            try:
+                self._prompt_scores[prompt] = await self._scoring[prompt].result()
+            except ScoreCancelled:
+                raise shutting_down() from None
+
+    def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
         body, number = self.body, index // self.body.n
         tokens, tops = delta.token_ids, delta.top_logprobs
         logprobs: list[float | None] = list(delta.logprobs)
         addition: JsonObject = {}
         if index not in self._writers:
-            self._writers[index] = LogprobWriter(self._served, body.return_tokens_as_token_ids)
+            self._writers[index] = LogprobWriter(self._served, body)
             prompt = self._prompts[number].tolist()
             if body.return_token_ids:
                 addition["prompt_token_ids"] = prompt
             if body.echo:
                 text = self._echoes[number] + text
-            if self._prompt_scores:
-                score = await self._prompt_scores[number].result()
+            if score := self._prompt_scores.get(number):
                 tokens, logprobs = prompt + tokens, [None, *score.logprobs, *logprobs]
                 tops = [{}, *score.top_logprobs, *tops] if body.logprobs else []
         if body.logprobs is not None:

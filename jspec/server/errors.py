@@ -29,6 +29,10 @@ class ApiError(HTTPException):
         self.param, self.code = param, code
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
+
+
 @contextlib.contextmanager
 def blaming_the_client() -> Iterator[None]:
     """For the calls in which jspec checks a prompt or its settings."""
@@ -42,7 +46,9 @@ def as_http_error(error: Exception) -> HTTPException:
     if isinstance(error, HTTPException):
         return error
     if isinstance(error, RequestTooLong):
-        return ApiError(400, str(error), code="context_length_exceeded")
+        return ApiError(
+            400, str(error).replace("max_new_tokens", "max_tokens"), code="context_length_exceeded"
+        )
     logger.error("a request failed", exc_info=error)
     return ApiError(500, f"the server failed with {type(error).__name__}: its log has the cause")
 

@@ -33,12 +33,14 @@ class CallFormat:
         field: how to read a call, as a field of one of transformers' response templates.
         spelling: what a grammar makes it write. None if `field` can't read arguments in JSON.
         separator: between two calls; None if a turn has only one.
+        whole: a pattern for all of a call, where `field` would skip what it can't read.
     """
 
     sign: str
     field: dict[str, Any]
     spelling: Spelling | None
     separator: str | None = ""
+    whole: str | None = None
 
 
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
@@ -59,11 +61,13 @@ XML = CallFormat(
         "close": "</tool_call>",
         "content": "xml-inline",
         "content_args": {
-            "tag_pattern": r"<parameter=(?P<key>[^<>\s]+)>\n?(?P<value>.*?)\n?</parameter>"
+            "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
         },
         "transform": _NAMED,
     },
     spelling=None,
+    whole=r"<tool_call>\s*<function=[^>]+>(?>\s*<parameter=[^<>\n]+>.*?</parameter>)*"
+    r"\s*</function>\s*</tool_call>",
 )
 GEMMA4 = CallFormat(
     "<|tool_call>",
@@ -98,7 +102,7 @@ MISTRAL_LIST = CallFormat(
 LLAMA = CallFormat(
     "Environment: ipython",
     {
-        "open_pattern": r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")',
+        "open_pattern": r'\A\s{0,9}(?:<\|python_tag\|>\s?)?(?=\{\s*"(?:name|type)")',
         "content": "json",
         "transform": _WHOLE,
     },
@@ -128,10 +132,12 @@ class AnswerFormat:
             next((one for one in _CALL_FORMATS if one.sign in chat_template), None),
         )
 
-    def response_template(self) -> dict[str, Any]:
+    def response_template(self) -> dict[str, Any] | None:
+        if not (self.thought or self.calls):
+            return None
         fields: dict[str, Any] = {"content": {}}
         if self.thought:
-            at_the_start = rf"\A\s*{re.escape(self.thought.opening)}"
+            at_the_start = rf"\A\s{{0,9}}{re.escape(self.thought.opening)}"
             fields["thinking"] = {"open_pattern": at_the_start, "close": self.thought.closing}
         if self.calls:
             fields["tool_calls"] = self.calls.field | {"repeats": True}

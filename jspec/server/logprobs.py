@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jspec.server.bodies import JsonObject
+from jspec.server.bodies import Generating, JsonObject
 from jspec.server.served import ServedModel
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -13,8 +13,10 @@ Top = dict[int, float]
 class LogprobWriter:
     """For one choice, whose tokens it is given in order."""
 
-    def __init__(self, served: ServedModel, names_by_id: bool) -> None:
-        self._served, self._names_by_id, self._characters = served, names_by_id, 0
+    def __init__(self, served: ServedModel, body: Generating) -> None:
+        self._served, self._names_by_id = served, body.return_tokens_as_token_ids
+        self._hidden = served.special_tokens if body.skip_special_tokens else set()
+        self._characters = 0
 
     def for_chat(
         self, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Top]
@@ -66,7 +68,8 @@ class LogprobWriter:
     def _offset(self, token: int) -> int:
         start = self._characters
         # Every byte begins a character, but for those of the form 10xxxxxx.
-        self._characters += sum(byte >> 6 != 0b10 for byte in self._served.bytes_of(token))
+        if token not in self._hidden:
+            self._characters += sum(byte >> 6 != 0b10 for byte in self._served.bytes_of(token))
         return start
 
 

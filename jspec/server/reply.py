@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import collections
 import contextlib
 import secrets
 import threading
@@ -12,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from jspec.server.bodies import Generating, JsonObject
-from jspec.server.errors import ApiError
+from jspec.server.errors import ApiError, shutting_down
 from jspec.server.served import ServedModel
 from jspec.text.handle import RequestHandle
 from jspec.text.results import Completion, Delta
 from jspec.text.scores import ScoreHandle
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
+_FEW_TOKENS = 32  # a delta with more is written out in a thread, so that other streams go on
 
 
 class Reply(abc.ABC):
@@ -92,11 +94,16 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def _submit_all(self) -> None: ...
 
+    async def _before_first(self, prompt: int) -> None:  # noqa: B027
+        """Waits for whatever else that prompt's choices begin with."""
+
     @abc.abstractmethod
-    async def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
+    def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
         """The route's own fields of a choice."""
 
     def _submit(self, prompt: np.ndarray, budget: int, settings: dict[str, Any]) -> None:
+        if (self.body.min_tokens or 0) > budget:
+            raise ApiError(400, f"min_tokens is more than the {budget} allowed", "min_tokens")
         unpadded = {"input_ids": prompt, "attention_mask": np.ones_like(prompt)}
         self._prompts.append(prompt)
         self._generations.append(
@@ -115,6 +122,7 @@ class Reply(abc.ABC):
 
         async def forward(prompt: int, generation: RequestHandle[list[Completion]]) -> None:
             try:
+                await self._before_first(prompt)
                 async for delta in generation.deltas():
                     arrivals.put_nowait((prompt, delta))
             except Exception as error:
@@ -122,32 +130,42 @@ class Reply(abc.ABC):
 
         tasks = [asyncio.create_task(forward(*one)) for one in enumerate(self._generations)]
         try:
-            unfinished = self.body.choices
+            unfinished, begun = self.body.choices, collections.defaultdict[int, set[int]](set)
             while unfinished:
                 if isinstance(arrival := await arrivals.get(), Exception):
                     raise arrival
-                unfinished -= arrival[1].finish_reason is not None
-                yield await self._choice(*arrival)
+                prompt, delta = arrival
+                unfinished -= delta.finish_reason is not None
+                if len(delta.token_ids) > _FEW_TOKENS or (
+                    self.body.echo and delta.sample not in begun[prompt]
+                ):
+                    yield await asyncio.to_thread(self._choice, prompt, delta)
+                else:
+                    yield self._choice(prompt, delta)
+                begun[prompt].add(delta.sample)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _choice(self, prompt: int, delta: Delta) -> JsonObject:
+    def _choice(self, prompt: int, delta: Delta) -> JsonObject:
         if delta.finish_reason == "cancelled":
-            raise ApiError(503, "the server is shutting down")
+            raise shutting_down()
         if delta.finish_reason not in (None, *_FINISH_REASONS):
-            failed = (await self._generations[prompt])[delta.sample]
-            raise ApiError(500, str(failed.error))
+            raise ApiError(500, "the model's logits were not finite, or every token was forbidden")
         self._completion_tokens += len(delta.token_ids)
         index, text = prompt * self.body.n + delta.sample, delta.text
         choice: JsonObject = {"index": index, "logprobs": None, "finish_reason": None}
         if delta.finish_reason:
             choice["finish_reason"] = _FINISH_REASONS[delta.finish_reason]
-            choice["stop_reason"] = delta.stop_string or self._stop_token(delta)
-            text += (delta.stop_string or "") * self.body.include_stop_str_in_output
+            choice["stop_reason"] = stop = delta.stop_string or self._stop_token(delta)
+            if self.body.include_stop_str_in_output and stop is not None:
+                skips_special = self.body.skip_special_tokens
+                text += (
+                    stop if isinstance(stop, str) else self._served.text_of([stop], skips_special)
+                )
         if self.body.return_token_ids:
             choice |= {"token_ids": delta.token_ids, "weight_versions": delta.weight_versions}
-        return choice | await self._addition(index, delta, text)
+        return choice | self._addition(index, delta, text)
 
     def _stop_token(self, delta: Delta) -> int | None:
         last = delta.token_ids[-1] if delta.finish_reason == "eos" else None

@@ -74,7 +74,8 @@ class Responder:
     async def _send(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
         await self.in_thread(reply.start, reply.has_grammar)
         if not reply.body.stream:
-            return await JSONResponse(await reply.whole())(scope, receive, send)
+            response = await asyncio.to_thread(JSONResponse, await reply.whole())
+            return await response(scope, receive, send)
         async with contextlib.aclosing(reply.chunks()) as chunks:
             first = await anext(chunks)  # a failure until then still gets its own status
             stream = StreamingResponse(

@@ -14,6 +14,7 @@ from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.server.bodies import ForModel
 from jspec.server.errors import ApiError
 from jspec.text import prompts
+from jspec.text.tokenizer import detokenizer_after
 
 _USUAL_CONTEXT = 8192  # for a model that has no limit of its own
 
@@ -36,6 +37,8 @@ class ServedModel:
             raise ValueError(
                 f"max_model_len is {self.context}, but the model's context is {target.max_length}"
             )
+        added = getattr(llm.tokenizer, "added_tokens_decoder", {})
+        self.special_tokens = {token for token, one in added.items() if one.special}
         self.sampling_defaults = {"temperature": 1.0}
         if llm._generation_config:
             self.sampling_defaults |= sampling_defaults(target, samples=True)
@@ -70,6 +73,10 @@ class ServedModel:
         if self._lexicon is None:
             return self.tokenizer.decode([token]).encode()
         return self._lexicon.bytes_of(token)
+
+    def text_of(self, tokens: Sequence[int], skips_special: bool) -> str:
+        start = np.zeros(0, np.int32)
+        return detokenizer_after(self.tokenizer, start, skips_special).text_of(tokens)
 
     def names_of(self, tokens: list[int]) -> list[str]:
         """As the tokenizer's own files spell them."""

@@ -15,8 +15,18 @@ _SAME_NAMES = {
 _LEAST_TOP_P = 1e-30  # keeps just the likeliest token, as OpenAI's 0 does
 
 
-def settings_of(body: Generating, served: ServedModel, is_chat: bool) -> dict[str, Any]:
+def settings_of(
+    body: Generating, served: ServedModel, is_chat: bool, has_grammar: bool
+) -> dict[str, Any]:
     """All but the budget, the logprobs and the grammar, which differ between the two routes."""
+    if body.min_tokens and body.stop:
+        message = (
+            "min_tokens holds back only end tokens, not stop strings: leave out one of the two"
+        )
+        raise ApiError(400, message, "min_tokens", "unsupported_parameter")
+    if has_grammar and (body.min_tokens or body.ignore_eos):
+        param = "min_tokens" if body.min_tokens else "ignore_eos"
+        raise ApiError(400, f"a schema decides where an answer ends: leave out {param}", param)
     sampling = served.sampling_defaults | body.model_dump(include=_SAME_NAMES, exclude_none=True)
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0

@@ -36,7 +36,7 @@ def render(
 ) -> str:
     """Opens the assistant's turn, or continues it if the last message has begun it.
 
-    What the template leaves out is warned of, or if `strict`, refused.
+    What the template leaves out is warned of. If `strict`, tools, calls and documents are refused.
     """
     if not (getattr(tokenizer, "chat_template", None) or template_kwargs.get("chat_template")):
         raise ValueError(
@@ -59,7 +59,7 @@ def render(
     options["continue_final_message"] = continues
     text = _apply_template(tokenizer, options, messages)
     for part in _left_out(tokenizer, options, messages, text):
-        if strict:
+        if strict and part in ("tools", "tool_calls", "documents"):
             raise ValueError(f"the chat template leaves out {part}")
         warnings.warn(f"the chat template leaves out {part}", stacklevel=1)
     return text

@@ -9,6 +9,10 @@ from jspec.text.progress import progress_bar
 from jspec.text.results import Score
 
 
+class ScoreCancelled(RuntimeError):
+    """A score has no partial result."""
+
+
 def scores(
     client: Client, pairs: Sequence[Pair], top_logprobs: int, progress: bool | None
 ) -> list[Score]:
@@ -48,7 +52,7 @@ def _scores_of(request: ScoreRequest) -> Iterator[tuple[int, Score]]:
     if request.error:
         raise request.error
     if request.finish_reason == "cancelled":
-        raise RuntimeError("the LLM was closed before this was scored")
+        raise ScoreCancelled("the LLM was closed before this was scored")
     for column, index in enumerate(request.indices):
         is_copy = column > 0 and request.budget > 0
         score = Score(

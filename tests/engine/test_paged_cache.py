@@ -1,6 +1,5 @@
 """An `LLM` on small pages and a small pool, so that every edge of a page is crossed."""
 
-
 import jax
 import numpy as np
 import pytest

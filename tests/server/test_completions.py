@@ -47,7 +47,10 @@ def test_defaults_are_openais(client, llm):
     def text(**ask):
         return client.completions.create(model="tiny", prompt="a", **ask).choices[0].text
 
-    assert text(seed=3, stop=None) == llm.generate("a", 16, temperature=1.0, seed=3).text
+    assert (
+        text(seed=3, stop="", suffix=None, max_tokens=16.0, user="me")
+        == llm.generate("a", 16, temperature=1.0, seed=3).text
+    )
     assert text(seed=-1) == llm.generate("a", 16, temperature=1.0, seed=2**64 - 1).text
     assert text(temperature=9) != text(temperature=9)
     assert text(top_p=0, extra_body={"top_k": -1}) == llm.generate("a", 16).text
@@ -70,6 +73,13 @@ def test_each_way_to_end(client, llm):
     first = llm.complete("a", 1)[0]
     stopped = choice(stop_token_ids=[first])
     assert (stopped.token_ids, stopped.stop_reason) == ([first], first)
+    letter = llm.tokenizer.encode("(")
+    assert (
+        choice(
+            logit_bias={str(letter[0]): 100}, stop_token_ids=letter, include_stop_str_in_output=True
+        ).text
+        == "("
+    )
     ending = {"logit_bias": {str(tiny.END): 100}}
     assert choice(**ending).token_ids == [tiny.END]
     assert len(choice(**ending, min_tokens=3).token_ids) == 4
@@ -96,6 +106,10 @@ def test_echo_gives_the_prompts_logprobs(client, llm):
     assert [choice.logprobs.text_offset[place] for place in (0, 1, 4, 5)] == [0, 1, 2, 3]
     (choice,) = client.completions.create(**ask | {"prompt": "a"}, max_tokens=0).choices
     assert choice.logprobs.token_logprobs == [None]
+    (choice,) = client.completions.create(
+        **ask | {"prompt": [tiny.END, *prompt[:2]]}, max_tokens=0
+    ).choices
+    assert choice.logprobs.text_offset == [0, 0, 1]
 
 
 def test_a_chat_equals_the_llms(client, llm):

@@ -11,12 +11,13 @@ from jspec.server import formats
 from jspec.server.answer_grammar import answer_grammar
 from jspec.server.bodies import Function
 from jspec.server.formats import AnswerFormat
-from jspec.server.message_parser import MessageParser
+from jspec.server.message_parser import MessageParser, Reading
 from tests.text.tokenizers_for_tests import byte_level
 
 PARAMETERS = {
     "type": "object",
-    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "properties": {"city": {"type": "string"}, "days": {"$ref": "#/$defs/Days"}},
+    "$defs": {"Days": {"enum": [1, 2]}},
     "required": ["city"],
 }
 TOOLS = [{"type": "function", "function": {"name": "get-sun", "parameters": PARAMETERS}}]
@@ -26,7 +27,7 @@ JSON = json.dumps(CALL[1])
 ANSWERS = {
     "qwen3": (
         "</think> <tool_call>",
-        f'<think>\nHm\n</think>\n\n<tool_call>\n'
+        f"<think>\nHm\n</think>\n\n<tool_call>\n"
         f'{{"name": "get-sun", "arguments": {JSON}}}\n</tool_call>',
     ),
     "qwen3.5": (
@@ -52,7 +53,8 @@ QWEN3 = AnswerFormat.of(ANSWERS["qwen3"][0])
 
 
 def parsed(form, *pieces, is_cut_short=False):
-    parser, deltas = MessageParser(form.response_template(), "", TOOLS), []
+    functions = [Function(**TOOLS[0]["function"])]
+    parser, deltas = MessageParser(Reading(form.response_template(), "", functions, form.calls)), []
     for piece in pieces:
         parser.feed(piece)
         deltas.append(parser.take_delta())
@@ -86,11 +88,40 @@ def test_a_familys_answer_is_read(family):
 
 
 @pytest.mark.parametrize(
-    "body", ["{oops}", "[]", "7", '{"arguments": {}}', '{"name": "a", "b": 1}']
+    ("family", "call"),
+    [
+        *(("qwen3", f"<tool_call>{body}</tool_call>") for body in ("{oops}", "[]", "7", "{}")),
+        *(
+            ("qwen3", f'<tool_call>{{"name": "a", {rest}}}</tool_call>')
+            for rest in (
+                '"b": 1',
+                '"arguments": [1]',
+                '"arguments": "hi"',
+                '"arguments": {"n": NaN}',
+            )
+        ),
+        ("qwen3.5", "<tool_call><function=f><parameter=s>abc</function></tool_call>"),
+        ("qwen3.5", '<tool_call><function=f>{"n": 1}</function></tool_call>'),
+    ],
 )
-def test_a_malformed_call_stays_text(body):
-    answer = f"So <tool_call>{body}</tool_call> and more "
-    assert parsed(QWEN3, answer) == ("", answer, [])
+def test_a_malformed_call_stays_text_and_the_next_is_read(family, call):
+    form, good = AnswerFormat.of(ANSWERS[family][0]), ANSWERS[family][1].partition("\n\n")[2]
+    assert parsed(form, f"So {call} and more ") == ("", f"So {call} and more ", [])
+    assert parsed(form, call + good) == ("", call, [CALL])
+
+
+def test_what_only_looks_like_a_call_and_the_text_around_one():
+    def read(family, text, **settings):
+        return parsed(AnswerFormat.of(ANSWERS[family][0]), text, **settings)[1:]
+
+    stopped = "<tool_call><function=f><parameter=n>1</parameter><parameter=s>a"
+    assert read("qwen3.5", stopped) == (stopped, [])
+    assert read("llama3", '{"name": "Alice"}') == ('{"name": "Alice"}', [])
+    call = formats.HERMES.spelling.of("get-sun", JSON)
+    assert read("qwen3", f"One.\n{call}\nTwo.") == ("One.\nTwo.", [CALL])
+    assert read("qwen3", "<think>Hm</think>\n\n    return x") == ("    return x", [])
+    call = formats.MISTRAL.spelling.of("get-sun", JSON)
+    assert read("ministral3", call + call[:-3], is_cut_short=True) == (call[:-3], [CALL])
 
 
 @given(st.lists(st.sampled_from(["<", "tool_call", "think>", "</", " ", "\n", "a", "é", "{"])))
@@ -101,8 +132,11 @@ def test_text_with_no_markers_is_unchanged(pieces):
 
 
 def allows(text, form=QWEN3, **changes):
-    settings = {"is_thinking": False, "may_think": True, "constraint": {}, "must_call": False}
-    settings |= {"functions": [Function(**TOOLS[0]["function"])], "may_call_several": True}
+    settings = {"is_thinking": False, "constraint": {}, "must_call": False}
+    settings |= {
+        "functions": [Function(**TOOLS[0]["function"], strict=True)],
+        "may_call_several": True,
+    }
     tokenizer, _ = byte_level()
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     matcher = lexicon.matcher(answer_grammar(form, **settings | changes))
@@ -126,8 +160,12 @@ def test_what_each_kind_of_request_allows():
     assert allows(f"{thought}So.\n{call}\n{call}")
     assert not allows(f"{call}\n{call}", may_call_several=False)
     assert allows(thought + call, must_call=True)
-    assert not allows(thought + call, must_call=True, may_think=False)
+    assert not allows(thought + call, AnswerFormat(None, formats.HERMES), must_call=True)
     assert not allows(call.replace('"days"', '"nights"'))
+    odd = {"name": "get-sun", "parameters": {"type": "array", "uniqueItems": True}}
+    assert allows(call, functions=[Function(**odd)], must_call=True)
+    with pytest.raises(ValueError, match=r"the tool get-sun: .*uniqueItems"):
+        allows(call, functions=[Function(**odd, strict=True)])
     for answer in "12", call:
         assert allows(answer, constraint=schema) and allows(thought + answer, constraint=schema)
         assert allows(f"Hm</think>{answer}", constraint=schema, is_thinking=True)

@@ -67,12 +67,12 @@ def test_reasoning_content_and_calls_come_apart(client, say):
 
 
 def test_a_thought_that_the_prompt_opens(client, say):
-    say("Hm.</think> Yes")
-    assert answers(client, extra_body=THINKING) == [("Hm.", "Yes", [], "stop")]
-    assert answers(client, reasoning_effort="none") == [(None, "Hm.</think> Yes", [], "stop")]
+    say(" Hm.</think>\nYes")
+    assert answers(client, extra_body=THINKING) == [(" Hm.", "Yes", [], "stop")]
+    assert answers(client, reasoning_effort="none") == [(None, " Hm.</think>\nYes", [], "stop")]
     begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>O"}]
     continued = answers(client, messages=begun, extra_body={"continue_final_message": True})
-    assert continued == [("Hm.", "Yes", [], "stop")]
+    assert continued == [(" Hm.", "Yes", [], "stop")]
 
 
 def test_an_answer_goes_back_into_the_next_turn(client, llm, say):
@@ -135,7 +135,7 @@ def test_a_tokenizers_own_response_template_is_used(client, llm, say, monkeypatc
     fields = {"thinking": {"open": "(", "close": ")"}, "tool_calls": calls, "content": {}}
     template = {"start_anchor": "<assistant>", "fields": fields}
     monkeypatch.setattr(llm.tokenizer, "response_template", template, raising=False)
-    say("(Hm) So. @move direction: up;")
+    say("(Hm)So. @move direction: up;")
     up = "move", '{"direction": "up"}'
     assert answers(client, tools=TOOLS) == [("Hm", "So.", [up], "tool_calls")]
 
@@ -157,5 +157,10 @@ def test_a_template_that_would_drop_tools_or_calls(llm):
     assert "doesn't know how" in prompt_or_error("{{ tools }}" + bare, tools=TOOLS)
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "wait", "arguments": ""}}]}
     assert "leaves out tool_calls" in prompt_or_error(bare, messages=[called, *CHAT])
+    like_nemo = "{{ messages[-1].content }}"
+    assert (
+        prompt_or_error(like_nemo, messages=[{"role": "system", "content": "A"}, *CHAT])
+        == "<think>Hi"
+    )
     like_smollm3 = bare + "{# <tool_call> #}"
     assert prompt_or_error(like_smollm3, messages=[called, *CHAT]) == WAIT + CHAT[0]["content"]
