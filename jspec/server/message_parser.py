@@ -49,7 +49,7 @@ class MessageParser:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._tools = reading, list(map(with_plain_types, reading.functions))
-        self._parser = reading.template and self._new_parser(reading.prefix)
+        self._parser = self._new_parser(reading.prefix) if reading.template else None
         self._unsettled = ""  # text that has become neither a field's text nor a call
         self._whitespace = ""  # held back until it is clear what follows
         self._gap = ""  # before a call, for any content that follows it
