@@ -42,6 +42,7 @@ class Plan:
     weight_dtype: str | None  # None is the checkpoint's own
     batch_size: int
     draft_width: int
+    self_draft_width: int
     # Training a head
     keeps_states: (
         bool  # the target's, on disk; an accelerator computes them sooner than it reads them
@@ -70,6 +71,7 @@ CPU = Plan(
     weight_dtype="float32",
     batch_size=8,
     draft_width=4,
+    self_draft_width=2,
     keeps_states=True,
     head_depth=2,
     head_mlp_widths=1,
@@ -94,6 +96,7 @@ ACCELERATOR = Plan(
     weight_dtype=None,
     batch_size=64,
     draft_width=8,
+    self_draft_width=8,
     keeps_states=False,
     head_depth=5,
     head_mlp_widths=3,

@@ -12,7 +12,7 @@ from jspec import _checks, _device, _disk_cache, _mesh, heads, models
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.engine.compile import Compiler
-from jspec.engine.speculation import Speculation, choose_drafter, read_settings
+from jspec.engine.speculation import SELF, Speculation, choose_drafter, read_settings
 from jspec.engine.stats import EngineStats
 from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.engine.worker import Worker
@@ -20,10 +20,12 @@ from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder
+from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.checkpoints.tensors import holds_mtp
 from jspec.models.protocol import Model, require_model
+from jspec.models.quantizing import check_kind
 from jspec.pallas.backends import resolve
+from jspec.quantized import Kind
 from jspec.sampling import GREEDY
 from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
@@ -60,7 +62,8 @@ class LLM:
             the draft model or head; the other is then 5 or 2.
         scheduler: how k changes; see `jspec.schedules.Schedule`. 0 keeps it fixed.
         generation_kw_args: the three settings above, as a dict.
-        drafter: "auto", None for plain decoding, or one of `jspec.drafters`.
+        drafter: "auto"; "self", for a 4-bit copy of the target in place of a draft model; None for
+            plain decoding; or one of `jspec.drafters`.
         quantize_draft: whether a CPU runs the draft model in 8 bits; "int4" makes that 4. By
             default it does where that is faster and can't change a seed's tokens.
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
@@ -81,6 +84,7 @@ class LLM:
             checkpoint's generation_config.json, as in transformers. A call can say so too.
         kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default up
             to 80% of what the device has free, taken as it is needed.
+        quantize: as in `jspec.models.load`, for the target. It changes what the model says.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -94,7 +98,7 @@ class LLM:
         k: int | None = None,
         scheduler: float | None = None,
         generation_kw_args: Mapping[str, Any] | None = None,
-        drafter: Drafter | Literal["auto"] | None = "auto",
+        drafter: Drafter | Literal["auto", "self"] | None = "auto",
         quantize_draft: QuantizeDraft = None,
         tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
         dtype: DTypeLike | None = None,
@@ -109,6 +113,7 @@ class LLM:
         compile_cache: bool | str | os.PathLike[str] = True,
         generation_config: bool = False,
         kv_cache_bytes: int | None = None,
+        quantize: Kind | None = None,
     ) -> None:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
@@ -117,6 +122,8 @@ class LLM:
         batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
         check_quantize_draft(quantize_draft)
+        if quantize is not None:
+            check_kind("quantize", quantize)
         packs = backend == "auto"
         if prefix_bytes is not None:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
@@ -125,12 +132,14 @@ class LLM:
         compiler = Compiler(_disk_cache.folder_for(compile_cache))
 
         def load(
-            name: str, given: Any, adapter: Source | None = None
+            name: str, given: Any, adapter: Source | None = None, kind: Kind | None = None
         ) -> tuple[Model, Source | None]:
             source = given if isinstance(given, Source) else None
             if source is not None:
                 types, packed = (dtype, compute_dtype), packs and not mesh and packing.has_kernels()
-                given = load_decoder(source, *types, adapter, None, mesh, packed=packed)
+                given = load_decoder(source, *types, adapter, None, mesh, kind, packed=packed)
+            elif kind is not None:
+                given = models.quantize(given, kind)
             require_model(name, given)
             given = _mesh.automatic(given)
             return packing.pack(given) if packs else given, source
@@ -139,11 +148,13 @@ class LLM:
             raise ValueError("an adapter is merged while loading: give the model's name or folder")
         adapted = None if adapter is None else Source(adapter)
         located = as_source(model, revision) if _is_uri(model) else model
-        if schedule and uri is None and not (isinstance(located, Source) and holds_mtp(located)):
+        drafts_itself = isinstance(drafter, str) and drafter == SELF
+        has_draft = uri is not None or drafts_itself
+        if schedule and not (has_draft or (isinstance(located, Source) and holds_mtp(located))):
             raise ValueError(
                 "k and scheduler set a chain from a draft model: give draft_model_uri too"
             )
-        target, source = load("model", located, adapted)
+        target, source = load("model", located, adapted, quantize)
         if tokenizer is None and source is not None:
             tokenizer = tokenizers.load_tokenizer(tokenizer_source(source, adapted))
         elif _is_uri(tokenizer):
@@ -159,7 +170,7 @@ class LLM:
         self._draft_origins = [draft] if isinstance(draft, Source) else []
         if isinstance(draft, Source) and holds_draft_head(draft):
             draft = heads.load(draft, target)
-        elif draft is None and source is not None and isinstance(drafter, str):
+        elif not has_draft and source is not None and isinstance(drafter, str):
             from jspec.heads.loading import load_own  # which needs Flax
 
             draft = heads.load(source, target) if schedule else load_own(source, target)
@@ -175,7 +186,7 @@ class LLM:
         if drafter is not None:
             automatic = isinstance(drafter, str)
             speculation = Speculation(
-                drafter=choose_drafter(target, draft, schedule)
+                drafter=choose_drafter(target, SELF if drafts_itself else draft, schedule)
                 if isinstance(drafter, str)
                 else _mesh.automatic(drafter),
                 draft_model_uri=uri,

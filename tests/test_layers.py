@@ -11,7 +11,7 @@ LAYERS = [
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["_private", "_flax"],
     ["_disk_cache", "_jax_settings"],
-    ["tree", "sampling", "noise", "context"],
+    ["tree", "sampling", "noise", "context", "encoded", "quantized"],
     ["processors", "grammar"],
     ["pallas", "cpu"],
     ["logits", "rules", "verification"],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jspec import _checks
 from jspec.cli.prompt_file import read_prompts
-from jspec.cli.shared import as_chat, call_settings, in_file, quantize_draft
+from jspec.cli.shared import as_chat, call_settings, draft_settings, in_file, quantize_draft
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.llm import LLM
@@ -26,8 +26,10 @@ def run(args: argparse.Namespace) -> int:
     prompts = in_file(read_prompts, args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
-    draft = {"draft_model_uri": args.draft, "quantize_draft": quantize_draft(args)}
-    default = LLM(args.model, adapter=args.adapter, **draft, **types, **shared)
+    draft = draft_settings(args)
+    default = LLM(
+        args.model, adapter=args.adapter, quantize=args.quantize, **draft, **types, **shared
+    )
     tokenizer, model = default.tokenizer, default._target
     prompts = as_chat(prompts, tokenizer, args)
     for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.cli.kernel_cases import Case, shared_pages
+from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, shared_pages
 from jspec.cpu import matrices, products
 from jspec.models import packing, passes
 from jspec.models.cache import Path
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.paged import is_paged, map_cache
+from jspec.pallas.examples import random_quantized
 from jspec.tree import Tree
 
 _CACHED = 200  # tokens
@@ -30,8 +31,12 @@ def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
     narrow = products.Product(x.astype(jnp.bfloat16), matrices.pack(weights, jnp.bfloat16))
     yield Case("product in bfloat16", _multiply, (narrow,), tolerance=0.01)
     for bits in (8, 4):
-        rounded = products.Product(x, matrices.quantize(weights, bits))
-        yield Case(f"product with {bits}-bit weights", _multiply, (rounded,), tolerance=0.01)
+        rounded = products.Product(x, matrices.for_drafts(weights, bits))
+        yield Case(f"product for drafts, {bits} bits", _multiply, (rounded,), tolerance=0.01)
+    for kind, group, scales, has_zeros in QUANTIZED_FORMS:
+        codes = random_quantized(weights.shape, kind, group or width, scales, has_zeros)
+        name, exact = form_name(kind, group, has_zeros), matrices.pack_codes(codes)
+        yield Case(f"product with {name}", _multiply, (products.Product(x, exact),))
 
     model = _decoder(rng, width)
     cache = jax.tree.map(lambda leaf: _like(rng, leaf), model.init_cache(batch, _CACHED + nodes))

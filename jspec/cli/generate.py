@@ -33,7 +33,15 @@ from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
 
-_COLORS = {TARGET: None, "DraftModel": 32, "DraftHead": 33, "Ngram": 36, "Recycle": 35, GRAMMAR: 34}
+_COLORS = {
+    TARGET: None,
+    "DraftModel": 32,
+    "SelfDraft": 32,
+    "DraftHead": 33,
+    "Ngram": 36,
+    "Recycle": 35,
+    GRAMMAR: 34,
+}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -87,6 +95,8 @@ def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, A
     }
     if args.adapter:
         identity["adapter"] = args.adapter
+    if args.quantize:
+        identity["quantize"] = args.quantize
     if args.compute_dtype:
         identity["compute_dtype"] = args.compute_dtype
     if args.alignment < 1:  # drafts then shape the output

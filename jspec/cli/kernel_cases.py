@@ -9,14 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import rules, sgl
+from jspec.models import quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
 from jspec.pallas.backends import paged_attention_compiler, runs_attention
+from jspec.pallas.examples import random_quantized
+from jspec.quantized import Kind, Quantized
 from jspec.sampling import Sampling
 from jspec.tree import Tree
 from jspec.verification import verify
 
 _LIKELY = 3  # tokens that hold most of each row's mass, so that walks go deep
+# As checkpoints have them: the kind, the group or None for a row, the scales' type, and any zeros.
+QUANTIZED_FORMS: list[tuple[Kind, int | None, str, bool]] = [
+    ("int4", 32, "bfloat16", False),
+    ("int4", 128, "float16", True),
+    ("int4", None, "float16", False),
+    ("int8", 128, "float16", True),
+    ("int8", None, "bfloat16", False),
+    ("fp8", 128, "float32", False),
+]
 
 
 class Case(NamedTuple):
@@ -44,6 +56,11 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     yield from _verify_cases(tree, target, draft)
     yield from _sgl_cases(rng, tree, target)
     yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
+    yield from _product_cases(rng, batch * size, width=4096 if vocab_size > 10_000 else 512)
+
+
+def form_name(kind: Kind, group: int | None, has_zeros: bool) -> str:
+    return f"{kind} by {group or 'row'}" + ", zeros" * has_zeros
 
 
 def shared_pages(leaf: Any, page_size: int) -> Paged:
@@ -86,6 +103,21 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
     yield case(64, jnp.float16, window=100)
     yield case(256, jnp.bfloat16, cap=5.0)
     yield case(128, jnp.bfloat16, slots=192)  # too few to split, as with many rows and heads
+
+
+def _product_cases(rng: np.random.Generator, tokens: int, width: int) -> Iterator[Case]:
+    def multiply(rows: jax.Array, matrix: Quantized, backend: str) -> jax.Array:
+        return quantized_product.multiply(rows, quantized_product.with_backend(matrix, backend))
+
+    for number, (kind, group, scales, has_zeros) in enumerate(QUANTIZED_FORMS):
+        if kind == "int4" or group:  # XLA fuses the others
+            inputs = width + 256 * (number % 2)  # an odd number of tiles isn't split
+            rows = rng.standard_normal((tokens, inputs), np.float32).astype(jnp.bfloat16)
+            matrix = random_quantized(
+                (width // 4, inputs), kind, group or inputs, scales, has_zeros
+            )
+            name = f"product with {form_name(kind, group, has_zeros)}"
+            yield Case(name, multiply, (rows, matrix), 0.03, runs_attention)
 
 
 def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator[Case]:

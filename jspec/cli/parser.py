@@ -122,12 +122,14 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_shared(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     _add_model_and_prompts(parser, **defaults)
+    _add_quantize(parser)
     _add_draft(parser)
     _add_sampling(parser)
 
 
 def _add_serving(parser: argparse.ArgumentParser) -> None:
     _add_model(parser, batch_size=None)
+    _add_quantize(parser)
     _add_draft(parser)
     _add_engine(parser)
     add = parser.add_argument_group("serving").add_argument
@@ -204,11 +206,20 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize",
+        choices=("int4", "int8", "fp8"),
+        help="round MODEL's weights while loading, which changes what it says (default: no)",
+    )
+
+
 def _add_draft(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="URI",
-        help="a draft head, or a smaller model with the same tokenizer (default: none)",
+        help="a draft head, a smaller model with the same tokenizer, or self for a 4-bit copy of "
+        "MODEL (default: none)",
     )
     parser.add_argument(
         "--quantize-draft",

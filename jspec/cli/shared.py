@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jspec.engine.speculation import SELF
 from jspec.llm import LLM
 from jspec.sampling import Sampling
 from jspec.text.call import Call
@@ -17,11 +19,10 @@ def load_llm(args: argparse.Namespace, tune: bool = True, generation_config: boo
     return LLM(
         args.model,
         adapter=args.adapter,
-        draft_model_uri=args.draft,
+        quantize=args.quantize,
         k=args.k,
         scheduler=args.scheduler,
-        drafter=None if args.plain else "auto",
-        quantize_draft=quantize_draft(args),
+        **draft_settings(args) | ({"drafter": None} if args.plain else {}),
         dtype=args.dtype,
         compute_dtype=args.compute_dtype,
         tune=tune and not args.no_tune,
@@ -47,6 +48,13 @@ def check_settings(settings: dict[str, Any]) -> None:
     # The model's own file may give the temperature that a filter needs.
     defaults = {"temperature": 1.0} if rest.pop("generation_config", False) else None
     Call(1, rest.pop("max_new_tokens"), defaults, **rest)
+
+
+def draft_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """A folder named self is still a draft model."""
+    is_self = args.draft == SELF and not (os.path.isdir(SELF) or getattr(args, "plain", False))
+    draft = {"drafter": SELF} if is_self else {"draft_model_uri": args.draft}
+    return draft | {"quantize_draft": quantize_draft(args)}
 
 
 def quantize_draft(args: argparse.Namespace) -> Any:

@@ -19,24 +19,26 @@ from jax import Array, lax
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from jspec._pytree import Pytree, static
+from jspec import _memory
+from jspec._pytree import static
+from jspec.encoded import EncodedMatrix, Matrix
+from jspec.quantized import BITS, FP8, Kind, Quantized, by_group, from_codes, quantize_matrix
 
 Rows = TypeVar("Rows", np.ndarray, Array)
 
 PANEL = 32  # outputs
-GROUP = 32  # inputs that share a scale; rows are padded to whole groups
+GROUP = 32  # inputs; a row is padded to a multiple, and a scale is for one
 
 _ALIGNMENT = 64  # bytes; JAX would copy an array that has less
 _shared: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
 
 
 class Format(enum.IntEnum):
-    BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = range(5)
+    BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, FP8 = range(6)
 
 
-class Packed(Pytree):
-    """Stands for an array of `shape` and `dtype`: a matrix, or a stack of experts' matrices.
-
+class Packed(EncodedMatrix):
+    """
     Attributes:
         words: [matrices, panels, words in a row, PANEL] uint32.
         format: a `Format`. It is no part of the structure, so that changing it compiles nothing.
@@ -49,35 +51,29 @@ class Packed(Pytree):
     shape: tuple[int, ...] = static()
     dtype: np.dtype = static()
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, key: Any) -> Self:
-        """Only `[...]`, which is how Flax takes a value out of its `Param`."""
-        if key is not Ellipsis:
-            raise TypeError("a packed matrix can't be indexed: use rows or unpacked")
-        return self
-
     def of_expert(self, index: Array) -> Self:
         """One matrix of a stack, with no copy."""
         return self.replace(index=index.astype(jnp.int32), shape=self.shape[1:])
 
     def rows(self, indices: Array) -> Array:
-        """`matrix[indices]`."""
-        return self._decode(lambda x: x[self._own, indices // PANEL, :, indices % PANEL])
+        values = self._decode(lambda panels: self._picked_rows(panels, indices.ravel()))
+        return values.reshape(*indices.shape, -1)
 
     @jax.jit
-    def unpacked(self) -> Array:
-        def by_row(panels: Array) -> Array:
-            panels = panels if len(self.shape) == 3 else panels[self._own]
-            rows = panels.swapaxes(-1, -2).reshape(*self.shape[:-2], -1, panels.shape[-2])
-            return rows[..., : self.shape[-2], :]
-
-        return self._decode(by_row)
+    def decoded(self) -> Array:
+        return self._decode(self._all_rows)
 
     @property
     def _own(self) -> Array | int:
         return 0 if self.index is None else self.index
+
+    def _picked_rows(self, panels: Array, indices: Array) -> Array:
+        return panels[self._own, indices // PANEL, :, indices % PANEL]
+
+    def _all_rows(self, panels: Array) -> Array:
+        panels = panels if len(self.shape) == 3 else panels[self._own]
+        rows = panels.swapaxes(-1, -2).reshape(*self.shape[:-2], -1, panels.shape[-2])
+        return rows[..., : self.shape[-2], :]
 
     def _decode(self, pick: Callable[[Array], Array]) -> Array:
         """The values of the rows that `pick` takes out of an array in panels."""
@@ -120,40 +116,56 @@ class Exact(Packed):
         )
 
 
-class Quantized(Packed):
-    """Each weight is (code - 2^(bits - 1)) * scale. Of 4-bit codes, byte b holds b and b + 4.
+class Coded(Packed):
+    """A `Quantized` in panels. An integer is stored plus half its range; of int4's eight in a word,
+    byte b holds the b-th and the (b + 4)-th.
 
     Attributes:
-        scales: [matrices, panels, groups in a row, PANEL] bfloat16.
+        scales: [matrices, panels, groups, PANEL], in bfloat16 if they were so, or else float32.
+        zeros: likewise in bfloat16, or None.
+        scale_dtype: that of the `Quantized`.
+        rounds_inputs: whether a product first rounds each group of its inputs to bytes. That is
+            faster, and only for drafts.
     """
 
     scales: Array
-    bits: int = static()
+    zeros: Array | None
+    kind: Kind = static()
+    group: int = static()
+    scale_dtype: np.dtype = static()
+    rounds_inputs: bool = static(default=False)
 
     @property
     def nbytes(self) -> int:
-        return self.words.size * 4 + self.scales.size * 2
+        return _memory.size_of((self.words, self.scales, self.zeros))
+
+    @jax.jit
+    def quantized(self) -> Quantized:
+        """The inverse of `pack_codes`."""
+        return self._quantized(self._all_rows)
 
     def _decode(self, pick: Callable[[Array], Array]) -> Array:
-        codes, scales = lax.bitcast_convert_type(pick(self.words), jnp.uint8), pick(self.scales)
-        if self.bits == 4:
+        return self._quantized(pick).decoded()
+
+    def _quantized(self, pick: Callable[[Array], Array]) -> Quantized:
+        codes = lax.bitcast_convert_type(pick(self.words), jnp.uint8)
+        if self.kind == "int4":
             codes = jnp.concatenate([codes & 15, codes >> 4], axis=-1)
-        groups = codes.reshape(*scales.shape, GROUP).astype(jnp.float32) - 2 ** (self.bits - 1)
-        values = groups * scales[..., None].astype(jnp.float32)
-        return values.reshape(*scales.shape[:-1], -1)[..., : self.shape[-1]].astype(self.dtype)
+        codes = codes.reshape(*codes.shape[:-2], -1)[..., : self.shape[-1]]
+        if self.kind == "fp8":
+            codes = lax.bitcast_convert_type(codes, FP8)
+        else:
+            codes = lax.bitcast_convert_type(codes - _half(self.kind), jnp.int8)
+        scales, zeros = pick(self.scales).astype(self.scale_dtype), jax.tree.map(pick, self.zeros)
+        return from_codes(codes, scales, zeros, self.kind, self.group, self.dtype)
+
+
+def _half(kind: Kind) -> np.uint8:
+    return np.uint8(2 ** (BITS[kind] - 1))
 
 
 def is_packed(node: object) -> TypeGuard[Packed]:
     return isinstance(node, Packed)
-
-
-def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten`, where a packed matrix is one leaf, as the array it stands for is."""
-    return jax.tree.flatten(tree, is_leaf=is_packed)
-
-
-def as_array(matrix: Array | Packed) -> Array:
-    return matrix.unpacked() if isinstance(matrix, Packed) else matrix
 
 
 def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None) -> Exact:
@@ -223,23 +235,34 @@ def _constant(
     return array
 
 
-@functools.partial(jax.jit, static_argnames="bits")
-def quantize(matrix: Any, bits: int) -> Quantized:
-    """Rounds each weight to 4 or 8 bits, with a scale for each group."""
-    outputs, inputs = matrix.shape[-2:]
-    values = as_array(matrix).astype(jnp.float32).reshape(-1, outputs, inputs)
-    values = jnp.pad(values, ((0, 0), (0, -outputs % PANEL), (0, -inputs % GROUP)))
-    groups, zero = values.reshape(*values.shape[:2], -1, GROUP), 2 ** (bits - 1)
+def can_pack_codes(matrix: Quantized) -> bool:
+    return matrix.group % GROUP == 0 or matrix.group == matrix.inputs
 
-    # Codes reach one further below zero than above it, and the largest weight gets that one.
-    lowest, highest = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
-    scales = lax.reduce_precision(jnp.where(-lowest > highest, lowest, highest) / -zero, 8, 7)
-    codes = jnp.round(groups / jnp.where(scales == 0, 1, scales)) + zero
-    codes = codes.clip(0, 2 * zero - 1).astype(jnp.uint8).reshape(*values.shape[:2], -1, 32 // bits)
-    if bits == 4:
+
+@jax.jit
+def pack_codes(matrix: Quantized) -> Coded:
+    outputs, kind = matrix.shape[-2], matrix.kind
+
+    def in_panels(rows: Array) -> Array:
+        stacked = rows.reshape(-1, outputs, rows.shape[-1])
+        return _in_panels(jnp.pad(stacked, ((0, 0), (0, -outputs % PANEL), (0, 0))))
+
+    codes = lax.bitcast_convert_type(by_group(matrix.signed_codes(), GROUP), jnp.uint8)
+    codes = codes if kind == "fp8" else codes + _half(kind)
+    codes = codes.reshape(*matrix.shape[:-1], -1, 32 // BITS[kind])
+    if kind == "int4":
         codes = codes[..., :4] | codes[..., 4:] << 4
+    words = in_panels(lax.bitcast_convert_type(codes, jnp.uint32))
 
-    words = _in_panels(lax.bitcast_convert_type(codes, jnp.uint32))
-    kind = jnp.int32(Format.INT4 if bits == 4 else Format.INT8)
-    scales = _in_panels(scales[..., 0].astype(jnp.bfloat16))
-    return Quantized(words, kind, None, matrix.shape, np.dtype(matrix.dtype), scales, bits)
+    scale_dtype = matrix.scales.dtype
+    scales = matrix.scales if scale_dtype == jnp.bfloat16 else matrix.scales.astype(jnp.float32)
+    zeros = None if matrix.zeros is None else in_panels(matrix.zeros.mT.astype(jnp.bfloat16))
+    stored = words, jnp.int32(Format[kind.upper()]), None, matrix.shape, matrix.dtype
+    return Coded(*stored, in_panels(scales.mT), zeros, kind, matrix.group, scale_dtype)
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def for_drafts(matrix: Matrix, bits: int) -> Coded:
+    """In 4 or 8 bits, for products that round their inputs too."""
+    quantized = quantize_matrix(matrix, "int4" if bits == 4 else "int8", GROUP)
+    return pack_codes(quantized).replace(rounds_inputs=True)

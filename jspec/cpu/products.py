@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jspec._pytree import Pytree, static
 from jspec.cpu import library
-from jspec.cpu.matrices import GROUP, Exact, Packed, Quantized
+from jspec.cpu.matrices import GROUP, Coded, Exact, Packed
 
-_HIGHEST_INPUT = {4: 127, 8: 63}  # by the weights' bits: two products must fit in 16 bits
+_HIGHEST_INPUT = {"int4": 127, "int8": 63}  # by the weights' kind: two products must fit in 16 bits
 
 GATES = {"silu": 1, "swish": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2}
 _GATE_FUNCTIONS: dict[int, Callable[[Array], Array]] = {
@@ -34,7 +35,7 @@ class RmsNorm(Pytree):
 class Product(Pytree):
     """`residual + gate(norm(x) @ matrix.T + bias)`, summed in float32, in the type of `x`.
 
-    Against a `Quantized` matrix, each group of inputs is first rounded to bytes.
+    If the matrix `rounds_inputs`, each group of them is first rounded to bytes.
 
     Attributes:
         x: [rows, inputs].
@@ -57,6 +58,12 @@ class Product(Pytree):
 def multiply(product: Product) -> Array:
     x, matrix, norm = product.x, product.matrix, product.norm
     lower_words = matrix.lower_words if isinstance(matrix, Exact) else None
+    coded = matrix if isinstance(matrix, Coded) else None
+    scales, zeros = (coded.scales, coded.zeros) if coded else (None, None)
+
+    def by_group(values: Array | None, dtype: DTypeLike) -> Array | np.ndarray:
+        return np.zeros((0,) * 4, dtype) if values is None or values.dtype != dtype else values
+
     (y,) = library.call(
         "jspec_multiply",
         [(len(x), matrix.shape[0] // (2 if product.gate else 1))],
@@ -64,7 +71,9 @@ def multiply(product: Product) -> Array:
         library.floats(norm.weight if norm else None, 1),
         matrix.words,
         np.zeros((0,) * 4, np.uint32) if lower_words is None else lower_words,
-        matrix.scales if isinstance(matrix, Quantized) else np.zeros((0,) * 4, jnp.bfloat16),
+        by_group(scales, jnp.bfloat16),
+        by_group(scales, jnp.float32),
+        by_group(zeros, jnp.bfloat16),
         matrix.format,
         np.int32(0) if matrix.index is None else matrix.index,
         library.floats(product.bias, 1),
@@ -73,6 +82,8 @@ def multiply(product: Product) -> Array:
         offset=np.float32(norm.offset if norm else 0),
         in_bfloat16=np.bool_(product.in_bfloat16),
         gate=np.int32(GATES[product.gate] if product.gate else 0),
+        group=np.int64(-(-coded.group // GROUP) * GROUP if coded else GROUP),
+        rounds_inputs=np.bool_(coded is not None and coded.rounds_inputs),
     )
     return y.astype(x.dtype)
 
@@ -83,8 +94,10 @@ def multiply_in_jnp(product: Product) -> Array:
     x, matrix = product.x.astype(jnp.float32), product.matrix
     x = product.norm(x) if product.norm else x
     x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) if product.in_bfloat16 else x
-    x = _rounded(x, _HIGHEST_INPUT[matrix.bits]) if isinstance(matrix, Quantized) else x
-    y = jnp.einsum("ri,oi->ro", x, matrix.unpacked().astype(jnp.float32), precision="highest")
+    if isinstance(matrix, Coded):
+        x = _rounded(x, _HIGHEST_INPUT[matrix.kind]) if matrix.rounds_inputs else x
+        matrix = matrix.replace(dtype=np.dtype(np.float32))  # its weights aren't rounded to 16 bits
+    y = jnp.einsum("ri,oi->ro", x, matrix.decoded().astype(jnp.float32), precision="highest")
     y = y if product.bias is None else y + product.bias[None].astype(jnp.float32)
     y = _GATE_FUNCTIONS[GATES[product.gate]](y[:, ::2]) * y[:, 1::2] if product.gate else y
     y = y if product.residual is None else y + product.residual.astype(jnp.float32)

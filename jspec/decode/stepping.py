@@ -16,11 +16,18 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.decode.state import State
 from jspec.drafters.draft import Draft
-from jspec.drafters.protocol import Drafter, Outcome, Request, observer_of, require_drafter
+from jspec.drafters.protocol import (
+    Drafter,
+    Outcome,
+    Request,
+    observer_of,
+    reads_cache,
+    require_drafter,
+)
 from jspec.logits import Logits
 from jspec.models import passes
 from jspec.models.cache import Path, keep_path
-from jspec.models.observed import notes_in, observed, unobserved
+from jspec.models.observed import notes_in, observed, own_cache, unobserved
 from jspec.models.protocol import Model, can_branch, with_bans
 from jspec.pallas.backends import resolve
 from jspec.processors import Processor, Processors
@@ -159,6 +166,8 @@ def propose(
         request = request.replace(wanted=wanted, processors=processors)
         if observer_of(drafter):  # other drafters may count on every leaf having a batch axis
             request = request.replace(target=unobserved(target), notes=notes_in(state.cache))
+        if reads_cache(drafter):
+            request = request.replace(target=unobserved(target), cache=own_cache(state.cache))
         drafter_state, draft = drafter.propose(state.drafter_state, request, draft)
         state = state.replace(drafter_state=drafter_state)
     return state, Proposal.best_of(draft, request)

@@ -8,6 +8,7 @@ from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.ngram import Ngram
 from jspec.drafters.protocol import Drafter, Outcome, Request, Shared
 from jspec.drafters.recycle import Recycle
+from jspec.drafters.self_draft import SelfDraft
 
 __all__ = [
     "Combined",
@@ -20,5 +21,6 @@ __all__ = [
     "Outcome",
     "Recycle",
     "Request",
+    "SelfDraft",
     "Shared",
 ]

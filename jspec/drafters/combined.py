@@ -58,15 +58,22 @@ class Combined(Pytree):
         each = tuple(map(protocol.observer_of, self.drafters))
         return Observers(each) if any(each) else None
 
+    @property
+    def reads_cache(self) -> bool:
+        """Whether any member reads the target's."""
+        return any(map(protocol.reads_cache, self.drafters))
+
     def init(self, request: Request) -> tuple[Any, ...]:
         return tuple(drafter.init(request) for drafter in self.drafters)
 
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
         states = []
         for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
-            own_request = request.replace(target=None, notes=None)
+            own_request = request.replace(target=None, notes=None, cache=None)
             if protocol.observer_of(drafter):
-                own_request = request.replace(notes=request.notes[source])
+                own_request = request.replace(notes=request.notes[source], cache=None)
+            if protocol.reads_cache(drafter):
+                own_request = own_request.replace(target=request.target, cache=request.cache)
             with jax.named_scope(type(drafter).__name__):
                 own, draft = drafter.propose(own, own_request, draft.replace(source=source))
             states.append(own)

@@ -28,9 +28,11 @@ class Request(Pytree):
         wants_logits: whether the rule reads `Draft.logits`.
         backend: the backend in use.
         wanted: a scalar, if the target will probably score only that many of the N nodes.
-        target: the model, in `propose` of a drafter that has an `observer`.
+        target: the model, in `propose` of a drafter that has an `observer` or `reads_cache`.
         notes: likewise that observer's, on all of the text but the root.
         processors: what the target's logits will go through. `apply` does the same to a draft's.
+        cache: the target's, for a drafter that `reads_cache`. In an `LLM` it may be in pages, which
+            only jspec's own layers read.
     """
 
     context: Context
@@ -44,6 +46,7 @@ class Request(Pytree):
     target: Model | None = None
     notes: Any = None
     processors: Processors = Processors()
+    cache: Any = None
 
 
 class Outcome(Pytree):
@@ -134,6 +137,10 @@ def observer_of(drafter: Drafter | None) -> Observer | None:
     """A drafter may have something else of that name, such as a logger."""
     observer = getattr(drafter, "observer", None)
     return observer if hasattr(observer, "init_notes") else None
+
+
+def reads_cache(drafter: Drafter | None) -> bool:
+    return getattr(drafter, "reads_cache", False) is True
 
 
 def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:

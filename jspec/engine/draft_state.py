@@ -12,7 +12,14 @@ import numpy as np
 from jspec import _memory, _program
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
-from jspec.drafters.protocol import Memory, follows_rows, memory_of, observer_of, with_memory
+from jspec.drafters.protocol import (
+    Memory,
+    follows_rows,
+    memory_of,
+    observer_of,
+    reads_cache,
+    with_memory,
+)
 from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.kv_cache import shared_length
@@ -70,8 +77,9 @@ class DraftState:
         self._seen: list[int] = []  # the tokens of each row
         self._last_text = np.zeros(0, np.int32)  # the last prompt that it prefilled
         self._single: Any = None  # the state of one row after that, unless the batch has just one
-        # A head never falls behind.
-        sleeping = _memory.size_of(spec.drafter) - _memory.size_of(observer_of(spec.drafter))
+        # A head never falls behind, nor does a drafter that reads the target's cache.
+        lagging = [one for one in members(spec.drafter) if not reads_cache(one)]
+        sleeping = _memory.size_of(lagging) - _memory.size_of(observer_of(spec.drafter))
         self._share_of_target = sleeping / max(_memory.size_of(spec.target_argument), 1)
 
     @property

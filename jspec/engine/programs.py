@@ -214,9 +214,8 @@ def draft(
             for member in drafter.drafters
         ]
         drafter = drafter.replace(drafters=tuple(members))
-    state = text.replace(
-        cache=tables.of_whole_text(text.cache), drafter_state=tables.of_drafter(drafter, own)
-    )
+    in_pages = tables.of_target if drafters.reads_cache(drafter) else tables.of_whole_text
+    state = text.replace(cache=in_pages(text.cache), drafter_state=tables.of_drafter(drafter, own))
     state, proposal = stepping.propose(target, state, drafter, rule, processors, options, wanted)
     chances = _mesh.replicate(proposal.chances, _mesh.mesh_of(target))
     return as_arrays(state.drafter_state), proposal.replace(chances=chances)

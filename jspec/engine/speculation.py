@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jspec import _checks, _device, _memory, _mesh
-from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle
+from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
@@ -20,9 +20,11 @@ from jspec.rules import Coupled, Rule
 from jspec.schedules import MAX_K, Schedule
 
 GRAMMAR = "grammar"  # stands for a drafter where text is forced
+SELF = "self"  # as `drafter`, and in place of a draft model
 
 _KEYS = ("draft_model_uri", "k", "scheduler")
 _MOST_NODES = 32
+_SELF_DEPTH = 8
 _BEST_SPEEDUP = 2.7  # with a draft that cost nothing
 
 
@@ -74,8 +76,8 @@ def read_settings(
             )
         if value is not None and given.setdefault(name, value) != value:
             raise ValueError(f"{name} is given both as a keyword and in generation_kw_args")
-    if isinstance(drafter, str) and drafter != "auto":
-        raise ValueError(f'drafter must be "auto", None or a drafter, got {drafter!r}')
+    if isinstance(drafter, str) and drafter not in ("auto", SELF):
+        raise ValueError(f'drafter must be "auto", "self", None or a drafter, got {drafter!r}')
     if not isinstance(drafter, str | None):
         require_drafter(drafter)
         corpora = [one.corpus for one in members(drafter) if isinstance(one, Ngram)]
@@ -84,6 +86,8 @@ def read_settings(
     if given and not isinstance(drafter, str):
         raise ValueError(f"{min(given)} has no effect when drafter is given: leave one out")
     uri = given.pop("draft_model_uri", None)
+    if uri is not None and isinstance(drafter, str) and drafter == SELF:
+        raise ValueError('draft_model_uri has no effect with drafter="self": leave one out')
     return uri, Schedule(**given) if given else None
 
 
@@ -92,12 +96,15 @@ def free_drafters() -> tuple[Drafter, ...]:
 
 
 def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Drafter:
-    """`draft` is a model, a head or None."""
+    """`draft` is a model, a head, `SELF` or None."""
     free = free_drafters()
     if draft is None:
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:
         return _chain(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+    if draft is SELF:
+        width = _device.plan().self_draft_width
+        return Combined(*free, SelfDraft(None, _SELF_DEPTH, width=width, nodes=_MOST_NODES))
     if is_head(draft):
         share = draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1)
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=_in_tokens(share)))
@@ -127,7 +134,7 @@ def _in_tokens(share: float) -> float:
 def _chain(draft: Any, k: int, **settings: Any) -> Drafter:
     if is_head(draft):
         return DraftHead(draft, min(k, draft.most_drafts or k), width=1, **settings)
-    return DraftModel(draft, k, **settings)
+    return SelfDraft(None, k, **settings) if draft is SELF else DraftModel(draft, k, **settings)
 
 
 def with_head(speculation: Speculation | None, params: Any) -> Speculation:
@@ -161,10 +168,14 @@ def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
     drafter = speculation.drafter
     if speculation.automatic or speculation.k is not None:
         last = members(drafter)[-1]
-        if isinstance(last, DraftModel | DraftHead):
+        if isinstance(last, DraftModel | DraftHead | SelfDraft):
+            settings: dict[str, Any] = {
+                "sampled": rule.needs_sampled_drafts,
+                "schedule": last.schedule,
+            }
             network = last.head if isinstance(last, DraftHead) else last.model
-            k = last.k if last.schedule else 3
-            drafter = _chain(network, k, sampled=rule.needs_sampled_drafts, schedule=last.schedule)
+            chain = SelfDraft if isinstance(last, SelfDraft) else _chain
+            drafter = chain(network, last.k if last.schedule else 3, **settings)
         else:
             drafter = Ngram()
     return dataclasses.replace(speculation, drafter=drafter, tune=False, automatic=False)

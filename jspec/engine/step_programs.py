@@ -13,7 +13,7 @@ from jspec.decode.logprobs import KINDS, PER_ROW
 from jspec.decode.proposal import Proposal
 from jspec.decode.stepping import Options
 from jspec.drafters.combined import members
-from jspec.drafters.protocol import follows_rows
+from jspec.drafters.protocol import follows_rows, reads_cache
 from jspec.engine import constraints, programs, tuner
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import Program, shape_of
@@ -179,11 +179,12 @@ class RowSteps:
 
     def call_draft(self, shape: Shape, state: State, corpus: np.ndarray | None) -> Any:
         spec, steps = self._spec, self._steps
+        cache = state.cache if reads_cache(spec.drafter) else only_notes(state.cache)
         return self._do(
             programs.draft,
             steps.draft_variant(shape),
             spec.target_argument,
-            state.replace(cache=only_notes(state.cache), drafter_state=None),
+            state.replace(cache=cache, drafter_state=None),
             spec.drafter_argument,
             state.drafter_state,
             self._tables,

@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from jspec import _memory, _mesh
-from jspec.drafters import Drafter, DraftHead, DraftModel
+from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.engine.page_tables import can_page
 from jspec.engine.speculation import Speculation, for_rule, model_pass_cost, with_head
 from jspec.models import packing
 from jspec.models.protocol import Model, has_low_precision
+from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
 from jspec.rules import Coupled, Rule
 
@@ -106,6 +107,8 @@ class Weights:
         self._made: dict[Any, tuple[Snapshot, Any]] = {}
         self._target = self._packed(target)
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
+        if any(map(_wants_copy, members(_drafter_of(speculation)))):
+            require_quantizable(target, "draft for itself")
         if quantize:
             self._check_quantizable()
 
@@ -120,7 +123,12 @@ class Weights:
             drafter = packing.unpack(held.drafter)
             if drafter is not held.drafter:
                 self._speculation = dataclasses.replace(held, drafter=drafter)
-        return self._speculation
+        held = self._speculation
+        if held is not None and any(map(_wants_copy, members(held.drafter))):
+            return dataclasses.replace(
+                held, drafter=packing.unpack(_drafter_of(self.current().speculation))
+            )
+        return held
 
     def set_params(self, params: Any, head: Any) -> None:
         target = _mesh.automatic(with_params(self._target, params))
@@ -141,6 +149,8 @@ class Weights:
     def _for_engine(self) -> Models:
         target = self._reusing("target", self._packed, self._target)
         exact, rounded = self._speculation, None
+        if exact is not None:
+            exact = _with_members(exact, functools.partial(self._with_copy, target, exact))
         if exact is not None and self._packs and packing.has_kernels():
             exact = _with_members(exact, functools.partial(self._exact, target))
             if self._quantize or (
@@ -160,9 +170,17 @@ class Weights:
         return packing.pack(model) if self._packs else model
 
     def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:
-        if type(drafter) is not DraftModel:
+        if type(drafter) not in (DraftModel, SelfDraft):
             return drafter
         return drafter.replace(model=self._reusing(place, self._packed, drafter.model))
+
+    def _with_copy(self, target: Model, exact: Speculation, place: int, drafter: Any) -> Drafter:
+        if not _wants_copy(drafter):
+            return drafter
+        copy = self._reusing("copy", _copy_for_drafts, target)
+        if exact.automatic:
+            drafter = drafter.replace(pass_cost=model_pass_cost(copy, target))
+        return drafter.replace(model=copy)
 
     def _exact(self, target: Model, place: int, drafter: Drafter) -> Drafter:
         if type(drafter) is not DraftHead or not packing.is_packed(target):
@@ -174,8 +192,8 @@ class Weights:
             return drafter
         if not self._quantize and _memory.size_of(drafter.model) < _WORTH_QUANTIZING:
             return drafter
-        quantize = functools.partial(packing.quantize, bits=_BITS[self._quantize or True])
-        model = self._reusing((place, "rounded"), quantize, drafter.model)
+        narrowed = functools.partial(packing.for_drafts, bits=_BITS[self._quantize or True])
+        model = self._reusing((place, "rounded"), narrowed, drafter.model)
         if exact.automatic:
             drafter = drafter.replace(pass_cost=model_pass_cost(model, target))
         return drafter.replace(model=model)
@@ -208,6 +226,16 @@ def _with_members(
     speculation: Speculation, change: Callable[[int, Drafter], Drafter]
 ) -> Speculation:
     return dataclasses.replace(speculation, drafter=map_members(change, speculation.drafter))
+
+
+def _wants_copy(drafter: Drafter) -> bool:
+    return isinstance(drafter, SelfDraft) and drafter.model is None
+
+
+def _copy_for_drafts(target: Model) -> Model:
+    if packing.is_packed(target):
+        return packing.for_drafts(target, bits=4)
+    return quantize(target, "int4", output_layer=True)
 
 
 def _packed_head(head: Any, target: Model) -> Any:

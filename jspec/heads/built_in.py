@@ -16,6 +16,7 @@ from jspec.models.checkpoints import companions, configs
 from jspec.models.checkpoints.architectures.base import HEAD
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Layout, closest
+from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import MTP, TOKEN_ORDERING, Tensors
 from jspec.models.config import Config, Layer
@@ -47,7 +48,7 @@ def read_mtp(source: Source, target: TappedModel) -> tuple[Layout[Head], Tensors
     )
     blank: Head = jax.eval_shape(lambda: MtpHead(config))
     blank.require_target(target)
-    tensors = Tensors(source, part=MTP)
+    tensors = tensors_of(source, part=MTP)
     layouts = [Layout(blank, config.layer, names | _MTP_NAMES) for names in architecture.spellings]
     layout = closest(layouts, tensors)
     layout.check(tensors)

@@ -23,8 +23,9 @@ from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
+from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.checkpoints.tensors import Tensors, holds_mtp
+from jspec.models.checkpoints.tensors import Tensors
 from jspec.models.config import Config
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import Model, TappedModel

@@ -9,15 +9,16 @@ from jspec.models.checkpoints.source import Source
 from jspec.pallas.backends import BACKENDS
 
 _ON_A_MESH = "give an LLM that has a mesh as pretrained"
-_FLOAT_WEIGHTS = "use a checkpoint with float weights in safetensors"
+_OWN_READER = "jspec reads a GPTQ checkpoint by itself, so leave it out"
+_IN_SAFETENSORS = "use a checkpoint in safetensors"
 _FITS_THE_DEVICE = "jspec keeps all the weights on the device"
 # The values at which each means what jspec does, and what to use for the others.
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "autogptq": ((False,), _FLOAT_WEIGHTS),
+    "autogptq": ((False,), _OWN_READER),
     "backend": (("default", "causal"), "jspec runs only causal models"),
     "delta": ((), "add the weights yourself, and give that folder as pretrained"),
-    "gguf_file": ((), _FLOAT_WEIGHTS),
-    "gptqmodel": ((False,), _FLOAT_WEIGHTS),
+    "gguf_file": ((), _IN_SAFETENSORS),
+    "gptqmodel": ((False,), _OWN_READER),
     "logits_cache": ((True, False), "it is True or False"),
     "max_cpu_memory": ((), _FITS_THE_DEVICE),
     "max_memory_per_gpu": ((), _FITS_THE_DEVICE),

@@ -10,6 +10,7 @@ from jspec.models.function import from_function
 from jspec.models.inputs import Inputs
 from jspec.models.observed import Kept, Observer
 from jspec.models.protocol import Model, Scores, TappedModel
+from jspec.models.quantizing import dequantize, quantize
 from jspec.models.weights import with_params
 
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "Scores",
     "TappedModel",
     "check",
+    "dequantize",
     "from_function",
     "load",
+    "quantize",
     "save",
     "tree_attention",
     "with_params",

@@ -75,6 +75,25 @@ def tree_attention(
     return _tree_attention(*arrays, window, settings, backend)
 
 
+def attention_after_drafts(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: tuple[Array, Array] | None,
+    prefix_lengths: Array,
+    tree_mask: Array,
+    *,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    backend: str,
+) -> Array:
+    """As `tree_attention`, where `keys` and `values` begin with those of the mask's M drafts."""
+    arrays = (queries, keys, values, cache, prefix_lengths, tree_mask)
+    backend = backend if backend == CPU_KERNELS else backends.resolve(backend)
+    return _tree_attention(*arrays, window, Settings(scale, cap, _SLOT_AXES["BHSD"]), backend)
+
+
 def _check_shapes(
     queries: Array,
     keys: Array,
@@ -137,9 +156,8 @@ def _tree_attention(
     settings: Settings,
     backend: str,
 ) -> Array:
-    batch, length = keys.shape[:2]
+    (batch, length), earlier = queries.shape[:2], tree_mask.shape[-1] - keys.shape[1]
     keys, values = (x.swapaxes(1, 2).astype(queries.dtype) for x in (keys, values))
-    earlier = tree_mask.shape[-1] - length
     if cache is not None and earlier and backend != CPU_KERNELS:  # which reads them in place
         slots = lengths[:, None] + jnp.arange(earlier)[None]
         keys, values = (

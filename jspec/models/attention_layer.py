@@ -1,7 +1,7 @@
 """The decoder's attention, with its projections and its part of the cache."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jspec._pytree import Pytree
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
-from jspec.models.attention import quarantine, tree_attention
+from jspec.models.attention import attention_after_drafts, quarantine, tree_attention
 from jspec.models.cache import Path, write_cache
 from jspec.models.config import Config, Layer
 from jspec.models.layers import Linear, Norm, unit_rms
@@ -106,12 +106,15 @@ class Attention(nnx.Module):
         self,
         x: Array,
         view: View,
-        cache: KeysAndValues | None,
+        cache: KeysAndValues | AttentionPass | None,
         borrowed: AttentionPass | None,
         norm: Norm,
         residual: Array | None = None,
     ) -> tuple[Array, AttentionPass | None]:
-        """`borrowed` is the pass of the layer whose keys and values this one reads, if any."""
+        """`borrowed` is the pass of the layer whose keys and values this one reads, if any.
+
+        A tentative pass may follow others, and `cache` then has their keys and values beside it.
+        """
         queries, gates, new = self.project(x, view.rotation, norm)
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
@@ -120,10 +123,14 @@ class Attention(nnx.Module):
             cache, new, own = borrowed.cache, swapped(borrowed.new), None
         else:
             sound = swapped(new) if view.backend == CPU_KERNELS else quarantine(*swapped(new))
-            if cache is not None and not view.tentative:
+            if isinstance(cache, AttentionPass):
+                sound = jax.tree.map(lambda *both: jnp.concatenate(both, axis=2), cache.new, sound)
+                cache, new = cache.cache, swapped(sound)
+            elif cache is not None and not view.tentative:
                 cache = map_cache(functools.partial(_write_all, view), cache, sound)
             own = AttentionPass(cache, sound)
-        mixed = tree_attention(
+        attention: Any = tree_attention if new[0].shape[1] == x.shape[1] else attention_after_drafts
+        mixed = attention(
             *(queries, *new, cache, view.prefix_lengths, view.tree_mask),
             scale=self.config.attention_scale,
             window=view.window,

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jspec import _device, _mesh
 from jspec._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
-from jspec.cpu.matrices import Packed, as_array
+from jspec.cpu.matrices import Packed
+from jspec.encoded import Matrix, as_array
 from jspec.models.attention_layer import AttentionPass
 from jspec.models.block import Block, BlockCache, BlockPass
 from jspec.models.cache import CacheAxes, Path
@@ -20,9 +21,10 @@ from jspec.models.config import Config
 from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
-from jspec.models.layers import Matrix, Norm, project, rows_of, soft_cap, weight
+from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
 from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
+from jspec.models.quantized_product import with_backend
 from jspec.models.view import View
 from jspec.processors import Bans
 
@@ -153,7 +155,7 @@ class Decoder(nnx.Module):
         exact = self.compute_dtype == jnp.float32 and _device.plan().rounds_float32
         precision = jax.default_matmul_precision.value or ("highest" if exact else None)
         with jax.default_matmul_precision(precision):
-            return self._layers(inputs, cache)
+            return with_backend(self, inputs.backend)._layers(inputs, cache)
 
     def _layers(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
         config, dtype = self.config, self.compute_dtype

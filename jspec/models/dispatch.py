@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control, _device
-from jspec.cpu.matrices import Packed
-from jspec.models.layers import Matrix, rows_of
+from jspec.encoded import EncodedMatrix, Matrix, is_encoded
+from jspec.models.layers import rows_of
 
 Weights: TypeAlias = tuple[Matrix, ...]  # one expert's, or with a leading axis those of all
 Expert: TypeAlias = Callable[[Weights, Array], Array]  # from [M, H] to [M, H]
@@ -28,7 +28,8 @@ class _Tiles(NamedTuple):
 def dispatch(expert: Expert, weights: Weights, rows: Array, chosen: Array) -> Array:
     """[N, K, H] the outputs for `rows` ([N, H]) of the experts in `chosen` ([N, K])."""
     plan, experts, (count, each) = _device.plan(), len(weights[0]), chosen.shape
-    if not plan.cheap_loops and count <= plan.free_tokens and chosen.size >= experts:
+    reads_most = count <= plan.free_tokens and chosen.size >= experts
+    if reads_most and not (plan.cheap_loops or any(map(is_encoded, weights))):
         # Most experts are chosen anyway, and reading them takes longer than the arithmetic.
         outputs = jax.vmap(expert, (0, None), 1)(weights, rows)
         return jnp.take_along_axis(outputs, chosen[..., None], axis=1)
@@ -64,7 +65,8 @@ def _rounds(tiles: _Tiles) -> Array | int:
 
 def _of_one(weights: Weights, owner: Array) -> Weights:
     return tuple(
-        one.of_expert(owner) if isinstance(one, Packed) else rows_of(one, owner) for one in weights
+        one.of_expert(owner) if isinstance(one, EncodedMatrix) else rows_of(one, owner)
+        for one in weights
     )
 
 

@@ -1,7 +1,7 @@
 """The small layers of the decoder. They start as shapes, and a checkpoint fills them."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jspec import _device
 from jspec._flax import nnx
 from jspec.cpu import products
 from jspec.cpu.matrices import Packed
+from jspec.encoded import Adjusted, EncodedMatrix, Matrix
+from jspec.models import quantized_product
 from jspec.models.config import Config
-
-Matrix: TypeAlias = Array | Packed  # only `project` and `rows_of` look inside one
+from jspec.quantized import Quantized
 
 _BFLOAT16_ROWS = 16  # which cost a CPU no more than two
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
@@ -34,7 +35,7 @@ def weight(*shape: int) -> nnx.Param:
 
 def rows_of(table: Matrix, indices: Array) -> Array:
     """`table[indices]`, for a table that is far larger than the rows."""
-    if isinstance(table, Packed):
+    if isinstance(table, EncodedMatrix):
         return table.rows(indices)
     if table.dtype.itemsize == 2 and _device.plan().wide_cache:
         # A CPU widens the rows to pick them. In a loop, it would widen the whole table beforehand.
@@ -72,10 +73,16 @@ def project(
     return y if residual is None else residual + y
 
 
-def _times(x: Array, matrix: Matrix) -> Array:
+def _times(x: Array, matrix: Any) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     if isinstance(matrix, Packed):
         product = project(rows, matrix)
+    elif isinstance(matrix, Quantized):
+        product = quantized_product.multiply(rows, matrix)
+    elif isinstance(matrix, Adjusted):
+        product = _times(rows if matrix.order is None else rows[:, matrix.order], matrix.base)
+        if matrix.low_rank is not None:
+            product += _times(_times(rows, matrix.low_rank[1]), matrix.low_rank[0])
     elif (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
         product = _project_in_three_terms(rows, matrix)
     else:

@@ -157,8 +157,12 @@ def notes_in(cache: Any) -> Any:
     return cache.notes if isinstance(cache, NotedCache) else None
 
 
+def own_cache(cache: Any) -> Any:
+    return cache.own if isinstance(cache, NotedCache) else cache
+
+
 def only_notes(cache: Any) -> NotedCache | None:
-    """All that drafting needs of `cache`."""
+    """All that a head needs of `cache`."""
     return cache.replace(own=None) if isinstance(cache, NotedCache) else None
 
 

@@ -14,8 +14,10 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jspec import _device, _memory
 from jspec.cpu import library, matrices
-from jspec.cpu.matrices import Packed, flatten
+from jspec.cpu.matrices import Coded, Packed
+from jspec.encoded import Adjusted, flatten, is_encoded
 from jspec.models.protocol import defines
+from jspec.quantized import Quantized
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
@@ -41,25 +43,34 @@ def pack(model: M) -> M:
         return model
     leaves, structure = flatten(model)
     places = [place for place in matrix_places(model) if not isinstance(leaves[place], Packed)]
-    copies = sum(matrices.likely_bytes(np.asarray(leaves[place])) for place in places)
+    copies = sum(_packed_bytes(leaves[place]) for place in places)
     if _memory.size_of(model) + copies > _USABLE_MEMORY * _memory.device_bytes():
         return model
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
-        packed = threads.map(_twins.packed, [leaves[place] for place in places])
+        packed = threads.map(pack_matrix, [leaves[place] for place in places])
         for place, matrix in zip(places, packed, strict=True):
             leaves[place] = matrix
     return structure.unflatten(leaves)
 
 
+def pack_matrix(matrix: Any) -> Any:
+    """Groups that the kernels can't serve stay as they are."""
+    if isinstance(matrix, Adjusted):
+        return matrix.replace(base=pack_matrix(matrix.base))
+    if isinstance(matrix, Quantized) and matrices.can_pack_codes(matrix):
+        return matrices.pack_codes(matrix)
+    return matrix if is_encoded(matrix) else _twins.packed(matrix)
+
+
 def unpack(tree: M) -> M:
-    """With plain arrays. If it has no others, it comes back as it is."""
-    leaves, structure = flatten(tree)
-    if not any(isinstance(leaf, Packed) for leaf in leaves):
+    """With plain arrays and `Quantized` ones. If it has no others, it comes back as it is."""
+    leaves, structure = jax.tree.flatten(tree, matrices.is_packed)
+    if not any(map(matrices.is_packed, leaves)):
         return tree
-    return structure.unflatten([_twins.unpacked(x) if isinstance(x, Packed) else x for x in leaves])
+    return structure.unflatten(list(map(_unpacked, leaves)))
 
 
-def quantize(model: M, bits: int) -> M:
+def for_drafts(model: M, bits: int) -> M:
     """A packed model's matrices in 4 or 8 bits. Its embeddings, which cost no time, stay exact."""
     from jspec._flax import nnx
 
@@ -68,8 +79,22 @@ def quantize(model: M, bits: int) -> M:
         copy.head = nnx.data(nnx.Param(copy.embedding[...]))
     for name, param in _matrix_params(copy):
         if name != "embedding":
-            param.set_value(matrices.quantize(param[...], bits))
+            is_int4 = getattr(param[...], "kind", None) == "int4"
+            param.set_value(matrices.for_drafts(param[...], 4 if is_int4 else bits))
     return copy
+
+
+def _packed_bytes(matrix: Any) -> int:
+    return (
+        _memory.size_of(matrix) if is_encoded(matrix) else matrices.likely_bytes(np.asarray(matrix))
+    )
+
+
+def _unpacked(leaf: Any) -> Any:
+    if isinstance(leaf, Coded):
+        with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
+            return leaf.quantized()
+    return _twins.unpacked(leaf) if isinstance(leaf, Packed) else leaf
 
 
 def matrix_places(model: Any) -> list[int]:
@@ -131,7 +156,7 @@ class _Twins:
     def unpacked(self, matrix: Packed) -> jax.Array:
         if (array := self._twin_of(matrix.words)) is None:
             with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
-                self._pair(array := matrix.unpacked(), matrix)
+                self._pair(array := matrix.decoded(), matrix)
         return array
 
     def _twin_of(self, array: jax.Array) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
+from jspec.encoded import flatten
 from jspec.models.inputs import Inputs
 from jspec.processors import Bans, Processors
 
@@ -108,6 +109,6 @@ def with_bans(processors: Processors, model: Model) -> Processors:
 
 def has_low_precision(model: Model) -> bool:
     """Whether it has 16-bit weights or activations."""
-    types = [leaf.dtype for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
+    types = [leaf.dtype for leaf in flatten(model)[0] if hasattr(leaf, "dtype")]
     types.append(jnp.dtype(getattr(model, "compute_dtype", None) or jnp.float32))
     return any(dtype.itemsize == 2 for dtype in types)

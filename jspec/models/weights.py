@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
-from jspec.cpu.matrices import flatten, is_packed
+from jspec.cpu.matrices import Coded, is_packed
+from jspec.encoded import Adjusted, flatten, is_encoded
+from jspec.quantized import Quantized, quantize_matrix
 
 M = TypeVar("M")
 
@@ -35,7 +37,8 @@ def with_params(model: M, params: Any) -> M:
     the devices of the one that it replaces. Leaves that are no arrays may be left out.
 
     JAX does compile once more for arrays that are sharded differently, or are committed to a device
-    where the model's were not, as Orbax's are.
+    where the model's were not, as Orbax's are. A plain matrix in place of a quantised one is
+    quantised likewise.
 
     Args:
         model: any `Model`.
@@ -63,7 +66,7 @@ def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
 def _weights(tree: Any) -> list[_Weight]:
     """The arrays and numbers among the leaves, which may also be functions or strings."""
     weights = []
-    for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_packed)):
+    for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_encoded)):
         if hasattr(leaf, "shape") or isinstance(leaf, numbers.Number):
             label = jax.tree_util.keystr(keys, simple=True, separator=".") or "with no name"
             named = tuple(key for key in keys if isinstance(key, DictKey | GetAttrKey))
@@ -144,10 +147,26 @@ def _fitted(old: _Weight, new: _Weight) -> Any:
             f"the model's weight {old.label} is {dtype}{list(shape)}, "
             f"but the given {new.label} is {given}{list(jnp.shape(value))}"
         )
+    if is_encoded(value):
+        return value
     if given != dtype and (old.is_array or new.is_array):
         value = value.astype(dtype) if new.is_array else np.asarray(value, dtype)
+    replaced = old.value.base if isinstance(old.value, Adjusted) else old.value
+    if isinstance(replaced, Quantized | Coded):
+        return _quantized_like(replaced, value)
     stored = old.value.words if is_packed(old.value) else old.value
     return _placed_like(stored, value) if _is_on_devices(stored) else value
+
+
+def _quantized_like(old: Quantized | Coded, values: Any) -> Quantized:
+    new = quantize_matrix(values, old.kind, old.group)
+    new = new.replace(
+        scales=new.scales.astype(old.scale_dtype if isinstance(old, Coded) else old.scales.dtype),
+        zeros=None if old.zeros is None else jnp.zeros_like(new.scales, jnp.int8),
+    )
+    if isinstance(old, Quantized) and _is_on_devices(old.codes) and old.codes.committed:
+        return jax.device_put(new, jax.tree.map(lambda leaf: leaf.sharding, old))
+    return new
 
 
 def _placed_like(old: jax.Array, value: Any) -> Any:

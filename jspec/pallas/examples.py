@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jspec.pallas.attention import BLOCK, Operands, Settings
+from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
 _ROWS, _NODES = 8, 7
 # The tree 0 (1 (3, 4 (6)), 2 (5)).
@@ -135,3 +136,33 @@ def link_node(**_: Any) -> dict[str, Any]:
 
 def pack_words(**_: Any) -> dict[str, Any]:
     return {"booleans": np.random.default_rng(0).random(5000) < 0.5}
+
+
+def quantized_product(rows: Array, matrix: Quantized, **_: Any) -> dict[str, Any]:
+    return _quantized_product(rows, matrix, tiles=8)
+
+
+def unsplit_quantized_product(rows: Array, matrix: Quantized, **_: Any) -> dict[str, Any]:
+    """An odd number of tiles can't be shared out, and five go round the ring."""
+    return _quantized_product(rows, matrix, tiles=5)
+
+
+def _quantized_product(rows: Array, matrix: Quantized, tiles: int) -> dict[str, Any]:
+    """The caller's types and tile of tokens. Its groups too, unless they are longer than a tile."""
+    span = 64 * matrix.inputs // matrix.codes.shape[1]
+    group = matrix.group if matrix.group <= span else tiles * span
+    like = matrix.kind, group, matrix.scales.dtype, matrix.zeros is not None
+    x = np.random.default_rng(0).standard_normal((min(len(rows), 70), tiles * span))
+    return {"rows": x.astype(rows.dtype), "matrix": random_quantized((128, tiles * span), *like)}
+
+
+def random_quantized(
+    shape: tuple[int, ...], kind: Kind, group: int, scale_dtype: Any, has_zeros: bool
+) -> Quantized:
+    """On the host. Its products with unit inputs are of about unit size."""
+    rng, half = np.random.default_rng(1), 2 ** (BITS[kind] - 1)
+    codes = rng.integers(-half, half, shape).astype(FP8 if kind == "fp8" else np.int8)
+    by_group = *shape[:-1], -(-shape[-1] // group)
+    scales = (rng.uniform(-1, 1, by_group) / half / shape[-1] ** 0.5).astype(jnp.dtype(scale_dtype))
+    zeros = rng.integers(-half, half, by_group) if has_zeros else None
+    return from_codes(codes, scales, zeros, kind, group)

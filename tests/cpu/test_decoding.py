@@ -12,8 +12,9 @@ from flax import nnx
 import jspec
 from jspec import _memory, rules
 from jspec.cpu import library
-from jspec.cpu.matrices import Exact, Format, Quantized, flatten
+from jspec.cpu.matrices import Coded, Exact, Format
 from jspec.drafters import DraftModel
+from jspec.encoded import flatten
 from jspec.engine import weights
 from jspec.engine.compile import Program
 from jspec.models import packing
@@ -194,7 +195,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
 def test_a_quantized_draft_guesses_well_and_changes_nothing(bits):
     llm = new_llm(drafter=DraftModel(TARGET, 4, width=2), quantize_draft=bits)
     draft = llm._client.models().speculation.drafter.model
-    assert (type(draft.embedding[...]), type(draft.head[...])) == (Exact, Quantized)
+    assert (type(draft.embedding[...]), type(draft.head[...])) == (Exact, Coded)
     result = llm.generate(PROMPT, 60, **SAMPLED)
     assert result.token_ids == tiny.plain(TARGET, PROMPT, 60, KEY, temperature=1.0)
     assert result.stats.steps < 25

@@ -1,13 +1,18 @@
 """Packed matrices and their products, against NumPy in float64."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jspec.cli.kernel_cases import QUANTIZED_FORMS
 from jspec.cpu import matrices, products
 from jspec.cpu.matrices import Format
 from jspec.cpu.products import Product, RmsNorm
+from jspec.models.checkpoints.codes import Codes
+from jspec.pallas.examples import random_quantized
+from jspec.quantized import FP8, from_codes
 
 # Rows, inputs and outputs, on both sides of each tile, group, block and panel.
 SHAPES = [(1, 1, 1), (2, 33, 31), (5, 256, 64), (13, 290, 70), (97, 40, 34), (7, 700, 500)]
@@ -32,7 +37,7 @@ def test_packing_keeps_every_bit_in_as_few_bytes_as_can(stored, given_as):
     wide = values.astype(np.float32)
     matrix = matrices.pack(wide if given_as == "float32" else values, "float32")
     assert (matrix.format, matrix.nbytes) == (STORED[stored], values.nbytes)
-    assert np.asarray(matrix.unpacked()).tobytes() == wide.tobytes()
+    assert np.asarray(matrix.decoded()).tobytes() == wide.tobytes()
     picked = jax.jit(lambda m: m.of_expert(jnp.int32(2)).rows(jnp.array([[34, 0]])))(matrix)
     np.testing.assert_array_equal(picked, wide[2][[[34, 0]]])
 
@@ -42,7 +47,7 @@ def test_one_weight_that_needs_32_bits_keeps_them_and_the_structure_stays():
     narrow = matrices.pack(values, "float32")
     values[-1, -1] = np.nextafter(values[-1, -1], np.float32(9))
     wide = matrices.pack(values, "float32")
-    np.testing.assert_array_equal(wide.unpacked(), values)
+    np.testing.assert_array_equal(wide.decoded(), values)
     assert jax.tree.map(jax.typeof, jax.tree.leaves(wide)) == jax.tree.map(
         jax.typeof, jax.tree.leaves(narrow)
     )
@@ -94,9 +99,9 @@ def test_bfloat16_inputs_are_summed_in_float32(backend):
 def test_quantizing_moves_a_weight_by_at_most_a_step(bits):
     weights = normal(2, 37, 96)
     weights[0, 3] = 0
-    matrix = matrices.quantize(weights, bits)
+    matrix = matrices.for_drafts(weights, bits)
     steps = abs(weights).reshape(2, 37, 3, 32).max(-1).repeat(32, -1) / 2 ** (bits - 1)
-    errors = abs(np.asarray(matrix.unpacked()) - weights)
+    errors = abs(np.asarray(matrix.decoded()) - weights)
     assert (errors <= 1.51 * steps).all() and errors.mean() < 0.27 * steps.mean()
     assert matrix.nbytes == 2 * 64 * 96 * (bits + 0.5) / 8
 
@@ -111,15 +116,34 @@ def test_a_quantized_product_rounds_each_group_of_inputs(backend, bits, highest)
         codes[-1, :32] = 0
         steps = 2.0 ** -(np.arange(inputs) // 32 % 3)
         noise = 0.3 * (abs(codes) < highest) * (codes != 0)
-        matrix = matrices.quantize(weights, bits)
+        matrix = matrices.for_drafts(weights, bits)
         got = multiplied(backend, Product(np.float32((codes + noise) * steps), matrix))
-        expected = (codes * steps) @ np.float64(matrix.unpacked()).T
+        expected = (codes * steps) @ np.float64(matrix.decoded()).T
         np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("form", QUANTIZED_FORMS, ids=str)
+def test_a_product_with_a_quantised_target_is_exact(backend, form):
+    kind, group, scales, has_zeros = form
+    for rows, inputs, outputs in SHAPES[1::2]:
+        codes = random_quantized((outputs, inputs), kind, group or inputs, scales, has_zeros)
+        x, matrix = normal(rows, inputs), matrices.pack_codes(codes)
+        chex.assert_trees_all_equal(matrix.quantized(), codes)
+        expected = np.float64(x) @ np.float64(Codes.of(codes).values()).T
+        np.testing.assert_allclose(multiplied(backend, Product(x, matrix)), expected, atol=5e-6)
+
+
+def test_every_finite_fp8_is_widened_exactly(backend):
+    codes = np.arange(256, dtype=np.uint8).view(FP8)
+    codes = codes[np.isfinite(codes)].reshape(-1, 2)
+    matrix = matrices.pack_codes(from_codes(codes, np.ones((len(codes), 1), "f"), None, "fp8", 2))
+    got = multiplied(backend, Product(np.eye(2, dtype="f"), matrix))
+    np.testing.assert_array_equal(got.T, codes.astype(np.float32))
 
 
 def test_one_expert_of_a_stack(backend):
     x, stack = normal(3, 50), normal(4, 40, 50)
-    for matrix in matrices.pack(stack, "float32"), matrices.quantize(stack, 8):
+    for matrix in matrices.pack(stack, "float32"), matrices.for_drafts(stack, 8):
         got = multiplied(backend, Product(x, matrix.of_expert(jnp.int32(2))))
         np.testing.assert_allclose(got, x @ stack[2].T, atol=0.5)
 

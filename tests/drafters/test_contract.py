@@ -10,19 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jspec
-from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, Recycle
+from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, Recycle, SelfDraft
 from jspec.schedules import Schedule
 from tests import tiny
 from tests.heads import made
 
 TARGET = tiny.decoder(max_length=48)
 DRAFT = tiny.perturbed(TARGET)
+COPY = jspec.models.quantize(TARGET, "int4", output_layer=True)
 DRAFTERS = {
     "plain": None,
     "chain": DraftModel(DRAFT, 4),
     "scheduled chain": DraftModel(DRAFT, 7, schedule=Schedule(2, 1)),
     "dynamic tree": DraftModel(DRAFT, 5, width=3, nodes=9),
     "sampled tree": DraftModel(DRAFT, 3, width=2, sampled=True),
+    "itself": Combined(SelfDraft(COPY, 5, width=3, nodes=9), Ngram()),
     "Ngram": Ngram(),
     "Recycle": Recycle(),
     "Combined": Combined(DraftModel(DRAFT, 4, width=4, nodes=12), Ngram(), Recycle()),

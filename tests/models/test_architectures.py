@@ -110,14 +110,15 @@ def require(kind):
         pytest.skip(f"{kind} needs a newer transformers")
 
 
-def config_of(name):
+def config_of(name, **changes):
     kind, settings = ARCHITECTURES[name]
+    settings = settings | {key: x for key, x in changes.items() if key in SMALL | settings}
     require(kind)
     return transformers.AutoConfig.for_model(kind, **copy.deepcopy(SMALL | settings))
 
 
-def make(name, folder):
-    config = config_of(name)
+def make(name, folder, **changes):
+    config = config_of(name, **changes)
     return randomized(
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), folder
     )

@@ -1,6 +1,7 @@
 """Compiles to machine code with no device. `make compile-gpu` sets up what this needs."""
 
 import functools
+import math
 import re
 import subprocess
 from importlib import metadata
@@ -13,10 +14,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jspec
-from jspec.cli.kernel_cases import cases
+from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.models import quantized_product
 from jspec.models.paged import Paged
 from jspec.pallas.backends import has_triton
+from jspec.pallas.examples import random_quantized
 from tests import gpus, tiny
 
 pytestmark = pytest.mark.compile
@@ -84,6 +87,22 @@ def test_paged_attention_spills_no_registers_on_ampere(rows, size, tmp_path, opt
     command = [ptxas, "-v", "-arch=sm_80", ptx, "-o", tmp_path / "cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+@pytest.mark.parametrize("gpu", ["H100"])
+@pytest.mark.parametrize("tokens", [1, 200])
+@pytest.mark.parametrize("form", QUANTIZED_FORMS, ids=str)
+def test_a_quantised_product_spills_nothing_and_leaves_its_matrix_narrow(form, tokens, gpu, build):
+    (kind, group, scales, has_zeros), shape = form, (8192, 4096)
+    matrix = random_quantized(shape, kind, group or shape[1], scales, has_zeros)
+    operands = np.zeros((tokens, shape[1]), jnp.bfloat16), matrix.replace(backend="pallas")
+    if kind == "int4" or group:
+        program, reports = build(quantized_product.multiply, *operands)
+        assert "jspec_quantized_product" in reports and "0 bytes spill stores" in reports
+    else:
+        program = gpus.compiled(gpu, quantized_product.multiply, *operands)
+    sums = 2 * 4 * tokens * shape[0]
+    assert program.memory_analysis().temp_size_in_bytes < sums + 0.1 * 2 * math.prod(shape)
 
 
 def test_attention_compiles_for_a_mesh_of_four_cards_with_no_traffic_between_them(optimized):

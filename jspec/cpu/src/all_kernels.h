@@ -6,7 +6,9 @@
 #include "head_split.h"
 #include "products.h"
 #include "exact.h"
-#include "quantized.h"
+#include "dequantized.h"
+#include "rounded.h"
 // clang-format on
 
-const Kernels kKernels = {multiply_exact, multiply_exact, multiply_quantized, split_heads, attend};
+const Kernels kKernels = {multiply_exact,   multiply_exact, multiply_dequantized,
+                          multiply_rounded, split_heads,    attend};

@@ -22,7 +22,7 @@ JSPEC_INLINE Ints nibble_total(Ints sums) { return sums; }
 // clang-format off
 #include "vectors.h"
 #include "products.h"
-#include "quantized.h"
+#include "rounded.h"
 // clang-format on
 
 }  // namespace jspec::avx512_vnni

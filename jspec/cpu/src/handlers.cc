@@ -17,6 +17,7 @@ using Ints = ffi::Buffer<ffi::S32, kRank>;
 template <size_t kRank>
 using Result = ffi::Result<Floats<kRank>>;
 using Panels = ffi::Buffer<ffi::U32, 4>;
+using Bfloat16s = ffi::Buffer<ffi::BF16, 4>;
 
 template <class Buffer>
 bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
@@ -57,26 +58,36 @@ ffi::Error launch(ffi::ThreadPool& pool, int32_t instruction_set, const Kernel& 
 }
 
 ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels words,
-                    Panels lower_words, ffi::Buffer<ffi::BF16, 4> scales, Ints<0> stored_format,
-                    Ints<0> index, Floats<1> bias, Floats<2> residual, Result<2> y,
-                    int32_t instruction_set, float epsilon, float offset, bool in_bfloat16,
-                    int32_t gate) {
+                    Panels lower_words, Bfloat16s scales, Floats<4> wide_scales, Bfloat16s zeros,
+                    Ints<0> stored_format, Ints<0> index, Floats<1> bias, Floats<2> residual,
+                    Result<2> y, int32_t instruction_set, float epsilon, float offset,
+                    bool in_bfloat16, int32_t gate, int64_t group, bool rounds_inputs) {
   const Format format = Format(*stored_format.typed_data());
-  const bool is_quantized = format == Format::kInt8 || format == Format::kInt4;
+  const bool is_quantized = format >= Format::kInt8;
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
   const int64_t outputs = gate ? 2 * width : width, panels = ceil_div(outputs, kPanel);
-  const int64_t groups = ceil_div(inputs, kGroup), count = words.dimensions()[0];
-  const int64_t depth = groups * kGroup / (format == Format::kInt4 ? 8 : is_quantized ? 4 : 2);
+  if (group <= 0 || group % kGroup) return refuse("product");
+  const int64_t groups = ceil_div(inputs, group), count = words.dimensions()[0];
+  const int64_t depth = round_up(inputs, kGroup) / (format == Format::kInt4 ? 8
+                                                    : is_quantized          ? 4
+                                                                            : 2);
+  const std::initializer_list<int64_t> by_group = {count, panels, groups, kPanel};
+  const bool has_scales =
+      or_null(scales) ? has_shape(scales, by_group) : has_shape(wide_scales, by_group);
+  const bool can_round = is_quantized && format != Format::kFp8 && group == kGroup &&
+                         or_null(scales) && !or_null(zeros);
   if (!(count > 0 && has_shape(words, {count, panels, depth, kPanel}) &&
-        format >= Format::kBfloat16 && format <= Format::kInt4 &&
+        format >= Format::kBfloat16 && format <= Format::kFp8 &&
         (format != Format::kFloat32 || has_shape(lower_words, {count, panels, depth, kPanel})) &&
-        (!is_quantized || has_shape(scales, {count, panels, groups, kPanel})) &&
-        is_empty_or(norm, {inputs}) && is_empty_or(bias, {outputs}) &&
-        is_empty_or(residual, {rows, width}) && has_shape(*y, {rows, width}))) {
+        (!is_quantized || has_scales) && is_empty_or(zeros, by_group) &&
+        (!rounds_inputs || can_round) && is_empty_or(norm, {inputs}) &&
+        is_empty_or(bias, {outputs}) && is_empty_or(residual, {rows, width}) &&
+        has_shape(*y, {rows, width}))) {
     return refuse("product");
   }
   const int64_t first_panel = std::clamp<int64_t>(*index.typed_data(), 0, count - 1) * panels;
-  const int64_t first_word = first_panel * depth * kPanel;
+  const int64_t first_word = first_panel * depth * kPanel,
+                first_group = first_panel * groups * kPanel;
   const Product product{
       rows,
       inputs,
@@ -87,13 +98,15 @@ ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels wo
       format,
       words.typed_data() + first_word,
       format == Format::kFloat32 ? lower_words.typed_data() + first_word : nullptr,
-      is_quantized ? scales.typed_data() + first_panel * groups * kPanel : nullptr,
+      {groups, group, or_null(scales, first_group), or_null(wide_scales, first_group),
+       or_null(zeros, first_group)},
       or_null(bias),
       Gate(gate),
       or_null(residual),
       y->typed_data()};
   return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
-    if (is_quantized) return kernels.multiply_quantized(product, threads);
+    if (rounds_inputs) return kernels.multiply_rounded(product, threads);
+    if (is_quantized) return kernels.multiply_dequantized(product, threads);
     const bool is_narrow = in_bfloat16 && format == Format::kBfloat16;
     (is_narrow ? kernels.multiply_bfloat16 : kernels.multiply_exact)(product, threads);
   });
@@ -205,7 +218,7 @@ ffi::Error allocate(ffi::Result<ffi::Buffer<ffi::F32>>, int32_t) { return ffi::E
 }  // namespace
 }  // namespace jspec
 
-using jspec::Floats, jspec::Ints, jspec::Panels;
+using jspec::Bfloat16s, jspec::Floats, jspec::Ints, jspec::Panels;
 namespace ffi = xla::ffi;
 
 #pragma GCC visibility push(default)
@@ -223,7 +236,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
                                    .Arg<Floats<1>>()
                                    .Arg<Panels>()
                                    .Arg<Panels>()
-                                   .Arg<ffi::Buffer<ffi::BF16, 4>>()
+                                   .Arg<Bfloat16s>()
+                                   .Arg<Floats<4>>()
+                                   .Arg<Bfloat16s>()
                                    .Arg<Ints<0>>()
                                    .Arg<Ints<0>>()
                                    .Arg<Floats<1>>()
@@ -233,7 +248,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
                                    .Attr<float>("epsilon")
                                    .Attr<float>("offset")
                                    .Attr<bool>("in_bfloat16")
-                                   .Attr<int32_t>("gate")));
+                                   .Attr<int32_t>("gate")
+                                   .Attr<int64_t>("group")
+                                   .Attr<bool>("rounds_inputs")));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_split_heads, jspec::split_heads,
                               ffi::Ffi::Bind()

@@ -18,7 +18,7 @@ std::vector<InstructionSet> detect() {
   sets.push_back({"avx512", kernels});
 
   if (!__builtin_cpu_supports("avx512vnni")) return sets;
-  kernels.multiply_quantized = avx512_vnni::multiply_quantized;
+  kernels.multiply_rounded = avx512_vnni::multiply_rounded;
   sets.push_back({"avx512_vnni", kernels});
 
   if (!__builtin_cpu_supports("avx512bf16")) return sets;

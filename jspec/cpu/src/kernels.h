@@ -32,15 +32,23 @@ namespace jspec {
 
 // These and the enums are also in matrices.py and products.py, which describe the layouts.
 constexpr int64_t kPanel = 32;  // outputs that lie side by side
-constexpr int64_t kGroup = 32;  // inputs that share a scale; a row is padded to whole groups
+constexpr int64_t kGroup = 32;  // inputs; a row is padded to a multiple, and a scale is for one
 
-enum class Format : int32_t { kBfloat16, kFloat16, kFloat32, kInt8, kInt4 };
+enum class Format : int32_t { kBfloat16, kFloat16, kFloat32, kInt8, kInt4, kFp8 };
 enum class Gate : int32_t { kNone, kSilu, kTanhGelu };
 
 // x / sqrt(mean(x²) + epsilon) * (weight + offset), or nothing if there is no weight.
 struct RmsNorm {
   const float* weight;
   float epsilon, offset;
+};
+
+// Of a quantised matrix, [panels, groups, kPanel] each. It has one of the two kinds of scales.
+struct Groups {
+  int64_t count, size;     // in a row; the inputs of each
+  const uint16_t* scales;  // bfloat16
+  const float* wide_scales;
+  const uint16_t* zeros;  // bfloat16, or null
 };
 
 // y = residual + gate(norm(x) @ matrix.T + bias). What isn't wanted is null.
@@ -52,7 +60,7 @@ struct Product {
   Format format;
   const uint32_t* words;
   const uint32_t* lower_words;  // of kFloat32
-  const uint16_t* scales;       // of kInt8 and kInt4
+  Groups groups;
   const float* bias;
   Gate gate;  // applied to even outputs, each of which multiplies the next
   const float* residual;
@@ -105,7 +113,8 @@ using Multiply = void(const Product&, const Threads&);
 struct Kernels {
   Multiply* multiply_exact;
   Multiply* multiply_bfloat16;
-  Multiply* multiply_quantized;
+  Multiply* multiply_dequantized;
+  Multiply* multiply_rounded;
   void (*split_heads)(const HeadSplit&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
 };
@@ -114,7 +123,7 @@ struct Kernels {
 namespace portable { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
-namespace avx512_vnni { Multiply multiply_quantized; }
+namespace avx512_vnni { Multiply multiply_rounded; }
 namespace avx512_bf16 { Multiply multiply_bfloat16; }
 // clang-format on
 

@@ -7,11 +7,31 @@ constexpr int64_t kBlock = 256;    // inputs; a panel's part for them stays in t
 constexpr int64_t kMostRows = 96;  // that share one reading of the matrix
 constexpr int64_t kWordsAhead = 64 * kPanel;
 
+// Where a tile finds the scales and zeros of its outputs.
+struct GroupCursor {
+  const Groups* all;
+  int64_t place, inputs_left;  // in this group
+
+  JSPEC_INLINE Floats scale(int64_t column) const {
+    if (!all->scales) return load(all->wide_scales + place + column);
+    return (Floats)(load_shorts(all->scales + place + column) << 16);
+  }
+  JSPEC_INLINE Floats zero(int64_t column) const {
+    return all->zeros ? (Floats)(load_shorts(all->zeros + place + column) << 16) : Floats{};
+  }
+  // By kGroup inputs.
+  JSPEC_INLINE void advance() {
+    if (all->scales)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(all->scales + place) + 1024));
+    if ((inputs_left -= kGroup) == 0) place += kPanel, inputs_left = all->size;
+  }
+};
+
 // Where a tile finds its weights.
 struct Cursor {
   const uint32_t* words;
   const uint32_t* lower_words;
-  const uint16_t* scales;
+  GroupCursor groups;
   // The tiles of a block fetch a later one between them, so that memory is never idle.
   uintptr_t ahead, stride;
 
@@ -113,12 +133,19 @@ struct RowBlock {
       const int64_t block_words = size / Weights::kPerWord * kPanel;
       const int64_t lead = stride == 64 ? kWordsAhead : std::max(block_words, kWordsAhead);
       uintptr_t ahead = uintptr_t(p.words + word) + lead * sizeof(uint32_t);
+      GroupCursor groups{&p.groups, 0, 0};
+      if constexpr (Weights::kPerWord > 2) {
+        groups.place = (panel * p.groups.count + start / p.groups.size) * kPanel;
+        groups.inputs_left = p.groups.size - start % p.groups.size;
+      }
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const int64_t count = tiles == 1 ? rows : ceil_div(rows - row, tiles - tile);
         for (int64_t column = 0; column < kPanel; column += kWidth) {
-          const Cursor at{
-              p.words + word + column, (p.lower_words ? p.lower_words : p.words) + word + column,
-              p.scales ? p.scales + weights / kGroup * kPanel + column : nullptr, ahead, stride};
+          const Cursor at{p.words + word + column,
+                          (p.lower_words ? p.lower_words : p.words) + word + column,
+                          {groups.all, groups.place + column, groups.inputs_left},
+                          ahead,
+                          stride};
           add_tile<Weights, kColumns>(count, at, inputs + start / kBlock * rows + row, size,
                                       totals + row * kPanel + column);
           ahead += 2 * stride * block_words / kPanel;

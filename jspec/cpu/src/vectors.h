@@ -6,7 +6,7 @@
 //   load_shorts(from)              a uint16_t into each lane
 //   widen_float16(words)           from the low half of each word; the high half is 0
 //
-// and for quantized.h:
+// and for rounded.h:
 //
 //   add_byte_products(s, u, i)     adds to each lane its four unsigned bytes times signed ones
 //   add_nibble_products(s, u, i)   the same for bytes under 16, up to 8 times, in any form that...

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jspec.models.checkpoints.adapter_config import AdapterConfig
+from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import (
@@ -41,13 +42,14 @@ class _Update:
     expert: int | None = None  # if the matrix is only one's
     part: tuple[int, int] = (0, 1)  # of the outputs, and how many parts there are
 
-    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[..., outputs, rank] and [..., rank, inputs]."""
         if not self.experts:
-            return b @ a
+            return b, a
         b = np.split(b, self.part[1])[self.part[0]]
         a, b = a.reshape(self.experts, -1, a.shape[1]), b.reshape(len(b), -1, self.experts)
         chosen = slice(None) if self.expert is None else self.expert
-        return np.moveaxis(b, 2, 0)[chosen] @ a[chosen]
+        return np.moveaxis(b, 2, 0)[chosen], a[chosen]
 
 
 class Adapted:
@@ -93,6 +95,10 @@ class Adapted:
             self._require_fit(update, self.shapes[name])
         unchanged = base.dtypes.keys() - self._updates.keys() - self._replacements.keys()
         self.dtypes = {n: base.dtypes[n] if n in unchanged else np.float32 for n in self.shapes}
+        # An embedding's update is the transpose of a matrix's, and is merged.
+        merged = {name for name, one in self._updates.items() if one.transposed != transposed}
+        narrow = self.shapes.keys() - self._replacements.keys() - merged
+        self.kinds = {name: kind for name, kind in base.kinds.items() if name in narrow}
 
     def __str__(self) -> str:
         return f"{self._base} with the adapter {self._source}"
@@ -104,12 +110,33 @@ class Adapted:
             tensor = self._base.read(self._tied[0] if name in self._tied else name)
         if (update := self._updates.get(name)) is None:
             return tensor
-        factors = {part: self._read_factor(stored) for part, stored in update.stored.items()}
-        merged = update.product(factors["A"], self._config.scale(update.module) * factors["B"])
+        merged = np.matmul(*self._factors(update))
         merged += tensor.T if update.transposed else tensor
-        if "magnitude" in factors:  # DoRA gives each output's row a length of its own
-            merged *= (factors["magnitude"].ravel() / np.linalg.norm(merged, axis=1))[:, None]
+        if "magnitude" in update.stored:
+            merged *= self._stretches(update, merged)
         return merged.T if update.transposed else merged
+
+    def read_codes(self, name: str) -> Codes:
+        """Merging would round the update away, so it stays beside the codes."""
+        codes = self._base.read_codes(name)
+        if (update := self._updates.get(name)) is None:
+            return codes
+        up, down = self._factors(update)
+        codes = dataclasses.replace(codes, low_rank=(up, down))
+        if "magnitude" not in update.stored:
+            return codes
+        stretches = self._stretches(update, codes.values())
+        scales = codes.scales.astype(np.float32) * stretches
+        return dataclasses.replace(codes, scales=scales, low_rank=(up * stretches, down))
+
+    def _factors(self, update: _Update) -> tuple[np.ndarray, np.ndarray]:
+        a, b = (self._read_factor(update.stored[part]) for part in "AB")
+        return update.factors(a, self._config.scale(update.module) * b)
+
+    def _stretches(self, update: _Update, merged: np.ndarray) -> np.ndarray:
+        """[outputs, 1]. DoRA gives each output's row a length of its own."""
+        lengths = self._read_factor(update.stored["magnitude"]).ravel()
+        return (lengths / np.linalg.norm(merged, axis=1))[:, None]
 
     def _read_own(self, stored: str) -> np.ndarray:
         with open_file(self._source, self._path) as file:

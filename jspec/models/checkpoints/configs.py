@@ -11,6 +11,7 @@ from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
 from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.formats import QUANTIZATION, format_of
 from jspec.models.checkpoints.generation import bans_in
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import WEIGHT_FILES
@@ -34,11 +35,11 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
         raise source.outage_hiding("config.json") or missing
     if companions.is_draft_head(stored):
         raise companions.draft_head_error(source)
-    if stored.get("quantization_config"):
-        raise CheckpointError(f"{source} is quantised: use a checkpoint with float weights")
+    format_of(source, stored)  # so that it is refused before the weights are downloaded
     if (version := stored.get("jspec_format_version", 1)) not in range(FORMAT_VERSION + 1):
         raise CheckpointError(f"{source} has format version {version}, which needs a newer jspec")
     text = rope_scaling.with_stated_base(_text_settings(stored))
+    text = {name: value for name, value in text.items() if name != QUANTIZATION}
     architecture, config, parsed = configure(source, text)
     generation = source.read_json(GENERATION)
     eos_ids = _eos_ids(source, generation, stored.get("eos_token_id", parsed.eos_token_id))

@@ -13,6 +13,7 @@ from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import Readable, Tensors
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
+from jspec.quantized import Kind
 
 
 def fill(
@@ -22,6 +23,7 @@ def fill(
     adapter: Source | None,
     dtype: str | None,
     mesh: Mesh | None,
+    quantize: Kind | None,
     packed: bool,
 ) -> Decoder:
     embedding = architecture.embedding
@@ -39,7 +41,7 @@ def fill(
     wide = set()
     if config.compute_dtype == "float32" and np.dtype(dtype) == base.dtypes[embedding]:
         wide = {name for name, stored in base.dtypes.items() if stored != np.dtype(dtype)}
-    return layout.read(tensors, dtype, mesh, packed, wide)
+    return layout.read(tensors, dtype, mesh, packed, wide, quantize)
 
 
 def _fitted(
@@ -53,8 +55,16 @@ def _fitted(
     blank, spellings = Decoder.blank(config), architecture.spellings
     layouts = [Layout(blank, config, names, architecture.transposed) for names in spellings]
     layout = closest(layouts, tensors)
-    layout.check(tensors, spare={HEAD, *_unread_keys(config, architecture.tensors)})
+    layout.check(
+        tensors, {HEAD, *_unread_keys(config, architecture.tensors), *_idle_biases(tensors)}
+    )
     return config, layout
+
+
+def _idle_biases(tensors: Readable) -> set[str]:
+    """GPTQ's writers may give every matrix a bias, of zeros where the model has none."""
+    biases = {name.removesuffix("weight") + "bias" for name in tensors.kinds}
+    return {name for name in biases & tensors.shapes.keys() if not tensors.read(name).any()}
 
 
 def _unread_keys(config: Config, names: Names) -> set[str]:

@@ -2,24 +2,27 @@
 
 import concurrent.futures
 from collections.abc import Collection, Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from jspec import _memory, _mesh
+from jspec import _memory
 from jspec.cpu import matrices
-from jspec.cpu.matrices import Packed
+from jspec.encoded import Matrix, as_array, flatten, is_encoded
 from jspec.models import packing
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight, grouping_of
+from jspec.models.checkpoints.narrow import is_stored_narrow, read_narrow
+from jspec.models.checkpoints.placing import placed, shardings_of
 from jspec.models.checkpoints.tensors import Readable
 from jspec.models.config import Config, Layer
+from jspec.models.quantizing import places_to_round, rounded
 from jspec.models.weights import mismatch
+from jspec.quantized import BITS, Kind
 
 Module = TypeVar("Module")
 # For each of a module's parts, the stored ones that make it. In those, "{}" stands for the
@@ -72,17 +75,24 @@ class Layout(Generic[Module]):
         mesh: Mesh | None,
         packed: bool = False,
         wide: Collection[str] = (),
+        quantize: Kind | None = None,
     ) -> Module:
-        """The module, filled tensor by tensor.
+        """The module, filled tensor by tensor. Quantised matrices stay so.
 
         If `packed`, its matrices are never widened. Weights from the `wide` tensors are float32.
         """
         dtype, device = np.dtype(dtype), jax.default_device.value
-        places = packing.matrix_places(self._blank) if packed else ()
-        to_pack = {self.weights[place] for place in places}
+        all_matrices = {self.weights[place] for place in packing.matrix_places(self._blank)}
+        to_round = {self.weights[place] for place in places_to_round(self._blank) if quantize}
 
         def size(weight: Weight) -> int:
-            stored = np.dtype(tensors.dtypes[weight.sources[0]]) if weight in to_pack else dtype
+            if weight in to_round and quantize:
+                return weight.size * BITS[quantize] // 8
+            if weight in all_matrices and is_stored_narrow(weight, tensors):
+                kinds = filter(None, map(tensors.kinds.get, weight.sources))
+                return weight.size * max(BITS[kind] for kind in kinds) // 8
+            is_packed = packed and weight in all_matrices
+            stored = np.dtype(tensors.dtypes[weight.sources[0]]) if is_packed else dtype
             return weight.size * min(stored.itemsize, dtype.itemsize)
 
         _memory.require_room(
@@ -92,35 +102,47 @@ class Layout(Generic[Module]):
             advice="use a smaller model, a narrower dtype or more devices",
         )
 
-        def load(weight: Weight) -> jax.Array | Packed:
+        def load(weight: Weight) -> Matrix:
             own = np.dtype(np.float32) if any(name in wide for name in weight.sources) else dtype
-            parts = [tensors.read(name) for name in weight.sources]
-            if len({part.dtype for part in parts}) > 1:
-                parts = [part.astype(np.float32) for part in parts]
-            host = weight.joined(parts)
-            del parts
+            codes = read_narrow(weight, tensors) if weight in all_matrices else None
+            value: Any = codes.as_matrix(own) if codes else _read_plain(weight, tensors)
+            del codes
             with jax.default_device(device):  # which is a setting of the caller's thread
-                if weight in to_pack:
-                    return matrices.pack(host, own)
-                host = host.astype(own, order="C", copy=False)
-                return _place(host, weight, mesh).block_until_ready()
+                if weight in to_round and quantize:
+                    value = rounded(value if is_encoded(value) else value.astype(own), quantize)
+                if is_encoded(value):
+                    value = placed(value, weight, mesh)
+                    return jax.block_until_ready(packing.pack_matrix(value) if packed else value)
+                if packed and weight in all_matrices:
+                    return matrices.pack(value, own)
+                value = value.astype(own, order="C", copy=False)
+                return placed(value, weight, mesh).block_until_ready()
 
         # Largest first, so that the biggest temporary copies come and go while memory is empty.
         by_size = sorted(self.weights, key=lambda one: -one.size)
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
-            placed = dict(zip(by_size, threads.map(load, by_size), strict=True))
-        return jax.tree.unflatten(self._structure, [placed[weight] for weight in self.weights])
+            loaded = dict(zip(by_size, threads.map(load, by_size), strict=True))
+        return jax.tree.unflatten(self._structure, [loaded[weight] for weight in self.weights])
 
     def stored(self, module: Module) -> dict[str, np.ndarray]:
         """The tensors from which `read` would make `module`, all at once."""
         tensors: dict[str, np.ndarray] = {}
-        for weight, leaf in zip(self.weights, jax.tree.leaves(module), strict=True):
-            tensors.update(zip(weight.sources, weight.separated(np.asarray(leaf)), strict=True))
+        for weight, leaf in zip(self.weights, flatten(module)[0], strict=True):
+            parts = weight.separated(np.asarray(as_array(leaf)))
+            tensors.update(zip(weight.sources, parts, strict=True))
         return tensors
 
     def sharded(self, module: Module, mesh: Mesh) -> Module:
-        shardings = [_sharding(weight, mesh) for weight in self.weights]
-        return jax.device_put(module, jax.tree.unflatten(self._structure, shardings))
+        leaves, structure = flatten(module)
+        shardings = [shardings_of(*pair, mesh) for pair in zip(leaves, self.weights, strict=True)]
+        return jax.device_put(module, structure.unflatten(shardings))
+
+
+def _read_plain(weight: Weight, tensors: Readable) -> np.ndarray:
+    parts = [tensors.read(name) for name in weight.sources]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return weight.joined(parts)
 
 
 def closest(layouts: Iterable[Layout[Module]], tensors: Readable) -> Layout[Module]:
@@ -145,17 +167,3 @@ def _describe(
     experts = shape[0] if "{expert}" in patterns[0] else 0
     sources = [name.format(index, expert=n) for name in patterns for n in range(experts or 1)]
     return Weight(tuple(sources), shape, grouping, transposed and index is not None, experts)
-
-
-def _sharding(weight: Weight, mesh: Mesh) -> NamedSharding:
-    grouping = weight.grouping
-    if grouping is None or grouping.axis >= len(weight.shape):  # as in the bias of an output
-        return NamedSharding(mesh, P())
-    split = _mesh.split(mesh, _mesh.MODEL, grouping.count)
-    return NamedSharding(mesh, P(*[None] * grouping.axis, split))
-
-
-def _place(host: np.ndarray, weight: Weight, mesh: Mesh | None) -> jax.Array:
-    if mesh is None:
-        return jax.device_put(host)
-    return jax.make_array_from_callback(host.shape, _sharding(weight, mesh), host.__getitem__)

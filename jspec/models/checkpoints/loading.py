@@ -11,8 +11,10 @@ from jspec import _mesh
 from jspec.models.checkpoints.adapter_config import AdapterConfig
 from jspec.models.checkpoints.companions import warn_of_second_readings
 from jspec.models.checkpoints.configs import read_config
+from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.checkpoints.tensors import Tensors
+from jspec.models.quantizing import check_kind
+from jspec.quantized import Kind
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
@@ -28,11 +30,13 @@ def load(
     adapter: str | os.PathLike[str] | Source | None = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
+    quantize: Kind | None = None,
 ) -> "Decoder":
     """Loads a safetensors checkpoint as a Flax NNX module that follows `Model`.
 
     Calling the result on tokens [B, L] gives logits [B, L, V], differentiably. Nothing is ever
-    unpickled, and a checkpoint's own code never runs.
+    unpickled, and a checkpoint's own code never runs. FP8, compressed-tensors, AWQ and GPTQ
+    checkpoints stay narrow.
 
     Args:
         uri_or_folder: a hub name, `name@revision`, or a folder.
@@ -40,15 +44,19 @@ def load(
             type on an accelerator.
         compute_dtype: the type of activations; by default the weights'. "float32"
             over 16-bit weights gives the float32 model's tokens, with half the memory for weights.
-        adapter: a PEFT LoRA or DoRA adapter, named as a model is. It is merged into the weights.
+        adapter: a PEFT LoRA or DoRA adapter, named as a model is. It is merged into plain weights,
+            and kept beside quantised ones.
         revision: a branch, tag or commit on the hub.
         mesh: with an axis "model", over which heads and feed-forward layers are split where it
             divides them, an axis "data" for the batch, or both.
+        quantize: "int4", "int8" or "fp8" rounds each matrix as it is read, as `quantize` would
+            afterwards. That is lossy.
 
     Raises:
         CheckpointError: naming what is missing, damaged or unsupported.
     """
-    return load_decoder(uri_or_folder, dtype, compute_dtype, adapter, revision, mesh, packed=False)
+    settings = dtype, compute_dtype, adapter, revision, mesh, quantize
+    return load_decoder(uri_or_folder, *settings, packed=False)
 
 
 def load_decoder(
@@ -58,11 +66,14 @@ def load_decoder(
     adapter: str | os.PathLike[str] | Source | None,
     revision: str | None,
     mesh: Mesh | None,
+    quantize: Kind | None,
     *,
     packed: bool,
 ) -> "Decoder":
     """As `load`. If `packed`, for the CPU kernels alone."""
     dtype, compute_dtype = type_name("dtype", dtype), type_name("compute_dtype", compute_dtype)
+    if quantize is not None:
+        check_kind("quantize", quantize)
     if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
@@ -76,7 +87,8 @@ def load_decoder(
 
     name = str(source.folder.resolve()) if source.folder else source.name
     config = dataclasses.replace(config, compute_dtype=compute_dtype, name=name)
-    return fill(config, architecture, Tensors(source), adapter, dtype, mesh, packed)
+    tensors = tensors_of(source, transposed=architecture.transposed)
+    return fill(config, architecture, tensors, adapter, dtype, mesh, quantize, packed)
 
 
 def type_name(argument: str, dtype: DTypeLike | None) -> str | None:

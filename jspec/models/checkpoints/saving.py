@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +17,29 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
-from jspec.cpu import matrices
+from jspec.cpu.matrices import Exact
+from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
 from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.formats import QUANTIZATION
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import Layout
 from jspec.models.checkpoints.loading import type_name
+from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source
-from jspec.models.checkpoints.tensors import WEIGHT_FILES, Tensors
+from jspec.models.checkpoints.stored import as_stored, quantization_config
+from jspec.models.checkpoints.tensors import WEIGHT_FILES
 from jspec.models.config import Config
 from jspec.models.protocol import Model
 from jspec.models.weights import mismatch
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
+
+T = TypeVar("T")
 
 SHARD_BYTES = 5 * 10**9
 # Left from an earlier tokenizer, any of these would change the new one.
@@ -58,12 +64,13 @@ def save(
     """Writes a checkpoint that `load` and transformers' `from_pretrained` open.
 
     If it is cut short, the folder holds the model that was there before, or the whole new one.
-    With `jax.distributed` every process calls it, and the first one writes.
+    With `jax.distributed` every process calls it, and the first one writes. A quantised model is
+    written as compressed-tensors.
 
     Args:
         model: from `load`, with any weights.
         folder: made if need be. An earlier model in it is replaced, and other files stay.
-        dtype: of the stored weights; by default the model's.
+        dtype: of the weights that aren't quantised; by default the model's.
         tokenizer: one of transformers', to be saved along with it.
         shard_bytes: the size above which the weights are split over several files.
 
@@ -80,23 +87,26 @@ def save(
     shard_bytes = _checks.count("shard_bytes", shard_bytes, 1, 2**63)
     settings = json.loads(decoder.config.stored_settings)
     architecture = ARCHITECTURES[settings["model_type"]]
-    weights, leaves = _named_weights(decoder, architecture), matrices.flatten(decoder)[0]
+    leaves = flatten(decoder)[0]
+    weights = _named_weights(decoder, architecture)
     widest = jnp.result_type(*{leaf.dtype for leaf in leaves})
     stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
+    stored = [as_stored(*pair, stored_type) for pair in zip(weights, leaves, strict=True)]
+    quantization = quantization_config(stored)
     folder = Path(folder).expanduser()
 
     def superseded() -> set[str]:
         return shards.weight_files_in(folder).union(() if tokenizer is None else _TOKENIZER_FILES)
 
-    def write(values: Iterator[np.ndarray]) -> None:
+    def write(values: Iterator[list[np.ndarray]]) -> None:
         _require_replaceable(folder)
         with staging.replacing(folder, superseded) as new:
             if tokenizer is not None:
                 _save_tokenizer(tokenizer, new)
-            _write_settings(new, decoder.config, architecture, stored_type, tokenizer)
-            shards.write_shards(new, weights, values, stored_type, shard_bytes)
+            _write_settings(new, decoder.config, architecture, stored_type, quantization, tokenizer)
+            shards.write_shards(new, [one.headers for one in stored], values, shard_bytes)
 
-    _in_first_process(write, (shards.on_host(matrices.as_array(leaf)) for leaf in leaves))
+    _in_first_process(write, (one.tensors() for one in stored))
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -109,9 +119,7 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise OSError(int(code[1]), os.strerror(int(code[1])), name) from error
 
 
-def _in_first_process(
-    write: Callable[[Iterator[np.ndarray]], None], values: Iterator[np.ndarray]
-) -> None:
+def _in_first_process(write: Callable[[Iterator[T]], None], values: Iterator[T]) -> None:
     """Fetching a value takes every process, so all see it through, even if the writing fails."""
     is_written = False
     try:
@@ -144,7 +152,10 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]
     if given != expected:
         missing, unknown = sorted(expected - given), sorted(given - expected)
         raise ValueError(f"to suit its config, the model {mismatch('weight', missing, unknown)}")
-    layout = Layout(blank, model.config, architecture.tensors, architecture.transposed)
+    # compressed-tensors has no stacks of experts.
+    is_quantized = any(is_encoded(x) and not isinstance(x, Exact) for x in flatten(model)[0])
+    apart = [names for names in architecture.spellings if is_quantized and "{expert}" in str(names)]
+    layout = Layout(blank, model.config, [*apart, architecture.tensors][0], architecture.transposed)
 
     def prefixed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name if name == HEAD else architecture.prefix + name for name in names)
@@ -155,7 +166,7 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]
 def _shapes(model: "Decoder") -> set[str]:
     return {
         f"{jax.tree_util.keystr(path[:-1], simple=True, separator='.')}{list(np.shape(leaf))}"
-        for path, leaf in jax.tree.leaves_with_path(model, matrices.is_packed)
+        for path, leaf in jax.tree.leaves_with_path(model, is_encoded)
     }
 
 
@@ -176,7 +187,7 @@ def _irreplaceable(source: Source) -> str | None:
         settings = source.read_json("config.json") or {}
         if companions.is_draft_head(settings):
             return "a draft head, which a model would overwrite"
-        if others := Tensors(source).other_parts:
+        if others := tensors_of(source).other_parts:
             return f"a model with parts that would be lost, such as {min(others)}"
     is_a_model = "model_type" in settings or source.find_any(*WEIGHT_FILES)
     if source.find("config.json") and not is_a_model:
@@ -185,7 +196,12 @@ def _irreplaceable(source: Source) -> str | None:
 
 
 def _write_settings(
-    folder: Path, config: Config, architecture: Architecture, dtype: np.dtype, tokenizer: Any
+    folder: Path,
+    config: Config,
+    architecture: Architecture,
+    dtype: np.dtype,
+    quantization: dict[str, Any] | None,
+    tokenizer: Any,
 ) -> None:
     settings = json.loads(config.stored_settings) | {
         "architectures": [architecture.class_name],
@@ -194,6 +210,8 @@ def _write_settings(
         "dtype": dtype.name,
         "jspec_format_version": FORMAT_VERSION,
     }
+    if quantization:
+        settings[QUANTIZATION] = quantization
     if "torch_dtype" in settings:  # the older spelling
         settings["torch_dtype"] = dtype.name
     settings.pop("auto_map", None)  # it names code that isn't copied

@@ -1,44 +1,41 @@
 """Writes weights as safetensors files, with one weight at a time in the host's memory."""
 
 import json
-import math
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jspec.models.checkpoints.fusing import Weight
-from jspec.models.checkpoints.tensors import INDEX, SINGLE
+from jspec._memory import size_of
+from jspec.models.checkpoints.tensors import INDEX, SINGLE, TYPES
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-_TYPE_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_TYPE_CODES = {np.dtype(dtype): code for code, dtype in TYPES.items()}
 _ALIGNMENT = 8  # of the data after the header
+
+Headers: TypeAlias = dict[str, jax.ShapeDtypeStruct]  # of the tensors that hold one weight
 
 
 def write_shards(
-    folder: Path,
-    weights: Sequence[Weight],
-    values: Iterator[np.ndarray],
-    dtype: np.dtype,
-    most_bytes: int,
+    folder: Path, weights: Sequence[Headers], values: Iterator[list[np.ndarray]], most_bytes: int
 ) -> None:
     """One file, or shards and their index. A weight that exceeds `most_bytes` has its own shard."""
-    shards = list(_packed(weights, most_bytes // dtype.itemsize))
+    shards = list(_packed(weights, most_bytes))
     if len(shards) == 1:
-        _write_file(folder / SINGLE, weights, values, dtype)
+        _write_file(folder / SINGLE, weights, values)
         return
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / name, shard, values, dtype)
-        files |= {source: name for weight in shard for source in weight.sources}
-    total = sum(weight.size for weight in weights) * dtype.itemsize
-    index = {"metadata": {"total_size": total}, "weight_map": files}
+        _write_file(folder / name, shard, values)
+        files |= {tensor: name for weight in shard for tensor in weight}
+    index = {"metadata": {"total_size": size_of(weights)}, "weight_map": files}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
@@ -62,31 +59,28 @@ def on_host(leaf: jax.Array | np.ndarray) -> np.ndarray:
     return np.asarray(jax.device_put(leaf, may_alias=False))
 
 
-def _packed(weights: Iterable[Weight], most_elements: int) -> Iterator[list[Weight]]:
-    shard, size = list[Weight](), 0
+def _packed(weights: Iterable[Headers], most_bytes: int) -> Iterator[list[Headers]]:
+    shard, size = list[Headers](), 0
     for weight in weights:
-        if shard and size + weight.size > most_elements:
+        if shard and size + size_of(weight) > most_bytes:
             yield shard
             shard, size = [], 0
         shard.append(weight)
-        size += weight.size
+        size += size_of(weight)
     yield shard
 
 
-def _write_file(
-    path: Path, weights: Sequence[Weight], values: Iterator[np.ndarray], dtype: np.dtype
-) -> None:
+def _write_file(path: Path, weights: Sequence[Headers], values: Iterator[list[np.ndarray]]) -> None:
     """The safetensors package can only write a file whose tensors are all in memory together."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    code, end = _TYPE_CODES[dtype.name], 0
+    end = 0
     for weight in weights:
-        for name, shape in weight.stored_shapes.items():
-            start, end = end, end + math.prod(shape) * dtype.itemsize
-            entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+        for name, tensor in weight.items():
+            start, end, code = end, end + size_of(tensor), _TYPE_CODES[tensor.dtype]
+            entries[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % _ALIGNMENT)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
-        for weight in weights:
-            tensors = weight.separated(next(values).astype(dtype, copy=False))
-            file.writelines(tensor.view(np.uint8).data for tensor in tensors)
+        for _ in weights:
+            file.writelines(np.ascontiguousarray(one).view(np.uint8).data for one in next(values))

@@ -1,5 +1,7 @@
 """The tensors of a checkpoint, read one at a time from safetensors files."""
 
+import json
+import math
 import re
 import warnings
 from pathlib import Path, PurePath
@@ -10,10 +12,16 @@ import numpy as np
 import safetensors
 
 from jspec.models.checkpoints import companions
+from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
+from jspec.quantized import Kind
 
 _FLOATS = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+_EIGHT_BIT_FLOATS = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
+TYPES = (
+    _FLOATS | _EIGHT_BIT_FLOATS | {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
+)
 WEIGHT_FILES = SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONVERSION = (
     ". jspec never unpickles pytorch_model.bin: convert it to safetensors, with "
@@ -43,12 +51,19 @@ _OTHER_PARTS = (
 
 
 class Readable(Protocol):
-    """Tensors by name. As a string, it says where they come from."""
+    """Tensors by name. As a string, it says where they come from.
+
+    Attributes:
+        kinds: of those that are stored quantised.
+    """
 
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, Any]
+    kinds: dict[str, Kind]
 
     def read(self, name: str) -> np.ndarray: ...
+
+    def read_codes(self, name: str) -> Codes: ...
 
 
 class Tensors:
@@ -65,6 +80,7 @@ class Tensors:
 
     def __init__(self, source: Source, is_head: bool = False, part: str = "") -> None:
         self.source = source
+        self._offsets: dict[Path, dict[str, int]] = {}
         headers = {}
         for path in _weight_files(source):
             with open_file(self.source, path) as file:
@@ -77,11 +93,20 @@ class Tensors:
         self._stored: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, Any] = {}
+        self.kinds: dict[str, Kind] = {}
         self.other_parts = set(filter(is_other_part, names))
         for name, (stored, header) in zip(names, headers.items(), strict=True):
             is_wanted = name.startswith(part) if part else name not in self.other_parts
             if is_wanted and not _OLD_BUFFERS.search(name):
                 self._index(name.removeprefix(part), stored, *header)
+        self._gather_matrices()
+        for name in self.shapes.keys() - set(VOCABULARY_MAPS):
+            if self.dtypes[name] not in _FLOATS.values():
+                stored = self._stored[name][1]
+                raise CheckpointError(
+                    f"{source} is quantised ({stored} is {headers[stored][1]}), but not in a way "
+                    "that a quantization_config in config.json explains"
+                )
 
     def __str__(self) -> str:
         return str(self.source)
@@ -93,31 +118,41 @@ class Tensors:
     def read(self, name: str) -> np.ndarray:
         return self._read(*self._stored[name])
 
+    def read_codes(self, name: str) -> Codes:
+        raise KeyError(f"{name} of {self} is not quantised")
+
+    def _gather_matrices(self) -> None:
+        """Where several tensors make one matrix, lists that in their place."""
+
     def _index(
         self, name: str, stored: str, path: Path, dtype: str, shape: tuple[int, ...]
     ) -> None:
-        if dtype not in _FLOATS and name not in VOCABULARY_MAPS:
-            raise CheckpointError(
-                f"{self.source} is quantised ({stored} is {dtype}): "
-                "use a float32, bfloat16 or float16 checkpoint"
-            )
         if name in self._stored and not np.array_equal(self.read(name), self._read(path, stored)):
             raise CheckpointError(
                 f"{self.source} has two different tensors for one weight: "
                 f"{self._stored[name][1]} and {stored}"
             )
         self._stored[name] = path, stored
-        self.shapes[name], self.dtypes[name] = shape, _FLOATS.get(dtype)
+        self.shapes[name], self.dtypes[name] = shape, TYPES.get(dtype)
 
     def _read(self, path: Path, stored: str) -> np.ndarray:
         with open_file(self.source, path) as file:
-            return file.get_tensor(stored)
+            view = file.get_slice(stored)
+            if (dtype := _EIGHT_BIT_FLOATS.get(view.get_dtype())) is None:
+                return file.get_tensor(stored)
+            shape = view.get_shape()
+        # safetensors gives these types only to PyTorch.
+        if path not in self._offsets:
+            self._offsets[path] = _offsets_in(path)
+        values = np.fromfile(path, np.uint8, math.prod(shape), offset=self._offsets[path][stored])
+        return values.view(dtype).reshape(shape)
 
 
-def holds_mtp(source: Source) -> bool:
-    """Fine-tuning often drops the layer and leaves its count in the config, so tensors decide."""
-    model_type = str((source.read_json("config.json") or {}).get("model_type"))
-    return model_type.startswith("qwen3_5") and bool(Tensors(source, part=MTP).shapes)
+def _offsets_in(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def open_file(source: Source, path: Path) -> Any:

@@ -25,6 +25,10 @@ _TENSORS = gemma.TENSORS | {
     "side.output_norm": ("layers.{}.post_feedforward_layernorm_2",),
     "side.dense_norm": ("layers.{}.post_feedforward_layernorm_1",),
 }
+_EXPERTS_APART = {  # as quantised checkpoints have them
+    "side.experts.up": tuple(f"layers.{{}}.experts.{{expert}}.{x}_proj" for x in ("gate", "up")),
+    "side.experts.down": ("layers.{}.experts.{expert}.down_proj",),
+}
 
 
 def _configure(hf: HfConfig) -> Config:
@@ -74,6 +78,10 @@ def _layer(hf: HfConfig, index: int, routed: bool) -> Layer:
 
 
 GEMMA4 = Architecture(
-    "Gemma4ForCausalLM", _configure, _TENSORS, per_layer=("head_dim", "num_key_value_heads")
+    "Gemma4ForCausalLM",
+    _configure,
+    _TENSORS,
+    other_names=_EXPERTS_APART,
+    per_layer=("head_dim", "num_key_value_heads"),
 )
 GEMMA4_UNIFIED = dataclasses.replace(GEMMA4, class_name="Gemma4UnifiedForCausalLM")

@@ -2,7 +2,7 @@
 
 // Unsigned codes times inputs that are rounded to bytes, with a scale for each group of either.
 template <int kBits>
-struct Quantized {
+struct Rounded {
   static constexpr int kPerWord = 32 / kBits;
   static constexpr int kColumns = kRegisters / 16, kRows = kLanes == 16 ? 6 : 4;
   static constexpr float kZero = 1 << (kBits - 1);
@@ -49,8 +49,9 @@ struct Quantized {
   template <int R, int C>
   static JSPEC_INLINE void add(Floats (&sums)[R][C], Cursor at, const Inputs* inputs,
                                int64_t size) {
-    for (int64_t group = 0; group < size / kGroup; ++group, at.scales += kPanel) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at.scales) + 1024));
+    const uint16_t* own_scales = at.groups.all->scales + at.groups.place;
+    for (int64_t group = 0; group < size / kGroup; ++group, own_scales += kPanel) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(own_scales) + 1024));
       Ints dots[R][C] = {};
       JSPEC_UNROLL for (int word = 0; word < kGroup / kPerWord; ++word) {
         at.prefetch();
@@ -65,7 +66,7 @@ struct Quantized {
         at.next_word();
       }
       JSPEC_UNROLL for (int c = 0; c < C; ++c) {
-        const Floats scales = (Floats)(load_shorts(at.scales + c * kLanes) << 16);
+        const Floats scales = (Floats)(load_shorts(own_scales + c * kLanes) << 16);
         JSPEC_UNROLL for (int r = 0; r < R; ++r) {
           const Ints dot = kBits == 8 ? dots[r][c] : nibble_total(dots[r][c]);
           const Floats scaled =
@@ -78,6 +79,6 @@ struct Quantized {
   }
 };
 
-void multiply_quantized(const Product& p, const Threads& threads) {
-  (p.format == Format::kInt8 ? multiply<Quantized<8>> : multiply<Quantized<4>>)(p, threads);
+void multiply_rounded(const Product& p, const Threads& threads) {
+  (p.format == Format::kInt8 ? multiply<Rounded<8>> : multiply<Rounded<4>>)(p, threads);
 }

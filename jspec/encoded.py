@@ -1,0 +1,104 @@
+"""Matrices that are not plain arrays. Only `project` and `rows_of` look inside one."""
+
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jspec import _memory
+from jspec._pytree import Pytree
+
+
+class EncodedMatrix(Pytree):
+    """Stands for an array of `shape` and `dtype`: [outputs, inputs], or a stack of experts'."""
+
+    if TYPE_CHECKING:  # a subclass has each as a field or as a property
+
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def dtype(self) -> np.dtype: ...
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Self:
+        """Only `[...]`, which is how Flax takes a value out of its `Param`."""
+        if key is not Ellipsis:
+            raise TypeError(f"a {type(self).__name__} matrix can't be indexed: use rows or decoded")
+        return self
+
+    def of_expert(self, index: Array) -> Self:
+        """One matrix of a stack."""
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def rows(self, indices: Array) -> Array:
+        """`matrix[indices]`."""
+        raise NotImplementedError
+
+    def decoded(self) -> Array:
+        """The array that it stands for."""
+        raise NotImplementedError
+
+
+Matrix: TypeAlias = Array | EncodedMatrix
+
+
+class Adjusted(EncodedMatrix):
+    """A quantised matrix, with what its codes can't take in.
+
+    Attributes:
+        base: whose columns are the inputs in `order`.
+        order: [..., inputs] which puts the inputs of each group side by side, or None.
+        low_rank: an adapter's factors, [..., outputs, rank] and [..., rank, inputs], or None.
+    """
+
+    base: EncodedMatrix
+    order: Array | None
+    low_rank: tuple[Array, Array] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return _memory.size_of((self.base, self.order, self.low_rank))
+
+    def of_expert(self, index: Array) -> Self:
+        order, low_rank = jax.tree.map(lambda leaf: leaf[index], (self.order, self.low_rank))
+        return self.replace(base=self.base.of_expert(index), order=order, low_rank=low_rank)
+
+    def rows(self, indices: Array) -> Array:
+        return self._adjusted(self.base.rows(indices), indices)
+
+    def decoded(self) -> Array:
+        return self._adjusted(self.base.decoded(), ...)
+
+    def _adjusted(self, rows: Array, indices: Any) -> Array:
+        if self.order is not None:
+            places = jnp.argsort(self.order)[..., None, :]
+            rows = jnp.take_along_axis(rows, jnp.broadcast_to(places, rows.shape), axis=-1)
+        if self.low_rank is not None:
+            up, down = self.low_rank
+            rows += jnp.matmul(up[indices], down, precision="highest").astype(rows.dtype)
+        return rows
+
+
+def is_encoded(node: object) -> TypeGuard[EncodedMatrix]:
+    return isinstance(node, EncodedMatrix)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, where an encoded matrix is one leaf, as the array it stands for is."""
+    return jax.tree.flatten(tree, is_leaf=is_encoded)
+
+
+def as_array(matrix: Matrix) -> Array:
+    return matrix.decoded() if isinstance(matrix, EncodedMatrix) else matrix

@@ -1,0 +1,37 @@
+"""The formats of quantised checkpoints, by their `quant_method`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jspec.models.checkpoints.errors import CheckpointError
+from jspec.models.checkpoints.formats.awq import Awq
+from jspec.models.checkpoints.formats.base import Format, Options
+from jspec.models.checkpoints.formats.compressed_tensors import CompressedTensors
+from jspec.models.checkpoints.formats.fp8 import Fp8
+from jspec.models.checkpoints.formats.gptq import Gptq
+from jspec.models.checkpoints.source import Source
+
+QUANTIZATION = "quantization_config"
+FORMATS: dict[str, Callable[[Options], Format]] = {
+    "fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "awq": Awq,
+    "gptq": Gptq,
+}
+
+
+def format_of(source: Source, config: Mapping[str, Any]) -> Format | None:
+    """None for plain weights. `config` is the content of config.json."""
+    text = config.get("text_config")
+    stated = config.get(QUANTIZATION) or (isinstance(text, dict) and text.get(QUANTIZATION))
+    if not stated:
+        return None
+    options = Options(stated, f"{QUANTIZATION} of {source}")
+    is_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")  # older ones
+    method = str(options.get("quant_method", "bitsandbytes" if is_bitsandbytes else "no method"))
+    if method.lower() not in FORMATS:
+        raise CheckpointError(
+            f"{source} is quantised with {method}, which is not supported. Supported: "
+            f"{', '.join(FORMATS)}. Or load the original weights, with quantize='int4'"
+        )
+    return FORMATS[method.lower()](options)

@@ -1,0 +1,77 @@
+"""The tensors that `save` writes for each weight: plain ones, or those of compressed-tensors."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.cpu.matrices import Coded
+from jspec.encoded import Adjusted, Matrix, as_array
+from jspec.models.checkpoints import narrow, shards
+from jspec.models.checkpoints.architectures.base import HEAD
+from jspec.models.checkpoints.codes import Codes
+from jspec.models.checkpoints.formats.compressed_tensors import Scheme, config_for
+from jspec.models.checkpoints.fusing import Weight
+from jspec.quantized import Quantized
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """
+    Attributes:
+        scheme: None if it is written as plain arrays, of `dtype`. Else that is of the scales.
+    """
+
+    weight: Weight
+    value: Matrix
+    scheme: Scheme | None
+    dtype: np.dtype
+
+    @property
+    def headers(self) -> shards.Headers:
+        shapes = self.weight.stored_shapes
+        if self.scheme is None:
+            return {name: jax.ShapeDtypeStruct(shape, self.dtype) for name, shape in shapes.items()}
+        return {
+            name.removesuffix("weight") + part: header
+            for name, shape in shapes.items()
+            for part, header in self.scheme.headers(shape, self.dtype).items()
+        }
+
+    def tensors(self) -> list[np.ndarray]:
+        """In the order of `headers`. Every process must ask for them."""
+        if self.scheme is None:
+            values = shards.on_host(as_array(self.value))
+            return self.weight.separated(values.astype(self.dtype, copy=False))
+        matrix = self.value.quantized() if isinstance(self.value, Coded) else self.value
+        parts = narrow.separated(self.weight, Codes.of(jax.tree.map(shards.on_host, matrix)))
+        return [tensor for part in parts for tensor in self.scheme.tensors(part)]
+
+
+def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> Stored:
+    # The format covers PyTorch's linear layers, which GPT-2's are not.
+    is_linear = not weight.transposed and "embed" not in weight.sources[0]
+    if not (isinstance(value, Quantized | Coded) and is_linear):
+        return Stored(weight, value, None, dtype)
+    matrix = jax.eval_shape(Coded.quantized, value) if isinstance(value, Coded) else value
+    return Stored(weight, value, Scheme.of(matrix), matrix.scales.dtype)
+
+
+def quantization_config(weights: Sequence[Stored]) -> dict[str, Any] | None:
+    """None if all are plain."""
+    narrow_ones = [one for one in weights if isinstance(one.value, Quantized | Coded | Adjusted)]
+    if widened := [one.weight.sources[0] for one in narrow_ones if one.scheme is None]:
+        warnings.warn(
+            f"{widened[0]} and {len(widened) - 1} more matrices are saved dequantised, since "
+            "compressed-tensors can't hold them. Loading with quantize= makes them narrow again",
+            stacklevel=3,
+        )
+    if not any(one.scheme for one in weights):
+        return None
+    matrices = [one for one in weights if len(one.weight.shape) > 1]
+    schemes = {name: one.scheme for one in matrices for name in one.weight.sources}
+    schemes.setdefault(HEAD, None)  # which PyTorch has even where it is tied
+    return config_for({name.removesuffix(".weight"): one for name, one in schemes.items()})
