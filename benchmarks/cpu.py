@@ -19,7 +19,8 @@ from benchmarks import common
 from benchmarks.common import smol
 from benchmarks.worker import with_programs_in
 from jspec.cli.prompt_file import read_prompts
-from jspec.cpu.matrices import Packed, flatten
+from jspec.cpu.matrices import Packed
+from jspec.encoded import flatten
 from jspec.models.checkpoints.source import Source
 
 

@@ -32,8 +32,9 @@ class Cases:
         self.short_prompts = common.short(self.prompts)
         self.draft = jspec.models.load(smol("135M"), "float32")
 
-    def _jspec(self, size, **shared):
-        model = jspec.LLM(smol(size))._target  # shared by the modes, with no wide copy
+    def _jspec(self, size, quantize=None, **shared):
+        # Shared by the modes, with no wide copy.
+        model = jspec.LLM(smol(size), quantize=quantize, drafter=None)._target
         return functools.partial(engines.jspec_mode, model, self.tokenizer, **shared)
 
     def transformers(self):
@@ -62,6 +63,33 @@ class Cases:
             "jspec, no draft model": ours(),
             "jspec, 135M draft": ours(draft_model_uri=self.draft),
         }
+
+    def int4(self):
+        """Each side rounds the target in its own way, so their tokens differ."""
+        from benchmarks import llama_cpp_peer as peer
+
+        target = peer.Model(peer.in_q4_0(smol("1.7B"), self.args.gguf))
+        draft = peer.Model(peer.convert(smol("135M"), "Q8_0", self.args.gguf))
+        theirs = functools.partial(peer.mode, target, self.draft.eos_ids)
+        ours = self._jspec("1.7B", quantize="int4")
+        return self.prompts, {
+            "jspec int4, plain": ours(drafter=None),
+            "jspec int4, 135M draft": ours(draft_model_uri=self.draft),
+            "llama.cpp Q4_0, plain": theirs(),
+            "llama.cpp Q4_0, 135M draft": theirs(draft, self.args.chain, self.args.confidence),
+        }
+
+    def self_draft(self):
+        mode = self._jspec("1.7B")
+        return self.prompts, {
+            "plain": mode(drafter=None),
+            "free drafters": mode(),
+            "self": mode(drafter="self"),
+        }
+
+    def self_draft_sampled(self):
+        mode = self._jspec("1.7B", temperature=0.7)
+        return self.prompts, {"plain": mode(drafter=None), "self": mode(drafter="self")}
 
     def alignment(self):
         mode = self._jspec("1.7B", draft_model_uri=self.draft, k=7, scheduler=0)

@@ -36,7 +36,7 @@ class Stopwatch:
         return Run(ids, first, len(ids) - len(first_ids), last - first, last, len(self.emissions))
 
 
-def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
+def jspec_mode(model, tokenizer, *, alignment=1.0, temperature=0.0, **settings):
     """A fresh `LLM` that reads every prompt whole. Its warm-up shows the drafters no text."""
     llm = jspec.LLM(model, tokenizer=tokenizer, prefix_bytes=0, **settings)
     warmed = set()
@@ -45,10 +45,10 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, **settings):
         length = max(power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
         began = time.perf_counter()
         if alignment == 1 and length not in warmed:
-            llm.warmup(1, length)
+            llm.warmup(1, length, temperature=temperature)
             warmed.add(length)
         warmed_at = time.perf_counter()
-        result = llm.generate(prompt, NEW_TOKENS, alignment=alignment)
+        result = llm.generate(prompt, NEW_TOKENS, alignment=alignment, temperature=temperature)
         stats = result.stats
         total = time.perf_counter() - warmed_at - stats.compile_seconds
         return Run(

@@ -22,10 +22,14 @@ from benchmarks import common, shapes
 from jspec import _memory
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
 from jspec.models import passes, tree_attention
+from jspec.models.layers import project
+from jspec.models.quantized_product import with_backend
 from jspec.pallas.backends import resolve
+from jspec.quantized import quantize_matrix
 
 KEY = jax.random.key(0)
 SAMPLING, FILTERED = jspec.Sampling(0.7), jspec.Sampling(0.7, top_k=50, top_p=0.9)
+QUANTIZED = ("int4", 32), ("fp8", 128), ("int8", None)  # the inputs that share a scale
 AIMS = {1: "aim: 1.3", 16: "aim: 1.2"}  # at one row and a short context
 
 
@@ -249,13 +253,35 @@ class Benchmark:
         caches = [(normal(KEY, shape), normal(KEY, shape)) for _ in range(count)]
         return self.time(layers, normal(KEY, (rows, nodes, heads, size)), caches, *rest) / count
 
+    def products(self) -> Iterator[Measurement]:
+        """By an MLP's two shapes of matrix. Several run in a program, as in `attention_time`."""
+        width, hidden = self.scale.sizes["hidden_size"], self.scale.sizes["mlp_size"]
+        shapes = [(hidden, width), (width, hidden)] * min(self.scale.layers, 4)
+        plain = [normal(KEY, shape, shape[1] ** -0.5) for shape in shapes]
+
+        def through(rows: jax.Array, matrices: list, backend: str) -> jax.Array:
+            return functools.reduce(project, with_backend(matrices, backend), rows)
+
+        def measure(kind: str, group: int | None, tokens: int) -> tuple[float, str]:
+            rows = normal(KEY, (tokens, width))
+            narrow = [quantize_matrix(one, kind, group or one.shape[1]) for one in plain]
+            ours, xla, wide = (
+                self.time(functools.partial(through, backend=backend), rows, matrices) / len(plain)
+                for matrices, backend in [(narrow, "auto"), (narrow, "jnp"), (plain, "jnp")]
+            )
+            return ours, f"{ours / xla:.2f} of XLA's, {ours / wide:.2f} of bfloat16's"
+
+        for tokens, (kind, group) in itertools.product((1, self.scale.nodes[0]), QUANTIZED):
+            name = f"product with {kind} by {group or 'row'}, {tokens} tokens"
+            yield name, functools.partial(measure, kind, group, tokens)
+
 
 def binary_tree(rows: int, nodes: int) -> jspec.Tree:
     index = np.tile(np.arange(nodes), (rows, 1))
     return jspec.Tree(index, (index - 1) // 2)
 
 
-PARTS = ("headline", "attention", "verification", "drafting", "sizes")
+PARTS = ("headline", "attention", "products", "verification", "drafting", "sizes")
 
 
 def main(argv: list[str] | None = None) -> int:

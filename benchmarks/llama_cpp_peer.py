@@ -50,6 +50,18 @@ def convert(name: str, dtype: str, folder: Path) -> Path:
     return path.with_suffix(".part").rename(path)
 
 
+def in_q4_0(name: str, folder: Path) -> Path:
+    """As `llama-quantize` makes it, which keeps more bits in the output layer."""
+    source = convert(name, "F16", folder)
+    path = source.with_name(source.name.replace("F16", "Q4_0"))
+    if not path.exists():
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), params):
+            raise RuntimeError("llama_model_quantize failed")
+    return path
+
+
 class Model:
     """The C API, so that no time goes to the Python wrapper's sampling or logit copies."""
 

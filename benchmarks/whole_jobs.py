@@ -88,7 +88,10 @@ def against_plain(args) -> None:
     order = [0, 0, 1, 2, 3, 0, 1, 3, 2, 0, 2, 1, 0, 3]
     settings = {"model": smol(args.size or "135M"), "batch_size": 32}
     seconds: dict[str, list] = {name: [] for name in names}
-    with Worker(**settings) as default, Worker(**settings, drafter=None) as plain:
+    with (
+        Worker(**settings, drafter=args.drafter) as default,
+        Worker(**settings, drafter=None) as plain,
+    ):
         for turn, name in enumerate(names[index] for index in order):
             *job, call = jobs[name](turn)
             ours, theirs = in_turns([default, plain], turn, *job, **call)
@@ -170,6 +173,7 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--size", help="of SmolLM2, in place of the part's own")
+    parser.add_argument("--drafter", choices=["auto", "self"], default="auto")
     parser.add_argument("--python", help="for new_process: one that has jspec and no PyTorch")
     parser.add_argument("--examples", help="the questions for few_shot's worked examples")
     peers = ["float32:4", "float32:8", "float32:24", "bfloat16:8"]
