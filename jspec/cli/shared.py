@@ -16,13 +16,14 @@ T = TypeVar("T")
 
 
 def load_llm(args: argparse.Namespace, tune: bool = True, generation_config: bool = False) -> LLM:
+    drafts: dict[str, Any] = draft_settings(args) | ({"drafter": None} if args.plain else {})
     return LLM(
         args.model,
         adapter=args.adapter,
         quantize=args.quantize,
         k=args.k,
         scheduler=args.scheduler,
-        **draft_settings(args) | ({"drafter": None} if args.plain else {}),
+        **drafts,
         dtype=args.dtype,
         compute_dtype=args.compute_dtype,
         tune=tune and not args.no_tune,

@@ -173,9 +173,12 @@ def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
                 "sampled": rule.needs_sampled_drafts,
                 "schedule": last.schedule,
             }
-            network = last.head if isinstance(last, DraftHead) else last.model
-            chain = SelfDraft if isinstance(last, SelfDraft) else _chain
-            drafter = chain(network, last.k if last.schedule else 3, **settings)
+            k = last.k if last.schedule else 3
+            if isinstance(last, SelfDraft):
+                drafter = SelfDraft(last.model, k, **settings)
+            else:
+                network = last.head if isinstance(last, DraftHead) else last.model
+                drafter = _chain(network, k, **settings)
         else:
             drafter = Ngram()
     return dataclasses.replace(speculation, drafter=drafter, tune=False, automatic=False)

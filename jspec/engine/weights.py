@@ -125,9 +125,8 @@ class Weights:
                 self._speculation = dataclasses.replace(held, drafter=drafter)
         held = self._speculation
         if held is not None and any(map(_wants_copy, members(held.drafter))):
-            return dataclasses.replace(
-                held, drafter=packing.unpack(_drafter_of(self.current().speculation))
-            )
+            with_copy = self.current().speculation or held
+            return dataclasses.replace(held, drafter=packing.unpack(with_copy.drafter))
         return held
 
     def set_params(self, params: Any, head: Any) -> None:
@@ -170,7 +169,7 @@ class Weights:
         return packing.pack(model) if self._packs else model
 
     def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:
-        if type(drafter) not in (DraftModel, SelfDraft):
+        if not (type(drafter) is DraftModel or type(drafter) is SelfDraft):
             return drafter
         return drafter.replace(model=self._reusing(place, self._packed, drafter.model))
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jspec import _program
-from jspec.cpu.matrices import Packed
+from jspec.encoded import Matrix
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.inputs import Inputs
@@ -30,12 +30,12 @@ def as_tapped(target: Model) -> TappedModel:
     return cast(TappedModel, target)
 
 
-def embedding_of(target: TappedModel) -> Array | Packed:
+def embedding_of(target: TappedModel) -> Matrix:
     """As it is stored: unlike `embedding_matrix`, it may be packed."""
     return target.tables[0] if is_packed(target) else target.embedding_matrix
 
 
-def output_of(target: TappedModel) -> Array | Packed:
+def output_of(target: TappedModel) -> Matrix:
     return target.tables[1] if is_packed(target) else target.output_matrix
 
 

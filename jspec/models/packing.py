@@ -67,7 +67,7 @@ def unpack(tree: M) -> M:
     leaves, structure = jax.tree.flatten(tree, matrices.is_packed)
     if not any(map(matrices.is_packed, leaves)):
         return tree
-    return structure.unflatten(list(map(_unpacked, leaves)))
+    return jax.tree.unflatten(structure, map(_unpacked, leaves))
 
 
 def for_drafts(model: M, bits: int) -> M:

@@ -26,9 +26,10 @@ def with_backend(model: T, backend: str) -> T:
 
     if backend == CPU_KERNELS or (backend := backends.resolve(backend)) == "jnp":
         return model
-    leaves, structure = jax.tree.flatten(model, is_quantized)
-    return structure.unflatten(
-        [x.replace(backend=backend) if is_quantized(x) else x for x in leaves]
+    return jax.tree.map(
+        lambda node: node.replace(backend=backend) if is_quantized(node) else node,
+        model,
+        is_leaf=is_quantized,
     )
 
 

@@ -122,6 +122,7 @@ def _multiply_share(
                 plgpu.wgmma(accumulator, weights, input_ring.at[stage, plane].transpose((1, 0)))
 
         total = pl.run_state(add_planes)(plgpu.ACC.init(total))
+        plgpu.commit_smem()  # orders the read of the codes before the copy that overwrites them
         fetch(step + _STAGES)
         return total
 

@@ -46,7 +46,7 @@ def test_rounding_while_loading_is_the_same_and_rounding_again_changes_nothing(c
 
 def test_a_bad_kind_or_model_is_named(checkpoint):
     for call in (load, jspec.LLM):
-        with pytest.raises(ValueError, match='quantize must be "int4", .* got .nf4'):
+        with pytest.raises(ValueError, match=r'quantize must be "int4", .* got .nf4'):
             call(checkpoint, quantize="nf4")
     with pytest.raises(TypeError, match="can be quantised; got a DenseAttention"):
         quantize(tiny.DenseAttention(np.ones((tiny.VOCAB, 4))), "int8")

@@ -181,7 +181,8 @@ def compressed(model, folder, storage, **groups):
 def test_files_that_compressed_tensors_wrote(storage, weights, tmp_path):
     model = made.make("llama", tmp_path / "plain", **SIZES)
     compressed(model, tmp_path, storage, group_0={"targets": ["Linear"], "weights": weights})
-    assert len(narrow_ones(model := load(tmp_path))) == 8
+    model = load(tmp_path)
+    assert len(narrow_ones(model)) == 8
     assert_same_logits(model, opened(tmp_path))
 
 

@@ -119,7 +119,7 @@ def packed(codes: np.ndarray, bits: int) -> np.ndarray:
     stored = codes.view(np.uint8) + np.uint8(2 ** (bits - 1))
     stored = np.pad(stored, [(0, 0), (0, -codes.shape[1] % (32 // bits))])
     if bits == 4:
-        stored = stored[:, ::2] | stored[:, 1::2] << 4
+        stored = (stored[:, ::2] | stored[:, 1::2] << 4).astype(np.uint8)
     return np.ascontiguousarray(stored).view(np.int32)
 
 
