@@ -17,12 +17,12 @@ import numpy as np
 import jspec
 from benchmarks import common
 from jspec.cli.prompt_file import read_prompts
+from jspec.cli.train.timed_training import Prompts, Recipe, Run
+from jspec.cli.train.work_folder import WorkFolder
 from jspec.drafters import Combined, DraftHead
 from jspec.engine.speculation import free_drafters
 from jspec.heads.creating import KINDS
 from jspec.text.tokenizer import load_tokenizer
-from jspec.training.folder import WorkFolder
-from jspec.training.run import Prompts, Recipe, Run
 
 NEW_TOKENS, WRITING_ROWS = 128, 32
 

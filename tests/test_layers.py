@@ -22,7 +22,7 @@ LAYERS = [
     ["decode"],
     ["engine"],
     ["text", "llm"],
-    ["training", "integrations", "server"],
+    ["integrations", "server"],
     ["cli", "__main__", "__init__", "__version__"],
 ]
 LAYER = {name: rank for rank, names in enumerate(LAYERS) for name in names}

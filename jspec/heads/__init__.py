@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from jspec.heads.creating import common_tokens, create
     from jspec.heads.head import Head
     from jspec.heads.loading import load
-    from jspec.heads.losses import loss
-    from jspec.heads.optimizers import optimizer
     from jspec.heads.saving import save
     from jspec.heads.training import train
+    from jspec.heads.training.losses import loss
+    from jspec.heads.training.optimizers import optimizer
 
 __all__ = ["Head", "common_tokens", "create", "load", "loss", "optimizer", "save", "train"]
 
@@ -20,8 +20,8 @@ _HOMES = {
     "common_tokens": "creating",
     "create": "creating",
     "load": "loading",
-    "loss": "losses",
-    "optimizer": "optimizers",
+    "loss": "training.losses",
+    "optimizer": "training.optimizers",
     "save": "saving",
     "train": "training",
 }

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cli import train
-from jspec.heads.examples import Examples
-from jspec.heads.losses import states_for
-from jspec.heads.trainer import Trainer
-from jspec.training import folder
+from jspec.cli.train import command, work_folder
+from jspec.heads.training.examples import Examples
+from jspec.heads.training.losses import states_for
+from jspec.heads.training.trainer import Trainer
 
 
 class Work:
@@ -35,7 +34,7 @@ class Work:
         clock = types.SimpleNamespace(monotonic=lambda: self.answers + len(self.steps))
         monkeypatch.setattr(Examples, "append", counted_append)
         monkeypatch.setattr(Trainer, "step", counted_step)
-        for module in (train, folder):
+        for module in (command, work_folder):
             monkeypatch.setattr(module, "time", clock)
 
 
@@ -107,7 +106,7 @@ def test_the_models_own_folder_is_refused(command, arguments, checkpoint):
 
 
 def test_a_folder_that_is_in_other_use_is_left_alone(command, arguments, tmp_path):
-    with train._alone_in(tmp_path / "head"):
+    with command._alone_in(tmp_path / "head"):
         assert "another job is writing to" in command(*arguments)[2]
     theirs = tmp_path / "head" / "unfinished" / "novel.txt"
     theirs.parent.mkdir()

@@ -8,9 +8,9 @@ import scipy.special
 
 import jspec
 from jspec.drafters import DraftHead
-from jspec.heads import examples, losses
 from jspec.heads.targets import hidden_states
-from jspec.heads.trainer import Trainer
+from jspec.heads.training import examples, losses
+from jspec.heads.training.trainer import Trainer
 from tests import tiny
 from tests.heads import made
 
@@ -156,9 +156,9 @@ def test_only_the_stated_limit_cuts_a_text_and_that_is_counted_aloud(monkeypatch
 
     monkeypatch.setattr(Trainer, "_batch", watched)
     monkeypatch.setattr(
-        "jspec.heads.trainer._step", lambda head, state, *_, **__: (head, state, {})
+        "jspec.heads.training.trainer._step", lambda head, state, *_, **__: (head, state, {})
     )
-    monkeypatch.setattr("jspec.heads.trainer._LONGEST_TEXT", 100)
+    monkeypatch.setattr("jspec.heads.training.trainer._LONGEST_TEXT", 100)
     short = [([1] * 8, [2] * 3)] * 30
     long = [([1] * 60, [2] * 5), ([1] * 93, [2] * 20), ([1] * 100, [2])]
     with pytest.warns(match="of 33 sequences, 1 were cut to 100 tokens, and 1 were left out"):

@@ -13,11 +13,11 @@ import numpy as np
 
 from jspec import _checks
 from jspec.heads.creating import token_ids
-from jspec.heads.examples import Example, Examples
 from jspec.heads.head import Head, require_head
-from jspec.heads.losses import checked_depth
 from jspec.heads.targets import as_tapped
-from jspec.heads.trainer import Trainer, longest_text, usual_batch_size
+from jspec.heads.training.examples import Example, Examples
+from jspec.heads.training.losses import checked_depth
+from jspec.heads.training.trainer import Trainer, longest_text, usual_batch_size
 from jspec.models.protocol import Model, TappedModel
 
 _USUAL_EPOCHS = 3

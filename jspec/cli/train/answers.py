@@ -12,8 +12,8 @@ from jspec.engine.engine import Engine
 from jspec.engine.request import Request
 from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
-from jspec.heads.examples import Example, Examples
 from jspec.heads.targets import as_tapped, embedding_of
+from jspec.heads.training.examples import Example, Examples
 from jspec.models.observed import Kept, observed
 from jspec.models.packing import pack
 from jspec.models.protocol import Model, TappedModel

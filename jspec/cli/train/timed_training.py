@@ -11,16 +11,16 @@ import jax
 import numpy as np
 
 from jspec import _device, heads
+from jspec.cli.train import held_out
+from jspec.cli.train.answers import Writer
+from jspec.cli.train.work_folder import WorkFolder
 from jspec.engine.request import BatchKey, Request
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
-from jspec.heads.trainer import Trainer, longest_text
+from jspec.heads.training.trainer import Trainer, longest_text
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import TappedModel
 from jspec.text.call import Call
-from jspec.training import held_out
-from jspec.training.answers import Writer
-from jspec.training.folder import WorkFolder
 
 _TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
 _ANSWERS_A_ROW = 16  # in one batch, which takes its shortest prompts first

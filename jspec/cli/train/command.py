@@ -1,4 +1,4 @@
-"""`jspec train`."""
+"""From the arguments of `jspec train` to a finished head."""
 
 import argparse
 import contextlib
@@ -19,7 +19,9 @@ from jspec.cli.output_file import fingerprint
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
-from jspec.heads.trainer import longest_text
+from jspec.cli.train.timed_training import Prompts, Recipe, Run
+from jspec.cli.train.work_folder import WorkFolder, read_record
+from jspec.heads.training.trainer import longest_text
 from jspec.models.checkpoints.companions import tokenizer_source
 from jspec.models.checkpoints.digest import digest
 from jspec.models.checkpoints.source import Source
@@ -27,8 +29,6 @@ from jspec.models.protocol import Model
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.prompts import encode
 from jspec.text.tokenizer import Tokenizer, load_tokenizer, turn_ends
-from jspec.training.folder import WorkFolder, read_record
-from jspec.training.run import Prompts, Recipe, Run
 
 _MOST_PROMPTS_A_MINUTE = 3000  # more than can be answered, and a second's tokenizing
 

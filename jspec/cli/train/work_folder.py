@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jspec.heads.examples import Examples
 from jspec.heads.saving import prepare
+from jspec.heads.training.examples import Examples
 from jspec.models.checkpoints.staging import write_through
 
 _NAME, _VERSION = "unfinished", 1

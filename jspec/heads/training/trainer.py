@@ -14,11 +14,11 @@ import safetensors.numpy
 from jax import Array
 
 from jspec import _device, _mesh, _program
-from jspec.heads import losses
-from jspec.heads.examples import Examples
 from jspec.heads.head import Head
-from jspec.heads.optimizers import optimizer
 from jspec.heads.targets import compute_dtype, mesh_under
+from jspec.heads.training import losses
+from jspec.heads.training.examples import Examples
+from jspec.heads.training.optimizers import optimizer
 from jspec.models.checkpoints.staging import write_through
 from jspec.models.protocol import Model, TappedModel
 

@@ -1,1 +1,0 @@
-"""Making a head from nothing but prompts, in a given time: what `jspec train` does."""
