@@ -17,7 +17,7 @@ import numpy as np
 import jspec
 from benchmarks import common
 from jspec.cli.prompt_file import read_prompts
-from jspec.cli.train.timed_training import Prompts, Recipe, Run
+from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
 from jspec.cli.train.work_folder import WorkFolder
 from jspec.drafters import Combined, DraftHead
 from jspec.engine.speculation import free_drafters
@@ -29,13 +29,15 @@ NEW_TOKENS, WRITING_ROWS = 128, 32
 
 def make(args, target, tokenizer, prompts):
     minutes = args.writing + args.training
-    split = Prompts.split([np.array(ids, np.int32) for ids in prompts])
+    split = PromptSplit.split([np.array(ids, np.int32) for ids in prompts])
 
     def run(kind, folder):
         settings = NEW_TOKENS, target.eos_ids, WRITING_ROWS
         recipe = Recipe(kind, 60 * minutes, *settings, writing_share=args.writing / minutes)
         work = WorkFolder(args.folder / folder, {}, time.monotonic())
-        return Run(target, split, recipe, work, lambda note: print(folder, note, flush=True)), work
+        return TimedTraining(
+            target, split, recipe, work, lambda note: print(folder, note, flush=True)
+        ), work
 
     run(KINDS[0], "answers")[0].write_answers()
     for kind in args.kinds:

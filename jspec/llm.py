@@ -29,7 +29,7 @@ from jspec.quantized import Kind
 from jspec.sampling import GREEDY
 from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
-from jspec.text.call import Call, PerPrompt, Seed, Settings, Stop
+from jspec.text.call import Call, CallSettings, PerPrompt, Seed, Stop
 from jspec.text.client import Client
 from jspec.text.completer import Completer
 from jspec.text.handle import RequestHandle
@@ -271,7 +271,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> RequestHandle[Completion]: ...
     @overload
     def submit(
@@ -280,7 +280,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> RequestHandle[list[Completion]]: ...
     def submit(
         self, prompt: Prompt, max_new_tokens: PerPrompt = 128, *, seed: Seed = None, **settings: Any
@@ -305,7 +305,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> Completion: ...
     @overload
     def generate(
@@ -314,7 +314,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[Completion]: ...
     @overload
     def generate(
@@ -323,7 +323,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int | None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> Any: ...
     @overload
     def generate(
@@ -332,7 +332,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[Completion]: ...
     @overload
     def generate(
@@ -341,7 +341,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[list[Completion]]: ...
     def generate(
         self,
@@ -400,7 +400,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[int]: ...
     @overload
     def complete(
@@ -409,7 +409,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[list[int]]: ...
     @overload
     def complete(
@@ -418,7 +418,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int | None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> Any: ...
     @overload
     def complete(
@@ -427,7 +427,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[list[int]]: ...
     @overload
     def complete(
@@ -436,7 +436,7 @@ class LLM:
         max_new_tokens: PerPrompt = ...,
         *,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> list[list[list[int]]]: ...
     def complete(
         self,
@@ -496,7 +496,7 @@ class LLM:
         *,
         skip: Collection[int] = ...,
         n: None = ...,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> Iterator[tuple[int, Completion]]: ...
     @overload
     def as_completed(
@@ -506,7 +506,7 @@ class LLM:
         *,
         skip: Collection[int] = ...,
         n: int,
-        **settings: Unpack[Settings],
+        **settings: Unpack[CallSettings],
     ) -> Iterator[tuple[int, list[Completion]]]: ...
     def as_completed(
         self,

@@ -11,11 +11,11 @@ from jspec._checks import Numbers
 from jspec._pytree import Pytree
 
 
-class _NotGiven(float):
+class _DefaultTemperature(float):
     """Zero, yet told apart from a zero that the caller passed."""
 
 
-GREEDY = _NotGiven()
+GREEDY = _DefaultTemperature()
 
 
 class Sampling(Pytree):

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jspec
-from jspec.models.config import Delta, Layer
+from jspec.models.config import DeltaRuleConfig, Layer
 from tests import tiny
 from tests.engine.inside import compiled_steps, force
 
@@ -80,7 +80,7 @@ def lexicon(tokenizer):
 def with_a_recurrent_layer(model):
     changes = {
         "layers": (Layer(recurrent=True), *model.config.layers),
-        "delta": Delta(1, 2, 4, 4, 3),
+        "delta": DeltaRuleConfig(1, 2, 4, 4, 3),
     }
     shapes = model.blank(dataclasses.replace(model.config, **changes))
     return tiny.perturbed(jax.tree.map(lambda x: np.full(x.shape, x.ndim == 1, "f"), shapes), 0.5)

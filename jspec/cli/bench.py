@@ -71,12 +71,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-class _Run(NamedTuple):
+class _Measurement(NamedTuple):
     results: list[Completion]
     tokens_per_second: float
 
 
-def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Run:
+def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Measurement:
     worker = llm._client.engine.worker
     worker.drafting.memory = ()  # or `Recycle` would know the answers from the last round
     began = worker.compiler.clock()
@@ -86,10 +86,10 @@ def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Run:
     if not (tokens := sum(result.stats.tokens for result in results)):
         raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
     worker.compiler.finish()  # compiling would slow the next one
-    return _Run(results, tokens / seconds)
+    return _Measurement(results, tokens / seconds)
 
 
-def _row(name: str, runs: list[_Run], plain: list[_Run]) -> str:
+def _row(name: str, runs: list[_Measurement], plain: list[_Measurement]) -> str:
     ratios = [a.tokens_per_second / b.tokens_per_second for a, b in zip(runs, plain, strict=True)]
     tokens, steps, drafted, accepted = (
         sum(getattr(result.stats, count) for run in runs for result in run.results) / len(runs)

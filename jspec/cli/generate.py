@@ -14,7 +14,7 @@ import numpy as np
 from jspec.cli.job import Job, ResultId
 from jspec.cli.output_file import OutputFile, as_line, fingerprint
 from jspec.cli.prompt_file import read_records, read_text
-from jspec.cli.record_settings import Record, usable
+from jspec.cli.record_settings import PromptRecord, usable
 from jspec.cli.result_fields import carried_fields, completion_fields
 from jspec.cli.shared import (
     as_chat,
@@ -108,7 +108,7 @@ def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, A
 def _generate(
     args: argparse.Namespace,
     settings: dict[str, Any],
-    records: list[Record],
+    records: list[PromptRecord],
     job: Job,
     output: OutputFile | None,
 ) -> int:
@@ -153,7 +153,7 @@ def _generate(
 def _missing(
     llm: LLM,
     inputs: list[Any],
-    records: list[Record],
+    records: list[PromptRecord],
     settings: dict[str, Any],
     job: Job,
     done: set[ResultId],
@@ -168,7 +168,7 @@ def _missing(
 
 
 def _completed(
-    llm: LLM, inputs: list[Any], records: list[Record], shared: dict[str, Any], skip: set[int]
+    llm: LLM, inputs: list[Any], records: list[PromptRecord], shared: dict[str, Any], skip: set[int]
 ) -> Iterator[tuple[int, Any]]:
     """A record's own settings come before the flags."""
     own = [_merged(shared, record.settings) for record in records]
@@ -199,7 +199,9 @@ def _label(*numbers: int | None) -> str:
     return ".".join(str(number) for number in numbers if number is not None)
 
 
-def _line(job: Job, which: ResultId, record: Record, result: Completion, origin: str | None) -> str:
+def _line(
+    job: Job, which: ResultId, record: PromptRecord, result: Completion, origin: str | None
+) -> str:
     index, sample = which
     fields = {
         **_given(index=index, sample=sample, shard=job.shard_name),
@@ -215,7 +217,7 @@ def _given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _records(args: argparse.Namespace) -> list[Record]:
+def _records(args: argparse.Namespace) -> list[PromptRecord]:
     if args.prompts is not None and args.prompt is not None:
         raise ValueError("give a PROMPT or --prompts, not both")
     read = functools.partial(read_records, all_columns=bool(args.json or args.output))
@@ -226,7 +228,7 @@ def _records(args: argparse.Namespace) -> list[Record]:
     prompt = read_text("-").removesuffix("\n") if args.prompt is None else args.prompt
     if not prompt:
         raise ValueError("the prompt is empty: give a PROMPT or --prompts FILE")
-    return [Record(prompt)]
+    return [PromptRecord(prompt)]
 
 
 def _stream(pieces: Generator[str, None, Completion]) -> int:

@@ -13,14 +13,14 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _OTHER_SPELLINGS = {"--max-tokens": "--max-new-tokens", "--min-tokens": "--min-new-tokens"}
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         for theirs, ours in _OTHER_SPELLINGS.items():
             message += f"; for {theirs}, use {ours}" * (theirs in re.split("[ =]", message))
         self.exit(2, f"jspec: error: {printable(message)} (see {self.prog} --help)\n")
 
 
-class _Command(_Parser):
+class _Command(_ArgumentParser):
     """Lets the optional PROMPT come after flags, which argparse alone doesn't."""
 
     _parsing = False
@@ -33,7 +33,7 @@ class _Command(_Parser):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="jspec", description="Speculative decoding for JAX.")
+    parser = _ArgumentParser(prog="jspec", description="Speculative decoding for JAX.")
     parser.add_argument("--version", action="version", version=f"jspec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=_Command)
 

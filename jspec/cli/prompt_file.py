@@ -12,7 +12,7 @@ from typing import Any
 
 from jspec.cli.json_records import json_records, looks_like_json
 from jspec.cli.parquet_rows import parquet_rows
-from jspec.cli.record_settings import NAMES, Record, settings_in
+from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
 from jspec.cli.table_column import DELIMITERS, read_column
 from jspec.text.chat import is_message
 
@@ -37,7 +37,9 @@ def read_prompts(name: str, field: str | None = None) -> list[Any]:
     return [record.prompt for record in records]
 
 
-def read_records(name: str, field: str | None = None, all_columns: bool = False) -> list[Record]:
+def read_records(
+    name: str, field: str | None = None, all_columns: bool = False
+) -> list[PromptRecord]:
     """Each prompt as text, token ids or chat messages, with its own settings and other fields.
 
     Args:
@@ -59,7 +61,9 @@ def read_records(name: str, field: str | None = None, all_columns: bool = False)
     return records
 
 
-def _from_parquet(content: bytes, name: str, field: str | None, all_columns: bool) -> list[Record]:
+def _from_parquet(
+    content: bytes, name: str, field: str | None, all_columns: bool
+) -> list[PromptRecord]:
     wanted = _KEYS if field is None else (field,)
     columns, rows = parquet_rows(
         content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES, all_columns
@@ -69,7 +73,7 @@ def _from_parquet(content: bytes, name: str, field: str | None, all_columns: boo
     return [_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1)]
 
 
-def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[Record]:
+def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[PromptRecord]:
     if suffix in (*_DELIMITERS_BY_SUFFIX, *_JSON_SUFFIXES):
         text = _without_fence(text)
     if not text.strip():
@@ -81,7 +85,7 @@ def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[Rec
         return [_record(record, field, f"{name}, line {line}") for line, record in records]
     if field is not None and suffix != ".txt":
         return read_column(text, name, field, DELIMITERS)
-    return list(map(Record, _lines(text, name, field)))
+    return list(map(PromptRecord, _lines(text, name, field)))
 
 
 def read_text(name: str) -> str:
@@ -130,15 +134,15 @@ def _lines(text: str, name: str, field: str | None) -> list[str]:
     return [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
 
 
-def _record(record: Any, field: str | None, where: str) -> Record:
+def _record(record: Any, field: str | None, where: str) -> PromptRecord:
     if isinstance(record, str) and field is None:
-        return Record(record)
+        return PromptRecord(record)
     fields = record if isinstance(record, dict) else {}
     key = _key(fields, _KEYS if field is None else (field,), where)
     others = {name: value for name, value in fields.items() if name != key}
     settings = settings_in({name.strip().casefold(): value for name, value in others.items()})
     has_later_turns = key.casefold() == "turns"
-    return Record(
+    return PromptRecord(
         _prompt(fields[key], key, field, where),
         settings,
         where,

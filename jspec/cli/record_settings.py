@@ -25,7 +25,7 @@ _TEXT = ("regex", "stop")
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class PromptRecord:
     prompt: Any
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `LLM.generate`
     where: str = ""
@@ -54,7 +54,7 @@ def settings_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def usable(records: list[Record]) -> list[Record]:
+def usable(records: list[PromptRecord]) -> list[PromptRecord]:
     """Data sets use names such as `seed` for other things too, so a bad value only warns."""
     faults: dict[tuple[str, str], str | None] = {}
     checked, warned = [], set()

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jspec.cli.record_settings import Record, settings_in
+from jspec.cli.record_settings import PromptRecord, settings_in
 
 DELIMITERS = ",;\t|"
 _ROWS_TO_SEARCH = 20  # for the header, which may be under a title and notes
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -33,7 +33,7 @@ class _Row(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def read_column(text: str, name: str, column: str, delimiters: str) -> list[Record]:
+def read_column(text: str, name: str, column: str, delimiters: str) -> list[PromptRecord]:
     """The prompts under the header `column`. `delimiters` are in order of preference."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     wanted = column.strip().casefold()
@@ -70,14 +70,16 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[Reco
     raise problems[0]
 
 
-def _record(name: str, header: _Row, place: int, keys: dict[int, str], row: _Row) -> Record:
+def _record(
+    name: str, header: _TableRow, place: int, keys: dict[int, str], row: _TableRow
+) -> PromptRecord:
     others = dict(zip(header.names, row.cells, strict=False))
     others.pop(header.names[place], None)
     fields = {key: row.cell(column) for column, key in keys.items()}
-    return Record(row.cell(place), settings_in(others), f"{name}, line {row.line}", fields)
+    return PromptRecord(row.cell(place), settings_in(others), f"{name}, line {row.line}", fields)
 
 
-def _keys(header: _Row, place: int, rows: list[_Row]) -> dict[int, str]:
+def _keys(header: _TableRow, place: int, rows: list[_TableRow]) -> dict[int, str]:
     """A name for each column but the prompt's. One that is blank or taken gets its number."""
     keys: dict[int, str] = {}
     for column, title in enumerate(header.titles):
@@ -95,16 +97,16 @@ def _cuts_a_last_character(text: str, delimiter: str) -> bool:
     return f"{delimiter}\n" in lines and f'"{delimiter}\n' not in lines
 
 
-def _most_filled(rows: list[_Row]) -> int:
+def _most_filled(rows: list[_TableRow]) -> int:
     return max((row.filled for row in rows), default=0)
 
 
-def _rows(text: str, delimiter: str, **dialect: Any) -> Iterator[_Row]:
+def _rows(text: str, delimiter: str, **dialect: Any) -> Iterator[_TableRow]:
     """Those that aren't empty."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, **dialect), 1
     try:
         for cells in reader:
-            row, line = _Row(line, cells), reader.line_num + 1
+            row, line = _TableRow(line, cells), reader.line_num + 1
             if row.filled:
                 yield row
     except csv.Error:
@@ -113,8 +115,8 @@ def _rows(text: str, delimiter: str, **dialect: Any) -> Iterator[_Row]:
         ) from None
 
 
-def _body(text: str, name: str, delimiter: str, header: _Row) -> list[_Row]:
-    def below_header(**dialect: Any) -> list[_Row]:
+def _body(text: str, name: str, delimiter: str, header: _TableRow) -> list[_TableRow]:
+    def below_header(**dialect: Any) -> list[_TableRow]:
         # Blank lines keep the numbering, and a title's stray quotes out of the way.
         table = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]
         rows = _rows(table, delimiter, **dialect)
@@ -137,7 +139,7 @@ def _body(text: str, name: str, delimiter: str, header: _Row) -> list[_Row]:
     return rows
 
 
-def _place(name: str, header: _Row, column: str) -> int:
+def _place(name: str, header: _TableRow, column: str) -> int:
     wanted = column.strip().casefold()
     places = [place for place, found in enumerate(header.names) if found == wanted]
     exact = [place for place in places if header.cells[place].strip() == column]
@@ -146,7 +148,7 @@ def _place(name: str, header: _Row, column: str) -> int:
     return (exact or places)[0]
 
 
-def _warn_of_rows_above(name: str, rows: list[_Row], header: _Row) -> None:
+def _warn_of_rows_above(name: str, rows: list[_TableRow], header: _TableRow) -> None:
     """Rows as full as the header may be data, with a cell that only looks like a header."""
     above = [row for row in rows if row.line < header.line]
     if _most_filled(above) >= header.filled:

@@ -33,7 +33,7 @@ _ALIGNMENT = 64  # bytes; JAX would copy an array that has less
 _shared: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
 
 
-class Format(enum.IntEnum):
+class WeightFormat(enum.IntEnum):
     BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, FP8 = range(6)
 
 
@@ -41,7 +41,7 @@ class Packed(EncodedMatrix):
     """
     Attributes:
         words: [matrices, panels, words in a row, PANEL] uint32.
-        format: a `Format`. It is no part of the structure, so that changing it compiles nothing.
+        format: a `WeightFormat`. It is traced, so that changing it compiles nothing.
         index: which matrix of a stack is meant, after `of_expert`.
     """
 
@@ -97,7 +97,9 @@ class Exact(Packed):
     def nbytes(self) -> int:
         """The memory that it takes, or for a traced matrix might take."""
         is_traced = isinstance(self.format, jax.core.Tracer)
-        is_wide = self.dtype.itemsize == 4 and (is_traced or int(self.format) == Format.FLOAT32)
+        is_wide = self.dtype.itemsize == 4 and (
+            is_traced or int(self.format) == WeightFormat.FLOAT32
+        )
         return math.prod(self.shape) * (4 if is_wide else 2)
 
     def _decode(self, pick: Callable[[Array], Array]) -> Array:
@@ -112,7 +114,7 @@ class Exact(Packed):
         widened = lax.bitcast_convert_type(upper, jnp.float16).astype(jnp.float32)
         bits = lax.bitcast_convert_type(widened, jnp.uint32)
         return lax.bitcast_convert_type(
-            jnp.where(self.format == Format.FLOAT16.value, bits, joined), jnp.float32
+            jnp.where(self.format == WeightFormat.FLOAT16.value, bits, joined), jnp.float32
         )
 
 
@@ -187,20 +189,22 @@ def likely_bytes(values: np.ndarray) -> int:
     return values.size * 2 * len(halves)
 
 
-def _narrowest(values: np.ndarray) -> tuple[Format, list[np.ndarray]]:
+def _narrowest(values: np.ndarray) -> tuple[WeightFormat, list[np.ndarray]]:
     """The format that loses nothing, and the 16-bit arrays that it stores."""
     if values.dtype.itemsize == 2:
-        return Format.FLOAT16 if values.dtype == np.float16 else Format.BFLOAT16, [values]
+        return WeightFormat.FLOAT16 if values.dtype == np.float16 else WeightFormat.BFLOAT16, [
+            values
+        ]
     pairs = values.view(np.uint16)
     upper, lower = pairs[..., 1::2], pairs[..., ::2]
     used_bits = np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF
     if not used_bits:
-        return Format.BFLOAT16, [upper]
+        return WeightFormat.BFLOAT16, [upper]
     if not used_bits & 0x1FFF:  # the bits that a float16 lacks
         with np.errstate(over="ignore", under="ignore"):
             if np.array_equal(halves := values.astype(np.float16), values):
-                return Format.FLOAT16, [halves]
-    return Format.FLOAT32, [upper, lower]
+                return WeightFormat.FLOAT16, [halves]
+    return WeightFormat.FLOAT32, [upper, lower]
 
 
 def _in_panels(rows: Rows) -> Rows:
@@ -257,7 +261,7 @@ def pack_codes(matrix: Quantized) -> Coded:
     scale_dtype = matrix.scales.dtype
     scales = matrix.scales if scale_dtype == jnp.bfloat16 else matrix.scales.astype(jnp.float32)
     zeros = None if matrix.zeros is None else in_panels(matrix.zeros.mT.astype(jnp.bfloat16))
-    stored = words, jnp.int32(Format[kind.upper()]), None, matrix.shape, matrix.dtype
+    stored = words, jnp.int32(WeightFormat[kind.upper()]), None, matrix.shape, matrix.dtype
     return Coded(*stored, in_panels(scales.mT), zeros, kind, matrix.group, scale_dtype)
 
 

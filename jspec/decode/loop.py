@@ -12,8 +12,8 @@ from jspec._checks import Numbers
 from jspec._pytree import Pytree, take
 from jspec.decode.commit import write_step
 from jspec.decode.logprobs import TopLogprobs
-from jspec.decode.start import Prompts, check_prompts, start
-from jspec.decode.stepping import Options, advance, check_options
+from jspec.decode.start import CheckedPrompts, check_prompts, start
+from jspec.decode.stepping import StepOptions, advance, check_options
 from jspec.drafters.protocol import Drafter, Memory
 from jspec.models.protocol import Model, with_bans
 from jspec.processors import Processor, Processors
@@ -109,14 +109,14 @@ def generate(
 @_program.program(static_argnames=["size", "options"])
 def _generate(
     target: Model,
-    prompts: Prompts,
+    prompts: CheckedPrompts,
     drafter: Drafter | None,
     rule: Rule,
     processors: Processors,
     memory: Memory,
     pad_id: Array,
     size: int,
-    options: Options,
+    options: StepOptions,
 ) -> Generation:
     prompts, rule, memory = jax.lax.stop_gradient((prompts, rule, memory))
 

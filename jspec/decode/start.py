@@ -24,7 +24,7 @@ from jspec.pallas.backends import resolve
 from jspec.sampling import Sampling, per_row
 
 
-class Prompts(Pytree):
+class CheckedPrompts(Pytree):
     """Checked arguments, as `start` takes them."""
 
     capacity: int = static()  # the longest that a prompt and its output can get
@@ -70,7 +70,7 @@ def check_prompts(
     budgets: Numbers | None,
     sampling: Sampling,
     eos_ids: Numbers | None,
-) -> Prompts:
+) -> CheckedPrompts:
     require_model("target", target)
     prompts = _checks.integers("prompts", prompts)
     if prompts.ndim != 2 or 0 in prompts.shape:
@@ -98,7 +98,7 @@ def check_prompts(
     length = prompts.shape[1]
     capacity = max(length, min(length + most, target.max_length or length + most))
     key, budgets = noise.typed_key(key), budgets.clip(0, most)
-    return Prompts(capacity, key, prompts, mask, budgets, sampling, ends)
+    return CheckedPrompts(capacity, key, prompts, mask, budgets, sampling, ends)
 
 
 def _real_tokens(
@@ -144,7 +144,7 @@ def require_memory(
 
 @_program.program(static_argnames=["backend"])
 def start(
-    target: Model, prompts: Prompts, drafter: Drafter | None, memory: Memory, *, backend: str
+    target: Model, prompts: CheckedPrompts, drafter: Drafter | None, memory: Memory, *, backend: str
 ) -> State:
     target, drafter = _program.without_gradient((target, drafter))
     target = observed(target, observer_of(drafter))

@@ -63,7 +63,7 @@ class StepInfo(Pytree):
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class StepOptions:
     """The static settings of a step."""
 
     nodes: int
@@ -111,7 +111,7 @@ def check_options(
     logprobs: str,
     top_logprobs: int,
     backend: str,
-) -> tuple[Rule, Options]:
+) -> tuple[Rule, StepOptions]:
     if drafter is not None:
         require_drafter(drafter)
     rule = checked_rule(rule)
@@ -125,7 +125,7 @@ def check_options(
     top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, target.vocab_size)
     most = 1 if drafter is None else drafter.nodes
     nodes = most if nodes is None else _checks.count("nodes", nodes, 1, most)
-    return rule, Options(nodes, resolve(backend), logprobs, top_logprobs)
+    return rule, StepOptions(nodes, resolve(backend), logprobs, top_logprobs)
 
 
 @_program.program(static_argnames=["options"])
@@ -135,7 +135,7 @@ def advance(
     drafter: Drafter | None,
     rule: Rule,
     processors: Processors,
-    options: Options,
+    options: StepOptions,
 ) -> tuple[State, StepInfo]:
     if (observer_of(drafter) is None) != (notes_in(state.cache) is None):
         raise ValueError(
@@ -156,7 +156,7 @@ def propose(
     drafter: Drafter | None,
     rule: Rule,
     processors: Processors,
-    options: Options,
+    options: StepOptions,
     wanted: Array | None = None,
 ) -> tuple[State, Proposal]:
     """The first half of a step. `target` comes `observed`, and `wanted` is as in `Request`."""
@@ -180,7 +180,7 @@ def settle(
     rule: Rule,
     processors: Processors,
     proposal: Proposal,
-    options: Options,
+    options: StepOptions,
     logprob_kinds: Array | None = None,
 ) -> tuple[State, StepInfo]:
     """The second half, on the proposal's best `options.nodes`.
@@ -220,7 +220,7 @@ def settle(
 
 
 def _request(
-    target: Model, state: State, drafter: Drafter | None, rule: Rule, options: Options
+    target: Model, state: State, drafter: Drafter | None, rule: Rule, options: StepOptions
 ) -> tuple[Request, int]:
     """What to draft, and the most drafts on one path."""
     branching = can_branch(target)
@@ -243,7 +243,7 @@ def _verify(
     raw: Logits,
     rule: Rule,
     processors: Processors,
-    options: Options,
+    options: StepOptions,
     logprob_kinds: Array | None,
 ) -> tuple[Verdict, Array, TopLogprobs | None]:
     """The verdict on the target's processed logits, and the logprobs to report."""

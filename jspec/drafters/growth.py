@@ -71,7 +71,7 @@ class Network(Protocol):
         """One pass. Returns the progress after it, [B, W, V] logits, and [B, W, ...] states."""
 
 
-class _Row(Pytree):
+class _GrowingRow(Pytree):
     draft: Draft
     scored: Scored
     passes: Array  # that have expanded a node
@@ -107,7 +107,7 @@ class Growth(Pytree):
             draft = draft.replace(logits=jnp.zeros(shape, jnp.float32))
         price = self.pass_cost * request.active.sum(dtype=jnp.float32)
 
-        def plan(progress: Any, rows: _Row) -> tuple[Any, _Row, Array, Array]:
+        def plan(progress: Any, rows: _GrowingRow) -> tuple[Any, _GrowingRow, Array, Array]:
             nodes, gains = jax.vmap(self._choose)(rows)
             return progress, rows, nodes, (nodes >= 0).any() & (gains.sum() >= price)
 
@@ -126,7 +126,7 @@ class Growth(Pytree):
             kept = vocabulary.widened(logits, request.vocab_size) if keeps_logits else None
             return plan(progress, attach(rows, frontier, scores, states, kept, first_new))
 
-        rows = _Row(draft, blank, jnp.zeros_like(passes), passes * request.active, hit_rate)
+        rows = _GrowingRow(draft, blank, jnp.zeros_like(passes), passes * request.active, hit_rate)
         carry = plan(progress, rows)
         if self.network.traits.is_small and not _device.plan().cheap_loops:
             progress, rows, *_ = _control.fori_loop(
@@ -136,7 +136,7 @@ class Growth(Pytree):
             progress, rows, *_ = _control.while_loop(lambda c: c[3], one_pass, carry)
         return progress, rows.draft, rows.scored
 
-    def _choose(self, row: _Row) -> tuple[Array, Array]:
+    def _choose(self, row: _GrowingRow) -> tuple[Array, Array]:
         """The [W] nodes to expand next, or -1, and the accepted drafts that each should add."""
         draft, scored, size = row.draft, row.scored, self.request.nodes
         scores = draft.scores if self.request.branching else draft.chain_scores()
@@ -162,13 +162,13 @@ class Growth(Pytree):
 
     def _attach(
         self,
-        row: _Row,
+        row: _GrowingRow,
         frontier: Frontier,
         scores: Array,
         states: Any,
         logits: Array | None,
         first_new: int,
-    ) -> _Row:
+    ) -> _GrowingRow:
         """Gives the frontier its children, from their [W, V] `scores`."""
         draft, nodes, places = row.draft, frontier.nodes, frontier.places
         if self.sampled:
@@ -198,7 +198,7 @@ def _set(table: Any, index: Array, values: Any) -> Any:
     return jax.tree.map(leaf, table, values)
 
 
-def _frontier(row: _Row, nodes: Array, room: Array) -> Frontier:
+def _frontier(row: _GrowingRow, nodes: Array, room: Array) -> Frontier:
     rank = jnp.arange(len(nodes), dtype=jnp.int32)
     nodes = jnp.where(rank < room, nodes, NO_NODE)
     places = jnp.where(nodes >= 0, row.scored.count + rank, -1)

@@ -18,7 +18,7 @@ from jspec.tree import NO_NODE, NO_TOKEN, ROOT, ResolvedTree
 _NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, used or unused
 
 
-class _Node(NamedTuple):
+class _Candidate(NamedTuple):
     drafts: tuple[int, ...]  # from below the root down to this node
     parent: int
     chance: float
@@ -38,22 +38,22 @@ def fitted(proposal: Proposal, rows: Rows, source: int, branching: bool) -> Prop
     return proposal
 
 
-def _best_first(row: Proposal, parser: Parser, branching: bool) -> Iterator[_Node]:
+def _best_first(row: Proposal, parser: Parser, branching: bool) -> Iterator[_Candidate]:
     tokens, parents, chances = (
         x.tolist() for x in (row.tree.tokens, row.tree.parents, row.chances)
     )
 
-    def children(node: _Node, index: int) -> Iterator[_Node]:
+    def children(node: _Candidate, index: int) -> Iterator[_Candidate]:
         guesses = {tokens[n]: n for n, parent in enumerate(parents) if parent == node.drafted}
         if (forced := parser.forced(node.drafts)) is not None:
-            yield _Node((*node.drafts, forced), index, node.chance, guesses.get(forced))
+            yield _Candidate((*node.drafts, forced), index, node.chance, guesses.get(forced))
             return
         for token, drafted in guesses.items():
             if parser.accepts(node.drafts, token):
                 chance = node.chance * chances[drafted] / max(chances[parents[drafted]], 1e-30)
-                yield _Node((*node.drafts, token), index, chance, drafted)
+                yield _Candidate((*node.drafts, token), index, chance, drafted)
 
-    waiting = [(-1.0, _Node((), NO_NODE, 1.0, ROOT))]
+    waiting = [(-1.0, _Candidate((), NO_NODE, 1.0, ROOT))]
     for index in itertools.count():
         if not waiting:
             return
@@ -63,7 +63,7 @@ def _best_first(row: Proposal, parser: Parser, branching: bool) -> Iterator[_Nod
                 heapq.heappush(waiting, (-child.chance, child))
 
 
-def _overwrite(row: Proposal, nodes: Sequence[_Node], source: int) -> None:
+def _overwrite(row: Proposal, nodes: Sequence[_Candidate], source: int) -> None:
     """`row` holds views of NumPy arrays."""
     tree, origins, sources = row.tree, row.origins.copy(), row.sources.copy()
     assert isinstance(tree, ResolvedTree)

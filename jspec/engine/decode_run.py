@@ -13,11 +13,11 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.engine.estimates import RunSummary, Shape
 from jspec.engine.programs import Report
 from jspec.engine.request import Rows, Step, occupied
-from jspec.engine.runner import Output, Run
+from jspec.engine.runner import LaunchedRun, Output
 
 
 @dataclasses.dataclass
-class DecodeRun(Run):
+class DecodeRun(LaunchedRun):
     shape: Shape
     clock: Callable[[], float]
     record: Callable[["DecodeRun", float], Iterator[Output]]

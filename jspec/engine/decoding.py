@@ -17,8 +17,8 @@ from jspec.engine.draft_state import Drafting, DraftState, sibling_corpus, sibli
 from jspec.engine.estimates import Shape
 from jspec.engine.kv_cache import KVCache
 from jspec.engine.paged_cache import PagedCache
-from jspec.engine.request import Features, Request, occupied
-from jspec.engine.runner import Output, Run, Runner
+from jspec.engine.request import EngineRequest, Features, occupied
+from jspec.engine.runner import LaunchedRun, Output, Runner
 from jspec.engine.scheduler import Batch
 from jspec.engine.speculation import GRAMMAR, drafter_names
 from jspec.engine.step_programs import StepPrograms
@@ -75,7 +75,7 @@ class DecodeRunner(Runner):
             if is_ready or not self._programs.compiler.compiling:
                 self._held, self._awaited = set(), None
 
-    def launch(self) -> Run:
+    def launch(self) -> LaunchedRun:
         self._fit_features()
         self._look_for_siblings()
         candidates = self._candidates()
@@ -93,7 +93,7 @@ class DecodeRunner(Runner):
         self._drafting.note_run(self._why_plain(run.shape, candidates))
         return run
 
-    def release(self, request: Request) -> None:
+    def release(self, request: EngineRequest) -> None:
         if request.is_prefilled:
             self._draft_state.release(self._rows.index(request), request)
             self._text = None
@@ -106,7 +106,7 @@ class DecodeRunner(Runner):
         self._draft_state.close()
         self._text = None
 
-    def warm_up(self, example: Request, count: int) -> None:
+    def warm_up(self, example: EngineRequest, count: int) -> None:
         """Compiles and times all that up to `count` such requests could need."""
         top = self._rows_for(min(count, self.capacity(count)))
         counts = [rows for rows in self._spec.row_counts if rows <= top]
@@ -375,7 +375,7 @@ class DecodeRunner(Runner):
         return self._clock() - began
 
 
-def _features_of(requests: Iterable[Request]) -> Features:
+def _features_of(requests: Iterable[EngineRequest]) -> Features:
     each = {request.features for request in requests}
     return functools.reduce(Features.__or__, each or [Features()])
 

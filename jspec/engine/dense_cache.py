@@ -19,7 +19,7 @@ from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.kv_cache import KVCache, RequestTooLong, Usage
 from jspec.engine.page_tables import PageTables
-from jspec.engine.request import Request, Rows
+from jspec.engine.request import EngineRequest, Rows
 from jspec.engine.scheduler import PREFILL_CHUNKS, Batch
 from jspec.models.cache import has_only_slots
 from jspec.models.observed import notes_in
@@ -53,9 +53,11 @@ class DenseCache:
         )
         self.arrays: Any = None
         self._rows, self._is_blank = 0, False
-        self._partial: dict[Request, _Staged] = {}
+        self._partial: dict[EngineRequest, _Staged] = {}
         self._spare: _Staged | None = None  # the last prompt's, for its siblings
-        self._unkept: dict[Request, int] = {}  # rows whose prompts aren't in the prefix cache yet
+        self._unkept: dict[
+            EngineRequest, int
+        ] = {}  # rows whose prompts aren't in the prefix cache yet
 
     def require_memory(self, rows: int) -> None:
         """For that many rows and a staged one, beside what other batches hold."""
@@ -108,13 +110,13 @@ class DenseCache:
         self._rows = len(kept)
 
     def prefill(
-        self, rows: Rows, pending: Mapping[int, Request], chunks: float
-    ) -> Iterator[Mapping[int, Request]]:
+        self, rows: Rows, pending: Mapping[int, EngineRequest], chunks: float
+    ) -> Iterator[Mapping[int, EngineRequest]]:
         """Of the `pending` rows, in order, reads all short prompts and `chunks` of the long ones.
 
         Yields the rows that each piece of work was for.
         """
-        together: dict[int, Request] = {}
+        together: dict[int, EngineRequest] = {}
         for place, (row, request) in enumerate(pending.items()):
             self._keep_prompts()
             is_short = self._unread(request) <= PREFILL_CHUNKS * self._spec.chunk
@@ -138,7 +140,7 @@ class DenseCache:
     def wait(self) -> None:
         jax.block_until_ready([self.arrays, *(one.arrays for one in self._partial.values())])
 
-    def keep_prefix(self, row: int, request: Request) -> None:
+    def keep_prefix(self, row: int, request: EngineRequest) -> None:
         self._unkept.pop(request, None)
         if (prefixes := self._prefixes) is None or not request.is_prefilled:
             return
@@ -150,7 +152,7 @@ class DenseCache:
 
         prefixes.keep(self._spec.prefix_space, request.reusable, copy, self._block_bytes)
 
-    def release(self, row: int, request: Request) -> None:
+    def release(self, row: int, request: EngineRequest) -> None:
         if request.keeps_notes and request.is_prefilled:
             request.notes = jax.device_get(notes_in(self.arrays)[row])[: request.length - 1]
         self.keep_prefix(row, request)
@@ -175,7 +177,7 @@ class DenseCache:
             block = order(programs.copy_block, self._rows, *arguments, size=size).results
             order(programs.paste_block, 1, self._target, single, block, zero, zero)
 
-    def _prefill_alone(self, row: int, request: Request, most_chunks: float) -> int:
+    def _prefill_alone(self, row: int, request: EngineRequest, most_chunks: float) -> int:
         """Returns how many chunks it read."""
         text, width, chunks = request.text[:-1], self._spec.chunk, 0
         staged = self._partial.get(request) or self._stage(request)
@@ -188,7 +190,7 @@ class DenseCache:
             request.is_prefilled, self._unkept[request] = True, row
         return chunks
 
-    def _prefill_together(self, rows: Rows, new: Mapping[int, Request]) -> None:
+    def _prefill_together(self, rows: Rows, new: Mapping[int, EngineRequest]) -> None:
         """In the batch's own cache. The other rows get only padding, after their text."""
         nothing = np.zeros(0, np.int32)
         texts = [one.text[:-1] if one and one.is_prefilled else nothing for one in rows]
@@ -204,7 +206,7 @@ class DenseCache:
         for row, request in new.items():
             request.is_prefilled, self._unkept[request] = True, row
 
-    def _stage(self, request: Request) -> _Staged:
+    def _stage(self, request: EngineRequest) -> _Staged:
         """A cache of one row, with as much of the request's text as is cached anywhere."""
         text, spare, self._spare = request.text[:-1], self._spare, None
         if spare is None or not np.array_equal(spare.tokens, text):
@@ -215,7 +217,7 @@ class DenseCache:
         self._kv_cache.count_prompt(request, len(spare.tokens))
         return spare
 
-    def _blank(self, spare: _Staged | None, request: Request) -> Any:
+    def _blank(self, spare: _Staged | None, request: EngineRequest) -> Any:
         if spare is not None:
             return self._empty(1, spare.arrays) if len(spare.tokens) else spare.arrays
         if self._lends_its_row(request):
@@ -223,7 +225,7 @@ class DenseCache:
             return arrays if self._is_blank else self._empty(1, arrays)
         return self._empty(1)
 
-    def _unstage(self, staged: _Staged, row: int, request: Request) -> None:
+    def _unstage(self, staged: _Staged, row: int, request: EngineRequest) -> None:
         self._is_blank = False
         if self.arrays is None or self._lends_its_row(request):
             self.arrays = staged.arrays
@@ -232,7 +234,7 @@ class DenseCache:
             self.arrays = self._programs.run(programs.take_row, self._rows, *arguments)
             self._spare = staged
 
-    def _lends_its_row(self, request: Request) -> bool:
+    def _lends_its_row(self, request: EngineRequest) -> bool:
         """A batch of one row needs no second, unless a sibling is to copy the prompt from it."""
         return self._rows == 1 and self.arrays is not None and self._siblings.is_alone(request)
 
@@ -246,7 +248,7 @@ class DenseCache:
     def _find(self, text: np.ndarray) -> tuple[int, list[Any]]:
         return self._prefixes.find(self._spec.prefix_space, text) if self._prefixes else (0, [])
 
-    def _unread(self, request: Request) -> int:
+    def _unread(self, request: EngineRequest) -> int:
         text = request.text[:-1]
         if request in self._partial:
             return len(text) - len(self._partial[request].tokens)
@@ -259,11 +261,11 @@ class DenseCache:
         for request, row in list(self._unkept.items()):
             self.keep_prefix(row, request)
 
-    def _can_share_a_pass(self, request: Request) -> bool:
+    def _can_share_a_pass(self, request: EngineRequest) -> bool:
         is_new = request not in self._partial and self._siblings.is_alone(request)
         return is_new and can_branch(self._spec.model)
 
-    def _is_quicker_together(self, new: Mapping[int, Request]) -> bool:
+    def _is_quicker_together(self, new: Mapping[int, EngineRequest]) -> bool:
         if self._programs.is_warm(self._rows) and not self._programs.find(
             programs.prefill, self._rows
         ):

@@ -23,7 +23,7 @@ from jspec.drafters.protocol import (
 from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.kv_cache import shared_length
-from jspec.engine.request import Request, Rows, occupied
+from jspec.engine.request import EngineRequest, Rows, occupied
 from jspec.engine.scheduler import Siblings
 from jspec.engine.speculation import Speculation
 from jspec.engine.tuner import Sizer, Tuner
@@ -144,7 +144,7 @@ class DraftState:
         if self._is_paged:
             self._cache.note_drafted(request, request.length)
 
-    def release(self, row: int, request: Request) -> None:
+    def release(self, row: int, request: EngineRequest) -> None:
         """Notes how much of its pages the draft model has filled, for whoever reuses them."""
         if self._is_paged and request.is_prefilled and self._seen[row]:
             self._cache.note_drafted(request, self._fed()[row])

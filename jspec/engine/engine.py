@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from jspec.engine.kv_cache import OutOfPages
-from jspec.engine.request import Request
+from jspec.engine.request import EngineRequest
 from jspec.engine.runner import Output, Runner
 from jspec.engine.scheduler import Batch, Scheduler
 from jspec.engine.stats import Counters, EngineStats
@@ -31,17 +31,17 @@ class Engine:
         self.on_message: Callable[[], None] = lambda: None
         self.is_paused = False
         self._inbox: collections.deque[tuple[Callable[[], Any], Future[None]]] = collections.deque()
-        self._unfinished: set[Request] = set()  # changes at once, ahead of the inbox
+        self._unfinished: set[EngineRequest] = set()  # changes at once, ahead of the inbox
         self._runners: dict[Batch, Runner] = {}  # of the open batches
-        self._grown: dict[Request, None] = {}  # since their listeners were last called
-        self._ended: list[Request] = []
+        self._grown: dict[EngineRequest, None] = {}  # since their listeners were last called
+        self._ended: list[EngineRequest] = []
 
-    def add(self, requests: Sequence[Request], models: Models) -> None:
+    def add(self, requests: Sequence[EngineRequest], models: Models) -> None:
         """`requests` have one key. `models` come along, since an idle engine holds no weights."""
         self._unfinished.update(added := tuple(requests))
         self._send(lambda: self._add(added, models))
 
-    def cancel(self, requests: Iterable[Request]) -> None:
+    def cancel(self, requests: Iterable[EngineRequest]) -> None:
         if cancelled := [request for request in requests if request in self._unfinished]:
             self._unfinished.difference_update(cancelled)
             self._send(lambda: self._cancel(cancelled))
@@ -66,7 +66,7 @@ class Engine:
         self.is_paused = False
         self.on_message()
 
-    def warm_up(self, example: Request, count: int, models: Models) -> Future[None]:
+    def warm_up(self, example: EngineRequest, count: int, models: Models) -> Future[None]:
         """For up to `count` requests like `example`, or shorter. Cancelling that one ends it."""
 
         def warm_up() -> None:
@@ -225,7 +225,7 @@ class Engine:
                 self._scheduler.add(request, length)
             self.worker.forget_lengths()
 
-    def _add(self, requests: Sequence[Request], models: Models) -> None:
+    def _add(self, requests: Sequence[EngineRequest], models: Models) -> None:
         try:
             self._load(models)
             length = self.worker.length_for(requests)
@@ -245,7 +245,7 @@ class Engine:
                 request.key = key
                 self._scheduler.add(request, length)
 
-    def _cancel(self, requests: Sequence[Request]) -> None:
+    def _cancel(self, requests: Sequence[EngineRequest]) -> None:
         """Those that are running give up their rows in their batch's next turn."""
         for request in requests:
             request.finish("cancelled")
@@ -265,7 +265,7 @@ class Engine:
         self.worker.forget()
         self._wrap_up()
 
-    def _end(self, request: Request) -> None:
+    def _end(self, request: EngineRequest) -> None:
         self._scheduler.remove(request)
         self._ended.append(request)
 
@@ -310,7 +310,7 @@ class Engine:
                 reply.set_result(None)
 
 
-def _notify(request: Request) -> None:
+def _notify(request: EngineRequest) -> None:
     try:
         if request.listener:
             request.listener(request)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec.engine.request import Request
+from jspec.engine.request import EngineRequest
 
 _FIRST_BLOCKS = 512  # for a tiny model, whose bookkeeping costs more than its bytes
 _REMEMBERED_EVICTIONS = 2**12
@@ -56,7 +56,7 @@ class KVCache:
         each = [holder.usage() for holder in holders if holder is not besides]
         return Usage(*map(sum, zip(*each, (0, 0, self.prefixes.bytes), strict=True)))
 
-    def count_prompt(self, request: Request, cached: int) -> None:
+    def count_prompt(self, request: EngineRequest, cached: int) -> None:
         """Only its first prefill counts."""
         if request.cached_tokens is None:
             request.cached_tokens = cached
@@ -89,20 +89,22 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
+class PrefixBlock:
     """A node of a trie: `tokens`, after those of the blocks above. Only a full one has children."""
 
     tokens: tuple[int, ...]
-    parent: "Block | None"
+    parent: "PrefixBlock | None"
     path_hash: int  # of all the tokens down to its last
     values: Any = None
-    children: list["Block"] = dataclasses.field(default_factory=list)  # sorted by their tokens
+    children: list["PrefixBlock"] = dataclasses.field(
+        default_factory=list
+    )  # sorted by their tokens
 
     @staticmethod
     def tokens_of(text: np.ndarray, index: int, size: int) -> tuple[int, ...]:
         return tuple(text[index * size :][:size].tolist())
 
-    def walk(self, text: np.ndarray, size: int) -> tuple[int, list["Block"]]:
+    def walk(self, text: np.ndarray, size: int) -> tuple[int, list["PrefixBlock"]]:
         """How many tokens of `text` are below this root, and the path to them from the root."""
         length, path = 0, [self]
         while length == (len(path) - 1) * size:
@@ -113,7 +115,7 @@ class Block:
             path.append(child)
         return length, path
 
-    def closest_child(self, tokens: tuple[int, ...]) -> tuple[int, "Block | None"]:
+    def closest_child(self, tokens: tuple[int, ...]) -> tuple[int, "PrefixBlock | None"]:
         """How many of `tokens` the child that shares the most has, and that child."""
         place = self._place_for(tokens)
         if place < len(self.children) and self.children[place].tokens == tokens:
@@ -124,8 +126,8 @@ class Block:
         ]
         return max(shared, key=lambda pair: pair[0], default=(0, None))
 
-    def add_child(self, tokens: tuple[int, ...], values: Any) -> "Block":
-        child = Block(tokens, self, hash((self.path_hash, tokens)), values)
+    def add_child(self, tokens: tuple[int, ...], values: Any) -> "PrefixBlock":
+        child = PrefixBlock(tokens, self, hash((self.path_hash, tokens)), values)
         self.children.insert(self._place_for(tokens), child)
         return child
 
@@ -161,15 +163,17 @@ class PrefixLimit:
             math.inf if self._is_fixed else self._wanted_blocks
         )
 
-    def notice_eviction(self, block: Block, size: int) -> None:
+    def notice_eviction(self, block: PrefixBlock, size: int) -> None:
         if len(block.tokens) == size:
             self._evicted[block.path_hash] = None
         if len(self._evicted) > _REMEMBERED_EVICTIONS:
             self._evicted.popitem(last=False)
 
-    def notice_miss(self, path: list[Block], text: np.ndarray, length: int, size: int) -> None:
-        """`path` is as from `Block.walk`."""
-        missed = Block.tokens_of(text, length // size, size)
+    def notice_miss(
+        self, path: list[PrefixBlock], text: np.ndarray, length: int, size: int
+    ) -> None:
+        """`path` is as from `PrefixBlock.walk`."""
+        missed = PrefixBlock.tokens_of(text, length // size, size)
         if hash((path[length // size].path_hash, missed)) in self._evicted:
             self._evicted.clear()
             self._wanted_bytes = min(2 * self._wanted_bytes, self._ceiling)
@@ -184,9 +188,9 @@ class PrefixCache:
 
     def __init__(self, block_size: int, limit: PrefixLimit) -> None:
         self.block_size, self._limit, self.bytes = block_size, limit, 0
-        self._roots: dict[Hashable, Block] = {}
+        self._roots: dict[Hashable, PrefixBlock] = {}
         # Every block comes before its parent, so the oldest has no children.
-        self._bytes_of: collections.OrderedDict[Block, int] = collections.OrderedDict()
+        self._bytes_of: collections.OrderedDict[PrefixBlock, int] = collections.OrderedDict()
 
     def clear(self) -> None:
         for block in self._bytes_of:
@@ -212,7 +216,7 @@ class PrefixCache:
             if self._limit.is_exceeded((index + 1) * block_bytes, index + 1):
                 break
             path.append(
-                path[-1].add_child(Block.tokens_of(tokens, index, size), copy(index * size))
+                path[-1].add_child(PrefixBlock.tokens_of(tokens, index, size), copy(index * size))
             )
             self._bytes_of[path[-1]] = block_bytes
             self.bytes += block_bytes
@@ -221,16 +225,16 @@ class PrefixCache:
                 self._limit.notice_eviction(oldest := next(iter(self._bytes_of)), size)
                 self._remove(oldest)
 
-    def _walk(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Block]]:
-        root = self._roots.setdefault(space, Block((), None, hash(space)))
+    def _walk(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[PrefixBlock]]:
+        root = self._roots.setdefault(space, PrefixBlock((), None, hash(space)))
         length, path = root.walk(tokens, self.block_size)
         self._touch(path)
         return length, path
 
-    def _touch(self, path: list[Block]) -> None:
+    def _touch(self, path: list[PrefixBlock]) -> None:
         for block in reversed(path[1:]):
             self._bytes_of.move_to_end(block)
 
-    def _remove(self, block: Block) -> None:
+    def _remove(self, block: PrefixBlock) -> None:
         block.detach()
         self.bytes -= self._bytes_of.pop(block)

@@ -101,12 +101,12 @@ def draft_model(drafter: Drafter | None, place: int) -> Any:
     return members(drafter)[place].model  # type: ignore[attr-defined]
 
 
-class Layout(NamedTuple):
+class CacheLayout(NamedTuple):
     kinds: tuple[int | None, ...]
     window: int  # 0 if no layer gives pages back
 
 
-def layout_of(model: Model, cache: Any) -> Layout:
+def layout_of(model: Model, cache: Any) -> CacheLayout:
     config = unobserved(model).config  # type: ignore[attr-defined]
     own, notes = (cache.own, cache.notes) if isinstance(cache, NotedCache) else (cache, None)
     kinds, widest = list[int | None](), 0
@@ -116,7 +116,7 @@ def layout_of(model: Model, cache: Any) -> Layout:
         kind = None if layer.recurrent else WINDOW if window < config.max_length else FULL
         kinds += [kind] * len(jax.tree.leaves(entry))
         widest = max(widest, window * (kind == WINDOW))
-    return Layout((*kinds, *[FULL] * len(jax.tree.leaves(notes))), widest * (WINDOW in kinds))
+    return CacheLayout((*kinds, *[FULL] * len(jax.tree.leaves(notes))), widest * (WINDOW in kinds))
 
 
 def _is_own_decoder(model: Model) -> bool:

@@ -20,7 +20,7 @@ from jspec.engine.kv_cache import KVCache, OutOfPages, RequestTooLong, shared_le
 from jspec.engine.page_pool import PagePool
 from jspec.engine.page_tables import PageTables
 from jspec.engine.pages import Hit, Table
-from jspec.engine.request import Request, Rows, occupied
+from jspec.engine.request import EngineRequest, Rows, occupied
 from jspec.engine.scheduler import PREFILL_CHUNKS, Batch
 from jspec.models.paged import FULL, WINDOW
 
@@ -40,7 +40,7 @@ class _Lane(NamedTuple):
     """A few tokens of one prompt in a prefill pass."""
 
     row: int
-    request: Request
+    request: EngineRequest
     start: int
 
 
@@ -59,7 +59,7 @@ class PagedCache:
             kv_cache.pools[spec.prefix_space] = PagePool(spec, kv_cache)
         self._pool: PagePool = kv_cache.pools[spec.prefix_space]
         self._pool.users.add(self)
-        self._held: dict[Request, _Held] = {}
+        self._held: dict[EngineRequest, _Held] = {}
         self._states: list[Any] = []  # the recurrent leaves, with a row for each of the batch's
         self._rows = 0
 
@@ -121,8 +121,8 @@ class PagedCache:
         self._expect()
 
     def prefill(
-        self, rows: Rows, pending: Mapping[int, Request], chunks: float
-    ) -> Iterator[Mapping[int, Request]]:
+        self, rows: Rows, pending: Mapping[int, EngineRequest], chunks: float
+    ) -> Iterator[Mapping[int, EngineRequest]]:
         """Of the `pending` rows, in order, reads all short prompts and `chunks` of the long ones.
 
         Yields the rows that each piece of work was for.
@@ -178,7 +178,7 @@ class PagedCache:
                 return False
         return True
 
-    def drafted(self, request: Request) -> int:
+    def drafted(self, request: EngineRequest) -> int:
         """The tokens of its text that the draft model's pages hold."""
         pages, length = self._pool.pages, 0
         for page in self._held[request].table[FULL]:
@@ -187,7 +187,7 @@ class PagedCache:
                 break
         return min(length, request.length - 1)
 
-    def note_drafted(self, request: Request, length: int) -> None:
+    def note_drafted(self, request: EngineRequest, length: int) -> None:
         pages, length = self._pool.pages, min(length, request.length - 1)
         for index, page in enumerate(self._held[request].table[FULL][: pages.count(length)]):
             filled = min(length - index * pages.page_size, pages.page_size)
@@ -196,13 +196,13 @@ class PagedCache:
     def wait(self) -> None:
         jax.block_until_ready((self._pool.leaves, self._states))
 
-    def keep_prefix(self, row: int, request: Request) -> None:
+    def keep_prefix(self, row: int, request: EngineRequest) -> None:
         """A prompt was kept as it was prefilled. This adds the output."""
         if request.is_prefilled and request.emitted and len(request.reusable) == request.length - 1:
             state = self._selected(self._states, [row]) or None
             self._pool.pages.keep(self._held[request].table, request.reusable, state)
 
-    def release(self, row: int, request: Request) -> None:
+    def release(self, row: int, request: EngineRequest) -> None:
         if request not in self._held:
             return
         self.keep_prefix(row, request)
@@ -236,7 +236,7 @@ class PagedCache:
             for rows in self._spec.row_counts:
                 self._selected(self._states, [0] * rows)
 
-    def _start(self, request: Request, hit: Hit) -> bool:
+    def _start(self, request: EngineRequest, hit: Hit) -> bool:
         """Takes pages for all of its text, and shares those that are cached."""
         pool, pages = self._pool, self._pool.pages
         self._expect()
@@ -270,7 +270,7 @@ class PagedCache:
                     return True
         return False
 
-    def _flush(self, lanes: list[_Lane]) -> Iterator[Mapping[int, Request]]:
+    def _flush(self, lanes: list[_Lane]) -> Iterator[Mapping[int, EngineRequest]]:
         if not lanes:
             return
         group, first = {lane.row: lane.request for lane in lanes}, self._held[lanes[0].request]
@@ -287,7 +287,7 @@ class PagedCache:
             self._pool.pages.give_back(held.table, held.length)
         yield group
 
-    def _finish_prefill(self, row: int, request: Request) -> None:
+    def _finish_prefill(self, row: int, request: EngineRequest) -> None:
         held, request.is_prefilled = self._held[request], True
         self._pool.pages.keep(held.table, request.text[:-1], held.state or None)
         if held.state:
@@ -314,7 +314,7 @@ class PagedCache:
         )
         return do(programs.prefill, self._lanes, *arguments, slots=spec.slots, backend=spec.backend)
 
-    def _end_after(self, request: Request, tokens: int) -> int:
+    def _end_after(self, request: EngineRequest, tokens: int) -> int:
         end = min(request.length - 1 + tokens, request.most_tokens - 1, self._spec.length)
         return max(end, request.length)
 
@@ -342,7 +342,7 @@ class PagedCache:
             return False
         return pool.bytes_for(tokens) > pool.most_bytes() + self._kv_cache.usage(pool).bytes
 
-    def _out_of_pages(self, request: Request, tokens: int) -> None:
+    def _out_of_pages(self, request: EngineRequest, tokens: int) -> None:
         """Fails the request if it couldn't fit alone. Or else another must make room."""
         pool, others = self._pool, self._kv_cache.usage(besides=self._pool).bytes
         holders = {holder for user in pool.users for holder in user._held}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec.engine.kv_cache import Block, PrefixLimit
+from jspec.engine.kv_cache import PrefixBlock, PrefixLimit
 from jspec.models.paged import FULL, WINDOW
 
 NO_PAGE = 0
@@ -33,7 +33,7 @@ class Allocator:
     def __init__(self, page_bytes: int) -> None:
         self.page_bytes, self.size, self.touched = page_bytes, 1, 1
         self.holders: collections.Counter[int] = collections.Counter()
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, PrefixBlock] = {}
         self.cached: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._free: list[int] = []
 
@@ -85,7 +85,7 @@ class Hit(NamedTuple):
     """The part of a text that is cached."""
 
     length: int = 0
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[PrefixBlock] = ()
     state: Any = None  # of the recurrent layers after it
 
 
@@ -112,8 +112,10 @@ class Pages:
         self.page_size, self.window, self._state_bytes = page_size, window, state_bytes
         self.kinds, self._limit = [Allocator(size) for size in page_bytes], limit
         self.drafted: dict[int, int] = {}
-        self._root = Block((), None, id(self))
-        self._states: collections.OrderedDict[tuple[Block, int], None] = collections.OrderedDict()
+        self._root = PrefixBlock((), None, id(self))
+        self._states: collections.OrderedDict[tuple[PrefixBlock, int], None] = (
+            collections.OrderedDict()
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -184,7 +186,7 @@ class Pages:
         """Lets later texts find the pages that hold `tokens`, and any state after them."""
         block = self._root
         for index in range(self.count(len(tokens))):
-            own = Block.tokens_of(tokens, index, self.page_size)
+            own = PrefixBlock.tokens_of(tokens, index, self.page_size)
             block = self._child(block, own, [pages[index] for pages in table])
         if state is not None and len(tokens):
             block.values.states[len(tokens)] = state
@@ -230,7 +232,7 @@ class Pages:
     def _first_in_window(self, length: int) -> int:
         return max(length - self.window, 0) // self.page_size if self.window else 0
 
-    def _child(self, parent: Block, tokens: tuple[int, ...], pages: list[int]) -> Block:
+    def _child(self, parent: PrefixBlock, tokens: tuple[int, ...], pages: list[int]) -> PrefixBlock:
         """The block that holds `tokens`. If there is none, these `pages` become it."""
         shared, child = parent.closest_child(tokens)
         if child is None or shared < len(tokens):
@@ -254,14 +256,14 @@ class Pages:
             self._limit.notice_eviction(block, self.page_size)
         self._unlist(kind, block)
 
-    def _unlist(self, kind: int, block: Block) -> None:
+    def _unlist(self, kind: int, block: PrefixBlock) -> None:
         if kind == FULL:
             self._remove(block)
         else:
             self.kinds[kind].forget(block.values.pages[kind])
             block.values.pages[kind] = NO_PAGE
 
-    def _remove(self, top: Block) -> None:
+    def _remove(self, top: PrefixBlock) -> None:
         """With all that follows it, which couldn't be found any more."""
         for block in _subtree(top):
             for allocator, page in zip(self.kinds, block.values.pages, strict=True):
@@ -272,7 +274,7 @@ class Pages:
         top.detach()
 
 
-def _subtree(top: Block) -> Iterator[Block]:
+def _subtree(top: PrefixBlock) -> Iterator[PrefixBlock]:
     waiting = [top]
     while waiting:
         yield (block := waiting.pop())

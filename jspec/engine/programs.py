@@ -14,7 +14,7 @@ from jspec.decode import State, stepping
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import first_request
-from jspec.decode.stepping import Options
+from jspec.decode.stepping import StepOptions
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.protocol import Drafter
@@ -204,7 +204,7 @@ def draft(
     wanted: Array,
     siblings: Array | None,
     *,
-    options: Options,
+    options: StepOptions,
 ) -> tuple[Any, Proposal]:
     """`siblings` ([B, M]) is more text for the default drafter to copy from."""
     if siblings is not None:
@@ -231,7 +231,7 @@ def step(
     proposal: Proposal | None,
     logprob_kinds: Array | None,
     *,
-    options: Options,
+    options: StepOptions,
 ) -> tuple[State, Report]:
     """With no `drafter` and no `proposal`, a plain step."""
     own = tables.of_drafter(drafter, state.drafter_state)

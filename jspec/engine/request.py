@@ -107,7 +107,7 @@ class Timings:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Request:
+class EngineRequest:
     """One output of one prompt.
 
     Attributes:
@@ -140,7 +140,7 @@ class Request:
     lexicon: Lexicon | None = None  # for the grammar
     features: Features = Features()
     keeps_notes: bool = False
-    listener: Callable[["Request"], None] | None = None
+    listener: Callable[["EngineRequest"], None] | None = None
 
     unread: collections.deque[Step] = dataclasses.field(default_factory=collections.deque)
     finish_reason: str | None = None
@@ -202,8 +202,8 @@ class Request:
         self.preemptions += 1
 
 
-Rows = Sequence[Request | None]  # what each row of a batch holds
+Rows = Sequence[EngineRequest | None]  # what each row of a batch holds
 
 
-def occupied(rows: Rows) -> Iterator[tuple[int, Request]]:
+def occupied(rows: Rows) -> Iterator[tuple[int, EngineRequest]]:
     return ((row, request) for row, request in enumerate(rows) if request is not None)

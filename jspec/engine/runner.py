@@ -9,19 +9,19 @@ from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.dense_cache import DenseCache
 from jspec.engine.kv_cache import KVCache
 from jspec.engine.paged_cache import PagedCache
-from jspec.engine.request import Request, Step, occupied
+from jspec.engine.request import EngineRequest, Step, occupied
 from jspec.engine.scheduler import Batch
 
 
 class Output(NamedTuple):
     """What one step did for one request."""
 
-    request: Request
+    request: EngineRequest
     step: Step
     finish_reason: str | None
 
 
-class Run(abc.ABC):
+class LaunchedRun(abc.ABC):
     """Steps that the device is working on."""
 
     @contextlib.contextmanager
@@ -44,8 +44,8 @@ class Runner(abc.ABC):
         self.length, self._spec, self._batch, self._kv_cache = spec.length, spec, batch, kv_cache
         self._waited = spec.programs.compiler.waited
         self._cache = (PagedCache if spec.is_paged else DenseCache)(spec, kv_cache, batch)
-        self._rows: list[Request | None] = []
-        self._held: set[Request] = set()  # these have a row, but may not start yet
+        self._rows: list[EngineRequest | None] = []
+        self._held: set[EngineRequest] = set()  # these have a row, but may not start yet
         self._clock = spec.programs.compiler.clock
 
     def capacity(self, wanted: int) -> int:
@@ -94,10 +94,10 @@ class Runner(abc.ABC):
         self._cache.reserve(self._tokens_a_step)
 
     @abc.abstractmethod
-    def launch(self) -> Run:
+    def launch(self) -> LaunchedRun:
         """For the requests that are prefilled."""
 
-    def release(self, request: Request) -> None:
+    def release(self, request: EngineRequest) -> None:
         """Frees its row. Its text stays in the prefix cache."""
         if request in self._rows:
             self._cache.release(row := self._rows.index(request), request)
@@ -112,7 +112,7 @@ class Runner(abc.ABC):
         self._cache.close()
 
     @property
-    def _active(self) -> list[Request | None]:
+    def _active(self) -> list[EngineRequest | None]:
         """The rows, with None for a request that is still prefilling."""
         return [request if request and request.is_prefilled else None for request in self._rows]
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 
-from jspec.engine.request import BatchKey, Request
+from jspec.engine.request import BatchKey, EngineRequest
 
 MOST_OPEN_BATCHES = 4  # each has a KV cache of its own, and they take steps in turn
 PREFILL_CHUNKS = 2  # between two steps, for each long prompt that joins others
@@ -19,36 +19,36 @@ class FairQueue:
     """
 
     def __init__(self) -> None:
-        self._by_call: collections.OrderedDict[object, collections.OrderedDict[Request, None]]
+        self._by_call: collections.OrderedDict[object, collections.OrderedDict[EngineRequest, None]]
         self._by_call, self._length, self.budget = collections.OrderedDict(), 0, 0
 
     def __len__(self) -> int:
         return self._length
 
-    def __contains__(self, request: Request) -> bool:
+    def __contains__(self, request: EngineRequest) -> bool:
         return request in self._by_call.get(request.call, ())
 
-    def append(self, request: Request) -> None:
+    def append(self, request: EngineRequest) -> None:
         self._by_call.setdefault(request.call, collections.OrderedDict())[request] = None
         self._length += 1
         self.budget += request.budget
 
-    def prepend(self, request: Request) -> None:
+    def prepend(self, request: EngineRequest) -> None:
         self.append(request)
         self._by_call[request.call].move_to_end(request, last=False)
         self._by_call.move_to_end(request.call, last=False)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: EngineRequest) -> None:
         del self._by_call[request.call][request]
         if not self._by_call[request.call]:
             del self._by_call[request.call]
         self._length -= 1
         self.budget -= request.budget
 
-    def first(self) -> Request:
+    def first(self) -> EngineRequest:
         return next(iter(next(iter(self._by_call.values()))))
 
-    def pop(self) -> Request:
+    def pop(self) -> EngineRequest:
         request = self.first()
         self._by_call.move_to_end(request.call)
         self.remove(request)
@@ -66,29 +66,29 @@ class Siblings:
 
     def __init__(self) -> None:
         self._unfinished: collections.Counter[int] = collections.Counter()
-        self._admitted: dict[int, dict[Request, None]] = collections.defaultdict(dict)
+        self._admitted: dict[int, dict[EngineRequest, None]] = collections.defaultdict(dict)
         self.exist = False
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         self._unfinished[request.prompt_hash] += 1
         self.exist |= not self.is_alone(request)
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: EngineRequest) -> None:
         family = self._admitted[request.prompt_hash]
         family[request] = None
         if len(family) > _REMEMBERED_SIBLINGS:
             del family[next(iter(family))]
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: EngineRequest) -> None:
         self._unfinished[request.prompt_hash] -= 1
         if not self._unfinished[request.prompt_hash]:
             del self._unfinished[request.prompt_hash]
             self._admitted.pop(request.prompt_hash, None)
 
-    def is_alone(self, request: Request) -> bool:
+    def is_alone(self, request: EngineRequest) -> bool:
         return self._unfinished[request.prompt_hash] <= 1
 
-    def of(self, request: Request) -> list[Request]:
+    def of(self, request: EngineRequest) -> list[EngineRequest]:
         """Those that have started, itself included."""
         return list(self._admitted[request.prompt_hash])
 
@@ -106,7 +106,7 @@ class Batch:
 
     key: BatchKey
     waiting: FairQueue = dataclasses.field(default_factory=FairQueue)
-    running: list[Request] = dataclasses.field(default_factory=list)
+    running: list[EngineRequest] = dataclasses.field(default_factory=list)
     siblings: Siblings = dataclasses.field(default_factory=Siblings)
     length: int = 0
     lacks_memory: bool = False
@@ -116,12 +116,12 @@ class Batch:
         return len(self.waiting) + len(self.running)
 
     @property
-    def served(self) -> list[Request]:
+    def served(self) -> list[EngineRequest]:
         """Those that its turn is for."""
         return list(self.running) or ([self.waiting.first()] if self.waiting else [])
 
     @property
-    def prefilling(self) -> list[Request]:
+    def prefilling(self) -> list[EngineRequest]:
         return [request for request in self.running if not request.is_prefilled]
 
     @property
@@ -147,7 +147,7 @@ class Scheduler:
         self._queued: collections.OrderedDict[Batch, None] = collections.OrderedDict()
         self._turns: collections.deque[Batch] = collections.deque()  # the open ones
 
-    def add(self, request: Request, length: int) -> None:
+    def add(self, request: EngineRequest, length: int) -> None:
         """`length` is the room that its row needs."""
         if (batch := self.batches.get(request.key)) is None:
             batch = self.batches[request.key] = Batch(request.key)
@@ -156,7 +156,7 @@ class Scheduler:
         batch.waiting.append(request)
         batch.siblings.add(request)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: EngineRequest) -> None:
         batch = self.batches[request.key]
         (batch.waiting if request in batch.waiting else batch.running).remove(request)
         batch.siblings.remove(request)

@@ -10,8 +10,8 @@ import numpy as np
 
 from jspec.decode.logprobs import TopLogprobs
 from jspec.engine import programs
-from jspec.engine.request import BatchKey, Request, Rows, Step, occupied, power_of_two
-from jspec.engine.runner import Output, Run, Runner
+from jspec.engine.request import BatchKey, EngineRequest, Rows, Step, occupied, power_of_two
+from jspec.engine.runner import LaunchedRun, Output, Runner
 
 
 class Pair(NamedTuple):
@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class ScoreRequest(Request):
+class ScoreRequest(EngineRequest):
     """K continuations of one prompt that differ only in their last token, which is never read.
 
     Attributes:
@@ -79,7 +79,7 @@ class ScoreRunner(Runner):
     def _tokens_a_step(self) -> int:
         return self._spec.pass_width(len(self._rows))
 
-    def launch(self) -> Run:
+    def launch(self) -> LaunchedRun:
         spec, rows = self._spec, self._active
         width, columns = np.max([request.pass_shape for _, request in _scored(rows)], axis=0)
         width = min(width, spec.pass_width(len(rows)))
@@ -110,7 +110,7 @@ class ScoreRunner(Runner):
 
 
 @dataclasses.dataclass
-class _ScoreRun(Run):
+class _ScoreRun(LaunchedRun):
     rows: Rows
     results: tuple[jax.Array, jax.Array, TopLogprobs | None]
 

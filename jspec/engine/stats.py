@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from jspec.engine.request import Request, Step
+from jspec.engine.request import EngineRequest, Step
 from jspec.engine.worker import Worker
 
 logger = logging.getLogger("jspec")
@@ -108,7 +108,7 @@ class Counters:
             self._drafted.update(step.offered)
             self._accepted.update(step.guessers)
 
-    def count_end(self, request: Request) -> None:
+    def count_end(self, request: EngineRequest) -> None:
         self._endings[request.finish_reason] += 1
         logger.debug(
             "a request ended with %r after %d tokens", request.finish_reason, request.emitted

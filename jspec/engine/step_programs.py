@@ -11,7 +11,7 @@ from jspec import _program
 from jspec.decode import State
 from jspec.decode.logprobs import KINDS, PER_ROW
 from jspec.decode.proposal import Proposal
-from jspec.decode.stepping import Options
+from jspec.decode.stepping import StepOptions
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import follows_rows, reads_cache
 from jspec.engine import constraints, programs, tuner
@@ -192,7 +192,7 @@ class RowSteps:
             self._processors_for(None, 1),
             np.int32(shape.nodes) if spec.is_automatic else None,
             corpus if steps.sibling_width else None,
-            options=Options(steps.drafted(shape).nodes, spec.backend, "raw"),
+            options=StepOptions(steps.drafted(shape).nodes, spec.backend, "raw"),
         )
 
     def step(self, shape: Shape, state: State, proposal: Proposal | None) -> Any:
@@ -210,7 +210,9 @@ class RowSteps:
             self._processors_for(proposal, shape.nodes),
             proposal,
             self._logprob_kinds,
-            options=Options(shape.nodes, spec.backend, features.logprobs, features.top_logprobs),
+            options=StepOptions(
+                shape.nodes, spec.backend, features.logprobs, features.top_logprobs
+            ),
         )
 
     def _processors_for(self, proposal: Proposal | None, nodes: int) -> Processors:

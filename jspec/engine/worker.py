@@ -10,7 +10,7 @@ from jspec.engine.compile import Compiler
 from jspec.engine.decoding import DecodeRunner
 from jspec.engine.draft_state import Drafting
 from jspec.engine.kv_cache import KVCache, PrefixLimit
-from jspec.engine.request import Request, power_of_two
+from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Batch
 from jspec.engine.scoring import ScoreRunner
@@ -44,7 +44,7 @@ class Worker:
         self.drafting = Drafting(models.speculation)
         self.weight_version, self._stamp = models.version, models.stamp
         self._models: Models | None = None
-        self._warmups: collections.deque[tuple[Request, int]] = collections.deque(maxlen=16)
+        self._warmups: collections.deque[tuple[EngineRequest, int]] = collections.deque(maxlen=16)
         self._warmed: set[_Bounds] = set()
         self._lengths: dict[bool, set[int]] = collections.defaultdict(set)  # by `BatchKey.scores`
 
@@ -64,7 +64,7 @@ class Worker:
             return ScoreRunner(spec, batch, self.kv_cache)
         return DecodeRunner(spec, batch, self.kv_cache, self.drafting)
 
-    def warm_up(self, example: Request, count: int) -> None:
+    def warm_up(self, example: EngineRequest, count: int) -> None:
         def warm_sizes() -> list[int]:
             return [pool.warm_size for pool in self.kv_cache.pools.values() if pool.warm_size]
 
@@ -75,7 +75,7 @@ class Worker:
                 self._warm_up(*earlier)
         self._warmups.append((example, count))
 
-    def _warm_up(self, example: Request, count: int) -> None:
+    def _warm_up(self, example: EngineRequest, count: int) -> None:
         length = self._rounded_length(example.most_tokens, count)
         with example.key.jax_settings.applied():
             runner = self.open(Batch(example.key, length=length))
@@ -86,7 +86,7 @@ class Worker:
                 runner.close()
         self._warmed.add(_Bounds(min(power_of_two(count), self.batch_size), length))
 
-    def length_for(self, requests: Sequence[Request]) -> int:
+    def length_for(self, requests: Sequence[EngineRequest]) -> int:
         """The room in a row for any of `requests`: if possible, one that has programs already."""
         assert self._models is not None
         target, key = self._models.target, requests[0].key

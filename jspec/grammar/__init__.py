@@ -1,7 +1,7 @@
 """Regular expressions and JSON schemas as the tokens that they allow, through llguidance."""
 
 from jspec.grammar.lexicon import Lexicon
-from jspec.grammar.parser import Parser
+from jspec.grammar.parser import GrammarParser
 from jspec.grammar.source import Grammar
 
-__all__ = ["Grammar", "Lexicon", "Parser"]
+__all__ = ["Grammar", "GrammarParser", "Lexicon"]

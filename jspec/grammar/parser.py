@@ -8,7 +8,7 @@ from jspec.grammar.lexicon import Lexicon
 from jspec.grammar.source import Grammar, summary
 
 
-class Parser:
+class GrammarParser:
     """Follows one answer. Each question is about its committed tokens and then `drafts`.
 
     Attributes:

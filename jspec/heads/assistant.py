@@ -30,13 +30,13 @@ from jspec.models.layers import Linear, rows_of
 from jspec.models.observed import Kept
 from jspec.models.paged import map_cache
 from jspec.models.protocol import Model, TappedModel
-from jspec.pallas.attention import Settings
+from jspec.pallas.attention import AttentionSettings
 
 # Gives queries ([B, T, N, D]) what they gather from a lending layer, from the first slots on.
 _Gather: TypeAlias = Callable[[Array, int, Array], Array]
 
 
-class _Notes(Pytree):
+class _AssistantNotes(Pytree):
     states: Array  # [B, S, Ht]
     lent: dict[int, KeysAndValues]  # by the target's layer
 
@@ -71,15 +71,15 @@ class AssistantHead(Head):
         layers = self.into, self.blocks, self.out_of, self.centroids
         return _memory.size_of(layers) + int(share * _memory.size_of(self.output))
 
-    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _Notes:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _AssistantNotes:
         self.require_target(target)
         dtype, own = self._notes_dtype(target), target.init_cache(batch, capacity)
         states = jnp.zeros((batch, capacity, self.config.target_size), dtype)
-        return _Notes(states, {index: own[index] for index in self.taps[:-1]})
+        return _AssistantNotes(states, {index: own[index] for index in self.taps[:-1]})
 
-    def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
+    def observe(self, target: TappedModel, notes: _AssistantNotes, kept: Kept) -> _AssistantNotes:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1])[None]
-        new = _Notes(kept.taps[:, :, -1], self._lent(target, kept.taps, positions))
+        new = _AssistantNotes(kept.taps[:, :, -1], self._lent(target, kept.taps, positions))
         return map_cache(kept.write, notes, new)
 
     def begin(self, root: Root, places: int) -> tuple[Array, Array]:
@@ -91,7 +91,9 @@ class AssistantHead(Head):
         def gather(queries: Array, lender: int, first_slots: Array) -> Array:
             cache = root.notes.lent[lender]
             blank = jnp.zeros((*cache[0].shape[:2], 1, cache[0].shape[3]), queries.dtype)
-            no_keys = portable_attention.Block(blank, blank, jnp.zeros((*positions.shape, 1), bool))
+            no_keys = portable_attention.KVBlock(
+                blank, blank, jnp.zeros((*positions.shape, 1), bool)
+            )
             return attend(
                 queries, no_keys, cache, first_slots, root.positions, self._settings, "jnp"
             )
@@ -108,7 +110,7 @@ class AssistantHead(Head):
 
         def gather(queries: Array, lender: int, first_slots: Array) -> Array:
             visible = (slots[None] >= first_slots[..., None]) & (slots[None] < roots[..., None])
-            text = portable_attention.Block(*lent[lender], visible)
+            text = portable_attention.KVBlock(*lent[lender], visible)
             return attend(queries, text, None, first_slots, None, self._settings, "jnp")
 
         states, levels = take(taps[:, :, -1], roots - 1), []
@@ -118,8 +120,8 @@ class AssistantHead(Head):
         return Chains(jnp.stack(levels, axis=2))
 
     @property
-    def _settings(self) -> Settings:
-        return Settings(self.config.layer.attention_scale, cap=None, slot_axis=2)
+    def _settings(self) -> AttentionSettings:
+        return AttentionSettings(self.config.layer.attention_scale, cap=None, slot_axis=2)
 
     def _lent(self, target: TappedModel, taps: Array, positions: Array) -> dict[int, KeysAndValues]:
         """The target's keys and values, made again from what entered their layers."""

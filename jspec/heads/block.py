@@ -37,7 +37,7 @@ class _Blocks(Pytree):
     state: Array  # [B, R, rank] from which DSpark's recurrence starts
 
 
-class _Layer(HeadLayer):
+class _BlockHeadLayer(HeadLayer):
     def __init__(self, config: Config, index: int, options: BlockOptions) -> None:
         super().__init__(config, index)
         self.causal, size = options.causal[index], config.hidden_size
@@ -70,7 +70,9 @@ class BlockHead(Head):
         size, vocab_size = layer.hidden_size, layer.vocab_size
         self.fc = Linear(len(config.taps) * config.target_size, size)
         self.state_norm = Norm(size, layer)
-        self.blocks = nnx.List([_Layer(layer, n, options) for n in range(len(layer.layers))])
+        self.blocks = nnx.List(
+            [_BlockHeadLayer(layer, n, options) for n in range(len(layer.layers))]
+        )
         drafts, inputs = self.draft_vocab_size, options.confidence_inputs
         self.markov = Markov(options, size, vocab_size, drafts) if options.markov_rank else None
         self.selector = Selector(options, size, vocab_size) if options.selector_rank else None

@@ -11,11 +11,11 @@ from jspec.heads.assistant import AssistantHead, as_gemma4
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.mtp import MtpHead
-from jspec.heads.settings import Settings
+from jspec.heads.settings import StoredSettings
 from jspec.models.checkpoints import companions, configs
 from jspec.models.checkpoints.architectures.base import HEAD
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Layout, closest
+from jspec.models.checkpoints.layout import TensorLayout, closest
 from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import MTP, TOKEN_ORDERING, Tensors
@@ -35,7 +35,7 @@ _ASSISTANT_NAMES = {
 }
 
 
-def read_mtp(source: Source, target: TappedModel) -> tuple[Layout[Head], Tensors]:
+def read_mtp(source: Source, target: TappedModel) -> tuple[TensorLayout[Head], Tensors]:
     architecture, model = configs.read_config(source)
     attending = [layer for layer in model.layers if not layer.recurrent]
     config = HeadConfig(
@@ -49,7 +49,9 @@ def read_mtp(source: Source, target: TappedModel) -> tuple[Layout[Head], Tensors
     blank: Head = jax.eval_shape(lambda: MtpHead(config))
     blank.require_target(target)
     tensors = tensors_of(source, part=MTP)
-    layouts = [Layout(blank, config.layer, names | _MTP_NAMES) for names in architecture.spellings]
+    layouts = [
+        TensorLayout(blank, config.layer, names | _MTP_NAMES) for names in architecture.spellings
+    ]
     layout = closest(layouts, tensors)
     layout.check(tensors)
     return layout, tensors
@@ -57,8 +59,8 @@ def read_mtp(source: Source, target: TappedModel) -> tuple[Layout[Head], Tensors
 
 def read_assistant(
     source: Source, stored: Mapping[str, Any], target: TappedModel
-) -> tuple[Layout[Head], Tensors]:
-    settings, lenders = Settings(stored), as_gemma4(target).config
+) -> tuple[TensorLayout[Head], Tensors]:
+    settings, lenders = StoredSettings(stored), as_gemma4(target).config
     # Every layer borrows its keys, but from the target, which the layers' own config can't say.
     text = {"model_type": companions.ASSISTANTS[stored["model_type"]]}
     text |= settings.get("text_config", dict, {}) | {"num_kv_shared_layers": 0}
@@ -78,7 +80,7 @@ def read_assistant(
     blank: Head = jax.eval_shape(lambda: AssistantHead(config))
     blank.require_target(target)
     output = architecture.tensors["head" if HEAD in tensors.shapes else "embedding"]
-    layout = Layout(
+    layout = TensorLayout(
         blank, config.layer, {**architecture.tensors, **_ASSISTANT_NAMES, "output": output}
     )
     layout.check(tensors, spare={architecture.embedding, TOKEN_ORDERING})
@@ -96,7 +98,9 @@ def _lender(layer: Layer, target: Config) -> int:
     )
 
 
-def _assistant_options(settings: Settings, tensors: Tensors, vocab_size: int) -> AssistantOptions:
+def _assistant_options(
+    settings: StoredSettings, tensors: Tensors, vocab_size: int
+) -> AssistantOptions:
     if not settings.get("use_ordered_embeddings", bool, False):
         return AssistantOptions()
     clusters = settings.size("num_centroids", 2048)

@@ -15,7 +15,7 @@ from jspec.heads import formats
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.loading import blank
-from jspec.heads.settings import Settings
+from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import as_tapped, mesh_under, usual_taps
 from jspec.models.config import Config
 from jspec.models.protocol import Model, TappedModel
@@ -56,7 +56,9 @@ def create(
     if kind == "eagle3" and block_size is not None:
         raise ValueError('block_size is for kind="dspark"')
     layers, size = _checks.count("layers", layers), target.embedding_matrix.shape[1]
-    layer, layer_json = formats.read_layer(Settings(_layer_settings(target)), layers, qk_norm=True)
+    layer, layer_json = formats.read_layer(
+        StoredSettings(_layer_settings(target)), layers, qk_norm=True
+    )
     chosen = usual_taps(target.layer_count) if taps is None else taps
     if not (chosen := sorted({_checks.count("a tap", n, 0, target.layer_count) for n in chosen})):
         raise ValueError("taps must not be empty")

@@ -8,12 +8,12 @@ from typing import Any
 
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
-from jspec.heads.settings import Settings
+from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import usual_taps
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Layout, Names
+from jspec.models.checkpoints.layout import Names, TensorLayout
 from jspec.models.config import Config, Layer
 from jspec.models.inputs import FINAL
 from jspec.models.layers import ACTIVATIONS
@@ -52,8 +52,8 @@ _BLOCK_NAMES = {
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def layout_of(head: Head) -> Layout[Head]:
-    return Layout(head, head.config.layer, tensor_names(head.config))
+def layout_of(head: Head) -> TensorLayout[Head]:
+    return TensorLayout(head, head.config.layer, tensor_names(head.config))
 
 
 def tensor_names(config: HeadConfig) -> Names:
@@ -77,7 +77,7 @@ def saved_name(usual: str) -> str:
     return re.sub(r"(base_kernel|_codebook)\.weight$", r"\1", usual)
 
 
-def refuse_other_kinds(settings: Settings) -> None:
+def refuse_other_kinds(settings: StoredSettings) -> None:
     """By its config alone, before any weights are downloaded."""
     kind = settings.get("speculators_model_type", str, "eagle3")
     if other := _OTHER_HEADS.search(str(settings.stored.get("architectures"))):
@@ -93,7 +93,7 @@ def refuse_other_kinds(settings: Settings) -> None:
 
 
 def read_config(
-    settings: Settings, shapes: Shapes, target_layers: int, target_scale: float
+    settings: StoredSettings, shapes: Shapes, target_layers: int, target_scale: float
 ) -> HeadConfig:
     """With every token in its vocabulary. Where configs are known to mislead, tensors decide."""
     count = len({name.split(".")[1] for name in shapes if name.startswith("layers.")})
@@ -139,7 +139,7 @@ def read_config(
     )
 
 
-def read_layer(settings: Settings, count: int, **parts: Any) -> tuple[Config, str]:
+def read_layer(settings: StoredSettings, count: int, **parts: Any) -> tuple[Config, str]:
     """The settings of `count` layers, and the same as JSON in transformers' present spelling."""
     size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     rope = {"rope_theta": settings.get("rope_theta", float, 10_000.0)}
@@ -193,7 +193,7 @@ def read_layer(settings: Settings, count: int, **parts: Any) -> tuple[Config, st
     return config, json.dumps(stated, sort_keys=True)
 
 
-def _stated_taps(settings: Settings) -> tuple[int, ...]:
+def _stated_taps(settings: StoredSettings) -> tuple[int, ...]:
     """speculators names the layer that a state enters, and the others the one that it leaves."""
     offset = 0 if "speculators_model_type" in settings else 1
     names = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids", "target_layer_ids")
@@ -203,7 +203,7 @@ def _stated_taps(settings: Settings) -> tuple[int, ...]:
     return tuple(one + offset for one in ids)
 
 
-def _eagle_taps(settings: Settings, target_layers: int) -> tuple[int, ...]:
+def _eagle_taps(settings: StoredSettings, target_layers: int) -> tuple[int, ...]:
     """Their ids are published both ways. The usual layers, or the very last, show which."""
     taps, usual = tuple(sorted(_stated_taps(settings))), usual_taps(target_layers)
     as_stated = tuple(tap - 1 for tap in taps)
@@ -219,7 +219,7 @@ def _spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     return tuple(round(1 + n * (target_layers - 4) / (count - 1)) + 1 for n in range(count))
 
 
-def _block_options(settings: Settings, layer: Config, shapes: Shapes) -> BlockOptions:
+def _block_options(settings: StoredSettings, layer: Config, shapes: Shapes) -> BlockOptions:
     kind = settings.get("speculators_model_type", str, None)
     is_dspark = "dspark" in str(kind or settings.stored.get("architectures")).lower()
     is_two_way = settings.get("sliding_window_non_causal", bool, kind == "dflash2")

@@ -12,8 +12,8 @@ from jspec.models.attention_layer import Attention, KeysAndValues, swapped
 from jspec.models.config import Config
 from jspec.models.feed_forward import feed_forward
 from jspec.models.layers import Norm
-from jspec.models.portable_attention import Block
-from jspec.pallas.attention import Settings
+from jspec.models.portable_attention import KVBlock
+from jspec.pallas.attention import AttentionSettings
 
 
 class Earlier(Pytree):
@@ -71,8 +71,8 @@ class HeadLayer(nnx.Module):
             first_slots = jnp.maximum(scope.positions - window + 1, 0)
         first_slots += scope.first_slot
         cache = scope.cache[self.index] if scope.cache else None
-        settings = Settings(self.config.attention_scale, cap=None, slot_axis=2)
-        tree = Block(keys, values, visible)
+        settings = AttentionSettings(self.config.attention_scale, cap=None, slot_axis=2)
+        tree = KVBlock(keys, values, visible)
         backend = CPU_KERNELS if self.attention.qkv.is_packed else scope.backend
         mixed = attend(queries, tree, cache, first_slots, scope.lengths, settings, backend)
         return self.attention.output(mixed, gates), own

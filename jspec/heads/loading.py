@@ -17,11 +17,11 @@ from jspec.heads.block import BlockHead
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.eagle import EagleHead
 from jspec.heads.head import Head
-from jspec.heads.settings import Settings
+from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import as_tapped, embedding_of, mesh_under
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
@@ -102,9 +102,9 @@ def _read(
     taps: Sequence[int] | None,
     ignore: Collection[str],
     overrides: Mapping[str, Any] | None,
-) -> tuple[Layout[Head], Tensors]:
+) -> tuple[TensorLayout[Head], Tensors]:
     with _blaming(source):
-        settings = Settings(stored, overrides)
+        settings = StoredSettings(stored, overrides)
         formats.refuse_other_kinds(settings)
     tensors = Tensors(source, is_head=True)
     for name in list(tensors.shapes):

@@ -41,7 +41,7 @@ _PARTIAL = "partial_rotary_factor"
 _REQUIRED: Any = object()
 
 
-class Settings:
+class StoredSettings:
     """Its sections as one. A null counts as absent."""
 
     def __init__(self, stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None):

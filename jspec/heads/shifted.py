@@ -23,14 +23,14 @@ from jspec.models.paged import map_cache
 from jspec.models.protocol import TappedModel
 
 
-class _Notes(Pytree):
+class _ShiftedNotes(Pytree):
     """An entry lies in its token's slot, so that a slot depends on no later token."""
 
     states: Array  # [B, S, H]
     entries: list[KeysAndValues]
 
 
-class _Node(Pytree):
+class _NodeState(Pytree):
     output: Array  # [B, M, H]
     entries: list[KeysAndValues]  # [B, M, kv_heads, head_size] each
     position: Array  # [B, M]
@@ -41,13 +41,13 @@ class ShiftedHead(Head):
     def _observes_in_order(self) -> bool:
         return len(self.blocks) > 1  # a second layer's entries depend on the earlier ones
 
-    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _Notes:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _ShiftedNotes:
         self.require_target(target)
         shape = (batch, capacity, self.config.layer.hidden_size)
         states = jnp.zeros(shape, self._notes_dtype(target))
-        return _Notes(states, self._empty_keys(target, batch, capacity))
+        return _ShiftedNotes(states, self._empty_keys(target, batch, capacity))
 
-    def observe(self, target: TappedModel, notes: _Notes, kept: Kept) -> _Notes:
+    def observe(self, target: TappedModel, notes: _ShiftedNotes, kept: Kept) -> _ShiftedNotes:
         states = kept.write(notes.states, self._fuse(kept.taps))
         batch, length = kept.tokens.shape
         positions = kept.start[:, None] - 1 + jnp.arange(length, dtype=jnp.int32)[None]
@@ -56,17 +56,17 @@ class ShiftedHead(Head):
         among = causal | repeated(jnp.eye(length, dtype=bool), batch)
         scope = Scope(positions, among, cache=notes.entries, lengths=kept.start, first_slot=1)
         _, entries = self._run(target, kept.tokens, read_cache(states, positions), scope)
-        return _Notes(states, map_cache(kept.write, notes.entries, entries))
+        return _ShiftedNotes(states, map_cache(kept.write, notes.entries, entries))
 
-    def begin(self, root: Root, places: int) -> tuple[Array, _Node]:
+    def begin(self, root: Root, places: int) -> tuple[Array, _NodeState]:
         layer, dtype = self.config.layer, compute_dtype(root.target)
         shape = (len(root.tokens), places)
         keys = jnp.zeros((*shape, layer.kv_heads, layer.head_size), dtype)
         outputs = jnp.zeros((*shape, layer.hidden_size), dtype)
-        blank = _Node(outputs, [(keys, keys)] * len(self.blocks), jnp.zeros(shape, jnp.int32))
+        blank = _NodeState(outputs, [(keys, keys)] * len(self.blocks), jnp.zeros(shape, jnp.int32))
         return read_cache(root.notes.states, root.positions[:, None] - 1), blank
 
-    def expand(self, root: Root, start: Array, nodes: Nodes) -> tuple[Array, _Node]:
+    def expand(self, root: Root, start: Array, nodes: Nodes) -> tuple[Array, _NodeState]:
         (batch, width), before = nodes.tokens.shape, jnp.maximum(root.positions - 1, 0)
         scope = Scope(
             positions=before[:, None] + nodes.depths,
@@ -80,7 +80,7 @@ class ShiftedHead(Head):
         states = nodes.from_parents(nodes.states.output, start)
         outputs, entries = self._run(root.target, nodes.tokens, states, scope)
         logits, outputs = self._read_out(root.target, outputs)
-        return logits, _Node(outputs, _swapped(entries), scope.positions)
+        return logits, _NodeState(outputs, _swapped(entries), scope.positions)
 
     def chains(
         self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int

@@ -15,7 +15,7 @@ from jspec.models.paged import Paged
 from jspec.pallas import attention as kernel
 from jspec.pallas import backends, examples
 from jspec.pallas import paged_attention as paged_kernel
-from jspec.pallas.attention import Operands, Settings
+from jspec.pallas.attention import AttentionSettings, Operands
 from jspec.pallas.launch import only_on_cuda
 from jspec.pallas.trial import tried_first
 
@@ -67,7 +67,7 @@ def tree_attention(
     _check_shapes(queries, keys, values, cache, tree_mask, layout)
     if cache is not None:
         prefix_lengths = _checked_lengths(prefix_lengths, cache[0].shape, layout)
-    settings = Settings(
+    settings = AttentionSettings(
         queries.shape[-1] ** -0.5 if scale is None else scale, cap, _SLOT_AXES[layout]
     )
     arrays = (queries, keys, values, cache, prefix_lengths, tree_mask)
@@ -91,7 +91,9 @@ def attention_after_drafts(
     """As `tree_attention`, where `keys` and `values` begin with those of the mask's M drafts."""
     arrays = (queries, keys, values, cache, prefix_lengths, tree_mask)
     backend = backend if backend == CPU_KERNELS else backends.resolve(backend)
-    return _tree_attention(*arrays, window, Settings(scale, cap, _SLOT_AXES["BHSD"]), backend)
+    return _tree_attention(
+        *arrays, window, AttentionSettings(scale, cap, _SLOT_AXES["BHSD"]), backend
+    )
 
 
 def _check_shapes(
@@ -153,7 +155,7 @@ def _tree_attention(
     lengths: Array,
     tree_mask: Array,
     window: int | None,
-    settings: Settings,
+    settings: AttentionSettings,
     backend: str,
 ) -> Array:
     (batch, length), earlier = queries.shape[:2], tree_mask.shape[-1] - keys.shape[1]
@@ -177,17 +179,17 @@ def _tree_attention(
         if cache is not None:
             first_slots = jnp.maximum(lengths[:, None] + distances[..., 0] - window, 0)
 
-    tree = portable_attention.Block(keys, values, visible)
+    tree = portable_attention.KVBlock(keys, values, visible)
     return attend(queries, tree, cache, first_slots, lengths, settings, backend)
 
 
 def attend(
     queries: Array,
-    tree: portable_attention.Block,
+    tree: portable_attention.KVBlock,
     cache: tuple[Any, Any] | None,
     first_slots: Array,
     lengths: Array | None,
-    settings: Settings,
+    settings: AttentionSettings,
     backend: str,
 ) -> Array:
     """`queries` ([B, T, N, D]) over any keys in `tree`, and the cache from `first_slots` ([B, T]).
@@ -206,7 +208,7 @@ def attend(
     group = queries.shape[2] // heads
     grouped = queries.swapaxes(1, 2).reshape(batch, heads, group * length, size)
     visible = jnp.tile(tree.visible, (1, group, 1))
-    tree = portable_attention.Block(*quarantine(tree.keys, tree.values), visible)
+    tree = portable_attention.KVBlock(*quarantine(tree.keys, tree.values), visible)
     if cache is None or lengths is None:
         output = portable_attention.attend_block(grouped, tree, settings)
     else:
@@ -224,7 +226,7 @@ def attend(
 
 
 @tried_first(examples.tree_attention, examples.unsplit_tree_attention, tolerance=0.03)
-def _attend(operands: Operands, settings: Settings, backend: str) -> Array:
+def _attend(operands: Operands, settings: AttentionSettings, backend: str) -> Array:
     portable = functools.partial(portable_attention.attend, settings=settings, short=True)
     if backend == "jnp":
         return portable(operands)
@@ -239,7 +241,9 @@ def _attend(operands: Operands, settings: Settings, backend: str) -> Array:
     examples.wide_paged_attention,
     tolerance=0.03,
 )
-def _attend_pages(operands: Operands, table: Array, settings: Settings, backend: str) -> Array:
+def _attend_pages(
+    operands: Operands, table: Array, settings: AttentionSettings, backend: str
+) -> Array:
     portable = functools.partial(paged_attention.attend, settings=settings)
     if backend == "jnp":
         return portable(operands, table)

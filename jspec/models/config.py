@@ -50,7 +50,7 @@ class Routing:
 
 
 @dataclasses.dataclass(frozen=True)
-class Delta:
+class DeltaRuleConfig:
     """The sizes of the recurrent layers."""
 
     key_heads: int
@@ -102,7 +102,7 @@ class Config:
     block_scales: bool = False  # a learned factor on all that leaves a block
     layer_input_size: int = 0  # of the embedding that a token has for each block
     routing: Routing | None = None
-    delta: Delta | None = None
+    delta: DeltaRuleConfig | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

@@ -32,7 +32,7 @@ class DeltaPass(Pytree):
 
     cache: Recurrent
     inputs: Array  # [B, T, C] of the convolution
-    changes: delta_rule.Changes
+    changes: delta_rule.StateUpdates
 
     def keep(self, path: Path) -> Recurrent:
         state, recent = self.cache.state, self.cache.recent

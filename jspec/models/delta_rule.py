@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
     log_decays: Array  # [B, H, T, 1]
 
 
-class Changes(NamedTuple):
+class StateUpdates(NamedTuple):
     """What each of T tokens would do to the state, after its ancestors."""
 
     keys: Array  # [B, H, T, K]
@@ -42,7 +42,7 @@ class Changes(NamedTuple):
     log_decays: Array  # [B, H, T, 1]
 
 
-def read(state: Array, tokens: Tokens, sees: Array) -> tuple[Array, Changes]:
+def read(state: Array, tokens: Tokens, sees: Array) -> tuple[Array, StateUpdates]:
     """The [B, H, T, V] outputs of a tree that follows `state` ([B, H, K, V]).
 
     `sees` ([B, T, T]) marks each token's ancestors, which precede it, and itself.
@@ -67,10 +67,10 @@ def read(state: Array, tokens: Tokens, sees: Array) -> tuple[Array, Changes]:
     outputs = since_state * state_for_query + _dot(since_token * key_for_query, updates)
 
     outputs, updates = (jnp.where(is_spoilt, jnp.nan, x) for x in (outputs, updates))
-    return outputs, Changes(keys, updates, log_decays)
+    return outputs, StateUpdates(keys, updates, log_decays)
 
 
-def advance(state: Array, changes: Changes) -> Array:
+def advance(state: Array, changes: StateUpdates) -> Array:
     """The state after a chain of tokens."""
     keys, updates, log_decays = changes
     following = jnp.pad(log_decays[:, :, 1:], ((0, 0), (0, 0), (0, 1), (0, 0)))
@@ -78,7 +78,7 @@ def advance(state: Array, changes: Changes) -> Array:
     return jnp.exp(log_decays.sum(2, keepdims=True)) * state + _dot(faded.mT, updates)
 
 
-def read_text(state: Array, tokens: Tokens) -> tuple[Array, Changes]:
+def read_text(state: Array, tokens: Tokens) -> tuple[Array, StateUpdates]:
     """As `read` for a chain of any length, a chunk at a time."""
     batch, heads, length, _ = tokens.keys.shape
     causal = jnp.tri(CHUNK, dtype=bool)[None]
@@ -90,7 +90,7 @@ def read_text(state: Array, tokens: Tokens) -> tuple[Array, Changes]:
     def joined(chunks: Array) -> Array:
         return jnp.moveaxis(chunks, 0, 2).reshape(batch, heads, -1, chunks.shape[-1])[:, :, :length]
 
-    def step(state: Array, chunk: Tokens) -> tuple[Array, tuple[Array, Changes]]:
+    def step(state: Array, chunk: Tokens) -> tuple[Array, tuple[Array, StateUpdates]]:
         outputs, changes = read(state, chunk, causal)
         return advance(state, changes), (outputs, changes)
 

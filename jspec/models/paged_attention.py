@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
-from jspec.models.portable_attention import CHUNK, Block, Softmax
-from jspec.pallas.attention import Operands, Settings
+from jspec.models.portable_attention import CHUNK, KVBlock, OnlineSoftmax
+from jspec.pallas.attention import AttentionSettings, Operands
 
 _LONG_CHUNK = 512  # slots, where each round of a loop may wait for the host
 
 
-def attend(operands: Operands, table: Array, settings: Settings) -> Array:
+def attend(operands: Operands, table: Array, settings: AttentionSettings) -> Array:
     """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, P, D], and `table` is [B, W].
 
     The chunks that all rows begin with are read once, for the queries of all rows together.
@@ -23,15 +23,15 @@ def attend(operands: Operands, table: Array, settings: Settings) -> Array:
     has_text = lengths > 0
     first = jnp.where(has_text[:, None], operands.first_slots, lengths.max()).min() // chunk
 
-    def block_at(index: Array, table: Array, lengths: Array, first_slots: Array) -> Block:
+    def block_at(index: Array, table: Array, lengths: Array, first_slots: Array) -> KVBlock:
         pages = lax.dynamic_slice_in_dim(table, index * pages_a_chunk, pages_a_chunk, axis=1)
         keys, values = (_gathered(pool, pages) for pool in (operands.keys, operands.values))
         slots = index * chunk + jnp.arange(chunk)
         filled = slots[None] < lengths[:, None]
         visible = filled[:, None] & (slots[None, None] >= first_slots[..., None])
-        return Block(keys, jnp.where(visible.any(1)[:, None, :, None], values, 0), visible)
+        return KVBlock(keys, jnp.where(visible.any(1)[:, None, :, None], values, 0), visible)
 
-    softmax, shared = Softmax.empty(queries), first
+    softmax, shared = OnlineSoftmax.empty(queries), first
     if len(queries) > 1:
         leader = table[lengths.argmax()]
         shared = jnp.maximum(
@@ -41,19 +41,19 @@ def attend(operands: Operands, table: Array, settings: Settings) -> Array:
         starts = jnp.where(has_text[:, None], operands.first_slots, lengths.max()).reshape(1, -1)
         together = _as_one_row(queries)
 
-        def absorb_shared(index: Array, softmax: Softmax) -> Softmax:
+        def absorb_shared(index: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
             block = block_at(first + index, leader[None], lengths.max()[None], starts)
             return softmax.absorb(together, block, settings)
 
-        joint = _control.fori_loop(shared - first, absorb_shared, Softmax.empty(together))
-        softmax = Softmax(*(_as_rows(part, len(queries)) for part in joint))
+        joint = _control.fori_loop(shared - first, absorb_shared, OnlineSoftmax.empty(together))
+        softmax = OnlineSoftmax(*(_as_rows(part, len(queries)) for part in joint))
 
-    def absorb_own(index: Array, softmax: Softmax) -> Softmax:
+    def absorb_own(index: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         block = block_at(shared + index, table, lengths, operands.first_slots)
         return softmax.absorb(queries, block, settings)
 
     softmax = _control.fori_loop(-(-lengths.max() // chunk) - shared, absorb_own, softmax)
-    tree = Block(operands.tree_keys, operands.tree_values, operands.visible)
+    tree = KVBlock(operands.tree_keys, operands.tree_values, operands.visible)
     return softmax.absorb(queries, tree, settings).result(queries)
 
 

@@ -8,13 +8,13 @@ from jax import Array, lax
 
 from jspec import _control, _device
 from jspec.models.paged import Paged
-from jspec.pallas.attention import Operands, Settings
+from jspec.pallas.attention import AttentionSettings, Operands
 
 CHUNK = 128  # slots
 _LARGE_TREE = 48  # keys that are worth a round of the loop to themselves
 
 
-class Block(NamedTuple):
+class KVBlock(NamedTuple):
     """M keys and their values, which are finite even where no query sees them."""
 
     keys: Array  # [B, H, M, D]
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     visible: Array  # [B, Q, M]
 
 
-class Softmax(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """Attention over the blocks so far, not yet normalised."""
 
     peak: Array  # [B, H, Q, 1]
@@ -30,18 +30,20 @@ class Softmax(NamedTuple):
     output: Array  # [B, H, Q, D]
 
     @classmethod
-    def empty(cls, queries: Array) -> "Softmax":
+    def empty(cls, queries: Array) -> "OnlineSoftmax":
         zeros = jnp.zeros(queries.shape, jnp.float32)
         return cls(zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1], zeros)
 
-    def extend(self, scores: Array) -> tuple["Softmax", Array]:
+    def extend(self, scores: Array) -> tuple["OnlineSoftmax", Array]:
         """Takes in more scores. Returns their weights too, for the caller to add the values."""
         peak = lax.stop_gradient(jnp.maximum(self.peak, scores.max(-1, keepdims=True)))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
         total = self.total * decay + weights.sum(-1, keepdims=True)
-        return Softmax(peak, total, self.output * decay), weights
+        return OnlineSoftmax(peak, total, self.output * decay), weights
 
-    def absorb(self, queries: Array, block: Block, settings: Settings) -> "Softmax":
+    def absorb(
+        self, queries: Array, block: KVBlock, settings: AttentionSettings
+    ) -> "OnlineSoftmax":
         softmax, weights = self.extend(_scores(queries, block.keys, block.visible, settings))
         return softmax._replace(output=softmax.output + _mix(weights, block.values))
 
@@ -49,14 +51,14 @@ class Softmax(NamedTuple):
         return (self.output / jnp.where(self.total == 0, 1, self.total)).astype(queries.dtype)
 
 
-def attend_block(queries: Array, block: Block, settings: Settings) -> Array:
+def attend_block(queries: Array, block: KVBlock, settings: AttentionSettings) -> Array:
     """Dense attention. Differentiable."""
-    return Softmax.empty(queries).absorb(queries, block, settings).result(queries)
+    return OnlineSoftmax.empty(queries).absorb(queries, block, settings).result(queries)
 
 
-def attend(operands: Operands, settings: Settings, short: bool) -> Array:
+def attend(operands: Operands, settings: AttentionSettings, short: bool) -> Array:
     """[B, H, Q, D]. A `short` pass is one that a wait for the host in each layer would slow."""
-    tree = Block(operands.tree_keys, operands.tree_values, operands.visible)
+    tree = KVBlock(operands.tree_keys, operands.tree_values, operands.visible)
     capacity = operands.keys.shape[settings.slot_axis]
     if capacity <= CHUNK:
         return _over_one_chunk(operands, tree, settings)
@@ -65,7 +67,7 @@ def attend(operands: Operands, settings: Settings, short: bool) -> Array:
     return _over_filled_chunks(operands, tree, settings)
 
 
-def read(leaf: Array | Paged, slots: Array, settings: Settings) -> Array:
+def read(leaf: Array | Paged, slots: Array, settings: AttentionSettings) -> Array:
     """[B, H, M, D] at each row's `slots` ([B, M]) of a cache leaf."""
     if isinstance(leaf, Paged):
         return leaf.read(slots)
@@ -78,11 +80,11 @@ def _pick(array: Array, index: Array) -> Array:
     return jax.vmap(jax.vmap(lambda rows, at: rows.at[at].get(mode="clip")))(array, by_head)
 
 
-def _heads_first(leaf: Array, settings: Settings) -> Array:
+def _heads_first(leaf: Array, settings: AttentionSettings) -> Array:
     return leaf.swapaxes(settings.slot_axis, 2)
 
 
-def _scores(queries: Array, keys: Array, visible: Array, settings: Settings) -> Array:
+def _scores(queries: Array, keys: Array, visible: Array, settings: AttentionSettings) -> Array:
     if _device.plan().weights_left:
         products = jnp.einsum("bhsd,bhqd->bhsq", keys, queries, preferred_element_type=jnp.float32)
         products = lax.optimization_barrier(products).swapaxes(2, 3)
@@ -101,7 +103,9 @@ def _visible(operands: Operands, slots: Array) -> Array:
     return (slots >= operands.first_slots[..., None]) & (slots < operands.lengths[:, None, None])
 
 
-def _cached(operands: Operands, settings: Settings, start: Array | int, size: int) -> Block:
+def _cached(
+    operands: Operands, settings: AttentionSettings, start: Array | int, size: int
+) -> KVBlock:
     """A block that would pass the cache's end moves back, and hides the slots that it gains."""
     first = jnp.clip(start, 0, operands.keys.shape[settings.slot_axis] - size)
     keys, values = (
@@ -111,19 +115,19 @@ def _cached(operands: Operands, settings: Settings, start: Array | int, size: in
     slots = first + jnp.arange(size)
     filled = (slots[None] < operands.lengths[:, None])[:, None, :, None]
     visible = _visible(operands, slots) & (slots >= start)[None, None]
-    return Block(keys, jnp.where(filled, values, 0), visible)
+    return KVBlock(keys, jnp.where(filled, values, 0), visible)
 
 
-def _joined(one: Block, other: Block) -> Block:
+def _joined(one: KVBlock, other: KVBlock) -> KVBlock:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), one, other)
 
 
-def _over_one_chunk(operands: Operands, tree: Block, settings: Settings) -> Array:
+def _over_one_chunk(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
     cached = _cached(operands, settings, 0, operands.keys.shape[settings.slot_axis])
     return attend_block(operands.queries, _joined(cached, tree), settings)
 
 
-def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> Array:
+def _over_filled_chunks(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
     """Loops from the earliest window's start to the longest row's end.
 
     The tree goes through the loop too, since a second set of products would be slow to compile.
@@ -133,7 +137,7 @@ def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> 
     size = tree_size if is_large else CHUNK
     chunks = jnp.maximum(operands.lengths.max() - start + size - 1, 0) // size
 
-    def absorb(index: Array, softmax: Softmax) -> Softmax:
+    def absorb(index: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         block = _cached(operands, settings, start + index * size, size)
         if is_large:
             block = jax.tree.map(lambda *both: jnp.where(index == chunks, *both), tree, block)
@@ -142,12 +146,12 @@ def _over_filled_chunks(operands: Operands, tree: Block, settings: Settings) -> 
         return softmax.absorb(operands.queries, block, settings)
 
     rounds = chunks + 1 if is_large else jnp.maximum(chunks, 1)
-    return _control.fori_loop(rounds, absorb, Softmax.empty(operands.queries)).result(
+    return _control.fori_loop(rounds, absorb, OnlineSoftmax.empty(operands.queries)).result(
         operands.queries
     )
 
 
-def _over_all_chunks(operands: Operands, tree: Block, settings: Settings) -> Array:
+def _over_all_chunks(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
     """Reads the whole capacity, with no loop.
 
     Clearing the stale values would copy the cache. So each chunk has a product of its own, only
@@ -157,7 +161,7 @@ def _over_all_chunks(operands: Operands, tree: Block, settings: Settings) -> Arr
     keys, values = (_heads_first(leaf, settings) for leaf in (operands.keys, operands.values))
     batch, heads, capacity, size = values.shape
     scores = _scores(queries, keys, _visible(operands, jnp.arange(capacity)), settings)
-    softmax, weights = Softmax.empty(queries).absorb(queries, tree, settings).extend(scores)
+    softmax, weights = OnlineSoftmax.empty(queries).absorb(queries, tree, settings).extend(scores)
 
     chunks, (full_chunks, left) = capacity // CHUNK, jnp.divmod(operands.lengths, CHUNK)
     weights = weights.reshape(batch, heads, -1, chunks, CHUNK).swapaxes(2, 3)

@@ -17,7 +17,7 @@ from jspec.quantized import Quantized, quantize_matrix
 M = TypeVar("M")
 
 
-class _Weight(NamedTuple):
+class _NamedLeaf(NamedTuple):
     place: int  # among all the leaves of its pytree
     label: str
     path: tuple[str, ...]
@@ -63,14 +63,14 @@ def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
     )
 
 
-def _weights(tree: Any) -> list[_Weight]:
+def _weights(tree: Any) -> list[_NamedLeaf]:
     """The arrays and numbers among the leaves, which may also be functions or strings."""
     weights = []
     for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_encoded)):
         if hasattr(leaf, "shape") or isinstance(leaf, numbers.Number):
             label = jax.tree_util.keystr(keys, simple=True, separator=".") or "with no name"
             named = tuple(key for key in keys if isinstance(key, DictKey | GetAttrKey))
-            weights.append(_Weight(place, label, _parts(keys), _parts(named), leaf))
+            weights.append(_NamedLeaf(place, label, _parts(keys), _parts(named), leaf))
     return weights
 
 
@@ -82,7 +82,7 @@ def _parts(keys: KeyPath) -> tuple[str, ...]:
     return tuple(parts)
 
 
-def _pairs(olds: list[_Weight], news: list[_Weight]) -> list[tuple[_Weight, _Weight]]:
+def _pairs(olds: list[_NamedLeaf], news: list[_NamedLeaf]) -> list[tuple[_NamedLeaf, _NamedLeaf]]:
     if [old.path for old in olds] == [new.path for new in news]:
         return list(zip(olds, news, strict=True))
     # Either side may sit inside wrappers that the other lacks, such as {"params": ...}.
@@ -108,7 +108,7 @@ def _pairs(olds: list[_Weight], news: list[_Weight]) -> list[tuple[_Weight, _Wei
     raise ValueError(f"params {problem}: the model has {len(olds)} weights, params {len(news)}")
 
 
-def _unwrappings(weights: list[_Weight]) -> list[list[tuple[str, ...]]]:
+def _unwrappings(weights: list[_NamedLeaf]) -> list[list[tuple[str, ...]]]:
     """The paths as they are, then without more and more of the start that they all share."""
     paths = [weight.path for weight in weights]
     shared = _shared_length(paths)
@@ -120,7 +120,7 @@ def _shared_length(paths: list[tuple[str, ...]]) -> int:
     return len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
 
 
-def _order_decides(olds: list[_Weight], news: list[_Weight]) -> bool:
+def _order_decides(olds: list[_NamedLeaf], news: list[_NamedLeaf]) -> bool:
     """Whether pairing by order goes against no name."""
     if len({old.names for old in olds}) == 1:
         # The model names nothing. But dicts sort "10" before "2", so their order may mislead.
@@ -137,7 +137,7 @@ def _is_subsequence(names: tuple[str, ...], path: tuple[str, ...]) -> bool:
     return all(name in rest for name in names)
 
 
-def _fitted(old: _Weight, new: _Weight) -> Any:
+def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> Any:
     """The new value, with the type of the old one and on its devices."""
     value, shape = new.value, np.shape(old.value)
     dtype, given = jnp.result_type(old.value), jnp.result_type(value)

@@ -63,7 +63,7 @@ class Visits(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class AttentionSettings:
     scale: float
     cap: float | None
     slot_axis: int  # of the cache: 1 or 2
@@ -74,7 +74,7 @@ class Settings:
         return self.cap * jnp.tanh(products * (self.scale / self.cap))
 
 
-def covers(operands: Operands, settings: Settings) -> bool:
+def covers(operands: Operands, settings: AttentionSettings) -> bool:
     """Whether the kernel is written for these types and sizes."""
     types = {x.dtype.name for x in (operands.queries, operands.keys, operands.values)}
     return (
@@ -85,7 +85,7 @@ def covers(operands: Operands, settings: Settings) -> bool:
     )
 
 
-def attend(operands: Operands, settings: Settings, interpret: bool) -> Array:
+def attend(operands: Operands, settings: AttentionSettings, interpret: bool) -> Array:
     """[B, H, Q, D]. On a mesh, each device takes its own rows and heads."""
     by_row, by_head = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL)
     cache = by_head if settings.slot_axis == 2 else (_mesh.DATA, None, _mesh.MODEL)
@@ -111,7 +111,7 @@ def in_shares(
     operands: Operands,
     visits: Visits | None,
     blocks: int,
-    settings: Settings,
+    settings: AttentionSettings,
     interpret: bool,
 ) -> Array:
     """Runs the kernel that `build` makes, on rows of up to `blocks`, and merges its shares."""
@@ -149,7 +149,11 @@ def in_shares(
 
 
 def on_hopper(
-    grid: Sequence[int], outputs: Any, operands: Operands, settings: Settings, interpret: bool
+    grid: Sequence[int],
+    outputs: Any,
+    operands: Operands,
+    settings: AttentionSettings,
+    interpret: bool,
 ) -> Any:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -174,7 +178,7 @@ def _by_query(vector: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def _attend_share(settings: Settings, index: Sequence[Array], refs: Sequence[Any]) -> None:
+def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Sequence[Any]) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

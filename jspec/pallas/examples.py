@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.pallas.attention import BLOCK, Operands, Settings
+from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
 _ROWS, _NODES = 8, 7
@@ -21,30 +21,36 @@ def _rows(*values: int) -> np.ndarray:
     return np.tile(np.array(values, np.int32), (_ROWS, 1))
 
 
-def tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+def tree_attention(operands: Operands, settings: AttentionSettings, **_: Any) -> dict[str, Any]:
     """Rows that are split over blocks of threads, each long enough to reuse its buffers."""
     heads = 4 if operands.queries.shape[-1] <= 128 else 2
     return _attention(operands, settings, [0, 1, 64, 200, 511, 768] * 4, heads, count=10)
 
 
-def unsplit_tree_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+def unsplit_tree_attention(
+    operands: Operands, settings: AttentionSettings, **_: Any
+) -> dict[str, Any]:
     """Rows that one block takes whole, as in a large batch, with two tiles of queries and keys."""
     return _attention(operands, settings, [0, 70, 192], heads=1, count=70)
 
 
-def paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+def paged_attention(operands: Operands, settings: AttentionSettings, **_: Any) -> dict[str, Any]:
     """Tiles of several rows, some with pages in common, that are split over blocks of threads."""
     return _in_pages(
         _attention(operands, settings, [0, 200, 511, 768, 1, 64, 129, 130], 2, count=10)
     )
 
 
-def unsplit_paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+def unsplit_paged_attention(
+    operands: Operands, settings: AttentionSettings, **_: Any
+) -> dict[str, Any]:
     """Tiles that one block takes whole, as in a large batch, and of two rows each."""
     return _in_pages(_attention(operands, settings, [70, 192, 0, 130], heads=1, count=30))
 
 
-def wide_paged_attention(operands: Operands, settings: Settings, **_: Any) -> dict[str, Any]:
+def wide_paged_attention(
+    operands: Operands, settings: AttentionSettings, **_: Any
+) -> dict[str, Any]:
     """Rows with two tiles of queries and keys, as in a prefill."""
     return _in_pages(unsplit_tree_attention(operands, settings))
 
@@ -63,7 +69,7 @@ def _in_pages(dense: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attention(
-    operands: Operands, settings: Settings, filled: list[int], heads: int, count: int
+    operands: Operands, settings: AttentionSettings, filled: list[int], heads: int, count: int
 ) -> dict[str, Any]:
     """Ragged rows with windows and stale NaN."""
     rng, size = np.random.default_rng(0), operands.queries.shape[-1]

@@ -15,18 +15,18 @@ from jax import Array, lax
 
 from jspec import _mesh
 from jspec.pallas import attention
-from jspec.pallas.attention import BLOCK, NO_PEAK, Operands, Settings, Visit, Visits
+from jspec.pallas.attention import BLOCK, NO_PEAK, AttentionSettings, Operands, Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel
 
 _MOST_ROWS = 16  # in a tile
 
 
-def covers(operands: Operands, settings: Settings) -> bool:
+def covers(operands: Operands, settings: AttentionSettings) -> bool:
     return operands.keys.shape[2] == BLOCK and attention.covers(operands, settings)
 
 
 def attend(
-    operands: Operands, table: Array, settings: Settings, on_triton: bool, interpret: bool
+    operands: Operands, table: Array, settings: AttentionSettings, on_triton: bool, interpret: bool
 ) -> Array:
     """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, 64, D], and `table` is [B, W]."""
     by_row, by_head, pool = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL), (None, _mesh.MODEL)
@@ -101,14 +101,18 @@ def _visits(operands: Operands, table: Array, rows: int) -> Visits:
 
 
 def _on_triton(
-    grid: Sequence[int], outputs: Any, operands: Operands, settings: Settings, interpret: bool
+    grid: Sequence[int],
+    outputs: Any,
+    operands: Operands,
+    settings: AttentionSettings,
+    interpret: bool,
 ) -> Any:
     body = functools.partial(_attend_share, settings, operands.queries.shape[-1] // grid[-1])
     return triton_kernel(body, grid, outputs, "jspec_paged_attention", interpret)
 
 
 def _attend_share(
-    settings: Settings, columns: int, index: Sequence[Array], refs: Sequence[Any]
+    settings: AttentionSettings, columns: int, index: Sequence[Array], refs: Sequence[Any]
 ) -> None:
     """As the kernel for Hopper, with the loads and the products left to Triton."""
     from jax.experimental import pallas as pl

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jspec import _checks
-from jspec.engine.request import BatchKey, Features, Request, power_of_two
+from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
 from jspec.grammar import Grammar, Lexicon
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
@@ -45,7 +45,7 @@ OTHER_SPELLINGS = {
 }
 
 
-class Settings(TypedDict, total=False):
+class CallSettings(TypedDict, total=False):
     """The keywords of `LLM.generate`, but for `n`, which changes the type of its result."""
 
     alignment: float
@@ -159,10 +159,10 @@ class Call:
         key: BatchKey,
         eos_ids: tuple[int, ...],
         lexicon: Lexicon | None = None,
-    ) -> list[Request]:
+    ) -> list[EngineRequest]:
         """One for each sample of that prompt."""
         request = functools.partial(
-            Request,
+            EngineRequest,
             prompt=prompt,
             budget=int(self._budgets[index]),
             key=key,
@@ -268,7 +268,7 @@ def _filled(values: Any, default: Any) -> Any:
 def _require_known(names: Iterable[str]) -> None:
     known = {field.name for field in dataclasses.fields(Sampling)}
     if unknown := sorted(set(names) - known):
-        advice = f"the settings are n, {', '.join(Settings.__annotations__)}"
+        advice = f"the settings are n, {', '.join(CallSettings.__annotations__)}"
         if spelling := OTHER_SPELLINGS.get(unknown[0]):
             advice = f"in jspec, use {spelling}"
         raise TypeError(f"unknown setting {unknown[0]!r}; {advice}")

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from jspec.engine.engine import Engine
 from jspec.engine.loop import Loop
-from jspec.engine.request import Request
+from jspec.engine.request import EngineRequest
 from jspec.engine.weights import Models, Weights
 from jspec.engine.worker import Worker, length_class
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=EngineRequest)
 
 
-class Changes:
+class ChangeSignal:
     """Take `next`, check what you are waiting for, and only then wait for that future."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Client:
         with self.lock:
             return self.weights.current()
 
-    def add(self, requests: Sequence[Request]) -> None:
+    def add(self, requests: Sequence[EngineRequest]) -> None:
         with self.lock:
             self.engine.add(requests, self.weights.current())
 
@@ -68,7 +68,7 @@ class Client:
             applied = self.engine.set_params(self.weights.current())
         self.loop.wait(applied)
 
-    def warm_up(self, example: Request, count: int) -> None:
+    def warm_up(self, example: EngineRequest, count: int) -> None:
         with self.lock:
             warmed = self.engine.warm_up(example, count, self.weights.current())
         try:
@@ -83,7 +83,7 @@ class Client:
 
         It takes them out of the list, so that each is freed once it has been dealt with.
         """
-        unfinished, done, changes = set(requests), collections.deque[R](), Changes()
+        unfinished, done, changes = set(requests), collections.deque[R](), ChangeSignal()
 
         def listen(request: Any) -> None:
             listener(request)
@@ -110,7 +110,7 @@ class Client:
 def by_length(requests: Sequence[R], max_length: int | None) -> list[list[R]]:
     """Groups to run one after another, shortest first, since each has a KV cache of its own."""
 
-    def own_class(request: Request) -> int:
+    def own_class(request: EngineRequest) -> int:
         return length_class(min(request.most_tokens, max_length or request.most_tokens))
 
     return [

@@ -12,7 +12,7 @@ import numpy as np
 
 from jspec.decode.stepping import check_options
 from jspec.engine.kv_cache import RequestTooLong
-from jspec.engine.request import USUAL_END_TOKENS, BatchKey, Request, power_of_two
+from jspec.engine.request import USUAL_END_TOKENS, BatchKey, EngineRequest, power_of_two
 from jspec.grammar import Lexicon
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call
@@ -82,7 +82,7 @@ class Completer:
         self, prompts: Sequence[Any], skip: Collection[int], strict: bool
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Each prompt's index and samples, as it finishes. If `strict`, a failure raises."""
-        places: dict[Request, tuple[int, int]] = {}
+        places: dict[EngineRequest, tuple[int, int]] = {}
         for index in (index for index in range(len(prompts)) if index not in skip):
             try:
                 encoded = self._encoded(index, prompts[index])
@@ -119,7 +119,7 @@ class Completer:
         (example, *_) = self._requests(0, Encoded(np.zeros(1, np.int32), is_chat=False))
         self._client.warm_up(example, count * self.call.samples)
 
-    def _is_its_own(self, error: Exception, request: Request, is_shortest: bool) -> bool:
+    def _is_its_own(self, error: Exception, request: EngineRequest, is_shortest: bool) -> bool:
         """Whether the call's other prompts may still work. What would fail them all is raised."""
         if isinstance(error, MemoryError):
             return isinstance(error, RequestTooLong) or not is_shortest
@@ -128,10 +128,12 @@ class Completer:
         )
         return bool(in_a_callback) or request.error is None  # then it was the tokenizer
 
-    def _groups(self, places: dict[Request, tuple[int, int]]) -> list[tuple[bool, list[Request]]]:
+    def _groups(
+        self, places: dict[EngineRequest, tuple[int, int]]
+    ) -> list[tuple[bool, list[EngineRequest]]]:
         """Those to run one after another, and whether each has the call's shortest prompts."""
         is_serial = self._client.engine.worker.batch_size == self.call.samples == 1
-        groups: dict[object, tuple[bool, list[Request]]] = {}
+        groups: dict[object, tuple[bool, list[EngineRequest]]] = {}
         classes = (
             [list(places)]
             if self._shares_pages
@@ -145,12 +147,12 @@ class Completer:
                 groups.setdefault(name, (rank == 0, []))[1].append(request)
         return list(groups.values())
 
-    def _one_prompt(self, prompt: Prompt) -> list[Request]:
+    def _one_prompt(self, prompt: Prompt) -> list[EngineRequest]:
         requests = self._requests(0, self._encoded(0, prompt))
         _ = requests[0].parser  # a slow grammar is compiled here, where it holds up nobody else
         return requests
 
-    def _started(self, requests: list[Request]) -> RequestHandle[Any]:
+    def _started(self, requests: list[EngineRequest]) -> RequestHandle[Any]:
         transcripts = [self._transcript(request, 0) for request in requests]
         handle: RequestHandle[Any] = RequestHandle(
             self._client, transcripts, self.call.n is not None
@@ -165,7 +167,7 @@ class Completer:
     def _encoded(self, index: int, prompt: Prompt) -> Encoded:
         return encode(self._tokenizer, prompt, self._limits, self.call.template_kwargs[index])
 
-    def _requests(self, index: int, prompt: Encoded) -> list[Request]:
+    def _requests(self, index: int, prompt: Encoded) -> list[EngineRequest]:
         ends = self._ends(index, prompt.is_chat)
         lexicon = None
         if self.call.grammars[index]:
@@ -193,7 +195,7 @@ class Completer:
         own = model.eos_ids if given is None else given.tolist()
         return *own, *(end for end in more if end < model.vocab_size)
 
-    def _transcript(self, request: Request, index: int) -> Transcript:
+    def _transcript(self, request: EngineRequest, index: int) -> Transcript:
         stops, skips_special = self.call.stops[index], self.call.skips_special
         hidden = self._specials_in(stops) if skips_special else {}
         inside = {index: text for index, text in hidden.items() if text not in stops}

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, cast
 
-from jspec.engine.request import Request
-from jspec.text.client import Changes, Client
+from jspec.engine.request import EngineRequest
+from jspec.text.client import ChangeSignal, Client
 from jspec.text.results import Completion, Delta
 from jspec.text.transcript import Transcript
 
@@ -26,7 +26,7 @@ class RequestHandle(Generic[Result]):
         self._transcripts = {transcript.request: transcript for transcript in transcripts}
         self._unfinished = set(self._transcripts)
         self._lock = threading.RLock()  # over the transcripts
-        self._growth, self._ending = Changes(), Changes()
+        self._growth, self._ending = ChangeSignal(), ChangeSignal()
         self._deltas: list[Delta] = []
         self._completions: list[Completion] = []
         for request in self._transcripts:
@@ -146,7 +146,7 @@ class RequestHandle(Generic[Result]):
             self.cancel()
             raise
 
-    def _listen(self, request: Request) -> None:
+    def _listen(self, request: EngineRequest) -> None:
         with self._lock:
             if request in self._unfinished:
                 self._transcripts[request].catch_up()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
-from jspec.text.client import Changes, Client, by_length
+from jspec.text.client import ChangeSignal, Client, by_length
 from jspec.text.progress import progress_bar
 from jspec.text.results import Score
 
@@ -31,7 +31,7 @@ class ScoreHandle:
 
     def __init__(self, client: Client, pair: Pair, top_logprobs: int) -> None:
         self._client, (self._request,) = client, score_requests([pair], top_logprobs)
-        ending = Changes()
+        ending = ChangeSignal()
         self._ended = ending.next
         self._request.listener = lambda request: ending.announce() if request.is_done else None
         client.add([self._request])

@@ -13,16 +13,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jspec import _checks, noise
-from jspec.engine.request import Request
+from jspec.engine.request import EngineRequest
 
 _REMEMBERED = 2**16  # samples
 
 
-class _NotGiven(int):
+class _DefaultSeed(int):
     """Zero, yet told apart from a zero that the caller passed."""
 
 
-DEFAULT_SEED = _NotGiven()
+DEFAULT_SEED = _DefaultSeed()
 
 
 def seed_words(seed: Any) -> np.ndarray:
@@ -71,7 +71,7 @@ class RepeatedSamples:
         """For new weights, under which the same noise gives other samples."""
         self._seen.clear()
 
-    def notice(self, index: int, request: Request) -> None:
+    def notice(self, index: int, request: EngineRequest) -> None:
         if self._has_warned or not request.sampling.temperature > 0:
             return
         settings = (value.item() for value in vars(request.sampling).values())

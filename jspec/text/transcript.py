@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from jspec.engine.request import Request, Step
+from jspec.engine.request import EngineRequest, Step
 from jspec.text.output_text import OutputText
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.results import Completion, Delta, Stats
@@ -19,7 +19,7 @@ class Transcript:
 
     def __init__(
         self,
-        request: Request,
+        request: EngineRequest,
         text: OutputText,
         seed: int | None = None,
         poor_drafts: PoorDrafts | None = None,

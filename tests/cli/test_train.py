@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cli.train import command, work_folder
+from jspec.cli.train import command as train
+from jspec.cli.train import work_folder
 from jspec.heads.training.examples import Examples
 from jspec.heads.training.losses import states_for
 from jspec.heads.training.trainer import Trainer
@@ -34,7 +35,7 @@ class Work:
         clock = types.SimpleNamespace(monotonic=lambda: self.answers + len(self.steps))
         monkeypatch.setattr(Examples, "append", counted_append)
         monkeypatch.setattr(Trainer, "step", counted_step)
-        for module in (command, work_folder):
+        for module in (train, work_folder):
             monkeypatch.setattr(module, "time", clock)
 
 
@@ -106,7 +107,7 @@ def test_the_models_own_folder_is_refused(command, arguments, checkpoint):
 
 
 def test_a_folder_that_is_in_other_use_is_left_alone(command, arguments, tmp_path):
-    with command._alone_in(tmp_path / "head"):
+    with train._alone_in(tmp_path / "head"):
         assert "another job is writing to" in command(*arguments)[2]
     theirs = tmp_path / "head" / "unfinished" / "novel.txt"
     theirs.parent.mkdir()

@@ -12,7 +12,7 @@ from flax import nnx
 import jspec
 from jspec import _memory, rules
 from jspec.cpu import library
-from jspec.cpu.matrices import Coded, Exact, Format
+from jspec.cpu.matrices import Coded, Exact, WeightFormat
 from jspec.drafters import DraftModel
 from jspec.encoded import flatten
 from jspec.engine import weights
@@ -42,7 +42,7 @@ def new_llm(model=TARGET, **settings):
 
 
 def formats(tree):
-    return {Format(int(one.format)) for one in flatten(tree)[0] if hasattr(one, "words")}
+    return {WeightFormat(int(one.format)) for one in flatten(tree)[0] if hasattr(one, "words")}
 
 
 def same(one, other):
@@ -101,7 +101,7 @@ def test_a_checkpoint_is_never_widened_until_its_user_asks(narrow_checkpoint, tm
     tokens = llm.complete("hello", 8)
     llm.score("he", "llo")
     llm.save(tmp_path)
-    assert len(wide_matrices()) == before and formats(llm._target) == {Format.BFLOAT16}
+    assert len(wide_matrices()) == before and formats(llm._target) == {WeightFormat.BFLOAT16}
 
     loaded = jspec.models.load(narrow_checkpoint)
     assert _memory.size_of(llm._target) < 0.51 * _memory.size_of(loaded)
@@ -113,7 +113,7 @@ def test_a_checkpoint_is_never_widened_until_its_user_asks(narrow_checkpoint, tm
 def test_llms_of_one_model_share_its_packed_copy_and_do_not_hold_the_wide_one():
     model = published(tiny.perturbed(TARGET), jnp.float16)
     first, second = new_llm(model), new_llm(model, drafter=None)
-    assert formats(first._target) == {Format.FLOAT16}
+    assert formats(first._target) == {WeightFormat.FLOAT16}
     assert first._target.head[...].words is second._target.head[...].words
     assert first.model.head[...] is model.head[...]
 
@@ -133,7 +133,7 @@ def test_the_smallest_update_is_kept_and_compiles_nothing(compilations):
     after = llm.generate(PROMPT, 6, **SAMPLED)
     llm.set_params(TARGET)
     assert llm.generate(PROMPT, 6, **SAMPLED).logprobs == before.logprobs != after.logprobs
-    assert not compilations and formats(llm._target) == {Format.BFLOAT16}
+    assert not compilations and formats(llm._target) == {WeightFormat.BFLOAT16}
     logits = jax.nn.log_softmax(tiny.forward(nudged, PROMPT + after.token_ids))[len(PROMPT) - 1 :]
     np.testing.assert_allclose(after.logprobs, logits[np.arange(6), after.token_ids], atol=2e-5)
 
@@ -177,7 +177,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
         llm = new_llm(**{"draft_model_uri": DRAFT} | settings)
         drafter = llm._client.models().speculation_for(rule or rules.Coupled()).drafter
         assert not formats(llm.speculative_sampling.drafter)
-        return formats(drafter) - {Format.FLOAT32}
+        return formats(drafter) - {WeightFormat.FLOAT32}
 
     assert not drafts_with()  # it is too small to gain
     monkeypatch.setattr(weights, "_WORTH_QUANTIZING", 0)
@@ -186,8 +186,8 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
     assert not drafts_with(rules.Rejection()) and not drafts_with(quantize_draft=False)
     assert not drafts_with(model=jax.tree.map(lambda x: x.astype("bfloat16"), TARGET))
     assert drafts_with(rules.Rejection(), quantize_draft=True) == usual
-    assert drafts_with(quantize_draft="int4") == {Format.INT4}
-    assert drafts_with(quantize_draft="int8") == {Format.INT8}
+    assert drafts_with(quantize_draft="int4") == {WeightFormat.INT4}
+    assert drafts_with(quantize_draft="int8") == {WeightFormat.INT8}
 
 
 @pytest.mark.many_cases
@@ -219,6 +219,6 @@ def test_a_model_on_a_mesh_of_one_device_is_packed():
         )
 
     model = jax.tree.map(placed, TARGET)
-    assert formats(packing.pack(model)) == {Format.BFLOAT16}
+    assert formats(packing.pack(model)) == {WeightFormat.BFLOAT16}
     result = new_llm(model).generate(PROMPT, 12, **SAMPLED)
     assert result.token_ids == tiny.plain(TARGET, PROMPT, 12, KEY, temperature=1.0)

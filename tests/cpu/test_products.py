@@ -8,7 +8,7 @@ import pytest
 
 from jspec.cli.kernel_cases import QUANTIZED_FORMS
 from jspec.cpu import matrices, products
-from jspec.cpu.matrices import Format
+from jspec.cpu.matrices import WeightFormat
 from jspec.cpu.products import Product, RmsNorm
 from jspec.models.checkpoints.codes import Codes
 from jspec.pallas.examples import random_quantized
@@ -16,7 +16,11 @@ from jspec.quantized import FP8, from_codes
 
 # Rows, inputs and outputs, on both sides of each tile, group, block and panel.
 SHAPES = [(1, 1, 1), (2, 33, 31), (5, 256, 64), (13, 290, 70), (97, 40, 34), (7, 700, 500)]
-STORED = {"bfloat16": Format.BFLOAT16, "float16": Format.FLOAT16, "float32": Format.FLOAT32}
+STORED = {
+    "bfloat16": WeightFormat.BFLOAT16,
+    "float16": WeightFormat.FLOAT16,
+    "float32": WeightFormat.FLOAT32,
+}
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -163,7 +167,10 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set):
 
 def test_operands_that_do_not_fit_are_refused_before_they_are_read(instruction_set):
     matrix = matrices.pack(normal(8, 32, dtype="bfloat16"), "bfloat16")
-    claims_more = [matrix.replace(shape=(99, 32)), matrix.replace(format=np.int32(Format.FLOAT32))]
+    claims_more = [
+        matrix.replace(shape=(99, 32)),
+        matrix.replace(format=np.int32(WeightFormat.FLOAT32)),
+    ]
     wrong = [Product(normal(1, 64), matrix), Product(normal(1, 32), matrix, bias=normal(3))]
     for product in [*wrong, *(Product(normal(1, 32), one) for one in claims_more)]:
         with pytest.raises(jax.errors.JaxRuntimeError, match="operands that don't fit"):

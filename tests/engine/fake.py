@@ -7,8 +7,8 @@ import numpy as np
 
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
-from jspec.engine.request import BatchKey, Request, Step
-from jspec.engine.runner import Output, Run
+from jspec.engine.request import BatchKey, EngineRequest, Step
+from jspec.engine.runner import LaunchedRun, Output
 from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
 
@@ -24,7 +24,7 @@ def models(version=0):
     return Models(SimpleNamespace(max_length=None), version=version, stamp=object())
 
 
-class FakeRunner(Run):
+class FakeRunner(LaunchedRun):
     """Its KV cache is a copy of each row's text, from which it decodes."""
 
     def __init__(self, worker, batch):
@@ -95,7 +95,7 @@ class FakeEngine(Engine):
     def call(self, *budgets, prompt=(1, 2), key=0, listener=None):
         """Adds a request for each budget."""
         shared = {"prompt": np.array(prompt, np.int32), "key": KEYS[key], "call": object()}
-        requests = [Request(**shared, budget=budget, listener=listener) for budget in budgets]
+        requests = [EngineRequest(**shared, budget=budget, listener=listener) for budget in budgets]
         self.add(requests, self.models)
         return requests
 

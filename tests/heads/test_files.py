@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import jspec
 from jspec.heads import formats
-from jspec.heads.settings import Settings
+from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny
@@ -173,7 +173,7 @@ def test_a_block_head_scales_embeddings_as_its_target_does(tmp_path):
     ],
 )
 def test_eagles_layer_ids_with_and_without_their_offset(stated, taps):
-    settings = Settings({"eagle_config": {"eagle_aux_hidden_state_layer_ids": stated}})
+    settings = StoredSettings({"eagle_config": {"eagle_aux_hidden_state_layer_ids": stated}})
     assert formats._eagle_taps(settings, 32) == taps
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import jspec
 from jspec.models import Inputs, delta_rule
-from jspec.models.config import Delta, Layer
+from jspec.models.config import DeltaRuleConfig, Layer
 from jspec.models.decoder import Decoder
 from tests import tiny
 
@@ -67,7 +67,7 @@ def test_nan_reaches_only_the_nodes_below_it():
 
 @pytest.fixture(scope="module")
 def model():
-    changes = {"layers": (Layer(recurrent=True),), "delta": Delta(1, 2, 4, 4, 3)}
+    changes = {"layers": (Layer(recurrent=True),), "delta": DeltaRuleConfig(1, 2, 4, 4, 3)}
     shapes = Decoder.blank(dataclasses.replace(tiny.decoder().config, **changes))
     return tiny.perturbed(jax.tree.map(lambda leaf: np.zeros(leaf.shape, "f"), shapes), 0.5)
 

@@ -109,7 +109,7 @@ def test_compiling_for_a_gpu_that_is_not_there_tries_nothing():
 def test_attention_is_tried_with_its_rows_split_and_whole(size):
     given = (
         SimpleNamespace(queries=np.zeros((1, size), np.float16)),
-        attention.Settings(1.0, None, 2),
+        attention.AttentionSettings(1.0, None, 2),
     )
     dense = (
         x(*given)["operands"] for x in (examples.tree_attention, examples.unsplit_tree_attention)

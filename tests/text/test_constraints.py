@@ -14,7 +14,7 @@ import jspec
 from jspec import LLM
 from jspec.decode.proposal import Proposal
 from jspec.engine import constraints
-from jspec.engine.request import BatchKey, Request
+from jspec.engine.request import BatchKey, EngineRequest
 from jspec.grammar import Grammar, Lexicon, Parser
 from jspec.tree import Tree, resolved
 from tests import tiny
@@ -123,7 +123,9 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     tokenizer, _ = tokenizers_for_tests.byte_level()
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     grammar, prompt = Grammar.from_regex("(axyz|b)[0-9]+"), np.zeros(1, np.int32)
-    request = Request(prompt=prompt, budget=9, key=BatchKey(), grammar=grammar, lexicon=lexicon)
+    request = EngineRequest(
+        prompt=prompt, budget=9, key=BatchKey(), grammar=grammar, lexicon=lexicon
+    )
     # c is forbidden, and so is the q after a. Only the x of a's forced text was guessed.
     tree = resolved(Tree(np.array([list(b"?c1aqbx7")]), np.array([[-1, 0, 1, 0, 3, 0, 3, 5]]), 6))
     chances = np.array([[1, 0.9, 0.8, 0.5, 0.4, 0.2, 0.1, 0.1]], np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jspec import Finish
-from jspec.engine.request import Request, Step
+from jspec.engine.request import EngineRequest, Step
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.output_text import OutputText
 from jspec.text.tokenizer import detokenizer_after, special_tokens_in
@@ -21,7 +21,7 @@ STOPS = ["\n", "STOP", "😀", "日a", " Hi user", "<|im_start|>user", "\n<s>", 
 
 def transcribe(text, ids, steps, finish=Finish.LENGTH):
     """Feeds `ids` in steps of the given sizes. Returns the streamed pieces and the completion."""
-    request = Request(prompt=np.zeros(0, int), budget=len(ids), key=None)
+    request = EngineRequest(prompt=np.zeros(0, int), budget=len(ids), key=None)
     transcript, pieces = Transcript(request, text), []
     while transcript.finish_reason is None:
         step = next(steps)

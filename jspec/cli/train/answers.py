@@ -9,7 +9,7 @@ from jspec import _device, _disk_cache
 from jspec._pytree import Pytree, static
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
-from jspec.engine.request import Request
+from jspec.engine.request import EngineRequest
 from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
 from jspec.heads.targets import as_tapped, embedding_of
@@ -42,14 +42,14 @@ class Writer:
         self._engine = Engine(Worker(self._models, Compiler(_disk_cache.folder_for(True)), rows))
 
     def write(
-        self, requests: Sequence[Request], examples: Examples, goes_on: Callable[[int], bool]
+        self, requests: Sequence[EngineRequest], examples: Examples, goes_on: Callable[[int], bool]
     ) -> None:
         """Appends the answers to `examples`.
 
         `goes_on` is told of new tokens as they come. Once it says no, all end where they are.
         """
         for group in by_length(requests, self._models.target.max_length):
-            news: list[Request] = []
+            news: list[EngineRequest] = []
             for request in group:
                 request.listener = news.append
                 request.keeps_notes = self._keeps_states and examples.has_room
@@ -63,7 +63,7 @@ class Writer:
             if not goes_on(0):
                 return
 
-    def _collect(self, request: Request, examples: Examples) -> int:
+    def _collect(self, request: EngineRequest, examples: Examples) -> int:
         """Returns how many tokens are new."""
         if request.error:
             raise request.error

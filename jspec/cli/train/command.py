@@ -19,7 +19,7 @@ from jspec.cli.output_file import fingerprint
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
-from jspec.cli.train.timed_training import Prompts, Recipe, Run
+from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
 from jspec.cli.train.work_folder import WorkFolder, read_record
 from jspec.heads.training.trainer import longest_text
 from jspec.models.checkpoints.companions import tokenizer_source
@@ -72,9 +72,9 @@ def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: fl
     # A file may be sorted by topic, and the time may allow only its start.
     order = np.random.default_rng(args.seed).permutation(len(prompts))
     chosen = order[: _MOST_PROMPTS_A_MINUTE * math.ceil(args.minutes)]
-    split = Prompts.split(_encoded({n: prompts[n] for n in chosen}, tokenizer, target, args))
+    split = PromptSplit.split(_encoded({n: prompts[n] for n in chosen}, tokenizer, target, args))
     work = WorkFolder(output, identity, began)
-    training = Run(target, split, recipe, work, _say)
+    training = TimedTraining(target, split, recipe, work, _say)
     training.write_answers()
     training.train(output)
     work.remove()

@@ -14,7 +14,7 @@ from jspec import _device, heads
 from jspec.cli.train import held_out
 from jspec.cli.train.answers import Writer
 from jspec.cli.train.work_folder import WorkFolder
-from jspec.engine.request import BatchKey, Request
+from jspec.engine.request import BatchKey, EngineRequest
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.training.trainer import Trainer, longest_text
@@ -43,12 +43,12 @@ class Recipe:
     writing_share: float = 0.45  # of the time
 
 
-class Prompts(NamedTuple):
+class PromptSplit(NamedTuple):
     held_out: Sequence[np.ndarray]
     answered: Sequence[np.ndarray]
 
     @classmethod
-    def split(cls, prompts: Sequence[np.ndarray]) -> "Prompts":
+    def split(cls, prompts: Sequence[np.ndarray]) -> "PromptSplit":
         distinct = list({prompt.tobytes(): prompt for prompt in prompts}.values())
         if len(distinct) < 2:
             raise ValueError("training needs at least two different prompts, one to hold out")
@@ -56,13 +56,13 @@ class Prompts(NamedTuple):
         return cls(distinct[:count], distinct[count:])
 
 
-class Run:
+class TimedTraining:
     """Each phase goes on from what `work` holds."""
 
     def __init__(
         self,
         target: TappedModel,
-        prompts: Prompts,
+        prompts: PromptSplit,
         recipe: Recipe,
         work: WorkFolder,
         say: Callable[[str], None],
@@ -141,7 +141,7 @@ class Run:
         self._check(trainer.head)
         return trainer.head
 
-    def _requests(self, turns: range) -> list[Request]:
+    def _requests(self, turns: range) -> list[EngineRequest]:
         count = len(self._prompts)
         # A prompt's later answers are all sampled, or they would repeat the first.
         temperatures = [_TEMPERATURES[turn % 2 if turn < count else 1] for turn in turns]

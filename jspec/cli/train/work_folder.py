@@ -15,7 +15,7 @@ _NAME, _VERSION = "unfinished", 1
 
 
 @dataclasses.dataclass
-class Record:
+class TrainingRecord:
     """How far a training has come."""
 
     identity: dict[str, Any]  # all that must be the same for it to go on
@@ -51,7 +51,7 @@ class WorkFolder:
         shutil.rmtree(self._path)
 
 
-def read_record(output: Path, identity: dict[str, Any]) -> Record:
+def read_record(output: Path, identity: dict[str, Any]) -> TrainingRecord:
     """That of the training that was cut short in `output`, or a new one if the folder is free."""
     prepare(output)
     path = output / _NAME / "record.json"
@@ -60,9 +60,9 @@ def read_record(output: Path, identity: dict[str, Any]) -> Record:
             raise ValueError(f"{output} already holds a finished head: choose another folder")
         if any(one.name != "record.partial" for one in path.parent.glob("*")):
             raise ValueError(f"{path.parent} holds other files: choose another folder")
-        return Record(identity)
+        return TrainingRecord(identity)
     try:
-        record = Record(**json.loads(path.read_bytes()))
+        record = TrainingRecord(**json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error}): choose another folder") from None
     if record.version > _VERSION:

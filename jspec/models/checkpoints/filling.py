@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jspec import _device
 from jspec.models.checkpoints.adapter import Adapted
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
-from jspec.models.checkpoints.layout import Layout, Names, closest
+from jspec.models.checkpoints.layout import Names, TensorLayout, closest
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import Readable, Tensors
 from jspec.models.config import Config
@@ -46,14 +46,14 @@ def fill(
 
 def _fitted(
     config: Config, architecture: Architecture, tensors: Readable
-) -> tuple[Config, Layout[Decoder]]:
+) -> tuple[Config, TensorLayout[Decoder]]:
     """The config that `tensors` bear out, and its layout, checked against them."""
     if config.tied_head and {HEAD, architecture.embedding} <= tensors.shapes.keys():
         # As in transformers, a stored head that differs wins over the config.
         same = np.array_equal(tensors.read(HEAD), tensors.read(architecture.embedding))
         config = dataclasses.replace(config, tied_head=same)
     blank, spellings = Decoder.blank(config), architecture.spellings
-    layouts = [Layout(blank, config, names, architecture.transposed) for names in spellings]
+    layouts = [TensorLayout(blank, config, names, architecture.transposed) for names in spellings]
     layout = closest(layouts, tensors)
     layout.check(
         tensors, {HEAD, *_unread_keys(config, architecture.tensors), *_idle_biases(tensors)}

@@ -32,11 +32,11 @@ Names = Mapping[str, tuple[str, ...]]
 _THREADS = 2  # each holds a temporary copy of one weight
 
 
-class Exact(str):
+class WholeName(str):
     """The whole name of a stored tensor, which has no ".weight" at its end."""
 
 
-class Layout(Generic[Module]):
+class TensorLayout(Generic[Module]):
     """For a module whose layers are in `blocks`. Its weights may be mere shapes.
 
     Attributes:
@@ -145,7 +145,7 @@ def _read_plain(weight: Weight, tensors: Readable) -> np.ndarray:
     return weight.joined(parts)
 
 
-def closest(layouts: Iterable[Layout[Module]], tensors: Readable) -> Layout[Module]:
+def closest(layouts: Iterable[TensorLayout[Module]], tensors: Readable) -> TensorLayout[Module]:
     """The one that finds the most of its names in `tensors`."""
     return max(layouts, key=lambda one: len(one.stored_shapes.keys() & tensors.shapes.keys()))
 
@@ -163,7 +163,7 @@ def _describe(
     grouping = grouping_of(module, config, layer)
     # A layer may lack the last of the fused matrices, as attention may its keys and values.
     stored = names[module][: len(grouping.shares)] if grouping else names[module]
-    patterns = [name if isinstance(name, Exact) else f"{name}.{kind}" for name in stored]
+    patterns = [name if isinstance(name, WholeName) else f"{name}.{kind}" for name in stored]
     experts = shape[0] if "{expert}" in patterns[0] else 0
     sources = [name.format(index, expert=n) for name in patterns for n in range(experts or 1)]
     return Weight(tuple(sources), shape, grouping, transposed and index is not None, experts)

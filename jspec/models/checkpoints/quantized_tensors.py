@@ -11,7 +11,7 @@ import numpy as np
 
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats import format_of
-from jspec.models.checkpoints.formats.base import Format
+from jspec.models.checkpoints.formats.base import QuantizationFormat
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import MTP, Tensors
 
@@ -20,7 +20,7 @@ _CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 
 
 @dataclasses.dataclass
-class _Parts:
+class _PartsOnDisk:
     label: str
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, Any]
@@ -40,8 +40,10 @@ class QuantizedTensors(Tensors):
         transposed: whether a plain checkpoint has the blocks' matrices as [in, out].
     """
 
-    def __init__(self, source: Source, form: Format, part: str, transposed: bool) -> None:
-        self._format, self._transposed, self._parts = form, transposed, dict[str, _Parts]()
+    def __init__(
+        self, source: Source, form: QuantizationFormat, part: str, transposed: bool
+    ) -> None:
+        self._format, self._transposed, self._parts = form, transposed, dict[str, _PartsOnDisk]()
         super().__init__(source, part=part)
 
     def rename(self, name: str, new_name: str) -> None:
@@ -65,7 +67,7 @@ class QuantizedTensors(Tensors):
         for name in list(filter(_CACHE_SCALES.search, self.shapes)):
             self._remove(name)
         for name in list(filter(None, map(self._matrix_scaled_by, self.shapes))):
-            parts, places = _Parts(f"{name} of {self.source}", {}, {}, {}), []
+            parts, places = _PartsOnDisk(f"{name} of {self.source}", {}, {}, {}), []
             for part in (*self._format.scale_parts, *self._format.other_parts):
                 if (stored := _stored_name(name, part)) in self.shapes:
                     parts.shapes[part], parts.dtypes[part] = (

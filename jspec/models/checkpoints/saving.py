@@ -26,7 +26,7 @@ from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import QUANTIZATION
 from jspec.models.checkpoints.fusing import Weight
-from jspec.models.checkpoints.layout import Layout
+from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.checkpoints.loading import type_name
 from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source
@@ -155,7 +155,9 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]
     # compressed-tensors has no stacks of experts.
     is_quantized = any(is_encoded(x) and not isinstance(x, Exact) for x in flatten(model)[0])
     apart = [names for names in architecture.spellings if is_quantized and "{expert}" in str(names)]
-    layout = Layout(blank, model.config, [*apart, architecture.tensors][0], architecture.transposed)
+    layout = TensorLayout(
+        blank, model.config, [*apart, architecture.tensors][0], architecture.transposed
+    )
 
     def prefixed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name if name == HEAD else architecture.prefix + name for name in names)

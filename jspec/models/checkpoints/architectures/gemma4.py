@@ -5,11 +5,11 @@ import dataclasses
 from jspec.models.checkpoints.architectures import gemma, llama
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig, require
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.layout import Exact
+from jspec.models.checkpoints.layout import WholeName
 from jspec.models.config import Config, Layer, Routing
 
 _TENSORS = gemma.TENSORS | {
-    "scale": (Exact("layers.{}.layer_scalar"),),
+    "scale": (WholeName("layers.{}.layer_scalar"),),
     "layer_inputs.embedding": ("embed_tokens_per_layer",),
     "layer_inputs.projection": ("per_layer_model_projection",),
     "layer_inputs.norm": ("per_layer_projection_norm",),
@@ -17,10 +17,10 @@ _TENSORS = gemma.TENSORS | {
     "input_mixer.out": ("layers.{}.per_layer_projection",),
     "input_mixer.norm": ("layers.{}.post_per_layer_input_norm",),
     "side.experts.router": ("layers.{}.router.proj",),
-    "side.experts.up": (Exact("layers.{}.experts.gate_up_proj"),),
-    "side.experts.down": (Exact("layers.{}.experts.down_proj"),),
-    "side.router_scale": (Exact("layers.{}.router.scale"),),
-    "side.expert_scales": (Exact("layers.{}.router.per_expert_scale"),),
+    "side.experts.up": (WholeName("layers.{}.experts.gate_up_proj"),),
+    "side.experts.down": (WholeName("layers.{}.experts.down_proj"),),
+    "side.router_scale": (WholeName("layers.{}.router.scale"),),
+    "side.expert_scales": (WholeName("layers.{}.router.per_expert_scale"),),
     "side.input_norm": ("layers.{}.pre_feedforward_layernorm_2",),
     "side.output_norm": ("layers.{}.post_feedforward_layernorm_2",),
     "side.dense_norm": ("layers.{}.post_feedforward_layernorm_1",),

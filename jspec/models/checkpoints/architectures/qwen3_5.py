@@ -3,8 +3,8 @@
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.checkpoints.architectures import llama, qwen3_moe
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig, require
-from jspec.models.checkpoints.layout import Exact
-from jspec.models.config import Config, Delta, Layer, Routing
+from jspec.models.checkpoints.layout import WholeName
+from jspec.models.config import Config, DeltaRuleConfig, Layer, Routing
 
 _DELTA = "layers.{}.linear_attn."
 _SHARED = "layers.{}.mlp.shared_expert"
@@ -12,8 +12,8 @@ _DENSE = llama.TENSORS | {
     "delta.qkv": (_DELTA + "in_proj_qkv",),
     "delta.convolution": (_DELTA + "conv1d",),
     "delta.gates": tuple(f"{_DELTA}in_proj_{part}" for part in "zba"),
-    "delta.log_decay_speeds": (Exact(_DELTA + "A_log"),),
-    "delta.decay_biases": (Exact(_DELTA + "dt_bias"),),
+    "delta.log_decay_speeds": (WholeName(_DELTA + "A_log"),),
+    "delta.decay_biases": (WholeName(_DELTA + "dt_bias"),),
     "delta.norm": (_DELTA + "norm",),
     "delta.out": (_DELTA + "out_proj",),
 }
@@ -35,7 +35,7 @@ def _configure(hf: HfConfig, routing: Routing | None = None) -> Config:
         llama.FULL: Layer(rope, routed=routing is not None),
         "linear_attention": Layer(recurrent=True, routed=routing is not None),
     }
-    delta = Delta(
+    delta = DeltaRuleConfig(
         key_heads=hf.linear_num_key_heads,
         value_heads=hf.linear_num_value_heads,
         key_size=hf.linear_key_head_dim,

@@ -4,7 +4,7 @@ import dataclasses
 
 from jspec.models.checkpoints.architectures import llama
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
-from jspec.models.checkpoints.layout import Exact
+from jspec.models.checkpoints.layout import WholeName
 from jspec.models.config import Config, Routing
 
 ROUTER = {"mlp.experts.router": ("layers.{}.mlp.gate",)}
@@ -13,8 +13,8 @@ EXPERTS_APART = {
     "mlp.experts.down": ("layers.{}.mlp.experts.{expert}.down_proj",),
 }
 EXPERTS_STACKED = {
-    "mlp.experts.up": (Exact("layers.{}.mlp.experts.gate_up_proj"),),
-    "mlp.experts.down": (Exact("layers.{}.mlp.experts.down_proj"),),
+    "mlp.experts.up": (WholeName("layers.{}.mlp.experts.gate_up_proj"),),
+    "mlp.experts.down": (WholeName("layers.{}.mlp.experts.down_proj"),),
 }
 
 

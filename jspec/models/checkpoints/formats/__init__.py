@@ -5,14 +5,14 @@ from typing import Any
 
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats.awq import Awq
-from jspec.models.checkpoints.formats.base import Format, Options
+from jspec.models.checkpoints.formats.base import QuantizationFormat, QuantizationOptions
 from jspec.models.checkpoints.formats.compressed_tensors import CompressedTensors
 from jspec.models.checkpoints.formats.fp8 import Fp8
 from jspec.models.checkpoints.formats.gptq import Gptq
 from jspec.models.checkpoints.source import Source
 
 QUANTIZATION = "quantization_config"
-FORMATS: dict[str, Callable[[Options], Format]] = {
+FORMATS: dict[str, Callable[[QuantizationOptions], QuantizationFormat]] = {
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
     "awq": Awq,
@@ -20,13 +20,13 @@ FORMATS: dict[str, Callable[[Options], Format]] = {
 }
 
 
-def format_of(source: Source, config: Mapping[str, Any]) -> Format | None:
+def format_of(source: Source, config: Mapping[str, Any]) -> QuantizationFormat | None:
     """None for plain weights. `config` is the content of config.json."""
     text = config.get("text_config")
     stated = config.get(QUANTIZATION) or (isinstance(text, dict) and text.get(QUANTIZATION))
     if not stated:
         return None
-    options = Options(stated, f"{QUANTIZATION} of {source}")
+    options = QuantizationOptions(stated, f"{QUANTIZATION} of {source}")
     is_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")  # older ones
     method = str(options.get("quant_method", "bitsandbytes" if is_bitsandbytes else "no method"))
     if method.lower() not in FORMATS:

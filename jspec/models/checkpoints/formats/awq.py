@@ -4,7 +4,7 @@ import numpy as np
 
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats import base
-from jspec.models.checkpoints.formats.base import Options, Parts
+from jspec.models.checkpoints.formats.base import QuantizationOptions, StoredParts
 from jspec.models.checkpoints.formats.gptq import CALIBRATION
 from jspec.quantized import Kind
 
@@ -15,7 +15,7 @@ class Awq:
     scale_parts: tuple[str, ...] = ("scales",)
     other_parts: tuple[str, ...] = ("qweight", "qzeros")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: QuantizationOptions) -> None:
         for name in "version", "format", "checkpoint_format":
             options.one_of(name, "gemm")
         options.one_of("bits", 4)
@@ -23,12 +23,12 @@ class Awq:
         self._group = options.group("group_size", 128)
         options.refuse_others((*CALIBRATION, "sym", "zero_point"))  # the zeros are always stored
 
-    def describe(self, parts: Parts) -> tuple[tuple[int, ...], Kind]:
+    def describe(self, parts: StoredParts) -> tuple[tuple[int, ...], Kind]:
         inputs, words = base.require(parts, "qweight", np.int32, 2)
         base.require(parts, "qzeros", np.int32, 2)
         return (8 * words, inputs), "int4"
 
-    def read(self, parts: Parts) -> Codes:
+    def read(self, parts: StoredParts) -> Codes:
         (outputs, inputs), kind = self.describe(parts)
         group = min(self._group or inputs, inputs)
         base.require_shape(parts, "scales", (-(-inputs // group), outputs))

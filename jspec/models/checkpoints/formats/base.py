@@ -13,7 +13,7 @@ from jspec.quantized import Kind
 INTEGERS: dict[int, Kind] = {4: "int4", 8: "int8"}  # by bits
 
 
-class Parts(Protocol):
+class StoredParts(Protocol):
     """The stored tensors of one matrix, by the ends of their names. As a string, it names it."""
 
     shapes: dict[str, tuple[int, ...]]
@@ -22,7 +22,7 @@ class Parts(Protocol):
     def read(self, part: str) -> np.ndarray: ...
 
 
-class Format(Protocol):
+class QuantizationFormat(Protocol):
     """
     Attributes:
         scale_parts: a matrix is quantised if it has one of these.
@@ -32,13 +32,13 @@ class Format(Protocol):
     scale_parts: tuple[str, ...]
     other_parts: tuple[str, ...]
 
-    def describe(self, parts: Parts) -> tuple[tuple[int, ...], Kind]:
+    def describe(self, parts: StoredParts) -> tuple[tuple[int, ...], Kind]:
         """The matrix's shape and kind, without reading its codes."""
 
-    def read(self, parts: Parts) -> Codes: ...
+    def read(self, parts: StoredParts) -> Codes: ...
 
 
-class Options:
+class QuantizationOptions:
     """A `quantization_config`, or an object inside one. It remembers which keys were asked for."""
 
     def __init__(self, stated: object, where: str) -> None:
@@ -50,10 +50,10 @@ class Options:
         self._known.add(name)
         return default if self._stated.get(name) is None else self._stated[name]
 
-    def inside(self, name: str) -> "Options":
-        return Options(self.get(name, {}), f"{name} in {self.where}")
+    def inside(self, name: str) -> "QuantizationOptions":
+        return QuantizationOptions(self.get(name, {}), f"{name} in {self.where}")
 
-    def each(self) -> list["Options"]:
+    def each(self) -> list["QuantizationOptions"]:
         return [self.inside(name) for name in self._stated]
 
     def one_of(self, name: str, *supported: Any) -> Any:
@@ -89,7 +89,7 @@ class Options:
         return CheckpointError(f"{name} = {self._stated[name]!r} in {self.where} is not supported")
 
 
-def require(parts: Parts, part: str, dtype: Any, *ranks: int) -> tuple[int, ...]:
+def require(parts: StoredParts, part: str, dtype: Any, *ranks: int) -> tuple[int, ...]:
     """The shape of a part that the format calls for."""
     if part not in parts.shapes:
         raise CheckpointError(f"{parts} is quantised, but has no {part}")
@@ -99,7 +99,7 @@ def require(parts: Parts, part: str, dtype: Any, *ranks: int) -> tuple[int, ...]
     return parts.shapes[part]
 
 
-def require_shape(parts: Parts, part: str, shape: tuple[int, ...]) -> None:
+def require_shape(parts: StoredParts, part: str, shape: tuple[int, ...]) -> None:
     if parts.shapes[part] != shape:
         raise CheckpointError(
             f"{part} of {parts} is {parts.shapes[part]}, but config.json implies {shape}"
@@ -140,7 +140,7 @@ def for_each_row(values: np.ndarray, shape: tuple[int, ...], block: tuple[int, i
 
 
 def sorted_by_group(
-    parts: Parts, part: str, codes: np.ndarray, group: int
+    parts: StoredParts, part: str, codes: np.ndarray, group: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The codes with each group's inputs side by side, and their order if that is another.
 

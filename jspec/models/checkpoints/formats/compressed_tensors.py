@@ -12,7 +12,7 @@ import numpy as np
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import base
-from jspec.models.checkpoints.formats.base import Options, Parts
+from jspec.models.checkpoints.formats.base import QuantizationOptions, StoredParts
 from jspec.quantized import BITS, FP8, Kind, Quantized
 
 _PACKED, _UNPACKED, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
@@ -36,7 +36,7 @@ class Scheme:
     has_zeros: bool
 
     @classmethod
-    def stated(cls, options: Options) -> Self:
+    def stated(cls, options: QuantizationOptions) -> Self:
         options.one_of("format", *_STORAGE)
         weights = options.inside("weights")
         options.refuse_others(("targets", "input_activations", "output_activations"))
@@ -65,7 +65,7 @@ class Scheme:
     def block(self, shape: tuple[int, ...]) -> tuple[int, int]:
         return self.rows or shape[-2], min(self.group or shape[-1], shape[-1])
 
-    def fits(self, parts: Parts, shape: tuple[int, ...]) -> bool:
+    def fits(self, parts: StoredParts, shape: tuple[int, ...]) -> bool:
         if _CODES in parts.shapes:
             words = *shape[:-1], -(-shape[-1] * BITS[self.kind] // 32)
             holds_codes = self.kind != "fp8" and parts.shapes[_CODES] == words
@@ -104,7 +104,7 @@ class CompressedTensors:
     scale_parts: tuple[str, ...] = (_SCALES,)
     other_parts: tuple[str, ...] = ("weight", _CODES, _ZEROS, _SHAPE, "weight_g_idx", *_ACTIVATIONS)
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: QuantizationOptions) -> None:
         options.one_of("format", *_STORAGE)
         options.one_of("quantization_status", "compressed", "frozen")
         options.inside("sparsity_config").one_of("format", "dense")
@@ -124,11 +124,11 @@ class CompressedTensors:
             )
         )
 
-    def describe(self, parts: Parts) -> tuple[tuple[int, ...], Kind]:
+    def describe(self, parts: StoredParts) -> tuple[tuple[int, ...], Kind]:
         shape, scheme = self._scheme_of(parts)
         return shape, scheme.kind
 
-    def read(self, parts: Parts) -> Codes:
+    def read(self, parts: StoredParts) -> Codes:
         shape, scheme = self._scheme_of(parts)
         bits, block = BITS[scheme.kind], scheme.block(shape)
         if _CODES in parts.shapes:
@@ -141,7 +141,7 @@ class CompressedTensors:
             zeros = base.for_each_row(_zeros(parts, bits, shape, block), shape, block)
         return Codes(codes, scales, zeros, scheme.kind, block[1], order)
 
-    def _scheme_of(self, parts: Parts) -> tuple[tuple[int, ...], Scheme]:
+    def _scheme_of(self, parts: StoredParts) -> tuple[tuple[int, ...], Scheme]:
         """Found by the tensors, since `targets` may name classes that only PyTorch knows."""
         if _CODES in parts.shapes:
             base.require(parts, _CODES, np.int32, 2, 3)
@@ -157,7 +157,9 @@ class CompressedTensors:
         return shape, max(fitting, key=lambda one: one.has_zeros == (_ZEROS in parts.shapes))
 
 
-def _zeros(parts: Parts, bits: int, shape: tuple[int, ...], block: tuple[int, int]) -> np.ndarray:
+def _zeros(
+    parts: StoredParts, bits: int, shape: tuple[int, ...], block: tuple[int, int]
+) -> np.ndarray:
     *stack, rows, groups = blocks = base.blocks_in(shape, block)
     if parts.dtypes.get(_ZEROS) == np.dtype(np.int32):  # packed along the outputs
         base.require_shape(parts, _ZEROS, (*stack, -(-rows * bits // 32), groups))

@@ -5,7 +5,7 @@ import numpy as np
 
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats import base
-from jspec.models.checkpoints.formats.base import Options, Parts
+from jspec.models.checkpoints.formats.base import QuantizationOptions, StoredParts
 from jspec.quantized import FP8, Kind
 
 # The tensors show which matrices are quantised, and jspec never rounds activations.
@@ -19,17 +19,17 @@ class Fp8:
     scale_parts: tuple[str, ...] = ("weight_scale_inv", "weight_scale")  # both multiply
     other_parts: tuple[str, ...] = ("weight", "activation_scale", "input_scale")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: QuantizationOptions) -> None:
         options.one_of("fmt", "e4m3")
         options.one_of("scale_fmt", "float", "ue8m0")
         options.one_of("expert_dtype", "fp8")
         self._block = options.block("weight_block_size")
         options.refuse_others(_HARMLESS)
 
-    def describe(self, parts: Parts) -> tuple[tuple[int, ...], Kind]:
+    def describe(self, parts: StoredParts) -> tuple[tuple[int, ...], Kind]:
         return base.require(parts, "weight", FP8, 2, 3), "fp8"
 
-    def read(self, parts: Parts) -> Codes:
+    def read(self, parts: StoredParts) -> Codes:
         shape = parts.shapes["weight"]
         part = next(name for name in self.scale_parts if name in parts.shapes)
         block = self._block or (shape[-2], shape[-1])

@@ -5,7 +5,7 @@ import numpy as np
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import base
-from jspec.models.checkpoints.formats.base import Options, Parts
+from jspec.models.checkpoints.formats.base import QuantizationOptions, StoredParts
 from jspec.quantized import BITS, Kind
 
 # Options that say how the codes were found, which matrices have them, and how others run them.
@@ -25,7 +25,7 @@ class Gptq:
     scale_parts: tuple[str, ...] = ("scales",)
     other_parts: tuple[str, ...] = ("qweight", "qzeros", "g_idx")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: QuantizationOptions) -> None:
         versions = [
             options.one_of(one, "gptq", "gptq_v2") for one in ("checkpoint_format", "format")
         ]
@@ -41,14 +41,14 @@ class Gptq:
             self._groups.append(override.group("group_size", self._groups[0]))
             override.refuse_others(CALIBRATION)
 
-    def describe(self, parts: Parts) -> tuple[tuple[int, ...], Kind]:
+    def describe(self, parts: StoredParts) -> tuple[tuple[int, ...], Kind]:
         words, outputs = base.require(parts, "qweight", np.int32, 2)
         bits = 32 * base.require(parts, "qzeros", np.int32, 2)[1] // max(outputs, 1)
         if bits not in base.INTEGERS:
             raise CheckpointError(f"qzeros of {parts} implies {bits} bits, which is not supported")
         return (outputs, words * 32 // bits), base.INTEGERS[bits]
 
-    def read(self, parts: Parts) -> Codes:
+    def read(self, parts: StoredParts) -> Codes:
         (outputs, inputs), kind = self.describe(parts)
         groups = [min(group or inputs, inputs) for group in self._groups]
         fitting = (one for one in groups if (-(-inputs // one),) == parts.shapes["scales"][:1])
