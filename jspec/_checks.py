@@ -15,7 +15,7 @@ INT32_MAX = 2**31 - 1
 Numbers: TypeAlias = ArrayLike  # an array, a scalar or nested lists
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """`value` on the host, or None if it is traced or partly lives in another process."""
     for leaf in jax.tree.leaves(value):
         if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
@@ -23,7 +23,7 @@ def concrete(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def require(name: str, value: Any, valid: Callable[[np.ndarray], Any], expected: str) -> None:
+def require(name: str, value: object, valid: Callable[[np.ndarray], Any], expected: str) -> None:
     """Raises unless `valid` holds for every entry of `value`."""
     known = concrete(value)
     if known is not None and not np.all(good := valid(known)):
@@ -31,7 +31,7 @@ def require(name: str, value: Any, valid: Callable[[np.ndarray], Any], expected:
         raise ValueError(f"{name} must be {expected}, got {culprit!s}")
 
 
-def as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: object) -> Any:
     if isinstance(value, Array):
         return value
     try:
@@ -40,7 +40,7 @@ def as_array(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be a rectangular array; pad its rows") from None
 
 
-def integers(name: str, value: Any) -> Array:
+def integers(name: str, value: object) -> Array:
     """`value` as int32, from any integer type."""
     array = as_array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
@@ -50,7 +50,7 @@ def integers(name: str, value: Any) -> Array:
     return array.astype(np.int32)
 
 
-def floats(name: str, value: Any) -> Array:
+def floats(name: str, value: object) -> Array:
     """`value` as float32, from any real type."""
     array = as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
@@ -58,14 +58,14 @@ def floats(name: str, value: Any) -> Array:
     return array.astype(np.float32)
 
 
-def fraction(name: str, value: Any) -> Array:
+def fraction(name: str, value: object) -> Array:
     """`value` as float32 from 0 to 1."""
     array = floats(name, value)
     require(name, array, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
     return array
 
 
-def count(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> int:
+def count(name: str, value: object, low: int = 1, high: int = INT32_MAX) -> int:
     """A static size from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a static integer, got {value!r}")

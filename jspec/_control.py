@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import jax
 from jax import Array, lax
 
+from jspec._types import PyTree
+
 T = TypeVar("T")
 
 
-def varying_axes(*values: Any) -> frozenset[Any]:
+def varying_axes(*values: PyTree) -> frozenset[Any]:
     """The manual mesh axes over which any leaf of `values` differs."""
     leaves = jax.tree.leaves(values)
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))

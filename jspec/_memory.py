@@ -10,11 +10,12 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jspec import _device, _mesh
 from jspec._pytree import Pytree
+from jspec._types import PyTree
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def size_of(values: Any) -> int:
+def size_of(values: PyTree) -> int:
     """The bytes in a pytree of arrays or shapes."""
 
     def size(leaf: Any) -> int:
@@ -22,7 +23,7 @@ def size_of(values: Any) -> int:
             return leaf.nbytes  # type: ignore[attr-defined]
         return math.prod(leaf.shape) * leaf.dtype.itemsize if hasattr(leaf, "shape") else 0
 
-    def knows_its_size(node: Any) -> bool:
+    def knows_its_size(node: object) -> bool:
         return isinstance(node, Pytree) and hasattr(type(node), "nbytes")
 
     return sum(map(size, jax.tree.leaves(values, is_leaf=knows_its_size)))

@@ -9,13 +9,15 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jspec._types import PyTree
+
 T = TypeVar("T")
 
 DATA = "data"
 MODEL = "model"
 
 
-def mesh_of(*values: Any) -> AbstractMesh | None:
+def mesh_of(*values: PyTree) -> AbstractMesh | None:
     """The mesh that XLA would partition `values` over; None on one device or in `shard_map`."""
     arrays = [leaf for leaf in jax.tree.leaves(values) if isinstance(leaf, Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]

@@ -8,6 +8,7 @@ import jax
 
 from jspec import _mesh
 from jspec._pytree import Pytree, static
+from jspec._types import PyTree
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Argument(Pytree):
     structure: Any = static()
 
     @classmethod
-    def split(cls, tree: Any) -> "Argument":
+    def split(cls, tree: PyTree) -> "Argument":
         """Flattening a model takes a millisecond, so a loop splits it once, ahead."""
         if isinstance(tree, Argument):
             return tree
@@ -31,7 +32,7 @@ class Argument(Pytree):
             [x for x, skip in zip(leaves, is_fixed, strict=True) if not skip], fixed, structure
         )
 
-    def join(self) -> Any:
+    def join(self) -> PyTree:
         leaves = list(self.traced)
         for place, leaf in self.fixed:
             leaves.insert(place, leaf)
@@ -59,7 +60,7 @@ def program(
         )
 
         @functools.wraps(function)
-        def call(*arguments: Any, **settings: Any) -> T:
+        def call(*arguments: PyTree, **settings: Any) -> T:
             return jitted(*map(Argument.split, arguments), **settings)
 
         return call
@@ -73,7 +74,7 @@ def without_gradient(tree: T) -> T:
     return argument.replace(traced=jax.lax.stop_gradient(argument.traced)).join()
 
 
-def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
+def shapes_of(function: Callable[..., Any], *arguments: PyTree) -> PyTree:
     """`jax.eval_shape` for such pytrees."""
     split = [Argument.split(argument) for argument in arguments]
     return jax.eval_shape(lambda parts: function(*(part.join() for part in parts)), split)

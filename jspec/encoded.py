@@ -9,6 +9,7 @@ from jax import Array
 
 from jspec import _memory
 from jspec._pytree import Pytree
+from jspec._types import PyTree
 
 
 class EncodedMatrix(Pytree):
@@ -95,7 +96,7 @@ def is_encoded(node: object) -> TypeGuard[EncodedMatrix]:
     return isinstance(node, EncodedMatrix)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, where an encoded matrix is one leaf, as the array it stands for is."""
     return jax.tree.flatten(tree, is_leaf=is_encoded)
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jspec import _checks, _device, _disk_cache, _mesh, heads, models
+from jspec._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.engine.compile import Compiler
@@ -29,7 +30,7 @@ from jspec.quantized import Kind
 from jspec.sampling import GREEDY
 from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
-from jspec.text.call import Call, CallSettings, PerPrompt, Seed, Stop
+from jspec.text.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
 from jspec.text.client import Client
 from jspec.text.completer import Completer
 from jspec.text.handle import RequestHandle
@@ -163,7 +164,7 @@ class LLM:
             raise ValueError(
                 "give the model's tokenizer: a name, or an object with encode and decode"
             )
-        self.tokenizer: Any = tokenizer
+        self.tokenizer: HfTokenizer = tokenizer
 
         draft: Any = as_source(uri) if _is_uri(uri) else uri
         self._origins = [one for one in (source, adapted) if one]
@@ -218,7 +219,7 @@ class LLM:
         with self._client.lock:
             return self._client.weights.speculation
 
-    def set_params(self, params: Any, *, head: Any = None) -> None:
+    def set_params(self, params: Params, *, head: Params = None) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
 
         It waits for the step that is under way. Running requests keep their text, are prefilled
@@ -476,7 +477,7 @@ class LLM:
         temperature: PerPrompt = GREEDY,
         seed: Seed = DEFAULT_SEED,
         stop: Stop = (),
-        **settings: Any,
+        **settings: Unpack[MoreSettings],
     ) -> Generator[str, None, Completion]:
         """Yields the text of `generate` for one prompt, piece by piece.
 
@@ -600,7 +601,7 @@ class LLM:
         results = scores(self._client, pairs, top_logprobs, progress)
         return results[0] if alone else results
 
-    def warmup(self, prompts: int = 1, length: int = 256, **settings: Any) -> None:
+    def warmup(self, prompts: int = 1, length: int = 256, **settings: Unpack[CallSettings]) -> None:
         """Compiles and times the programs now. Within these bounds, no call compiles afterwards.
 
         Args:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jspec import _control, _device, noise
 from jspec._pytree import Pytree, align, static
+from jspec._types import PyTree
 from jspec.pallas.sweep import ARGMAX, LOG_SUM_EXP, SUM, SUMS, Reducer, Terms, sweep
 from jspec.sampling import Sampling, divisor, is_filtered
 
@@ -68,7 +69,9 @@ class Logits(Pytree):
         softmax = jax.tree.map(lambda scalar: align(scalar, tokens), softmax)
         return softmax.log_prob(tokens, self.at(nodes, tokens))
 
-    def sweep(self, terms: Terms, reducers: list[Reducer], nodes: Array, params: Any = ()) -> Any:
+    def sweep(
+        self, terms: Terms, reducers: list[Reducer], nodes: Array, params: PyTree = ()
+    ) -> PyTree:
         params = jax.tree.map(lambda param: _like(param, nodes), params)
         return sweep(terms, reducers, [self.values], nodes, params, self.backend)
 
@@ -104,17 +107,17 @@ class Logits(Pytree):
     def pick(self, nodes: Array, keys: Array, positions: Array) -> tuple[Array, Normalizer]:
         """The token that plain decoding emits at each output position, reading each row once."""
 
-        def perturbed(params: Any, ids: Array, logits: Array) -> list[Array]:
+        def perturbed(params: PyTree, ids: Array, logits: Array) -> list[Array]:
             floor, temperature, noisy, key0, key1, position = params
             scores = logits / temperature + noisy * noise.gumbel(key0, key1, position, ids)
             return [jnp.where(logits >= floor, scores, -jnp.inf), logits]
 
-        def sampled() -> Any:
+        def sampled() -> PyTree:
             settings = (self.floor(nodes), divisor(self.sampling), noisy.astype(jnp.float32))
             params = (*settings, *noise.key_words(keys), positions)
             return self.sweep(perturbed, [ARGMAX, LOG_SUM_EXP], nodes, params)
 
-        def greedy() -> Any:
+        def greedy() -> PyTree:
             return self.sweep(lambda _, ids, logits: [logits, logits], [ARGMAX, LOG_SUM_EXP], nodes)
 
         noisy = self.sampling.temperature > 0
@@ -157,13 +160,13 @@ class Logits(Pytree):
         return tighten("min_p", sampling.min_p > 0, by_p, min_p)
 
     def _mass_from(self, floor: Array, nodes: Array, peak: Array) -> Array:
-        def kept(params: Any, ids: Array, logits: Array) -> list[Array]:
+        def kept(params: PyTree, ids: Array, logits: Array) -> list[Array]:
             return [jnp.where(logits >= params[0], _mass(params[1:], logits), 0.0)]
 
         return self.sweep(kept, [SUM], nodes, (floor, peak, divisor(self.sampling)))[0]
 
     def _highest_floor(
-        self, nodes: Array, weigh: Callable[[Any, Array], Any], params: Any, goal: Array
+        self, nodes: Array, weigh: Callable[[Any, Array], Any], params: PyTree, goal: Array
     ) -> Array:
         """The highest float32 at or above which the weights reach `goal`, or NaN if there is none.
 
@@ -173,7 +176,7 @@ class Logits(Pytree):
         plan = _device.plan()
         bits, tried = plan.threshold_bits, 2**plan.threshold_bits - 1
 
-        def above_each(scalars: Any, ids: Array, logits: Array) -> list[list[Array]]:
+        def above_each(scalars: PyTree, ids: Array, logits: Array) -> list[list[Array]]:
             lowest, spacing, own = scalars
             logits = jnp.where(logits == 0, 0.0, logits)  # -0.0 would rank below 0.0
             ranks = _flip_negatives(lax.bitcast_convert_type(logits, jnp.int32))
@@ -206,7 +209,7 @@ def _like(values: Array, nodes: Array) -> Array:
     return jnp.broadcast_to(align(values, nodes), nodes.shape)
 
 
-def _mass(params: Any, logits: Array) -> Array:
+def _mass(params: PyTree, logits: Array) -> Array:
     peak, temperature = params
     return jnp.exp((logits - peak) / temperature)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jspec import _memory
 from jspec._pytree import static
@@ -60,7 +61,7 @@ class Quantized(EncodedMatrix):
         nibbles = (self.codes[..., None] >> shifts & 15).astype(np.int8) - 8
         return nibbles.reshape(*self.codes.shape[:-1], -1)[..., : self.inputs]
 
-    def in_groups(self, dtype: Any) -> Array:
+    def in_groups(self, dtype: DTypeLike) -> Array:
         """[..., outputs, groups, group] each code less its zero, which is exact in any float."""
         codes = by_group(self.signed_codes().astype(dtype), self.group)
         return codes if self.zeros is None else codes - self.zeros.mT[..., None].astype(dtype)
@@ -76,7 +77,7 @@ class Quantized(EncodedMatrix):
 
 
 def from_codes(
-    codes: Any, scales: Any, zeros: Any, kind: Kind, group: int, dtype: Any = np.float32
+    codes: Any, scales: Any, zeros: Any, kind: Kind, group: int, dtype: DTypeLike = np.float32
 ) -> Quantized:
     """`codes` are signed, one to an element, and `scales` and `zeros` [..., outputs, groups]."""
     inputs = codes.shape[-1]

@@ -1,7 +1,6 @@
 """From a tree and its logits to the accepted path."""
 
 import functools
-from typing import Any
 
 import chex
 import jax
@@ -12,6 +11,7 @@ from jax import Array
 from jspec import _checks, _mesh, noise
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, put, take
+from jspec._types import PyTree
 from jspec.logits import Logits
 from jspec.pallas.backends import resolve
 from jspec.rules import Coupled, Rule
@@ -111,7 +111,13 @@ def _check_logits(name: str, logits: Array, shape: tuple[int | None, ...]) -> No
 @functools.partial(jax.jit, static_argnames="backend")
 @_mesh.partitioned
 def _verify(
-    key: Array, tree: Tree, logits: Any, samplings: Any, position: Array, rule: Rule, backend: str
+    key: Array,
+    tree: Tree,
+    logits: PyTree,
+    samplings: PyTree,
+    position: Array,
+    rule: Rule,
+    backend: str,
 ) -> Verdict:
     batch, _, vocab_size = logits[0].shape
     target, draft = jax.lax.stop_gradient(

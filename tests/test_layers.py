@@ -8,6 +8,7 @@ import jspec
 PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
+    ["_types"],
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["_private", "_flax"],
     ["_disk_cache", "_jax_settings"],

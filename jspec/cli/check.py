@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jspec import _device
+from jspec._types import PyTree
 from jspec.cli import cpu_cases
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
@@ -78,7 +79,7 @@ def _table(
     return mismatches
 
 
-def _compare(case: Case, backend: str, expected: Any) -> tuple[str | None, float]:
+def _compare(case: Case, backend: str, expected: PyTree) -> tuple[str | None, float]:
     """What is wrong with the kernel, if anything, and its milliseconds."""
     try:
         with watch_for_races() as races:
@@ -94,7 +95,7 @@ def _measure(case: Case, backend: str) -> tuple[Any, float]:
     function = jax.jit(functools.partial(case.function, backend=backend))
     arguments = jax.device_put(case.arguments)
 
-    def call() -> Any:
+    def call() -> PyTree:
         return jax.block_until_ready(function(*arguments))
 
     result, repeats = call(), 1 if backend.startswith("interpret") else 10

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jspec._types import Cache
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, shared_pages
 from jspec.cpu import matrices, products
 from jspec.models import packing, passes
@@ -53,7 +54,7 @@ def _multiply(product: products.Product, backend: str) -> Array:
     return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
 
 
-def _step(plain: Any, packed: Any, tree: Tree, cache: Any, backend: str) -> Any:
+def _step(plain: Any, packed: Any, tree: Tree, cache: Cache, backend: str) -> Any:
     model, start = plain if backend == "jnp" else packed, jnp.full(len(tree.tokens), _CACHED)
     scores = passes.score(model, passes.tree_inputs(model, tree, start, _CACHED + tree.size), cache)
     path = Path.leading(start, jnp.ones_like(start), tree.size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jspec import rules, sgl
 from jspec.models import quantized_product
@@ -76,7 +77,7 @@ def shared_pages(leaf: Any, page_size: int) -> Paged:
 def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:
     batch, nodes = tree.tokens.shape
 
-    def case(size: int, dtype: Any, slots: int = slots, **options: Any) -> Case:
+    def case(size: int, dtype: DTypeLike, slots: int = slots, **options: Any) -> Case:
         def normal(*shape: int) -> np.ndarray:
             return rng.standard_normal((batch, *shape, size), np.float32).astype(dtype)
 
@@ -86,7 +87,7 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
         function = functools.partial(tree_attention, **options)
         return Case(name, function, (*new, cache, lengths, tree.mask()), 0.03, runs_attention)
 
-    def paged(size: int, dtype: Any, nodes: int, slots: int = slots, **options: Any) -> Case:
+    def paged(size: int, dtype: DTypeLike, nodes: int, slots: int = slots, **options: Any) -> Case:
         dense = case(size, dtype, slots, **options)
         *new, cache, lengths, mask = dense.arguments
         pages = tuple(shared_pages(leaf, 64) for leaf in cache)
@@ -121,7 +122,9 @@ def _product_cases(rng: np.random.Generator, tokens: int, width: int) -> Iterato
 
 
 def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator[Case]:
-    def case(name: str, rule: rules.Rule, sampling: Sampling, dtype: Any = np.float32) -> Case:
+    def case(
+        name: str, rule: rules.Rule, sampling: Sampling, dtype: DTypeLike = np.float32
+    ) -> Case:
         def call(key: Any, tree: Tree, logits: Any, sampling: Sampling, backend: str) -> Any:
             return verify(key, tree, *logits, sampling=sampling, rule=rule, backend=backend)
 

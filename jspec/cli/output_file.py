@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jspec._types import JsonObject
 from jspec.cli.job import Job, ResultId
 from jspec.cli.locks import lock
 
@@ -20,13 +21,13 @@ _RECORD_START = b'{"index": '
 _RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
 
 
-def fingerprint(prompt: Any, settings: dict[str, Any]) -> str:
+def fingerprint(prompt: object, settings: dict[str, Any]) -> str:
     """Changes with anything that changes a prompt's result."""
     text = json.dumps([prompt, settings], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def as_line(fields: dict[str, Any], fingerprint: str) -> str:
+def as_line(fields: JsonObject, fingerprint: str) -> str:
     """`fields` start with the index. That and the fingerprint mark the two ends of a record."""
     # A user's object may have a "fingerprint" too. Without the space, it can't pass for the end.
     text = json.dumps(fields, default=str).replace('"fingerprint": ', '"fingerprint":')
@@ -124,7 +125,7 @@ class OutputFile:
                 stacklevel=1,
             )
 
-    def _checked(self, line: bytes, where: str) -> dict[str, Any]:
+    def _checked(self, line: bytes, where: str) -> JsonObject:
         """The record on that line, if it is one of this job's."""
         job = self._job
         try:

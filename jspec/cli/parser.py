@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jspec import __version__
+from jspec._types import JsonObject
 from jspec.cli.terminal import printable
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -364,7 +365,7 @@ def _biases(text: str) -> dict[int, Any]:
         raise argparse.ArgumentTypeError("its keys must be token ids") from None
 
 
-def _schema(text: str) -> dict[str, Any]:
+def _schema(text: str) -> JsonObject:
     if text.lstrip().startswith("{"):
         return _json_object(text)
     try:
@@ -373,7 +374,7 @@ def _schema(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"can't read {text}: {error.strerror}") from None
 
 
-def _json_object(text: str | bytes) -> dict[str, Any]:
+def _json_object(text: str | bytes) -> JsonObject:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from jspec._types import Json, JsonObject
 from jspec.cli.json_records import json_records, looks_like_json
 from jspec.cli.parquet_rows import parquet_rows
 from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
@@ -134,7 +135,7 @@ def _lines(text: str, name: str, field: str | None) -> list[str]:
     return [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
 
 
-def _record(record: Any, field: str | None, where: str) -> PromptRecord:
+def _record(record: Json, field: str | None, where: str) -> PromptRecord:
     if isinstance(record, str) and field is None:
         return PromptRecord(record)
     fields = record if isinstance(record, dict) else {}
@@ -150,7 +151,7 @@ def _record(record: Any, field: str | None, where: str) -> PromptRecord:
     )
 
 
-def _prompt(value: Any, key: str, field: str | None, where: str) -> Any:
+def _prompt(value: Json, key: str, field: str | None, where: str) -> Any:
     kind = key.casefold()
     items = value if isinstance(value, list) else []
     types = {type(item) for item in items}
@@ -164,7 +165,7 @@ def _prompt(value: Any, key: str, field: str | None, where: str) -> Any:
     raise ValueError(f'{where}: "{key}" must be {expected}')
 
 
-def _key(fields: dict[str, Any], wanted: tuple[str, ...], where: str) -> str:
+def _key(fields: JsonObject, wanted: tuple[str, ...], where: str) -> str:
     """The one key of a record that is wanted, in another case only if there is no exact one."""
     filled = [key for key, value in fields.items() if value is not None]
     folded = [key.casefold() for key in wanted]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from jspec._types import Json
 from jspec.cli.shared import check_settings
 
 _SPELLINGS = {
@@ -74,7 +75,7 @@ def usable(records: list[PromptRecord]) -> list[PromptRecord]:
     return checked
 
 
-def _fault(name: str, value: Any) -> str | None:
+def _fault(name: str, value: Json) -> str | None:
     if isinstance(value, list) and name != "stop":
         return f"{name} must be one value"
     try:

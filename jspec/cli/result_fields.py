@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from jspec._types import Json, JsonObject
 from jspec.text.results import Completion
 
 # The record has the prompt itself, and the command never changes the weights.
@@ -19,7 +20,7 @@ _RESERVED = {
 _NOT_FINITE = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
 
 
-def completion_fields(result: Completion) -> dict[str, Any]:
+def completion_fields(result: Completion) -> JsonObject:
     fields = dataclasses.asdict(result)
     fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
     if not result.top_logprobs:
@@ -27,7 +28,7 @@ def completion_fields(result: Completion) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _LEFT_OUT}
 
 
-def carried_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+def carried_fields(fields: Mapping[str, Any]) -> JsonObject:
     """A record's fields as strict JSON, under names that no result has a use for."""
     renamed = {_free_name(name, fields): value for name, value in fields.items()}
     return json.loads(json.dumps(renamed, default=_as_text), parse_constant=_NOT_FINITE.get)
@@ -40,7 +41,7 @@ def _free_name(name: str, fields: Mapping[str, Any]) -> str:
     return name
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Json) -> str:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

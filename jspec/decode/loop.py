@@ -1,7 +1,6 @@
 """Whole generations as one compiled program."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array
 from jspec import _checks, _control, _program
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, take
+from jspec._types import Carry
 from jspec.decode.commit import write_step
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import CheckedPrompts, check_prompts, start
@@ -120,7 +120,7 @@ def _generate(
 ) -> Generation:
     prompts, rule, memory = jax.lax.stop_gradient((prompts, rule, memory))
 
-    def one_step(carry: Any) -> Any:
+    def one_step(carry: Carry) -> Carry:
         before, reported, counts = carry
         after, info = advance(target, before, drafter, rule, processors, options=options)
         new = info.logprobs, info.top_logprobs

@@ -1,12 +1,12 @@
 """What the loop carries from step to step."""
 
 import enum
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
+from jspec._types import Cache, DrafterState
 from jspec.context import Context
 from jspec.drafters.protocol import Memory, memory_of
 from jspec.models.protocol import Model
@@ -37,8 +37,8 @@ class State(Pytree):
     context: Context
     budgets: Array
     finish: Array
-    cache: Any
-    drafter_state: Any
+    cache: Cache
+    drafter_state: DrafterState
 
     @property
     def running(self) -> Array:

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import Array
 
 from jspec import _checks
 from jspec._pytree import Pytree, static
+from jspec._types import DrafterState
 from jspec.drafters import protocol
 from jspec.drafters.draft import Draft
 from jspec.drafters.network_drafter import NetworkDrafter
@@ -63,10 +63,12 @@ class Combined(Pytree):
         """Whether any member reads the target's."""
         return any(map(protocol.reads_cache, self.drafters))
 
-    def init(self, request: Request) -> tuple[Any, ...]:
+    def init(self, request: Request) -> tuple[DrafterState, ...]:
         return tuple(drafter.init(request) for drafter in self.drafters)
 
-    def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
+    def propose(
+        self, state: DrafterState, request: Request, draft: Draft
+    ) -> tuple[DrafterState, Draft]:
         states = []
         for source, (drafter, own) in enumerate(zip(self.drafters, state, strict=True)):
             own_request = request.replace(target=None, notes=None, cache=None)
@@ -79,21 +81,25 @@ class Combined(Pytree):
             states.append(own)
         return tuple(states), draft
 
-    def update(self, state: Any, outcome: Outcome) -> tuple[Any, ...]:
+    def update(self, state: DrafterState, outcome: Outcome) -> tuple[DrafterState, ...]:
         pairs = zip(self.drafters, state, strict=True)
         return tuple(drafter.update(own, outcome) for drafter, own in pairs)
 
-    def take_row(self, state: Any, row: Array, single: Any) -> tuple[Any, ...]:
+    def take_row(
+        self, state: DrafterState, row: Array, single: DrafterState
+    ) -> tuple[DrafterState, ...]:
         """`state` with `single`, the state of one row, at index `row`."""
         parts = zip(self.drafters, state, single, strict=True)
         return tuple(protocol.take_row(drafter, own, row, new) for drafter, own, new in parts)
 
-    def select_rows(self, state: Any, rows: Array) -> tuple[Any, ...]:
+    def select_rows(self, state: DrafterState, rows: Array) -> tuple[DrafterState, ...]:
         """The state of a batch that has only `rows`."""
         pairs = zip(self.drafters, state, strict=True)
         return tuple(protocol.select_rows(drafter, own, rows) for drafter, own in pairs)
 
-    def catch_up(self, state: Any, request: Request, kept: Array) -> tuple[Any, ...]:
+    def catch_up(
+        self, state: DrafterState, request: Request, kept: Array
+    ) -> tuple[DrafterState, ...]:
         """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
         pairs = zip(self.drafters, state, strict=True)
         return tuple(protocol.catch_up(drafter, own, request, kept) for drafter, own in pairs)

@@ -1,6 +1,6 @@
 """Drafts with a head that reads the target's hidden states."""
 
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +8,7 @@ from jax import Array
 from jspec import _checks, _device
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, static
+from jspec._types import PyTree
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
@@ -26,7 +27,7 @@ _USUAL_PASSES = 6
 class _HeadNetwork(Pytree):
     head: "Head"
     root: Root
-    start: Any  # what the head worked out before its first pass
+    start: PyTree  # what the head worked out before its first pass
     width: int = static()
 
     @property
@@ -36,7 +37,7 @@ class _HeadNetwork(Pytree):
     def room(self, progress: None) -> Array:
         return jnp.full(len(self.root.tokens), self.width)
 
-    def expand(self, progress: None, frontier: Frontier) -> tuple[None, Array, Any]:
+    def expand(self, progress: None, frontier: Frontier) -> tuple[None, Array, PyTree]:
         place = jnp.arange(frontier.on_path.shape[-1])[None, None]
         above = frontier.on_path & (place != frontier.places[..., None])
         nodes = Nodes(frontier.tokens, above, frontier.scored.states)

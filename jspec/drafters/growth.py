@@ -6,7 +6,7 @@ a state of the network's choosing.
 """
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jspec import _control, _device
 from jspec._pytree import Pytree, static
+from jspec._types import Carry, PyTree
 from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
@@ -30,7 +31,7 @@ class Scored(Pytree):
 
     nodes: Array  # [M] or -1
     favorites: Array  # [M] the first child that each was given
-    states: Any  # [M, ...]
+    states: PyTree  # [M, ...]
     count: Array
 
 
@@ -64,10 +65,10 @@ class Network(Protocol):
     def traits(self) -> Traits:
         """Static."""
 
-    def room(self, progress: Any) -> Array:
+    def room(self, progress: PyTree) -> Array:
         """[B] the most nodes that the next pass can take."""
 
-    def expand(self, progress: Any, frontier: Frontier) -> tuple[Any, Array, Any]:
+    def expand(self, progress: PyTree, frontier: Frontier) -> tuple[PyTree, Array, PyTree]:
         """One pass. Returns the progress after it, [B, W, V] logits, and [B, W, ...] states."""
 
 
@@ -96,8 +97,8 @@ class Growth(Pytree):
         return self.network.traits.vocabulary
 
     def run(
-        self, progress: Any, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
-    ) -> tuple[Any, Draft, Scored]:
+        self, progress: PyTree, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
+    ) -> tuple[PyTree, Draft, Scored]:
         """Up to `passes` ([B]) for each row, while they are worth their cost."""
         request, vocabulary, first_new = self.request, self._vocabulary, draft.size
         draft = draft.reserve(self.most_passes * self.width * self.children)
@@ -107,11 +108,11 @@ class Growth(Pytree):
             draft = draft.replace(logits=jnp.zeros(shape, jnp.float32))
         price = self.pass_cost * request.active.sum(dtype=jnp.float32)
 
-        def plan(progress: Any, rows: _GrowingRow) -> tuple[Any, _GrowingRow, Array, Array]:
+        def plan(progress: PyTree, rows: _GrowingRow) -> tuple[PyTree, _GrowingRow, Array, Array]:
             nodes, gains = jax.vmap(self._choose)(rows)
             return progress, rows, nodes, (nodes >= 0).any() & (gains.sum() >= price)
 
-        def one_pass(carry: Any) -> Any:
+        def one_pass(carry: Carry) -> Carry:
             progress, rows, nodes, _ = carry
             frontier = jax.vmap(_frontier)(rows, nodes, self.network.room(progress))
             progress, logits, states = self.network.expand(progress, frontier)
@@ -165,7 +166,7 @@ class Growth(Pytree):
         row: _GrowingRow,
         frontier: Frontier,
         scores: Array,
-        states: Any,
+        states: PyTree,
         logits: Array | None,
         first_new: int,
     ) -> _GrowingRow:
@@ -191,7 +192,7 @@ class Growth(Pytree):
         return row.replace(draft=draft, scored=scored, passes=row.passes + jnp.minimum(count, 1))
 
 
-def _set(table: Any, index: Array, values: Any) -> Any:
+def _set(table: PyTree, index: Array, values: PyTree) -> PyTree:
     def leaf(old: Array, new: Array) -> Array:
         return old.at[index].set(new, mode="drop", wrap_negative_indices=False)
 

@@ -4,13 +4,12 @@ A pass has a fixed number of lanes. Text that the model's cache lacks takes the 
 take the rest. The node in place p lies in the cache p slots after the root.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, select, static, take
+from jspec._types import Cache, PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import cache as caches
@@ -23,7 +22,7 @@ from jspec.models.protocol import Model
 
 
 class Progress(Pytree):
-    cache: Any
+    cache: Cache
     fed: Array  # [B] how many tokens of the text are in the cache; it may lag, and catches up
 
 
@@ -41,7 +40,7 @@ class ModelNetwork(Pytree):
     def room(self, progress: Progress) -> Array:
         return self.lanes - self._behind(progress)
 
-    def expand(self, progress: Progress, frontier: Frontier) -> tuple[Progress, Array, Any]:
+    def expand(self, progress: Progress, frontier: Frontier) -> tuple[Progress, Array, PyTree]:
         behind, count = self._behind(progress), frontier.scored.count
         text = take(
             self.request.context.tokens, progress.fed[:, None] + jnp.arange(self.lanes)[None]
@@ -82,7 +81,7 @@ class ModelNetwork(Pytree):
         return jnp.where(is_node, frontier.tokens[rank], text), is_node | (lane < behind), mask
 
 
-def node_states(model: Model, cache: Any, count: int) -> Any:
+def node_states(model: Model, cache: Cache, count: int) -> PyTree:
     """The leaves of `cache` that have no slots, `count` times over: [B, count, ...]."""
 
     def leaf(array: Array, axes: CacheAxes) -> Array | None:
@@ -94,7 +93,7 @@ def node_states(model: Model, cache: Any, count: int) -> Any:
     return map_cache(leaf, cache, caches.axes_of(model, cache))
 
 
-def keep_places(model: Model, cache: Any, states: Any, path: Path) -> Any:
+def keep_places(model: Model, cache: Cache, states: PyTree, path: Path) -> Cache:
     """`cache` with only the nodes whose places are on `path`."""
     if is_packed(model) and caches.has_only_slots(model):
         return caches.keep_path(model, cache, path)  # which then has a kernel

@@ -8,6 +8,7 @@ from jax import Array
 from jspec import _checks
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, static, take
+from jspec._types import PyTree
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, Scored
 from jspec.drafters.protocol import Outcome, Request
@@ -19,7 +20,7 @@ _MAX_WIDTH = 32
 
 
 class NetworkState(Pytree):
-    progress: Any  # the network's
+    progress: PyTree  # the network's
     scored: Scored  # in the last step
     hit_rate: Array  # [B] how often the target has lately agreed with the network's first choice
     k: Array  # [B]
@@ -74,11 +75,11 @@ class NetworkDrafter(Pytree):
         """The most nodes that the network scores in a step."""
         return self.k * self.width
 
-    def _nothing_scored(self, states: Any, batch: int) -> Scored:
+    def _nothing_scored(self, states: PyTree, batch: int) -> Scored:
         none = jnp.full((batch, self._places), NO_NODE, jnp.int32)
         return Scored(none, none, states, jnp.zeros(batch, jnp.int32))
 
-    def _first_state(self, progress: Any, states: Any, batch: int) -> NetworkState:
+    def _first_state(self, progress: PyTree, states: PyTree, batch: int) -> NetworkState:
         return NetworkState(
             progress=progress,
             scored=self._nothing_scored(states, batch),
@@ -87,7 +88,7 @@ class NetworkDrafter(Pytree):
         )
 
     def _grow(
-        self, network: Network, state: NetworkState, states: Any, request: Request, draft: Draft
+        self, network: Network, state: NetworkState, states: PyTree, request: Request, draft: Draft
     ) -> tuple[NetworkState, Draft]:
         """`states` has room for those of the nodes."""
         most_passes = min(self.k, draft.depth)

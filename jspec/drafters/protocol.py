@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jspec._pytree import Pytree, set_row, static
+from jspec._types import Cache, DrafterState, Notes, PyTree
 from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.models.observed import Observer
@@ -44,9 +45,9 @@ class Request(Pytree):
     backend: str = static()
     wanted: Array | None = None
     target: Model | None = None
-    notes: Any = None
+    notes: Notes = None
     processors: Processors = Processors()
-    cache: Any = None
+    cache: Cache = None
 
 
 class Outcome(Pytree):
@@ -74,7 +75,7 @@ class Shared(Pytree):
         value: any pytree.
     """
 
-    value: Any
+    value: PyTree
 
 
 Memory: TypeAlias = tuple[Shared, ...]  # what a drafter has learned
@@ -105,13 +106,15 @@ class Drafter(Protocol):
     def sampled(self) -> bool:
         """Whether siblings are drawn from `Draft.logits` without replacement, not picked."""
 
-    def init(self, request: Request) -> Any:
+    def init(self, request: Request) -> DrafterState:
         """The state for the text so far. Work for rows that are not active can wait."""
 
-    def propose(self, state: Any, request: Request, draft: Draft) -> tuple[Any, Draft]:
+    def propose(
+        self, state: DrafterState, request: Request, draft: Draft
+    ) -> tuple[DrafterState, Draft]:
         """Adds guesses to `draft`, which holds the root and those of earlier drafters."""
 
-    def update(self, state: Any, outcome: Outcome) -> Any:
+    def update(self, state: DrafterState, outcome: Outcome) -> DrafterState:
         """Learns what the target made of them."""
 
 
@@ -124,7 +127,7 @@ def require_drafter(drafter: object) -> None:
         )
 
 
-def is_shared(node: Any) -> bool:
+def is_shared(node: object) -> bool:
     return isinstance(node, Shared)
 
 
@@ -143,18 +146,20 @@ def reads_cache(drafter: Drafter | None) -> bool:
     return getattr(drafter, "reads_cache", False) is True
 
 
-def take_row(drafter: Drafter | None, state: Any, row: Array, single: Any) -> Any:
+def take_row(
+    drafter: Drafter | None, state: DrafterState, row: Array, single: DrafterState
+) -> DrafterState:
     """`state` with `single`, the state of one row, at index `row`. Shared parts stay."""
     if own := _member(drafter, "take_row"):
         return own(state, row, single)
 
-    def leaf(rows: Any, new: Any) -> Any:
+    def leaf(rows: PyTree, new: PyTree) -> PyTree:
         return rows if is_shared(rows) else set_row(rows, row, new)
 
     return jax.tree.map(leaf, state, single, is_leaf=is_shared)
 
 
-def select_rows(drafter: Drafter | None, state: Any, rows: Array) -> Any:
+def select_rows(drafter: Drafter | None, state: DrafterState, rows: Array) -> DrafterState:
     """The state of a batch that has only `rows`."""
     if own := _member(drafter, "select_rows"):
         return own(state, rows)
@@ -163,24 +168,24 @@ def select_rows(drafter: Drafter | None, state: Any, rows: Array) -> Any:
     return jax.tree.map(lambda x: x if is_shared(x) else x[rows], state, is_leaf=is_shared)
 
 
-def catch_up(drafter: Drafter, state: Any, request: Request, kept: Array) -> Any:
+def catch_up(drafter: Drafter, state: DrafterState, request: Request, kept: Array) -> DrafterState:
     """The state for the text so far, of which `state` has seen the first `kept` ([B]) tokens."""
     if own := _member(drafter, "catch_up"):
         return own(state, request, kept)
     return with_memory(drafter.init(request), memory_of(state))
 
 
-def follows_rows(state: Any) -> bool:
+def follows_rows(state: DrafterState) -> bool:
     """Whether any of `state` belongs to a row, and so goes stale if it misses some text."""
     return not all(map(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
 
 
-def memory_of(state: Any) -> Memory:
+def memory_of(state: DrafterState) -> Memory:
     return tuple(filter(is_shared, jax.tree.leaves(state, is_leaf=is_shared)))
 
 
-def with_memory(state: Any, memory: Memory) -> Any:
-    def shapes(parts: Any) -> Any:
+def with_memory(state: DrafterState, memory: Memory) -> DrafterState:
+    def shapes(parts: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: leaf.shape, [vars(part) for part in parts])
 
     if str(shapes(memory)) != str(shapes(memory_of(state))):

@@ -20,6 +20,7 @@ from jax.stages import Compiled, Lowered
 
 from jspec import _device, _disk_cache, _mesh
 from jspec._program import Argument
+from jspec._types import PyTree
 from jspec.engine.programs import DONATED
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Program:
         if self.future.cancelled():
             self.future = _in_thread(self._timed_compile)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         leaves = tuple(Argument.split(argument).traced for argument in arguments)
         if self._is_sharded:  # one program's results may lie otherwise than the next one takes them
             leaves = jax.tree.map(_placed, leaves, self._shardings)
@@ -80,7 +81,7 @@ class Program:
         return self.future.result()(*leaves)
 
     @functools.cached_property
-    def _shardings(self) -> Any:
+    def _shardings(self) -> PyTree:
         return self.future.result().input_shardings[0]
 
 
@@ -109,7 +110,7 @@ class Compiler:
         self._caches: dict[Hashable, ProgramCache] = {}
         self._unfinished: dict[Future[Any], str] = {}
 
-    def programs_for(self, arguments: Any, *settings: Hashable) -> "ProgramCache":
+    def programs_for(self, arguments: PyTree, *settings: Hashable) -> "ProgramCache":
         """For batches with arguments of these shapes, and these settings."""
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, tuple(map(shape_of, leaves)), settings
@@ -128,7 +129,7 @@ class Compiler:
         return time.perf_counter() - self.waited
 
     def order(
-        self, name: str, function: Callable[..., Any], *examples: Any, **static: Any
+        self, name: str, function: Callable[..., Any], *examples: PyTree, **static: Any
     ) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
         with self._waiting():
@@ -211,7 +212,7 @@ class ProgramCache:
         return None if program is None or program.is_lost else program
 
     def order(
-        self, function: Callable[..., Any], variant: Hashable, *examples: Any, **static: Any
+        self, function: Callable[..., Any], variant: Hashable, *examples: PyTree, **static: Any
     ) -> Program:
         if (program := self.find(function, variant)) is None:
             name = f"{function.__name__}({variant[0] if isinstance(variant, tuple) else variant})"
@@ -220,8 +221,8 @@ class ProgramCache:
         return program
 
     def run(
-        self, function: Callable[..., Any], variant: Hashable, *arguments: Any, **static: Any
-    ) -> Any:
+        self, function: Callable[..., Any], variant: Hashable, *arguments: PyTree, **static: Any
+    ) -> PyTree:
         program = self.order(function, variant, *arguments, **static)
         if not program.is_ready:
             self.compiler.wait([program])
@@ -274,7 +275,7 @@ def _finish_threads() -> None:
             _threads.pop(thread, None)
 
 
-def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+def shape_of(leaf: object) -> jax.ShapeDtypeStruct:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
     kind = jax.typeof(leaf)
@@ -288,7 +289,7 @@ def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
 def _jitted(function: Callable[..., Any]) -> Any:
     """`function` over flat lists of arrays, which are the quickest to pass."""
 
-    def flat(*leaves: list[Any], hollow: Sequence[Any], **static: Any) -> Any:
+    def flat(*leaves: list[Any], hollow: Sequence[Any], **static: Any) -> PyTree:
         parts = zip(hollow, leaves, strict=True)
         return function(*(structure.unflatten(own).join() for structure, own in parts), **static)
 
@@ -321,7 +322,7 @@ def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
     return (_device.current(),) if mesh.empty else tuple(mesh.devices.flat)
 
 
-def _placed(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
+def _placed(leaf: object, sharding: jax.sharding.Sharding) -> Any:
     """What the host made is left to the call, which gives every process's devices their copy."""
     if not (isinstance(leaf, jax.Array) and leaf.committed):
         return leaf

@@ -11,7 +11,7 @@ import numpy as np
 from jspec.decode.proposal import Proposal
 from jspec.engine import programs
 from jspec.engine.request import Rows, occupied
-from jspec.grammar import Parser
+from jspec.grammar import GrammarParser
 from jspec.processors import Masks
 from jspec.tree import NO_NODE, NO_TOKEN, ROOT, ResolvedTree
 
@@ -38,7 +38,7 @@ def fitted(proposal: Proposal, rows: Rows, source: int, branching: bool) -> Prop
     return proposal
 
 
-def _best_first(row: Proposal, parser: Parser, branching: bool) -> Iterator[_Candidate]:
+def _best_first(row: Proposal, parser: GrammarParser, branching: bool) -> Iterator[_Candidate]:
     tokens, parents, chances = (
         x.tolist() for x in (row.tree.tokens, row.tree.parents, row.chances)
     )
@@ -101,7 +101,7 @@ def apply_to(rows: Rows) -> bool:
     return any(request.grammar for _, request in occupied(rows))
 
 
-def _parsers(rows: Rows) -> Iterator[tuple[int, Parser]]:
+def _parsers(rows: Rows) -> Iterator[tuple[int, GrammarParser]]:
     for row, request in occupied(rows):
         if request.parser is not None:
             request.parser.commit(request.text[len(request.prompt) :].tolist())

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jspec import _memory
+from jspec._types import Cache
 from jspec.decode.start import cache_bytes, require_memory
 from jspec.engine import programs
 from jspec.engine.batch_spec import BatchSpec
@@ -32,7 +33,7 @@ _TOGETHER_SAVING = 0.75  # a pass over several rows is another program, so it mu
 class _Staged:
     """A cache of one row that holds `tokens`."""
 
-    arrays: Any
+    arrays: Cache
     tokens: np.ndarray
 
 
@@ -51,7 +52,7 @@ class DenseCache:
         self._prefixes = (
             kv_cache.prefixes if is_sliceable and kv_cache.prefix_limit.most_bytes else None
         )
-        self.arrays: Any = None
+        self.arrays: Cache = None
         self._rows, self._is_blank = 0, False
         self._partial: dict[EngineRequest, _Staged] = {}
         self._spare: _Staged | None = None  # the last prompt's, for its siblings
@@ -145,7 +146,7 @@ class DenseCache:
         if (prefixes := self._prefixes) is None or not request.is_prefilled:
             return
 
-        def copy(start: int) -> Any:
+        def copy(start: int) -> Cache:
             arguments = self._target, self.arrays, np.int32(row), np.int32(start)
             size = prefixes.block_size
             return self._programs.run(programs.copy_block, self._rows, *arguments, size=size)
@@ -217,7 +218,7 @@ class DenseCache:
         self._kv_cache.count_prompt(request, len(spare.tokens))
         return spare
 
-    def _blank(self, spare: _Staged | None, request: EngineRequest) -> Any:
+    def _blank(self, spare: _Staged | None, request: EngineRequest) -> Cache:
         if spare is not None:
             return self._empty(1, spare.arrays) if len(spare.tokens) else spare.arrays
         if self._lends_its_row(request):
@@ -238,7 +239,7 @@ class DenseCache:
         """A batch of one row needs no second, unless a sibling is to copy the prompt from it."""
         return self._rows == 1 and self.arrays is not None and self._siblings.is_alone(request)
 
-    def _pasted(self, single: Any, blocks: Sequence[Any], length: int) -> Any:
+    def _pasted(self, single: Cache, blocks: Sequence[Any], length: int) -> Cache:
         for index, block in enumerate(blocks):
             start = index * self._kv_cache.prefixes.block_size
             span = np.int32(start), np.int32(length - start)
@@ -277,14 +278,14 @@ class DenseCache:
         )
         return together < _TOGETHER_SAVING * alone
 
-    def _read(self, arrays: Any, spans: Sequence[tuple[np.ndarray, int]]) -> Any:
+    def _read(self, arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]) -> Cache:
         return self._pass(self._programs.run, arrays, spans)
 
-    def _order_prefill(self, arrays: Any, rows: int) -> None:
+    def _order_prefill(self, arrays: Cache, rows: int) -> None:
         self._pass(self._programs.order, arrays, [(np.zeros(0, np.int32), 0)] * rows)
 
     def _pass(
-        self, do: Callable[..., Any], arrays: Any, spans: Sequence[tuple[np.ndarray, int]]
+        self, do: Callable[..., Any], arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]
     ) -> Any:
         """A span is a row's text, and where in it the pass begins."""
         tokens = np.zeros((len(spans), self._spec.pass_width(len(spans))), np.int32)
@@ -297,7 +298,7 @@ class DenseCache:
         arguments = self._target, arrays, self._spec.tables, tokens, start, ends
         return do(programs.prefill, len(spans), *arguments, **static)
 
-    def _empty(self, rows: int, spent: Any = None) -> Any:
+    def _empty(self, rows: int, spent: Cache = None) -> Cache:
         variant, shape = (rows, spent is None), {"rows": rows, "slots": self._spec.slots}
         return self._programs.run(programs.empty_cache, variant, self._target, spent, **shape)
 

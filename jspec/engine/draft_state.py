@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import _memory, _program
+from jspec._types import DrafterState
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import (
@@ -72,23 +73,25 @@ class DraftState:
         """`cache` is the batch's, which holds a draft model's pages if it has any."""
         self._spec, self._cache, self._first_memory = spec, cache, memory
         self._is_paged = spec.tables.draft is not None
-        self._state: Any = None  # without those pages
+        self._state: DrafterState = None  # without those pages
         self.is_free, self.is_awake = False, True
         self._seen: list[int] = []  # the tokens of each row
         self._last_text = np.zeros(0, np.int32)  # the last prompt that it prefilled
-        self._single: Any = None  # the state of one row after that, unless the batch has just one
+        self._single: DrafterState = (
+            None  # the state of one row after that, unless the batch has just one
+        )
         # A head never falls behind, nor does a drafter that reads the target's cache.
         lagging = [one for one in members(spec.drafter) if not reads_cache(one)]
         sleeping = _memory.size_of(lagging) - _memory.size_of(observer_of(spec.drafter))
         self._share_of_target = sleeping / max(_memory.size_of(spec.target_argument), 1)
 
     @property
-    def state(self) -> Any:
+    def state(self) -> DrafterState:
         """The drafter's, or None if there is no drafter."""
         return self._with_pages(self._state)
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: DrafterState) -> None:
         self._state = self._without_pages(state)
 
     @property
@@ -207,24 +210,24 @@ class DraftState:
     def _fed(self) -> list[int]:
         return programs.fetch(self._spec.tables.draft_progress(self._state).fed).tolist()
 
-    def _with_pages(self, state: Any) -> Any:
+    def _with_pages(self, state: DrafterState) -> DrafterState:
         if not self._is_paged:
             return state
         return self._spec.tables.with_draft_progress(state, cache=self._cache.draft_arrays)
 
-    def _without_pages(self, state: Any) -> Any:
+    def _without_pages(self, state: DrafterState) -> DrafterState:
         if self._is_paged:
             self._cache.draft_arrays = self._spec.tables.draft_progress(state).cache
         return self._spec.tables.with_draft_progress(state, cache=None)
 
-    def _idle(self, rows: Rows) -> Any:
+    def _idle(self, rows: Rows) -> DrafterState:
         return self._run(programs.idle_drafter, rows, self._spec.tables.blank(len(rows)))
 
-    def _caught_up(self, rows: Rows, state: Any, kept: Sequence[int]) -> Any:
+    def _caught_up(self, rows: Rows, state: DrafterState, kept: Sequence[int]) -> DrafterState:
         arguments = self._cache.tables(rows), self._with_pages(state), np.array(kept, np.int32)
         return self._without_pages(self._run(programs.catch_up, rows, *arguments))
 
-    def _run(self, function: Any, rows: Rows, *more: Any) -> Any:
+    def _run(self, function: Any, rows: Rows, *more: Any) -> DrafterState:
         spec = self._spec
         arguments = spec.target_argument, spec.text_of(rows), spec.drafter_argument, *more
         return spec.programs.run(function, len(rows), *arguments, backend=spec.backend)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jspec._types import PyTree
 from jspec.engine.request import EngineRequest
 
 _FIRST_BLOCKS = 512  # for a tiny model, whose bookkeeping costs more than its bytes
@@ -95,7 +96,7 @@ class PrefixBlock:
     tokens: tuple[int, ...]
     parent: "PrefixBlock | None"
     path_hash: int  # of all the tokens down to its last
-    values: Any = None
+    values: PyTree = None
     children: list["PrefixBlock"] = dataclasses.field(
         default_factory=list
     )  # sorted by their tokens
@@ -126,7 +127,7 @@ class PrefixBlock:
         ]
         return max(shared, key=lambda pair: pair[0], default=(0, None))
 
-    def add_child(self, tokens: tuple[int, ...], values: Any) -> "PrefixBlock":
+    def add_child(self, tokens: tuple[int, ...], values: PyTree) -> "PrefixBlock":
         child = PrefixBlock(tokens, self, hash((self.path_hash, tokens)), values)
         self.children.insert(self._place_for(tokens), child)
         return child

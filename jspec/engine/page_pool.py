@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _device, _memory, _mesh
+from jspec._types import Cache, PyTree
 from jspec.engine import page_tables, programs
 from jspec.engine.batch_spec import BatchSpec
 from jspec.engine.compile import shape_of
@@ -68,14 +69,14 @@ class PagePool:
         self._most_window_pages = self._window_pages_for(spec) if layout.window else 0
         self._first_prefix_size = self.prefix_size
 
-    def target_cache(self, states: list[Any]) -> Any:
+    def target_cache(self, states: list[PyTree]) -> Cache:
         """With `states` for its recurrent leaves."""
         own, pairs = iter(states), zip(self.leaves, self.layout.kinds, strict=False)
         return jax.tree.unflatten(
             self._target_structure, [next(own) if k is None else x for x, k in pairs]
         )
 
-    def store_target_cache(self, cache: Any) -> list[Any]:
+    def store_target_cache(self, cache: Cache) -> list[PyTree]:
         """Returns its recurrent leaves."""
         states = []
         for index, leaf in enumerate(jax.tree.leaves(cache)):
@@ -85,7 +86,7 @@ class PagePool:
                 self.leaves[index] = leaf
         return states
 
-    def draft_cache(self) -> Any:
+    def draft_cache(self) -> Cache:
         return jax.tree.unflatten(self._draft_structure, self.leaves[len(self.layout.kinds) :])
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 
 from jspec import _mesh
 from jspec._pytree import Pytree, static
+from jspec._types import Cache, DrafterState, PyTree
 from jspec.drafters import Combined, DraftModel
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import Drafter, observer_of
@@ -31,31 +32,31 @@ class PageTables(Pytree):
     kinds: tuple[int | None, ...] = static(default=())
     draft: int | None = static(default=None)
 
-    def of_target(self, cache: Any) -> Any:
+    def of_target(self, cache: Cache) -> Cache:
         if not self.tables:
             return cache
         return self.map(lambda x, kind: x if kind is None else Paged(x, self.tables[kind]), cache)
 
-    def map(self, function: Callable[[Any, int | None], Any], cache: Any) -> Any:
+    def map(self, function: Callable[[Any, int | None], Any], cache: Cache) -> Any:
         """Over the leaves of the target's cache, each with its kind."""
         kinds = iter(self.kinds)
         return jax.tree.map(lambda leaf: function(leaf, next(kinds)), cache)
 
-    def of_whole_text(self, cache: Any) -> Any:
+    def of_whole_text(self, cache: Cache) -> Cache:
         """For a head's notes or a draft model's cache, which give no page back."""
         return jax.tree.map(lambda x: Paged(x, self.tables[FULL]), cache) if self.tables else cache
 
-    def of_drafter(self, drafter: Drafter | None, state: Any) -> Any:
+    def of_drafter(self, drafter: Drafter | None, state: DrafterState) -> DrafterState:
         if self.draft is None or drafter is None:
             return state
         cache = self.of_whole_text(self.draft_progress(state).cache)
         return self.with_draft_progress(state, cache=cache)
 
-    def draft_progress(self, state: Any) -> Any:
+    def draft_progress(self, state: DrafterState) -> Any:
         assert self.draft is not None
         return (state[self.draft] if isinstance(state, tuple) else state).progress
 
-    def with_draft_progress(self, state: Any, **fields: Any) -> Any:
+    def with_draft_progress(self, state: DrafterState, **fields: Any) -> DrafterState:
         """The drafter's state, with another `cache` or `fed` for its draft model."""
         if self.draft is None:
             return state
@@ -70,7 +71,7 @@ class PageTables(Pytree):
         return jax.tree.map(lambda table: np.zeros((rows, table.shape[1]), np.int32), self)
 
 
-def as_arrays(tree: Any) -> Any:
+def as_arrays(tree: PyTree) -> PyTree:
     return map_cache(lambda leaf: leaf.pages if is_paged(leaf) else leaf, tree)
 
 
@@ -106,7 +107,7 @@ class CacheLayout(NamedTuple):
     window: int  # 0 if no layer gives pages back
 
 
-def layout_of(model: Model, cache: Any) -> CacheLayout:
+def layout_of(model: Model, cache: Cache) -> CacheLayout:
     config = unobserved(model).config  # type: ignore[attr-defined]
     own, notes = (cache.own, cache.notes) if isinstance(cache, NotedCache) else (cache, None)
     kinds, widest = list[int | None](), 0

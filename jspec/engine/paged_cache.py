@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _device
+from jspec._types import Cache, PyTree
 from jspec.decode.start import require_memory
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import observer_of
@@ -33,7 +34,7 @@ class _Held:
 
     table: Table
     length: int  # of its text that has been prefilled, or that lanes have been planned for
-    state: Any = None  # of its recurrent layers, until it is prefilled
+    state: PyTree = None  # of its recurrent layers, until it is prefilled
 
 
 class _Lane(NamedTuple):
@@ -60,7 +61,7 @@ class PagedCache:
         self._pool: PagePool = kv_cache.pools[spec.prefix_space]
         self._pool.users.add(self)
         self._held: dict[EngineRequest, _Held] = {}
-        self._states: list[Any] = []  # the recurrent leaves, with a row for each of the batch's
+        self._states: list[PyTree] = []  # the recurrent leaves, with a row for each of the batch's
         self._rows = 0
 
         # A draft model writes its guesses after the text. The target writes only what it keeps.
@@ -80,20 +81,20 @@ class PagedCache:
         self._lanes = 1 if in_order else plan.prefill_chunk // plan.prefill_lane
 
     @property
-    def arrays(self) -> Any:
+    def arrays(self) -> Cache:
         """The target's cache."""
         return self._pool.target_cache(self._states)
 
     @arrays.setter
-    def arrays(self, cache: Any) -> None:
+    def arrays(self, cache: Cache) -> None:
         self._states = self._pool.store_target_cache(cache)
 
     @property
-    def draft_arrays(self) -> Any:
+    def draft_arrays(self) -> Cache:
         return self._pool.draft_cache()
 
     @draft_arrays.setter
-    def draft_arrays(self, cache: Any) -> None:
+    def draft_arrays(self, cache: Cache) -> None:
         self._pool.leaves[len(self._pool.layout.kinds) :] = jax.tree.leaves(cache)
 
     def tables(self, rows: Rows) -> PageTables:
@@ -295,7 +296,7 @@ class PagedCache:
             self._states = self._spec.programs.run(programs.take_state, self._rows, *arguments)
         held.state = None
 
-    def _pass(self, do: Any, lanes: Sequence[_Lane], state: list[Any]) -> Any:
+    def _pass(self, do: Any, lanes: Sequence[_Lane], state: list[PyTree]) -> Any:
         spec, tokens = self._spec, np.zeros((self._lanes, self._lane_width), np.int32)
         start, ends = np.zeros((2, self._lanes), np.int32)
         for index, lane in enumerate(lanes):
@@ -356,12 +357,12 @@ class PagedCache:
         )
         request.finish("error", RequestTooLong(message))
 
-    def _blank_state(self) -> list[Any]:
+    def _blank_state(self) -> list[PyTree]:
         return [
             x for x, kind in zip(self._pool.leaves, self._pool.kinds, strict=True) if kind is None
         ]
 
-    def _selected(self, states: list[Any], rows: Sequence[int]) -> list[Any]:
+    def _selected(self, states: list[PyTree], rows: Sequence[int]) -> list[PyTree]:
         """A copy of those rows of the recurrent leaves."""
         if not states:
             return []

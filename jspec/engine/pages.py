@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jspec._types import PyTree
 from jspec.engine.kv_cache import PrefixBlock, PrefixLimit
 from jspec.models.paged import FULL, WINDOW
 
@@ -86,7 +87,7 @@ class Hit(NamedTuple):
 
     length: int = 0
     blocks: Sequence[PrefixBlock] = ()
-    state: Any = None  # of the recurrent layers after it
+    state: PyTree = None  # of the recurrent layers after it
 
 
 class Pages:
@@ -182,7 +183,7 @@ class Pages:
                 self.kinds[WINDOW].release(own[index])
                 own[index] = NO_PAGE
 
-    def keep(self, table: Table, tokens: np.ndarray, state: Any = None) -> None:
+    def keep(self, table: Table, tokens: np.ndarray, state: PyTree = None) -> None:
         """Lets later texts find the pages that hold `tokens`, and any state after them."""
         block = self._root
         for index in range(self.count(len(tokens))):

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jspec import _mesh
 from jspec._pytree import set_row
+from jspec._types import Cache, DrafterState
 from jspec.cpu import attention as cpu_kernels
 from jspec.decode import State, stepping
 from jspec.decode.logprobs import TopLogprobs
@@ -42,7 +43,7 @@ class Report(NamedTuple):
     top: TopLogprobs | None
 
 
-def empty_cache(target: Model, spent: Any, *, rows: int, slots: int) -> Any:
+def empty_cache(target: Model, spent: Cache, *, rows: int, slots: int) -> Cache:
     """In the memory of `spent`, if that is given: on a CPU, fresh pages are slow to touch."""
     return caches.empty_cache(target, rows, slots)
 
@@ -86,7 +87,7 @@ def take_state(states: list[Array], row: Array, single: list[Array]) -> list[Arr
 
 def prefill(
     target: Model,
-    cache: Any,
+    cache: Cache,
     tables: PageTables,
     tokens: Array,
     start: Array,
@@ -94,7 +95,7 @@ def prefill(
     *,
     slots: int,
     backend: str,
-) -> Any:
+) -> Cache:
     return as_arrays(
         passes.read(target, tables.of_target(cache), tokens, start, ends, slots, backend)
     )
@@ -102,7 +103,7 @@ def prefill(
 
 def score(
     target: Model,
-    cache: Any,
+    cache: Cache,
     tables: PageTables,
     tokens: Array,
     following: Array,
@@ -131,11 +132,11 @@ def score(
     return as_arrays(scores.cache), results
 
 
-def take_row(target: Model, cache: Any, row: Array, single: Any) -> Any:
+def take_row(target: Model, cache: Cache, row: Array, single: Cache) -> Cache:
     return caches.take_row(target, cache, row, single)
 
 
-def copy_block(target: Model, cache: Any, row: Array, start: Array, *, size: int) -> Any:
+def copy_block(target: Model, cache: Cache, row: Array, start: Array, *, size: int) -> Cache:
     """`size` slots of one row."""
 
     def leaf(array: Array, axes: CacheAxes) -> Array:
@@ -146,7 +147,7 @@ def copy_block(target: Model, cache: Any, row: Array, start: Array, *, size: int
     return jax.tree.map(leaf, cache, caches.axes_of(target, cache))
 
 
-def paste_block(target: Model, single: Any, block: Any, start: Array, length: Array) -> Any:
+def paste_block(target: Model, single: Cache, block: Cache, start: Array, length: Array) -> Cache:
     """Writes the first `length` slots of `block` to a cache of one row."""
 
     def leaf(array: Array, values: Array, axes: CacheAxes) -> Array:
@@ -171,7 +172,7 @@ def catch_up(
     text: State,
     drafter: Drafter,
     tables: PageTables,
-    own: Any,
+    own: DrafterState,
     kept: Array,
     *,
     backend: str,
@@ -181,15 +182,17 @@ def catch_up(
     return as_arrays(drafters.catch_up(drafter, own, request, kept))
 
 
-def take_drafter_row(drafter: Drafter, own: Any, row: Array, single: Any) -> Any:
+def take_drafter_row(
+    drafter: Drafter, own: DrafterState, row: Array, single: Cache
+) -> DrafterState:
     return drafters.take_row(drafter, own, row, single)
 
 
-def select_rows(target: Model, cache: Any, rows: Array) -> Any:
+def select_rows(target: Model, cache: Cache, rows: Array) -> Cache:
     return caches.select_rows(target, cache, rows)
 
 
-def select_drafter_rows(drafter: Drafter | None, own: Any, rows: Array) -> Any:
+def select_drafter_rows(drafter: Drafter | None, own: DrafterState, rows: Array) -> DrafterState:
     return drafters.select_rows(drafter, own, rows)
 
 
@@ -197,7 +200,7 @@ def draft(
     target: Model,
     text: State,
     drafter: Drafter,
-    own: Any,
+    own: DrafterState,
     tables: PageTables,
     rule: Rule,
     processors: Processors,

@@ -8,14 +8,15 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jspec._jax_settings import JaxSettings
+from jspec._types import Notes
 from jspec.decode.logprobs import PER_ROW
-from jspec.grammar import Grammar, Lexicon, Parser
+from jspec.grammar import Grammar, GrammarParser, Lexicon
 from jspec.processors import LogitBias, Processors
 from jspec.rules import Coupled, Rule
 from jspec.sampling import Sampling
@@ -59,7 +60,7 @@ class BatchKey:
         return not isinstance(self.rule, Coupled)
 
 
-def _identity_of(leaf: Any) -> Hashable:
+def _identity_of(leaf: object) -> Hashable:
     """An array on a device is immutable, and its key keeps it alive."""
     if isinstance(leaf, jax.Array):
         return id(leaf)
@@ -151,7 +152,7 @@ class EngineRequest:
     cached_tokens: int | None = None
     began_at: float | None = None  # its first prefill
     timings: Timings = dataclasses.field(default_factory=Timings)
-    notes: Any = None
+    notes: Notes = None
 
     def __post_init__(self) -> None:
         self._tokens, self.length = np.asarray(self.prompt, np.int32), len(self.prompt)
@@ -180,8 +181,8 @@ class EngineRequest:
         return hash(self.prompt.tobytes())
 
     @functools.cached_property
-    def parser(self) -> Parser | None:
-        return Parser(self.grammar, self.lexicon) if self.grammar and self.lexicon else None
+    def parser(self) -> GrammarParser | None:
+        return GrammarParser(self.grammar, self.lexicon) if self.grammar and self.lexicon else None
 
     def append(self, step: Step) -> None:
         end = self.length + len(step.tokens)

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from jspec import _checks, _device, _memory, _mesh
+from jspec._types import Params
 from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head
@@ -137,7 +138,7 @@ def _chain(draft: Any, k: int, **settings: Any) -> Drafter:
     return SelfDraft(None, k, **settings) if draft is SELF else DraftModel(draft, k, **settings)
 
 
-def with_head(speculation: Speculation | None, params: Any) -> Speculation:
+def with_head(speculation: Speculation | None, params: Params) -> Speculation:
     """With other weights for its head."""
     drafters = members(speculation.drafter if speculation else None)
     with_heads = [drafter for drafter in drafters if isinstance(drafter, DraftHead)]

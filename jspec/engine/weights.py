@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _memory, _mesh
+from jspec._types import Params, PyTree
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.engine.page_tables import can_page
@@ -74,13 +75,13 @@ class Models:
 class Snapshot:
     """Recognises weights that an optimiser may replace in place, without keeping them alive."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PyTree) -> None:
         leaves, structure = jax.tree.flatten(model)
         self._structure: object = structure
         self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
 
-    def is_of(self, model: Any) -> bool:
-        def same(old: Any, new: Any) -> bool:
+    def is_of(self, model: PyTree) -> bool:
+        def same(old: object, new: object) -> bool:
             return (old() if isinstance(old, weakref.ref) else old) is new
 
         leaves, structure = jax.tree.flatten(model)
@@ -129,7 +130,7 @@ class Weights:
             return dataclasses.replace(held, drafter=packing.unpack(with_copy.drafter))
         return held
 
-    def set_params(self, params: Any, head: Any) -> None:
+    def set_params(self, params: Params, head: Any) -> None:
         target = _mesh.automatic(with_params(self._target, params))
         if head is not None:
             self._speculation = with_head(self._speculation, head)
@@ -165,7 +166,7 @@ class Weights:
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
         return Models(target, speculation, quantized, self._tune, self._version, self._stamp)
 
-    def _packed(self, model: Any) -> Any:
+    def _packed(self, model: PyTree) -> Any:
         return packing.pack(model) if self._packs else model
 
     def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:

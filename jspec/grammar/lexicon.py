@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jspec._transformers import import_transformers
+from jspec._types import HfTokenizer
 from jspec.grammar.source import Grammar, import_llguidance
 
 
@@ -13,7 +14,11 @@ class Lexicon:
     """A tokenizer's bytes for each of a model's V tokens, and the tokens that end an answer."""
 
     def __init__(
-        self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int], skips_special: bool = True
+        self,
+        tokenizer: HfTokenizer,
+        vocab_size: int,
+        eos_ids: Sequence[int],
+        skips_special: bool = True,
     ) -> None:
         if not isinstance(tokenizer, import_transformers().PreTrainedTokenizerFast):
             raise TypeError(
@@ -38,7 +43,9 @@ class Lexicon:
 
 
 @functools.lru_cache(maxsize=4)  # converting takes a second
-def _converted(tokenizer: Any, size: int, ends: tuple[int, ...], skips_special: bool) -> Any:
+def _converted(
+    tokenizer: HfTokenizer, size: int, ends: tuple[int, ...], skips_special: bool
+) -> Any:
     """Its text is what a result shows. llguidance would hide any added token such as `<think>`."""
     llguidance, distinct = import_llguidance(), list(dict.fromkeys(ends))
     usual = llguidance.hf.from_tokenizer(tokenizer, size, distinct)
@@ -75,5 +82,5 @@ class _WithShownTokens:
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(tokenizer: Any, grammar: Grammar) -> Any:
+def _compiled(tokenizer: HfTokenizer, grammar: Grammar) -> Any:
     return import_llguidance().LLMatcher(tokenizer, grammar.source, log_level=0)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jspec._types import Json, JsonObject
+
 MOST_CHARACTERS = 1_000_000
 MOST_OPERATORS = 4_000  # of a regex: groups and repetitions
 MOST_LEVELS = 400
@@ -35,12 +37,12 @@ def check_regex(argument: str, pattern: str) -> None:
 
 
 class _Place(NamedTuple):
-    schema: dict[str, Any]
+    schema: JsonObject
     level: int
     is_in_place: bool
 
 
-def check_schema(root: dict[str, Any]) -> None:
+def check_schema(root: JsonObject) -> None:
     """llguidance recurses through `$ref`s, so those count towards a schema's depth."""
     everything = [place.schema for place in _walk(root, with_definitions=True)]
     for schema in everything:
@@ -83,7 +85,7 @@ def check_schema(root: dict[str, Any]) -> None:
         )
 
 
-def _walk(start: dict[str, Any], with_definitions: bool) -> Iterator[_Place]:
+def _walk(start: JsonObject, with_definitions: bool) -> Iterator[_Place]:
     """Every object in `start`, itself first."""
     stack: list[tuple[Any, int, bool]] = [(start, 1, True)]
     while stack:
@@ -98,10 +100,10 @@ def _walk(start: dict[str, Any], with_definitions: bool) -> Iterator[_Place]:
                 stack.append((value, level + 1, is_in_place and key in _IN_PLACE))
 
 
-def _resolved(root: dict[str, Any], reference: str) -> dict[str, Any] | None:
+def _resolved(root: JsonObject, reference: str) -> JsonObject | None:
     """What a JSON pointer names."""
     head, *parts = urllib.parse.unquote(reference).split("/")
-    node: Any = root if head == "#" else None
+    node: Json = root if head == "#" else None
     for part in (part.replace("~1", "/").replace("~0", "~") for part in parts):
         if isinstance(node, list):
             node = node[int(part)] if part.isdecimal() and int(part) < len(node) else None

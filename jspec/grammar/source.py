@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jspec._types import JsonObject
 from jspec.grammar import limits
 
 # As `json.dumps` writes. With free whitespace, little is forced and a small model may never stop.
@@ -83,7 +84,7 @@ class Grammar:
         return cls(source)
 
 
-def lark_json(schema: dict[str, Any]) -> str:
+def lark_json(schema: JsonObject) -> str:
     """An expression for `Grammar.from_lark`."""
     Grammar.from_json_schema(schema)
     return f"%json {json.dumps({'x-guidance': _JSON_STYLE} | schema)}"
@@ -99,7 +100,7 @@ def summary(message: str) -> str:
     return " ".join(message.split())[:300]
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+def _closed(schema: JsonObject) -> JsonObject:
     """A class has only its fields, unless it says that it allows more."""
     for one in schema, *schema.get("$defs", {}).values():
         if "properties" in one:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
+from jspec._types import Json
 from jspec.heads.assistant import AssistantHead, as_gemma4
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Head
@@ -58,7 +58,7 @@ def read_mtp(source: Source, target: TappedModel) -> tuple[TensorLayout[Head], T
 
 
 def read_assistant(
-    source: Source, stored: Mapping[str, Any], target: TappedModel
+    source: Source, stored: Mapping[str, Json], target: TappedModel
 ) -> tuple[TensorLayout[Head], Tensors]:
     settings, lenders = StoredSettings(stored), as_gemma4(target).config
     # Every layer borrows its keys, but from the target, which the layers' own config can't say.

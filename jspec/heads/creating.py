@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _checks, _device, _mesh, noise
+from jspec._checks import Numbers
 from jspec.heads import formats
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
@@ -32,7 +33,7 @@ def create(
     target: Model,
     kind: str = "eagle3",
     *,
-    vocabulary: Any = None,
+    vocabulary: Numbers | None = None,
     layers: int = 1,
     block_size: int | None = None,
     taps: Sequence[int] | None = None,
@@ -81,7 +82,7 @@ def create(
     return head if mesh is None else formats.layout_of(head).sharded(head, mesh)
 
 
-def common_tokens(texts: Iterable[Any], target: Model, size: int | None = None) -> np.ndarray:
+def common_tokens(texts: Iterable[Numbers], target: Model, size: int | None = None) -> np.ndarray:
     """A vocabulary for `create`: the commonest token ids in `texts`, ascending.
 
     Args:
@@ -101,7 +102,7 @@ def common_tokens(texts: Iterable[Any], target: Model, size: int | None = None) 
     return np.sort(ranked[: _checks.count("size", size)]).astype(np.int32)
 
 
-def token_ids(name: str, given: Any, vocab_size: int) -> np.ndarray:
+def token_ids(name: str, given: Numbers, vocab_size: int) -> np.ndarray:
     ids = np.asarray(_checks.integers(name, given))
     if ids.ndim != 1:
         raise ValueError(f"{name} must hold flat lists of token ids, got shape {ids.shape}")
@@ -110,7 +111,7 @@ def token_ids(name: str, given: Any, vocab_size: int) -> np.ndarray:
     return ids
 
 
-def _checked_vocabulary(vocabulary: Any, vocab_size: int) -> bytes:
+def _checked_vocabulary(vocabulary: Numbers | None, vocab_size: int) -> bytes:
     if vocabulary is None:
         return b""
     ids = np.unique(token_ids("vocabulary", vocabulary, vocab_size))

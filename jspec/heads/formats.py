@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jspec._types import JsonObject
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.settings import StoredSettings
@@ -152,7 +153,7 @@ def read_layer(settings: StoredSettings, count: int, **parts: Any) -> tuple[Conf
     window = settings.get("sliding_window", int, None)
     if window and settings.stored.get("model_type") == _MUSE:
         window += 1  # it sees keys at that distance too
-    stated: dict[str, Any] = {
+    stated: JsonObject = {
         "model_type": "qwen3" if parts["qk_norm"] else "llama",
         "vocab_size": settings.size("vocab_size"),
         "hidden_size": size,
@@ -261,7 +262,7 @@ def _block_options(settings: StoredSettings, layer: Config, shapes: Shapes) -> B
     return options
 
 
-def speculators_config(config: HeadConfig, draft_vocab_size: int, depth: int) -> dict[str, Any]:
+def speculators_config(config: HeadConfig, draft_vocab_size: int, depth: int) -> JsonObject:
     """The config.json of the `speculators` package, which serving engines read."""
     if isinstance(config.options, EagleOptions):
         if FINAL in config.taps:
@@ -293,7 +294,7 @@ def speculators_config(config: HeadConfig, draft_vocab_size: int, depth: int) ->
     }
 
 
-def _block_settings(options: BlockOptions, layer: Config) -> tuple[str, str, dict[str, Any]]:
+def _block_settings(options: BlockOptions, layer: Config) -> tuple[str, str, JsonObject]:
     is_two_way = not any(options.causal)
     unsaid = {
         "output_multiplier": options.output_multiplier != 1,

@@ -1,7 +1,7 @@
 """What all heads share."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jspec import _device, _memory, _mesh
 from jspec._flax import nnx
+from jspec._types import Notes, PyTree
 from jspec.heads.config import HeadConfig
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import as_tapped, compute_dtype, embedding_of, output_of
@@ -99,19 +100,19 @@ class Head(nnx.Module):
         return _memory.size_of(self.blocks) + borrowed
 
     @abc.abstractmethod
-    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> Any:
+    def init_notes(self, target: TappedModel, batch: int, capacity: int) -> Notes:
         """As in `Observer`."""
 
     @abc.abstractmethod
-    def observe(self, target: TappedModel, notes: Any, kept: Kept) -> Any:
+    def observe(self, target: TappedModel, notes: Notes, kept: Kept) -> Notes:
         """As in `Observer`."""
 
     @abc.abstractmethod
-    def begin(self, root: Root, places: int) -> tuple[Any, Any]:
+    def begin(self, root: Root, places: int) -> tuple[PyTree, PyTree]:
         """What every `expand` of one step starts from, and blank [B, places, ...] node states."""
 
     @abc.abstractmethod
-    def expand(self, root: Root, start: Any, nodes: Nodes) -> tuple[Array, Any]:
+    def expand(self, root: Root, start: PyTree, nodes: Nodes) -> tuple[Array, PyTree]:
         """[B, W, Vd] logits for the children of `nodes`, and the [B, W, ...] states of `nodes`."""
 
     @abc.abstractmethod

@@ -5,13 +5,13 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jspec import _checks
+from jspec._types import Json
 from jspec.heads import built_in, formats
 from jspec.heads.block import BlockHead
 from jspec.heads.config import BlockOptions, HeadConfig
@@ -38,7 +38,7 @@ def load(
     dtype: DTypeLike | None = None,
     taps: Sequence[int] | None = None,
     ignore: Collection[str] = (),
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Json] | None = None,
     revision: str | None = None,
 ) -> Head:
     """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head, or Gemma 4's assistant.
@@ -97,11 +97,11 @@ def load_own(source: Source, target: Model) -> Head | None:
 
 def _read(
     source: Source,
-    stored: Mapping[str, Any],
+    stored: Mapping[str, Json],
     target: TappedModel,
     taps: Sequence[int] | None,
     ignore: Collection[str],
-    overrides: Mapping[str, Any] | None,
+    overrides: Mapping[str, Json] | None,
 ) -> tuple[TensorLayout[Head], Tensors]:
     with _blaming(source):
         settings = StoredSettings(stored, overrides)

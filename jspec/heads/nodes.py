@@ -1,11 +1,10 @@
 """What a head is told when it drafts."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, select, static, take
+from jspec._types import Notes, PyTree
 from jspec.models.protocol import TappedModel
 
 
@@ -13,7 +12,7 @@ class Root(Pytree):
     """Where each of B rows' trees begins."""
 
     target: TappedModel
-    notes: Any  # the head's, on the text before the root
+    notes: Notes  # the head's, on the text before the root
     tokens: Array  # [B]
     positions: Array  # [B]
     backend: str = static()
@@ -24,7 +23,7 @@ class Nodes(Pytree):
 
     tokens: Array  # [B, W]
     above: Array  # [B, W, M] the places of each one's ancestors, which ascend with depth
-    states: Any  # [B, M, ...]
+    states: PyTree  # [B, M, ...]
 
     @property
     def depths(self) -> Array:

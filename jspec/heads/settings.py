@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jspec._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 
 # Families nest their options in these, and later ones have the last word.
@@ -44,7 +45,7 @@ _REQUIRED: Any = object()
 class StoredSettings:
     """Its sections as one. A null counts as absent."""
 
-    def __init__(self, stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None):
+    def __init__(self, stored: Mapping[str, Json], overrides: Mapping[str, Json] | None = None):
         self.stored, self._values, self._read = stored, dict[str, Any](), {*_SECTIONS}
         for section in (stored, *(stored.get(name) or {} for name in _SECTIONS)):
             if not isinstance(section, Mapping):
@@ -69,7 +70,7 @@ class StoredSettings:
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
-    def get(self, name: str, kind: type, default: Any = _REQUIRED) -> Any:
+    def get(self, name: str, kind: type, default: Json = _REQUIRED) -> Json:
         self._read.add(name)
         if name not in self._values:
             if default is _REQUIRED:
@@ -80,7 +81,7 @@ class StoredSettings:
             raise CheckpointError(f"{name} must be of type {kind.__name__}, got {value!r}")
         return kind(value)
 
-    def size(self, name: str, default: Any = _REQUIRED) -> int:
+    def size(self, name: str, default: Json = _REQUIRED) -> int:
         if (value := self.get(name, int, default)) < 1:
             raise CheckpointError(f"{name} must be at least 1, got {value}")
         return value

@@ -16,6 +16,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models import utils as model_utils
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from jspec._types import HfTokenizer
 from jspec.integrations.lm_eval_arguments import llm_settings
 from jspec.llm import LLM
 from jspec.sampling import Sampling
@@ -79,7 +80,7 @@ class JspecLM(TemplateLM):
         is_open = str(batch_size) == "1" or str(batch_size).startswith("auto")
         settings["batch_size"] = max_batch_size if is_open else int(batch_size)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **settings)
-        self.tokenizer: Any = self.llm.tokenizer
+        self.tokenizer: HfTokenizer = self.llm.tokenizer
         limits = [limit for limit in (max_length, self.llm._target.max_length) if limit]
         self.max_length = min(limits, default=_USUAL_CONTEXT)
         if max_length and max_length > self.max_length:
@@ -103,7 +104,7 @@ class JspecLM(TemplateLM):
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
+        self, string: str, add_special_tokens: bool | None = None, **_: object
     ) -> list[int]:
         if add_special_tokens is None:
             has_start = string.startswith(self.tokenizer.decode(self._prefix))
@@ -135,7 +136,7 @@ class JspecLM(TemplateLM):
         self,
         requests: Sequence[tuple[Any, list[int], list[int]]],
         disable_tqdm: bool = False,
-        **_: Any,
+        **_: object,
     ) -> list[tuple[float, bool]]:
         """The last token of a continuation is never read, so it needs no room in the context."""
         if too_long := [len(rest) for *_, rest in requests if len(rest) > self.max_length]:

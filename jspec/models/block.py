@@ -1,10 +1,11 @@
 """One block of the decoder."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jax import Array
 
 from jspec._flax import nnx
+from jspec._types import Cache
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaLayer, DeltaPass, Recurrent
@@ -44,7 +45,7 @@ class Block(nnx.Module):
         self,
         x: Array,
         view: View,
-        cache: Any,
+        cache: Cache,
         borrowed: AttentionPass | None,
         layer_input: Array | None,
     ) -> tuple[Array, BlockPass]:

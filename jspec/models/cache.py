@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jspec import _device, _mesh
 from jspec._pytree import Pytree, static, take
+from jspec._types import Cache
 from jspec.cpu.attention import write_path
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models.paged import is_paged, map_cache
@@ -142,7 +143,7 @@ def named_axes(model: Model) -> Any:
     return named
 
 
-def axes_of(model: Model, cache: Any) -> Any:
+def axes_of(model: Model, cache: Cache) -> Any:
     """The `CacheAxes` of each leaf of `cache`."""
     named = named_axes(model)
     try:
@@ -151,14 +152,14 @@ def axes_of(model: Model, cache: Any) -> Any:
         raise ValueError(f"cache_axes must follow the structure of the cache: {error}") from None
 
 
-def keep_path(model: Model, cache: Any, path: Path) -> Any:
+def keep_path(model: Model, cache: Cache, path: Path) -> Cache:
     """`cache`, as a pass returned it, with only `path` of that pass's tokens."""
     if defines(model, "keep_path"):
         return model.keep_path(cache, path)  # type: ignore[attr-defined]
     return map_cache(path.move, cache, axes_of(model, cache))
 
 
-def take_row(model: Model, cache: Any, row: Array, single: Any) -> Any:
+def take_row(model: Model, cache: Cache, row: Array, single: Cache) -> Cache:
     """`cache` with `single`, a cache of one row, in place of `row`."""
     if defines(model, "take_row"):
         return model.take_row(cache, row, single)  # type: ignore[attr-defined]
@@ -170,7 +171,7 @@ def take_row(model: Model, cache: Any, row: Array, single: Any) -> Any:
     return jax.tree.map(leaf, cache, single, axes_of(model, cache))
 
 
-def select_rows(model: Model, cache: Any, rows: Array) -> Any:
+def select_rows(model: Model, cache: Cache, rows: Array) -> Cache:
     """The cache of a batch that has only `rows`."""
     if defines(model, "take_row"):
         raise NotImplementedError("only the model knows where its rows are")
@@ -187,7 +188,7 @@ def has_only_slots(model: Model) -> bool:
     return not defines(model, "take_row") and all(None not in (a.batch, a.slot) for a in named)
 
 
-def clear_from(model: Model, cache: Any, lengths: Array) -> Any:
+def clear_from(model: Model, cache: Cache, lengths: Array) -> Cache:
     """Zeroes each row from slot `lengths` ([B]) on, since a dense mask can't hide NaN."""
 
     def leaf(array: Any, axes: CacheAxes) -> Any:
@@ -204,7 +205,7 @@ def clear_from(model: Model, cache: Any, lengths: Array) -> Any:
     return map_cache(leaf, cache, axes_of(model, cache))
 
 
-def empty_cache(model: Model, batch: int, capacity: int) -> Any:
+def empty_cache(model: Model, batch: int, capacity: int) -> Cache:
     """The model's `init_cache`, checked against its axes and split by row over a mesh."""
     cache = model.init_cache(batch, capacity)
 
@@ -215,7 +216,7 @@ def empty_cache(model: Model, batch: int, capacity: int) -> Any:
     return _split_by_row(model, cache)
 
 
-def _split_by_row(model: Model, cache: Any) -> Any:
+def _split_by_row(model: Model, cache: Cache) -> Cache:
     mesh = _mesh.mesh_of(model)
 
     def leaf(array: Array, axes: CacheAxes) -> Array:

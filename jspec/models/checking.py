@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jspec import _program
+from jspec._types import Cache, PyTree
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import Path
@@ -41,7 +42,7 @@ def check(model: Model, *, tolerance: float | None = None) -> None:
 
 
 @_program.program()
-def _score(model: Model, cache: Any, tree: Tree, start: Array, shift: Array) -> Scores:
+def _score(model: Model, cache: Cache, tree: Tree, start: Array, shift: Array) -> Scores:
     inputs = passes.tree_inputs(model, tree, start, _CAPACITY)
     inputs = inputs.replace(positions=inputs.positions.at[:, -1].add(shift))
     scores = passes.score(model, inputs, cache)
@@ -57,11 +58,11 @@ class _Probe:
         self.start = np.array(_PREFIXES, np.int32)
         self.empty = caches.empty_cache(model, 2, _CAPACITY)
 
-    def score(self, cache: Any, tokens: Any, parents: Any, start: Any, shift: int = 0) -> Scores:
+    def score(self, cache: Cache, tokens: Any, parents: Any, start: Any, shift: int = 0) -> Scores:
         tree = Tree(tokens, np.broadcast_to(parents, np.shape(tokens)))
         return _score(self.model, cache, tree, start, np.int32(shift))
 
-    def prefilled(self, empty: Any, text: np.ndarray, lengths: np.ndarray) -> Any:
+    def prefilled(self, empty: Cache, text: np.ndarray, lengths: np.ndarray) -> Cache:
         start = jnp.zeros_like(lengths)
         path = Path.leading(start, jnp.asarray(lengths), len(_CHAIN))
         return caches.keep_path(self.model, self.score(empty, text, _CHAIN, start).cache, path)
@@ -77,7 +78,7 @@ class _Probe:
         places = starts[:, None] + np.arange(tails.shape[1])
         return np.take_along_axis(logits, places[..., None], axis=1)
 
-    def differ(self, got: Any, expected: Any) -> bool:
+    def differ(self, got: PyTree, expected: PyTree) -> bool:
         spread = np.ptp(np.asarray(expected)[np.isfinite(expected)])
         return not np.allclose(got, expected, rtol=0, atol=self.tolerance * spread)
 
@@ -113,7 +114,7 @@ class _Probe:
             )
         return cache, chain
 
-    def check_tree(self, cache: Any) -> None:
+    def check_tree(self, cache: Cache) -> None:
         scores = self.score(cache, self.drafts, _TREE, self.start)
         other = self.score(cache, self.changed_drafts(), _TREE, self.start).logits
         if self.differ(other[:, 2], scores.logits[:, 2]):
@@ -139,7 +140,7 @@ class _Probe:
                 "about its token and nothing about its own index, or keep_path must see to it"
             )
 
-    def check_take_row(self, cache: Any, chain: Array) -> None:
+    def check_take_row(self, cache: Cache, chain: Array) -> None:
         """Row 0's prefix, read alone, replaces row 1's."""
         empty = caches.empty_cache(self.model, 1, _CAPACITY)
         single = self.prefilled(empty, self.text[:1], self.start[:1])

@@ -1,7 +1,6 @@
 """Any causal function as a model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +8,7 @@ from jax import Array
 
 from jspec import _checks, _program
 from jspec._pytree import Pytree, static, take
+from jspec._types import Params
 from jspec.models.cache import write_cache
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Scores
@@ -17,8 +17,8 @@ from jspec.models.protocol import Scores
 class FunctionModel(Pytree):
     """Its cache is just the tokens, and every pass runs the function on all of them."""
 
-    params: Any
-    fn: Callable[[Any, Array], Array] = static()
+    params: Params
+    fn: Callable[[Params, Array], Array] = static()
     vocab_size: int = static()
     max_length: int | None = static()
     eos_ids: tuple[int, ...] = static()
@@ -37,8 +37,8 @@ class FunctionModel(Pytree):
 
 
 def from_function(
-    fn: Callable[[Any, Array], Array],
-    params: Any,
+    fn: Callable[[Params, Array], Array],
+    params: Params,
     *,
     max_length: int | None = None,
     eos_ids: int | Sequence[int] = (),

@@ -5,13 +5,14 @@ prefill chunk, step, reused prefix and change of rows, and nothing else needs to
 """
 
 import itertools
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, set_row, take
+from jspec._types import Cache, Notes
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
@@ -49,10 +50,10 @@ class Observer(Protocol):
     def taps(self) -> tuple[int, ...]:
         """The hidden states that it reads, as in `Inputs.taps`."""
 
-    def init_notes(self, target: Model, batch: int, capacity: int) -> Any:
+    def init_notes(self, target: Model, batch: int, capacity: int) -> Notes:
         """Empty notes of `capacity` slots for each of `batch` rows."""
 
-    def observe(self, target: Model, notes: Any, kept: Kept) -> Any:
+    def observe(self, target: Model, notes: Notes, kept: Kept) -> Notes:
         """The notes after a prefill chunk or a step."""
 
 
@@ -65,10 +66,10 @@ class Observers(Pytree):
     def taps(self) -> tuple[int, ...]:
         return tuple(itertools.chain(*(one.taps for one in self.members if one)))
 
-    def init_notes(self, target: Model, batch: int, capacity: int) -> tuple[Any, ...]:
+    def init_notes(self, target: Model, batch: int, capacity: int) -> tuple[Notes, ...]:
         return tuple(one and one.init_notes(target, batch, capacity) for one in self.members)
 
-    def observe(self, target: Model, notes: tuple[Any, ...], kept: Kept) -> tuple[Any, ...]:
+    def observe(self, target: Model, notes: tuple[Notes, ...], kept: Kept) -> tuple[Notes, ...]:
         after, taps = list(notes), kept.taps
         for index, one in enumerate(self.members):
             if one:
@@ -78,8 +79,8 @@ class Observers(Pytree):
 
 
 class NotedCache(Pytree):
-    own: Any  # the model's
-    notes: Any
+    own: Cache  # the model's
+    notes: Notes
 
 
 class _Pass(Pytree):
@@ -153,20 +154,20 @@ def unobserved(model: Model) -> Model:
     return model.model if isinstance(model, Observed) else model
 
 
-def notes_in(cache: Any) -> Any:
+def notes_in(cache: Cache) -> Notes:
     return cache.notes if isinstance(cache, NotedCache) else None
 
 
-def own_cache(cache: Any) -> Any:
+def own_cache(cache: Cache) -> Cache:
     return cache.own if isinstance(cache, NotedCache) else cache
 
 
-def only_notes(cache: Any) -> NotedCache | None:
+def only_notes(cache: Cache) -> NotedCache | None:
     """All that a head needs of `cache`."""
     return cache.replace(own=None) if isinstance(cache, NotedCache) else None
 
 
-def tapped(model: Model, inputs: Inputs, cache: Any, taps: tuple[int, ...]) -> Scores:
+def tapped(model: Model, inputs: Inputs, cache: Cache, taps: tuple[int, ...]) -> Scores:
     """A pass that must give the hidden states at `taps`."""
     scores = passes.score(model, inputs.replace(taps=taps), cache)
     expected, shape = (*inputs.tokens.shape, len(taps)), getattr(scores.taps, "shape", None)

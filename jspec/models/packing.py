@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jspec import _device, _memory
+from jspec._types import PyTree
 from jspec.cpu import library, matrices
 from jspec.cpu.matrices import Coded, Packed
 from jspec.encoded import Adjusted, flatten, is_encoded
@@ -32,7 +33,7 @@ def has_kernels() -> bool:
     return _device.plan().packs_weights and _device.is_cpu() and bool(library.instruction_set())
 
 
-def is_packed(model: Any) -> TypeGuard["Decoder"]:
+def is_packed(model: PyTree) -> TypeGuard["Decoder"]:
     """Whether it is a decoder that runs on the CPU kernels."""
     return defines(model, "is_packed") and model.is_packed
 
@@ -90,36 +91,36 @@ def _packed_bytes(matrix: Any) -> int:
     )
 
 
-def _unpacked(leaf: Any) -> Any:
+def _unpacked(leaf: object) -> Any:
     if isinstance(leaf, Coded):
         with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
             return leaf.quantized()
     return _twins.unpacked(leaf) if isinstance(leaf, Packed) else leaf
 
 
-def matrix_places(model: Any) -> list[int]:
+def matrix_places(model: PyTree) -> list[int]:
     """Among the leaves that `flatten` gives."""
     leaves, structure = flatten(model)
     numbered = structure.unflatten(range(len(leaves)))
     return [param.get_value() for _, param in _matrix_params(numbered)]
 
 
-def _matrix_params(model: Any) -> list[tuple[str, Any]]:
+def _matrix_params(model: PyTree) -> list[tuple[str, Any]]:
     named = [(name, one) for one in _modules(model) for name in getattr(one, "matrices", ())]
     return [(name, param) for name, one in named if (param := getattr(one, name)) is not None]
 
 
-def _modules(model: Any) -> list[Any]:
+def _modules(model: PyTree) -> list[Any]:
     from jspec._flax import nnx
 
     return [module for _, module in nnx.iter_modules(model) if not isinstance(module, nnx.List)]
 
 
-def has_only_own_layers(model: Any) -> bool:
+def has_only_own_layers(model: PyTree) -> bool:
     return all(type(module).__module__.startswith("jspec.") for module in _modules(model))
 
 
-def _is_packable(model: Any) -> bool:
+def _is_packable(model: PyTree) -> bool:
     """A user's own layers may read weights in any way, and NumPy's arrays may change unseen."""
     if not defines(model, "matrices"):
         return False

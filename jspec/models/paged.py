@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jspec._pytree import Pytree
+from jspec._types import Cache
 
 FULL, WINDOW = 0, 1  # the kinds of page: those that a row keeps, and those that it gives back
 
@@ -65,10 +66,10 @@ class Paged(Pytree):
         return pages[:, None], jnp.arange(self.pages.shape[1])[None, :, None], slots[:, None]
 
 
-def is_paged(node: Any) -> TypeGuard[Paged]:
+def is_paged(node: object) -> TypeGuard[Paged]:
     return isinstance(node, Paged)
 
 
-def map_cache(function: Callable[..., Any], cache: Any, *rest: Any) -> Any:
+def map_cache(function: Callable[..., Any], cache: Cache, *rest: Any) -> Cache:
     """`jax.tree.map`, for which a `Paged` is a leaf."""
     return jax.tree.map(function, cache, *rest, is_leaf=is_paged)

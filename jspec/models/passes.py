@@ -8,6 +8,7 @@ from jax import Array
 
 from jspec import _control, _device
 from jspec._pytree import take
+from jspec._types import Cache
 from jspec.models import cache as caches
 from jspec.models.cache import Path
 from jspec.models.inputs import Inputs
@@ -15,7 +16,7 @@ from jspec.models.protocol import Model, Scores, can_branch, defines
 from jspec.tree import Tree
 
 
-def score(model: Model, inputs: Inputs, cache: Any) -> Scores:
+def score(model: Model, inputs: Inputs, cache: Cache) -> Scores:
     """Scores `inputs`. Padding and drafts past the model's limits are made harmless first."""
     last = None if model.max_length is None else model.max_length - 1
     safe = inputs.replace(
@@ -39,7 +40,7 @@ def tree_inputs(
     return Inputs.after(start, tree.tokens, tree.mask(), capacity, **settings)
 
 
-def extend(model: Model, inputs: Inputs, cache: Any) -> Scores:
+def extend(model: Model, inputs: Inputs, cache: Cache) -> Scores:
     """A pass whose real tokens come first, and all stay."""
     scores, real = score(model, inputs, cache), inputs.real
     path = Path.leading(inputs.slots[:, 0], real.sum(1, dtype=jnp.int32), real.shape[1])
@@ -70,13 +71,19 @@ def chunk_inputs(tokens: Array, start: Array, ends: Array, capacity: int, backen
 
 @jax.named_scope("prefill")
 def read(
-    model: Model, cache: Any, tokens: Array, start: Array, ends: Array, capacity: int, backend: str
+    model: Model,
+    cache: Cache,
+    tokens: Array,
+    start: Array,
+    ends: Array,
+    capacity: int,
+    backend: str,
 ) -> Any:
     """Feeds one chunk."""
     return extend(model, chunk_inputs(tokens, start, ends, capacity, backend), cache).cache
 
 
-def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend: str) -> Any:
+def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend: str) -> Cache:
     """A new cache that holds `tokens[b, :lengths[b]]`. `capacity` is from `capacity_for`.
 
     Chunks keep memory linear in the length, and work stops with the longest row.
@@ -85,7 +92,7 @@ def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend:
     count, size = chunks_for(width)
     chunks = jnp.pad(tokens, ((0, 0), (0, count * size - width))).reshape(batch, count, size)
 
-    def feed(index: Array, cache: Any) -> Any:
+    def feed(index: Array, cache: Cache) -> Cache:
         start = jnp.full(batch, index * size, jnp.int32)
         return read(model, cache, chunks[:, index], start, lengths, capacity, backend)
 
@@ -95,7 +102,7 @@ def prefill(model: Model, tokens: Array, lengths: Array, capacity: int, backend:
 
 def resume(
     model: Model,
-    cache: Any,
+    cache: Cache,
     tokens: Array,
     kept: Array,
     lengths: Array,
@@ -105,7 +112,7 @@ def resume(
     """As `prefill`, for a cache of slots alone that holds the first `kept` ([B]) already."""
     _, size = chunks_for(tokens.shape[1])
 
-    def feed(index: Array, cache: Any) -> Any:
+    def feed(index: Array, cache: Cache) -> Cache:
         # A chunk that would pass the cache's end moves back, and writes some slots anew.
         start = jnp.minimum(jnp.minimum(kept + index * size, lengths), capacity - size)
         chunk = take(tokens, start[:, None] + jnp.arange(size)[None])

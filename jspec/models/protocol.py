@@ -1,13 +1,14 @@
 """What jspec asks of a model."""
 
 import inspect
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
+from jspec._types import Cache
 from jspec.encoded import flatten
 from jspec.models.inputs import Inputs
 from jspec.processors import Bans, Processors
@@ -24,7 +25,7 @@ class Scores(Pytree):
     """
 
     logits: Array
-    cache: Any
+    cache: Cache
     taps: Array | None = None
 
 
@@ -55,10 +56,10 @@ class Model(Protocol):
     def eos_ids(self) -> tuple[int, ...]:
         """The tokens that end a text."""
 
-    def init_cache(self, batch: int, capacity: int) -> Any:
+    def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache of `capacity` slots for each of `batch` rows."""
 
-    def score(self, inputs: Inputs, cache: Any) -> Scores:
+    def score(self, inputs: Inputs, cache: Cache) -> Scores:
         """Writes `inputs` to the cache and scores them.
 
         Prefill drops the logits, and XLA then never computes them.

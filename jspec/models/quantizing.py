@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jspec._types import PyTree
 from jspec.encoded import Adjusted, Matrix, as_array, flatten, is_encoded
 from jspec.models import packing
 from jspec.models.protocol import defines
@@ -50,11 +51,11 @@ def check_kind(argument: str, kind: object) -> None:
         raise ValueError(f'{argument} must be "int4", "int8" or "fp8", got {kind!r}')
 
 
-def is_quantizable(model: Any) -> bool:
+def is_quantizable(model: PyTree) -> bool:
     return defines(model, "matrices") and packing.has_only_own_layers(model)
 
 
-def require_quantizable(model: Any, purpose: str) -> None:
+def require_quantizable(model: PyTree, purpose: str) -> None:
     if not is_quantizable(model):
         raise TypeError(
             f"only a model from jspec.models.load, with jspec's own layers, can {purpose}; got a "
@@ -62,7 +63,7 @@ def require_quantizable(model: Any, purpose: str) -> None:
         )
 
 
-def places_to_round(model: Any, output_layer: bool = False) -> list[int]:
+def places_to_round(model: PyTree, output_layer: bool = False) -> list[int]:
     """Among the leaves that `flatten` gives."""
     paths = [path for path, _ in jax.tree.leaves_with_path(model, is_encoded)]
 

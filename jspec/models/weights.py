@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from jspec._types import Params, PyTree
 from jspec.cpu.matrices import Coded, is_packed
 from jspec.encoded import Adjusted, flatten, is_encoded
 from jspec.quantized import Quantized, quantize_matrix
@@ -29,7 +30,7 @@ class _NamedLeaf(NamedTuple):
         return hasattr(self.value, "shape")
 
 
-def with_params(model: M, params: Any) -> M:
+def with_params(model: M, params: Params) -> M:
     """`model` with other weights. Nothing compiles again, and arrays that fit are not copied.
 
     Weights are matched by name, and by order where they have no names, as in a list. Floats are
@@ -63,7 +64,7 @@ def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
     )
 
 
-def _weights(tree: Any) -> list[_NamedLeaf]:
+def _weights(tree: PyTree) -> list[_NamedLeaf]:
     """The arrays and numbers among the leaves, which may also be functions or strings."""
     weights = []
     for place, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_encoded)):
@@ -179,5 +180,5 @@ def _placed_like(old: jax.Array, value: Any) -> Any:
     return value
 
 
-def _is_on_devices(value: Any) -> bool:
+def _is_on_devices(value: object) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)

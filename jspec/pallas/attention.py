@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _mesh
+from jspec._types import Carry, PyTree, Ref
 from jspec.pallas.launch import call_kernel, mosaic_kernel, on_each_device
 
 BLOCK = 64  # queries, and keys, in one tensor-core product
@@ -54,9 +55,9 @@ class Visit(NamedTuple):
 class Visits(NamedTuple):
     """For a paged cache, the blocks that each tile takes."""
 
-    listed: Any  # [B, K, 4], with the fields of `Visit`
-    counts: Any  # [B]
-    query_bits: Any  # [Q] the bit of each query's row
+    listed: Ref  # [B, K, 4], with the fields of `Visit`
+    counts: Ref  # [B]
+    query_bits: Ref  # [Q] the bit of each query's row
 
     def at(self, tile: Array, place: Array) -> Visit:
         return Visit(*(self.listed[tile, place, field] for field in range(len(Visit._fields))))
@@ -150,7 +151,7 @@ def in_shares(
 
 def on_hopper(
     grid: Sequence[int],
-    outputs: Any,
+    outputs: PyTree,
     operands: Operands,
     settings: AttentionSettings,
     interpret: bool,
@@ -178,7 +179,7 @@ def _by_query(vector: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Sequence[Any]) -> None:
+def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Sequence[Ref]) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -214,7 +215,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         return lax.rem(step, jnp.int32(stages))
 
     def fetch(step: Array) -> None:
-        def copy(keys: Any, values: Any, *place: Any) -> None:
+        def copy(keys: Ref, values: Ref, *place: Any) -> None:
             stage = stage_of(step)
             plgpu.copy_gmem_to_smem(keys.at[place], key_ring.at[stage], keys_ready.at[stage])
             values = values.at[(*place, own_columns)]
@@ -231,11 +232,11 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         def from_tree() -> None:
             copy(given.tree_keys, given.tree_values, row, head, tree_span(step))
 
-    def absorb(step: Array, running: Any, visible: Array, filled: Array | None) -> Any:
+    def absorb(step: Array, running: Carry, visible: Array, filled: Array | None) -> Carry:
         """One block of the online softmax, in powers of two. Only `filled` values are sound."""
         (peak, total, output), stage = running, stage_of(step)
 
-        def multiply_keys(accumulator: Any) -> Array:
+        def multiply_keys(accumulator: Ref) -> Array:
             plgpu.wgmma(accumulator, queries, key_ring.at[stage].transpose((1, 0)))
             return accumulator[...]
 
@@ -255,14 +256,14 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
                 value_ring[stage] = jnp.where(sound, values, jnp.zeros_like(values))
                 plgpu.commit_smem()
 
-        def add_values(accumulator: Any) -> None:
+        def add_values(accumulator: Ref) -> None:
             plgpu.wgmma(accumulator, weights.astype(value_ring.dtype), value_ring.at[stage])
 
         output = pl.run_state(add_values)(plgpu.ACC.init(output * _by_query(decay, output)))
         fetch(step + stages)
         return new_peak, total * decay + weights.sum(1), output
 
-    def absorb_cache(step: Array, running: Any) -> Any:
+    def absorb_cache(step: Array, running: Carry) -> Carry:
         # Counted from the block's start, the slots are constants and take no registers.
         slots = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
         _, first_slot, filled, readers = visit_at(step)
@@ -271,7 +272,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
             starts = jnp.where(query_bits & readers != 0, starts, BLOCK)
         return absorb(step, running, (slots >= _by_query(starts, slots)) & (slots < filled), filled)
 
-    def absorb_tree(step: Array, running: Any) -> Any:
+    def absorb_tree(step: Array, running: Carry) -> Carry:
         visible = _load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
         return absorb(step, running, visible != 0, None)
 
@@ -304,7 +305,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
 
 
-def _load(ref: Any, layout: Any) -> Array:
+def _load(ref: Ref, layout: Any) -> Array:
     """Straight from global memory into the registers of the threads that use it."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

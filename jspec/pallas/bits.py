@@ -1,12 +1,13 @@
 """Packs booleans into bits."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec._types import Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import launch
 from jspec.pallas.trial import tried_first
@@ -27,7 +28,7 @@ def pack_nibbles(booleans: Array, backend: str) -> Array:
     padded = jnp.pad(booleans.astype(jnp.uint8), (0, blocks * 4 * _WORDS - len(booleans)))
     words = lax.bitcast_convert_type(padded.reshape(blocks, _WORDS, 4), jnp.int32)
 
-    def pack_words(index: Any, words: Any) -> Array:
+    def pack_words(index: Sequence[Array], words: Ref) -> Array:
         return lax.shift_right_logical(words[index[0]] * _GATHER_LOW_BITS, jnp.int32(24))
 
     return launch(pack_words, (blocks,), words, backend=backend).ravel()

@@ -1,12 +1,14 @@
 """Small inputs on which each kernel is tried. Each returns the op's arguments that it replaces."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from jspec._types import PyTree
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
@@ -21,20 +23,23 @@ def _rows(*values: int) -> np.ndarray:
     return np.tile(np.array(values, np.int32), (_ROWS, 1))
 
 
-def tree_attention(operands: Operands, settings: AttentionSettings, **_: Any) -> dict[str, Any]:
+Arguments: TypeAlias = dict[str, Any]  # of an op, by name
+
+
+def tree_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
     """Rows that are split over blocks of threads, each long enough to reuse its buffers."""
     heads = 4 if operands.queries.shape[-1] <= 128 else 2
     return _attention(operands, settings, [0, 1, 64, 200, 511, 768] * 4, heads, count=10)
 
 
 def unsplit_tree_attention(
-    operands: Operands, settings: AttentionSettings, **_: Any
-) -> dict[str, Any]:
+    operands: Operands, settings: AttentionSettings, **_: object
+) -> Arguments:
     """Rows that one block takes whole, as in a large batch, with two tiles of queries and keys."""
     return _attention(operands, settings, [0, 70, 192], heads=1, count=70)
 
 
-def paged_attention(operands: Operands, settings: AttentionSettings, **_: Any) -> dict[str, Any]:
+def paged_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
     """Tiles of several rows, some with pages in common, that are split over blocks of threads."""
     return _in_pages(
         _attention(operands, settings, [0, 200, 511, 768, 1, 64, 129, 130], 2, count=10)
@@ -42,20 +47,18 @@ def paged_attention(operands: Operands, settings: AttentionSettings, **_: Any) -
 
 
 def unsplit_paged_attention(
-    operands: Operands, settings: AttentionSettings, **_: Any
-) -> dict[str, Any]:
+    operands: Operands, settings: AttentionSettings, **_: object
+) -> Arguments:
     """Tiles that one block takes whole, as in a large batch, and of two rows each."""
     return _in_pages(_attention(operands, settings, [70, 192, 0, 130], heads=1, count=30))
 
 
-def wide_paged_attention(
-    operands: Operands, settings: AttentionSettings, **_: Any
-) -> dict[str, Any]:
+def wide_paged_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
     """Rows with two tiles of queries and keys, as in a prefill."""
     return _in_pages(unsplit_tree_attention(operands, settings))
 
 
-def _in_pages(dense: dict[str, Any]) -> dict[str, Any]:
+def _in_pages(dense: Arguments) -> Arguments:
     """Each row with two full pages or more begins with those of the longest."""
     operands = dense["operands"]
     batch, heads, capacity, size = operands.keys.shape
@@ -70,7 +73,7 @@ def _in_pages(dense: dict[str, Any]) -> dict[str, Any]:
 
 def _attention(
     operands: Operands, settings: AttentionSettings, filled: list[int], heads: int, count: int
-) -> dict[str, Any]:
+) -> Arguments:
     """Ragged rows with windows and stale NaN."""
     rng, size = np.random.default_rng(0), operands.queries.shape[-1]
     lengths = np.array(filled, np.int32)
@@ -97,7 +100,7 @@ def _attention(
     return {"operands": Operands(**small)}
 
 
-def sweep_slice(arrays: list[Array], params: Any, **_: Any) -> dict[str, Any]:
+def sweep_slice(arrays: list[Array], params: PyTree, **_: object) -> Arguments:
     """The caller's terms and types, on rows that end inside their third slice."""
     rng, nodes = np.random.default_rng(0), np.array([[2, 0, 1], [1, 1, 0]], np.int32)
 
@@ -110,16 +113,16 @@ def sweep_slice(arrays: list[Array], params: Any, **_: Any) -> dict[str, Any]:
     return {"arrays": rows, "nodes": nodes, "params": jax.tree.map(scalars, params)}
 
 
-def _walk() -> dict[str, Any]:
+def _walk() -> Arguments:
     links = {"first_child": _rows(*_FIRST_CHILD), "next_sibling": _rows(*_NEXT_SIBLING)}
     return links | {"tokens": _rows(0, 0, 1, 0, 1, 0, 1), "length": 4}
 
 
-def walk_picks(**_: Any) -> dict[str, Any]:
+def walk_picks(**_: object) -> Arguments:
     return _walk() | {"picks": np.random.default_rng(0).integers(0, 2, (_ROWS, _NODES), np.int32)}
 
 
-def walk_coins(probs: Array, **_: Any) -> dict[str, Any]:
+def walk_coins(probs: Array, **_: object) -> Arguments:
     rng = np.random.default_rng(0)
     return _walk() | {
         "coins": rng.random((_ROWS, _NODES), np.float32),
@@ -128,32 +131,32 @@ def walk_coins(probs: Array, **_: Any) -> dict[str, Any]:
     }
 
 
-def build_node(**_: Any) -> dict[str, Any]:
+def build_node(**_: object) -> Arguments:
     return {"selected": _rows(0, 1, 2, 3, 4, 6), "parent_list": _rows(-1, 0, 1, 3, 2), "topk": 2}
 
 
-def read_mask_row(**_: Any) -> dict[str, Any]:
+def read_mask_row(**_: object) -> Arguments:
     return {"mask": np.tril(np.random.default_rng(0).random((_ROWS, _NODES, _NODES)) < 0.5)}
 
 
-def link_node(**_: Any) -> dict[str, Any]:
+def link_node(**_: object) -> Arguments:
     return {"parents": _rows(*_PARENTS)}
 
 
-def pack_words(**_: Any) -> dict[str, Any]:
+def pack_words(**_: object) -> Arguments:
     return {"booleans": np.random.default_rng(0).random(5000) < 0.5}
 
 
-def quantized_product(rows: Array, matrix: Quantized, **_: Any) -> dict[str, Any]:
+def quantized_product(rows: Array, matrix: Quantized, **_: object) -> Arguments:
     return _quantized_product(rows, matrix, tiles=8)
 
 
-def unsplit_quantized_product(rows: Array, matrix: Quantized, **_: Any) -> dict[str, Any]:
+def unsplit_quantized_product(rows: Array, matrix: Quantized, **_: object) -> Arguments:
     """An odd number of tiles can't be shared out, and five go round the ring."""
     return _quantized_product(rows, matrix, tiles=5)
 
 
-def _quantized_product(rows: Array, matrix: Quantized, tiles: int) -> dict[str, Any]:
+def _quantized_product(rows: Array, matrix: Quantized, tiles: int) -> Arguments:
     """The caller's types and tile of tokens. Its groups too, unless they are longer than a tile."""
     span = 64 * matrix.inputs // matrix.codes.shape[1]
     group = matrix.group if matrix.group <= span else tiles * span
@@ -163,7 +166,7 @@ def _quantized_product(rows: Array, matrix: Quantized, tiles: int) -> dict[str, 
 
 
 def random_quantized(
-    shape: tuple[int, ...], kind: Kind, group: int, scale_dtype: Any, has_zeros: bool
+    shape: tuple[int, ...], kind: Kind, group: int, scale_dtype: DTypeLike, has_zeros: bool
 ) -> Quantized:
     """On the host. Its products with unit inputs are of about unit size."""
     rng, half = np.random.default_rng(1), 2 ** (BITS[kind] - 1)

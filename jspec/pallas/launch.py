@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jspec import _control, _mesh
+from jspec._types import PyTree, Ref
 from jspec.pallas.backends import gpu_compiler, has_triton
 
 Program = Callable[..., Any]
@@ -51,7 +52,7 @@ def vector_size(size: int) -> int:
     return max(LANES, 1 << (size - 1).bit_length())
 
 
-def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str) -> Any:
+def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str) -> PyTree:
     """The results of `program` at every index of `grid`, as arrays of shape [*grid, ...].
 
     The first axis of the grid and of every operand is the batch.
@@ -61,10 +62,10 @@ def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str
             raise ValueError("kernels take arrays of under 2**31 elements: split the batch")
         backend = "jnp"
 
-    def mapped(*arrays: Array) -> Any:
+    def mapped(*arrays: Array) -> PyTree:
         return _vmap(program, (len(arrays[0]), *grid[1:]), arrays)
 
-    def kernel(*arrays: Array) -> Any:
+    def kernel(*arrays: Array) -> PyTree:
         return _kernel(program, (len(arrays[0]), *grid[1:]), arrays, backend)
 
     if backend == "jnp" or 0 in grid:
@@ -74,9 +75,9 @@ def launch(program: Program, grid: Sequence[int], *operands: Array, backend: str
     return only_on_cuda(backend, sharded, mapped)(*operands)
 
 
-def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> Any:
-    def request(*rows: Array) -> Any:
-        def at(*index: Array) -> Any:
+def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> PyTree:
+    def request(*rows: Array) -> PyTree:
+        def at(*index: Array) -> PyTree:
             return program((0, *index), *(row[None] for row in rows))
 
         for axis in reversed(range(len(grid) - 1)):
@@ -126,7 +127,9 @@ def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
     return [_control.vary(result, axes) for result in results]
 
 
-def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], backend: str) -> Any:
+def _kernel(
+    program: Program, grid: Sequence[int], operands: Sequence[Array], backend: str
+) -> PyTree:
     one = jax.eval_shape(program, (0,) * len(grid), *operands)
     results, structure = jax.tree.flatten(one)
     outputs = [jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype) for x in results]
@@ -136,7 +139,7 @@ def _kernel(program: Program, grid: Sequence[int], operands: Sequence[Array], ba
     )
     loads_widely = not (on_triton or interpret) and jax.__version_info__ >= (0, 11)
 
-    def body(index: tuple[Array, ...], refs: Sequence[Any]) -> None:
+    def body(index: tuple[Array, ...], refs: Sequence[Ref]) -> None:
         inputs = [_WideLoads(ref) if loads_widely else ref for ref in refs[: len(operands)]]
         values = jax.tree.leaves(program(index, *inputs))
         for output, value in zip(refs[len(operands) :], values, strict=True):
@@ -157,7 +160,7 @@ def _unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
 
 
 def triton_kernel(
-    body: Program, grid: Sequence[int], outputs: Any, name: str, interpret: bool
+    body: Program, grid: Sequence[int], outputs: PyTree, name: str, interpret: bool
 ) -> Program:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
@@ -175,7 +178,7 @@ def triton_kernel(
 def mosaic_kernel(
     body: Program,
     grid: Sequence[int],
-    outputs: Any,
+    outputs: PyTree,
     name: str,
     interpret: bool,
     scratch_types: Sequence[Any] = (),
@@ -200,7 +203,7 @@ def mosaic_kernel(
 class _WideLoads:
     """A Mosaic GPU reference that gives each thread 16 adjacent bytes, where the default is 8."""
 
-    def __init__(self, ref: Any) -> None:
+    def __init__(self, ref: Ref) -> None:
         self.ref, self.shape = ref, ref.shape
 
     def __getitem__(self, index: Any) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jspec import _mesh
+from jspec._types import Carry, PyTree, Ref
 from jspec.pallas import attention
 from jspec.pallas.attention import BLOCK, NO_PEAK, AttentionSettings, Operands, Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel
@@ -102,7 +103,7 @@ def _visits(operands: Operands, table: Array, rows: int) -> Visits:
 
 def _on_triton(
     grid: Sequence[int],
-    outputs: Any,
+    outputs: PyTree,
     operands: Operands,
     settings: AttentionSettings,
     interpret: bool,
@@ -112,7 +113,7 @@ def _on_triton(
 
 
 def _attend_share(
-    settings: AttentionSettings, columns: int, index: Sequence[Array], refs: Sequence[Any]
+    settings: AttentionSettings, columns: int, index: Sequence[Array], refs: Sequence[Ref]
 ) -> None:
     """As the kernel for Hopper, with the loads and the products left to Triton."""
     from jax.experimental import pallas as pl
@@ -124,7 +125,9 @@ def _attend_share(
     bits, size = visits.query_bits[own_queries], given.queries.shape[-1]
     window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
 
-    def absorb(running: Any, keys: Callable[[Any], Array], values: Array, visible: Array) -> Any:
+    def absorb(
+        running: Carry, keys: Callable[[Any], Array], values: Array, visible: Array
+    ) -> Carry:
         peak, total, output = running
 
         def add_products(index: Array, products: Array) -> Array:
@@ -141,7 +144,7 @@ def _attend_share(
         mixed = jnp.dot(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
         return new_peak, total * decay + weights.sum(1), output * decay[:, None] + mixed
 
-    def absorb_page(step: Array, running: Any) -> Any:
+    def absorb_page(step: Array, running: Carry) -> Carry:
         visit = visits.at(row, share + step * shares)
         starts = jnp.where(bits & visit.readers != 0, window_starts - visit.first_slot, BLOCK)
         visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
@@ -149,7 +152,7 @@ def _attend_share(
         values = jnp.where((slots < visit.filled)[:, None], values, jnp.zeros_like(values))
         return absorb(running, lambda span: given.keys[visit.page, head, :, span], values, visible)
 
-    def absorb_tree(step: Array, running: Any) -> Any:
+    def absorb_tree(step: Array, running: Carry) -> Carry:
         nodes = pl.ds(step * BLOCK, BLOCK)
         values = given.tree_values[row, head, nodes, own_columns]
         visible = given.visible[row, own_queries, nodes] != 0

@@ -9,12 +9,12 @@ each with every fourth input.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec._types import Ref
 from jspec.pallas.launch import call_kernel, mosaic_kernel
 from jspec.quantized import NIBBLES, Quantized
 
@@ -73,7 +73,7 @@ def _planes(matrix: Quantized) -> int:
 
 
 def _multiply_share(
-    planes: int, group_words: int, index: Sequence[Array], refs: Sequence[Any]
+    planes: int, group_words: int, index: Sequence[Array], refs: Sequence[Ref]
 ) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -97,7 +97,7 @@ def _multiply_share(
                 source = inputs.at[plane, own_tokens, words]
                 plgpu.copy_gmem_to_smem(source, input_ring.at[stage, plane], ready.at[stage])
 
-    def spread(by_group: Any, step: Array) -> Array:
+    def spread(by_group: Ref, step: Array) -> Array:
         """[BLOCK, BLOCK] for each word of a tile, the value of its group."""
         first, tile = lax.div(first_word(step), jnp.int32(group_words)), None
         for group in range(max(BLOCK // group_words, 1)):
@@ -115,7 +115,7 @@ def _multiply_share(
         plgpu.barrier_wait(ready.at[stage])
         words = plgpu.load(code_ring.at[stage], layout=plgpu.Layout.WGMMA)  # type: ignore[call-arg]
 
-        def add_planes(accumulator: Any) -> None:
+        def add_planes(accumulator: Ref) -> None:
             for plane in range(planes):
                 own = words.astype(jnp.int32) >> 4 * plane & 15 if planes > 1 else words
                 weights = ((own.astype(jnp.float32) - zero) * scale).astype(input_ring.dtype)

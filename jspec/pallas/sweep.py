@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jspec._pytree import take
+from jspec._types import PyTree, Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import LANES, launch
 from jspec.pallas.trial import tried_first
@@ -69,9 +70,9 @@ def sweep(
     reducers: Sequence[Reducer],
     arrays: Sequence[Array],
     nodes: Array,
-    params: Any,
+    params: PyTree,
     backend: str,
-) -> list[Any]:
+) -> list[PyTree]:
     """Reduces `terms` over the rows `array[b, nodes[b]]`.
 
     Args:
@@ -91,11 +92,16 @@ def sweep(
 
 
 def _whole_rows(
-    terms: Terms, reducers: Sequence[Reducer], arrays: Any, nodes: Array, params: Any, backend: str
-) -> list[Any]:
+    terms: Terms,
+    reducers: Sequence[Reducer],
+    arrays: PyTree,
+    nodes: Array,
+    params: PyTree,
+    backend: str,
+) -> list[PyTree]:
     ids = jnp.arange(arrays[0].shape[-1], dtype=jnp.int32)
 
-    def row(scalars: Any, rows: Sequence[Array]) -> list[Any]:
+    def row(scalars: PyTree, rows: Sequence[Array]) -> list[PyTree]:
         vectors = terms(scalars, ids, *(values.astype(jnp.float32) for values in rows))
         results = [r.reduce(ids, vector) for r, vector in zip(reducers, vectors, strict=True)]
         return jax.tree.map(lambda result: result[None], results)
@@ -122,7 +128,7 @@ class _Slicing(NamedTuple):
         short = self.size - self.vocab_size
         return jnp.pad(array, ((0, 0), (0, 0), (0, short))) if short > 0 else array
 
-    def load(self, arrays: Any, request: Any, node: Array, index: Array) -> Any:
+    def load(self, arrays: PyTree, request: Any, node: Array, index: Array) -> PyTree:
         """Slice `index`: its ids, which of them are its own, and each array's values."""
         start = jnp.minimum(index * self.size, max(self.vocab_size - self.size, 0))
         ids = start + lax.iota(jnp.int32, self.size)
@@ -135,13 +141,18 @@ class _Slicing(NamedTuple):
 
 @tried_first(examples.sweep_slice)
 def _slices(
-    terms: Terms, reducers: Sequence[Reducer], arrays: Any, nodes: Array, params: Any, backend: str
-) -> list[Any]:
+    terms: Terms,
+    reducers: Sequence[Reducer],
+    arrays: PyTree,
+    nodes: Array,
+    params: PyTree,
+    backend: str,
+) -> list[PyTree]:
     slicing = _Slicing(arrays[0].shape[-1])
     scalars, structure = jax.tree.flatten((nodes, params))
     scalars = [scalar if nodes.ndim == 2 else scalar[:, None] for scalar in scalars]
 
-    def sweep_slice(index: tuple[Array, ...], *refs: Any) -> list[Any]:
+    def sweep_slice(index: tuple[Array, ...], *refs: Ref) -> list[PyTree]:
         request, row, part = index
         loaded = [ref[request, row] for ref in refs[len(arrays) :]]
         node, own_params = jax.tree.unflatten(structure, loaded)
@@ -156,7 +167,7 @@ def _slices(
     return jax.tree.map(lambda part: part.reshape(*nodes.shape, *part.shape[2:]), partial)
 
 
-def _masked(own: Array, vectors: Any, identity: float) -> Any:
+def _masked(own: Array, vectors: PyTree, identity: float) -> PyTree:
     return jax.tree.map(lambda vector: jnp.where(own, vector, identity), vectors)
 
 
@@ -164,7 +175,7 @@ def draw(
     weights: Callable[..., Array],
     arrays: Sequence[Array],
     nodes: Array,
-    params: Any,
+    params: PyTree,
     coins: Array,
     backend: str,
 ) -> tuple[Array, Array]:
@@ -176,7 +187,7 @@ def draw(
     slicing = _Slicing(arrays[0].shape[-1])
     (sums,) = _slices(lambda *args: [weights(*args)], [SUM], arrays, nodes, params, backend)
 
-    def request(rows: Any, node: Array, scalars: Any, sums: Array, coin: Array) -> Array:
+    def request(rows: PyTree, node: Array, scalars: PyTree, sums: Array, coin: Array) -> Array:
         part, remainder = _invert(sums, coin * sums.sum())
         ids, own, values = slicing.load([slicing.pad(row[None]) for row in rows], 0, node, part)
         place, _ = _invert(jnp.where(own, weights(scalars, ids, *values), 0.0), remainder)

@@ -1,13 +1,14 @@
 """Builds trees, one block a node. Each block sees its request's nodes as one vector."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control
+from jspec._types import Carry, Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import launch, vector_size
 from jspec.pallas.trial import tried_first
@@ -38,7 +39,9 @@ def trace_ancestors(
     batch, size = selected.shape[0], selected.shape[1] + 1
     groups = parent_list.shape[1]
 
-    def build_node(index: Any, selected: Any, parent_list: Any) -> tuple[Array, Array, Array]:
+    def build_node(
+        index: Sequence[Array], selected: Ref, parent_list: Ref
+    ) -> tuple[Array, Array, Array]:
         request, node = index
         choices = selected[request]
         place = lax.iota(jnp.int32, len(choices))
@@ -50,7 +53,7 @@ def trace_ancestors(
             found = _lowest((choices == wanted) & (choices >= 0))
             return jnp.where(choice < 0, -1, jnp.where(group == 0, 0, found))
 
-        def climb(carry: Any) -> Any:
+        def climb(carry: Carry) -> Carry:
             at, depth, path = carry
             return parent_of(at), depth + 1, jnp.where(place == at, 1, path)
 
@@ -70,7 +73,7 @@ def trace_ancestors(
 def read_mask(mask: Array, backend: str) -> tuple[Array, Array]:
     """The [B, N] parents and depths in a [B, N, N] mask of ancestors."""
 
-    def read_mask_row(index: Any, mask: Any) -> tuple[Array, Array]:
+    def read_mask_row(index: Sequence[Array], mask: Ref) -> tuple[Array, Array]:
         request, node = index
         row = mask[request, node]
         place = lax.iota(jnp.int32, len(row))
@@ -85,7 +88,7 @@ def read_mask(mask: Array, backend: str) -> tuple[Array, Array]:
 def link(parents: Array, backend: str) -> tuple[Array, Array]:
     """Each node's first child and next sibling in rising order, or -1. All are [B, N]."""
 
-    def link_node(index: Any, parents: Any) -> tuple[Array, Array]:
+    def link_node(index: Sequence[Array], parents: Ref) -> tuple[Array, Array]:
         request, node = index
         row, parent = parents[request], parents[request, node]
         later = lax.iota(jnp.int32, len(row)) > node

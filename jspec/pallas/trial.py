@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import _device
+from jspec._types import PyTree
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 Example = Callable[..., dict[str, Any]]
@@ -76,7 +77,7 @@ def _try(
     arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
 
     @functools.partial(jax.jit, static_argnums=1)
-    def run(arrays: dict[int, Any], backend: str) -> Any:
+    def run(arrays: dict[int, Any], backend: str) -> PyTree:
         given = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
         return op(**jax.tree.unflatten(structure, given), backend=backend)
 
@@ -96,7 +97,7 @@ def _try(
     return None
 
 
-def agree(got: Any, expected: Any, tolerance: float) -> bool:
+def agree(got: PyTree, expected: PyTree, tolerance: float) -> bool:
     """Integers must be equal, and floats close."""
 
     def same(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """Walks down trees given as first-child and next-sibling links, one block a request."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control
+from jspec._types import Carry, PyTree, Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import launch, vector_size
 from jspec.pallas.trial import tried_first
@@ -17,17 +18,17 @@ from jspec.pallas.trial import tried_first
 _Test = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
-def _walk(request: Any, first_child: Any, next_sibling: Any, length: int, test: _Test) -> Array:
+def _walk(request: Any, first_child: Ref, next_sibling: Ref, length: int, test: _Test) -> Array:
     """The path from the root through the first accepted child of each node, then -1."""
     size = first_child.shape[1]
     place = lax.iota(jnp.int32, vector_size(length))
 
-    def proceed(carry: Any) -> Array:
+    def proceed(carry: Carry) -> Array:
         _, _, child, depth, tried, _ = carry
         # A sound tree offers each node once, so counting ends the walk on links that loop.
         return (child >= 0) & (child < size) & (depth < length) & (tried < size)
 
-    def try_child(carry: Any) -> Any:
+    def try_child(carry: Carry) -> Carry:
         path, node, child, depth, tried, total = carry
         accepted, total = test(node, child, total)
         return (
@@ -53,7 +54,9 @@ def follow_picks(
 ) -> Array:
     """[B, length] the path on which each token is its parent's pick. All arrays are [B, N]."""
 
-    def walk_picks(index: Any, tokens: Any, first_child: Any, next_sibling: Any, picks: Any) -> Any:
+    def walk_picks(
+        index: Sequence[Array], tokens: Ref, first_child: Ref, next_sibling: Ref, picks: Ref
+    ) -> PyTree:
         (request,) = index
 
         def test(node: Array, child: Array, total: Array) -> tuple[Array, Array]:
@@ -84,7 +87,7 @@ def follow_coins(
     """
     vocab_size = probs.shape[-1]
 
-    def walk_coins(index: Any, *refs: Any) -> Array:
+    def walk_coins(index: Sequence[Array], *refs: Ref) -> Array:
         (request,) = index
         tokens, first_child, next_sibling, coins, probs, thresholds = refs
         single, accumulated = thresholds[request, 0], jnp.maximum(thresholds[request, 1], 1e-9)

@@ -1,13 +1,12 @@
 """A rule that trades fidelity for speed."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks
 from jspec._checks import Numbers
 from jspec._pytree import take
+from jspec._types import PyTree
 from jspec.logits import Logits
 from jspec.rules.base import Rule, Ruling, Trial, descend, token_of
 from jspec.rules.coupled import follow_pick
@@ -34,7 +33,7 @@ class Aligned(Rule):
     def _judge(self, trial: Trial) -> Ruling:
         alignment = _checks.per_row("alignment", self.alignment, len(trial.keys))
 
-        def visit(nodes: Array) -> Any:
+        def visit(nodes: Array) -> PyTree:
             child, notes = follow_pick(trial, nodes)
             first = first_true(trial.children(nodes))
             log_ratio = _soft_log_prob(trial.target, nodes, token_of(trial, first))

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jspec import _control, noise
 from jspec._pytree import Pytree, put, take
+from jspec._types import Carry
 from jspec.logits import Logits, Normalizer
 from jspec.tree import NO_NODE, ROOT, Tree
 
@@ -84,7 +85,7 @@ def descend(trial: Trial, visit: Callable[[Array], tuple[Array, Notes]]) -> tupl
     """
     visit = jax.jit(visit)  # traced once for the shapes and the loop
 
-    def step(carry: Any) -> Any:
+    def step(carry: Carry) -> Carry:
         nodes, leaf, notes = carry
         child, found = visit(nodes)
         child = jnp.where(nodes >= 0, child, NO_NODE)

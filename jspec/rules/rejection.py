@@ -1,12 +1,11 @@
 """Speculative sampling, token by token."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control
 from jspec._pytree import select, static, take
+from jspec._types import Carry
 from jspec.rules.base import Rule, Ruling, Trial, descend
 from jspec.rules.residual import Residual
 
@@ -34,7 +33,7 @@ class Rejection(Rule):
                 passes = take(coins, child) < residual.ratio(trial, nodes, child)
                 return residual, child, (child >= 0) & ~passes
 
-            def reject(carry: Any) -> Any:
+            def reject(carry: Carry) -> Carry:
                 residual, child, failed = carry
                 rest, _ = residual.after_failure(trial, nodes, child, 1.0, self.replacement)
                 return select(failed, offer(rest), carry)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jspec import _control
 from jspec._pytree import Pytree, put, select, static, take
+from jspec._types import PyTree
 from jspec.rules.base import Rule, Ruling, Trial, blank_notes
 from jspec.rules.residual import Residual
 from jspec.tree import NO_NODE, ROOT
@@ -47,13 +48,13 @@ class Traversal(Rule):
             node, back = search.node, search.failed_child >= 0
             stored = residual, weight = take((search.residuals, search.weights), node)
 
-            def returned() -> Any:
+            def returned() -> PyTree:
                 rest, mass = residual.after_failure(
                     trial, node, search.failed_child, weight, self.replacement
                 )
                 return rest, jnp.where(mass > 0, mass / (mass + (1 - weight)), 0.0)
 
-            def if_any(rows: Array, compute: Any) -> Any:
+            def if_any(rows: Array, compute: Any) -> PyTree:
                 return _control.cond((rows & ~search.done).any(), compute, lambda: stored)
 
             entered = if_any(~back, lambda: (fresh(node), weight))

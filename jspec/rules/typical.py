@@ -1,13 +1,12 @@
 """Medusa's lossy rule."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jspec import _checks, _control
 from jspec._checks import Numbers
 from jspec._pytree import put, take
+from jspec._types import Carry, PyTree
 from jspec.logits import Softmax
 from jspec.pallas.sweep import SUM
 from jspec.rules.base import Rule, Ruling, Trial, blank_notes
@@ -39,7 +38,7 @@ class Typical(Rule):
         delta = _checks.per_row("delta", self.delta, len(trial.keys))
         index = jnp.arange(tree.size)[None]
 
-        def visit(carry: Any) -> Any:
+        def visit(carry: Carry) -> PyTree:
             nodes, likelihood, normalizers = carry
             softmax = target.softmax(nodes)
             (entropy,) = target.sweep(_entropy_terms, [SUM], nodes, softmax)

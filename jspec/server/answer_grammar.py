@@ -1,8 +1,8 @@
 """The grammar of a chat's answer: perhaps a thought, and then content or tool calls."""
 
 import json
-from typing import Any
 
+from jspec._types import JsonObject
 from jspec.grammar import Grammar
 from jspec.grammar.source import lark_json, lark_regex
 from jspec.server.bodies import Function
@@ -16,7 +16,7 @@ def answer_grammar(
     form: AnswerFormat,
     *,
     is_thinking: bool,
-    constraint: dict[str, Any],
+    constraint: JsonObject,
     functions: list[Function],
     must_call: bool,
     may_call_several: bool,
@@ -63,7 +63,7 @@ def answer_grammar(
     return Grammar.from_lark("the schema", "\n".join(rules))
 
 
-def _arguments_of(function: Function, must_call: bool) -> dict[str, Any]:
+def _arguments_of(function: Function, must_call: bool) -> JsonObject:
     """A tool that is not strict keeps its schema only if it must be called, and if it can."""
     if not (function.strict or must_call):
         return _ANY_ARGUMENTS

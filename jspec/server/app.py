@@ -15,12 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jspec import _checks
+from jspec._types import JsonObject
 from jspec.decode.logprobs import KINDS
 from jspec.engine.kv_cache import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
 from jspec.server.api_key import RequireApiKey
-from jspec.server.bodies import JsonObject, read_body
+from jspec.server.bodies import read_body
 from jspec.server.chat import ChatReply
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.completions import CompletionReply

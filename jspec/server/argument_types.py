@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jspec.server.bodies import Function, JsonObject
+from jspec._types import Json, JsonObject
+from jspec.server.bodies import Function
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _MOST_SCHEMAS = 32  # behind one argument, since references may go in circles
@@ -16,7 +17,7 @@ def with_plain_types(function: Function) -> JsonObject:
     return {"name": function.name, "parameters": {"properties": typed}}
 
 
-def _types_of(argument: Any, root: JsonObject) -> list[Any]:
+def _types_of(argument: Json, root: JsonObject) -> list[Any]:
     types, schemas = [], [argument]
     for schema in schemas:
         if not isinstance(schema, dict) or len(schemas) > _MOST_SCHEMAS:
@@ -30,5 +31,5 @@ def _types_of(argument: Any, root: JsonObject) -> list[Any]:
     return types
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: Json) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -7,6 +7,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 
+from jspec._types import Json, JsonObject
 from jspec.server import limits
 from jspec.server.errors import ApiError
 
@@ -19,7 +20,6 @@ StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHAR
 Biases = dict[
     Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
-JsonObject = dict[str, Any]
 Unused = Annotated[Any, Field(exclude=True)]
 
 _MOST_FIELDS = 128
@@ -30,7 +30,7 @@ class Body(BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _tidied(cls, given: Any) -> Any:
+    def _tidied(cls, given: Json) -> Json:
         """Clients send null for a field that they leave to the server, and 16.0 for 16."""
         if not isinstance(given, dict):
             return given
@@ -143,7 +143,7 @@ class CompletionBody(Generating):
 
     @property
     def prompts(self) -> list[Any]:
-        given: Any = self.prompt
+        given: Json = self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         return [given] if is_one else given
 
@@ -275,7 +275,7 @@ def _require_small(size: int) -> None:
         raise ApiError(413, f"the body is over the limit of {limits.MOST_BODY_BYTES >> 20} MiB")
 
 
-def _refusal(error: pydantic.ValidationError, given: Any) -> ApiError:
+def _refusal(error: pydantic.ValidationError, given: Json) -> ApiError:
     """Each member of a union has a complaint. The one that got furthest is the most telling."""
     faults = error.errors(include_url=False, include_input=False)
     path, fault = max(
@@ -288,7 +288,7 @@ def _refusal(error: pydantic.ValidationError, given: Any) -> ApiError:
     return ApiError(400, f"{param or 'the body'}: {fault['msg']}", param)
 
 
-def _path(fault: pydantic_core.ErrorDetails, given: Any) -> list[str]:
+def _path(fault: pydantic_core.ErrorDetails, given: Json) -> list[str]:
     """Its place in the body, without the names that Pydantic gives to a union's members."""
     path = []
     for part in fault["loc"]:

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
+from jspec._types import JsonObject
 from jspec.server import formats
 from jspec.server.answer_grammar import answer_grammar
-from jspec.server.bodies import ChatBody, Function, JsonObject, NamedTool
+from jspec.server.bodies import ChatBody, Function, NamedTool
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
 from jspec.server.formats import AnswerFormat

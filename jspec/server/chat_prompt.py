@@ -2,9 +2,9 @@
 
 import inspect
 import json
-from typing import Any
 
-from jspec.server.bodies import Chatting, JsonObject, Message
+from jspec._types import HfTokenizer, JsonObject
+from jspec.server.bodies import Chatting, Message
 from jspec.server.errors import ApiError
 from jspec.server.formats import AnswerFormat
 from jspec.text import chat
@@ -16,7 +16,7 @@ class ChatTemplate:
         form: how the model writes its answers.
     """
 
-    def __init__(self, tokenizer: Any, defaults: JsonObject) -> None:
+    def __init__(self, tokenizer: HfTokenizer, defaults: JsonObject) -> None:
         """`defaults` are the server's own `chat_template_kwargs`."""
         self._tokenizer, self._defaults = tokenizer, chat.checked_template_kwargs(defaults)
         own = defaults.get("chat_template") or getattr(tokenizer, "chat_template", None) or ""

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from jspec._types import JsonObject
 from jspec.engine.scoring import Pair
 from jspec.server import limits
-from jspec.server.bodies import CompletionBody, JsonObject
+from jspec.server.bodies import CompletionBody
 from jspec.server.errors import ApiError, shutting_down
 from jspec.server.logprobs import LogprobWriter
 from jspec.server.reply import Reply

@@ -4,12 +4,12 @@ import contextlib
 import http
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from jspec._types import JsonObject
 from jspec.engine.kv_cache import RequestTooLong
 from jspec.server.encoding import JSONResponse
 
@@ -53,7 +53,7 @@ def as_http_error(error: Exception) -> HTTPException:
     return ApiError(500, f"the server failed with {type(error).__name__}: its log has the cause")
 
 
-def error_body(error: HTTPException) -> dict[str, Any]:
+def error_body(error: HTTPException) -> JsonObject:
     usual = "invalid_request_error" if error.status_code < 500 else "server_error"
     code = getattr(error, "code", None) or http.HTTPStatus(error.status_code).name.lower()
     details = {"type": _TYPES.get(error.status_code, usual), "param": getattr(error, "param", None)}

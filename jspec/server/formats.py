@@ -5,7 +5,9 @@ Fine-tunes borrow formats across architectures, so the chat template tells which
 
 import dataclasses
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jspec._types import JsonObject
 
 
 class Markers(NamedTuple):
@@ -37,7 +39,7 @@ class CallFormat:
     """
 
     sign: str
-    field: dict[str, Any]
+    field: JsonObject
     spelling: Spelling | None
     separator: str | None = ""
     whole: str | None = None
@@ -132,10 +134,10 @@ class AnswerFormat:
             next((one for one in _CALL_FORMATS if one.sign in chat_template), None),
         )
 
-    def response_template(self) -> dict[str, Any] | None:
+    def response_template(self) -> JsonObject | None:
         if not (self.thought or self.calls):
             return None
-        fields: dict[str, Any] = {"content": {}}
+        fields: JsonObject = {"content": {}}
         if self.thought:
             at_the_start = rf"\A\s{{0,9}}{re.escape(self.thought.opening)}"
             fields["thinking"] = {"open_pattern": at_the_start, "close": self.thought.closing}

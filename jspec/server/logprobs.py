@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from jspec.server.bodies import Generating, JsonObject
+from jspec._types import JsonObject
+from jspec.server.bodies import Generating
 from jspec.server.served import ServedModel
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
+from jspec._types import Json, JsonObject
 from jspec.server.argument_types import with_plain_types
-from jspec.server.bodies import Function, JsonObject
+from jspec.server.bodies import Function
 from jspec.server.formats import CallFormat
 
 _TEXT_FIELDS = {
@@ -101,7 +102,7 @@ class MessageParser:
             elif kind != "region_chunk" and field == "reasoning_content":
                 self._unsettled, self._whitespace, self._is_after_marker = "", "", True
 
-    def _add_calls(self, value: Any) -> None:
+    def _add_calls(self, value: Json) -> None:
         functions, form = _functions_in(value), self._reading.calls
         if form and form.whole and not re.fullmatch(form.whole, self._unsettled, re.DOTALL):
             raise ValueError("part of the call would be lost")
@@ -142,7 +143,7 @@ def _is_call(event: JsonObject) -> bool:
     return event["field"] == "tool_calls"
 
 
-def _functions_in(value: Any) -> list[JsonObject]:
+def _functions_in(value: Json) -> list[JsonObject]:
     """In OpenAI's form. Raises a ValueError unless `value` is one call or a list of them."""
     if isinstance(value, list) and value:
         return [function for one in value for function in _functions_in(one)]

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jspec.server.bodies import Generating, JsonObject
+from jspec._types import JsonObject
+from jspec.server.bodies import Generating
 from jspec.server.errors import ApiError, shutting_down
 from jspec.server.served import ServedModel
 from jspec.text.handle import RequestHandle

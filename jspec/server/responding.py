@@ -10,7 +10,7 @@ from typing import TypeVar
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from jspec.server.bodies import JsonObject
+from jspec._types import JsonObject
 from jspec.server.encoding import JSONResponse, json_bytes
 from jspec.server.errors import ApiError, as_http_error, blaming_the_client, error_body
 from jspec.server.metrics import Metrics

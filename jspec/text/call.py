@@ -45,13 +45,9 @@ OTHER_SPELLINGS = {
 }
 
 
-class CallSettings(TypedDict, total=False):
-    """The keywords of `LLM.generate`, but for `n`, which changes the type of its result."""
+class MoreSettings(TypedDict, total=False):
+    """The keywords that `LLM.generate` takes as `**settings`."""
 
-    alignment: float
-    temperature: PerPrompt
-    seed: Seed
-    stop: Stop
     top_k: PerPrompt
     top_p: PerPrompt
     min_p: PerPrompt
@@ -71,6 +67,15 @@ class CallSettings(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
     skip_special_tokens: bool
     generation_config: bool
+
+
+class CallSettings(MoreSettings, total=False):
+    """The keywords of `LLM.generate`, but for `n`, which changes the type of its result."""
+
+    alignment: float
+    temperature: PerPrompt
+    seed: Seed
+    stop: Stop
 
 
 class Call:
@@ -182,7 +187,7 @@ class Call:
         high, low = self._seed_words[index].tolist()
         return high << 32 | low
 
-    def _eos_ids(self, given: Any) -> list[np.ndarray | None]:
+    def _eos_ids(self, given: object) -> list[np.ndarray | None]:
         """As with stop strings, a prompt's own are a list within the list."""
         if getattr(given, "ndim", 0) > 1:
             given = list(np.asarray(given))
@@ -200,14 +205,14 @@ class Call:
             )
         return [_end_tokens(np.concatenate(list(map(_end_tokens, given))))] * self.count
 
-    def _each(self, name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:
+    def _each(self, name: str, given: object, convert: Callable[[Any], Any]) -> list[Any]:
         """From one value or a list with one for each prompt. None stays."""
         if not isinstance(given, list | tuple):
             return [None if given is None else convert(given)] * self.count
         self._per_prompt(name, np.zeros(len(given)))
         return [None if value is None else convert(value) for value in given]
 
-    def _stops(self, stop: Any) -> list[tuple[str, ...]]:
+    def _stops(self, stop: object) -> list[tuple[str, ...]]:
         """A list of strings is for every prompt, so a prompt's own are a list within the list."""
         items = stop[: self.count + 1] if isinstance(stop, list | tuple) else ()
         if not any(isinstance(item, list | tuple | set) for item in items):
@@ -234,7 +239,7 @@ class Call:
             )
         return np.broadcast_to(np.asarray(values), self.count)
 
-    def _seeds(self, seed: Any) -> np.ndarray:
+    def _seeds(self, seed: object) -> np.ndarray:
         if self.count == 2 and isinstance(seed, np.ndarray) and seed.ndim == 1:
             seed = seed.tolist()  # a seed for each prompt, though it could be the words of one key
         words = seed_words(seed)
@@ -242,7 +247,7 @@ class Call:
         return words
 
 
-def _stop_strings(stop: Any) -> tuple[str, ...]:
+def _stop_strings(stop: object) -> tuple[str, ...]:
     stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     _checks.count("the number of stop strings", len(stops), 0, limits.MOST_STOPS)
     if not all(isinstance(one, str) and one for one in stops):

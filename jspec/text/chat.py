@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jspec._types import HfTokenizer, JsonObject
+
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _MARK = "⟦{}⟧"
@@ -23,7 +25,7 @@ def is_message(value: object) -> bool:
     )
 
 
-def checked_template_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_template_kwargs(given: Mapping[str, Any] | None) -> JsonObject:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"chat_template_kwargs must be a dict, got {given!r:.60}")
     if refused := _TOKENIZING.intersection(given or ()):
@@ -32,7 +34,10 @@ def checked_template_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def render(
-    tokenizer: Any, chat: Sequence[object], template_kwargs: Mapping[str, Any], strict: bool = False
+    tokenizer: HfTokenizer,
+    chat: Sequence[object],
+    template_kwargs: Mapping[str, Any],
+    strict: bool = False,
 ) -> str:
     """Opens the assistant's turn, or continues it if the last message has begun it.
 
@@ -66,11 +71,11 @@ def render(
 
 
 def _left_out(
-    tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]], text: str
+    tokenizer: HfTokenizer, options: JsonObject, messages: list[JsonObject], text: str
 ) -> list[str]:
     """Templates skip what they don't know, so each part is changed to see whether it shows."""
 
-    def rendered(messages: list[dict[str, Any]], **changes: Any) -> str | None:
+    def rendered(messages: list[JsonObject], **changes: Any) -> str | None:
         with contextlib.suppress(ValueError):  # a template that objects has looked at it
             return _apply_template(tokenizer, options | changes, messages)
         return None
@@ -102,18 +107,18 @@ def _left_out(
     return left_out
 
 
-def _without(message: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+def _without(message: JsonObject, keys: Sequence[str]) -> JsonObject:
     return {key: value for key, value in message.items() if key not in keys}
 
 
-def _apply_template(tokenizer: Any, options: dict[str, Any], messages: list[dict[str, Any]]) -> str:
+def _apply_template(tokenizer: HfTokenizer, options: JsonObject, messages: list[JsonObject]) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except Exception as error:  # templates raise what they like
         raise ValueError(f"the chat template refused the messages: {error}") from error
 
 
-def _plain_message(given: object) -> dict[str, Any]:
+def _plain_message(given: object) -> JsonObject:
     message = _without_arrays(given)
     if not is_message(message):
         raise ValueError(f'a chat message needs "role" and "content", got {given!r:.60}')
@@ -128,7 +133,7 @@ def _plain_message(given: object) -> dict[str, Any]:
 
 
 def _joined_parts(parts: list[Any], role: str) -> str | list[Any]:
-    def text_of(part: Any) -> object:
+    def text_of(part: object) -> object:
         if isinstance(part, dict):
             return part.get("text") if part.get("type") in _TEXT_PARTS else None
         return part
@@ -141,7 +146,7 @@ def _joined_parts(parts: list[Any], role: str) -> str | list[Any]:
     return "".join(str(text_of(part)) for part in parts)
 
 
-def _without_arrays(value: Any) -> Any:
+def _without_arrays(value: object) -> Any:
     """pandas reads the lists of a Parquet file as NumPy arrays."""
     if hasattr(value, "tolist"):
         value = value.tolist()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jspec._types import Params
 from jspec.engine.engine import Engine
 from jspec.engine.loop import Loop
 from jspec.engine.request import EngineRequest
@@ -52,7 +53,7 @@ class Client:
         with self.lock:
             self.engine.add(requests, self.weights.current())
 
-    def set_params(self, params: Any, head: Any) -> None:
+    def set_params(self, params: Params, head: Params) -> None:
         with self.lock:
             self.weights.set_params(params, head)
         self._send_weights()

@@ -17,8 +17,8 @@ from jspec.text.tokenizer import Tokenizer
 def encode_pairs(
     tokenizer: Tokenizer,
     model: Model,
-    prompt: Any,
-    continuation: Any,
+    prompt: object,
+    continuation: object,
     template_kwargs: Mapping[str, Any] | None,
 ) -> tuple[list[Pair], bool]:
     """The pairs in these arguments of `LLM.score`, and whether they are just one, not lists."""
@@ -74,7 +74,7 @@ class _Encoder:
             )
         return pair
 
-    def _ids(self, given: Any, add_special_tokens: bool) -> np.ndarray:
+    def _ids(self, given: object, add_special_tokens: bool) -> np.ndarray:
         return any_prompts.token_ids(self._tokenizer, given, self._model, add_special_tokens)
 
     def _after_start(self, ids: np.ndarray) -> Pair:

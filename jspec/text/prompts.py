@@ -37,7 +37,7 @@ class Limits(NamedTuple):
     eos_ids: tuple[int, ...]
 
 
-def split(given: Any) -> tuple[list[Any], bool]:
+def split(given: object) -> tuple[list[Any], bool]:
     """The prompts in `given`, by position, and whether it is itself one prompt."""
     if isinstance(given, Mapping):
         return _split_tokenized(given) if "input_ids" in given else ([given], True)
@@ -54,7 +54,7 @@ def split(given: Any) -> tuple[list[Any], bool]:
 
 def encode(
     tokenizer: Tokenizer,
-    prompt: Any,
+    prompt: object,
     model: Model | Limits,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> Encoded:
@@ -72,7 +72,7 @@ def encode(
 
 
 def rendered(
-    tokenizer: Tokenizer, prompt: Any, template_kwargs: Mapping[str, Any] | None
+    tokenizer: Tokenizer, prompt: object, template_kwargs: Mapping[str, Any] | None
 ) -> tuple[Any, bool]:
     """One prompt as text or ids, and whether it was a chat."""
     mask = prompt.get if isinstance(prompt, Mapping) else functools.partial(getattr, prompt)
@@ -84,7 +84,7 @@ def rendered(
 
 
 def token_ids(
-    tokenizer: Tokenizer, given: Any, model: Model | Limits, add_special_tokens: bool
+    tokenizer: Tokenizer, given: object, model: Model | Limits, add_special_tokens: bool
 ) -> np.ndarray:
     """From text or ids, all inside the model's vocabulary."""
     if isinstance(given, str):
@@ -113,19 +113,19 @@ def _warn_of_padding(tokenizer: Tokenizer, ids: Any) -> None:
         )
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     """A tokenized data set doesn't count: each of its rows is what a tokenizer returns."""
     if hasattr(value, "column_names"):
         return "input_ids" not in value.column_names
     return hasattr(value, "columns")
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     indexable = isinstance(value, Iterable) or hasattr(value, "__getitem__")
     return indexable and getattr(value, "ndim", None) != 0 and not isinstance(value, str | bytes)
 
 
-def _is_text_or_ids(value: Any) -> bool:
+def _is_text_or_ids(value: object) -> bool:
     """Without looking at each item of an array."""
     if getattr(value, "ndim", None) == 1:
         return np.asarray(value).dtype.kind in "biuf"
@@ -136,7 +136,7 @@ def _items(container: Any) -> list[Any]:
     return container.to_pylist() if hasattr(container, "to_pylist") else list(container)
 
 
-def _is_message_or_id(item: Any) -> bool:
+def _is_message_or_id(item: object) -> bool:
     if isinstance(item, Mapping):
         return "input_ids" not in item
     is_scalar = isinstance(item, numbers.Number) or getattr(item, "ndim", None) == 0
@@ -155,7 +155,7 @@ def _split_tokenized(tokenized: Mapping[str, Any]) -> tuple[list[Any], bool]:
     return [{"input_ids": row, "attention_mask": mask} for row, mask in pairs], False
 
 
-def _unwrapped(prompt: Any) -> Any:
+def _unwrapped(prompt: object) -> Any:
     """Text, a list of messages, or ids without their padding."""
     if hasattr(prompt, "ids") and hasattr(prompt, "attention_mask"):  # a `tokenizers.Encoding`
         return _unpadded(prompt.ids, prompt.attention_mask)

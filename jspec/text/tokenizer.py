@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 
 from jspec._transformers import import_transformers
+from jspec._types import HfTokenizer
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import Detokenizer
@@ -35,7 +36,9 @@ class Tokenizer(Protocol):
         """The text."""
 
 
-def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = None) -> Any:
+def load_tokenizer(
+    uri: str | os.PathLike[str] | Source, revision: str | None = None
+) -> HfTokenizer:
     source = as_source(uri, revision)
     # transformers would take a file that it couldn't fetch for one that doesn't exist. The
     # vocabulary comes last, so that a cache which has it has the rest.
@@ -69,7 +72,7 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source, revision: str | None = 
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
 
 
-def _from_tekken(path: Path) -> Any:
+def _from_tekken(path: Path) -> HfTokenizer:
     """With the start token that mistral_common adds, and if that is installed, its template."""
     mistral = importlib.import_module("transformers.integrations.mistral.tokenizer")
     tokenizer = mistral.convert_tekken_tokenizer(str(path))
@@ -88,7 +91,7 @@ def _warn_of_two_templates(source: Source) -> None:
             )
 
 
-def require_same_vocabulary(target: Any, draft: Any, draft_name: str) -> None:
+def require_same_vocabulary(target: HfTokenizer, draft: HfTokenizer, draft_name: str) -> None:
     """One may have extra tokens, but no id may mean two things."""
     if not hasattr(target, "get_vocab"):
         return

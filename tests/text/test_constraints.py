@@ -15,7 +15,7 @@ from jspec import LLM
 from jspec.decode.proposal import Proposal
 from jspec.engine import constraints
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.grammar import Grammar, Lexicon, Parser
+from jspec.grammar import Grammar, GrammarParser, Lexicon
 from jspec.tree import Tree, resolved
 from tests import tiny
 from tests.text import tokenizers_for_tests
@@ -146,7 +146,7 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
 def test_a_draft_that_breaks_the_matcher_spoils_no_other_path():
     tokenizer, _ = tokenizers_for_tests.byte_level()
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
-    parser = Parser(Grammar.from_regex("[ab][cd][ef]"), lexicon)
+    parser = GrammarParser(Grammar.from_regex("[ab][cd][ef]"), lexicon)
     parser.commit(list(b"a"))
     assert not parser.mask(b"x").any() and parser.error
     allowed = np.unpackbits(parser.mask(b"c").view(np.uint8), bitorder="little").nonzero()[0]

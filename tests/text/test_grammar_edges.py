@@ -9,7 +9,7 @@ import pytest
 from tokenizers import AddedToken
 
 from jspec import LLM
-from jspec.grammar import Grammar, Lexicon, Parser, limits
+from jspec.grammar import Grammar, GrammarParser, Lexicon, limits
 from tests.text import tokenizers_for_tests
 
 
@@ -23,7 +23,7 @@ def with_tags(tokenizer):
 
 def matches(grammar, tokenizer, ids, **options):
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id], **options)
-    parser = Parser(grammar, lexicon)
+    parser = GrammarParser(grammar, lexicon)
     for length, token in enumerate([*ids, tokenizer.eos_token_id]):
         if not np.unpackbits(parser.mask(ids[:length]).view(np.uint8), bitorder="little")[token]:
             return False

@@ -5,8 +5,8 @@ import json
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
+from jspec._types import JsonObject
 from jspec.heads.saving import prepare
 from jspec.heads.training.examples import Examples
 from jspec.models.checkpoints.staging import write_through
@@ -18,7 +18,7 @@ _NAME, _VERSION = "unfinished", 1
 class TrainingRecord:
     """How far a training has come."""
 
-    identity: dict[str, Any]  # all that must be the same for it to go on
+    identity: JsonObject  # all that must be the same for it to go on
     version: int = _VERSION
     seconds: float = 0.0  # spent so far, by every process that has worked on it
     writing_began: float | None = None  # at these seconds
@@ -27,7 +27,7 @@ class TrainingRecord:
 
 
 class WorkFolder:
-    def __init__(self, output: Path, identity: dict[str, Any], began: float) -> None:
+    def __init__(self, output: Path, identity: JsonObject, began: float) -> None:
         """`began` is when this process set to work, by `time.monotonic`."""
         self._path, self.record = output / _NAME, read_record(output, identity)
         self._origin = began - self.record.seconds
@@ -51,7 +51,7 @@ class WorkFolder:
         shutil.rmtree(self._path)
 
 
-def read_record(output: Path, identity: dict[str, Any]) -> TrainingRecord:
+def read_record(output: Path, identity: JsonObject) -> TrainingRecord:
     """That of the training that was cut short in `output`, or a new one if the folder is free."""
     prepare(output)
     path = output / _NAME / "record.json"

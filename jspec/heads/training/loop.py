@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jspec import _checks
+from jspec._checks import Numbers
 from jspec.heads.creating import token_ids
 from jspec.heads.head import Head, require_head
 from jspec.heads.targets import as_tapped
@@ -26,7 +27,7 @@ _USUAL_EPOCHS = 3
 def train(
     head: Head,
     target: Model,
-    sequences: Iterable[Any],
+    sequences: Iterable[Numbers | tuple[Numbers, Numbers]],
     *,
     epochs: float | None = None,
     steps: int | None = None,

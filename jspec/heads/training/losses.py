@@ -1,7 +1,5 @@
 """How far a head's guesses are from its target's distribution."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import optax
 from jax import Array, lax
 
 from jspec import _checks, _device, _program
+from jspec._checks import Numbers
 from jspec._pytree import put, take
 from jspec.heads.head import Head, require_head
 from jspec.heads.targets import as_tapped, hidden_states
@@ -23,10 +22,10 @@ _USUAL_ROOTS = 256
 def loss(
     head: Head,
     target: Model,
-    tokens: Any,
-    mask: Any,
+    tokens: Numbers,
+    mask: Numbers,
     *,
-    attention_mask: Any = None,
+    attention_mask: Numbers | None = None,
     depth: int | None = None,
     roots: int = _USUAL_ROOTS,
 ) -> tuple[Array, dict[str, Array]]:

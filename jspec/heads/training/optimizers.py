@@ -6,11 +6,13 @@ import jax
 import optax
 from jax import Array
 
+from jspec._types import Params
+
 _BY_TOKEN = ("embedding", "output", "markov.table", "markov.readout", "selector", "confidence")
 _ROWS_SHARE = 8  # Muon whitens blocks of rows that are this many times shorter than they are wide
 
 
-def optimizer(learning_rate: Any = 3e-3) -> optax.GradientTransformation:
+def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTransformation:
     """Muon for a head's matrices and Adam for the rest, after clipping.
 
     On a CPU, Muon's products over whole matrices would cost more than the gradient does, so it
@@ -34,10 +36,10 @@ def optimizer(learning_rate: Any = 3e-3) -> optax.GradientTransformation:
     )
     inner = optax.chain(optax.clip_by_global_norm(1.0), muon)
 
-    def init(params: Any) -> optax.OptState:
+    def init(params: Params) -> optax.OptState:
         return inner.init(_in_blocks(params))
 
-    def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
+    def update(gradients: Params, state: optax.OptState, params: Params = None) -> tuple[Any, Any]:
         # Muon asks for the weights only to decay them, which is off.
         blocks, state = inner.update(_in_blocks(gradients), state, _in_blocks(gradients))
         updates = jax.tree.unflatten(jax.tree.structure(gradients), blocks)

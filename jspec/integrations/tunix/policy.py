@@ -15,6 +15,7 @@ from tunix.rl import reshard
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jspec._private import legacy_mesh
+from jspec._types import HfTokenizer
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
 
@@ -36,7 +37,12 @@ class Policy:
     """
 
     def __init__(
-        self, actor: nnx.Module, tokenizer: Any, mesh: Mesh, config: RolloutConfig, **settings: Any
+        self,
+        actor: nnx.Module,
+        tokenizer: HfTokenizer,
+        mesh: Mesh,
+        config: RolloutConfig,
+        **settings: Any,
     ) -> None:
         is_adapted = isinstance(tokenizer, TokenizerAdapter)
         self.tokenizer = tokenizer if is_adapted else TokenizerAdapter(tokenizer)

@@ -21,6 +21,7 @@ from tunix.dist_rl.rollout.sampler import (
 from tunix.rl.rollout.base_rollout import RolloutConfig
 from tunix.rl.utils import get_pytree_mesh_info
 
+from jspec._types import HfTokenizer
 from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy, Version
 from jspec.llm import LLM
@@ -57,7 +58,7 @@ class SpeculativeSampler:
         server_id: str,
         config: RolloutConfig,
         transformer: nnx.Module,
-        tokenizer: Any,
+        tokenizer: HfTokenizer,
         *,
         mesh: Mesh | None = None,
         **settings: Any,
@@ -166,17 +167,17 @@ class SpeculativeSampler:
         """Goes back to the weights of the last `post_weight_sync`, and resumes."""
         await self._in_order(self._end_sync, True)
 
-    async def get_weight_sync_metadata(self, **_: Any) -> NoReturn:
+    async def get_weight_sync_metadata(self, **_: object) -> NoReturn:
         raise NotImplementedError(
             "jspec's sampler has no get_weight_sync_metadata: it takes weights only in memory"
         )
 
-    async def get_transfer_status(self, *_: Any, **__: Any) -> NoReturn:
+    async def get_transfer_status(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
             "jspec's sampler has no get_transfer_status: weights are in once weight_sync returns"
         )
 
-    async def migrate_kv_cache(self, *_: Any, **__: Any) -> NoReturn:
+    async def migrate_kv_cache(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
             "jspec's sampler has no migrate_kv_cache: send the prompt to the other sampler"
         )
@@ -217,7 +218,7 @@ class SpeculativeSampler:
             return params
         return dataclasses.replace(params, max_tokens=request.max_tokens)
 
-    def _submit(self, prompt: Any, params: SamplingParams) -> RequestHandle[Completion]:
+    def _submit(self, prompt: object, params: SamplingParams) -> RequestHandle[Completion]:
         if self._is_stopped:
             raise RuntimeError(f"the sampler {self.server_id} is stopped: call start first")
         ids = np.asarray(self._policy.encode(prompt) if isinstance(prompt, str) else prompt)

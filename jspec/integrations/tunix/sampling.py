@@ -38,7 +38,7 @@ def llm_settings(
     }
 
 
-def child_seed(seed: Any, index: int) -> np.ndarray:
+def child_seed(seed: object, index: int) -> np.ndarray:
     """One whose noise is independent of its parent's, and of that of any other index."""
     parent = seed_words(seed).ravel().tolist()
     return np.random.SeedSequence(parent, spawn_key=[index]).generate_state(2)
@@ -50,7 +50,7 @@ class SeedStreams:
     def __init__(self) -> None:
         self._counters: dict[bytes, itertools.count[int]] = collections.defaultdict(itertools.count)
 
-    def next(self, seed: Any) -> Any:
+    def next(self, seed: object) -> Any:
         seed = 0 if seed is None else seed
         index = next(self._counters[seed_words(seed).tobytes()])
         return child_seed(seed, index) if index else seed

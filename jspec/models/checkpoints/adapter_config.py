@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from jspec._types import Json
 from jspec.models.checkpoints.companions import ADAPTER_CONFIG
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
@@ -85,7 +85,7 @@ class AdapterConfig:
 
     def _number_for(self, module: str, name: str, patterns: str, default: int) -> float:
         """The first pattern that matches whole parts at the end of `module` decides."""
-        by_pattern: Mapping[str, Any] = self._stored.get(patterns) or {}
+        by_pattern: Mapping[str, Json] = self._stored.get(patterns) or {}
         try:
             found = [key for key in by_pattern if re.fullmatch(rf"(.*\.)?(?:{key})", module)]
             value = by_pattern[found[0]] if found else self._stored.get(name, default)

@@ -4,8 +4,8 @@ import contextlib
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
+from jspec._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 
@@ -24,11 +24,11 @@ _HEAD_CLASS = re.compile("eagle|medusa|dflash|dspark|draftmodel", re.IGNORECASE)
 ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 
 
-def is_assistant(config: Mapping[str, Any]) -> bool:
+def is_assistant(config: Mapping[str, Json]) -> bool:
     return str(config.get("model_type")) in ASSISTANTS
 
 
-def is_draft_head(config: Mapping[str, Any]) -> bool:
+def is_draft_head(config: Mapping[str, Json]) -> bool:
     """Most heads say that they are a Llama or a Qwen, so `model_type` doesn't tell."""
     has_its_class = _HEAD_CLASS.search(str(config.get("architectures")))
     return bool(_HEAD_KEYS & config.keys() or has_its_class or is_assistant(config))

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from jspec._transformers import import_transformers
+from jspec._types import Json, JsonObject
 from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
@@ -53,7 +54,7 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
     )
 
 
-def _digest(settings: dict[str, Any], generation: dict[str, Any] | None) -> str:
+def _digest(settings: dict[str, Any], generation: JsonObject | None) -> str:
     own = {name: x for name, x in (generation or {}).items() if x != settings.get(name)}
     meanings = [
         {name: x for name, x in one.items() if name not in _INCIDENTAL and x is not None}
@@ -62,7 +63,7 @@ def _digest(settings: dict[str, Any], generation: dict[str, Any] | None) -> str:
     return hashlib.sha256(json.dumps(meanings, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def configure(source: Source, text: dict[str, Any]) -> tuple[Architecture, Config, HfConfig]:
+def configure(source: Source, text: JsonObject) -> tuple[Architecture, Config, HfConfig]:
     """What the settings of a text model mean."""
     kind = text.get("model_type")
     if not kind:
@@ -90,7 +91,7 @@ def configure(source: Source, text: dict[str, Any]) -> tuple[Architecture, Confi
     return ARCHITECTURES[kind], config, parsed
 
 
-def _text_settings(stored: dict[str, Any]) -> dict[str, Any]:
+def _text_settings(stored: JsonObject) -> JsonObject:
     """Those of a multimodal checkpoint's text model, or else all of them."""
     kind = str(stored.get("model_type"))
     if kind not in MULTIMODAL:
@@ -109,7 +110,7 @@ def _refuse_changes_by_layer(settings: dict[str, Any], architecture: Architectur
         raise CheckpointError(f"{min(unknown)} in per_layer_config is not supported")
 
 
-def _eos_ids(source: Source, generation: dict[str, Any] | None, in_config: Any) -> tuple[int, ...]:
+def _eos_ids(source: Source, generation: JsonObject | None, in_config: Json) -> tuple[int, ...]:
     """As in transformers, generation_config.json has the last word where it exists."""
     if source.outage_hiding(GENERATION) and source.find_any(*WEIGHT_FILES):
         source.warn_if_hidden(GENERATION, "the end-of-text tokens are those of config.json")

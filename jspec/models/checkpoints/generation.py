@@ -1,8 +1,8 @@
 """What generation_config.json asks for, besides its end tokens."""
 
 import json
-from typing import Any
 
+from jspec._types import Json, JsonObject
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Config
 from jspec.models.protocol import Model
@@ -28,8 +28,8 @@ _UNSUPPORTED = {
 }
 
 
-def bans_in(stored: dict[str, Any], eos_ids: tuple[int, ...], where: object) -> Bans | None:
-    def ids(name: str, value: Any) -> tuple[int, ...]:
+def bans_in(stored: JsonObject, eos_ids: tuple[int, ...], where: object) -> Bans | None:
+    def ids(name: str, value: Json) -> tuple[int, ...]:
         if not (isinstance(value, list) and all(type(one) is int and one >= 0 for one in value)):
             raise CheckpointError(f"{name} of {where} must be token ids, got {value!r:.60}")
         return tuple(value)
@@ -44,7 +44,7 @@ def bans_in(stored: dict[str, Any], eos_ids: tuple[int, ...], where: object) -> 
     return Bans(always, first, phrases) if always or first or phrases else None
 
 
-def sampling_defaults(model: Model, samples: bool) -> dict[str, Any]:
+def sampling_defaults(model: Model, samples: bool) -> JsonObject:
     """For `Sampling`. `samples` is whether the caller has given a temperature."""
     config = getattr(model, "config", None)
     text = config.stored_generation if isinstance(config, Config) else ""

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jspec._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Rope
 
 
-def with_stated_base(config: Mapping[str, Any]) -> dict[str, Any]:
+def with_stated_base(config: Mapping[str, Json]) -> dict[str, Any]:
     """Keeps `rope_theta` where `rope_scaling` was added by hand beside `rope_parameters`.
 
     transformers would replace the one by the other, and fall back on its default base.
@@ -21,7 +22,7 @@ def with_stated_base(config: Mapping[str, Any]) -> dict[str, Any]:
     return dict(config)
 
 
-def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: int) -> Rope:
+def from_parameters(parameters: Mapping[str, Json], head_size: int, max_length: int) -> Rope:
     """Reads the `rope_parameters` of a transformers config."""
     kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
     rotated_share = parameters.get("partial_rotary_factor", 1.0)
@@ -63,7 +64,7 @@ def from_parameters(parameters: Mapping[str, Any], head_size: int, max_length: i
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 
 
-def context_length(parameters: Mapping[str, Any], max_length: int) -> int:
+def context_length(parameters: Mapping[str, Json], max_length: int) -> int:
     """Qwen has YaRN added to a config with `max_position_embeddings` left as it was."""
     if parameters.get("rope_type") != "yarn":
         return max_length
@@ -71,7 +72,7 @@ def context_length(parameters: Mapping[str, Any], max_length: int) -> int:
     return max(max_length, int(trained_length * (parameters.get("factor") or 1)))
 
 
-def _yarn_ramp(parameters: Mapping[str, Any], head_size: int, trained_length: int) -> np.ndarray:
+def _yarn_ramp(parameters: Mapping[str, Json], head_size: int, trained_length: int) -> np.ndarray:
     def pair_with(turns: float) -> float:
         wavelength = trained_length / (2 * math.pi * turns)
         return head_size / 2 * math.log(wavelength, parameters["rope_theta"])
@@ -84,7 +85,7 @@ def _yarn_ramp(parameters: Mapping[str, Any], head_size: int, trained_length: in
     return np.clip((np.arange(head_size // 2) - first) / max(last - first, 1e-3), 0, 1)
 
 
-def _yarn_amplitude(parameters: Mapping[str, Any], factor: float) -> float:
+def _yarn_amplitude(parameters: Mapping[str, Json], factor: float) -> float:
     def boost(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 

@@ -17,6 +17,7 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
+from jspec._types import HfTokenizer, JsonObject
 from jspec.cpu.matrices import Exact
 from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import companions, shards, staging
@@ -58,7 +59,7 @@ def save(
     folder: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
-    tokenizer: Any = None,
+    tokenizer: HfTokenizer = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Writes a checkpoint that `load` and transformers' `from_pretrained` open.
@@ -109,7 +110,7 @@ def save(
     _in_first_process(write, (one.tensors() for one in stored))
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -202,8 +203,8 @@ def _write_settings(
     config: Config,
     architecture: Architecture,
     dtype: np.dtype,
-    quantization: dict[str, Any] | None,
-    tokenizer: Any,
+    quantization: JsonObject | None,
+    tokenizer: HfTokenizer,
 ) -> None:
     settings = json.loads(config.stored_settings) | {
         "architectures": [architecture.class_name],

@@ -4,8 +4,8 @@ import json
 import os
 import warnings
 from pathlib import Path
-from typing import Any
 
+from jspec._types import JsonObject
 from jspec.models.checkpoints import staging
 from jspec.models.checkpoints.errors import CheckpointError
 
@@ -71,7 +71,7 @@ class Source:
             message = f"{filename} is not in the cache, so {consequence} ({outage})"
             warnings.warn(message, stacklevel=1)
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
+    def read_json(self, filename: str) -> JsonObject | None:
         if (path := self.find(filename)) is None:
             return None
         try:

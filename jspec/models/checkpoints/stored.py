@@ -3,11 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from jspec._types import JsonObject
 from jspec.cpu.matrices import Coded
 from jspec.encoded import Adjusted, Matrix, as_array
 from jspec.models.checkpoints import narrow, shards
@@ -60,7 +60,7 @@ def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> Stored:
     return Stored(weight, value, Scheme.of(matrix), matrix.scales.dtype)
 
 
-def quantization_config(weights: Sequence[Stored]) -> dict[str, Any] | None:
+def quantization_config(weights: Sequence[Stored]) -> JsonObject | None:
     """None if all are plain."""
     narrow_ones = [one for one in weights if isinstance(one.value, Quantized | Coded | Adjusted)]
     if widened := [one.weight.sources[0] for one in narrow_ones if one.scheme is None]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from jspec._types import Json
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig, require
 from jspec.models.checkpoints.errors import CheckpointError
@@ -71,7 +72,7 @@ def _head_size(hf: HfConfig) -> int:
     return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
 
 
-def _rope(hf: HfConfig, kind: str) -> Mapping[str, Any]:
+def _rope(hf: HfConfig, kind: str) -> Mapping[str, Json]:
     return hf.rope_parameters.get(kind, hf.rope_parameters)
 
 

@@ -1,8 +1,8 @@
 """The formats of quantised checkpoints, by their `quant_method`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from jspec._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats.awq import Awq
 from jspec.models.checkpoints.formats.base import QuantizationFormat, QuantizationOptions
@@ -20,7 +20,7 @@ FORMATS: dict[str, Callable[[QuantizationOptions], QuantizationFormat]] = {
 }
 
 
-def format_of(source: Source, config: Mapping[str, Any]) -> QuantizationFormat | None:
+def format_of(source: Source, config: Mapping[str, Json]) -> QuantizationFormat | None:
     """None for plain weights. `config` is the content of config.json."""
     text = config.get("text_config")
     stated = config.get(QUANTIZATION) or (isinstance(text, dict) and text.get(QUANTIZATION))

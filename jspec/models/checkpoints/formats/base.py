@@ -5,7 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
+from jax.typing import DTypeLike
 
+from jspec._types import Json
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.quantized import Kind
@@ -46,7 +48,7 @@ class QuantizationOptions:
             raise CheckpointError(f"{where} must be a JSON object, got {stated!r}")
         self.where, self._stated, self._known = where, stated, set[str]()
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: Json = None) -> Json:
         self._known.add(name)
         return default if self._stated.get(name) is None else self._stated[name]
 
@@ -56,7 +58,7 @@ class QuantizationOptions:
     def each(self) -> list["QuantizationOptions"]:
         return [self.inside(name) for name in self._stated]
 
-    def one_of(self, name: str, *supported: Any) -> Any:
+    def one_of(self, name: str, *supported: Json) -> Json:
         """The first is the default."""
         value = self.get(name, supported[0])
         if (value := value.lower() if isinstance(value, str) else value) not in supported:
@@ -89,7 +91,7 @@ class QuantizationOptions:
         return CheckpointError(f"{name} = {self._stated[name]!r} in {self.where} is not supported")
 
 
-def require(parts: StoredParts, part: str, dtype: Any, *ranks: int) -> tuple[int, ...]:
+def require(parts: StoredParts, part: str, dtype: DTypeLike, *ranks: int) -> tuple[int, ...]:
     """The shape of a part that the format calls for."""
     if part not in parts.shapes:
         raise CheckpointError(f"{parts} is quantised, but has no {part}")

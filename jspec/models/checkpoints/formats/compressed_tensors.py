@@ -4,11 +4,13 @@ import collections
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from jspec._types import JsonObject
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import base
@@ -78,7 +80,9 @@ class Scheme:
     def storage(self) -> str:
         return _UNPACKED if self.kind == "fp8" else _PACKED
 
-    def headers(self, shape: tuple[int, ...], scale_dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    def headers(
+        self, shape: tuple[int, ...], scale_dtype: DTypeLike
+    ) -> dict[str, jax.ShapeDtypeStruct]:
         """Of what `tensors` gives for a matrix of that shape."""
         (outputs, inputs), per_word = shape, 32 // BITS[self.kind]
         _, groups = base.blocks_in(shape, self.block(shape))
@@ -145,7 +149,7 @@ class CompressedTensors:
         """Found by the tensors, since `targets` may name classes that only PyTorch knows."""
         if _CODES in parts.shapes:
             base.require(parts, _CODES, np.int32, 2, 3)
-            base.require(parts, _SHAPE, parts.dtypes.get(_SHAPE), 1)
+            base.require(parts, _SHAPE, parts.dtypes.get(_SHAPE, np.int64), 1)
             shape = tuple(map(int, parts.read(_SHAPE)))
         else:
             is_float = parts.dtypes.get("weight") == np.dtype(FP8)
@@ -169,7 +173,7 @@ def _zeros(
     return parts.read(_ZEROS)
 
 
-def config_for(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
+def config_for(schemes: Mapping[str, Scheme | None]) -> JsonObject:
     """The `quantization_config` for these linear layers, by name. None stands for plain weights."""
     counts = collections.Counter(filter(None, schemes.values()))
     groups = {}
