@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",

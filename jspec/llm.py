@@ -578,7 +578,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         top_logprobs: int = 0,
     ) -> Any:
-        """The log-probability of a continuation. What prompts share is read once.
+        """The log-probability of a continuation. A shared prefix is prefilled once.
 
         Either argument may be a list. Two lists are paired, and a single value goes with each item
         of the other. The two parts of a text are tokenized together, and scored from where those

@@ -1,4 +1,5 @@
 import ast
+import collections
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,12 @@ def test_imports_point_only_to_earlier_layers():
 def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
     assert {path for path, name in imports() if "._src" in name} == {Path("_private.py")}
     assert not [path for path, name in imports() if name.startswith("torch")]
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.parse(path.read_text()).body)
+    names = [node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_importing_loads_neither_flax_nor_transformers():

@@ -1,4 +1,4 @@
-"""What a verdict comes to, once budgets, the context and end-of-text have had their say."""
+"""Cuts a verdict's tokens at the budget, the model's context and end-of-text."""
 
 from typing import TypeVar
 

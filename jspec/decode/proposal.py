@@ -16,15 +16,15 @@ class Proposal(Pytree):
     tree: Tree
     origins: Array  # [B, N] places in the draft
     sources: Array  # [B, N]
-    chances: Array  # [B, N] that the whole path to each node is accepted
+    path_probs: Array  # [B, N] the probability that the whole path to each node is accepted
     logits: Array | None  # [B, N, V]
 
     @classmethod
     def best_of(cls, draft: Draft, request: Request) -> "Proposal":
         tree, origins = draft.best(request.nodes, request.vocab_size, request.branching)
         sources, scores = take((draft.sources, draft.scores), origins)
-        chances = jnp.where(tree.depths() >= 0, jnp.exp(scores), 0.0)
-        return cls(tree, origins, sources, chances, draft.logits_at(origins))
+        path_probs = jnp.where(tree.depths() >= 0, jnp.exp(scores), 0.0)
+        return cls(tree, origins, sources, path_probs, draft.logits_at(origins))
 
     def leading(self, nodes: int) -> "Proposal":
         cut = jax.tree.map(lambda leaf: leaf[:, :nodes], self)

@@ -51,7 +51,7 @@ def init(
     memory: Memory | None = None,
     backend: str = "auto",
 ) -> State:
-    """Reads the prompts, and returns the first `State`. Arguments are as in `generate`."""
+    """Prefills the prompts, and returns the first `State`. Arguments are as in `generate`."""
     checked = check_prompts(
         key, target, prompts, lengths, attention_mask, max_new_tokens, budgets, sampling, eos_ids
     )

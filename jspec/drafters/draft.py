@@ -40,7 +40,7 @@ class Draft(Pytree):
     Attributes:
         tokens: [B, P].
         parents: [B, P] an earlier node, or -1.
-        chances: [B, P] the estimated chance of acceptance if the parent is accepted; 0 is unused.
+        chances: [B, P] the estimated probability of acceptance, given the parent's; 0 is unused.
         sources: [B, P] which drafter of a `Combined` first proposed each node.
         logits: [B, M, V] the draft logits of the nodes that have any, or None.
         logit_rows: [B, P] each node's row of `logits`, or -1.
@@ -48,7 +48,7 @@ class Draft(Pytree):
         source: the drafter whose turn it is.
         ancestors: [B, P, depth + 1] each node, its parent and so on up to the root, then -1.
         depths: [B, P] each node's distance from the root.
-        scores: [B, P] the log of the chance that a node's whole path is accepted; -inf if the
+        scores: [B, P] the log-probability that a node's whole path is accepted; -inf if the
             node is unused or too deep.
     """
 
@@ -88,7 +88,7 @@ class Draft(Pytree):
 
     @_for_each_row
     def merge(self, tree: Tree, chances: Array) -> Self:
-        """Adds a tree of guesses. Guesses that agree become one node, with a higher chance.
+        """Adds a tree of guesses. Guesses that agree become one likelier node.
 
         Args:
             tree: [B, M]; its root stands for this draft's root.
@@ -110,7 +110,7 @@ class Draft(Pytree):
     def add(self, nodes: Array, tokens: Array, parents: Array, chances: Array) -> Self:
         """Fills the reserved `nodes` with new children of nodes in use. All are [B, M].
 
-        A chance of 0 or NaN, or a parent of -1, leaves a node unused.
+        A probability of 0 or NaN, or a parent of -1, leaves a node unused.
         """
         nodes = jnp.where((chances > 0) & (parents >= 0), nodes, self.size).astype(jnp.int32)
         new = {
@@ -203,7 +203,7 @@ class Draft(Pytree):
         return self._with(scores=jnp.where(rooted, terms[:, 0], -jnp.inf))
 
     def _deduplicated(self) -> Self:
-        # Equal paths have equal hashes. A chance collision costs speed, never correctness.
+        # Equal paths have equal hashes. A collision costs speed, never correctness.
         mixed = (self.tokens * 1031 + self.depths).astype(jnp.uint32)
         for multiplier in (0x85EBCA6B, 0xC2B2AE35):
             mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)

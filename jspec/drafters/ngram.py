@@ -83,7 +83,7 @@ class Ngram(Pytree):
         return None
 
 
-def chance_after(matched: Values) -> Values:
+def acceptance_after(matched: Values) -> Values:
     """That the next token is copied too, after an undisputed match of that length."""
     return matched / (matched + _HALF_CHANCE_MATCH)
 
@@ -132,7 +132,7 @@ def _continuations(
         # A copy that catches up with the end of the text goes on by copying itself.
         branches.append(text[start + steps % jnp.maximum(end - start, 1)])
         evidence = (longest + steps).astype(jnp.float32)
-        chance = jnp.where(longest > 0, chance_after(evidence), 0.0)
+        chance = jnp.where(longest > 0, acceptance_after(evidence), 0.0)
         alike = text == text[start]
         share = jnp.where(alike, votes, 0.0).sum() / jnp.maximum(votes.sum(), 1.0)
         chances.append(chance.at[0].multiply(share**0.75))

@@ -75,7 +75,7 @@ class Program:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         leaves = tuple(Argument.split(argument).traced for argument in arguments)
-        if self._is_sharded:  # one program's results may lie otherwise than the next one takes them
+        if self._is_sharded:  # one program's results may be sharded unlike the next one's arguments
             leaves = jax.tree.map(_placed, leaves, self._shardings)
         self.has_run = True
         return self.future.result()(*leaves)
@@ -125,10 +125,10 @@ class Compiler:
         return tuple(name for future, name in self._unfinished.copy().items() if not future.done())
 
     def clock(self) -> float:
-        """One that stands still while the compiler holds things up."""
+        """Seconds, leaving out the time spent tracing and waiting for the compiler."""
         return time.perf_counter() - self.waited
 
-    def order(
+    def precompile(
         self, name: str, function: Callable[..., Any], *examples: PyTree, **static: Any
     ) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
@@ -148,9 +148,9 @@ class Compiler:
             self._watch(known[key].future, name)
             return known[key]
 
-    def in_background(self, name: str, order: Callable[[], None]) -> None:
+    def in_background(self, name: str, work: Callable[[], None]) -> None:
         """For programs that nothing waits for. If that fails, they stay missing."""
-        self._watch(_in_thread(order), name)
+        self._watch(_in_thread(work), name)
 
     def wait(self, programs: Iterable[Program]) -> None:
         """Raises what compiling any of them raised."""
@@ -211,19 +211,19 @@ class ProgramCache:
         program = self.programs.get((function, variant))
         return None if program is None or program.is_lost else program
 
-    def order(
+    def precompile(
         self, function: Callable[..., Any], variant: Hashable, *examples: PyTree, **static: Any
     ) -> Program:
         if (program := self.find(function, variant)) is None:
             name = f"{function.__name__}({variant[0] if isinstance(variant, tuple) else variant})"
-            program = self.compiler.order(name, function, *examples, **static)
+            program = self.compiler.precompile(name, function, *examples, **static)
             self.programs[function, variant] = program
         return program
 
     def run(
         self, function: Callable[..., Any], variant: Hashable, *arguments: PyTree, **static: Any
     ) -> PyTree:
-        program = self.order(function, variant, *arguments, **static)
+        program = self.precompile(function, variant, *arguments, **static)
         if not program.is_ready:
             self.compiler.wait([program])
         self.first_runs += not program.has_run
@@ -305,7 +305,7 @@ def _jitted(function: Callable[..., Any]) -> Any:
 
 
 def _on_one_mesh(shapes: list[list[Any]]) -> list[list[Any]]:
-    """If any argument lies on a mesh, those that lie nowhere yet are replicated over it."""
+    """If any argument lies on a mesh, those with no sharding yet are replicated over it."""
     shardings = (shape.sharding for leaves in shapes for shape in leaves)
     named = next((sharding for sharding in shardings if isinstance(sharding, NamedSharding)), None)
     if named is None:

@@ -21,7 +21,7 @@ _NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, use
 class _Candidate(NamedTuple):
     drafts: tuple[int, ...]  # from below the root down to this node
     parent: int
-    chance: float
+    path_prob: float
     drafted: int | None  # its index in the drafter's tree
 
 
@@ -39,19 +39,21 @@ def fitted(proposal: Proposal, rows: Rows, source: int, branching: bool) -> Prop
 
 
 def _best_first(row: Proposal, parser: GrammarParser, branching: bool) -> Iterator[_Candidate]:
-    tokens, parents, chances = (
-        x.tolist() for x in (row.tree.tokens, row.tree.parents, row.chances)
+    tokens, parents, path_probs = (
+        x.tolist() for x in (row.tree.tokens, row.tree.parents, row.path_probs)
     )
 
     def children(node: _Candidate, index: int) -> Iterator[_Candidate]:
         guesses = {tokens[n]: n for n, parent in enumerate(parents) if parent == node.drafted}
         if (forced := parser.forced(node.drafts)) is not None:
-            yield _Candidate((*node.drafts, forced), index, node.chance, guesses.get(forced))
+            yield _Candidate((*node.drafts, forced), index, node.path_prob, guesses.get(forced))
             return
         for token, drafted in guesses.items():
             if parser.accepts(node.drafts, token):
-                chance = node.chance * chances[drafted] / max(chances[parents[drafted]], 1e-30)
-                yield _Candidate((*node.drafts, token), index, chance, drafted)
+                path_prob = (
+                    node.path_prob * path_probs[drafted] / max(path_probs[parents[drafted]], 1e-30)
+                )
+                yield _Candidate((*node.drafts, token), index, path_prob, drafted)
 
     waiting = [(-1.0, _Candidate((), NO_NODE, 1.0, ROOT))]
     for index in itertools.count():
@@ -60,18 +62,18 @@ def _best_first(row: Proposal, parser: GrammarParser, branching: bool) -> Iterat
         yield (node := heapq.heappop(waiting)[1])
         if len(node.drafts) + 1 < row.tree.longest_path:
             for child in itertools.islice(children(node, index), None if branching else 1):
-                heapq.heappush(waiting, (-child.chance, child))
+                heapq.heappush(waiting, (-child.path_prob, child))
 
 
 def _overwrite(row: Proposal, nodes: Sequence[_Candidate], source: int) -> None:
     """`row` holds views of NumPy arrays."""
     tree, origins, sources = row.tree, row.origins.copy(), row.sources.copy()
     assert isinstance(tree, ResolvedTree)
-    tree.parents[1:], tree.known_depths[1:], row.chances[1:] = NO_NODE, -1, 0.0
+    tree.parents[1:], tree.known_depths[1:], row.path_probs[1:] = NO_NODE, -1, 0.0
     tree.known_mask[:], row.origins[1:] = np.eye(len(origins)), _NOT_DRAFTED
     for index, node in enumerate(nodes[1:], 1):
         tree.tokens[index], tree.parents[index] = node.drafts[-1], node.parent
-        tree.known_depths[index], row.chances[index] = len(node.drafts), node.chance
+        tree.known_depths[index], row.path_probs[index] = len(node.drafts), node.path_prob
         tree.known_mask[index] |= tree.known_mask[node.parent]
         row.sources[index] = source if node.drafted is None else sources[node.drafted]
         if node.drafted is not None:

@@ -22,11 +22,11 @@ class DecodeRun(LaunchedRun):
     clock: Callable[[], float]
     record: Callable[["DecodeRun", float], Iterator[Output]]
     began: float
-    wake_seconds: float
+    resume_seconds: float
     is_disturbed: bool  # by compiling, a program's first run or the host, and so not worth timing
     reports: list[Report] = dataclasses.field(default_factory=list)
-    chances: list[jax.Array] = dataclasses.field(default_factory=list)
-    guess: np.ndarray | None = None  # of the chances, while there is no program to draft with
+    path_probs: list[jax.Array] = dataclasses.field(default_factory=list)
+    guess: np.ndarray | None = None  # of `path_probs`, until drafting is compiled
     draft_seconds: float = 0.0
     host_seconds: float = 0.0
 
@@ -48,10 +48,12 @@ class DecodeRun(LaunchedRun):
         steps, active = len(self.reports), np.stack([one.emitted > 0 for one in self.reports])
         paths, count = np.stack([one.path for one in self.reports])[active], max(active.sum(), 1)
         hits = np.bincount(paths[paths >= 0], minlength=self.shape.nodes) / count
-        chances = np.stack(self.chances)[active].sum(0) / count if self.chances else self.guess
+        path_probs = (
+            np.stack(self.path_probs)[active].sum(0) / count if self.path_probs else self.guess
+        )
         step = None if self.is_disturbed else (seconds - self.draft_seconds) / steps
-        times = step, self.draft_seconds, self.wake_seconds
-        return RunSummary(self.shape, steps, hits, chances, *times)
+        times = step, self.draft_seconds, self.resume_seconds
+        return RunSummary(self.shape, steps, hits, path_probs, *times)
 
 
 def outputs_of(report: Report, rows: Rows, names: Sequence[str], version: int) -> Iterator[Output]:

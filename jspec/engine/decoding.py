@@ -29,7 +29,7 @@ from jspec.models.protocol import has_low_precision
 _RUN_SECONDS = 0.04
 _MOST_STEPS = 16
 _LONG_JOB = 2048  # steps
-_SHRINK_PATIENCE = 6  # in times that it took to grow, or requests that come and go would thrash
+_SHRINK_PATIENCE = 6  # times as long as it took to grow, so that it doesn't thrash
 
 
 class DecodeRunner(Runner):
@@ -47,7 +47,7 @@ class DecodeRunner(Runner):
         self._sizer = self._new_sizer()
         self._steps = StepPrograms(spec, self._is_tuned, Features(), 0)
         self._sources = [*drafter_names(spec.drafter), GRAMMAR]
-        self._text: State | None = None  # on the device, until a row changes hands
+        self._text: State | None = None  # on the device, until a row gets another request
         self._step_seconds = math.inf
         self._grow_seconds = self._crowded_at = 0.0
         self._awaited: tuple[Features, int] | None = (
@@ -70,7 +70,7 @@ class DecodeRunner(Runner):
             is_ready = bool(steps.by_readiness(rows, rows)[0])
             if not is_ready and self._awaited != (steps.features, rows):
                 self._awaited = steps.features, rows
-                steps.order_in_background(self._first_shapes(steps)[-1], self._example())
+                steps.precompile_in_background(self._first_shapes(steps)[-1], self._example())
             # If nothing is compiling, that has failed, and the next step will say why.
             if is_ready or not self._programs.compiler.compiling:
                 self._held, self._awaited = set(), None
@@ -82,14 +82,14 @@ class DecodeRunner(Runner):
         choice = self._sizer.choose(candidates)
         self._move(choice.shape.rows)
         woke = self._clock()
-        self._draft_state.set_awake(choice.shape.nodes > 1, self._active)
+        self._draft_state.set_drafting(choice.shape.nodes > 1, self._active)
         began, first_runs = self._clock(), self._programs.first_runs
         is_disturbed = bool(self._programs.compiler.compiling) or choice.compile is not None
         run = DecodeRun(choice.shape, self._clock, self._record, began, began - woke, is_disturbed)
         self._queue_steps(run, choice, candidates)
         run.is_disturbed |= self._programs.first_runs > first_runs
         if choice.compile is not None:
-            self._steps.order_in_background(choice.compile, self._example())
+            self._steps.precompile_in_background(choice.compile, self._example())
         self._drafting.note_run(self._why_plain(run.shape, candidates))
         return run
 
@@ -129,10 +129,10 @@ class DecodeRunner(Runner):
             rows, state = len(self._rows), self._example()
             for steps in variants:
                 for shape in shapes:
-                    steps.order(shape, state)
+                    steps.precompile(shape, state)
             if self._can_move(rows):
                 for _, after in self._spec.moves(rows, top)[:1] + self._spec.moves(rows, 1)[:1]:
-                    self._steps.order_move(state, after)
+                    self._steps.precompile_move(state, after)
             self._cache.warm_up(shares_passes=rows == top)
             self._draft_state.warm_up(may_sleep=self._is_tuned)
         self._programs.wait_for_all()
@@ -174,11 +174,11 @@ class DecodeRunner(Runner):
         if was_running:
             self._cache.wait()
             self._grow_seconds = self._clock() - began
-        # Ordered now, so that the step compiles during prefill.
+        # Begun now, so that the step compiles during prefill.
         self._fit_features()
-        shapes = self._steps.by_readiness(rows, rows)[0] or self._order_first_shapes()
+        shapes = self._steps.by_readiness(rows, rows)[0] or self._precompile_first_shapes()
         if not any(self._active):
-            self._draft_state.is_awake = self._sizer.expects_drafts(shapes)
+            self._draft_state.is_drafting = self._sizer.expects_drafts(shapes)
 
     def _allocate(self) -> None:
         super()._allocate()
@@ -195,7 +195,7 @@ class DecodeRunner(Runner):
         self._text = None
 
     def _fewest_rows(self) -> int:
-        """That the batch may shrink to now."""
+        """The fewest rows that the batch may shrink to now."""
         rows, least = len(self._rows), super()._rows_for(len(self._batch.running))
         if least == rows or self._batch.waiting or self._batch.prefilling:
             self._crowded_at = self._clock()
@@ -232,10 +232,10 @@ class DecodeRunner(Runner):
             if searching.can_draft(Shape(len(self._rows), 2)):
                 self._steps = searching
 
-    def _order_first_shapes(self) -> list[Shape]:
+    def _precompile_first_shapes(self) -> list[Shape]:
         """The first of them is waited for."""
         for shape in (shapes := self._first_shapes(self._steps)):
-            self._steps.order(shape, self._example())
+            self._steps.precompile(shape, self._example())
         return shapes
 
     def _first_shapes(self, steps: StepPrograms) -> list[Shape]:
@@ -248,33 +248,33 @@ class DecodeRunner(Runner):
         if (
             self._draft_state.is_free
             and not steps.features.grammar
-            and self._drafts_promise_little()
+            and self._is_too_short_for_drafts()
         ):
             return [Shape(rows, 1)]
         # A long job will want plain steps to compare with, and begins with them.
         plain = [Shape(rows, 1)] * (self._steps_left() >= _LONG_JOB)
         return [*plain, tuner.nearly_free(rows, self._spec.nodes)]
 
-    def _drafts_promise_little(self) -> bool:
+    def _is_too_short_for_drafts(self) -> bool:
         prompts = [request.text for request in self._batch.running]
         model_bytes = _memory.size_of(self._spec.target_argument)
-        return estimates.promise_little(model_bytes, prompts)
+        return estimates.too_short_for_drafts(model_bytes, prompts)
 
     def _candidates(self) -> Candidates:
         rows, least = len(self._rows), self._fewest_rows()
-        ready, ordered, missing = self._steps.by_readiness(least, rows)
+        ready, compiling, missing = self._steps.by_readiness(least, rows)
         if not ready:
-            first = self._steps.order(self._order_first_shapes()[0], self._example())
+            first = self._steps.precompile(self._precompile_first_shapes()[0], self._example())
             self._programs.compiler.wait(first)
-            ready, ordered, missing = self._steps.by_readiness(least, rows)
-        is_busy = bool(ordered or self._programs.compiler.compiling)
+            ready, compiling, missing = self._steps.by_readiness(least, rows)
+        is_busy = bool(compiling or self._programs.compiler.compiling)
         return Candidates(
             rows=rows,
             ready=ready,
             missing=[] if self._programs.is_warm(rows) else missing,
             compile_seconds=math.inf if is_busy else self._programs.seconds_for(programs.step),
             steps_left=self._steps_left(),
-            wake_seconds=self._draft_state.wake_seconds(self._active),
+            resume_seconds=self._draft_state.resume_seconds(self._active),
             longest_chain=self._draft_state.longest_chain(self._active),
         )
 
@@ -320,21 +320,21 @@ class DecodeRunner(Runner):
             proposal = None
             if drafts:
                 state, proposal = bound.draft(choice.shape, state, corpus)
-                run.chances.append(proposal.chances)
+                run.path_probs.append(proposal.path_probs)
             if drafts and looks:
-                chances = np.asarray(run.chances[0])[list(dict(occupied(rows)))]
+                path_probs = np.asarray(run.path_probs[0])[list(dict(occupied(rows)))]
                 run.draft_seconds = run.clock() - run.began
                 if revises:
                     # A drafter with a state must learn what became of its draft.
                     sizes = [one for one in candidates.ready if one.nodes > 1 or is_free]
                     sizes = [one for one in sizes if one.rows == len(rows)]
-                    run.shape = self._sizer.revise(sizes, chances.mean(0))
+                    run.shape = self._sizer.revise(sizes, path_probs.mean(0))
             state, report = bound.step(run.shape, state, proposal)
             run.reports.append(report)
-        jax.copy_to_host_async((run.reports, run.chances))
+        jax.copy_to_host_async((run.reports, run.path_probs))
         if is_free and self._is_tuned and not can_draft:
             texts = [request.text for _, request in occupied(rows)]
-            run.guess = estimates.copy_chances(texts, self._spec.nodes)
+            run.guess = estimates.copy_path_probs(texts, self._spec.nodes)
         self._keep(state)
 
     def _run_length(self, shape: Shape, candidates: Candidates) -> int:
@@ -352,7 +352,7 @@ class DecodeRunner(Runner):
         for request in self._batch.running:
             request.timings.compile_seconds += self._waited - waited
         for _, request in occupied(rows):
-            request.timings.decode_seconds += run.wake_seconds + seconds
+            request.timings.decode_seconds += run.resume_seconds + seconds
             if not request.emitted:
                 request.timings.time_to_first_token = now - (request.began_at or now)
         if self._is_tuned:

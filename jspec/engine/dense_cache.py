@@ -96,7 +96,7 @@ class DenseCache:
         self.arrays, self._unkept = None, {}
         if not self._rows:  # so that prefill compiles while the rest is set up
             self._spare = _Staged(self._empty(1), np.zeros(0, np.int32))
-            self._order_prefill(self._spare.arrays, 1)
+            self._precompile_prefill(self._spare.arrays, 1)
         if rows == 1 and self._spare and not len(self._spare.tokens):
             self.arrays, self._spare = self._spare.arrays, None
         else:
@@ -113,7 +113,7 @@ class DenseCache:
     def prefill(
         self, rows: Rows, pending: Mapping[int, EngineRequest], chunks: float
     ) -> Iterator[Mapping[int, EngineRequest]]:
-        """Of the `pending` rows, in order, reads all short prompts and `chunks` of the long ones.
+        """Of the `pending` rows, prefills all short prompts and `chunks` of the long ones.
 
         Yields the rows that each piece of work was for.
         """
@@ -165,26 +165,26 @@ class DenseCache:
         self._kv_cache.dense.discard(self)
 
     def warm_up(self, shares_passes: bool) -> None:
-        """Orders all that prefill and the prefix cache could need at the present number of rows."""
-        order, single, zero = self._programs.order, self._empty(1), np.int32(0)
-        order(
+        """Precompiles all that prefill and the prefix cache need at this number of rows."""
+        precompile, single, zero = self._programs.precompile, self._empty(1), np.int32(0)
+        precompile(
             programs.empty_cache, (1, False), self._target, single, rows=1, slots=self._spec.slots
         )
-        order(programs.take_row, self._rows, self._target, self.arrays, zero, single)
+        precompile(programs.take_row, self._rows, self._target, self.arrays, zero, single)
         if shares_passes and self._rows > 1 and can_branch(self._spec.model):
-            self._order_prefill(self.arrays, self._rows)
+            self._precompile_prefill(self.arrays, self._rows)
         if self._prefixes is not None:
             arguments, size = (self._target, self.arrays, zero, zero), self._prefixes.block_size
-            block = order(programs.copy_block, self._rows, *arguments, size=size).results
-            order(programs.paste_block, 1, self._target, single, block, zero, zero)
+            block = precompile(programs.copy_block, self._rows, *arguments, size=size).results
+            precompile(programs.paste_block, 1, self._target, single, block, zero, zero)
 
     def _prefill_alone(self, row: int, request: EngineRequest, most_chunks: float) -> int:
-        """Returns how many chunks it read."""
+        """Returns how many chunks it prefilled."""
         text, width, chunks = request.text[:-1], self._spec.chunk, 0
         staged = self._partial.get(request) or self._stage(request)
         self._partial[request] = staged
         while len(staged.tokens) < len(text) and chunks < most_chunks:
-            staged.arrays = self._read(staged.arrays, [(text, len(staged.tokens))])
+            staged.arrays = self._prefill_spans(staged.arrays, [(text, len(staged.tokens))])
             staged.tokens, chunks = text[: len(staged.tokens) + width], chunks + 1
         if len(staged.tokens) == len(text):
             self._unstage(self._partial.pop(request), row, request)
@@ -203,7 +203,7 @@ class DenseCache:
         longest = max(len(text) - start for text, start in zip(texts, starts, strict=True))
         for offset in range(0, longest, self._spec.pass_width(len(rows))):
             spans = [(text, start + offset) for text, start in zip(texts, starts, strict=True)]
-            self.arrays = self._read(self.arrays, spans)
+            self.arrays = self._prefill_spans(self.arrays, spans)
         for row, request in new.items():
             request.is_prefilled, self._unkept[request] = True, row
 
@@ -278,11 +278,11 @@ class DenseCache:
         )
         return together < _TOGETHER_SAVING * alone
 
-    def _read(self, arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]) -> Cache:
+    def _prefill_spans(self, arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]) -> Cache:
         return self._pass(self._programs.run, arrays, spans)
 
-    def _order_prefill(self, arrays: Cache, rows: int) -> None:
-        self._pass(self._programs.order, arrays, [(np.zeros(0, np.int32), 0)] * rows)
+    def _precompile_prefill(self, arrays: Cache, rows: int) -> None:
+        self._pass(self._programs.precompile, arrays, [(np.zeros(0, np.int32), 0)] * rows)
 
     def _pass(
         self, do: Callable[..., Any], arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]

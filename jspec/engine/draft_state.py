@@ -66,7 +66,7 @@ class DraftState:
 
     Attributes:
         is_free: whether it has nothing to catch up on, and costs next to nothing.
-        is_awake: whether it prefills new prompts at once.
+        is_drafting: whether it prefills new prompts at once.
     """
 
     def __init__(self, spec: BatchSpec, cache: Any, memory: Memory) -> None:
@@ -74,7 +74,7 @@ class DraftState:
         self._spec, self._cache, self._first_memory = spec, cache, memory
         self._is_paged = spec.tables.draft is not None
         self._state: DrafterState = None  # without those pages
-        self.is_free, self.is_awake = False, True
+        self.is_free, self.is_drafting = False, True
         self._seen: list[int] = []  # the tokens of each row
         self._last_text = np.zeros(0, np.int32)  # the last prompt that it prefilled
         self._single: DrafterState = (
@@ -82,8 +82,8 @@ class DraftState:
         )
         # A head never falls behind, nor does a drafter that reads the target's cache.
         lagging = [one for one in members(spec.drafter) if not reads_cache(one)]
-        sleeping = _memory.size_of(lagging) - _memory.size_of(observer_of(spec.drafter))
-        self._share_of_target = sleeping / max(_memory.size_of(spec.target_argument), 1)
+        paused = _memory.size_of(lagging) - _memory.size_of(observer_of(spec.drafter))
+        self._share_of_target = paused / max(_memory.size_of(spec.target_argument), 1)
 
     @property
     def state(self) -> DrafterState:
@@ -126,9 +126,9 @@ class DraftState:
             self._single, self._last_text = None, self._last_text[:0]
 
     def admit(self, rows: Rows, row: int) -> None:
-        """Shows the drafter the text in `row`. It needn't read what the last prompt began with."""
+        """Prefills the drafter for `row`, reusing any prefix shared with the last prompt."""
         self._seen[row], request = 0, rows[row]
-        if request is None or not (self._needs_text and self.is_awake):
+        if request is None or not (self._needs_text and self.is_drafting):
             return
         kept = [
             self._cache.drafted(request)
@@ -160,9 +160,9 @@ class DraftState:
         for row, request in occupied(rows):
             self._seen[row] = request.length
 
-    def set_awake(self, awake: bool, rows: Rows) -> None:
-        self.is_awake = awake
-        if awake and self._missed_tokens(rows):
+    def set_drafting(self, drafting: bool, rows: Rows) -> None:
+        self.is_drafting = drafting
+        if drafting and self._missed_tokens(rows):
             kept = [seen if request else 0 for request, seen in zip(rows, self._seen, strict=True)]
             if self._is_paged:
                 fed = self._fed()
@@ -172,7 +172,7 @@ class DraftState:
             if len(rows) == 1:
                 self._last_text = self._last_text[:0]  # the row may have had another prompt since
 
-    def wake_seconds(self, rows: Rows) -> float:
+    def resume_seconds(self, rows: Rows) -> float:
         """A guess, from the pace at which the target prefilled these prompts."""
         if not (missed := self._missed_tokens(rows)):
             return 0.0
@@ -182,14 +182,14 @@ class DraftState:
         return self._share_of_target * max(missed, chunk) * len(rows) * seconds / max(read, chunk)
 
     def longest_chain(self, rows: Rows) -> int:
-        """That any row's `Schedule` asks for, or 0 if the length is not scheduled."""
+        """The most drafts that any row's `Schedule` asks for, or 0 if there is none."""
         if not (self._spec.speculation and self._spec.speculation.scheduler):
             return 0
         chains = programs.fetch(self._state.k)
         return max(int(chains[row]) for row, _ in occupied(rows))
 
     def warm_up(self, may_sleep: bool) -> None:
-        """Compiles what admitting and waking need at the present number of rows."""
+        """Compiles what admitting a request and resuming the drafter need at this size."""
         rows = len(self._seen)
         if self._needs_text and rows > 1:
             single = self._caught_up([None], self._idle([None]), [0])

@@ -141,7 +141,7 @@ class Engine:
         self._retire(batch)
 
     def _within_memory(self, batch: Batch, take_pages: Callable[[], None]) -> None:
-        """The youngest requests give way until there are enough, and are prefilled again later."""
+        """Preempts the youngest requests until enough pages are free."""
         while batch.running:
             try:
                 return take_pages()
@@ -203,7 +203,7 @@ class Engine:
             self._close_runner(batch)
 
     def _recover(self, batch: Batch, error: Exception) -> None:
-        """Nothing says whose fault a failed step is, so each of its requests goes on alone."""
+        """A failed step doesn't say which request caused it, so each is retried alone."""
         traceback.clear_frames(error.__traceback__)  # they hold the KV cache
         # What was computed from a failed result would fail in turn, and batches share pages.
         self._close_runners()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jspec import _device
-from jspec.drafters.ngram import LONGEST_MATCH, chance_after
+from jspec.drafters.ngram import LONGEST_MATCH, acceptance_after
 from jspec.tree import MAX_NODES
 
 _MEMORY = 0.97  # the weight that evidence keeps after a step
@@ -38,10 +38,10 @@ class RunSummary:
     shape: Shape
     steps: int
     hits: np.ndarray  # [N] how often each node was accepted
-    chances: np.ndarray | None  # [N or more] what the drafter expected, if that is known
+    path_probs: np.ndarray | None  # [N or more] what the drafter expected, if that is known
     seconds: float | None  # a step; None if other work got in the way
     draft_seconds: float = 0.0  # if drafting was timed apart from those
-    wake_seconds: float = 0.0
+    resume_seconds: float = 0.0
 
 
 class Costs:
@@ -100,34 +100,34 @@ def _work(shape: Shape) -> float:
 
 
 class Acceptance:
-    """The drafts that each band of nodes yields: what the drafter expects, times its record."""
+    """The drafts that each band of nodes yields: the drafter's estimate, times its hit rate."""
 
     def __init__(self, has_draft_model: bool) -> None:
         self._expected = _USUAL_DRAFTS * (2 if has_draft_model else 1)
-        # The steps that earlier belief counts as. An answer's first tokens are hard to guess, and
+        # The weight of the prior, in steps. An answer's first tokens are hard to guess, and
         # resuming a draft model costs a prefill, so a few misses must not pause it.
         self._patience = 8 if has_draft_model else 2
         self._hits, self._promised, self._weights = np.zeros((3, _BANDS))
 
-    def tokens(self, chances: np.ndarray | None = None) -> np.ndarray:
+    def tokens(self, path_probs: np.ndarray | None = None) -> np.ndarray:
         """For each band, the tokens a step from a tree that ends with it."""
         patience = self._patience
         overall = (self._hits.sum() + patience) / (self._promised.sum() + patience)
         record = (self._hits + patience * overall) / (self._promised + patience)
-        expected = self._expected if chances is None else _by_band(chances)
+        expected = self._expected if path_probs is None else _by_band(path_probs)
         return 1 + np.append(0, (record * expected)[1:].cumsum())
 
     def record(self, run: RunSummary) -> None:
-        assert run.chances is not None
+        assert run.path_probs is not None
         if run.shape.nodes > 1:
             kept = _MEMORY**run.steps
             self._hits = kept * self._hits + run.steps * _by_band(run.hits)
-            scored = _by_band(run.chances[: run.shape.nodes])
+            scored = _by_band(run.path_probs[: run.shape.nodes])
             self._promised = kept * self._promised + run.steps * scored
-        drafted = np.arange(_BANDS) <= band(len(run.chances))
+        drafted = np.arange(_BANDS) <= band(len(run.path_probs))
         self._weights = self._weights * _MEMORY**run.steps + drafted * run.steps
         share = np.minimum(drafted * run.steps / (self._weights + self._patience), 1)
-        self._expected += share * (_by_band(run.chances) - self._expected)
+        self._expected += share * (_by_band(run.path_probs) - self._expected)
 
     def fade(self, kept: float) -> None:
         for evidence in (self._hits, self._promised, self._weights):
@@ -135,7 +135,7 @@ class Acceptance:
 
 
 def band(nodes: int) -> int:
-    """That of a tree's last node."""
+    """The band of a tree's last node."""
     return (nodes - 1).bit_length()
 
 
@@ -155,14 +155,14 @@ def repeat_length(text: np.ndarray) -> int:
     return LONGEST_MATCH
 
 
-def copy_chances(texts: Sequence[np.ndarray], nodes: int) -> np.ndarray:
-    """[nodes] roughly those of `Ngram`'s best chain, as a mean over `texts`."""
+def copy_path_probs(texts: Sequence[np.ndarray], nodes: int) -> np.ndarray:
+    """[nodes] rough path probabilities of `Ngram`'s best chain, as a mean over `texts`."""
     matched = np.array([repeat_length(text) for text in texts])[:, None]
-    each = chance_after(matched + np.arange(nodes - 1)[None]) * (matched > 0)
+    each = acceptance_after(matched + np.arange(nodes - 1)[None]) * (matched > 0)
     return np.append(1.0, each.cumprod(1).mean(0))
 
 
-def promise_little(model_bytes: int, prompts: Sequence[np.ndarray]) -> bool:
+def too_short_for_drafts(model_bytes: int, prompts: Sequence[np.ndarray]) -> bool:
     """Short questions to a small model on a CPU are over before drafts repay their compiling."""
     is_quick = model_bytes < _SLOW_MODEL_BYTES and not _device.plan().launch_bound
     return is_quick and all(len(ids) < _WORTH_COPYING and repeat_length(ids) < 3 for ids in prompts)

@@ -17,7 +17,7 @@ _REMEMBERED_EVICTIONS = 2**12
 
 
 class OutOfPages(Exception):
-    """Some request must give up its pages."""
+    """The pool is full, so a request must be preempted."""
 
 
 class RequestTooLong(MemoryError):
@@ -31,7 +31,7 @@ class Usage(NamedTuple):
 
 
 class KVCache:
-    """All of an engine's.
+    """The memory budget of all an engine's batches, and their prefix caches.
 
     Attributes:
         most_bytes: for all of it; None leaves that to the device's memory.

@@ -1,4 +1,4 @@
-"""Takes an engine's steps for as long as it has work."""
+"""The thread that runs an engine's steps for as long as it has work."""
 
 import atexit
 import threading

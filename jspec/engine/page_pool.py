@@ -91,7 +91,7 @@ class PagePool:
 
     @property
     def prefix_size(self) -> int:
-        """The size that the prefix cache would like by itself."""
+        """The size that the prefix cache alone needs."""
         wanted = self._kv_cache.prefix_limit.wanted_blocks(
             sum(x.page_bytes for x in self.pages.kinds)
         )
@@ -107,7 +107,7 @@ class PagePool:
         )
 
     def bytes_for(self, tokens: int) -> int:
-        """Of the smallest pool that holds a text of that length."""
+        """The bytes of the smallest pool that holds a text of that length."""
         return self.bytes_at(self.pages.count(tokens) + 1)
 
     def sizes_at(self, size: int) -> list[int]:
@@ -167,14 +167,14 @@ class PagePool:
         self.leaves, self.size, self.sizes[:] = list(self._blank), 0, [0] * len(self.sizes)
 
     def warm_up(self, spec: BatchSpec) -> None:
-        """Orders the programs for copying a page, for resting, and for growing back."""
-        self._copy_page(spec.programs.order, [0] * len(self.sizes), [0] * len(self.sizes))
+        """Precompiles copying a page, shrinking the idle pool, and growing it back."""
+        self._copy_page(spec.programs.precompile, [0] * len(self.sizes), [0] * len(self.sizes))
         resting = self.sizes_at(min(self._first_prefix_size, self.size))
         for index, kind in self._places():
             full = shape_of(self.leaves[index])
             shrunk = full.update(shape=(resting[kind], *full.shape[1:]))
             for before, after in (full, shrunk), (shrunk, full), (self._blank[index], full):
-                self._resized(self._programs.order, before, after.shape[0])
+                self._resized(self._programs.precompile, before, after.shape[0])
         self._programs.wait_for_all()
 
     def _window_pages_for(self, spec: BatchSpec) -> int:

@@ -114,7 +114,7 @@ class PagedCache:
         self._states, self._rows = self._blank_state(), 1
         self.move_rows([0] * rows)
         if self._pool.size:  # so that prefill compiles while the rest is set up
-            self._pass(self._spec.programs.order, [], self._blank_state())
+            self._pass(self._spec.programs.precompile, [], self._blank_state())
 
     def move_rows(self, kept: Sequence[int]) -> None:
         """Row i becomes what row `kept[i]` was."""
@@ -124,7 +124,7 @@ class PagedCache:
     def prefill(
         self, rows: Rows, pending: Mapping[int, EngineRequest], chunks: float
     ) -> Iterator[Mapping[int, EngineRequest]]:
-        """Of the `pending` rows, in order, reads all short prompts and `chunks` of the long ones.
+        """Of the `pending` rows, prefills all short prompts and `chunks` of the long ones.
 
         Yields the rows that each piece of work was for.
         """
@@ -344,7 +344,7 @@ class PagedCache:
         return pool.bytes_for(tokens) > pool.most_bytes() + self._kv_cache.usage(pool).bytes
 
     def _out_of_pages(self, request: EngineRequest, tokens: int) -> None:
-        """Fails the request if it couldn't fit alone. Or else another must make room."""
+        """Fails a request that can't fit alone. Otherwise another must be preempted."""
         pool, others = self._pool, self._kv_cache.usage(besides=self._pool).bytes
         holders = {holder for user in pool.users for holder in user._held}
         if (others or holders - {request}) and not self._could_never_fit(tokens):

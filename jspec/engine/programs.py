@@ -114,7 +114,7 @@ def score(
     backend: str,
     top_logprobs: int,
 ) -> tuple[Any, tuple[Array, Array, TopLogprobs | None]]:
-    """Reads `tokens` ([B, T]), and scores the K that may follow each ([B, T, K]).
+    """Prefills `tokens` ([B, T]), and scores the K that may follow each ([B, T, K]).
 
     Returns their logprobs, whether each is the likeliest token, and that many of the likeliest.
     """
@@ -220,8 +220,8 @@ def draft(
     in_pages = tables.of_target if drafters.reads_cache(drafter) else tables.of_whole_text
     state = text.replace(cache=in_pages(text.cache), drafter_state=tables.of_drafter(drafter, own))
     state, proposal = stepping.propose(target, state, drafter, rule, processors, options, wanted)
-    chances = _mesh.replicate(proposal.chances, _mesh.mesh_of(target))
-    return as_arrays(state.drafter_state), proposal.replace(chances=chances)
+    path_probs = _mesh.replicate(proposal.path_probs, _mesh.mesh_of(target))
+    return as_arrays(state.drafter_state), proposal.replace(path_probs=path_probs)
 
 
 def step(
@@ -246,7 +246,7 @@ def step(
     depth = proposal.leading(info.tree.size).tree.depths().max(1)
     by_node = info.tokens, info.logprobs, info.verdict.indices, info.sources
     report = Report(*by_node, info.emitted, info.accepted, depth, state.finish, info.top_logprobs)
-    # Every process reads the report, and makes the text anew whenever a row changes hands.
+    # Every process reads the report, and makes the text anew when a row's request changes.
     text = state.replace(cache=None, drafter_state=None)
     text, report = _mesh.replicate((text, report), _mesh.mesh_of(target))
     return as_arrays(text.replace(cache=state.cache, drafter_state=state.drafter_state)), report

@@ -177,7 +177,7 @@ class EngineRequest:
 
     @functools.cached_property
     def prompt_hash(self) -> int:
-        """Tells the samples of one prompt. A collision would cost only speed."""
+        """Equal for the samples of one prompt. A collision would cost only speed."""
         return hash(self.prompt.tobytes())
 
     @functools.cached_property
@@ -193,7 +193,7 @@ class EngineRequest:
         self.preemptions = 0
 
     def finish(self, reason: str, error: BaseException | None = None) -> None:
-        """The first reason stands."""
+        """Only the first finish reason counts."""
         if self.finish_reason is None:
             self.error, self.finish_reason = error, reason
 

@@ -68,13 +68,13 @@ class Runner(abc.ABC):
         running = self._batch.running
         if len(running) > len(self._rows):
             self._grow(self._rows_for(len(running)))
-        seated = set(self._rows)
+        admitted = set(self._rows)
         for request in running:
-            if request not in seated:
+            if request not in admitted:
                 self._rows[self._rows.index(None)] = request
 
     def prefill(self, chunks: float) -> None:
-        """Brings on the requests that aren't prefilled: about `chunks` of the long ones."""
+        """Chunked prefill: all short prompts, and about `chunks` of the long ones."""
         row_of = {request: row for row, request in occupied(self._rows)}
         pending = {row_of[one]: one for one in self._batch.prefilling if one not in self._held}
         began = self._clock()
@@ -104,7 +104,7 @@ class Runner(abc.ABC):
             self._rows[row] = None
 
     def keep_prefixes(self) -> None:
-        """Ahead of `close`, so that the next prefills have little to read."""
+        """Ahead of `close`, so that the next prefills hit the prefix cache."""
         for row, request in occupied(self._rows):
             self._cache.keep_prefix(row, request)
 

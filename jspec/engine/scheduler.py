@@ -196,7 +196,7 @@ class Scheduler:
             batch.siblings.admit(request)
 
     def pause_youngest(self, batch: Batch) -> None:
-        """For lack of pages. It is the first to be admitted again."""
+        """Preempts it for lack of pages. It is the first to be admitted again."""
         batch.waiting.prepend(batch.running.pop())
         batch.is_full, batch.lacks_memory = True, not batch.running
 

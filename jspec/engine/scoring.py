@@ -1,4 +1,4 @@
-"""Scoring is a request that generates nothing: its output is given, and read in chunks."""
+"""Scoring is a request that generates nothing: its output is given, and prefilled in chunks."""
 
 import collections
 import dataclasses

@@ -127,7 +127,7 @@ def model_pass_cost(draft: Model, target: Model) -> Array:
 def _in_tokens(share: float) -> float:
     """The cost of a draft's pass that takes this `share` of the target's time.
 
-    The faster tokens come, the dearer a pass is in tokens; a dear draft slows them itself.
+    The faster decoding is, the more tokens a pass costs. A costly draft slows decoding itself.
     """
     return share * _BEST_SPEEDUP / (1 + _BEST_SPEEDUP * share)
 

@@ -29,7 +29,7 @@ class EngineStats:
         generated_tokens: in all outputs.
         steps: summed over requests, so that tokens divided by this are the tokens a step.
         prompt_tokens: in the prompts that have been prefilled.
-        cached_tokens: those of them that were not read again.
+        cached_tokens: those of them that hit the prefix cache.
         preemptions: how often a request has lost its KV cache and been prefilled again.
         kv_cache_bytes: allotted. A CPU gives it memory only where it has been written to.
         kv_cache_used_bytes: what running requests hold of that. A shared page counts once.
@@ -71,7 +71,7 @@ class EngineStats:
 
     @property
     def prefix_hit_rate(self) -> float:
-        """The share of the prompts' tokens that were not read again."""
+        """The share of the prompts' tokens that hit the prefix cache."""
         return self.cached_tokens / max(self.prompt_tokens, 1)
 
     @property

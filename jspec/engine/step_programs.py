@@ -53,7 +53,7 @@ class StepPrograms:
 
     def by_readiness(self, least: int, rows: int) -> tuple[list[Shape], list[Shape], list[Shape]]:
         """The shapes of `least` to `rows` rows that are ready, being compiled, and missing."""
-        ready, ordered, missing = [], [], []
+        ready, compiling, missing = [], [], []
         for count in (count for count in self.spec.row_counts if least <= count <= rows):
             for shape in (Shape(count, nodes) for nodes in self.sizes(count)):
                 needed = self._needed(shape, rows)
@@ -62,11 +62,11 @@ class StepPrograms:
                 elif all(program and program.is_ready for program in needed):
                     ready.append(shape)
                 else:
-                    ordered.append(shape)
-        return ready, ordered, missing
+                    compiling.append(shape)
+        return ready, compiling, missing
 
     def has_step(self, rows: int) -> bool:
-        """Whether one of any size has been ordered."""
+        """Whether a step of any tree size is compiled or compiling."""
         variants = (self.step_variant(Shape(rows, nodes)) for nodes in self.sizes(rows))
         return any(self.spec.programs.find(programs.step, variant) for variant in variants)
 
@@ -74,37 +74,40 @@ class StepPrograms:
         program = self.spec.programs.find(programs.draft, self.draft_variant(shape))
         return program is not None and program.is_ready
 
-    def order(self, shape: Shape, example: State) -> list[Program]:
-        """For a batch whose state is shaped as `example` to move to `shape`, and take a step."""
+    def precompile(self, shape: Shape, example: State) -> list[Program]:
+        """Starts compiling what a batch like `example` needs to take a step of `shape`."""
         for _, after in self.spec.moves(len(example.finish), shape.rows):
-            example = self.order_move(example, after)
+            example = self.precompile_move(example, after)
         bound = RowSteps(
-            self, [None] * shape.rows, self.spec.tables.blank(shape.rows), self.spec.programs.order
+            self,
+            [None] * shape.rows,
+            self.spec.tables.blank(shape.rows),
+            self.spec.programs.precompile,
         )
-        ordered, proposal = [], None
+        compiling, proposal = [], None
         if shape.nodes > 1:
             corpus = np.zeros((shape.rows, self.sibling_width), np.int32)
-            ordered.append(bound.call_draft(shape, example, corpus))
-            _, proposal = ordered[0].results
-        return [*ordered, bound.step(shape, example, proposal)]
+            compiling.append(bound.call_draft(shape, example, corpus))
+            _, proposal = compiling[0].results
+        return [*compiling, bound.step(shape, example, proposal)]
 
-    def order_in_background(self, shape: Shape, example: State) -> None:
+    def precompile_in_background(self, shape: Shape, example: State) -> None:
         """Tracing takes as long as compiling, and steps don't wait for either."""
 
         frozen = dataclasses.replace(self, spec=self.spec.frozen())
 
-        def order() -> None:
+        def precompile() -> None:
             with self.spec.key.jax_settings.applied():
-                frozen.order(shape, example)
+                frozen.precompile(shape, example)
 
-        self.spec.programs.compiler.in_background(f"step({shape})", order)
+        self.spec.programs.compiler.in_background(f"step({shape})", precompile)
 
-    def order_move(self, example: State, rows: int) -> State:
+    def precompile_move(self, example: State, rows: int) -> State:
         """Returns the shapes of the state after it."""
         spec, kept, variant = self.spec, np.zeros(rows, np.int32), (len(example.finish), rows)
 
         def moved(function: Callable[..., Any], owner: Any, arrays: Any) -> Any:
-            spec.programs.order(function, variant, owner, arrays, kept)
+            spec.programs.precompile(function, variant, owner, arrays, kept)
             shapes = _program.shapes_of(function, owner, arrays, kept)
             return jax.tree.map(lambda new, old: new.update(sharding=old.sharding), shapes, arrays)
 
@@ -138,7 +141,7 @@ class StepPrograms:
         return Shape(shape.rows, max(self.sizes(shape.rows))) if self.spec.is_automatic else shape
 
     def _needed(self, shape: Shape, rows: int) -> list[Program | None]:
-        """For a batch of `rows` to take a step of `shape`; None for each that isn't ordered."""
+        """The programs that take `rows` to a step of `shape`; None for each not yet begun."""
         needs: list[tuple[Callable[..., Any], Hashable]] = [
             (programs.step, self.step_variant(shape))
         ]
@@ -149,7 +152,7 @@ class StepPrograms:
 
 
 class RowSteps:
-    """Hands a step's programs the settings of these rows. `do` runs a program, or orders it."""
+    """Hands a step's programs the settings of these rows. `do` runs or precompiles."""
 
     def __init__(
         self, steps: StepPrograms, rows: Rows, tables: PageTables, do: Callable[..., Any]

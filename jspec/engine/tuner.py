@@ -28,17 +28,17 @@ class Candidates:
 
     rows: int  # at present
     ready: Sequence[Shape]  # compiled, with enough rows
-    missing: Sequence[Shape]  # with enough rows, and not compiled or ordered
+    missing: Sequence[Shape]  # with enough rows, and neither compiled nor compiling
     compile_seconds: float  # that another shape would take; infinite while one is under way
     steps_left: float  # in the job at most, were it decoded plainly
-    wake_seconds: float = 0.0  # for the drafter to read the text that it has missed
+    resume_seconds: float = 0.0  # for a paused drafter to prefill the text that it missed
     longest_chain: int = 0  # that any row's `Schedule` asks for
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
     shape: Shape
-    firm: bool = True  # or else the draft's own chances may still change the number of nodes
+    firm: bool = True  # if not, `revise` may still change the number of nodes
     compile: Shape | None = None  # in the background
 
 
@@ -56,8 +56,8 @@ class Sizer:
         """The shape of the next run. If it isn't ready, decoding waits for it."""
         return Choice(candidates.ready[0])
 
-    def revise(self, shapes: Sequence[Shape], chances: np.ndarray) -> Shape:
-        """After a choice that wasn't firm: one of `shapes`, given the draft's [N] mean chances."""
+    def revise(self, shapes: Sequence[Shape], path_probs: np.ndarray) -> Shape:
+        """After a choice that wasn't firm: one of `shapes`, given the draft's [N] probabilities."""
         raise NotImplementedError
 
     def record(self, run: RunSummary) -> None:
@@ -96,7 +96,7 @@ class Tuner(Sizer):
         self._drafting: dict[int, float] = collections.defaultdict(float)  # seconds, by rows
         self._lost: dict[Shape, float] = collections.defaultdict(float)  # for want of a shape
         self._savings = 0.0  # seconds that trials may lose
-        self._waking = 0.0  # the seconds that it last took to wake the drafter
+        self._resume_seconds = 0.0  # that it last took to resume the drafter
         self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
         self._could_try = False  # else savings would pile up, for a burst of trials later
         self._missing: Sequence[Shape] = ()
@@ -113,7 +113,7 @@ class Tuner(Sizer):
         rates = self._rates([*candidates.ready, *candidates.missing])
         best = max(candidates.ready, key=rates.__getitem__)
         self._rate, self._missing = rates[best], candidates.missing
-        self._waking = candidates.wake_seconds or self._waking
+        self._resume_seconds = candidates.resume_seconds or self._resume_seconds
         wanted = self._worth_compiling(candidates, rates)
 
         trial = self._affordable_trial(candidates, rates, best)
@@ -121,29 +121,29 @@ class Tuner(Sizer):
         if trial is not None:
             return Choice(trial, compile=wanted)
 
-        # Waking the drafter must pay for itself in what is left of the job.
+        # Resuming the drafter must pay for itself in what is left of the job.
         plain = Shape(best.rows, 1)
         if plain in candidates.ready:
             gain = candidates.steps_left * (1 / rates[plain] - 1 / self._rate)
-            best = best if gain >= candidates.wake_seconds else plain
+            best = best if gain >= candidates.resume_seconds else plain
         # A plain step drafts too, in case of a good guess, if that costs next to nothing.
-        is_dear = self._drafting[best.rows] > _TRIAL_SHARE * self._costs[best]
-        return Choice(best, firm=best == plain and is_dear, compile=wanted)
+        is_costly = self._drafting[best.rows] > _TRIAL_SHARE * self._costs[best]
+        return Choice(best, firm=best == plain and is_costly, compile=wanted)
 
-    def revise(self, shapes: Sequence[Shape], chances: np.ndarray) -> Shape:
-        tokens = self._acceptance.tokens(chances)
+    def revise(self, shapes: Sequence[Shape], path_probs: np.ndarray) -> Shape:
+        tokens = self._acceptance.tokens(path_probs)
         return max(shapes, key=lambda s: tokens[band(s.nodes)] - self._rate * self._costs[s])
 
     def record(self, run: RunSummary) -> None:
         if run.seconds is not None:
             self._account(run, run.seconds + run.draft_seconds)
             self._costs.record(run.shape, run.seconds)
-            if run.chances is not None:
+            if run.path_probs is not None:
                 drafting = self._drafting[run.shape.rows]
                 self._drafting[run.shape.rows] += 0.2 * (run.draft_seconds - drafting)
         elif self._on_trial:
             self._savings = 0.0
-        if run.chances is not None:
+        if run.path_probs is not None:
             self._acceptance.record(run)
 
     def calibrate(self, shape: Shape, seconds: float) -> None:
@@ -166,8 +166,8 @@ class Tuner(Sizer):
             return None
         shape = min(others, key=self._costs.weights.__getitem__)
         loss = self._seconds(shape) * max(1 - rates[shape] / rates[best], _MARGIN)
-        # A plain step puts the drafter to sleep.
-        loss += candidates.wake_seconds if shape.nodes > 1 else self._waking
+        # A plain step pauses the drafter.
+        loss += candidates.resume_seconds if shape.nodes > 1 else self._resume_seconds
         return shape if self._savings > loss else None
 
     def _account(self, run: RunSummary, seconds: float) -> None:
@@ -177,16 +177,16 @@ class Tuner(Sizer):
         if self._on_trial:
             # A trial that beats the best shape has paid for another.
             worth = (1 + run.hits[1:].sum()) / self._rate
-            waking = run.wake_seconds if run.shape.nodes > 1 else self._waking
-            self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - waking
+            resuming = run.resume_seconds if run.shape.nodes > 1 else self._resume_seconds
+            self._savings += run.steps * (worth - seconds * (1 + _MARGIN)) - resuming
         else:
             saved = self._savings + _TRIAL_SHARE * run.steps * seconds
             self._savings = saved if self._could_try else min(saved, 0.0)
 
         tokens = self._acceptance.tokens()
-        if run.chances is not None:
-            drafted = band(len(run.chances)) + 1
-            now = self._acceptance.tokens(run.chances)[:drafted]
+        if run.path_probs is not None:
+            drafted = band(len(run.path_probs)) + 1
+            now = self._acceptance.tokens(run.path_probs)[:drafted]
             tokens = np.append(now, tokens[drafted:] + now[-1] - tokens[drafted - 1])
 
         def surplus(shape: Shape) -> float:
@@ -194,7 +194,8 @@ class Tuner(Sizer):
 
         rows, nodes = run.shape
         for shape in self._missing:
-            doubt = _MARGIN * seconds * (1 + (shape.nodes > 1))  # guesses flatter an untried tree
+            # The estimates of untried trees run high.
+            doubt = _MARGIN * seconds * (1 + (shape.nodes > 1))
             # Only running them tells what plain steps cost, and whether drafts would pay.
             curiosity = {(rows, 1): _MARGIN, (rows, 2 * nodes): _TRIAL_SHARE / 2}.get(shape, 0.0)
             gain = max(surplus(shape) - surplus(run.shape) - doubt, curiosity * seconds)

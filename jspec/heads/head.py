@@ -25,7 +25,7 @@ class Chains(NamedTuple):
     """A head's guesses along the true text, K deep from each of R roots."""
 
     logits: Array  # [B, R, K, Vd]; `[b, r, k]` scores the token k + 1 after the root
-    confidence: Array | None = None  # [B, R, K] the logit of its chance of being accepted
+    confidence: Array | None = None  # [B, R, K] the logit of its probability of acceptance
 
 
 class Head(nnx.Module):

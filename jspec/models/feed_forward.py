@@ -46,13 +46,13 @@ class Experts(nnx.Module):
         self.down = weight(count, config.hidden_size, size)
 
     def route(self, x: Array) -> tuple[Array, Array]:
-        """The [B, T, K] shares of each token's experts, and their indices."""
-        chances = jax.nn.softmax(self.router(x).astype(jnp.float32))
-        shares, chosen = lax.top_k(chances, self.routing.chosen)
-        return shares / shares.sum(-1, keepdims=True) if self.routing.normalized else shares, chosen
+        """The [B, T, K] weights of each token's experts, and their indices."""
+        probs = jax.nn.softmax(self.router(x).astype(jnp.float32))
+        gates, chosen = lax.top_k(probs, self.routing.chosen)
+        return gates / gates.sum(-1, keepdims=True) if self.routing.normalized else gates, chosen
 
     @jax.named_scope("experts")
-    def __call__(self, x: Array, shares: Array, chosen: Array) -> Array:
+    def __call__(self, x: Array, gates: Array, chosen: Array) -> Array:
         activation, rows = self.activation, x.reshape(-1, x.shape[-1])
 
         def expert(weights: Weights, rows: Array) -> Array:
@@ -61,7 +61,7 @@ class Experts(nnx.Module):
 
         weights = self.up[...], self.down[...]
         outputs = dispatch(expert, weights, rows, chosen.reshape(len(rows), -1))
-        return (outputs.reshape(*shares.shape, -1) * shares[..., None]).sum(-2).astype(x.dtype)
+        return (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(-2).astype(x.dtype)
 
 
 class Mixture(nnx.Module):
@@ -94,6 +94,6 @@ class SideExperts(nnx.Module):
     def __call__(self, x: Array, dense: Array) -> Array:
         """Adds the experts' output for the stream `x` to `dense`, the MLP's."""
         scale = last_axis(self.router_scale[...], x).astype(jnp.float32) * x.shape[-1] ** -0.5
-        shares, chosen = self.experts.route((unit_rms(x, self.epsilon) * scale).astype(x.dtype))
-        routed = self.experts(self.input_norm(x), shares * self.expert_scales[...][chosen], chosen)
+        gates, chosen = self.experts.route((unit_rms(x, self.epsilon) * scale).astype(x.dtype))
+        routed = self.experts(self.input_norm(x), gates * self.expert_scales[...][chosen], chosen)
         return self.dense_norm(dense) + self.output_norm(routed)

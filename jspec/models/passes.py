@@ -1,4 +1,4 @@
-"""Running any model: one pass over a tree, or the passes that read a prompt."""
+"""Running any model: one pass over a tree, or the passes of a prefill."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The host side of `LLM`: tokenizers, batching of many prompts, and tuning. Internal."""
+"""The host side of `LLM`: tokenizers, chats, stop strings and results."""

@@ -1,4 +1,4 @@
-"""A call's settings, checked and dealt out to its prompts."""
+"""A call's settings, checked, with a value for each of its prompts."""
 
 import dataclasses
 import functools

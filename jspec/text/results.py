@@ -18,10 +18,10 @@ class Stats:
         acceptance_by_drafter: of each drafter's drafts, the share that was accepted. A guess that
             several drafters made counts for the first.
         time_to_first_token: from the prompt's turn in the queue, without compiling.
-        prefill_seconds: reading the prompt.
+        prefill_seconds: the prompt's prefill.
         decode_seconds: the steps, shared with the other rows of the batch.
         compile_seconds: compiling that it had to wait for.
-        cached_tokens: the tokens of the prompt that were not read again.
+        cached_tokens: the tokens of the prompt that hit the prefix cache.
     """
 
     tokens: int = 0
@@ -64,7 +64,7 @@ class Completion:
         sources: [T] the drafter that guessed each token, "grammar" if it was forced, or "target".
         error: what went wrong, for the last two finish reasons.
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
-        prompt_token_ids: the prompt as the model read it.
+        prompt_token_ids: the prompt's ids, after any chat template.
         seed: the one that the prompt was given, or that `seed=None` drew. With it, the same call
             gives the same result.
         weight_versions: [T] for each token, how many `set_params` came before it.
@@ -113,8 +113,8 @@ class Score:
         token_ids: [T] the continuation.
         logprobs: [T] the model's raw log-probability of each.
         is_greedy: whether greedy decoding would have written it.
-        prompt_token_ids: the prompt as the model read it.
-        cached_tokens: the tokens of the prompt that were not read again.
+        prompt_token_ids: the prompt's ids, after any chat template.
+        cached_tokens: the tokens of the prompt that hit the prefix cache.
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
     """
 

@@ -12,7 +12,7 @@ def worker(llm):
 
 
 def compiled(llm, function):
-    """The variants of `function` that have been ordered."""
+    """The variants of `function` that are compiled or compiling."""
     caches = worker(llm).compiler._caches.values()
     return [variant for cache in caches for own, variant in cache.programs if own is function]
 

@@ -20,7 +20,7 @@ def run(folder, factor=2):
     """As a new process would."""
     jax.clear_caches()
     values = np.arange(3, dtype=np.float32)
-    return Compiler(folder).order("scaled", scaled, values, factor=factor)(values).tolist()
+    return Compiler(folder).precompile("scaled", scaled, values, factor=factor)(values).tolist()
 
 
 def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations):
@@ -54,12 +54,12 @@ def test_the_programs_that_went_unused_longest_are_removed(tmp_path, monkeypatch
     assert files_after(4) & {first, second} == {first}
 
 
-def test_ordering_does_not_wait_for_the_compiler(monkeypatch):
+def test_precompiling_does_not_wait_for_the_compiler(monkeypatch):
     may_finish, compile_ = threading.Event(), jax.stages.Lowered.compile
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *args: may_finish.wait(60) and compile_(*args)
     )
-    program = Compiler(None).order("scaled", scaled, np.float32(1), factor=7)
+    program = Compiler(None).precompile("scaled", scaled, np.float32(1), factor=7)
     assert not program.is_ready
     may_finish.set()
     assert program(np.float32(2)) == 14
@@ -102,7 +102,7 @@ def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
     def run_on(sharding):
         jax.clear_caches()
         values = jax.device_put(np.arange(4, dtype=np.float32), sharding)
-        result = Compiler(tmp_path).order("scaled", scaled, values, factor=2)(values)
+        result = Compiler(tmp_path).precompile("scaled", scaled, values, factor=2)(values)
         assert result.tolist() == [0, 2, 4, 6] and result.sharding.device_set == values.devices()
 
     first, second, third = jax.devices("cpu")[:3]
@@ -163,7 +163,7 @@ def test_no_queued_compilation_starts_once_nobody_wants_it(monkeypatch):
     monkeypatch.setattr(jax.stages.Lowered, "compile", slow)
     monkeypatch.setattr("jspec.engine.compile._slots", threading.Semaphore(1))
     compiler = Compiler(None)
-    programs = [compiler.order(str(n), scaled, np.float32(1), factor=n) for n in (11, 12, 13)]
+    programs = [compiler.precompile(str(n), scaled, np.float32(1), factor=n) for n in (11, 12, 13)]
     assert compiler.compiling == ("11", "12", "13")
     compiler.is_wanted = lambda: False
     with pytest.raises(concurrent.futures.CancelledError):

@@ -29,7 +29,7 @@ class Machine:
     cost: object
     noise: float = 0.05
     compile_seconds: float = 0.0
-    wake_seconds: float = 0.0
+    resume_seconds: float = 0.0
     promise: float = 0.6
 
     def __post_init__(self):
@@ -42,25 +42,29 @@ class Machine:
         """Returns the speed as a share of the best shape's, and as a multiple of plain's."""
         self.tuner.begin_job()
         self.compiled.add(nearly_free(rows, 32))
-        self.used, tokens, seconds, asleep = [], 0.0, 0.0, False
+        self.used, tokens, seconds, paused = [], 0.0, 0.0, False
         for step in range(steps):
             ready = [shape for shape in self.shapes(rows) if shape in self.compiled]
             missing = [shape for shape in self.shapes(rows) if shape not in self.compiled]
-            waking = asleep * self.wake_seconds
+            resuming = paused * self.resume_seconds
             choice = self.tuner.choose(
-                Candidates(rows, ready, missing, self.compile_seconds, steps - step, waking)
+                Candidates(rows, ready, missing, self.compile_seconds, steps - step, resuming)
             )
             if choice.compile:
                 self.compiled.add(choice.compile)
                 seconds += self.compile_seconds
-            shape, asleep = choice.shape, choice.shape.nodes == 1
+            shape, paused = choice.shape, choice.shape.nodes == 1
             kept = self.rng.geometric(1 - chance * (step >= hard_steps), rows)
             kept = np.minimum(kept, shape.nodes)
             hits = (np.arange(shape.nodes)[None] < kept[:, None]).mean(0)
             taken = slowdown * self.cost(shape) * self.rng.lognormal(0, self.noise)
-            chances, waking = (None, 0.0) if asleep else (self.promise ** np.arange(32), waking)
-            self.tuner.record(RunSummary(shape, 1, hits, chances, taken, wake_seconds=waking))
-            tokens, seconds = tokens + kept.mean(), seconds + taken + waking
+            path_probs, resuming = (
+                (None, 0.0) if paused else (self.promise ** np.arange(32), resuming)
+            )
+            self.tuner.record(
+                RunSummary(shape, 1, hits, path_probs, taken, resume_seconds=resuming)
+            )
+            tokens, seconds = tokens + kept.mean(), seconds + taken + resuming
             self.used.append(shape.nodes)
         rates = [sum(chance**n for n in range(s.nodes)) / self.cost(s) for s in self.shapes(rows)]
         rate = tokens / seconds * slowdown * math.exp(self.noise**2 / 2)
@@ -98,9 +102,11 @@ def test_a_job_of_misleading_steps_does_not_trap_the_next():
     assert speeds[0] > 0.93 and min(speeds[1:]) > 0.97
 
 
-@pytest.mark.parametrize("wake", [1, 3])
-def test_answers_that_begin_with_misses_do_not_put_a_good_draft_model_to_sleep(wake):
-    machine = Machine(lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), wake_seconds=wake)
+@pytest.mark.parametrize("resume", [1, 3])
+def test_answers_that_begin_with_misses_do_not_pause_a_good_draft_model(resume):
+    machine = Machine(
+        lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), resume_seconds=resume
+    )
     machine.tuner, machine.promise = Tuner(has_draft_model=True), 0.8
     machine.compiled.update(machine.shapes(1))
     for _ in range(12):
@@ -115,7 +121,7 @@ def test_plain_steps_are_timed_again_however_well_drafts_do():
 
 
 def test_a_drafter_that_is_slow_to_wake_is_seldom_woken():
-    assert Machine(like_a_cpu, wake_seconds=5).job(0.0, 2000)[1] > 0.95
+    assert Machine(like_a_cpu, resume_seconds=5).job(0.0, 2000)[1] > 0.95
 
 
 def test_a_short_job_compiles_nothing_more_and_a_long_one_what_pays():

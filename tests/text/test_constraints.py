@@ -135,7 +135,7 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     assert fitted.tree.parents.tolist() == [[-1, 0, 1, 2, 3, 0, 5, -1]]
     assert fitted.sources[0, 1:7].tolist() == [0, 0, 2, 2, 0, 0]
     assert fitted.origins[0, [1, 2, 5, 6]].tolist() == [3, 6, 5, 7]
-    np.testing.assert_allclose(fitted.chances[0], [1, 0.5, 0.5, 0.5, 0.5, 0.2, 0.1, 0])
+    np.testing.assert_allclose(fitted.path_probs[0], [1, 0.5, 0.5, 0.5, 0.5, 0.2, 0.1, 0])
     anew = resolved(fitted.tree.sanitized())
     np.testing.assert_array_equal(fitted.tree.mask(), anew.mask())
     np.testing.assert_array_equal(fitted.tree.depths(), anew.depths())

@@ -351,7 +351,7 @@ def test_steps_go_on_while_a_shape_for_the_tuner_is_traced(monkeypatch):
     llm, may_trace, order = (
         new_llm(drafter="auto", tune=True),
         threading.Event(),
-        StepPrograms.order,
+        StepPrograms.precompile,
     )
 
     def slow(self, shape, example):
@@ -359,7 +359,7 @@ def test_steps_go_on_while_a_shape_for_the_tuner_is_traced(monkeypatch):
         return order(self, shape, example)
 
     wanted = iter([Shape(1, 2)])
-    monkeypatch.setattr(StepPrograms, "order", slow)
+    monkeypatch.setattr(StepPrograms, "precompile", slow)
     monkeypatch.setattr(Tuner, "choose", lambda *_: Choice(Shape(1, 1), compile=next(wanted, None)))
     assert llm.complete([1], 20) == tiny.plain(MODEL, [1], 20)
     assert llm.stats().compiling == ("step(1 rows, 2 nodes)",)
