@@ -83,7 +83,7 @@ class Cases:
         mode = self._jspec("1.7B")
         return self.prompts, {
             "plain": mode(drafter=None),
-            "free drafters": mode(),
+            "free drafters": mode(quantize_draft=False),
             "self": mode(drafter="self"),
         }
 

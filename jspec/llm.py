@@ -52,7 +52,8 @@ class LLM:
     Any number of threads and tasks may use it, and their requests share its batch.
 
     With no settings it drafts with `Ngram` and `Recycle`, and with the draft model if there is
-    one, and tunes the tree's size to the device. In float32 none of that changes a token.
+    one. Otherwise a target of over 2 GB on a CPU drafts for itself too, if memory allows. It tunes
+    the tree's size to the device. In float32 none of that changes a token.
 
     Args:
         model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
@@ -66,7 +67,8 @@ class LLM:
         drafter: "auto"; "self", for a 4-bit copy of the target in place of a draft model; None for
             plain decoding; or one of `jspec.drafters`.
         quantize_draft: whether a CPU runs the draft model in 8 bits; "int4" makes that 4. By
-            default it does where that is faster and can't change a seed's tokens.
+            default it does where that is faster and can't change a seed's tokens. False also keeps
+            a target from drafting for itself unasked.
         tokenizer: a name, a folder, or an object with `encode` and `decode`. Needed for a `Model`.
         dtype: as in `jspec.models.load`.
         compute_dtype: as in `jspec.models.load`.

@@ -12,20 +12,33 @@ import numpy as np
 
 from jspec import _memory, _mesh
 from jspec._types import Params, PyTree
+from jspec.cpu.matrices import Coded
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
 from jspec.drafters.combined import map_members, members
+from jspec.drafters.network_drafter import NetworkDrafter
+from jspec.encoded import Adjusted, flatten
 from jspec.engine.page_tables import can_page
-from jspec.engine.speculation import Speculation, for_rule, model_pass_cost, with_head
+from jspec.engine.speculation import (
+    SELF,
+    Speculation,
+    choose_drafter,
+    for_rule,
+    model_pass_cost,
+    with_head,
+)
 from jspec.models import packing
 from jspec.models.protocol import Model, has_low_precision
 from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
+from jspec.quantized import Quantized
 from jspec.rules import Coupled, Rule
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 
 _BITS = {True: 8, "int4": 4, "int8": 8}
 _WORTH_QUANTIZING = 2**24  # bytes; a smaller draft stays in the CPU's caches as it is
+_WORTH_A_COPY = 2 * 10**9  # bytes of a target; a smaller one's short jobs wouldn't repay compiling
+_ROOM_FOR_A_COPY = 4  # times the target's size, so that its KV cache and a trainer fit too
 
 
 def check_quantize_draft(value: object) -> None:
@@ -110,6 +123,7 @@ class Weights:
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
         if any(map(_wants_copy, members(_drafter_of(speculation)))):
             require_quantizable(target, "draft for itself")
+        self._adds_copy = tune and quantize is None and _gains_by_a_copy(self._target, speculation)
         if quantize:
             self._check_quantizable()
 
@@ -157,6 +171,9 @@ class Weights:
                 self._quantize is None and Models(target, tune=self._tune).remembers
             ):
                 rounded = _with_members(exact, functools.partial(self._rounded, target, exact))
+            if self._adds_copy and packing.is_packed(target):
+                own = dataclasses.replace(exact, drafter=choose_drafter(target, SELF, None))
+                rounded = _with_members(own, functools.partial(self._with_copy, target, own))
         if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._version)):
             self._stamp = Snapshot(weights)
         speculation = rounded if self._quantize and rounded else exact
@@ -230,6 +247,19 @@ def _with_members(
 
 def _wants_copy(drafter: Drafter) -> bool:
     return isinstance(drafter, SelfDraft) and drafter.model is None
+
+
+def _gains_by_a_copy(target: Model, speculation: Speculation | None) -> bool:
+    """Whether a target with no draft should draft for itself. Only a CPU has been measured."""
+    if not (speculation and speculation.automatic and packing.is_packed(target)):
+        return False
+    if any(isinstance(one, NetworkDrafter) for one in members(speculation.drafter)):
+        return False
+    is_quantized = any(
+        isinstance(leaf, Coded | Quantized | Adjusted) for leaf in flatten(target)[0]
+    )
+    size = _memory.size_of(target)
+    return not is_quantized and _WORTH_A_COPY <= size <= _memory.device_bytes() / _ROOM_FOR_A_COPY
 
 
 def _copy_for_drafts(target: Model) -> Model:

@@ -16,6 +16,7 @@ from jspec.engine.scheduler import Batch
 from jspec.engine.scoring import ScoreRunner
 from jspec.engine.weights import Models
 from jspec.models.protocol import Model, can_branch
+from jspec.rules import Coupled
 
 _SHORT = 1024  # tokens; up to here, sharing a batch is cheaper than running another
 _LEAST_PREFIX_BYTES = 2**28
@@ -41,7 +42,7 @@ class Worker:
         self.compiler, self.batch_size, self._backend = compiler, batch_size, backend
         limit = _prefix_limit(models.target, prefix_bytes)
         self.kv_cache = KVCache(kv_cache_bytes, limit, _device.plan().prefix_block)
-        self.drafting = Drafting(models.speculation)
+        self.drafting = Drafting(models.speculation_for(Coupled()))
         self.weight_version, self._stamp = models.version, models.stamp
         self._models: Models | None = None
         self._warmups: collections.deque[tuple[EngineRequest, int]] = collections.deque(maxlen=16)

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec import _memory
 from jspec.cli import main
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, SelfDraft
 from jspec.engine import programs
-from jspec.models import load, quantize
+from jspec.engine.speculation import drafter_names
+from jspec.models import load, packing, quantize
 from tests import tiny
 from tests.heads import made
 
@@ -73,6 +75,44 @@ def test_new_weights_remake_the_copy_and_compile_nothing(backend, compilations):
     result = llm.generate(PROMPTS[1], 30)
     assert not compilations
     assert result.token_ids == tiny.plain(other, PROMPTS[1], 30) and result.stats.steps < 15
+
+
+@pytest.fixture
+def counts_as_large(monkeypatch):
+    if not packing.has_kernels():
+        pytest.skip("the CPU kernels are not built")
+    monkeypatch.setattr("jspec.engine.weights._WORTH_A_COPY", 0)
+
+
+def drafters_of(llm, rule=jspec.rules.Coupled()):
+    return drafter_names(llm._client.models().speculation_for(rule).drafter)
+
+
+def test_a_large_target_drafts_for_itself_unasked_where_that_changes_no_token(counts_as_large):
+    llm = llm_of(drafter="auto", tune=True)
+    assert drafters_of(llm, jspec.rules.TargetOnly()) == ["Ngram"]
+    result = llm.generate(PROMPTS[1], 20)
+    assert result.token_ids == tiny.plain(TARGET, PROMPTS[1], 20) and "SelfDraft" in result.sources
+
+
+def test_no_copy_is_made_unasked_where_it_would_not_pay_or_fit(counts_as_large, monkeypatch):
+    def has_copy(model=TARGET, **settings):
+        return "SelfDraft" in drafters_of(
+            llm_of(model, **{"drafter": "auto", "tune": True} | settings)
+        )
+
+    assert has_copy()
+    for settings in (
+        {"tune": False},
+        {"quantize_draft": False},
+        {"backend": "jnp"},
+        {"quantize": "int8"},
+        {"draft_model_uri": TARGET},
+        {"drafter": Ngram()},
+    ):
+        assert not has_copy(**settings), settings
+    monkeypatch.setattr(_memory, "device_bytes", lambda: 3 * _memory.size_of(TARGET))
+    assert not has_copy()
 
 
 @pytest.mark.slow
