@@ -1,24 +1,28 @@
-"""A step and its parts on an accelerator, on random weights of Llama-3-8B's shape.
+"""Checks every kernel and the tokens on a GPU, and times steps and their parts against XLA's own.
 
-    python -m benchmarks.gpu [--tiny] [--minutes 7] [PART ...]
+    python -m benchmarks.gpu [--tiny] [--minutes 7] [--output FILE] [PART ...]
 
-It needs no network. Each line is printed when it is measured, the headline ones first. Compiling
-is most of the time, so a measurement that would start after `--minutes` is skipped, and says so.
+The weights are random, of Llama-3-8B's shape, so it needs no network. Each line is printed and
+saved when it is measured. Compiling is most of the time, so each part has a share of `--minutes`.
+What would start later is put off until all parts have had their turn, or skipped, and says so.
 """
 
 import argparse
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jspec
-from benchmarks import common, shapes
+from benchmarks import common, gpu_checks, shapes
+from benchmarks.shapes import normal
 from jspec import _memory
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
 from jspec.models import passes, tree_attention
@@ -41,15 +45,15 @@ class Scale:
     contexts: tuple[int, ...]  # short and long, in one cache
     nodes: tuple[int, ...]
     repeats: int
+    kernel_size: tuple[int, int, int]  # B, N and V of the kernels' checks
 
     @property
     def drafter(self) -> Combined:
         return Combined(Ngram(min(31, max(self.nodes) - 1)), Recycle(), nodes=max(self.nodes))
 
 
-FULL = Scale(shapes.LLAMA_3_8B, 32, (1, 32), (256, 4096), (16, 4, 8, 32, 64), repeats=20)
-_TINY_SIZES = {"vocab_size": 300, "hidden_size": 32, "mlp_size": 64, "heads": 4, "kv_heads": 2}
-TINY = Scale(_TINY_SIZES | {"head_size": 16}, 1, (2,), (8, 40), (4,), repeats=2)
+FULL = Scale(shapes.LLAMA_3_8B, 32, (1, 32), (256, 4096), (16, 4, 8, 32, 64), 20, (1, 32, 128_256))
+TINY = Scale(gpu_checks.SMALLEST, 1, (2,), (8, 40), (4,), 1, (2, 4, 300))
 
 # A measurement's name, and what takes it: milliseconds, and a remark.
 Measurement = tuple[str, Callable[[], tuple[float, str]]]
@@ -59,7 +63,7 @@ def milliseconds(call: Callable[[], object], repeats: int) -> float:
     """The mean of calls that are queued back to back, at the best of three tries."""
     jax.block_until_ready(call())
     tries = []
-    for _ in range(3):
+    for _ in range(min(repeats, 3)):
         began = time.perf_counter()
         for _ in range(repeats):
             result = call()
@@ -68,14 +72,9 @@ def milliseconds(call: Callable[[], object], repeats: int) -> float:
     return 1e3 * min(tries) / repeats
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def normal(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
-    return (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16)
-
-
 class Benchmark:
-    def __init__(self, scale: Scale) -> None:
-        self.scale, self.plain_times = scale, {}
+    def __init__(self, scale: Scale, backend: str) -> None:
+        self.scale, self.backend, self.plain_times = scale, backend, {}
 
     def time(self, function: Callable, *arguments: object) -> float:
         compiled = functools.partial(jax.jit(function), *jax.device_put(arguments))
@@ -83,14 +82,7 @@ class Benchmark:
 
     @functools.cached_property
     def model(self) -> jspec.models.Model:
-        keys = (jax.random.key(seed) for seed in itertools.count())
-
-        def weight(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            if leaf.ndim == 1:
-                return jnp.ones(leaf.shape, leaf.dtype)
-            return normal(next(keys), leaf.shape, leaf.shape[1] ** -0.5)
-
-        return jax.tree.map(weight, shapes.abstract_llama(self.scale.layers, self.scale.sizes))
+        return shapes.random_llama(self.scale.layers, self.scale.sizes)
 
     @functools.cached_property
     def read_time(self) -> float:
@@ -120,31 +112,48 @@ class Benchmark:
 
     def request(self, context: jspec.drafters.Context, nodes: int) -> Request:
         active = context.lengths > 0
-        return Request(context, active, self.model.vocab_size, nodes, True, False, resolve("auto"))
+        return Request(
+            context, active, self.model.vocab_size, nodes, True, False, resolve(self.backend)
+        )
 
-    def steps(self, nodes: int, rows: int) -> Iterator[Measurement]:
+    def kernels(self) -> Iterator[Measurement]:
+        return gpu_checks.kernels(self.scale.kernel_size, self.backend)
+
+    def tokens(self) -> Iterator[Measurement]:
+        return gpu_checks.tokens(self.scale is TINY, self.backend)
+
+    def steps(self, nodes: int, rows: int, against_xla: bool = False) -> Iterator[Measurement]:
         drafter = self.scale.drafter if nodes > 1 else None
 
-        @functools.partial(jax.jit, donate_argnums=1)
-        def step(model: jspec.models.Model, state: jspec.State) -> jspec.State:
-            return jspec.step(model, state, drafter=drafter, nodes=nodes)[0]
+        @functools.partial(jax.jit, donate_argnums=1, static_argnums=2)
+        def step(model: jspec.models.Model, state: jspec.State, backend: str) -> jspec.State:
+            return jspec.step(model, state, drafter=drafter, nodes=nodes, backend=backend)[0]
 
-        def measure(length: int) -> tuple[float, str]:
+        def step_time(length: int, backend: str) -> float:
             state = self.state(rows, length)
 
             def call() -> jax.Array:
                 nonlocal state
-                state = step(self.model, state)
+                state = step(self.model, state, backend)
                 return state.finish
 
             taken = milliseconds(call, self.scale.repeats)
             assert state.running.all()
-            is_headline = (rows, length) == (1, min(self.scale.contexts)) and nodes in AIMS
-            aim = f" ({AIMS[nodes]})" if is_headline else ""
+            return taken
+
+        def measure(length: int) -> tuple[float, str]:
+            taken = step_time(length, self.backend)
             if nodes == 1:
                 self.plain_times[rows, length] = taken
-                return taken, f"{taken / self.read_time:.2f} of the read{aim}"
-            return taken, f"{taken / self.plain_times[rows, length]:.2f} of a plain step{aim}"
+                remark = f"{taken / self.read_time:.2f} of the read"
+            else:
+                plain = self.plain_times.get((rows, length), math.nan)
+                remark = f"{taken / plain:.2f} of a plain step"
+            if (rows, length) == (1, min(self.scale.contexts)) and nodes in AIMS:
+                remark += f" ({AIMS[nodes]})"
+            if against_xla:
+                remark += f", {taken / step_time(length, 'jnp'):.2f} of XLA's step"
+            return taken, remark
 
         for length in self.scale.contexts:
             name = "plain step" if nodes == 1 else f"step of {nodes} nodes"
@@ -153,13 +162,12 @@ class Benchmark:
     def headline(self) -> Iterator[Measurement]:
         yield "reading the weights", lambda: (self.read_time, "")
         for rows in self.scale.rows:
-            yield from self.steps(1, rows)
-            yield from self.steps(self.scale.nodes[0], rows)
+            yield from self.steps(1, rows, against_xla=True)
+            yield from self.steps(self.scale.nodes[0], rows, against_xla=True)
 
     def sizes(self) -> Iterator[Measurement]:
+        """Against the plain steps of `headline`."""
         for rows, nodes in itertools.product(self.scale.rows, self.scale.nodes[1:]):
-            if rows not in {rows for rows, _ in self.plain_times}:
-                yield from self.steps(1, rows)
             yield from self.steps(nodes, rows)
 
     def drafting(self) -> Iterator[Measurement]:
@@ -184,7 +192,7 @@ class Benchmark:
         nodes = self.scale.nodes[0]
 
         def verify(tree: jspec.Tree, logits: jax.Array, sampling: jspec.Sampling) -> jspec.Verdict:
-            return jspec.verify(KEY, tree, logits, sampling=sampling)
+            return jspec.verify(KEY, tree, logits, sampling=sampling, backend=self.backend)
 
         def measure(rows: int, sampling: jspec.Sampling) -> tuple[float, str]:
             logits = normal(KEY, (rows, nodes, self.scale.sizes["vocab_size"])).astype(jnp.float32)
@@ -207,7 +215,7 @@ class Benchmark:
         def measure(rows: int, nodes: int, length: int) -> tuple[float, str]:
             times = {
                 name: self.attention_time(way, rows, nodes, length)
-                for name, way in ({"ours": "auto"} | ways).items()
+                for name, way in ({"ours": self.backend} | ways).items()
             }
             ours = times.pop("ours")
             return ours, ", ".join(f"{ours / time:.2f} of {name}" for name, time in times.items())
@@ -227,7 +235,7 @@ class Benchmark:
             self.scale.sizes[name] for name in ("heads", "kv_heads", "head_size")
         )
         mask, lengths = binary_tree(rows, nodes).mask(), jnp.full(rows, length)
-        if way in ("auto", "jnp"):
+        if way in (self.backend, "jnp"):
             new = normal(KEY, (rows, nodes, kv_heads, size))
             shape = (rows, kv_heads, max(self.scale.contexts), size)
 
@@ -265,9 +273,10 @@ class Benchmark:
         def measure(kind: str, group: int | None, tokens: int) -> tuple[float, str]:
             rows = normal(KEY, (tokens, width))
             narrow = [quantize_matrix(one, kind, group or one.shape[1]) for one in plain]
+            ways = (narrow, self.backend), (narrow, "jnp"), (plain, "jnp")
             ours, xla, wide = (
                 self.time(functools.partial(through, backend=backend), rows, matrices) / len(plain)
-                for matrices, backend in [(narrow, "auto"), (narrow, "jnp"), (plain, "jnp")]
+                for matrices, backend in ways
             )
             return ours, f"{ours / xla:.2f} of XLA's, {ours / wide:.2f} of bfloat16's"
 
@@ -281,34 +290,59 @@ def binary_tree(rows: int, nodes: int) -> jspec.Tree:
     return jspec.Tree(index, (index - 1) // 2)
 
 
-PARTS = ("headline", "attention", "products", "verification", "drafting", "sizes")
+# Each part's share of the time.
+PARTS = {
+    "kernels": 4,
+    "tokens": 3,
+    "headline": 6,
+    "attention": 2,
+    "products": 2,
+    "verification": 1,
+    "drafting": 1,
+    "sizes": 1,
+}
+
+
+def in_turn(benchmark: Benchmark, parts: list[str], seconds: float) -> Iterator[tuple]:
+    """Each measurement's part, name and function, or None for that if the time is up."""
+    end, put_off = time.monotonic() + seconds, []
+    for place, part in enumerate(parts):
+        share = PARTS[part] / sum(PARTS[later] for later in parts[place:])
+        deadline = time.monotonic() + share * (end - time.monotonic())
+        for name, measure in getattr(benchmark, part)():
+            if time.monotonic() < deadline:
+                yield part, name, measure
+            else:
+                put_off.append((part, name, measure))
+    for part, name, measure in put_off:
+        yield part, name, measure if time.monotonic() < end else None
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", default=[*PARTS], help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--tiny", action="store_true", help="a small model, to try the code")
     parser.add_argument("--minutes", type=float, default=7, help="start nothing after this long")
+    parser.add_argument("--output", type=Path, default=Path("build/results/gpu.jsonl"))
+    parser.add_argument("--backend", default="pallas", help="such as interpret-mosaic, with --tiny")
     args = parser.parse_args(argv)
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
-    if jax.default_backend() != "gpu" and not args.tiny:
-        parser.error("this needs a GPU; --tiny runs anywhere")
+    if jax.default_backend() != "gpu" and not (args.tiny and args.backend != "pallas"):
+        parser.error("this needs a GPU; --tiny --backend interpret-mosaic runs anywhere")
 
-    deadline, failures = time.monotonic() + 60 * args.minutes, 0
-    benchmark = Benchmark(TINY if args.tiny else FULL)
+    benchmark, failures = Benchmark(TINY if args.tiny else FULL, args.backend), 0
     print(common.machine() + ". A tiny model: these times mean nothing." * args.tiny)
     print("\n| what | ms | |\n|---|---|---|")
-    for name, measure in itertools.chain.from_iterable(getattr(benchmark, p)() for p in args.parts):
-        if time.monotonic() > deadline:
-            print(f"| {name} | skipped | out of time |")
-            continue
+    for part, name, measure in in_turn(benchmark, args.parts, 60 * args.minutes):
         try:
-            taken, remark = measure()
-            print(f"| {name} | {taken:.3f} | {remark} |", flush=True)
+            taken, remark = measure() if measure else ("skipped", "out of time")
         except Exception as error:  # the rest are still worth having
-            failures += 1
-            print(f"| {name} | failed | {error!r:.200} |", flush=True)
+            taken, remark, failures = "failed", repr(error), failures + 1
+        shown = taken if isinstance(taken, str) else f"{taken:.3f}"
+        print(f"| {name} | {shown} | {remark:.200} |", flush=True)
+        record = {"part": part, "name": name, "ms": taken, "remark": remark}
+        common.append_record(args.output, record | {"machine": common.machine()})
     return 1 if failures else 0
 
 

@@ -1,5 +1,8 @@
 """Decoders of a given shape, with no checkpoint."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +36,23 @@ def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     )
     shapes = jax.eval_shape(lambda: Decoder(config))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), shapes)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def normal(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
+    return (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16)
+
+
+def random_llama(layers: int, sizes: dict) -> Decoder:
+    """In bfloat16. Its weights are made on the device."""
+    keys = (jax.random.key(seed) for seed in itertools.count())
+
+    def weight(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        if leaf.ndim == 1:
+            return jnp.ones(leaf.shape, leaf.dtype)
+        return normal(next(keys), leaf.shape, leaf.shape[1] ** -0.5)
+
+    return jax.tree.map(weight, abstract_llama(layers, sizes))
 
 
 def tiny_llama() -> Decoder:

@@ -1,29 +1,43 @@
+import jax
 import pytest
 
-from benchmarks import gpu
+import jspec
+from benchmarks import common, gpu
 
 
-def table(capsys):
-    lines = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[4:]]
-    return [[cell.strip() for cell in cells] for cells in lines]
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments):
+        status = gpu.main(["--tiny", "--output", str(tmp_path / "gpu.jsonl"), *arguments])
+        return status, common.load_records(tmp_path / "gpu.jsonl")
+
+    return run
+
+
+@pytest.mark.compile  # for the newest JAX, which has every kernel
+def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run):
+    with jax.numpy_rank_promotion("allow"):
+        status, records = run("--backend", "interpret-mosaic", "--minutes", "999")
+    assert not [one for one in records if isinstance(one["ms"], str)] and status == 0
+    assert {one["part"] for one in records} == set(gpu.PARTS) - {"sizes"}
+    for phrase in "agrees with jnp", "the same", "of the read", "XLA's step", "of bfloat16's":
+        assert phrase in str(records)
+
+
+def test_it_starts_nothing_once_its_time_is_up(run):
+    status, records = run("--backend", "jnp", "--minutes", "0")
+    assert status == 0 and {one["ms"] for one in records} == {"skipped"}
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_measures_every_part_of_a_tiny_model(capsys):
-    assert gpu.main(["--tiny"]) == 0
-    rows = table(capsys)
-    assert all(float(milliseconds) > 0 for _, milliseconds, _ in rows)
-    text = str(rows)
-    for phrase in (
-        "of the read",
-        "of a plain step",
-        "of XLA's",
-        "of a softmax",
-        "Ngram and Recycle",
-    ):
-        assert phrase in text
+def test_wrong_tokens_fail_it_and_the_other_parts_still_run(run, monkeypatch):
+    generate = jspec.LLM.generate
 
+    def sampling_if_it_drafts(llm, *arguments, **settings):
+        wrong = {"temperature": 9.0} if llm.speculative_sampling else {}
+        return generate(llm, *arguments, **settings | wrong)
 
-def test_the_gpu_benchmark_starts_nothing_once_its_time_is_up(capsys):
-    assert gpu.main(["--tiny", "--minutes", "0"]) == 0
-    assert {milliseconds for _, milliseconds, _ in table(capsys)} == {"skipped"}
+    monkeypatch.setattr(jspec.LLM, "generate", sampling_if_it_drafts)
+    status, records = run("--backend", "jnp", "tokens", "drafting")
+    assert status == 1 and "below plain decoding's" in records[0]["remark"]
+    assert records[-1]["part"] == "drafting" and records[-1]["ms"] > 0

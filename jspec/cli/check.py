@@ -63,9 +63,9 @@ def _table(
     mismatches = 0
     for size in sizes:
         for case in cases(*size):
-            expected, jnp_ms = _measure(case, "jnp")
+            expected, jnp_ms = measure(case, "jnp")
             for backend in filter(case.runs_on, backends):
-                fault, kernel_ms = _compare(case, backend, expected)
+                fault, kernel_ms = compare(case, backend, expected)
                 agrees = fault is None
                 mismatches += not agrees
                 print(
@@ -79,11 +79,11 @@ def _table(
     return mismatches
 
 
-def _compare(case: Case, backend: str, expected: PyTree) -> tuple[str | None, float]:
+def compare(case: Case, backend: str, expected: PyTree) -> tuple[str | None, float]:
     """What is wrong with the kernel, if anything, and its milliseconds."""
     try:
         with watch_for_races() as races:
-            got, milliseconds = _measure(case, backend)
+            got, milliseconds = measure(case, backend)
     except KernelError as error:
         return str(error), math.nan
     if not agree(got, expected, case.tolerance):
@@ -91,7 +91,7 @@ def _compare(case: Case, backend: str, expected: PyTree) -> tuple[str | None, fl
     return next(iter(races), None), milliseconds
 
 
-def _measure(case: Case, backend: str) -> tuple[Any, float]:
+def measure(case: Case, backend: str) -> tuple[Any, float]:
     function = jax.jit(functools.partial(case.function, backend=backend))
     arguments = jax.device_put(case.arguments)
 
