@@ -323,7 +323,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("parts", nargs="*", default=[*PARTS], help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--tiny", action="store_true", help="a small model, to try the code")
     parser.add_argument("--minutes", type=float, default=7, help="start nothing after this long")
-    parser.add_argument("--output", type=Path, default=Path("build/results/gpu.jsonl"))
+    parser.add_argument("--output", type=Path, default=Path("build/gpu.jsonl"))
     parser.add_argument("--backend", default="pallas", help="such as interpret-mosaic, with --tiny")
     args = parser.parse_args(argv)
     if unknown := set(args.parts) - set(PARTS):

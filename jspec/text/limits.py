@@ -1,4 +1,4 @@
-"""What one call may ask for. `docs/text.md` lists these."""
+"""What one call may ask for. `docs/generate.md` lists these."""
 
 MOST_SAMPLES = 2**16  # of one prompt
 MOST_SAMPLES_IN_ALL = 2**22  # in a call with n
