@@ -1,4 +1,4 @@
-"""What is public must keep working. After adding to it, run this file to rewrite `api.txt`."""
+"""What is public must keep working. After adding to it, run this module to rewrite `api.txt`."""
 
 import ast
 import dataclasses
@@ -11,30 +11,17 @@ from pathlib import Path
 import pytest
 
 import jspec
+from docs import make_api
+from docs.make_api import MODULES, signature
 
 PINNED = Path(__file__).with_name("api.txt")
 RELEASED = sorted(PINNED.parent.glob("api_*.txt"))  # never rewritten
-MODULES = [
-    "jspec",
-    *(f"jspec.{name}" for name in ("drafters", "heads", "models", "processors", "rules")),
-    *(f"jspec.{name}" for name in ("schedules", "server", "sgl")),
-]
 
 
 def public():
     for path in MODULES:
         module = importlib.import_module(path)
         yield from ((f"{path}.{name}", getattr(module, name)) for name in module.__all__)
-
-
-def signature(function):
-    def bare(parameter):
-        simple = isinstance(parameter.default, int | float | str | tuple | type | None)
-        default = parameter.default if simple else ...
-        return parameter.replace(annotation=parameter.empty, default=default)
-
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([bare(one) for one in parameters if one.name != "self"]))
 
 
 def describe(name, value):
@@ -129,12 +116,8 @@ def test_only_additions_count_as_compatible(current, serves):
 
 
 def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in (PINNED.parents[1] / "docs").glob("*.md"))
-    prose = re.sub(r"^```.*?^```", "", manual, flags=re.M | re.S)
-    in_code_font = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
-    in_code_font |= set(re.findall(r"^## jspec\.(\w+)", manual, re.M))
+    assert make_api.PAGE.read_text("utf-8") == make_api.page(), "run docs/make_api.py"
     for name, value in public():
-        assert name.rpartition(".")[2].removesuffix("_cpu") in in_code_font, name
         assert value.__doc__ and not value.__doc__.startswith(
             f"{getattr(value, '__name__', name)}("
         ), name
