@@ -130,7 +130,7 @@ HARMFUL = {
     "version 2, which needs a newer": lambda f: configure(f, jspec_format_version=2),
     "has no model_type": lambda f: configure(f, model_type=None),
     "can't be used": lambda f: configure(f, hidden_size="wide"),
-    "is quantised:": lambda f: configure(f, quantization_config={"bits": 4}),
+    "is quantised with an unnamed method": lambda f: configure(f, quantization_config={"bits": 4}),
     "is quantised .*I8": lambda f: retensor(f, lambda t: t | {NORM: np.ones(16, np.int8)}),
     "lacks tensor norm.weight": lambda f: retensor(f, without(NORM)),
     "lacks tensor lm_head": lambda f: retensor(f, without("lm_head.weight")),

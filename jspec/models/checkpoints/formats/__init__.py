@@ -28,7 +28,8 @@ def format_of(source: Source, config: Mapping[str, Json]) -> QuantizationFormat 
         return None
     options = QuantizationOptions(stated, f"{QUANTIZATION} of {source}")
     is_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")  # older ones
-    method = str(options.get("quant_method", "bitsandbytes" if is_bitsandbytes else "no method"))
+    unnamed = "bitsandbytes" if is_bitsandbytes else "an unnamed method"
+    method = str(options.get("quant_method", unnamed))
     if method.lower() not in FORMATS:
         raise CheckpointError(
             f"{source} is quantised with {method}, which is not supported. Supported: "
