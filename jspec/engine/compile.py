@@ -205,7 +205,7 @@ class ProgramCache:
     def __init__(self, compiler: Compiler) -> None:
         self.compiler, self.first_runs = compiler, 0
         self.programs: dict[tuple[Callable[..., Any], Hashable], Program] = {}
-        self._warm_rows = 0
+        self._warm_rows, self._lock = 0, threading.Lock()
 
     def find(self, function: Callable[..., Any], variant: Hashable) -> Program | None:
         program = self.programs.get((function, variant))
@@ -217,7 +217,9 @@ class ProgramCache:
         if (program := self.find(function, variant)) is None:
             name = f"{function.__name__}({variant[0] if isinstance(variant, tuple) else variant})"
             program = self.compiler.precompile(name, function, *examples, **static)
-            self.programs[function, variant] = program
+            # Another thread may have traced it too, and be waiting for its own.
+            with self._lock:
+                program = self.programs[function, variant] = self.find(function, variant) or program
         return program
 
     def run(

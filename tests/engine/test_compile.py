@@ -8,7 +8,7 @@ import pytest
 
 from jspec import LLM
 from jspec import _disk_cache as disk_cache
-from jspec.engine.compile import Compiler
+from jspec.engine.compile import Compiler, ProgramCache
 from tests import tiny
 
 
@@ -52,6 +52,19 @@ def test_the_programs_that_went_unused_longest_are_removed(tmp_path, monkeypatch
     os.utime(first, (1, 1)), os.utime(second, (2, 2))
     run(tmp_path, 2)
     assert files_after(4) & {first, second} == {first}
+
+
+def test_of_two_threads_that_trace_one_variant_the_later_gets_the_earliers_program(monkeypatch):
+    cache, trace, earlier = ProgramCache(Compiler(None)), Compiler.precompile, []
+
+    def overtaken(*arguments, **static):
+        monkeypatch.undo()
+        earlier.append(cache.precompile(scaled, "one", np.float32(1), factor=21))
+        return trace(*arguments, **static)
+
+    monkeypatch.setattr(Compiler, "precompile", overtaken)
+    later = cache.precompile(scaled, "one", np.float32(1), factor=22)
+    assert later is earlier[0] is cache.find(scaled, "one")
 
 
 def test_precompiling_does_not_wait_for_the_compiler(monkeypatch):
