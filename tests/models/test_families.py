@@ -48,8 +48,7 @@ def test_drafts_and_refilled_rows_give_the_greedy_tokens_of_transformers(name, t
     for prompt, budget, result in zip(prompts, budgets, results, strict=True):
         assert result.token_ids == greedy(reference, prompt, budget)
     assert sum(result.stats.steps for result in results) < 0.6 * sum(budgets)
-    # A recurrent state can't be cut back to a prefix.
-    assert (results[3].stats.cached_tokens > 0) == (name == "gemma4")
+    assert results[3].stats.cached_tokens > 0  # a recurrent state too, at an earlier prompt's end
 
 
 @pytest.mark.slow

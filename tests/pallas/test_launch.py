@@ -10,7 +10,7 @@ import pytest
 import jspec
 from jspec.cli.kernel_cases import cases
 from jspec.pallas import launch
-from jspec.pallas.backends import has_triton, resolve
+from jspec.pallas.backends import has_triton, paged_attention_compiler, resolve
 from tests import backends, gpus, tiny
 
 CASES = list(cases(2, 5, 2100))
@@ -34,8 +34,9 @@ def test_each_backend_runs_what_it_says(case):
     for gpu in GPUS:
         with gpus.pretend(gpu):
             expected = case.runs_on("auto")
+            is_twin = "paged" in case.name and paged_attention_compiler("auto") == "triton"
         text = gpus.lowered(gpu, on("auto"), *case.arguments)
-        assert (gpus.CALLS[gpu] in text and "jspec_" in text) == expected
+        assert (("triton" if is_twin else gpus.CALLS[gpu]) in text and "jspec_" in text) == expected
 
 
 @pytest.mark.many_cases

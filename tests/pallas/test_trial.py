@@ -95,7 +95,10 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
         programs, first = trace((2, 5, 300)), len(tried)
         trace((3, 6, 400))
     kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
-    assert len(kernels) == 7 + runs_attention("auto") and len(tried) == first >= len(kernels)
+    on_tensor_cores = kernels & {"tree_attention", "paged_attention", "quantized_product"}
+    assert len(kernels - on_tensor_cores) == 7 and len(tried) == first >= len(kernels)
+    assert "paged_attention" in kernels or runs_attention("auto")
+    assert ({"tree_attention", "quantized_product"} <= kernels) == runs_attention("auto")
     # Results that were all alike would let a broken kernel through.
     assert all(any(len(np.unique(leaf)) > 1 for leaf in leaves) for leaves in tried)
 
