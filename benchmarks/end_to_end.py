@@ -60,7 +60,7 @@ class Cases:
             "llama.cpp, plain": theirs(),
             "llama.cpp, 135M draft": theirs(draft, self.args.chain, self.args.confidence),
             "jspec, plain": ours(drafter=None),
-            "jspec, no draft model": ours(),
+            "jspec, free drafters": ours(quantize_draft=False),
             "jspec, 135M draft": ours(draft_model_uri=self.draft),
         }
 
