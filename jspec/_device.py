@@ -25,8 +25,8 @@ class Plan:
     packs_weights: bool  # for jspec's CPU kernels, in an `LLM`
     rounds_float32: bool  # unless a product asks for the highest precision
     # Loops and launches
-    cheap_loops: bool  # else a loop of unknown length waits for the host
-    launch_bound: bool  # whether a small model's time follows its layers, not its bytes
+    cheap_loops: bool  # if not, a `while_loop` syncs with the host
+    launch_bound: bool  # whether kernel launches dominate a small model's step
     threshold_bits: int  # of a top-k or top-p cut that one sweep decides
     writes_slices: bool  # to the cache; on a TPU they would change its layout, unlike a scatter
     wide_cache: bool  # float32 always; a CPU would widen all of a 16-bit one to write to it

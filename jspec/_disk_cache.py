@@ -43,7 +43,7 @@ def folder_for(setting: bool | str | os.PathLike[str]) -> Path | None:
 
 
 def key_for(lowered: Lowered, devices: Sequence[jax.Device]) -> str | None:
-    """None for a program that is of no use to another process, as one that calls into Python."""
+    """None for a program that another process can't load, such as one with a host callback."""
     with contextlib.suppress(Exception):
         if jax.process_count() == 1 and not _CALLBACK.search(lowered.as_text()):
             # JAX's key leaves out what its own cache can change as it loads.
@@ -58,7 +58,7 @@ def load(
     """None if the program is absent or damaged, so that it is compiled and saved again."""
     path = folder / f"{key}{_SUFFIX}"
     try:
-        payload = zlib.decompress(path.read_bytes())  # which also checks it
+        payload = zlib.decompress(path.read_bytes())  # this verifies the checksum too
         compiled = serialize_executable.deserialize_and_load(
             payload, lowered.in_tree, lowered.out_tree, devices[0].client, devices
         )
@@ -70,7 +70,7 @@ def load(
 
 
 def save(folder: Path, key: str, compiled: Compiled) -> None:
-    """A full or read-only disk, or a program that can't be stored, costs only the next start."""
+    """Never raises: if the program can't be stored, the next process compiles it again."""
     with contextlib.suppress(Exception):
         payload, _, _ = serialize_executable.serialize(compiled)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # its files are code

@@ -1,4 +1,4 @@
-"""JAX's settings are a thread's own. This carries a caller's to the thread that serves it."""
+"""JAX's settings are thread-local. This carries a caller's over to the engine's thread."""
 
 import contextlib
 import dataclasses

@@ -42,7 +42,7 @@ def device_bytes() -> float:
 
 
 def bytes_in_use() -> int:
-    """On one accelerator, by all of this process; 0 if it is unknown."""
+    """What this process has allocated on one accelerator, or 0 if that is unknown."""
     return _stats().get("bytes_in_use", 0)
 
 

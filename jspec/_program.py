@@ -22,7 +22,7 @@ class Argument(Pytree):
 
     @classmethod
     def split(cls, tree: PyTree) -> "Argument":
-        """Flattening a model takes a millisecond, so a loop splits it once, ahead."""
+        """Flattening a model takes a millisecond, so call this once, outside the loop."""
         if isinstance(tree, Argument):
             return tree
         leaves, structure = jax.tree.flatten(tree)

@@ -1,4 +1,4 @@
-"""Names for the values whose type really is up to someone else."""
+"""Aliases of `Any`, for values whose type a model, a drafter or a library chooses."""
 
 from typing import Any, TypeAlias
 

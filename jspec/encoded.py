@@ -13,7 +13,7 @@ from jspec._types import PyTree
 
 
 class EncodedMatrix(Pytree):
-    """Stands for an array of `shape` and `dtype`: [outputs, inputs], or a stack of experts'."""
+    """Represents an array of `shape` and `dtype`: [outputs, inputs], or a stack of experts'."""
 
     if TYPE_CHECKING:  # a subclass has each as a field or as a property
 
@@ -40,7 +40,7 @@ class EncodedMatrix(Pytree):
         raise NotImplementedError
 
     def decoded(self) -> Array:
-        """The array that it stands for."""
+        """The plain array that it represents."""
         raise NotImplementedError
 
 
@@ -48,7 +48,7 @@ Matrix: TypeAlias = Array | EncodedMatrix
 
 
 class Adjusted(EncodedMatrix):
-    """A quantised matrix, with what its codes can't take in.
+    """A quantised matrix, with corrections that can't be merged into its codes.
 
     Attributes:
         base: whose columns are the inputs in `order`.

@@ -135,7 +135,7 @@ class Masks(Pytree):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Bans:
-    """What a model's makers forbid it to write."""
+    """The tokens and sequences that a model's generation_config.json suppresses."""
 
     always: tuple[int, ...] = ()
     first: tuple[int, ...] = ()  # as an output's first token

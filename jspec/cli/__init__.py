@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, ImportError) as error:
-        _report("error", str(error) or "out of memory")  # only a MemoryError says nothing
+        _report("error", str(error) or "out of memory")  # a MemoryError has no message
         return 2
 
 

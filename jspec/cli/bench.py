@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     )
     tokenizer, model = default.tokenizer, default._target
     prompts = as_chat(prompts, tokenizer, args)
-    for prompt in prompts:  # a bad one would spoil the comparison, so it is refused now
+    for prompt in prompts:  # a bad prompt would spoil the comparison, so check first
         encode(tokenizer, prompt, model, settings.get("chat_template_kwargs"))
 
     assert default.speculative_sampling is not None
@@ -85,7 +85,7 @@ def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Measureme
     seconds -= sum(result.stats.prefill_seconds for result in results)
     if not (tokens := sum(result.stats.tokens for result in results)):
         raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
-    worker.compiler.finish()  # compiling would slow the next one
+    worker.compiler.finish()  # compiling would slow the next run
     return _Measurement(results, tokens / seconds)
 
 

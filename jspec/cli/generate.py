@@ -99,7 +99,7 @@ def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, A
         identity["quantize"] = args.quantize
     if args.compute_dtype:
         identity["compute_dtype"] = args.compute_dtype
-    if args.alignment < 1:  # drafts then shape the output
+    if args.alignment < 1:  # drafts then affect the output
         rounding = [args.quantize_draft] if quantize_draft(args) else []
         identity["drafts"] = [args.draft, args.k, args.scheduler, args.plain, *rounding]
     return identity

@@ -9,7 +9,7 @@ ResultId: TypeAlias = tuple[int, int | None]  # the prompt's index, and with --n
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A sample's noise depends on neither `n` nor `shard`, so no fingerprint does.
+    """`n` and `shard` change no sample's noise, so fingerprints leave them out.
 
     Attributes:
         fingerprints: of every prompt in the file, those of other shards too.
@@ -23,7 +23,7 @@ class Job:
 
     @property
     def indices(self) -> range:
-        """Every Nth, so that a file that is sorted by length or by task splits evenly."""
+        """Every Nth prompt, so that a file that is sorted by length or by task splits evenly."""
         first, step = self.shard
         return range(first, len(self.fingerprints), step)
 

@@ -28,7 +28,7 @@ def fingerprint(prompt: object, settings: dict[str, Any]) -> str:
 
 
 def as_line(fields: JsonObject, fingerprint: str) -> str:
-    """`fields` start with the index. That and the fingerprint mark the two ends of a record."""
+    """The index comes first and the fingerprint last, so that a truncated line can be told."""
     # A user's object may have a "fingerprint" too. Without the space, it can't pass for the end.
     text = json.dumps(fields, default=str).replace('"fingerprint": ', '"fingerprint":')
     return f'{text[:-1]}, "fingerprint": "{fingerprint}"}}'

@@ -31,7 +31,7 @@ _EXPECTED = {
 
 
 def read_prompts(name: str, field: str | None = None) -> list[Any]:
-    """For a job that has no use for the records' own settings."""
+    """Only the prompts, without their records' settings."""
     records = read_records(name, field)
     if unused := sorted({setting for record in records for setting in record.settings}):
         warnings.warn(f"the records' own {', '.join(unused)} in {name} go unused", stacklevel=1)
@@ -70,7 +70,7 @@ def _from_parquet(
         content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES, all_columns
     )
     if not {key.casefold() for key in wanted} & {one.strip().casefold() for one in columns}:
-        _key(dict.fromkeys(columns, True), wanted, name)  # which says what there is
+        _key(dict.fromkeys(columns, True), wanted, name)  # its error lists the fields
     return [_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1)]
 
 

@@ -29,7 +29,7 @@ def completion_fields(result: Completion) -> JsonObject:
 
 
 def carried_fields(fields: Mapping[str, Any]) -> JsonObject:
-    """A record's fields as strict JSON, under names that no result has a use for."""
+    """A record's fields as strict JSON, renamed where they clash with a result's."""
     renamed = {_free_name(name, fields): value for name, value in fields.items()}
     return json.loads(json.dumps(renamed, default=_as_text), parse_constant=_NOT_FINITE.get)
 

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """It doesn't listen yet, so clients are refused rather than kept waiting."""
+    """A socket that isn't listening yet, so early clients are refused rather than kept waiting."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

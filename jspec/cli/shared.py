@@ -1,4 +1,4 @@
-"""What several commands make of their arguments."""
+"""Argument handling that several commands share."""
 
 import argparse
 import dataclasses
@@ -52,7 +52,7 @@ def check_settings(settings: dict[str, Any]) -> None:
 
 
 def draft_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """A folder named self is still a draft model."""
+    """`--draft self` means self-drafting, unless a folder has that name."""
     is_self = args.draft == SELF and not (os.path.isdir(SELF) or getattr(args, "plain", False))
     draft = {"drafter": SELF} if is_self else {"draft_model_uri": args.draft}
     return draft | {"quantize_draft": quantize_draft(args)}

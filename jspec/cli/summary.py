@@ -6,7 +6,7 @@ from jspec.text.results import Completion
 
 
 class Summary:
-    """Of the results that this run wrote. Its clock starts when it is made."""
+    """Totals over the results that this run wrote, timed from its construction."""
 
     def __init__(self) -> None:
         self.failures = 0

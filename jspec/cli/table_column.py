@@ -102,7 +102,7 @@ def _most_filled(rows: list[_TableRow]) -> int:
 
 
 def _rows(text: str, delimiter: str, **dialect: Any) -> Iterator[_TableRow]:
-    """Those that aren't empty."""
+    """The rows that aren't empty."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, **dialect), 1
     try:
         for cells in reader:

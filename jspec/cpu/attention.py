@@ -95,7 +95,7 @@ def write_path(
 
 
 def allocate(shape: tuple[int, ...]) -> Array:
-    """float32 with any values. The system gives it memory only where it is written to."""
+    """An uninitialised float32 array. The system commits its memory only as it is written."""
     return library.call("jspec_allocate", [shape])[0]
 
 

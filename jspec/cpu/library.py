@@ -29,7 +29,7 @@ _HANDLERS = (
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU can run, slowest first. Warns and gives none if there are no kernels."""
+    """The instruction sets of this CPU, slowest first. With no kernels it warns, and is empty."""
     if not PATH.exists():
         return _go_without("they were not built: install a C++ compiler, then jspec again")
     jax.local_devices(backend="cpu")  # or a refusal would surface when the backend starts
@@ -55,7 +55,7 @@ def _go_without(reason: str) -> tuple[str, ...]:
 
 @functools.cache
 def instruction_set() -> str | None:
-    """The one in use, or None for jnp."""
+    """The instruction set in use, or None for jnp."""
     wanted = os.environ.get(VARIABLE, "").lower()
     if wanted == NO_KERNELS or not (available := instruction_sets()):
         return None
@@ -82,5 +82,5 @@ def call(
 
 
 def floats(array: Array | None, rank: int) -> Array | np.ndarray:
-    """An operand in float32. One that isn't wanted is empty."""
+    """An operand in float32. An absent one becomes an empty array."""
     return np.zeros((0,) * rank, np.float32) if array is None else array.astype(np.float32)

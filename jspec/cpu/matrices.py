@@ -81,7 +81,7 @@ class Packed(EncodedMatrix):
 
 
 class Exact(Packed):
-    """Every bit of each weight, in as few bytes as hold them all.
+    """A matrix stored losslessly, in the narrowest format that holds its weights.
 
     A float32 is a bfloat16 followed by 16 more bits, and those are zero in published weights. Such
     matrices share an array of zeros for them, which nothing reads and so takes no memory. Weights
@@ -171,7 +171,7 @@ def is_packed(node: object) -> TypeGuard[Packed]:
 
 
 def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None) -> Exact:
-    """Stands for `values.astype(dtype)`. It is made on the host, and compiles nothing."""
+    """The packed form of `values.astype(dtype)`. It is made on the host, and compiles nothing."""
     dtype = np.dtype(dtype)
     if dtype.itemsize == 2 or values.dtype.itemsize != 2:
         values = values.astype(dtype, copy=False)

@@ -90,7 +90,7 @@ def multiply(product: Product) -> Array:
 
 @jax.jit
 def multiply_in_jnp(product: Product) -> Array:
-    """What `multiply` means."""
+    """The jnp twin of `multiply`."""
     x, matrix = product.x.astype(jnp.float32), product.matrix
     x = product.norm(x) if product.norm else x
     x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) if product.in_bfloat16 else x

@@ -14,7 +14,7 @@ from jspec.verification import Verdict
 T = TypeVar("T")
 
 KINDS = ("raw", "tempered", "processed")
-PER_ROW = "per row"  # stands for a kind, where each row has its own
+PER_ROW = "per row"  # in place of a kind, when each row has its own
 
 
 class TopLogprobs(Pytree):

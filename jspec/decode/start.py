@@ -119,7 +119,7 @@ def _real_tokens(
 
 
 def cache_bytes(target: Model, capacity: int) -> int:
-    """Of one row. Worked out from small caches, since the real one may be past any limit."""
+    """The bytes of one row's KV cache, extrapolated from small ones: it may exceed any limit."""
 
     def row_bytes(slots: int) -> int:
         return _memory.size_of(_program.shapes_of(lambda model: model.init_cache(1, slots), target))

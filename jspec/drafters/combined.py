@@ -54,13 +54,13 @@ class Combined(Pytree):
 
     @property
     def observer(self) -> Observers | None:
-        """Those of the members, if any has one."""
+        """The members' observers, if any has one."""
         each = tuple(map(protocol.observer_of, self.drafters))
         return Observers(each) if any(each) else None
 
     @property
     def reads_cache(self) -> bool:
-        """Whether any member reads the target's."""
+        """Whether any member reads the target's KV cache."""
         return any(map(protocol.reads_cache, self.drafters))
 
     def init(self, request: Request) -> tuple[DrafterState, ...]:

@@ -36,7 +36,7 @@ class CopyNetwork(Pytree):
         return {index: self.request.cache[index] for index, layer in layers if layer.recurrent}
 
     def blank(self, places: int) -> Array:
-        """Room for the states of that many nodes."""
+        """Zeroed states for that many nodes."""
         size = 2 * sum(map(math.prod, self._heads.values()))
         return jnp.zeros((len(self.request.active), places, size), self.model.compute_dtype)
 

@@ -104,7 +104,7 @@ class DraftHead(NetworkDrafter):
         start, states = self.head.begin(root, self._places)
         network = _HeadNetwork(self.head, root, start, self.width if request.branching else 1)
         state, draft = self._grow(network, state, states, request, draft)
-        # The nodes' states rest on guesses. The head's notes get the target's own.
+        # The nodes' states are predictions, so the head's notes take the target's instead.
         return state.replace(scored=state.scored.replace(states=None)), draft
 
     def update(self, state: NetworkState, outcome: Outcome) -> NetworkState:
@@ -112,5 +112,5 @@ class DraftHead(NetworkDrafter):
 
 
 def is_head(value: object) -> TypeGuard["Head"]:
-    """Without importing Flax."""
+    """Whether it is a `Head`, checked without importing Flax."""
     return all(hasattr(value, member) for member in ("observe", "begin", "expand"))

@@ -27,7 +27,7 @@ _HIGHEST_TRUST = 0.95  # in the network's chances for other drafters' guesses
 
 
 class Scored(Pytree):
-    """The nodes in M places, of which `count` are taken."""
+    """The nodes that the network has scored: M slots, of which `count` are in use."""
 
     nodes: Array  # [M] or -1
     favorites: Array  # [M] the first child that each was given
@@ -99,7 +99,7 @@ class Growth(Pytree):
     def run(
         self, progress: PyTree, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
     ) -> tuple[PyTree, Draft, Scored]:
-        """Up to `passes` ([B]) for each row, while they are worth their cost."""
+        """Runs up to `passes` ([B]) for each row, while their expected gain exceeds their cost."""
         request, vocabulary, first_new = self.request, self._vocabulary, draft.size
         draft = draft.reserve(self.most_passes * self.width * self.children)
         keeps_logits = request.wants_logits and draft.logits is None
@@ -156,7 +156,7 @@ class Growth(Pytree):
         best, nodes = lax.top_k(jnp.where(eligible, scores, -jnp.inf), self.width)
         nodes = jnp.where(best > -jnp.inf, nodes, NO_NODE)
 
-        # A pass gains the new children's chances, less those of the nodes that they push out.
+        # A pass gains its children's probabilities, less those of the nodes that they displace.
         covered = jnp.where(draft.parents[None] == nodes[:, None], draft.chances[None], 0.0).max(1)
         found = jnp.exp(best) * row.hit_rate * (1 - covered)
         return nodes, jnp.maximum(found - jnp.exp(cut), 0.0)

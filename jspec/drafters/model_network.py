@@ -27,7 +27,7 @@ class Progress(Pytree):
 
 
 class ModelNetwork(Pytree):
-    """A node's state is the part of the cache that has no slots, as that node left it."""
+    """A node's state is the recurrent part of the cache, as it was after that node."""
 
     model: Model
     request: Request
@@ -62,7 +62,7 @@ class ModelNetwork(Pytree):
         return Progress(scores.cache, progress.fed + behind), logits, states
 
     def _behind(self, progress: Progress) -> Array:
-        """[B] the lanes that text takes."""
+        """[B] the lanes needed for text that is not yet in the draft model's KV cache."""
         return jnp.clip(self.request.context.lengths - 1 - progress.fed, 0, self.lanes)
 
     def _lanes(self, text: Array, behind: Array, frontier: Frontier) -> tuple[Array, Array, Array]:
@@ -96,7 +96,7 @@ def node_states(model: Model, cache: Cache, count: int) -> PyTree:
 def keep_places(model: Model, cache: Cache, states: PyTree, path: Path) -> Cache:
     """`cache` with only the nodes whose places are on `path`."""
     if is_packed(model) and caches.has_only_slots(model):
-        return caches.keep_path(model, cache, path)  # which then has a kernel
+        return caches.keep_path(model, cache, path)  # a paged cache has a kernel for this
 
     def leaf(array: Array, axes: CacheAxes, by_place: Array | None) -> Array:
         if by_place is None:

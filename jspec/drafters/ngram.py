@@ -84,7 +84,7 @@ class Ngram(Pytree):
 
 
 def acceptance_after(matched: Values) -> Values:
-    """That the next token is copied too, after an undisputed match of that length."""
+    """The probability that the copy continues, after an undisputed match of that length."""
     return matched / (matched + _HALF_CHANCE_MATCH)
 
 

@@ -51,7 +51,7 @@ class Request(Pytree):
 
 
 class Outcome(Pytree):
-    """What became of a draft.
+    """The target's verdict on a draft.
 
     Attributes:
         request: the request that it answered.
@@ -132,12 +132,12 @@ def is_shared(node: object) -> bool:
 
 
 def _member(drafter: Drafter | None, name: str) -> Any:
-    """A wrapper that forwards unknown attributes may have another state, so that doesn't count."""
+    """Ignores attributes that a wrapper forwards, since its state may differ from the inner one."""
     return getattr(drafter, name) if inspect.getattr_static(drafter, name, None) else None
 
 
 def observer_of(drafter: Drafter | None) -> Observer | None:
-    """A drafter may have something else of that name, such as a logger."""
+    """The drafter's `Observer`, if any. An unrelated attribute of that name is ignored."""
     observer = getattr(drafter, "observer", None)
     return observer if hasattr(observer, "init_notes") else None
 

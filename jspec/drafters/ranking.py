@@ -1,4 +1,4 @@
-"""From a network's logits at a few nodes to their children and those children's chances."""
+"""From a network's logits at a few nodes to their children, with acceptance probabilities."""
 
 import jax
 import jax.numpy as jnp

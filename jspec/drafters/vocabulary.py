@@ -1,4 +1,4 @@
-"""The tokens that a network's logits stand for, where those are not all of the target's."""
+"""A draft network's reduced vocabulary: the subset of the target's tokens that it scores."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from jspec.drafters.protocol import Request
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """Logits stay narrow wherever they can, since ranking them is much of a head's cost."""
+    """Logits keep the reduced size where they can, since top-k is much of a head's cost."""
 
     ids: np.ndarray | None = None  # ascending; None is every token
 

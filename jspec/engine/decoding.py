@@ -226,7 +226,7 @@ class DecodeRunner(Runner):
             self._steps = current if is_enough and not fitted.has_step(rows) else fitted
 
     def _look_for_siblings(self) -> None:
-        """Those that join a running batch are searched only if that needs no compiling."""
+        """Samples that join a running batch draft from each other only if no compile is needed."""
         if self._is_tuned and self._batch.siblings.exist and not self._steps.sibling_width:
             searching = self._steps.replace(self._steps.features, sibling_width(self._spec))
             if searching.can_draft(Shape(len(self._rows), 2)):
@@ -381,7 +381,7 @@ def _features_of(requests: Iterable[EngineRequest]) -> Features:
 
 
 def _may_follow_clock(spec: BatchSpec) -> bool:
-    """Timings may shape the work if the user wants tuning, or if they can't change a token.
+    """Whether timings may choose the shapes: if tuning is on, or if they can't change a token.
 
     Processes have different clocks, and must all run the same programs.
     """

@@ -132,7 +132,7 @@ class Engine:
             self._within_memory(batch, lambda: runner.prefill(batch.prefill_chunks))
         self._within_memory(batch, runner.reserve)
         if batch.lacks_memory:
-            self._close_runner(batch)  # or two could each keep the memory that the other needs
+            self._close_runner(batch)  # or two batches could deadlock over memory
         elif not self._retire(batch) and batch.should_decode:
             run = runner.launch()
             with run.meanwhile():
@@ -246,7 +246,7 @@ class Engine:
                 self._scheduler.add(request, length)
 
     def _cancel(self, requests: Sequence[EngineRequest]) -> None:
-        """Those that are running give up their rows in their batch's next turn."""
+        """Running requests free their rows in their batch's next turn."""
         for request in requests:
             request.finish("cancelled")
             batch = self._scheduler.batches.get(request.key)
@@ -297,7 +297,7 @@ class Engine:
         return reply
 
     def _read_inbox(self) -> None:
-        """Only what is there already, so that a stream of messages can't keep out the steps."""
+        """Handles only the messages already queued, so that a stream of them can't starve steps."""
         for _ in range(len(self._inbox)):
             message, reply = self._inbox.popleft()
             try:

@@ -58,7 +58,7 @@ class KVCache:
         return Usage(*map(sum, zip(*each, (0, 0, self.prefixes.bytes), strict=True)))
 
     def count_prompt(self, request: EngineRequest, cached: int) -> None:
-        """Only its first prefill counts."""
+        """Counts a prompt's prefix hits. A prefill after preemption isn't counted."""
         if request.cached_tokens is None:
             request.cached_tokens = cached
             self.prompt_tokens += request.length

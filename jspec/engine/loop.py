@@ -55,7 +55,7 @@ class Loop:
             self._engine.worker.compiler.close()
 
     def shut_down(self) -> None:
-        """At exit, when no thread may start. One that is inside XLA would abort the process."""
+        """Stops the loop at exit, since a thread that is inside XLA would abort the process."""
         had_thread, self.has_thread = self.has_thread, False
         if had_thread:
             self.wait(self._engine.reset())

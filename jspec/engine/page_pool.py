@@ -123,7 +123,7 @@ class PagePool:
         return _SHARE_OF_FREE_MEMORY * (_memory.device_bytes() * self._shards - taken)
 
     def expect(self, pages: int) -> None:
-        """Makes room ahead for that many, and at least as much as before, which has programs."""
+        """Grows ahead for that many pages, and at least to the last size, which is compiled."""
         wanted = self.warm_size or max(power_of_two(pages), self.prefix_size, self._largest)
         if wanted > self.size:
             self.grow(wanted)

@@ -76,7 +76,7 @@ class Allocator:
 
 @dataclasses.dataclass
 class _Entry:
-    """What a block of the trie stands for."""
+    """The pages and recurrent states of one block of the trie."""
 
     pages: list[int]  # one of each kind
     states: dict[int, Any] = dataclasses.field(default_factory=dict)  # by the text's length
@@ -132,7 +132,7 @@ class Pages:
         return -(-tokens // self.page_size)
 
     def find(self, tokens: np.ndarray) -> Hit:
-        """The longest beginning of `tokens` that all layers can go on from."""
+        """The longest prefix of `tokens` that is cached for every layer."""
         length, path = self._root.walk(tokens, self.page_size)
         self._limit.notice_miss(path, tokens, length, self.page_size)
         blocks, last_full = path[1:], length - length % self.page_size
@@ -174,7 +174,7 @@ class Pages:
         return True
 
     def give_back(self, table: Table, length: int) -> None:
-        """The pages that are behind the window of a text of that length."""
+        """Frees the pages that are behind the sliding window of a text of that length."""
         if self.window:
             own = table[WINDOW]
             for index in reversed(range(min(self._first_in_window(length), len(own)))):
@@ -215,7 +215,7 @@ class Pages:
             self._remove(child)
 
     def emptied(self) -> "Pages":
-        """A new one like it. This one may be in any state, as after Ctrl-C."""
+        """An empty replacement. This one may be inconsistent, as after Ctrl-C."""
         for block, _ in self._states:
             block.values = None  # blocks refer to each other, and states are large
         page_bytes = [kind.page_bytes for kind in self.kinds]
@@ -265,7 +265,7 @@ class Pages:
             block.values.pages[kind] = NO_PAGE
 
     def _remove(self, top: PrefixBlock) -> None:
-        """With all that follows it, which couldn't be found any more."""
+        """Removes a block and its descendants, which would be unreachable."""
         for block in _subtree(top):
             for allocator, page in zip(self.kinds, block.values.pages, strict=True):
                 allocator.forget(page)

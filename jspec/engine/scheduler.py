@@ -89,7 +89,7 @@ class Siblings:
         return self._unfinished[request.prompt_hash] <= 1
 
     def of(self, request: EngineRequest) -> list[EngineRequest]:
-        """Those that have started, itself included."""
+        """The samples of its prompt that have started, itself included."""
         return list(self._admitted[request.prompt_hash])
 
 
@@ -117,7 +117,7 @@ class Batch:
 
     @property
     def served(self) -> list[EngineRequest]:
-        """Those that its turn is for."""
+        """The requests that this batch's turn advances."""
         return list(self.running) or ([self.waiting.first()] if self.waiting else [])
 
     @property
@@ -170,7 +170,7 @@ class Scheduler:
         return batch in self._open
 
     def next_batch(self) -> Batch | None:
-        """The open one that has waited longest for a turn."""
+        """The open batch that has waited longest for a turn."""
         is_short_of_memory = any(batch.lacks_memory for batch in self._open)
         while self._queued and len(self._open) < MOST_OPEN_BATCHES and not is_short_of_memory:
             self._open.append(self._queued.popitem(last=False)[0])

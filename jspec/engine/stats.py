@@ -1,4 +1,4 @@
-"""What the engine says about itself: `LLM.stats`, and the `jspec` logger."""
+"""The engine's statistics: `LLM.stats`, and the `jspec` logger."""
 
 import collections
 import dataclasses

@@ -34,11 +34,11 @@ class Lexicon:
         )
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be only part of a character."""
         return self._tokenizer.decode_bytes([token])
 
     def matcher(self, grammar: Grammar) -> Any:
-        """A new one of llguidance's, before the first token."""
+        """A new llguidance matcher, before the first token."""
         return _compiled(self._tokenizer, grammar).deep_copy()
 
 

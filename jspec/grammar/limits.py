@@ -113,7 +113,7 @@ def _resolved(root: JsonObject, reference: str) -> JsonObject | None:
 
 
 def _longest_chain(levels: Mapping[int, int], references: Mapping[int, set[int]]) -> int:
-    """At most. Of definitions that refer to each other in a ring, a chain may pass through all."""
+    """An upper bound: a chain may pass through every definition in a cycle of references."""
     from scipy import sparse  # slow to import
 
     number = {key: index for index, key in enumerate(levels)}

@@ -1,4 +1,4 @@
-"""One answer's place in its grammar."""
+"""Tracks one answer's position in its grammar."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from jspec.grammar.source import Grammar, summary
 
 
 class GrammarParser:
-    """Follows one answer. Each question is about its committed tokens and then `drafts`.
+    """Follows one answer. Each query applies after its committed tokens and then `drafts`.
 
     Attributes:
         error: why the last mask to pass one of llguidance's limits allowed nothing.
@@ -32,7 +32,7 @@ class GrammarParser:
         return next(iter(self._matcher.compute_ff_tokens()), None)
 
     def accepts(self, drafts: Sequence[int], token: int) -> bool:
-        """Whether `token` can go on with the answer. An end can't."""
+        """Whether `token` continues the answer. An end-of-text token doesn't."""
         self._go_to(drafts)
         return token not in self._lexicon.ends and self._matcher.validate_tokens([token]) == 1
 
@@ -46,7 +46,7 @@ class GrammarParser:
         return np.zeros_like(bits)
 
     def _go_to(self, drafts: Sequence[int]) -> None:
-        if self._matcher.is_error():  # which is for good, yet a mere draft may have caused it
+        if self._matcher.is_error():  # errors are permanent, but a draft may have caused it
             self._matcher, self._drafts = self._lexicon.matcher(self._grammar), ()
             self._matcher.consume_tokens(self._output)
         pairs = enumerate(zip(self._drafts, drafts, strict=False))

@@ -27,7 +27,7 @@ def import_llguidance() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Grammar:
-    """One that llguidance has checked."""
+    """A grammar that llguidance has validated."""
 
     source: str
 

@@ -95,7 +95,7 @@ def common_tokens(texts: Iterable[Numbers], target: Model, size: int | None = No
         np.add.at(counts, token_ids("texts", text, target.vocab_size), 1)
     ranked = np.argsort(-counts, kind="stable")
     if size is None:
-        # Tokens that were seen once stand for those that weren't seen yet.
+        # Good-Turing: the tokens that were seen once estimate the mass of unseen ones.
         covered = np.where(counts > 1, counts, 0)[ranked].cumsum()
         needed = np.searchsorted(covered, min(_COVERAGE * counts.sum(), covered[-1])) + 1
         size = min(-(-int(needed) // _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE, _MOST_TOKENS)

@@ -79,7 +79,7 @@ def saved_name(usual: str) -> str:
 
 
 def refuse_other_kinds(settings: StoredSettings) -> None:
-    """By its config alone, before any weights are downloaded."""
+    """Refuses unsupported heads by their config, before any weights are downloaded."""
     kind = settings.get("speculators_model_type", str, "eagle3")
     if other := _OTHER_HEADS.search(str(settings.stored.get("architectures"))):
         kind = other.group()
@@ -205,7 +205,7 @@ def _stated_taps(settings: StoredSettings) -> tuple[int, ...]:
 
 
 def _eagle_taps(settings: StoredSettings, target_layers: int) -> tuple[int, ...]:
-    """Their ids are published both ways. The usual layers, or the very last, show which."""
+    """Published ids follow either convention. The usual layers, or the last, reveal which."""
     taps, usual = tuple(sorted(_stated_taps(settings))), usual_taps(target_layers)
     as_stated = tuple(tap - 1 for tap in taps)
     if "speculators_model_type" in settings or not taps:

@@ -1,4 +1,4 @@
-"""A head's config.json, in which no option may go unread."""
+"""Reads a head's config.json, and refuses any option that nothing reads."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -43,7 +43,7 @@ _REQUIRED: Any = object()
 
 
 class StoredSettings:
-    """Its sections as one. A null counts as absent."""
+    """The config's sections, merged. A null counts as absent."""
 
     def __init__(self, stored: Mapping[str, Json], overrides: Mapping[str, Json] | None = None):
         self.stored, self._values, self._read = stored, dict[str, Any](), {*_SECTIONS}

@@ -31,7 +31,7 @@ def as_tapped(target: Model) -> TappedModel:
 
 
 def embedding_of(target: TappedModel) -> Matrix:
-    """As it is stored: unlike `embedding_matrix`, it may be packed."""
+    """The embedding as it is stored: unlike `embedding_matrix`, it may be packed."""
     return target.tables[0] if is_packed(target) else target.embedding_matrix
 
 
@@ -50,7 +50,7 @@ def mesh_under(target: TappedModel) -> Mesh | None:
 
 
 def usual_taps(layers: int) -> tuple[int, ...]:
-    """EAGLE-3's early, middle and late ones, which a very shallow model doesn't have."""
+    """EAGLE-3's early, middle and late layers, which a very shallow model doesn't have."""
     return (
         (2, layers // 2, layers - 3) if layers >= 7 else tuple(sorted({1, -(-layers // 2), layers}))
     )

@@ -26,7 +26,7 @@ KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
 
 
 class AttentionPass(Pytree):
-    """A layer's cache, and the keys and values of a pass. A tentative one has yet to write them."""
+    """A layer's KV cache, and a pass's keys and values, which a tentative pass hasn't written."""
 
     cache: KeysAndValues | None
     new: KeysAndValues
@@ -147,5 +147,5 @@ def _write_all(view: View, leaf: Array, values: Array) -> Array:
 
 
 def swapped(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Between the tokens' order of axes and the cache's."""
+    """Transposes between [B, T, heads, D] and the KV cache's [B, heads, T, D]."""
     return pair[0].swapaxes(1, 2), pair[1].swapaxes(1, 2)

@@ -1,4 +1,4 @@
-"""A cache's layout, and what jspec does with a cache whose model doesn't say otherwise."""
+"""A KV cache's layout, and the default operations on it, which a model may override."""
 
 import dataclasses
 import functools
@@ -61,7 +61,7 @@ class Path(Pytree):
         return jnp.where(self.lengths > 0, take(self.nodes, self.lengths - 1), -1)
 
     def move(self, leaf: Array, axes: CacheAxes = CacheAxes()) -> Array:
-        """Closes up the path in a leaf that holds all of the pass's tokens at `Inputs.slots`."""
+        """Compacts the path in a leaf that holds all of the pass's tokens at `Inputs.slots`."""
         if self.in_order:
             return leaf
         if self.backend == CPU_KERNELS:

@@ -82,7 +82,7 @@ class Decoder(nnx.Module):
 
     @property
     def tables(self) -> tuple[Matrix, Matrix]:
-        """Those two as they are stored, for `rows_of` and `project`."""
+        """The embedding and output matrices as stored, for `rows_of` and `project`."""
         return self.embedding[...], (self.embedding if self.head is None else self.head)[...]
 
     @property

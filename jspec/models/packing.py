@@ -1,4 +1,4 @@
-"""Between a model as its user holds it, and as the CPU kernels read it.
+"""Converts a model's weights to and from the layout that the CPU kernels read.
 
 A layer names, in `matrices`, the weights that it reads only through `project` and `rows_of`. A
 packed model is the same module with a `Packed` in place of each. It is for decoding alone.
@@ -99,7 +99,7 @@ def _unpacked(leaf: object) -> Any:
 
 
 def matrix_places(model: PyTree) -> list[int]:
-    """Among the leaves that `flatten` gives."""
+    """The indices of the matrices among the leaves that `flatten` gives."""
     leaves, structure = flatten(model)
     numbered = structure.unflatten(range(len(leaves)))
     return [param.get_value() for _, param in _matrix_params(numbered)]

@@ -19,7 +19,7 @@ FULL, WINDOW = 0, 1  # the kinds of page: those that a row keeps, and those that
 
 
 class Paged(Pytree):
-    """Stands for a dense leaf of [B, ..., W * P, D].
+    """Represents a dense leaf of [B, ..., W * P, D].
 
     Attributes:
         pages: [N, ..., P, D].
@@ -56,7 +56,7 @@ class Paged(Pytree):
         return self.replace(pages=written)
 
     def _index(self, positions: Array) -> tuple[Any, ...]:
-        """Each head has its own, or a TPU would lay the pool out anew."""
+        """An index for each head, since a shared one makes a TPU change the pool's layout."""
         columns, slots = jnp.divmod(positions, self.page_size)
         pages = jnp.take_along_axis(
             self.table, columns, axis=1, mode="fill", fill_value=0, wrap_negative_indices=False

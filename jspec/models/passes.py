@@ -79,7 +79,7 @@ def read(
     capacity: int,
     backend: str,
 ) -> Any:
-    """Feeds one chunk."""
+    """Prefills one chunk."""
     return extend(model, chunk_inputs(tokens, start, ends, capacity, backend), cache).cache
 
 

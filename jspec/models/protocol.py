@@ -94,7 +94,7 @@ def require_model(name: str, model: object) -> None:
 
 
 def defines(model: Model, member: str) -> bool:
-    """A wrapper that forwards unknown attributes may have another cache, so that doesn't count."""
+    """Ignores attributes that a wrapper forwards, since its cache may differ from the inner one."""
     return inspect.getattr_static(model, member, None) is not None
 
 
@@ -103,7 +103,7 @@ def can_branch(model: Model) -> bool:
 
 
 def with_bans(processors: Processors, model: Model) -> Processors:
-    """Those of a loaded model's generation_config.json come after the caller's."""
+    """The caller's processors, then the bans from a loaded model's generation_config.json."""
     bans = model.bans if defines(model, "bans") else None  # type: ignore[attr-defined]
     return processors.then(bans) if isinstance(bans, Bans) else processors
 

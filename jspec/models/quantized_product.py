@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def with_backend(model: T, backend: str) -> T:
-    """Tells its quantised matrices which one a pass is to use."""
+    """The model, with `backend` set on each of its quantised matrices."""
 
     def is_quantized(node: object) -> bool:
         return isinstance(node, Quantized)

@@ -13,7 +13,7 @@ from jspec.quantized import KINDS, Kind, quantize_matrix
 M = TypeVar("M")
 
 _INT4_GROUP = 32
-# Small, and a slight change in them sends a token another way.
+# Routers and gates are small, and a slight error in one can change a token's experts.
 _KEPT_EXACT = ("router", "shared_gate", "gates")
 
 
@@ -64,7 +64,7 @@ def require_quantizable(model: PyTree, purpose: str) -> None:
 
 
 def places_to_round(model: PyTree, output_layer: bool = False) -> list[int]:
-    """Among the leaves that `flatten` gives."""
+    """The indices of the matrices to quantise, among the leaves that `flatten` gives."""
     paths = [path for path, _ in jax.tree.leaves_with_path(model, is_encoded)]
 
     def is_rounded(place: int) -> bool:
@@ -77,7 +77,7 @@ def places_to_round(model: PyTree, output_layer: bool = False) -> list[int]:
 
 
 def rounded(matrix: Matrix, kind: Kind) -> Matrix:
-    """One that is of that kind already would only lose more."""
+    """The quantised matrix. One that is already of that kind is returned unchanged."""
     if getattr(matrix.base if isinstance(matrix, Adjusted) else matrix, "kind", None) == kind:
         return matrix
     return quantize_matrix(matrix, kind, _INT4_GROUP if kind == "int4" else matrix.shape[-1])

@@ -101,7 +101,7 @@ def attend(operands: Operands, settings: AttentionSettings, interpret: bool) -> 
 
 
 def shares_of_a_row(operands: Operands, blocks: int) -> int:
-    """Over how many blocks of threads its `blocks` are split. With one, nothing is merged."""
+    """The split-K factor: how many thread blocks share a row's `blocks`. One needs no merge."""
     batch, heads, count, size = operands.queries.shape
     unshared = batch * heads * -(-count // BLOCK) * size // min(size, _MAX_COLUMNS)
     return max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
@@ -233,7 +233,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
             copy(given.tree_keys, given.tree_values, row, head, tree_span(step))
 
     def absorb(step: Array, running: Carry, visible: Array, filled: Array | None) -> Carry:
-        """One block of the online softmax, in powers of two. Only `filled` values are sound."""
+        """One block of the online softmax, in base 2. Values past `filled` may be NaN."""
         (peak, total, output), stage = running, stage_of(step)
 
         def multiply_keys(accumulator: Ref) -> Array:

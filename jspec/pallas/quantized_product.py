@@ -38,7 +38,7 @@ def covers(rows: Array, matrix: Quantized) -> bool:
 
 
 def shares_of_the_inputs(tokens: int, matrix: Quantized) -> int:
-    """Over how many blocks of threads they are split."""
+    """The split-K factor: how many thread blocks share the inputs."""
     unshared = matrix.shape[0] // BLOCK * -(-tokens // _MOST_TOKENS)
     wanted = min(max(_RESIDENT_BLOCKS // unshared, 1), _MOST_SHARES)
     return math.gcd(1 << wanted.bit_length() - 1, matrix.codes.shape[1] // BLOCK)

@@ -18,7 +18,7 @@ Notes = TypeVar("Notes")
 
 
 class Trial(Pytree):
-    """A batch of resolved trees and the evidence on them."""
+    """A batch of resolved trees, with their logits and keys."""
 
     keys: Array  # [B]
     position: Array  # [B] tokens emitted so far

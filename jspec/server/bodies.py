@@ -276,7 +276,7 @@ def _require_small(size: int) -> None:
 
 
 def _refusal(error: pydantic.ValidationError, given: Json) -> ApiError:
-    """Each member of a union has a complaint. The one that got furthest is the most telling."""
+    """Pydantic reports an error for each member of a union. The deepest is the most useful."""
     faults = error.errors(include_url=False, include_input=False)
     path, fault = max(
         ((_path(one, given), one) for one in faults),

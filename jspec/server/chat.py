@@ -90,7 +90,7 @@ class ChatReply(Reply):
         return AnswerFormat(self._template.form.thought, calls)
 
     def _own_response_template(self) -> Any:
-        """The tokenizer's, unless the request changes what there is to read."""
+        """The tokenizer's response template, unless the request changes the answer's format."""
         is_usual = not self.has_grammar and self.body.tool_choice == "auto"
         return getattr(self._served.tokenizer, "response_template", None) if is_usual else None
 

@@ -53,7 +53,7 @@ class Reply(abc.ABC):
     @property
     @abc.abstractmethod
     def has_grammar(self) -> bool:
-        """Whether `start` has to compile one, which can be slow."""
+        """Whether `start` has to compile a grammar, which can be slow."""
 
     @property
     def is_generated(self) -> bool:
@@ -180,7 +180,7 @@ class Reply(abc.ABC):
             "total_tokens": prompt_tokens + self._completion_tokens,
         }
         if is_final:
-            # Samples share their prompt's prefill, so the one that read most speaks for it.
+            # Samples share their prompt's prefill, so the one with the fewest cached tokens counts.
             samples = (generation.result() for generation in self._generations)
             cached = sum(min(one.stats.cached_tokens for one in own) for own in samples)
             usage["prompt_tokens_details"] = {"cached_tokens": cached}

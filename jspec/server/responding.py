@@ -22,7 +22,7 @@ _THREADS = 4  # for each kind of work
 
 
 class Responder:
-    """Tokenizing and compiling grammars have threads apart, so that neither waits for the other."""
+    """Tokenizing and compiling grammars have separate threads, so neither waits for the other."""
 
     def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue, self._metrics = max_queue, metrics
@@ -31,7 +31,7 @@ class Responder:
         self._compiling = ThreadPoolExecutor(_THREADS, "jspec-grammar")
 
     async def in_thread(self, work: Callable[[], T], has_grammar: bool = False) -> T:
-        """For `work` on a client's input, whose faults are the client's."""
+        """Runs `work` on a client's input, and reports its errors as the client's."""
 
         def checked() -> T:
             with blaming_the_client():
@@ -54,7 +54,7 @@ class Responder:
 
     @contextlib.contextmanager
     def _admitted(self, reply: Reply) -> Iterator[None]:
-        """One that is generated has left the queue, however slowly its client reads."""
+        """Holds a place in the queue until the reply is generated, not until it is read."""
         wanted, arrived_at = reply.body.choices, time.perf_counter()
         if wanted > self._max_queue:
             message = f"this asks for {wanted} choices, and the queue holds {self._max_queue}"

@@ -85,7 +85,7 @@ class ServedModel:
         return [self.tokenizer.decode([token]) for token in tokens]
 
     def prepare_vocabulary(self) -> None:
-        """It takes a second, for which the event loop must not wait."""
+        """Converts the tokenizer ahead, which takes a second that would block the event loop."""
         _ = self._lexicon
 
     @functools.cached_property

@@ -87,7 +87,7 @@ class Updates:
 
 
 def _folder_in(root: Path, name: str) -> Path:
-    """The same answer for what is outside and what is missing, so that clients can't explore."""
+    """A path outside the root gets the same error as a missing one, so none can be probed."""
     folder = (root / name).resolve()
     if not (folder.is_relative_to(root) and folder.is_dir()):
         raise ValueError("model_path must be a folder inside that of --allow-weight-updates")

@@ -29,7 +29,7 @@ class ChangeSignal:
 
 
 def _uncancellable() -> Future[None]:
-    """Several may wait for it, and asyncio would cancel it along with any one of their tasks."""
+    """A future for several waiters. asyncio would cancel a plain one with any of their tasks."""
     future = Future[None]()
     future.set_running_or_notify_cancel()
     return future

@@ -120,7 +120,7 @@ class Completer:
         self._client.warm_up(example, count * self.call.samples)
 
     def _is_its_own(self, error: Exception, request: EngineRequest, is_shortest: bool) -> bool:
-        """Whether the call's other prompts may still work. What would fail them all is raised."""
+        """Whether the error concerns only this prompt. One that would fail them all is raised."""
         if isinstance(error, MemoryError):
             return isinstance(error, RequestTooLong) or not is_shortest
         in_a_callback = self.call.processors.members and isinstance(
@@ -131,7 +131,7 @@ class Completer:
     def _groups(
         self, places: dict[EngineRequest, tuple[int, int]]
     ) -> list[tuple[bool, list[EngineRequest]]]:
-        """Those to run one after another, and whether each has the call's shortest prompts."""
+        """Groups to run one after another, and whether each has the call's shortest prompts."""
         is_serial = self._client.engine.worker.batch_size == self.call.samples == 1
         groups: dict[object, tuple[bool, list[EngineRequest]]] = {}
         classes = (

@@ -58,7 +58,7 @@ class Detokenizer:
         return "".join(self.characters)
 
     def _is_invisible(self, token: int) -> bool:
-        """A special token is, but not a space that is dropped only at the start of a text."""
+        """True for a special token, but not for a space that is dropped only at a text's start."""
         context = list(itertools.chain(*self._context))
         twice = self._after_context([token, token, *context])
         return twice == self._after_context(context)

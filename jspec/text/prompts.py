@@ -30,7 +30,7 @@ class Encoded(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """Of a `Model`, all that text is checked against."""
+    """The limits of a `Model` that prompts are checked against."""
 
     vocab_size: int
     max_length: int | None

@@ -110,7 +110,7 @@ def _advice(args: argparse.Namespace, folder: Path) -> str:
 def _encoded(
     prompts: dict[int, Any], tokenizer: Tokenizer, target: Model, args: argparse.Namespace
 ) -> list[np.ndarray]:
-    """Those that leave room for an answer."""
+    """The token ids of the prompts that leave room for an answer."""
     encoded, faults = [], []
     for index, prompt in zip(
         prompts, as_chat(list(prompts.values()), tokenizer, args), strict=True

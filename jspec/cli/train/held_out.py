@@ -21,7 +21,7 @@ def tokens_per_step(
     budget: int,
     eos_ids: Sequence[int],
 ) -> float:
-    """Of greedy decoding with the free drafters, and with `head` if there is one."""
+    """Measured greedily, with the free drafters and `head` if there is one."""
     own = [] if head is None else [DraftHead(head)]
     lengths = np.array([len(prompt) for prompt in prompts])
     padded = np.stack([np.pad(prompt, (0, lengths.max() - len(prompt))) for prompt in prompts])

@@ -57,7 +57,7 @@ class PromptSplit(NamedTuple):
 
 
 class TimedTraining:
-    """Each phase goes on from what `work` holds."""
+    """Each phase resumes from the state in `work`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What an unfinished training keeps in its head's folder, so that it can go on after a kill."""
+"""The state of an unfinished training, kept in the head's folder so that it can resume."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ _NAME, _VERSION = "unfinished", 1
 class TrainingRecord:
     """How far a training has come."""
 
-    identity: JsonObject  # all that must be the same for it to go on
+    identity: JsonObject  # must be unchanged to resume
     version: int = _VERSION
     seconds: float = 0.0  # spent so far, by every process that has worked on it
     writing_began: float | None = None  # at these seconds
@@ -46,13 +46,13 @@ class WorkFolder:
         partial.replace(self._path / "record.json")
 
     def remove(self) -> None:
-        # Were this cut short, a record must not outlive the files that it counts on.
+        # The record goes first, so that an interruption leaves none that names missing files.
         (self._path / "record.json").unlink()
         shutil.rmtree(self._path)
 
 
 def read_record(output: Path, identity: JsonObject) -> TrainingRecord:
-    """That of the training that was cut short in `output`, or a new one if the folder is free."""
+    """The record of an interrupted training in `output`, or a new one if the folder is free."""
     prepare(output)
     path = output / _NAME / "record.json"
     if not path.exists():

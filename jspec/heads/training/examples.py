@@ -23,7 +23,7 @@ class Example(NamedTuple):
 
 
 class Examples:
-    """A folder of them. The target's hidden states are kept too, as long as there is room.
+    """A folder of examples, with the target's hidden states for as long as there is room.
 
     Reading a text again would cost a CPU more than learning from it does.
     """
@@ -52,7 +52,7 @@ class Examples:
 
     @property
     def has_room(self) -> bool:
-        """For more hidden states."""
+        """Whether there is room for more hidden states."""
         return self._room > 0
 
     def append(self, example: Example) -> None:

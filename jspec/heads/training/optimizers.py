@@ -1,4 +1,4 @@
-"""The optimiser with which heads learn soonest."""
+"""The default optimiser for heads."""
 
 from typing import Any
 

@@ -32,7 +32,7 @@ _WARM_UP, _COOL_DOWN = 0.02, 0.6  # shares of the training
 
 
 class Trainer:
-    """Most steps have one shape. That of a batch with a longer text is doubled until it fits.
+    """Most steps have one shape. For a longer text, the length is doubled until it fits.
 
     Attributes:
         head: the latest, in float32.
@@ -98,7 +98,7 @@ class Trainer:
         self.head, self._state = jax.tree.unflatten(structure, restored)
 
     def _usual_lengths(self) -> tuple[int, int]:
-        """Of a text, and of its answer."""
+        """The padded lengths of a text, and of its answer."""
         stride = -(-len(self._examples) // _SIZING_SAMPLE)
         sample = map(self._examples.__getitem__, range(0, len(self._examples), stride))
         lengths = np.array([(len(one.tokens), len(one.tokens) - one.first) for one in sample])

@@ -61,7 +61,7 @@ class Policy:
 
     @property
     def llm(self) -> LLM:
-        """With the actor's weights."""
+        """The `LLM`, with the actor's weights."""
         with self._lock:
             if self._weights is None:
                 self._load()
@@ -108,7 +108,7 @@ class Policy:
                 self._weights = None
 
     def version(self) -> Version:
-        """It stays valid through updates that come inside `serving`."""
+        """The current weights. They stay valid through updates made inside `serving`."""
         with self._lock, self.serving():
             assert self._weights is not None
             return Version(jax.tree.map(lambda leaf: leaf, nnx.state(self.actor)), self._weights)

@@ -83,7 +83,7 @@ class SpeculativeSampler:
         self._thread = ThreadPoolExecutor(1, "jspec-sampler")
 
     def initialize(self) -> None:
-        """The constructor has done it all."""
+        """Does nothing, since the constructor sets everything up."""
 
     async def start(self) -> None:
         """Needed only after `stop`."""

@@ -39,7 +39,7 @@ def llm_settings(
 
 
 def child_seed(seed: object, index: int) -> np.ndarray:
-    """One whose noise is independent of its parent's, and of that of any other index."""
+    """A seed whose noise is independent of its parent's, and of every other index's."""
     parent = seed_words(seed).ravel().tolist()
     return np.random.SeedSequence(parent, spawn_key=[index]).generate_state(2)
 

@@ -134,7 +134,7 @@ class Adapted:
         return update.factors(a, self._config.scale(update.module) * b)
 
     def _stretches(self, update: _Update, merged: np.ndarray) -> np.ndarray:
-        """[outputs, 1]. DoRA gives each output's row a length of its own."""
+        """[outputs, 1] DoRA's factors, which give each output's row its learned norm."""
         lengths = self._read_factor(update.stored["magnitude"]).ravel()
         return (lengths / np.linalg.norm(merged, axis=1))[:, None]
 

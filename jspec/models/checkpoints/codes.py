@@ -1,4 +1,4 @@
-"""A quantised matrix on its way between a checkpoint and a model."""
+"""A quantised matrix in an intermediate form, between a checkpoint's and a model's."""
 
 import dataclasses
 from typing import Self
@@ -12,7 +12,7 @@ from jspec.quantized import Kind, Quantized, from_codes
 
 @dataclasses.dataclass(frozen=True)
 class Codes:
-    """On the host, with one element for each code, and scales for each row, so that rows can move.
+    """Unpacked codes on the host, with scales for each row, so that rows can be reordered.
 
     Attributes:
         codes: [..., outputs, inputs] signed, in int8 or FP8.

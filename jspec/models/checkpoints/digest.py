@@ -10,7 +10,7 @@ _CHUNK = 2**24
 
 
 def digest(*sources: Source) -> str:
-    """Of the files that have been loaded from them. It reads all of a folder's weights again."""
+    """A hash of the files that were loaded. For a local folder it reads all the weights again."""
     return hashlib.sha256(repr(list(map(_contents, sources))).encode()).hexdigest()[:16]
 
 

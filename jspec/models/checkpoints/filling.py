@@ -47,7 +47,7 @@ def fill(
 def _fitted(
     config: Config, architecture: Architecture, tensors: Readable
 ) -> tuple[Config, TensorLayout[Decoder]]:
-    """The config that `tensors` bear out, and its layout, checked against them."""
+    """The config, corrected to match `tensors`, and its layout, checked against them."""
     if config.tied_head and {HEAD, architecture.embedding} <= tensors.shapes.keys():
         # As in transformers, a stored head that differs wins over the config.
         same = np.array_equal(tensors.read(HEAD), tensors.read(architecture.embedding))

@@ -146,7 +146,7 @@ def _read_plain(weight: Weight, tensors: Readable) -> np.ndarray:
 
 
 def closest(layouts: Iterable[TensorLayout[Module]], tensors: Readable) -> TensorLayout[Module]:
-    """The one that finds the most of its names in `tensors`."""
+    """The layout that finds the most of its names in `tensors`."""
     return max(layouts, key=lambda one: len(one.stored_shapes.keys() & tensors.shapes.keys()))
 
 

@@ -52,7 +52,7 @@ def is_stored_narrow(weight: Weight, tensors: Readable) -> bool:
 
 
 def separated(weight: Weight, matrix: Codes) -> list[Codes]:
-    """One for each of its sources. `matrix` has no order and no low rank."""
+    """A matrix for each of its sources. `matrix` has no order and no low rank."""
 
     def apart(rows: np.ndarray) -> list[np.ndarray]:
         return _with_width(weight, rows).separated(rows)
@@ -67,7 +67,7 @@ def _with_width(weight: Weight, rows: np.ndarray) -> Weight:
 
 
 def _joined(weight: Weight, rows: list[np.ndarray]) -> np.ndarray:
-    """Fusing only moves rows, so it serves for whatever each row has."""
+    """Fusing only reorders rows, so it applies to codes, scales and zero points alike."""
     return _with_width(weight, rows[0]).joined(rows)
 
 

@@ -1,4 +1,4 @@
-"""How a weight lies over a mesh."""
+"""How a weight is sharded over a mesh."""
 
 import math
 from typing import Any

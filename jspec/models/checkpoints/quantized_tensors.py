@@ -107,7 +107,7 @@ def _stored_name(matrix: str, part: str) -> str:
 
 
 def tensors_of(source: Source, part: str = "", transposed: bool = False) -> Tensors:
-    """Those of a model, in the format that its config states."""
+    """A model's tensors, in the format that its config states."""
     if form := format_of(source, source.read_json("config.json") or {}):
         return QuantizedTensors(source, form, part, transposed)
     return Tensors(source, part=part)

@@ -121,7 +121,7 @@ def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
 
 
 def _in_first_process(write: Callable[[Iterator[T]], None], values: Iterator[T]) -> None:
-    """Fetching a value takes every process, so all see it through, even if the writing fails."""
+    """Fetching an array is a collective, so every process fetches all, even if writing fails."""
     is_written = False
     try:
         if jax.process_index() == 0:

@@ -1,4 +1,4 @@
-"""Replaces several files of a folder as one, so that a save which is cut short loses nothing.
+"""Replaces several files of a folder atomically, so that an interrupted save loses nothing.
 
 New files are written to a hidden folder inside it. Renaming that folder is the one step from the
 old contents to the new. The files are then moved out of it; if that is cut short too, whoever
@@ -50,7 +50,7 @@ def replacing(folder: Path, earlier: Callable[[], Iterable[str]] = tuple) -> Ite
 
 
 def _name_the_file(error: OSError, new: Path, folder: Path) -> None:
-    """As the user knows it. A write that fails names none, and was to the newest."""
+    """Gives the error the file's final name. A failed write names none, and hit the newest file."""
     if error.errno is None:
         return
     newest = max(new.glob("*"), key=lambda path: path.stat().st_mtime_ns, default=new)
@@ -71,7 +71,7 @@ def write_through(path: Path, content: bytes) -> None:
 
 
 def _flush(path: Path) -> None:
-    """To the disk itself, so that a later rename can't outlive the content."""
+    """Calls fsync, so that a crash can't keep a later rename and lose the content."""
     with path.open("ab") as file:
         os.fsync(file.fileno())
 

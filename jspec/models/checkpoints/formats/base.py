@@ -59,7 +59,7 @@ class QuantizationOptions:
         return [self.inside(name) for name in self._stated]
 
     def one_of(self, name: str, *supported: Json) -> Json:
-        """The first is the default."""
+        """The option's value, among the allowed ones. The first of those is the default."""
         value = self.get(name, supported[0])
         if (value := value.lower() if isinstance(value, str) else value) not in supported:
             raise self.refusal(name)

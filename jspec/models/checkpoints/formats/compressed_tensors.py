@@ -157,7 +157,7 @@ class CompressedTensors:
         fitting = [one for one in self._schemes if len(shape) > 1 and one.fits(parts, shape)]
         if not fitting:
             raise CheckpointError(f"none of config_groups fits the tensors of {parts}")
-        # Of two that differ in nothing else, the one that the zeros bear out.
+        # If two schemes differ only in symmetry, the presence of zero points decides.
         return shape, max(fitting, key=lambda one: one.has_zeros == (_ZEROS in parts.shapes))
 
 
