@@ -23,7 +23,9 @@ def concrete(value: object) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def require(name: str, value: object, valid: Callable[[np.ndarray], Any], expected: str) -> None:
+def require(
+    name: str, value: object, valid: Callable[[np.ndarray], np.ndarray], expected: str
+) -> None:
     """Raises unless `valid` holds for every entry of `value`."""
     known = concrete(value)
     if known is not None and not np.all(good := valid(known)):

@@ -3,7 +3,7 @@
 There a carry must vary over the same mesh axes from the start, which constants don't.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -14,13 +14,13 @@ from jspec._types import PyTree
 T = TypeVar("T")
 
 
-def varying_axes(*values: PyTree) -> frozenset[Any]:
+def varying_axes(*values: PyTree) -> frozenset[Hashable]:
     """The manual mesh axes over which any leaf of `values` differs."""
     leaves = jax.tree.leaves(values)
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 
 
-def vary(value: Array, axes: frozenset[Any]) -> Array:
+def vary(value: Array, axes: frozenset[Hashable]) -> Array:
     """Marks `value` as differing over `axes`."""
     missing = tuple(axes - varying_axes(value))
     return lax.pcast(value, missing, to="varying") if missing else value

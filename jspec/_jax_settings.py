@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -16,7 +15,7 @@ _SWITCHES = [one for one in vars(jax).values() if isinstance(one, type(jax.defau
 
 @dataclasses.dataclass(frozen=True)
 class JaxSettings:
-    values: tuple[Any, ...]
+    values: tuple[object, ...]
     mesh: Mesh  # of `jax.set_mesh`
     legacy_mesh: Mesh  # of `with mesh`
     all_flags: str = dataclasses.field(repr=False)  # the process's too, which programs depend on

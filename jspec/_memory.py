@@ -46,7 +46,7 @@ def bytes_in_use() -> int:
     return _stats().get("bytes_in_use", 0)
 
 
-def _stats() -> dict[str, Any]:
+def _stats() -> dict[str, int]:
     return getattr(_device.current(), "memory_stats", dict)() or {}  # an abstract device has none
 
 

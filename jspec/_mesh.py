@@ -1,8 +1,8 @@
 """Sharding by convention: the batch over the mesh's "data" axis, heads over its "model" axis."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import jax
 from jax import Array
@@ -51,7 +51,7 @@ def partitioned(function: Callable[..., T]) -> Callable[..., T]:
     """
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **static: Any) -> T:
+    def wrapper(*args: PyTree, **static: Hashable) -> T:
         bound = functools.partial(function, **static)
         mesh = mesh_of(args)
         if mesh is None or not mesh.explicit_axes:
@@ -75,7 +75,7 @@ def automatic(values: T) -> T:
     State can then pass from one program to the next without being replicated.
     """
 
-    def leaf(array: Any) -> Any:
+    def leaf(array: PyTree) -> PyTree:
         sharding = getattr(array, "sharding", None)
         if not (isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes):
             return array

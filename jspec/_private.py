@@ -1,13 +1,14 @@
 """Every use of JAX's private modules."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 
 
-def race_detecting_interpreter() -> Any:
+def race_detecting_interpreter() -> object:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     # Newer JAX would raise inside a callback, which also fails every later call that has effects.
@@ -15,7 +16,7 @@ def race_detecting_interpreter() -> Any:
     return InterpretGPUParams(detect_races=True, **warn)
 
 
-def no_varying_checks() -> Any:
+def no_varying_checks() -> AbstractContextManager[None]:
     from jax._src import config
 
     return config._check_vma(False)

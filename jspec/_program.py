@@ -1,8 +1,8 @@
 """Compiled programs whose arguments include users' models and drafters."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import jax
 
@@ -16,9 +16,9 @@ T = TypeVar("T")
 class Argument(Pytree):
     """A pytree, split into the leaves to trace and those that are fixed."""
 
-    traced: list[Any]
-    fixed: tuple[tuple[int, Any], ...] = static()  # each with its place among the leaves
-    structure: Any = static()
+    traced: list[PyTree]
+    fixed: tuple[tuple[int, Hashable], ...] = static()  # each with its place among the leaves
+    structure: jax.tree_util.PyTreeDef = static()
 
     @classmethod
     def split(cls, tree: PyTree) -> "Argument":
@@ -49,7 +49,7 @@ def program(
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        def joined(*arguments: Argument, **settings: Any) -> T:
+        def joined(*arguments: Argument, **settings: Hashable) -> T:
             return function(*(argument.join() for argument in arguments), **settings)
 
         joined.__name__ = joined.__qualname__ = function.__name__  # for profiles
@@ -60,7 +60,7 @@ def program(
         )
 
         @functools.wraps(function)
-        def call(*arguments: PyTree, **settings: Any) -> T:
+        def call(*arguments: PyTree, **settings: Hashable) -> T:
             return jitted(*map(Argument.split, arguments), **settings)
 
         return call
@@ -74,7 +74,7 @@ def without_gradient(tree: T) -> T:
     return argument.replace(traced=jax.lax.stop_gradient(argument.traced)).join()
 
 
-def shapes_of(function: Callable[..., Any], *arguments: PyTree) -> PyTree:
+def shapes_of(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`jax.eval_shape` for such pytrees."""
     split = [Argument.split(argument) for argument in arguments]
     return jax.eval_shape(lambda parts: function(*(part.join() for part in parts)), split)

@@ -1,11 +1,14 @@
 """Frozen pytree dataclasses, and indexing of pytrees whose leaves share a batch axis."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jspec._types import PyTree
 
 T = TypeVar("T")
 
@@ -29,7 +32,7 @@ class Pytree:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]
 
-        def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(node: Pytree) -> tuple[list[PyTree], tuple[Hashable, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
             return children, tuple(getattr(node, name) for name in fixed)
 
@@ -40,10 +43,10 @@ class Pytree:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
-    def _set(self, **fields: Any) -> None:
+    def _set(self, **fields: PyTree) -> None:
         vars(self).update(fields)
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: PyTree) -> Self:
         """A copy with some fields changed. The new values are not validated."""
         if unknown := fields.keys() - vars(self).keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")

@@ -1,6 +1,7 @@
 """Matrices that are not plain arrays. Only `project` and `rows_of` look inside one."""
 
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
+from types import EllipsisType
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array
 
 from jspec import _memory
 from jspec._pytree import Pytree
-from jspec._types import PyTree
+from jspec._types import Index, PyTree
 
 
 class EncodedMatrix(Pytree):
@@ -25,7 +26,7 @@ class EncodedMatrix(Pytree):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: EllipsisType) -> Self:
         """Only `[...]`, which is how Flax takes a value out of its `Param`."""
         if key is not Ellipsis:
             raise TypeError(f"a {type(self).__name__} matrix can't be indexed: use rows or decoded")
@@ -82,7 +83,7 @@ class Adjusted(EncodedMatrix):
     def decoded(self) -> Array:
         return self._adjusted(self.base.decoded(), ...)
 
-    def _adjusted(self, rows: Array, indices: Any) -> Array:
+    def _adjusted(self, rows: Array, indices: Index) -> Array:
         if self.order is not None:
             places = jnp.argsort(self.order)[..., None, :]
             rows = jnp.take_along_axis(rows, jnp.broadcast_to(places, rows.shape), axis=-1)
@@ -96,7 +97,7 @@ def is_encoded(node: object) -> TypeGuard[EncodedMatrix]:
     return isinstance(node, EncodedMatrix)
 
 
-def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree) -> tuple[list[PyTree], jax.tree_util.PyTreeDef]:
     """`jax.tree.flatten`, where an encoded matrix is one leaf, as the array it stands for is."""
     return jax.tree.flatten(tree, is_leaf=is_encoded)
 

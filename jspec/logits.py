@@ -1,7 +1,6 @@
 """Distributions over rows of logits, held as a few numbers a row instead of as probabilities."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -166,7 +165,11 @@ class Logits(Pytree):
         return self.sweep(kept, [SUM], nodes, (floor, peak, divisor(self.sampling)))[0]
 
     def _highest_floor(
-        self, nodes: Array, weigh: Callable[[Any, Array], Any], params: PyTree, goal: Array
+        self,
+        nodes: Array,
+        weigh: Callable[[PyTree, Array], Array | float],
+        params: PyTree,
+        goal: Array,
     ) -> Array:
         """The highest float32 at or above which the weights reach `goal`, or NaN if there is none.
 

@@ -46,7 +46,7 @@ def gumbel(key0: Array, key1: Array, position: Array, token_ids: Array) -> Array
     return -jnp.log(0.0 - jnp.log(uniform))
 
 
-def typed_key(key: Any) -> Array:
+def typed_key(key: Array) -> Array:
     """A new-style key array from either style."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
@@ -56,7 +56,7 @@ def typed_key(key: Any) -> Array:
     return jax.random.wrap_key_data(key)
 
 
-def row_keys(key: Any, batch: int) -> Array:
+def row_keys(key: Array, batch: int) -> Array:
     """[B] keys: one key is folded with each row's index, and B keys are used as they are."""
     key = typed_key(key)
     if key.ndim == 0:

@@ -1,6 +1,6 @@
 """Sampling settings."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +58,13 @@ class Sampling(Pytree):
         frequency_penalty: Numbers = 0.0,
         min_new_tokens: Numbers = 0,
     ) -> None:
-        def setting(name: str, value: Numbers, convert: Any, valid: Any, expected: str) -> None:
+        def setting(
+            name: str,
+            value: Numbers,
+            convert: Callable[[str, Numbers], Array],
+            valid: Callable[[np.ndarray], np.ndarray],
+            expected: str,
+        ) -> None:
             array = convert(name, value)
             if array.ndim > 1:
                 raise ValueError(f"{name} must be a scalar or [B], got shape {array.shape}")

@@ -9,8 +9,9 @@ from jspec.cli.prompt_file import read_prompts
 from jspec.cli.shared import as_chat, call_settings, draft_settings, in_file, quantize_draft
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
+from jspec.drafters.protocol import Drafter
 from jspec.llm import LLM
-from jspec.text.prompts import encode
+from jspec.text.prompts import Prompt, encode
 from jspec.text.results import Completion
 
 _PROMPTS = [
@@ -37,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
 
     assert default.speculative_sampling is not None
     each = members(default.speculative_sampling.drafter)
-    drafters: dict[str, Any] = {"plain": None} | {type(one).__name__: one for one in each}
+    drafters: dict[str, Drafter | None] = {"plain": None} | {
+        type(one).__name__: one for one in each
+    }
     if args.draft:
         drafters["Ngram + Recycle"] = Combined(*each[:2])
     llms = {
@@ -76,7 +79,7 @@ class _Measurement(NamedTuple):
     tokens_per_second: float
 
 
-def _timed(llm: LLM, prompts: list[Any], settings: dict[str, Any]) -> _Measurement:
+def _timed(llm: LLM, prompts: list[Prompt], settings: dict[str, Any]) -> _Measurement:
     worker = llm._client.engine.worker
     worker.drafting.memory = ()  # or `Recycle` would know the answers from the last round
     began = worker.compiler.clock()

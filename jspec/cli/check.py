@@ -5,7 +5,6 @@ import functools
 import math
 import timeit
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 
@@ -91,7 +90,7 @@ def compare(case: Case, backend: str, expected: PyTree) -> tuple[str | None, flo
     return next(iter(races), None), milliseconds
 
 
-def measure(case: Case, backend: str) -> tuple[Any, float]:
+def measure(case: Case, backend: str) -> tuple[PyTree, float]:
     function = jax.jit(functools.partial(case.function, backend=backend))
     arguments = jax.device_put(case.arguments)
 

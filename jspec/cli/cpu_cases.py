@@ -1,20 +1,20 @@
 """Calls that between them take every path of the CPU kernels, on random inputs."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec._types import Cache
+from jspec._types import Cache, PyTree
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, shared_pages
 from jspec.cpu import matrices, products
 from jspec.models import packing, passes
 from jspec.models.cache import Path
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.paged import is_paged, map_cache
+from jspec.models.protocol import Model
 from jspec.pallas.examples import random_quantized
 from jspec.tree import Tree
 
@@ -54,7 +54,9 @@ def _multiply(product: products.Product, backend: str) -> Array:
     return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
 
 
-def _step(plain: Any, packed: Any, tree: Tree, cache: Cache, backend: str) -> Any:
+def _step(
+    plain: PyTree, packed: PyTree, tree: Tree, cache: Cache, backend: str
+) -> tuple[Array, Cache]:
     model, start = plain if backend == "jnp" else packed, jnp.full(len(tree.tokens), _CACHED)
     scores = passes.score(model, passes.tree_inputs(model, tree, start, _CACHED + tree.size), cache)
     path = Path.leading(start, jnp.ones_like(start), tree.size)
@@ -62,7 +64,7 @@ def _step(plain: Any, packed: Any, tree: Tree, cache: Cache, backend: str) -> An
     return scores.logits, map_cache(lambda leaf: leaf.pages[1:] if is_paged(leaf) else leaf, kept)
 
 
-def _decoder(rng: np.random.Generator, width: int) -> Any:
+def _decoder(rng: np.random.Generator, width: int) -> Model:
     from jspec.models.decoder import Decoder  # which needs Flax
 
     rope = Rope(tuple(0.7**n for n in range(32)))
@@ -86,7 +88,7 @@ def _decoder(rng: np.random.Generator, width: int) -> Any:
     return jax.tree.map(lambda leaf: _like(rng, leaf), Decoder.blank(config))
 
 
-def _like(rng: np.random.Generator, leaf: Any) -> Array:
+def _like(rng: np.random.Generator, leaf: jax.ShapeDtypeStruct) -> Array:
     return jnp.asarray(
         rng.standard_normal(leaf.shape, np.float32) / np.float32(leaf.shape[-1] ** 0.5)
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jspec._types import Json
 from jspec.cli.job import Job, ResultId
 from jspec.cli.output_file import OutputFile, as_line, fingerprint
 from jspec.cli.prompt_file import read_records, read_text
@@ -29,6 +30,7 @@ from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.models.checkpoints.digest import digest
+from jspec.text.prompts import Prompt
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
@@ -86,7 +88,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         )
 
 
-def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Json]:
     """What a fingerprint covers, beside the prompt."""
     identity = settings | {
         "model": args.model,
@@ -152,7 +154,7 @@ def _generate(
 
 def _missing(
     llm: LLM,
-    inputs: list[Any],
+    inputs: list[Prompt],
     records: list[PromptRecord],
     settings: dict[str, Any],
     job: Job,
@@ -168,7 +170,11 @@ def _missing(
 
 
 def _completed(
-    llm: LLM, inputs: list[Any], records: list[PromptRecord], shared: dict[str, Any], skip: set[int]
+    llm: LLM,
+    inputs: list[Prompt],
+    records: list[PromptRecord],
+    shared: dict[str, Any],
+    skip: set[int],
 ) -> Iterator[tuple[int, Any]]:
     """A record's own settings come before the flags."""
     own = [_merged(shared, record.settings) for record in records]
@@ -213,7 +219,7 @@ def _line(
     return as_line(fields, job.fingerprints[index])
 
 
-def _given(**fields: Any) -> dict[str, Any]:
+def _given(**fields: Json) -> dict[str, Json]:
     return {name: value for name, value in fields.items() if value is not None}
 
 

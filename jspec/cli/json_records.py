@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+
+from jspec._types import Json
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -22,7 +23,7 @@ def looks_like_json(text: str) -> bool:
     return rest_of_line in ("", ",") or rest_of_line.startswith(("{", "[", '"', ",{", ", {"))
 
 
-def json_records(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def json_records(text: str, name: str) -> Iterator[tuple[int, Json]]:
     """The JSON values in `text`, or in the array that it holds, with their line numbers."""
     line, at = 1, 0
 

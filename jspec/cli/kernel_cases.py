@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 from jspec import rules, sgl
+from jspec._types import PyTree
 from jspec.models import quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
@@ -34,8 +36,8 @@ QUANTIZED_FORMS: list[tuple[Kind, int | None, str, bool]] = [
 
 class Case(NamedTuple):
     name: str
-    function: Callable[..., Any]  # takes `backend`
-    arguments: tuple[Any, ...]
+    function: Callable[..., PyTree]  # takes `backend`
+    arguments: tuple[PyTree, ...]
     tolerance: float = 1e-4
     runs_on: Callable[[str], bool] = lambda backend: True  # else that backend has no such kernel
 
@@ -64,7 +66,7 @@ def form_name(kind: Kind, group: int | None, has_zeros: bool) -> str:
     return f"{kind} by {group or 'row'}" + ", zeros" * has_zeros
 
 
-def shared_pages(leaf: Any, page_size: int) -> Paged:
+def shared_pages(leaf: np.ndarray, page_size: int) -> Paged:
     """A dense cache's leaf as pages, of which all rows begin with the first row's first two."""
     batch, heads, slots, size = leaf.shape
     pages = leaf.reshape(batch, heads, -1, page_size, size).swapaxes(1, 2)
@@ -125,7 +127,7 @@ def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator
     def case(
         name: str, rule: rules.Rule, sampling: Sampling, dtype: DTypeLike = np.float32
     ) -> Case:
-        def call(key: Any, tree: Tree, logits: Any, sampling: Sampling, backend: str) -> Any:
+        def call(key: Array, tree: Tree, logits: Array, sampling: Sampling, backend: str) -> PyTree:
             return verify(key, tree, *logits, sampling=sampling, rule=rule, backend=backend)
 
         logits = (target.astype(dtype), draft.astype(dtype))
@@ -142,7 +144,7 @@ def _verify_cases(tree: Tree, target: np.ndarray, draft: np.ndarray) -> Iterator
 
 
 def _sgl_cases(rng: np.random.Generator, tree: Tree, logits: np.ndarray) -> Iterator[Case]:
-    def case(op: Any, *arguments: Any, **static: int) -> Case:
+    def case(op: Callable[..., PyTree], *arguments: PyTree, **static: int) -> Case:
         return Case(op.__name__, functools.partial(op, **static), arguments)
 
     def blank(*shape: int) -> np.ndarray:

@@ -8,9 +8,8 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from jspec._types import JsonObject
+from jspec._types import Json, JsonObject
 from jspec.cli.job import Job, ResultId
 from jspec.cli.locks import lock
 
@@ -21,7 +20,7 @@ _RECORD_START = b'{"index": '
 _RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
 
 
-def fingerprint(prompt: object, settings: dict[str, Any]) -> str:
+def fingerprint(prompt: object, settings: dict[str, Json]) -> str:
     """Changes with anything that changes a prompt's result."""
     text = json.dumps([prompt, settings], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

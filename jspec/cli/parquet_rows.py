@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from jspec._types import Json
+
 
 def parquet_rows(
     content: bytes, name: str, wanted: Collection[str], most_bytes: int, others: bool
-) -> tuple[list[str], list[dict[str, Any]]]:
+) -> tuple[list[str], list[dict[str, Json]]]:
     """The names of all its columns, and the rows of those that are `wanted`, in any case.
 
     With `others`, the rows have the other columns too, but for any that is too large or unreadable.

@@ -358,7 +358,7 @@ def _shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _biases(text: str) -> dict[int, Any]:
+def _biases(text: str) -> dict[int, float]:
     try:
         return {int(token): bias for token, bias in _json_object(text).items()}
     except ValueError:

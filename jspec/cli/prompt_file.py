@@ -8,7 +8,6 @@ import sys
 import warnings
 import zlib
 from pathlib import Path
-from typing import Any
 
 from jspec._types import Json, JsonObject
 from jspec.cli.json_records import json_records, looks_like_json
@@ -16,6 +15,7 @@ from jspec.cli.parquet_rows import parquet_rows
 from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
 from jspec.cli.table_column import DELIMITERS, read_column
 from jspec.text.chat import is_message
+from jspec.text.prompts import Prompt
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS_BY_SUFFIX = {".csv": DELIMITERS, ".tsv": "\t" + DELIMITERS.replace("\t", "")}
@@ -30,7 +30,7 @@ _EXPECTED = {
 }
 
 
-def read_prompts(name: str, field: str | None = None) -> list[Any]:
+def read_prompts(name: str, field: str | None = None) -> list[Prompt]:
     """Only the prompts, without their records' settings."""
     records = read_records(name, field)
     if unused := sorted({setting for record in records for setting in record.settings}):
@@ -151,7 +151,7 @@ def _record(record: Json, field: str | None, where: str) -> PromptRecord:
     )
 
 
-def _prompt(value: Json, key: str, field: str | None, where: str) -> Any:
+def _prompt(value: Json, key: str, field: str | None, where: str) -> Prompt:
     kind = key.casefold()
     items = value if isinstance(value, list) else []
     types = {type(item) for item in items}

@@ -9,6 +9,7 @@ from typing import Any
 
 from jspec._types import Json
 from jspec.cli.shared import check_settings
+from jspec.text.prompts import Prompt
 
 _SPELLINGS = {
     "max_tokens": "max_new_tokens",
@@ -27,13 +28,13 @@ _TEXT = ("regex", "stop")
 
 @dataclasses.dataclass(frozen=True)
 class PromptRecord:
-    prompt: Any
+    prompt: Prompt
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `LLM.generate`
     where: str = ""
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # all but the prompt
+    fields: dict[str, Json] = dataclasses.field(default_factory=dict)  # all but the prompt
 
 
-def settings_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+def settings_in(fields: Mapping[str, Json]) -> dict[str, Any]:
     """In jspec's spelling, and not yet checked. Tables hold numbers and JSON as text."""
     settings = {}
     for name in (name for name in NAMES if fields.get(name) not in (None, "")):

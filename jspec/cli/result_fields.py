@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from jspec._types import Json, JsonObject
 from jspec.text.results import Completion
@@ -28,13 +27,13 @@ def completion_fields(result: Completion) -> JsonObject:
     return {name: value for name, value in fields.items() if name not in _LEFT_OUT}
 
 
-def carried_fields(fields: Mapping[str, Any]) -> JsonObject:
+def carried_fields(fields: Mapping[str, Json]) -> JsonObject:
     """A record's fields as strict JSON, renamed where they clash with a result's."""
     renamed = {_free_name(name, fields): value for name, value in fields.items()}
     return json.loads(json.dumps(renamed, default=_as_text), parse_constant=_NOT_FINITE.get)
 
 
-def _free_name(name: str, fields: Mapping[str, Any]) -> str:
+def _free_name(name: str, fields: Mapping[str, Json]) -> str:
     if name in _RESERVED:
         while name in _RESERVED or name in fields:
             name = f"record_{name}"

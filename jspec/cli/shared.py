@@ -10,6 +10,7 @@ from jspec.engine.speculation import SELF
 from jspec.llm import LLM
 from jspec.sampling import Sampling
 from jspec.text.call import Call
+from jspec.text.prompts import Prompt
 from jspec.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -70,7 +71,9 @@ def in_file(read: Callable[[str, str | None], list[T]], args: argparse.Namespace
     return None
 
 
-def as_chat(prompts: Sequence[Any], tokenizer: Tokenizer, args: argparse.Namespace) -> list[Any]:
+def as_chat(
+    prompts: Sequence[Prompt], tokenizer: Tokenizer, args: argparse.Namespace
+) -> list[Prompt]:
     """Makes text the user's message, for a model that has a chat template."""
     template = getattr(tokenizer, "chat_template", None) or (args.chat_template_kwargs or {}).get(
         "chat_template"

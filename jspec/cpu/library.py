@@ -7,11 +7,11 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 VARIABLE = "JSPEC_CPU"
 NO_KERNELS = "jnp"
@@ -68,9 +68,9 @@ def instruction_set() -> str | None:
 def call(
     handler: str,
     shapes: Sequence[tuple[int, ...]],
-    *operands: Any,
+    *operands: ArrayLike,
     aliases: dict[int, int] | None = None,
-    **attributes: Any,
+    **attributes: object,
 ) -> Sequence[Array]:
     """Runs a kernel whose results are float32 arrays of `shapes`."""
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]

@@ -9,8 +9,8 @@ import enum
 import functools
 import math
 import weakref
-from collections.abc import Callable
-from typing import Any, Self, TypeGuard, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Self, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ PANEL = 32  # outputs
 GROUP = 32  # inputs; a row is padded to a multiple, and a scale is for one
 
 _ALIGNMENT = 64  # bytes; JAX would copy an array that has less
-_shared: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 class WeightFormat(enum.IntEnum):
@@ -230,7 +230,7 @@ def _untouched_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _constant(
-    name: Any, make: Callable[[], np.ndarray], beside: Array, sharding: Sharding | None
+    name: Hashable, make: Callable[[], np.ndarray], beside: Array, sharding: Sharding | None
 ) -> Array:
     """One array for all the matrices on a device that need it."""
     key = name, beside.sharding, sharding

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jspec._pytree import Pytree, static, take
+from jspec._types import PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import passes
@@ -21,7 +22,7 @@ from jspec.models.inputs import Inputs
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder
 
-Progress = dict[int, Any]  # the state of each recurrent layer, after the chain so far
+Progress = dict[int, PyTree]  # the state of each recurrent layer, after the chain so far
 
 
 class CopyNetwork(Pytree):

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._pytree import Pytree, static
+from jspec._types import PyTree
 from jspec.tree import NO_NODE, ROOT, ResolvedTree, Tree, first_true
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., PyTree])
 
 # Below 1, so that a child always ranks under its parent and is never chosen without it.
 _HIGHEST_CHANCE = 0.999
@@ -22,7 +23,7 @@ def _for_each_row(method: Method) -> Method:
     """Lets a method that is written for one row take a batch too."""
 
     @functools.wraps(method)
-    def wrapper(self: "Draft", *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(self: "Draft", *arguments: PyTree, **keywords: PyTree) -> PyTree:
         if self.tokens.ndim == 1:
             return method(self, *arguments, **keywords)
         axes = jax.tree.map(lambda x: None if isinstance(x, int) else 0, (arguments, keywords))
@@ -79,7 +80,7 @@ class Draft(Pytree):
         """P."""
         return self.tokens.shape[-1]
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: PyTree) -> Self:
         """A copy with some fields changed. `ancestors`, `depths` and `scores` follow."""
         changed = self._with(**fields)
         if fields.keys() & {"parents", "depth"}:
@@ -164,7 +165,7 @@ class Draft(Pytree):
         rows = self.logit_rows[nodes]
         return jnp.where(rows[:, None] >= 0, self.logits[rows], jnp.nan)
 
-    def _with(self, **fields: Any) -> Self:
+    def _with(self, **fields: PyTree) -> Self:
         return super().replace(**fields)
 
     def _append(self, tokens: Array, chances: Array, ancestors: Array) -> Self:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
@@ -31,7 +32,7 @@ _POLL_SECONDS = 0.05
 _slots = threading.Semaphore(4)
 _threads: dict[threading.Thread, Future[Any]] = {}
 # By JAX's trace, so that `LLM`s share programs, and `jax.clear_caches` frees them.
-_shared: weakref.WeakKeyDictionary[Any, dict[Any, "Program"]] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakKeyDictionary[object, dict[Hashable, "Program"]] = weakref.WeakKeyDictionary()
 
 
 class Program:
@@ -129,7 +130,7 @@ class Compiler:
         return time.perf_counter() - self.waited
 
     def precompile(
-        self, name: str, function: Callable[..., Any], *examples: PyTree, **static: Any
+        self, name: str, function: Callable[..., PyTree], *examples: PyTree, **static: Hashable
     ) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
         with self._waiting():
@@ -204,15 +205,19 @@ class ProgramCache:
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler, self.first_runs = compiler, 0
-        self.programs: dict[tuple[Callable[..., Any], Hashable], Program] = {}
+        self.programs: dict[tuple[Callable[..., PyTree], Hashable], Program] = {}
         self._warm_rows, self._lock = 0, threading.Lock()
 
-    def find(self, function: Callable[..., Any], variant: Hashable) -> Program | None:
+    def find(self, function: Callable[..., PyTree], variant: Hashable) -> Program | None:
         program = self.programs.get((function, variant))
         return None if program is None or program.is_lost else program
 
     def precompile(
-        self, function: Callable[..., Any], variant: Hashable, *examples: PyTree, **static: Any
+        self,
+        function: Callable[..., PyTree],
+        variant: Hashable,
+        *examples: PyTree,
+        **static: Hashable,
     ) -> Program:
         if (program := self.find(function, variant)) is None:
             name = f"{function.__name__}({variant[0] if isinstance(variant, tuple) else variant})"
@@ -223,7 +228,11 @@ class ProgramCache:
         return program
 
     def run(
-        self, function: Callable[..., Any], variant: Hashable, *arguments: PyTree, **static: Any
+        self,
+        function: Callable[..., PyTree],
+        variant: Hashable,
+        *arguments: PyTree,
+        **static: Hashable,
     ) -> PyTree:
         program = self.precompile(function, variant, *arguments, **static)
         if not program.is_ready:
@@ -234,7 +243,7 @@ class ProgramCache:
     def wait_for_all(self) -> None:
         self.compiler.wait([one for one in self.programs.copy().values() if not one.is_lost])
 
-    def seconds_for(self, function: Callable[..., Any]) -> float:
+    def seconds_for(self, function: Callable[..., PyTree]) -> float:
         """What the latest variant of `function` took to make, or 0."""
         times = [one.seconds for (own, _), one in self.programs.copy().items() if own is function]
         return times[-1] if times else 0.0
@@ -288,10 +297,12 @@ def shape_of(leaf: object) -> jax.ShapeDtypeStruct:
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any]) -> Any:
+def _jitted(function: Callable[..., PyTree]) -> jax.stages.Wrapped:
     """`function` over flat lists of arrays, which are the quickest to pass."""
 
-    def flat(*leaves: list[Any], hollow: Sequence[Any], **static: Any) -> PyTree:
+    def flat(
+        *leaves: list[Array], hollow: Sequence[jax.tree_util.PyTreeDef], **static: Hashable
+    ) -> PyTree:
         parts = zip(hollow, leaves, strict=True)
         return function(*(structure.unflatten(own).join() for structure, own in parts), **static)
 
@@ -306,7 +317,7 @@ def _jitted(function: Callable[..., Any]) -> Any:
     )
 
 
-def _on_one_mesh(shapes: list[list[Any]]) -> list[list[Any]]:
+def _on_one_mesh(shapes: list[list[jax.ShapeDtypeStruct]]) -> list[list[jax.ShapeDtypeStruct]]:
     """If any argument lies on a mesh, those with no sharding yet are replicated over it."""
     shardings = (shape.sharding for leaves in shapes for shape in leaves)
     named = next((sharding for sharding in shardings if isinstance(sharding, NamedSharding)), None)
@@ -324,7 +335,7 @@ def _devices_of(shardings: Iterable[Any]) -> tuple[jax.Device, ...]:
     return (_device.current(),) if mesh.empty else tuple(mesh.devices.flat)
 
 
-def _placed(leaf: object, sharding: jax.sharding.Sharding) -> Any:
+def _placed(leaf: object, sharding: jax.sharding.Sharding) -> object:
     """What the host made is left to the call, which gives every process's devices their copy."""
     if not (isinstance(leaf, jax.Array) and leaf.committed):
         return leaf

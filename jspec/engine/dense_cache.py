@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -239,14 +238,14 @@ class DenseCache:
         """A batch of one row needs no second, unless a sibling is to copy the prompt from it."""
         return self._rows == 1 and self.arrays is not None and self._siblings.is_alone(request)
 
-    def _pasted(self, single: Cache, blocks: Sequence[Any], length: int) -> Cache:
+    def _pasted(self, single: Cache, blocks: Sequence[Cache], length: int) -> Cache:
         for index, block in enumerate(blocks):
             start = index * self._kv_cache.prefixes.block_size
             span = np.int32(start), np.int32(length - start)
             single = self._programs.run(programs.paste_block, 1, self._target, single, block, *span)
         return single
 
-    def _find(self, text: np.ndarray) -> tuple[int, list[Any]]:
+    def _find(self, text: np.ndarray) -> tuple[int, list[Cache]]:
         return self._prefixes.find(self._spec.prefix_space, text) if self._prefixes else (0, [])
 
     def _unread(self, request: EngineRequest) -> int:
@@ -285,8 +284,8 @@ class DenseCache:
         self._pass(self._programs.precompile, arrays, [(np.zeros(0, np.int32), 0)] * rows)
 
     def _pass(
-        self, do: Callable[..., Any], arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]
-    ) -> Any:
+        self, do: Callable[..., Cache], arrays: Cache, spans: Sequence[tuple[np.ndarray, int]]
+    ) -> Cache:
         """A span is a row's text, and where in it the pass begins."""
         tokens = np.zeros((len(spans), self._spec.pass_width(len(spans))), np.int32)
         start, ends = np.zeros((2, len(spans)), np.int32)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import _memory, _program
-from jspec._types import DrafterState
+from jspec._types import DrafterState, PyTree
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import (
@@ -227,7 +227,9 @@ class DraftState:
         arguments = self._cache.tables(rows), self._with_pages(state), np.array(kept, np.int32)
         return self._without_pages(self._run(programs.catch_up, rows, *arguments))
 
-    def _run(self, function: Any, rows: Rows, *more: Any) -> DrafterState:
+    def _run(
+        self, function: Callable[..., DrafterState], rows: Rows, *more: PyTree
+    ) -> DrafterState:
         spec = self._spec
         arguments = spec.target_argument, spec.text_of(rows), spec.drafter_argument, *more
         return spec.programs.run(function, len(rows), *arguments, backend=spec.backend)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec._types import PyTree
+from jspec._types import Cache, PyTree
 from jspec.engine.request import EngineRequest
 
 _FIRST_BLOCKS = 512  # for a tiny model, whose bookkeeping costs more than its bytes
@@ -198,14 +198,14 @@ class PrefixCache:
             block.values = None  # blocks refer to each other, so this frees the arrays sooner
         self._roots, self._bytes_of, self.bytes = {}, collections.OrderedDict(), 0
 
-    def find(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Any]]:
+    def find(self, space: Hashable, tokens: np.ndarray) -> tuple[int, list[Cache]]:
         """How many of `tokens` are cached, and the values of the blocks that hold them."""
         length, path = self._walk(space, tokens)
         self._limit.notice_miss(path, tokens, length, self.block_size)
         return length, [block.values for block in path[1:]]
 
     def keep(
-        self, space: Hashable, tokens: np.ndarray, copy: Callable[[int], Any], block_bytes: int
+        self, space: Hashable, tokens: np.ndarray, copy: Callable[[int], Cache], block_bytes: int
     ) -> None:
         """Adds what is new in `tokens`. `copy(start)` gives the values of the block from there."""
         (length, path), size = self._walk(space, tokens), self.block_size

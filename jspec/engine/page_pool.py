@@ -197,11 +197,13 @@ class PagePool:
                 self.leaves[index] = jax.block_until_ready(resized)
         self.size, self.sizes[:] = size, [n * (kind in self.kinds) for kind, n in enumerate(sizes)]
 
-    def _resized(self, do: Callable[..., Any], leaf: Any, size: int) -> Any:
+    def _resized(self, do: Callable[..., PyTree], leaf: Cache, size: int) -> Cache:
         variant = f"{size} pages", leaf.shape, leaf.dtype, self._is_lazy
         return do(programs.resize_pool, variant, leaf, size=size, lazily=self._is_lazy)
 
-    def _copy_page(self, do: Callable[..., Any], sources: list[int], targets: list[int]) -> Any:
+    def _copy_page(
+        self, do: Callable[..., PyTree], sources: list[int], targets: list[int]
+    ) -> Cache:
         indices, kinds = zip(*self._places(), strict=True)
         leaves, pages = [self.leaves[n] for n in indices], np.array([sources, targets], np.int32)
         return do(programs.copy_page, 1, leaves, pages, kinds=kinds)

@@ -12,6 +12,7 @@ from jspec._pytree import Pytree, static
 from jspec._types import Cache, DrafterState, PyTree
 from jspec.drafters import Combined, DraftModel
 from jspec.drafters.combined import members
+from jspec.drafters.model_network import Progress
 from jspec.drafters.protocol import Drafter, observer_of
 from jspec.models import packing
 from jspec.models.observed import NotedCache, unobserved
@@ -37,7 +38,7 @@ class PageTables(Pytree):
             return cache
         return self.map(lambda x, kind: x if kind is None else Paged(x, self.tables[kind]), cache)
 
-    def map(self, function: Callable[[Any, int | None], Any], cache: Cache) -> Any:
+    def map(self, function: Callable[[PyTree, int | None], PyTree], cache: Cache) -> PyTree:
         """Over the leaves of the target's cache, each with its kind."""
         kinds = iter(self.kinds)
         return jax.tree.map(lambda leaf: function(leaf, next(kinds)), cache)
@@ -52,11 +53,11 @@ class PageTables(Pytree):
         cache = self.of_whole_text(self.draft_progress(state).cache)
         return self.with_draft_progress(state, cache=cache)
 
-    def draft_progress(self, state: DrafterState) -> Any:
+    def draft_progress(self, state: DrafterState) -> Progress:
         assert self.draft is not None
         return (state[self.draft] if isinstance(state, tuple) else state).progress
 
-    def with_draft_progress(self, state: DrafterState, **fields: Any) -> DrafterState:
+    def with_draft_progress(self, state: DrafterState, **fields: PyTree) -> DrafterState:
         """The drafter's state, with another `cache` or `fed` for its draft model."""
         if self.draft is None:
             return state
@@ -125,5 +126,5 @@ def _is_own_decoder(model: Model) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _has_only_own_layers(structure: Any) -> bool:
+def _has_only_own_layers(structure: jax.tree_util.PyTreeDef) -> bool:
     return packing.has_only_own_layers(structure.unflatten(range(structure.num_leaves)))

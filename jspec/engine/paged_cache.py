@@ -4,7 +4,7 @@ A request takes pages as its text grows. Only a recurrent layer's state belongs 
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -296,7 +296,7 @@ class PagedCache:
             self._states = self._spec.programs.run(programs.take_state, self._rows, *arguments)
         held.state = None
 
-    def _pass(self, do: Any, lanes: Sequence[_Lane], state: list[PyTree]) -> Any:
+    def _pass(self, do: Callable[..., Cache], lanes: Sequence[_Lane], state: list[PyTree]) -> Cache:
         spec, tokens = self._spec, np.zeros((self._lanes, self._lane_width), np.int32)
         start, ends = np.zeros((2, self._lanes), np.int32)
         for index, lane in enumerate(lanes):

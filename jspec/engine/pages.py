@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class _Entry:
     """The pages and recurrent states of one block of the trie."""
 
     pages: list[int]  # one of each kind
-    states: dict[int, Any] = dataclasses.field(default_factory=dict)  # by the text's length
+    states: dict[int, PyTree] = dataclasses.field(default_factory=dict)  # by the text's length
 
 
 class Hit(NamedTuple):

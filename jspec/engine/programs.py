@@ -1,7 +1,7 @@
 """The functions that the engine compiles. Keywords are static."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jspec import _mesh
 from jspec._pytree import set_row
-from jspec._types import Cache, DrafterState
+from jspec._types import Cache, DrafterState, PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.decode import State, stepping
 from jspec.decode.logprobs import TopLogprobs
@@ -50,7 +50,7 @@ def empty_cache(target: Model, spent: Cache, *, rows: int, slots: int) -> Cache:
 
 def first_page(
     target: Model, drafter: Drafter | None, *, size: int, draft: int | None
-) -> tuple[Any, Any]:
+) -> tuple[Cache, Cache]:
     """The target's cache and the draft model's. A pool is a cache with a row for each page."""
     of_draft = None if draft is None else caches.empty_cache(draft_model(drafter, draft), 1, size)
     return caches.empty_cache(target, 1, size), of_draft
@@ -113,7 +113,7 @@ def score(
     slots: int,
     backend: str,
     top_logprobs: int,
-) -> tuple[Any, tuple[Array, Array, TopLogprobs | None]]:
+) -> tuple[Cache, tuple[Array, Array, TopLogprobs | None]]:
     """Prefills `tokens` ([B, T]), and scores the K that may follow each ([B, T, K]).
 
     Returns their logprobs, whether each is the likeliest token, and that many of the likeliest.
@@ -160,7 +160,7 @@ def paste_block(target: Model, single: Cache, block: Cache, start: Array, length
 
 def idle_drafter(
     target: Model, text: State, drafter: Drafter, tables: PageTables, *, backend: str
-) -> Any:
+) -> DrafterState:
     """A drafter's state that has seen no text, less any cache that is paged."""
     nobody = jnp.zeros_like(text.running)
     state = drafter.init(first_request(target, text, drafter, nobody, backend))
@@ -176,7 +176,7 @@ def catch_up(
     kept: Array,
     *,
     backend: str,
-) -> Any:
+) -> DrafterState:
     request = first_request(target, text, drafter, text.running, backend)
     own = tables.with_draft_progress(tables.of_drafter(drafter, own), fed=kept)
     return as_arrays(drafters.catch_up(drafter, own, request, kept))
@@ -208,7 +208,7 @@ def draft(
     siblings: Array | None,
     *,
     options: StepOptions,
-) -> tuple[Any, Proposal]:
+) -> tuple[DrafterState, Proposal]:
     """`siblings` ([B, M]) is more text for the default drafter to copy from."""
     if siblings is not None:
         assert isinstance(drafter, Combined)
@@ -253,7 +253,7 @@ def step(
 
 
 # The argument that each function may write over.
-DONATED: dict[Callable[..., Any], int] = {
+DONATED: dict[Callable[..., PyTree], int] = {
     empty_cache: 1,
     prefill: 1,
     score: 1,
@@ -268,7 +268,7 @@ DONATED: dict[Callable[..., Any], int] = {
 }
 
 
-def fetch(values: Array) -> Any:
+def fetch(values: Array) -> PyTree:
     """`values` on the host, even if other processes hold part of them."""
     is_here = getattr(values, "is_fully_addressable", True)
     return jax.device_get(values if is_here else _replicated(values))

@@ -63,7 +63,7 @@ def drafter_names(drafter: Drafter | None) -> list[str]:
 
 
 def read_settings(
-    generation_kw_args: Mapping[str, Any] | None, drafter: Any, **keywords: Any
+    generation_kw_args: Mapping[str, Any] | None, drafter: Drafter | str | None, **keywords: Any
 ) -> tuple[Any, Schedule | None]:
     """The draft model and the schedule, checked before anything is loaded."""
     if not isinstance(generation_kw_args, Mapping | None):

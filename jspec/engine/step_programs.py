@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jspec import _program
+from jspec._types import PyTree
 from jspec.decode import State
 from jspec.decode.logprobs import KINDS, PER_ROW
 from jspec.decode.proposal import Proposal
@@ -106,7 +107,7 @@ class StepPrograms:
         """Returns the shapes of the state after it."""
         spec, kept, variant = self.spec, np.zeros(rows, np.int32), (len(example.finish), rows)
 
-        def moved(function: Callable[..., Any], owner: Any, arrays: Any) -> Any:
+        def moved(function: Callable[..., PyTree], owner: PyTree, arrays: PyTree) -> PyTree:
             spec.programs.precompile(function, variant, owner, arrays, kept)
             shapes = _program.shapes_of(function, owner, arrays, kept)
             return jax.tree.map(lambda new, old: new.update(sharding=old.sharding), shapes, arrays)
@@ -142,7 +143,7 @@ class StepPrograms:
 
     def _needed(self, shape: Shape, rows: int) -> list[Program | None]:
         """The programs that take `rows` to a step of `shape`; None for each not yet begun."""
-        needs: list[tuple[Callable[..., Any], Hashable]] = [
+        needs: list[tuple[Callable[..., PyTree], Hashable]] = [
             (programs.step, self.step_variant(shape))
         ]
         needs += [(programs.draft, self.draft_variant(shape))] * (shape.nodes > 1)
@@ -155,7 +156,7 @@ class RowSteps:
     """Hands a step's programs the settings of these rows. `do` runs or precompiles."""
 
     def __init__(
-        self, steps: StepPrograms, rows: Rows, tables: PageTables, do: Callable[..., Any]
+        self, steps: StepPrograms, rows: Rows, tables: PageTables, do: Callable[..., PyTree]
     ) -> None:
         self._tables = tables
         self._steps, self._spec, self._rows, self._do = steps, steps.spec, rows, do

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -118,7 +118,7 @@ class Weights:
         self._packs, self._quantize, self._tune, self._is_shown = packs, quantize, tune, False
         self._version, self._stamp = 0, Snapshot(None)
         self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
-        self._made: dict[Any, tuple[Snapshot, Any]] = {}
+        self._made: dict[Hashable, tuple[Snapshot, PyTree]] = {}
         self._target = self._packed(target)
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
         if any(map(_wants_copy, members(_drafter_of(speculation)))):
@@ -144,7 +144,7 @@ class Weights:
             return dataclasses.replace(held, drafter=packing.unpack(with_copy.drafter))
         return held
 
-    def set_params(self, params: Params, head: Any) -> None:
+    def set_params(self, params: Params, head: Params) -> None:
         target = _mesh.automatic(with_params(self._target, params))
         if head is not None:
             self._speculation = with_head(self._speculation, head)
@@ -183,7 +183,7 @@ class Weights:
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
         return Models(target, speculation, quantized, self._tune, self._version, self._stamp)
 
-    def _packed(self, model: PyTree) -> Any:
+    def _packed(self, model: PyTree) -> PyTree:
         return packing.pack(model) if self._packs else model
 
     def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:
@@ -215,7 +215,7 @@ class Weights:
             drafter = drafter.replace(pass_cost=model_pass_cost(model, target))
         return drafter.replace(model=model)
 
-    def _reusing(self, name: Any, make: Callable[..., Any], *models: Any) -> Any:
+    def _reusing(self, name: Hashable, make: Callable[..., PyTree], *models: PyTree) -> PyTree:
         """`make(*models)`, or what that gave last time if their weights are still the same."""
         given = models, packing.has_kernels()
         if name not in self._made or not self._made[name][0].is_of(given):

@@ -5,7 +5,7 @@ import graphlib
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,7 +87,7 @@ def check_schema(root: JsonObject) -> None:
 
 def _walk(start: JsonObject, with_definitions: bool) -> Iterator[_Place]:
     """Every object in `start`, itself first."""
-    stack: list[tuple[Any, int, bool]] = [(start, 1, True)]
+    stack: list[tuple[Json, int, bool]] = [(start, 1, True)]
     while stack:
         node, level, is_in_place = stack.pop()
         if isinstance(node, list):

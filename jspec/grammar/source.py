@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from jspec._types import JsonObject
@@ -14,7 +15,7 @@ from jspec.grammar import limits
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
-def import_llguidance() -> Any:
+def import_llguidance() -> ModuleType:
     try:
         import llguidance
         import llguidance.hf

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import Array
 
 from jspec import _checks, _device, _mesh, noise
 from jspec._checks import Numbers
+from jspec._types import Json
 from jspec.heads import formats
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
@@ -120,7 +120,7 @@ def _checked_vocabulary(vocabulary: Numbers | None, vocab_size: int) -> bytes:
     return b"" if len(ids) == vocab_size else ids.tobytes()
 
 
-def _layer_settings(target: TappedModel) -> dict[str, Any]:
+def _layer_settings(target: TappedModel) -> dict[str, Json]:
     """The target's own heads if they are known, so that both split over a mesh alike."""
     size, config = target.embedding_matrix.shape[1], getattr(target, "config", None)
     if isinstance(config, Config):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jspec._types import JsonObject
+from jspec._types import Json, JsonObject
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.settings import StoredSettings
@@ -198,7 +198,7 @@ def _stated_taps(settings: StoredSettings) -> tuple[int, ...]:
     """speculators names the layer that a state enters, and the others the one that it leaves."""
     offset = 0 if "speculators_model_type" in settings else 1
     names = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids", "target_layer_ids")
-    ids: list[Any] = next(filter(None, [settings.get(name, list, []) for name in names]), [])
+    ids: list[Json] = next(filter(None, [settings.get(name, list, []) for name in names]), [])
     if not all(type(one) is int and one + offset >= 0 for one in ids):
         raise CheckpointError(f"the target's layer ids must be layer numbers, got {ids}")
     return tuple(one + offset for one in ids)
@@ -305,7 +305,7 @@ def _block_settings(options: BlockOptions, layer: Config) -> tuple[str, str, Jso
     }
     if names := [name for name, is_used in unsaid.items() if is_used]:
         raise ValueError(f"speculators' format has no way to say this head's {names[0]}")
-    settings: dict[str, Any] = {
+    settings: dict[str, Json] = {
         "block_size": options.size,
         "mask_token_id": options.mask_token,
         "sample_from_anchor": options.shifted,

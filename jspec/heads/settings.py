@@ -46,7 +46,7 @@ class StoredSettings:
     """The config's sections, merged. A null counts as absent."""
 
     def __init__(self, stored: Mapping[str, Json], overrides: Mapping[str, Json] | None = None):
-        self.stored, self._values, self._read = stored, dict[str, Any](), {*_SECTIONS}
+        self.stored, self._values, self._read = stored, dict[str, Json](), {*_SECTIONS}
         for section in (stored, *(stored.get(name) or {} for name in _SECTIONS)):
             if not isinstance(section, Mapping):
                 raise CheckpointError(f"a section must be a JSON object, got {section!r}")

@@ -13,7 +13,7 @@ _OWN_READER = "jspec reads a GPTQ checkpoint by itself, so leave it out"
 _IN_SAFETENSORS = "use a checkpoint in safetensors"
 _FITS_THE_DEVICE = "jspec keeps all the weights on the device"
 # The values at which each means what jspec does, and what to use for the others.
-_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+_FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "autogptq": ((False,), _OWN_READER),
     "backend": (("default", "causal"), "jspec runs only causal models"),
     "delta": ((), "add the weights yourself, and give that folder as pretrained"),

@@ -1,13 +1,13 @@
 """Attention of a tree of new tokens over a cache."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _checks
+from jspec._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import paged_attention, portable_attention
@@ -186,7 +186,7 @@ def _tree_attention(
 def attend(
     queries: Array,
     tree: portable_attention.KVBlock,
-    cache: tuple[Any, Any] | None,
+    cache: tuple[Cache, Cache] | None,
     first_slots: Array,
     lengths: Array | None,
     settings: AttentionSettings,

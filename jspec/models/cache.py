@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import Array, lax
 
 from jspec import _device, _mesh
 from jspec._pytree import Pytree, static, take
-from jspec._types import Cache
+from jspec._types import Cache, PyTree
 from jspec.cpu.attention import write_path
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models.paged import is_paged, map_cache
@@ -79,7 +78,7 @@ class Path(Pytree):
         slots = jnp.where(place < self.lengths[:, None], self.start[:, None] + place, -1)
         return _write(leaf, slots, read_cache(values, self.nodes, axes), axes, "drop")
 
-    def _write_in_place(self, leaf: Any, values: Array | None) -> Any:
+    def _write_in_place(self, leaf: Cache, values: Array | None) -> Cache:
         path = self.start, self.nodes, self.lengths
         if is_paged(leaf):
             return leaf.replace(pages=write_path(leaf.pages, leaf.table, values, *path))
@@ -94,7 +93,7 @@ def _row_axes(leaf: Array, axes: CacheAxes) -> tuple[int, int]:
     return batch, slot - (slot > batch)
 
 
-def read_cache(leaf: Any, slots: Array, axes: CacheAxes = CacheAxes()) -> Array:
+def read_cache(leaf: Cache, slots: Array, axes: CacheAxes = CacheAxes()) -> Array:
     """Laid out as `leaf` with M for S, from each row's `slots` ([B, M])."""
     if is_paged(leaf):
         return leaf.read(slots)
@@ -103,7 +102,7 @@ def read_cache(leaf: Any, slots: Array, axes: CacheAxes = CacheAxes()) -> Array:
     return jax.vmap(row, (batch, 0), batch)(leaf, slots)
 
 
-def _write(leaf: Any, slots: Array, values: Array, axes: CacheAxes, mode: str) -> Any:
+def _write(leaf: Cache, slots: Array, values: Array, axes: CacheAxes, mode: str) -> Cache:
     """Each update covers only the axes after the slot's.
 
     With wider ones, XLA on a TPU would copy the leaf into a layout that has the slot first.
@@ -136,14 +135,14 @@ def write_cache(leaf: Array, slots: Array, values: Array, axes: CacheAxes = Cach
     return _write(leaf, start + jnp.arange(length)[None], values, axes, "clip")
 
 
-def named_axes(model: Model) -> Any:
+def named_axes(model: Model) -> PyTree:
     named = model.cache_axes if defines(model, "cache_axes") else CacheAxes()  # type: ignore[attr-defined]
     if not all(isinstance(axes, CacheAxes) for axes in jax.tree.leaves(named)):
         raise TypeError(f"cache_axes must be a CacheAxes or a pytree of them, got {named!r}")
     return named
 
 
-def axes_of(model: Model, cache: Cache) -> Any:
+def axes_of(model: Model, cache: Cache) -> PyTree:
     """The `CacheAxes` of each leaf of `cache`."""
     named = named_axes(model)
     try:
@@ -191,7 +190,7 @@ def has_only_slots(model: Model) -> bool:
 def clear_from(model: Model, cache: Cache, lengths: Array) -> Cache:
     """Zeroes each row from slot `lengths` ([B]) on, since a dense mask can't hide NaN."""
 
-    def leaf(array: Any, axes: CacheAxes) -> Any:
+    def leaf(array: Cache, axes: CacheAxes) -> Cache:
         if is_paged(array):  # attention over pages hides it
             return array
         batch, slot = _row_axes(array, axes)
@@ -209,7 +208,7 @@ def empty_cache(model: Model, batch: int, capacity: int) -> Cache:
     """The model's `init_cache`, checked against its axes and split by row over a mesh."""
     cache = model.init_cache(batch, capacity)
 
-    def check(where: Any, array: Array, axes: CacheAxes) -> None:
+    def check(where: jax.tree_util.KeyPath, array: Array, axes: CacheAxes) -> None:
         _check_leaf(model, f"cache{jax.tree_util.keystr(where)}", array, axes, batch, capacity)
 
     jax.tree.map_with_path(check, cache, axes_of(model, cache))

@@ -100,7 +100,7 @@ class _Probe:
         changed[:, 1] = (changed[:, 1] + 1) % self.model.vocab_size
         return changed
 
-    def check_chain(self, start: np.ndarray) -> tuple[Any, Array]:
+    def check_chain(self, start: np.ndarray) -> tuple[Cache, Array]:
         cache = self.prefilled(self.empty, self.text, start)
         chain = self.score(cache, self.drafts, _CHAIN, start).logits
         other = self.score(cache, self.changed_drafts(), _CHAIN, start).logits

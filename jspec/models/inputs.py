@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, static
+from jspec._types import PyTree
 
 FINAL = -1  # the tap after the last norm, from which the logits come
 
@@ -118,7 +119,7 @@ class Inputs(Pytree):
         among_new = jnp.take_along_axis(self.mask, slots[:, None], axis=2)
         return jnp.concatenate([self.mask & is_old[:, None], among_new], axis=2)
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: PyTree) -> Self:
         """A copy with some fields changed. `prefix_lengths` and `tree_mask` follow a new mask."""
         if fields.keys() & {"mask", "slots"}:
             fields["_structure"] = None

@@ -1,6 +1,7 @@
 """The small layers of the decoder. They start as shapes, and a checkpoint fills them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jspec.quantized import Quantized
 
 _BFLOAT16_ROWS = 16  # which cost a CPU no more than two
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
-ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,

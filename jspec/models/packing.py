@@ -16,7 +16,7 @@ from jspec import _device, _memory
 from jspec._types import PyTree
 from jspec.cpu import library, matrices
 from jspec.cpu.matrices import Coded, Packed
-from jspec.encoded import Adjusted, flatten, is_encoded
+from jspec.encoded import Adjusted, Matrix, flatten, is_encoded
 from jspec.models.protocol import defines
 from jspec.quantized import Quantized
 
@@ -75,7 +75,7 @@ def for_drafts(model: M, bits: int) -> M:
     """A packed model's matrices in 4 or 8 bits. Its embeddings, which cost no time, stay exact."""
     from jspec._flax import nnx
 
-    copy: Any = jax.tree.map(lambda leaf: leaf, model)
+    copy: PyTree = jax.tree.map(lambda leaf: leaf, model)
     if is_packed(copy) and copy.head is None:
         copy.head = nnx.data(nnx.Param(copy.embedding[...]))
     for name, param in _matrix_params(copy):
@@ -85,13 +85,13 @@ def for_drafts(model: M, bits: int) -> M:
     return copy
 
 
-def _packed_bytes(matrix: Any) -> int:
+def _packed_bytes(matrix: Matrix) -> int:
     return (
         _memory.size_of(matrix) if is_encoded(matrix) else matrices.likely_bytes(np.asarray(matrix))
     )
 
 
-def _unpacked(leaf: object) -> Any:
+def _unpacked(leaf: object) -> object:
     if isinstance(leaf, Coded):
         with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
             return leaf.quantized()
@@ -145,7 +145,7 @@ class _Twins:
     """
 
     def __init__(self) -> None:
-        self._by_id: dict[int, tuple[Any, list[weakref.ref[jax.Array]]]] = {}
+        self._by_id: dict[int, tuple[jax.tree_util.PyTreeDef, list[weakref.ref[jax.Array]]]] = {}
 
     def packed(self, array: jax.Array) -> Packed:
         if (matrix := self._twin_of(array)) is None:

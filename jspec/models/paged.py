@@ -5,7 +5,7 @@ no page: it takes masked writes, and nothing that is read from it counts.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jspec._pytree import Pytree
-from jspec._types import Cache
+from jspec._types import Cache, Index, PyTree
 
 FULL, WINDOW = 0, 1  # the kinds of page: those that a row keeps, and those that it gives back
 
@@ -55,7 +55,7 @@ class Paged(Pytree):
         written = self.pages.at[self._index(positions)].set(values.astype(self.dtype), mode="clip")
         return self.replace(pages=written)
 
-    def _index(self, positions: Array) -> tuple[Any, ...]:
+    def _index(self, positions: Array) -> tuple[Index, ...]:
         """An index for each head, since a shared one makes a TPU change the pool's layout."""
         columns, slots = jnp.divmod(positions, self.page_size)
         pages = jnp.take_along_axis(
@@ -70,6 +70,6 @@ def is_paged(node: object) -> TypeGuard[Paged]:
     return isinstance(node, Paged)
 
 
-def map_cache(function: Callable[..., Any], cache: Cache, *rest: Any) -> Cache:
+def map_cache(function: Callable[..., PyTree], cache: Cache, *rest: PyTree) -> Cache:
     """`jax.tree.map`, for which a `Paged` is a leaf."""
     return jax.tree.map(function, cache, *rest, is_leaf=is_paged)

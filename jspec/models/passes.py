@@ -31,7 +31,12 @@ def score(model: Model, inputs: Inputs, cache: Cache) -> Scores:
 
 
 def tree_inputs(
-    model: Model, tree: Tree, start: Array, capacity: int, active: Any = True, backend: str = "auto"
+    model: Model,
+    tree: Tree,
+    start: Array,
+    capacity: int,
+    active: Array | bool = True,
+    backend: str = "auto",
 ) -> Inputs:
     """Puts each root at position and slot `start` ([B]), for a pass before `keep_path`."""
     real = (tree.depths() >= 0) & jnp.reshape(active, (-1, 1))
@@ -78,7 +83,7 @@ def read(
     ends: Array,
     capacity: int,
     backend: str,
-) -> Any:
+) -> Cache:
     """Prefills one chunk."""
     return extend(model, chunk_inputs(tokens, start, ends, capacity, backend), cache).cache
 
@@ -108,7 +113,7 @@ def resume(
     lengths: Array,
     capacity: int,
     backend: str,
-) -> Any:
+) -> Cache:
     """As `prefill`, for a cache of slots alone that holds the first `kept` ([B]) already."""
     _, size = chunks_for(tokens.shape[1])
 

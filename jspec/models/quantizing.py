@@ -1,6 +1,6 @@
 """Rounding a model's weights, and getting plain ones back."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -32,7 +32,7 @@ def quantize(model: M, kind: Kind, *, output_layer: bool = False) -> M:
 
     check_kind("kind", kind)
     require_quantizable(model, "be quantised")
-    copy: Any = jax.tree.map(lambda leaf: leaf, model)
+    copy: PyTree = jax.tree.map(lambda leaf: leaf, model)
     if output_layer and copy.head is None:
         copy.head = nnx.data(nnx.Param(copy.embedding[...]))
     leaves, structure = flatten(copy)

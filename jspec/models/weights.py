@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import re
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class _NamedLeaf(NamedTuple):
     label: str
     path: tuple[str, ...]
     names: tuple[str, ...]  # the parts of `path` that are not mere positions
-    value: Any
+    value: PyTree
 
     @property
     def is_array(self) -> bool:
@@ -138,7 +138,7 @@ def _is_subsequence(names: tuple[str, ...], path: tuple[str, ...]) -> bool:
     return all(name in rest for name in names)
 
 
-def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> Any:
+def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> PyTree:
     """The new value, with the type of the old one and on its devices."""
     value, shape = new.value, np.shape(old.value)
     dtype, given = jnp.result_type(old.value), jnp.result_type(value)
@@ -159,7 +159,7 @@ def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> Any:
     return _placed_like(stored, value) if _is_on_devices(stored) else value
 
 
-def _quantized_like(old: Quantized | Coded, values: Any) -> Quantized:
+def _quantized_like(old: Quantized | Coded, values: jax.Array) -> Quantized:
     new = quantize_matrix(values, old.kind, old.group)
     new = new.replace(
         scales=new.scales.astype(old.scale_dtype if isinstance(old, Coded) else old.scales.dtype),
@@ -170,7 +170,7 @@ def _quantized_like(old: Quantized | Coded, values: Any) -> Quantized:
     return new
 
 
-def _placed_like(old: jax.Array, value: Any) -> Any:
+def _placed_like(old: jax.Array, value: jax.Array | np.ndarray) -> jax.Array:
     if isinstance(value, np.ndarray):  # or every pass would copy it there
         return jax.device_put(value, old.sharding if old.committed else None)
     # Left on one device, restored weights would undo the model's sharding.

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _mesh
-from jspec._types import Carry, PyTree, Ref
+from jspec._types import Carry, Index, PyTree, Ref
 from jspec.pallas.launch import call_kernel, mosaic_kernel, on_each_device
 
 BLOCK = 64  # queries, and keys, in one tensor-core product
@@ -215,7 +215,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         return lax.rem(step, jnp.int32(stages))
 
     def fetch(step: Array) -> None:
-        def copy(keys: Ref, values: Ref, *place: Any) -> None:
+        def copy(keys: Ref, values: Ref, *place: Index) -> None:
             stage = stage_of(step)
             plgpu.copy_gmem_to_smem(keys.at[place], key_ring.at[stage], keys_ready.at[stage])
             values = values.at[(*place, own_columns)]

@@ -19,10 +19,10 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jspec import _control, _mesh
-from jspec._types import PyTree, Ref
+from jspec._types import Index, PyTree, Ref
 from jspec.pallas.backends import gpu_compiler, has_triton
 
-Program = Callable[..., Any]
+Program = Callable[..., PyTree]
 Axes = Sequence[str | None]  # the mesh axis over which each leading dimension is split
 
 LANES = 128  # threads in a Mosaic GPU warpgroup
@@ -206,7 +206,7 @@ class _WideLoads:
     def __init__(self, ref: Ref) -> None:
         self.ref, self.shape = ref, ref.shape
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: Index) -> Array:
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         value = self.ref[index]

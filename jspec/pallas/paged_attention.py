@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jspec import _mesh
-from jspec._types import Carry, PyTree, Ref
+from jspec._types import Carry, Index, PyTree, Ref
 from jspec.pallas import attention
 from jspec.pallas.attention import BLOCK, NO_PEAK, AttentionSettings, Operands, Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel
@@ -126,7 +126,7 @@ def _attend_share(
     window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
 
     def absorb(
-        running: Carry, keys: Callable[[Any], Array], values: Array, visible: Array
+        running: Carry, keys: Callable[[Index], Array], values: Array, visible: Array
     ) -> Carry:
         peak, total, output = running
 

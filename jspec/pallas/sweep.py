@@ -5,7 +5,7 @@ slice of one row, so a single request fills a GPU, and writes a few numbers a sl
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jspec.pallas.trial import tried_first
 SLICE = 2048  # 16 elements a thread, which leaves Threefry room in the registers
 
 # (params, token ids, one float32 slice of each array) -> the vectors for each reducer
-Terms = Callable[..., Sequence[Any]]
+Terms = Callable[..., Sequence[PyTree]]
 
 _LOWEST = float(np.finfo(np.float32).min)
 _NO_ID = np.iinfo(np.int32).max
@@ -29,8 +29,8 @@ _NO_ID = np.iinfo(np.int32).max
 
 class Reducer(NamedTuple):
     identity: float
-    reduce: Callable[[Array, Any], Any]  # the ids and terms of a slice
-    merge: Callable[[Any], Any]  # the results of a row's slices, on the axis after the nodes'
+    reduce: Callable[[Array, PyTree], PyTree]  # the ids and terms of a slice
+    merge: Callable[[PyTree], PyTree]  # the results of a row's slices, on the axis after the nodes'
 
 
 def _argmax(ids: Array, terms: Array) -> tuple[Array, Array]:
@@ -128,7 +128,7 @@ class _Slicing(NamedTuple):
         short = self.size - self.vocab_size
         return jnp.pad(array, ((0, 0), (0, 0), (0, short))) if short > 0 else array
 
-    def load(self, arrays: PyTree, request: Any, node: Array, index: Array) -> PyTree:
+    def load(self, arrays: PyTree, request: Array | int, node: Array, index: Array) -> PyTree:
         """Slice `index`: its ids, which of them are its own, and each array's values."""
         start = jnp.minimum(index * self.size, max(self.vocab_size - self.size, 0))
         ids = start + lax.iota(jnp.int32, self.size)

@@ -13,7 +13,7 @@ import numpy as np
 from jspec import _device
 from jspec._types import PyTree
 
-Op = TypeVar("Op", bound=Callable[..., Any])
+Op = TypeVar("Op", bound=Callable[..., PyTree])
 Example = Callable[..., dict[str, Any]]
 
 _ON_TRIAL = "on trial"  # a backend: the compiled kernel, with no trial of its own
@@ -38,7 +38,7 @@ def tried_first(*examples: Example, tolerance: float = 1e-3) -> Callable[[Op], O
 
     def decorate(op: Op) -> Op:
         @functools.wraps(op)
-        def guarded(*arguments: Any, **keywords: Any) -> Any:
+        def guarded(*arguments: PyTree, **keywords: PyTree) -> PyTree:
             given = inspect.signature(op).bind(*arguments, **keywords).arguments
             backend = given.pop("backend")
             if backend in ("auto", "pallas") and (device := _device.attached()):
@@ -70,14 +70,14 @@ def _fall_back(key: tuple[str, str], backend: str) -> str:
 
 
 def _try(
-    op: Callable[..., Any], arguments: dict[str, Any], device: jax.Device, tolerance: float
+    op: Callable[..., PyTree], arguments: dict[str, PyTree], device: jax.Device, tolerance: float
 ) -> str | None:
     """What went wrong, if anything."""
     leaves, structure = jax.tree.flatten(arguments)
     arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
 
     @functools.partial(jax.jit, static_argnums=1)
-    def run(arrays: dict[int, Any], backend: str) -> PyTree:
+    def run(arrays: dict[int, PyTree], backend: str) -> PyTree:
         given = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
         return op(**jax.tree.unflatten(structure, given), backend=backend)
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jspec.pallas.trial import tried_first
 _Test = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
-def _walk(request: Any, first_child: Ref, next_sibling: Ref, length: int, test: _Test) -> Array:
+def _walk(request: Array, first_child: Ref, next_sibling: Ref, length: int, test: _Test) -> Array:
     """The path from the root through the first accepted child of each node, then -1."""
     size = first_child.shape[1]
     place = lax.iota(jnp.int32, vector_size(length))

@@ -4,7 +4,7 @@ Since ((p - a·q)+ - b·q)+ = (p - (a + b)·q)+, any run of failures leaves (p -
 number c. So a residual is a few scalars, and a tree of them needs no [B, N, V] array.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,7 +52,7 @@ class Residual(Pytree):
         return jnp.where(self._greedy, p, ratio)
 
     def after_failure(
-        self, trial: Trial, nodes: Array, child: Array, weight: Any, replacement: bool
+        self, trial: Trial, nodes: Array, child: Array, weight: Array | float, replacement: bool
     ) -> tuple[Self, Array]:
         """The residual (weight·R - Q)+ normalised, and its mass before normalising.
 

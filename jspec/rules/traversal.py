@@ -1,6 +1,6 @@
 """Speculative sampling that judges whole paths, leaves first."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Traversal(Rule):
                 )
                 return rest, jnp.where(mass > 0, mass / (mass + (1 - weight)), 0.0)
 
-            def if_any(rows: Array, compute: Any) -> PyTree:
+            def if_any(rows: Array, compute: Callable[[], PyTree]) -> PyTree:
                 return _control.cond((rows & ~search.done).any(), compute, lambda: stored)
 
             entered = if_any(~back, lambda: (fresh(node), weight))

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -41,7 +40,7 @@ def create_app(
     max_model_len: int | None = None,
     max_queue: int = 1024,
     logprobs: str = "raw",
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
     allow_weight_updates: str | os.PathLike[str] | None = None,
 ) -> Starlette:
     """An ASGI app that serves `llm` over OpenAI's protocol.

@@ -1,7 +1,5 @@
 """Some formats write every argument as text. transformers casts it, but only by a stated type."""
 
-from typing import Any
-
 from jspec._types import Json, JsonObject
 from jspec.server.bodies import Function
 
@@ -17,7 +15,7 @@ def with_plain_types(function: Function) -> JsonObject:
     return {"name": function.name, "parameters": {"properties": typed}}
 
 
-def _types_of(argument: Json, root: JsonObject) -> list[Any]:
+def _types_of(argument: Json, root: JsonObject) -> list[Json]:
     types, schemas = [], [argument]
     for schema in schemas:
         if not isinstance(schema, dict) or len(schemas) > _MOST_SCHEMAS:
@@ -31,5 +29,5 @@ def _types_of(argument: Json, root: JsonObject) -> list[Any]:
     return types
 
 
-def _as_list(value: Json) -> list[Any]:
+def _as_list(value: Json) -> list[Json]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -182,7 +182,7 @@ class Message(Body):
     reasoning: str | None = None
 
     # Clients send earlier answers back with these.
-    annotations: list[Any] = Field([], max_length=0, exclude=True)
+    annotations: list[Json] = Field([], max_length=0, exclude=True)
     parsed: Unused = None
     provider_specific_fields: Unused = None
     cache_control: Unused = None

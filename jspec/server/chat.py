@@ -1,7 +1,6 @@
 """`/v1/chat/completions`."""
 
 import dataclasses
-from typing import Any
 
 from jspec._types import JsonObject
 from jspec.server import formats
@@ -89,7 +88,7 @@ class ChatReply(Reply):
             raise ApiError(400, message, "tools", "unsupported_parameter")
         return AnswerFormat(self._template.form.thought, calls)
 
-    def _own_response_template(self) -> Any:
+    def _own_response_template(self) -> JsonObject | None:
         """The tokenizer's response template, unless the request changes the answer's format."""
         is_usual = not self.has_grammar and self.body.tool_choice == "auto"
         return getattr(self._served.tokenizer, "response_template", None) if is_usual else None

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -89,7 +88,7 @@ class ServedModel:
         _ = self._lexicon
 
     @functools.cached_property
-    def _lexicon(self) -> Any:
+    def _lexicon(self) -> Lexicon | None:
         if not isinstance(self.tokenizer, import_transformers().PreTrainedTokenizerFast):
             return None
         ends = self.limits.eos_ids or (self.tokenizer.eos_token_id or 0,)

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jspec import models
+from jspec.models.protocol import Model
 from jspec.server.bodies import UpdateBody, read_body
 from jspec.server.encoding import JSONResponse
 from jspec.server.errors import ApiError
@@ -94,7 +95,7 @@ def _folder_in(root: Path, name: str) -> Path:
     return folder
 
 
-def _mesh_under(model: Any) -> Mesh | None:
+def _mesh_under(model: Model) -> Mesh | None:
     first = jax.tree.leaves(model)[0]
     return getattr(getattr(first, "sharding", None), "mesh", None)
 

@@ -10,11 +10,12 @@ from jax import Array
 
 from jspec import _checks
 from jspec._checks import Numbers
+from jspec._types import PyTree
 
 Shape = tuple[int | None, ...]
 
 
-def typed(name: str, value: Numbers, kind: Any, shape: Shape) -> Array:
+def typed(name: str, value: Numbers, kind: type, shape: Shape) -> Array:
     """`value` unconverted, if its type is of `kind` and it has `shape`."""
     array = _checks.as_array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, kind):
@@ -59,7 +60,7 @@ def read(source: Array, index: Any, otherwise: Any) -> Array:
     return jnp.where(functools.reduce(jnp.logical_and, inside), values, otherwise)
 
 
-def write(target: Array, index: Any, values: Array) -> Array:
+def write(target: Array, index: Array | tuple[Array, ...], values: Array) -> Array:
     """Sets `target[index]`. An index that is negative or too high writes nothing."""
     if target.size == 0:
         return target
@@ -67,7 +68,7 @@ def write(target: Array, index: Any, values: Array) -> Array:
     return target.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def on_jnp(op: Callable[..., Any]) -> Callable[..., Any]:
+def on_jnp(op: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """SGLang's `_cpu` namesake of `op`."""
     namesake = functools.partial(op, backend="jnp")
     vars(namesake).update(

@@ -98,8 +98,8 @@ class Call:
         top_logprobs: int = 0,
         logit_bias: Any = None,
         processors: Processor | Iterable[Processor] = (),
-        regex: Any = None,
-        json_schema: Any = None,
+        regex: object = None,
+        json_schema: object = None,
         progress: bool | None = None,
         chat_template_kwargs: Any = None,
         skip_special_tokens: bool = True,
@@ -224,7 +224,7 @@ class Call:
             return LogitBias([given]) if given else None
         return LogitBias([own or {} for own in self._each("logit_bias", given, lambda x: x)])
 
-    def _grammars(self, regex: Any, json_schema: Any) -> list[Grammar | None]:
+    def _grammars(self, regex: object, json_schema: object) -> list[Grammar | None]:
         patterns = self._each("regex", regex, Grammar.from_regex)
         schemas = self._each("json_schema", json_schema, Grammar.from_json_schema)
         if any(map(all, zip(patterns, schemas, strict=True))):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jspec._types import HfTokenizer, JsonObject
+from jspec._types import HfTokenizer, Json, JsonObject
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
@@ -75,7 +75,7 @@ def _left_out(
 ) -> list[str]:
     """Templates skip what they don't know, so each part is changed to see whether it shows."""
 
-    def rendered(messages: list[JsonObject], **changes: Any) -> str | None:
+    def rendered(messages: list[JsonObject], **changes: Json) -> str | None:
         with contextlib.suppress(ValueError):  # a template that objects has looked at it
             return _apply_template(tokenizer, options | changes, messages)
         return None
@@ -132,7 +132,7 @@ def _plain_message(given: object) -> JsonObject:
     return filled | {"content": "" if content is None else content}
 
 
-def _joined_parts(parts: list[Any], role: str) -> str | list[Any]:
+def _joined_parts(parts: list[Json], role: str) -> str | list[Json]:
     def text_of(part: object) -> object:
         if isinstance(part, dict):
             return part.get("text") if part.get("type") in _TEXT_PARTS else None
@@ -146,7 +146,7 @@ def _joined_parts(parts: list[Any], role: str) -> str | list[Any]:
     return "".join(str(text_of(part)) for part in parts)
 
 
-def _without_arrays(value: object) -> Any:
+def _without_arrays(value: object) -> Json:
     """pandas reads the lists of a Parquet file as NumPy arrays."""
     if hasattr(value, "tolist"):
         value = value.tolist()

@@ -79,7 +79,7 @@ class Completer:
         return pieces()
 
     def completed(
-        self, prompts: Sequence[Any], skip: Collection[int], strict: bool
+        self, prompts: Sequence[Prompt], skip: Collection[int], strict: bool
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Each prompt's index and samples, as it finishes. If `strict`, a failure raises."""
         places: dict[EngineRequest, tuple[int, int]] = {}

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from jspec.models.checkpoints.digest import digest
 from jspec.models.checkpoints.source import Source
 from jspec.models.protocol import Model
 from jspec.text.chat import checked_template_kwargs
-from jspec.text.prompts import encode
+from jspec.text.prompts import Prompt, encode
 from jspec.text.tokenizer import Tokenizer, load_tokenizer, turn_ends
 
 _MOST_PROMPTS_A_MINUTE = 3000  # more than can be answered, and a second's tokenizing
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _train(args: argparse.Namespace, prompts: list[Any], output: Path, began: float) -> None:
+def _train(args: argparse.Namespace, prompts: list[Prompt], output: Path, began: float) -> None:
     identity = {
         "model": args.model,
         "adapter": args.adapter,
@@ -108,7 +107,7 @@ def _advice(args: argparse.Namespace, folder: Path) -> str:
 
 
 def _encoded(
-    prompts: dict[int, Any], tokenizer: Tokenizer, target: Model, args: argparse.Namespace
+    prompts: dict[int, Prompt], tokenizer: Tokenizer, target: Model, args: argparse.Namespace
 ) -> list[np.ndarray]:
     """The token ids of the prompts that leave room for an answer."""
     encoded, faults = [], []

@@ -1,12 +1,10 @@
 """The default optimiser for heads."""
 
-from typing import Any
-
 import jax
 import optax
 from jax import Array
 
-from jspec._types import Params
+from jspec._types import Params, PyTree
 
 _BY_TOKEN = ("embedding", "output", "markov.table", "markov.readout", "selector", "confidence")
 _ROWS_SHARE = 8  # Muon whitens blocks of rows that are this many times shorter than they are wide
@@ -23,7 +21,7 @@ def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTra
             `train` lowers it with the square root of that.
     """
 
-    def muon_axes(blocks: list[Array]) -> list[Any]:
+    def muon_axes(blocks: list[Array]) -> list[PyTree]:
         axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
         return jax.tree.map(lambda block: axes if block.ndim == 3 else None, blocks)
 
@@ -39,7 +37,9 @@ def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTra
     def init(params: Params) -> optax.OptState:
         return inner.init(_in_blocks(params))
 
-    def update(gradients: Params, state: optax.OptState, params: Params = None) -> tuple[Any, Any]:
+    def update(
+        gradients: Params, state: optax.OptState, params: Params = None
+    ) -> tuple[Params, optax.OptState]:
         # Muon asks for the weights only to decay them, which is off.
         blocks, state = inner.update(_in_blocks(gradients), state, _in_blocks(gradients))
         updates = jax.tree.unflatten(jax.tree.structure(gradients), blocks)
@@ -48,10 +48,10 @@ def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTra
     return optax.GradientTransformation(init, update)
 
 
-def _in_blocks(head: Any) -> list[Array]:
+def _in_blocks(head: Params) -> list[Array]:
     """Its weights, with those that are Muon's as [blocks, rows, columns]."""
 
-    def leaf(path: Any, weight: Array) -> Array:
+    def leaf(path: jax.tree_util.KeyPath, weight: Array) -> Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if weight.ndim != 2 or name.startswith(_BY_TOKEN):
             return weight.ravel() if weight.ndim == 3 else weight

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +112,7 @@ class Trainer:
         draws = [divmod(draw, count) for draw in range(first, first + self.batch_size)]
         return [int(_order(self._seed, epoch, count)[place]) for epoch, place in draws]
 
-    def _batch(self, indices: Sequence[int]) -> tuple[Any, Any, Any]:
+    def _batch(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray | Array]:
         """Tokens, which of them to learn, and the target's hidden states."""
         examples, length = [self._examples[index] for index in indices], self._length
         while length < max(len(one.tokens) for one in examples):

@@ -10,6 +10,7 @@ from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
 
+from jspec._types import TunixModule
 from jspec.integrations.tunix import lora
 from jspec.models.config import Config, Layer, Rope
 
@@ -19,7 +20,7 @@ _LLAMA_ROPE_BASE = 1_000_000
 _GEMMA_ROPE_BASE = 10_000
 
 
-def config_of(model: Any) -> Config:
+def config_of(model: TunixModule) -> Config:
     """Raises a ValueError that names what is unsupported, if anything is."""
     family = lora.base_class(model)
     if family not in _FAMILIES:
@@ -30,23 +31,23 @@ def config_of(model: Any) -> Config:
     return _FAMILIES[family](model)
 
 
-def _llama(model: Any) -> Config:
+def _llama(model: Llama3) -> Config:
     return _llama_like(model.config, _LLAMA_ROPE_BASE, tied_head=model.config.weight_tying)
 
 
-def _qwen2(model: Any) -> Config:
+def _qwen2(model: Qwen2) -> Config:
     own = model.config
     return _llama_like(own, own.rope_theta, tied_head=own.use_tied_embedding, qkv_bias=True)
 
 
-def _qwen3(model: Any) -> Config:
+def _qwen3(model: Qwen3) -> Config:
     own = model.config
     if own.num_experts is not None:
         raise ValueError(f"jspec can't roll out a mixture of experts ({own.num_experts} of them)")
     return _llama_like(own, own.rope_theta, tied_head=own.use_tied_embedding, qk_norm=True)
 
 
-def _gemma(model: Any) -> Config:
+def _gemma(model: Gemma) -> Config:
     own = model.config
     if own.use_post_attn_norm != own.use_post_ffw_norm:
         raise ValueError("jspec needs use_post_attn_norm and use_post_ffw_norm to be equal")
@@ -61,12 +62,12 @@ def _gemma(model: Any) -> Config:
     )
 
 
-def _gemma3(model: Any) -> Config:
+def _gemma3(model: Gemma3) -> Config:
     own = model.config
     if own.vision_config is not None:
         raise ValueError("jspec can't roll out a Gemma3 with a vision_config: make it text_only")
 
-    def layer(attention: Any) -> Layer:
+    def layer(attention: TunixModule) -> Layer:
         rope = _rope(own.head_dim, attention.rope_base_frequency, attention.rope_scale_factor)
         return Layer(rope, attention.sliding_window_size)
 
@@ -121,7 +122,7 @@ def _rope(head_size: int, base: float, slowdown: float = 1.0) -> Rope:
     return Rope(tuple(frequencies.tolist()))
 
 
-_FAMILIES: dict[type, Callable[[Any], Config]] = {
+_FAMILIES: dict[type, Callable[[TunixModule], Config]] = {
     Llama3: _llama,
     Qwen2: _qwen2,
     Qwen3: _qwen3,

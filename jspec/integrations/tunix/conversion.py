@@ -16,10 +16,11 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jspec import _mesh
+from jspec._types import PyTree, TunixModule
 from jspec.integrations.tunix import architectures, lora
 from jspec.models.decoder import Decoder
 
-Weights = dict[Any, Any]  # arrays, nested as in the decoder
+Weights = dict[Any, PyTree]  # arrays, nested as in the decoder
 
 _TENSOR_AXIS = "tp"
 # For each of the decoder's norms, its names in Tunix's models.
@@ -39,7 +40,7 @@ class Conversion:
         mesh: the devices of Tunix's mesh, with its axis "tp" as "model" and the rest as "data".
     """
 
-    def __init__(self, model: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> None:
+    def __init__(self, model: TunixModule, mesh: Mesh, dtype: DTypeLike | None = None) -> None:
         """`dtype` is by default the type that the model computes in."""
         config, self._rules = architectures.config_of(model), lora.rules_of(model)
         stored = model.embedder.input_embedding[...].dtype
@@ -57,7 +58,7 @@ class Conversion:
         nnx.update(decoder, weights)
         return decoder
 
-    def weights(self, model: Any) -> Weights:
+    def weights(self, model: TunixModule) -> Weights:
         """New arrays, which share no memory with the model's."""
         weights = {
             "embedding": self._copy(model.embedder.input_embedding),
@@ -68,7 +69,7 @@ class Conversion:
             weights["head"] = self._fused(self._merged(model.lm_head), inputs=(0,))
         return weights
 
-    def _block(self, layer: Any) -> Weights:
+    def _block(self, layer: TunixModule) -> Weights:
         units, mlp = self._config.mlp_size, layer.mlp
         gate_and_up = self._merged(mlp.gate_proj, mlp.up_proj)
         up = self._fused(gate_and_up, inputs=(0,), groups=units)
@@ -79,7 +80,7 @@ class Conversion:
             **self._norms(layer, _BLOCK_NORMS),
         }
 
-    def _attention(self, attention: Any) -> Weights:
+    def _attention(self, attention: TunixModule) -> Weights:
         if hasattr(attention, "q_proj"):  # each is [hidden, heads, head_size]
             parts = self._merged(attention.q_proj, attention.k_proj, attention.v_proj)
             hidden_axis, output = 0, self._merged(attention.o_proj)
@@ -94,7 +95,7 @@ class Conversion:
         out = {"weight": self._fused(output, inputs=(0, 1), input_groups=groups)}
         return {"qkv": qkv, "out": out, **self._norms(attention, _ATTENTION_NORMS)}
 
-    def _gemmas_qkv(self, attention: Any) -> list[Array]:
+    def _gemmas_qkv(self, attention: TunixModule) -> list[Array]:
         """Each [heads, hidden, head_size]. Gemma stacks those that have equal shapes."""
         if attention.use_qkv_einsum:
             (stacked,) = self._merged(attention.qkv_einsum)
@@ -102,14 +103,14 @@ class Conversion:
         queries, stacked = self._merged(attention.q_einsum, attention.kv_einsum)
         return [queries, *jnp.unstack(stacked)]
 
-    def _norms(self, module: Any, names: Mapping[str, tuple[str, ...]]) -> Weights:
+    def _norms(self, module: TunixModule, names: Mapping[str, tuple[str, ...]]) -> Weights:
         norms = {}
         for ours, theirs in names.items():
             for norm in (getattr(module, name) for name in theirs if hasattr(module, name)):
                 norms[ours] = {"weight": self._copy(norm.w if hasattr(norm, "w") else norm.scale)}
         return norms
 
-    def _merged(self, *modules: Any) -> list[Array]:
+    def _merged(self, *modules: TunixModule) -> list[Array]:
         return [lora.merged(module, self._rules) for module in modules]
 
     def _copy(self, weight: nnx.Param) -> Array:

@@ -13,6 +13,8 @@ import qwix
 from flax import nnx
 from jax import Array
 
+from jspec._types import TunixModule
+
 _PROJECTION = re.compile(r"lm_head|layers/\d+/(attn|mlp)/\w+_(proj|einsum)")
 
 
@@ -40,7 +42,7 @@ def rules_of(model: nnx.Module) -> list[qwix.LoraRule]:
     return rules
 
 
-def merged(module: Any, rules: list[qwix.LoraRule]) -> Array:
+def merged(module: TunixModule, rules: list[qwix.LoraRule]) -> Array:
     """The weight of an `nnx.Linear` or of Tunix's `Einsum`, with its adapter if it has one."""
     name, op = ("kernel", "dot_general") if isinstance(module, nnx.Linear) else ("w", "einsum")
     weight = getattr(module, name)[...]
@@ -61,7 +63,7 @@ def _name(path: tuple[Any, ...]) -> str:
     return "/".join(map(str, path))
 
 
-def _subscripts(einsum: Any) -> str:
+def _subscripts(einsum: TunixModule) -> str:
     """Those that make the weight's shape from the factors, such as "Dr,rNH->DNH"."""
     _, weight, _ = re.split(",|->", einsum.einsum_str)
     _, a, b, _ = re.split(",|->", einsum.w_lora_einsum_str)

@@ -15,7 +15,7 @@ from tunix.rl import reshard
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jspec._private import legacy_mesh
-from jspec._types import HfTokenizer
+from jspec._types import HfTokenizer, TunixModule
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
 
@@ -51,7 +51,7 @@ class Policy:
         self._lock = threading.RLock()  # never held while waiting for a request
         self._calls = 0
 
-        self.actor: Any = nnx.clone(actor)
+        self.actor: TunixModule = nnx.clone(actor)
         self._update_actor(nnx.state(actor))
         with _without_meshes():
             self._weights: Weights | None = self._conversion.weights(self.actor)

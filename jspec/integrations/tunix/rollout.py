@@ -92,7 +92,9 @@ class SpeculativeRollout(BaseRollout):
             *nnx.split(self.model()), prompt_tokens, completion_tokens, self.pad_id(), self.eos_id()
         )
 
-    def update_params(self, params: nnx.State, filter_types: tuple[Any, ...] | None = None) -> None:
+    def update_params(
+        self, params: nnx.State, filter_types: tuple[nnx.filterlib.Filter, ...] | None = None
+    ) -> None:
         """Takes any part of the actor's state. Calls that are running go on under it."""
         self._policy.update(params)
 

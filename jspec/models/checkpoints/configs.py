@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import hashlib
 import json
-from typing import Any
 
 from jspec._transformers import import_transformers
 from jspec._types import Json, JsonObject
@@ -54,7 +53,7 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
     )
 
 
-def _digest(settings: dict[str, Any], generation: JsonObject | None) -> str:
+def _digest(settings: dict[str, Json], generation: JsonObject | None) -> str:
     own = {name: x for name, x in (generation or {}).items() if x != settings.get(name)}
     meanings = [
         {name: x for name, x in one.items() if name not in _INCIDENTAL and x is not None}
@@ -104,7 +103,7 @@ def _text_settings(stored: JsonObject) -> JsonObject:
     return text
 
 
-def _refuse_changes_by_layer(settings: dict[str, Any], architecture: Architecture) -> None:
+def _refuse_changes_by_layer(settings: dict[str, Json], architecture: Architecture) -> None:
     changed = {name for one in (settings.get("per_layer_config") or {}).values() for name in one}
     if unknown := changed - set(architecture.per_layer):
         raise CheckpointError(f"{min(unknown)} in per_layer_config is not supported")

@@ -1,7 +1,6 @@
 """How a weight is sharded over a mesh."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,29 +8,30 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jspec import _mesh
+from jspec._types import PyTree
 from jspec.encoded import Adjusted
 from jspec.models.checkpoints.fusing import Weight
 from jspec.quantized import Quantized
 
 
-def placed(value: Any, weight: Weight, mesh: Mesh | None) -> Any:
+def placed(value: PyTree, weight: Weight, mesh: Mesh | None) -> PyTree:
     """`value` is an array or a quantised matrix, which every process has whole."""
     if mesh is None:
         return jax.device_put(value)
 
-    def place(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    def place(leaf: jax.Array | np.ndarray, sharding: NamedSharding) -> jax.Array:
         return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
 
     return jax.tree.map(place, value, shardings_of(value, weight, mesh))
 
 
-def shardings_of(value: Any, weight: Weight, mesh: Mesh) -> Any:
+def shardings_of(value: PyTree, weight: Weight, mesh: Mesh) -> PyTree:
     """One for each array in `value`."""
     whole, grouping = NamedSharding(mesh, P()), weight.grouping
     if grouping is None or grouping.axis >= len(weight.shape):  # as in the bias of an output
         return jax.tree.map(lambda _: whole, value)
 
-    def along(axis: int, leaf: Any) -> NamedSharding:
+    def along(axis: int, leaf: jax.Array | np.ndarray) -> NamedSharding:
         split = _mesh.split(mesh, _mesh.MODEL, math.gcd(grouping.count, leaf.shape[axis]))
         return NamedSharding(mesh, P(*[None] * axis, split))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Rope
 
 
-def with_stated_base(config: Mapping[str, Json]) -> dict[str, Any]:
+def with_stated_base(config: Mapping[str, Json]) -> dict[str, Json]:
     """Keeps `rope_theta` where `rope_scaling` was added by hand beside `rope_parameters`.
 
     transformers would replace the one by the other, and fall back on its default base.
@@ -41,7 +40,7 @@ def from_parameters(parameters: Mapping[str, Json], head_size: int, max_length: 
 
     # Each scaling slows a share of every frequency by `factor`.
     amplitude = 1.0
-    slowed: Any
+    slowed: np.ndarray | float
     if kind == "default":
         slowed = 0.0
     elif kind == "linear":

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
-from jspec._types import HfTokenizer, JsonObject
+from jspec._types import HfTokenizer, Json, JsonObject
 from jspec.cpu.matrices import Exact
 from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import companions, shards, staging
@@ -185,7 +185,7 @@ def _require_replaceable(folder: Path) -> None:
 def _irreplaceable(source: Source) -> str | None:
     if source.find(companions.ADAPTER_CONFIG):
         return "a PEFT adapter, which transformers would apply on top of the saved model"
-    settings: dict[str, Any] = {}
+    settings: dict[str, Json] = {}
     with contextlib.suppress(CheckpointError):  # a damaged model may be replaced
         settings = source.read_json("config.json") or {}
         if companions.is_draft_head(settings):
