@@ -15,11 +15,14 @@ optimizer = optax.adam(1e-2)
 
 
 def sample(draft, seed):
-    settings = {
-        "drafter": jspec.drafters.DraftModel(draft, k=3),
-        "sampling": jspec.Sampling(TEMPERATURE),
-    }
-    out = jspec.generate(jax.random.key(seed), target, prompts, max_new_tokens=16, **settings)
+    out = jspec.generate(
+        jax.random.key(seed),
+        target,
+        prompts,
+        max_new_tokens=16,
+        drafter=jspec.drafters.DraftModel(draft, k=3),
+        sampling=jspec.Sampling(TEMPERATURE),
+    )
     return jnp.concatenate([prompts, out.tokens], axis=1), out.accepted.sum() / out.drafted.sum()
 
 

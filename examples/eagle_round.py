@@ -26,10 +26,11 @@ def one_round(pool, free_slots, last_tokens):
     parent_list = jnp.tile(jnp.array([-1, 0, 1]), (BATCH, 1))
     selected = jnp.tile(jnp.array([0, 1, 4]), (BATCH, 1))
     candidates = last_tokens[:, None] + jnp.array([[0, 7, 1, 2], [0, 1, 7, 2]])
-    buffers = (jnp.zeros(BATCH * NODES**2, bool), blank(BATCH * NODES), *blank(3, BATCH, NODES))
+    links = blank(BATCH, NODES), blank(BATCH, NODES), blank(BATCH, NODES)
+    outputs = jnp.zeros(BATCH * NODES**2, bool), blank(BATCH * NODES), *links
     mode = sgl.TreeMaskMode.QLEN_ONLY
     tree = sgl.build_tree_kernel_efficient(
-        parent_list, selected, lengths, *buffers, TOPK, DEPTH, NODES, mode
+        parent_list, selected, lengths, *outputs, TOPK, DEPTH, NODES, mode
     )
 
     # The target would score the tree with `tree.tree_mask` and `tree.positions`. This one counts.

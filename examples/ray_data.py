@@ -5,7 +5,7 @@ python examples/ray_data.py [MODEL] [REPLICAS] [ROWS_PER_BATCH]
 It joins the cluster at RAY_ADDRESS, or starts one on this machine.
 """
 
-import sys
+import argparse
 
 import numpy as np
 import ray
@@ -29,9 +29,7 @@ class Replica:
         }
 
 
-def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", replicas: int = 2, rows: int = 4
-) -> None:
+def main(model: str, replicas: int, rows: int) -> None:
     countries = ["France", "Italy", "Japan", "Peru", "Norway", "Egypt"]
     questions = [f"What is the capital of {country}?" for country in countries for _ in range(2)]
     dataset = ray.data.from_items(
@@ -50,4 +48,8 @@ def main(
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2], *map(int, sys.argv[2:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("replicas", nargs="?", type=int, default=2)
+    parser.add_argument("rows", nargs="?", type=int, default=4)
+    main(**vars(parser.parse_args()))

@@ -15,6 +15,8 @@ mesh = jax.make_mesh((devices // min(devices, 2), min(devices, 2)), ("data", "mo
 name = sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2"
 
 llm = jspec.LLM(name, mesh=mesh)
-print("each device holds", llm.model.blocks[0].mlp.up.weight[...].sharding.spec, "of a layer")
+weights = jax.tree.leaves(llm.model)
+share = sum(w.addressable_shards[0].data.size for w in weights) / sum(w.size for w in weights)
+print(f"each device holds {share:.0%} of the weights")
 for result in llm.generate(["Once upon a time", "The answer is", "One, two,", "Dear all,"], 16):
     print(repr(result.text))

@@ -34,12 +34,12 @@ class Letters:
         return None
 
 
-history = []
+history: list[float] = []
 
 
 def vowels(completions, **_):
     rewards = [sum(letter in "aeiou" for letter in text) / LENGTH for text in completions]
-    history.append(np.mean(rewards))
+    history.append(float(np.mean(rewards)))
     print(f"step {len(history):2}: reward {history[-1]:.2f}, such as {completions[0]!r}")
     return rewards
 
