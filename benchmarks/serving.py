@@ -25,7 +25,7 @@ import aiohttp
 import numpy as np
 
 import jspec
-from benchmarks import common, shapes
+from benchmarks import common
 from jspec.cli.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
@@ -170,6 +170,19 @@ NONSENSE = (
 )
 
 
+def save_tiny_llama(folder: str) -> None:
+    """With random weights that are large enough for a prompt to decide its answer."""
+    import transformers
+
+    sizes = {"vocab_size": 4096, "hidden_size": 32, "intermediate_size": 64}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5
+    )
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    load_tokenizer(MODEL).save_pretrained(folder)
+
+
 def crowd(_: argparse.Namespace) -> None:
     """Of the clients of a tiny random model, a third hang up and a tenth send nonsense."""
     rng = np.random.default_rng(0)
@@ -203,7 +216,7 @@ def crowd(_: argparse.Namespace) -> None:
         return int(float(next(x for x in text.splitlines() if x.startswith(name)).split()[-1]))
 
     with tempfile.TemporaryDirectory() as folder:
-        jspec.models.save(shapes.tiny_llama(), folder, tokenizer=load_tokenizer(MODEL))
+        save_tiny_llama(folder)
         llm, rows = jspec.LLM(folder, batch_size=32, drafter=None), []
         with serving(jspec_command(folder, 32, 256)) as (url, process):
             for _round in range(CROWD_ROUNDS):
