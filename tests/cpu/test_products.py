@@ -12,7 +12,7 @@ from jspec.cpu.matrices import WeightFormat
 from jspec.cpu.products import Product, RmsNorm
 from jspec.models.checkpoints.codes import Codes
 from jspec.pallas.examples import random_quantized
-from jspec.quantized import FP8, from_codes
+from jspec.quantized import FP8, from_codes, quantize_matrix
 
 # Rows, inputs and outputs, on both sides of each tile, group, block and panel.
 SHAPES = [(1, 1, 1), (2, 33, 31), (5, 256, 64), (13, 290, 70), (97, 40, 34), (7, 700, 500)]
@@ -152,8 +152,22 @@ def test_one_expert_of_a_stack(backend):
         np.testing.assert_allclose(got, x @ stack[2].T, atol=0.5)
 
 
-def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set):
-    x, matrix = normal(100, 600), matrices.pack(normal(300, 600, dtype="bfloat16"), "float32")
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_inputs_with_a_large_mean_and_outliers_cost_a_quantised_product_no_digits(backend, kind):
+    # The kernel takes the codes' offset out of a group's sum, which could cancel.
+    x, codes = normal(3, 512) + 100, quantize_matrix(normal(64, 512), kind, 32)
+    x[:, 5::128] = 1e4
+    weights = np.float64(Codes.of(codes).values())
+    got = multiplied(backend, Product(x, matrices.pack_codes(codes)))
+    assert (abs(got - x @ weights.T) < 2**-20 * (abs(x) @ abs(weights).T)).all()
+
+
+@pytest.mark.parametrize("kind", [None, "int4", "int8", "fp8"])
+def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set, kind):
+    x, weights = normal(100, 600), normal(300, 600, dtype="bfloat16")
+    matrix = matrices.pack(weights, "float32")
+    if kind:
+        matrix = matrices.pack_codes(quantize_matrix(weights.astype(np.float32), kind, 32))
     x[50] = np.nan
 
     def product(rows):
@@ -161,7 +175,7 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set):
 
     whole = product(x)
     assert np.isnan(whole).any(1).tolist() == [row == 50 for row in range(100)]
-    for count in range(1, 14):
+    for count in (1, 2, 3, 13) if kind else range(1, 14):
         np.testing.assert_array_equal(product(x[80 : 80 + count]), whole[80 : 80 + count])
 
 

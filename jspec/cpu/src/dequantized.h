@@ -1,67 +1,113 @@
-// Float32 inputs times quantised weights that are restored in registers, for inclusion after
-// exact.h. Nothing is rounded that a product with the restored matrix wouldn't round.
+// Float32 inputs times quantised weights, for inclusion after products.h. Neither is rounded.
+//
+// A group's codes are multiplied as they are, and its zero and scale are applied to their sum. That
+// leaves the multipliers nothing to do for a weight but its products.
 
-template <Format kFormat>
+template <Format kFormat, int kTileColumns = 2>
 struct Dequantized {
+  static constexpr bool kIsInteger = kFormat != Format::kFp8;
   static constexpr int kBits = kFormat == Format::kInt4 ? 4 : 8, kPerWord = 32 / kBits;
-  static constexpr int kColumns = 2, kRows = (kRegisters - 9) / kColumns;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kRows = std::min(12, (kRegisters - (kIsInteger ? 2 : 6)) / kColumns - 1);
 
-  using Inputs = Exact<Format::kFloat32>::Inputs;
+  struct Inputs {
+    float values[kBlock];         // each divided by its code's `factor`
+    float sums[kBlock / kGroup];  // of the inputs as they were given
+  };
+
+  static constexpr int first_bit(int n) { return kBits == 4 ? n % 4 * 8 + n / 4 * 4 : 8 * n; }
+
+  // An integer is converted where it lies in its word, unless it would be taken for a sign there.
+  static constexpr bool stays_in_place(int n) { return kIsInteger && n < kPerWord - 1; }
+  static constexpr float factor(int n) { return stays_in_place(n) ? 1 << first_bit(n) : 1; }
 
   static void prepare(const float* block, int64_t size, Inputs& inputs) {
-    Exact<Format::kFloat32>::prepare(block, size, inputs);
+    static constexpr auto kInverses = [] {
+      std::array<float, kGroup> inverses{};
+      for (int i = 0; i < kGroup; ++i) inverses[i] = 1 / factor(i % kPerWord);
+      return inverses;
+    }();
+    for (int64_t start = 0; start < size; start += kGroup) {
+      Floats sums{};
+      for (int64_t i = 0; i < kGroup; i += kLanes) {
+        const Floats values = load(block + start + i);
+        store(inputs.values + start + i, values * load(&kInverses[i]));
+        sums += values;
+      }
+      inputs.sums[start / kGroup] = sum_of(sums);
+    }
   }
 
   static JSPEC_INLINE Words moved(Words word, int from, int to) {
     return from < to ? word << (to - from) : word >> (from - to);
   }
 
-  // The n-th code of each word, plus 2^kBits if it is an integer.
+  // The n-th code of each word as it is stored, times `factor(n)`.
   static JSPEC_INLINE Floats code(Words word, int n) {
-    const int first_bit = kBits == 4 ? n % 4 * 8 + n / 4 * 4 : 8 * n;
-    if constexpr (kFormat == Format::kFp8) {
-      const Floats normal = (Floats)((moved(word, first_bit, 20) & 0x7f << 20) + (120 << 23));
+    if constexpr (kIsInteger) {
+      constexpr uint32_t kMask = (1 << kBits) - 1;
+      const Words bits = stays_in_place(n) ? word & kMask << first_bit(n) : word >> first_bit(n);
+      return __builtin_convertvector((Ints)bits, Floats);
+    } else {
+      const Floats normal = (Floats)((moved(word, first_bit(n), 20) & 0x7f << 20) + (120 << 23));
       // With an exponent of 0 there is no leading 1, and only then is this the smaller.
       const Floats subnormal = fma(normal, splat(2.f), splat(-0x1p-6f));
-      const Words sign = moved(word, first_bit + 7, 31) & 0x80000000;
+      const Words sign = moved(word, first_bit(n) + 7, 31) & 0x80000000;
       return (Floats)((Words)(normal < subnormal ? normal : subnormal) | sign);
-    } else {
-      // At the top of a mantissa it needs no conversion.
-      constexpr uint32_t kPlace = 23 - kBits, kMask = ((1 << kBits) - 1) << kPlace;
-      return (Floats)((moved(word, first_bit, kPlace) & kMask) | (127 + kBits) << 23);
+    }
+  }
+
+  template <int R, int C>
+  static JSPEC_INLINE void add_word(Floats (&dots)[R][C], Cursor& at, const Inputs* inputs,
+                                    int64_t i) {
+    JSPEC_UNROLL for (int n = 0; n < kPerWord; ++n) {
+      Floats codes[C];
+      JSPEC_UNROLL for (int c = 0; c < C; ++c) {
+        codes[c] = code(load<Words>(at.words + c * kLanes), n);
+      }
+      JSPEC_UNROLL for (int r = 0; r < R; ++r) {
+        const Floats x = splat(inputs[r].values[i + n]);
+        JSPEC_UNROLL for (int c = 0; c < C; ++c) dots[r][c] = fma(codes[c], x, dots[r][c]);
+      }
+      if (R * C > kRegisters / 4) asm("" : "+r"(at.words));  // loads them again, to free registers
     }
   }
 
   template <int R, int C>
   static JSPEC_INLINE void add(Floats (&sums)[R][C], Cursor at, const Inputs* inputs,
                                int64_t size) {
-    constexpr float kExcess = kFormat == Format::kFp8 ? 0 : 1.5f * (1 << kBits);
+    constexpr float kExcess = kIsInteger ? 1 << (kBits - 1) : 0;
     for (int64_t start = 0; start < size; start += kGroup, at.groups.advance()) {
-      Floats scales[C], offsets[C];
+      Floats dots[R][C];
       JSPEC_UNROLL for (int c = 0; c < C; ++c) {
-        scales[c] = at.groups.scale(c * kLanes);
-        offsets[c] = (-kExcess - at.groups.zero(c * kLanes)) * scales[c];
+        const Floats offsets = -kExcess - at.groups.zero(c * kLanes);
+        JSPEC_UNROLL for (int r = 0; r < R; ++r) {
+          dots[r][c] = offsets * inputs[r].sums[start / kGroup];
+        }
       }
       for (int64_t i = start; i < start + kGroup; i += kPerWord, at.next_word()) {
         at.prefetch();
-        JSPEC_UNROLL for (int n = 0; n < kPerWord; ++n) {
-          Floats weights[C];
-          JSPEC_UNROLL for (int c = 0; c < C; ++c) {
-            weights[c] = fma(code(load<Words>(at.words + c * kLanes), n), scales[c], offsets[c]);
-          }
-          JSPEC_UNROLL for (int r = 0; r < R; ++r) {
-            const Floats x = splat(inputs[r].values[i + n]);
-            JSPEC_UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fma(weights[c], x, sums[r][c]);
-          }
-          if (R > 4) asm("" : "+r"(at.words));  // loads the words again, for lack of registers
-        }
+        add_word(dots, at, inputs, i);
+      }
+      JSPEC_UNROLL for (int c = 0; c < C; ++c) {
+        const Floats scales = at.groups.scale(c * kLanes);
+        JSPEC_UNROLL for (int r = 0; r < R; ++r) sums[r][c] = fma(dots[r][c], scales, sums[r][c]);
       }
     }
   }
 };
 
+template <Format kFormat>
+void multiply_codes(const Product& p, const Threads& threads) {
+  if constexpr (kLanes < 16) {
+    // With few rows, two vectors of sums would each wait for its last addition.
+    if (p.rows <= 2) return multiply<Dequantized<kFormat, 4>>(p, threads);
+  }
+  multiply<Dequantized<kFormat>>(p, threads);
+}
+
 inline void multiply_dequantized(const Product& p, const Threads& threads) {
-  if (p.format == Format::kInt4) return multiply<Dequantized<Format::kInt4>>(p, threads);
-  if (p.format == Format::kInt8) return multiply<Dequantized<Format::kInt8>>(p, threads);
-  multiply<Dequantized<Format::kFp8>>(p, threads);
+  if (p.format == Format::kInt4) return multiply_codes<Format::kInt4>(p, threads);
+  if (p.format == Format::kInt8) return multiply_codes<Format::kInt8>(p, threads);
+  multiply_codes<Format::kFp8>(p, threads);
 }
