@@ -78,11 +78,12 @@ def sharing_a_beginning(args, count: int, offset: int = 0) -> list[list[int]]:
 def against_plain(args) -> None:
     """Default settings against `drafter=None`, through jobs in an order that could mislead."""
     short = common.short(prompt_ids(args))
+    sampled = {"temperature": 0.7, "seed": 0}
     jobs = {
         "one short question": lambda n: ([short[n % len(short)]], 96, {}),
         "twelve long prompts, 2 tokens each": lambda n: (sharing_a_beginning(args, 12, n), 2, {}),
-        "8 samples a prompt": lambda n: (short[n % 5 :][:2], 64, {"n": 8, "temperature": 0.7}),
-        "batch 32": lambda n: ((short * 32)[:32], 48, {"temperature": 0.7, "seed": n}),
+        "8 samples a prompt": lambda n: (short[n % 5 :][:2], 64, {**sampled, "n": 8}),
+        "batch 32": lambda n: ((short * 32)[:32], 48, {**sampled, "seed": n}),
     }
     names = list(jobs)
     order = [0, 0, 1, 2, 3, 0, 1, 3, 2, 0, 2, 1, 0, 3]
