@@ -165,9 +165,10 @@ def test_inputs_with_a_large_mean_and_outliers_cost_a_quantised_product_no_digit
 @pytest.mark.parametrize("kind", [None, "int4", "int8", "fp8"])
 def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set, kind):
     x, weights = normal(100, 600), normal(300, 600, dtype="bfloat16")
-    matrix = matrices.pack(weights, "float32")
     if kind:
         matrix = matrices.pack_codes(quantize_matrix(weights.astype(np.float32), kind, 32))
+    else:
+        matrix = matrices.pack(weights, "float32")
     x[50] = np.nan
 
     def product(rows):
