@@ -10,7 +10,6 @@ from jspec.cli import main
 from jspec.engine.speculation import drafter_names
 from jspec.models import dequantize, load
 from tests import tiny
-from tests.heads.test_built_in import with_mtp
 from tests.models.quantized_files import fp8, write
 from tests.server.running import running
 from tests.server.test_updates import ASK
@@ -21,6 +20,9 @@ PROMPT = [5, 9, 11, 7]
 
 
 def test_a_quantised_mtp_layer_drafts(tmp_path):
+    pytest.importorskip("torch")
+    from tests.heads.test_built_in import with_mtp
+
     with_mtp("qwen3.5", tmp_path / "plain")
     narrow, wide = write(tmp_path / "plain", fp8, weight_block_size=[16, 16])
     llm = jspec.LLM(narrow, tokenizer=tiny.Ids(), tune=False)
