@@ -36,6 +36,17 @@ settings.load_profile("seeded")
 COMPILED = "/jax/core/compile/backend_compile_duration"
 
 
+def pytest_configure(config):
+    """Workers and later runs share compiled programs. `--cache-clear` starts anew."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that PyTorch and transformers define
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     seen = set()
@@ -48,7 +59,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def programs_on_disk(tmp_path_factory):
-    """`LLM` keeps its programs in a folder of this run, which the workers share."""
+    """An `LLM` in a subprocess keeps its programs in a folder of this run."""
     own = tmp_path_factory.getbasetemp()
     folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     # The hub's cache would move along with it.

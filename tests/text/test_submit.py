@@ -428,6 +428,7 @@ def test_nothing_is_left_behind_and_the_next_call_works(ending, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.05)
 
+    gc.freeze()  # what earlier tests left would take seconds to walk
     before = live_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "_advance", slow)
