@@ -39,6 +39,12 @@ def test_attention_is_dense_attention(backend, name):
     case.check(attended(backend, case, *case.arguments()))
 
 
+def test_a_node_that_sees_nothing_gets_zeros(backend):
+    case = Case((0,), capacity=64, dtype="float32")
+    case.mask[0, -1] = False
+    np.testing.assert_array_equal(attended(backend, case, *case.arguments())[0, -1], 0)
+
+
 def test_a_broken_node_spoils_only_the_nodes_that_see_it(backend):
     case = Case((70,), nodes=8, capacity=128, dtype="float32")
     queries, keys, values, *rest = case.arguments()

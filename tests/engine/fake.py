@@ -1,5 +1,6 @@
 """An engine with no device. A token is a hash of the text before it and the weights' version."""
 
+import math
 import zlib
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
+from jspec.engine.kv_cache import OutOfPages
 from jspec.engine.request import BatchKey, EngineRequest, Step
 from jspec.engine.runner import LaunchedRun, Output
 from jspec.engine.weights import Models
@@ -51,7 +53,8 @@ class FakeRunner(LaunchedRun):
             request.is_prefilled = len(cached) == request.length
 
     def reserve(self):
-        pass
+        if sum(map(len, self.cached.values())) > self.worker.most_cached:
+            raise OutOfPages
 
     def launch(self):
         self.worker.log.append(("decode", [one for one in self.cached if one.is_prefilled]))
@@ -77,7 +80,9 @@ class FakeRunner(LaunchedRun):
 
 
 class FakeWorker(Worker):
-    """`memory` is the rows that all batches may have together."""
+    """`memory` is the rows of all batches together, and `most_cached` the tokens of each."""
+
+    most_cached = math.inf
 
     def __init__(self, first, batch_size, memory):
         super().__init__(first, Compiler(None), batch_size, prefix_bytes=0)

@@ -105,6 +105,28 @@ def test_weights_that_change_at_every_step_starve_no_long_prompt():
     assert is_right(request)
 
 
+def test_a_stream_of_messages_starves_no_step():
+    engine = FakeEngine()
+    (request,) = engine.call(3)
+
+    def update_again(_=None):
+        if engine.models.version < 99:
+            engine.update().add_done_callback(update_again)
+
+    update_again()
+    engine.run(until=lambda: request.is_done)
+    assert versions(request) == [1, 2, 3]
+
+
+def test_a_request_that_a_stop_string_has_ended_is_not_preempted():
+    engine = FakeEngine()
+    (older,), (younger,) = engine.call(2), engine.call(9, listener=lambda one: one.finish("stop"))
+    engine.step()
+    engine.worker.most_cached = 4
+    engine.step()
+    assert older.is_done and younger.is_done and not engine.stats().preemptions
+
+
 def test_a_pause_stops_the_steps_but_not_the_messages():
     engine = FakeEngine(batch_size=1)
     running, waiting, cancelled = engine.call(3, 3, 3)

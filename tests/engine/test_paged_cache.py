@@ -161,6 +161,8 @@ def test_recurrent_layers_resume_at_the_ends_of_prompts_and_answers():
     for prompt, cached in [([*TEXT[:30], *answer, 1], 38), (TEXT[:33], 29), (TEXT[:20], 0)]:
         result = llm.generate(prompt, 5)
         assert (result.stats.cached_tokens, result.token_ids) == (cached, plain(model, prompt, 5))
+    llm.score(TEXT[40:50], TEXT[:9])  # it ends with the state after its continuation
+    assert llm.complete(TEXT[40:50], 9) == plain(model, TEXT[40:50], 9)
 
 
 def test_a_draft_model_shares_its_pages_too(calls):
@@ -172,6 +174,20 @@ def test_a_draft_model_shares_its_pages_too(calls):
     assert min(kept) >= 68 and len(kept) == 2
     # The draft is the target, so only a fault in its pages could make it miss.
     assert [one.stats.steps for one in turns] == [5, 5]
+
+    calls.clear()
+    shared = 10 * PAGE + 1  # so that they part inside a page
+    llm.generate([[*TEXT[:shared], *[token] * 9] for token in (20, 21)], 20)
+    kept = [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
+    assert kept == [shared, shared]
+
+
+def test_a_draft_models_tree_has_pages_beyond_the_text(monkeypatch, request):
+    monkeypatch.setattr("jspec.engine.decoding._RUN_SECONDS", 0)  # or later steps' pages would do
+    drafter = DraftModel(MODEL, 4, width=4, nodes=17, pass_cost=0)
+    paged = new_llm(drafter=drafter).generate(TEXT[:9], 200)
+    request.getfixturevalue("dense")
+    assert paged.sources == new_llm(drafter=drafter).generate(TEXT[:9], 200).sources
 
 
 def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():

@@ -7,9 +7,20 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jspec.engine.kv_cache import PrefixLimit
 from jspec.engine.pages import Pages
+from jspec.models.paged import FULL
 
 SIZE = 3
 tokens = st.lists(st.integers(0, 1), min_size=1, max_size=8)
+
+
+def test_a_page_that_is_handed_out_again_holds_nothing_of_the_draft_model():
+    pages, first, second = Pages(SIZE, [1], PrefixLimit(0, 0, True)), [[]], [[]]
+    pages.resize([2])
+    pages.extend(first, FULL, SIZE)
+    pages.drafted[1] = SIZE
+    pages.release(first)
+    pages.extend(second, FULL, SIZE)
+    assert first == second == [[1]] and pages.drafted[1] == 0
 
 
 class Texts(RuleBasedStateMachine):

@@ -67,6 +67,9 @@ CASES = {
     "two levels of sharing": PagedCase(
         (200, 384, 70, 330, 64, 1), heads=2, shares={1: (0, 1), 3: (1, 4), 4: (0, 1)}
     ),
+    "lanes of one prefill, which see more and less of a page": PagedCase(
+        (100, 70), shares={1: (0, 2)}
+    ),
     "a window behind which pages are gone": PagedCase(
         (300, 320, 3), 9, window=70, shares={1: (0, 4)}
     ),

@@ -100,7 +100,6 @@ def test_a_product_in_jnp_is_exact_for_few_rows_and_for_many(form):
         np.testing.assert_allclose(got, expected, atol=5e-6)
 
 
-@pytest.mark.many_cases
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(
     ("form", "tokens", "inputs"),

@@ -139,8 +139,14 @@ def test_a_chat_may_fill_the_context_and_no_more(server):
     assert answer["choices"][0]["finish_reason"] == "length"
     status, answer = server.send("/v1/chat/completions", chat | {"max_tokens": 8})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
-    again = server.send("/v1/chat/completions", chat)[1]
+    again = server.send("/v1/chat/completions", chat | {"max_tokens": 7})[1]
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 1016
+
+
+def test_what_samples_share_with_each_other_does_not_count_as_cached(server):
+    ask = {"prompt": [255] * 50, "n": 2, "max_tokens": 1}
+    usages = [server.send("/v1/completions", ask)[1]["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 49]
 
 
 def test_tokenizing_and_back(server, llm):

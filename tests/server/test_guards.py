@@ -100,7 +100,7 @@ def test_a_schema_cannot_make_it_fetch_or_read(server, tmp_path):
 
 
 def test_the_key_guards_every_route_but_health(server, llm):
-    paths = {route.path for route in create_app(llm).routes} | {"/nowhere"}
+    paths = {route.path for route in create_app(llm).routes} | {"/nowhere", "/v1/models/health"}
     for key in None, "wrong", KEY[:-1], "é":
         unguarded = {path for path in paths if server.send(path, key=key)[0] != 401}
         assert unguarded == {"/health"}
