@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 # Without these, libtpu would look for a cloud's metadata server.
 os.environ.update(
@@ -76,7 +77,18 @@ def release_programs():
 
 
 @pytest.fixture
-def optimized():
+def uncached():
+    """JAX's cache on disk is off, so XLA really runs, and writes its reports."""
+    folder = jax.config.jax_compilation_cache_dir
+    compilation_cache.set_cache_dir(None)
+    compilation_cache.reset_cache()
+    yield
+    compilation_cache.set_cache_dir(folder)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def optimized(uncached):
     """Compiles as users do."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield

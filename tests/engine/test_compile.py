@@ -5,22 +5,13 @@ import threading
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from jspec import LLM
 from jspec import _disk_cache as disk_cache
 from jspec.engine.compile import Compiler, ProgramCache
 from tests import tiny
 
-
-@pytest.fixture(autouse=True)
-def without_jaxs_own_cache():
-    folder = jax.config.jax_compilation_cache_dir
-    compilation_cache.set_cache_dir(None)
-    compilation_cache.reset_cache()
-    yield
-    compilation_cache.set_cache_dir(folder)
-    compilation_cache.reset_cache()
+pytestmark = pytest.mark.usefixtures("uncached")
 
 
 def scaled(values, *, factor):
