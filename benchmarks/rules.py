@@ -45,7 +45,7 @@ def step(target, drafter, state):
     return after, (
         info.tree,
         score(target, after.cache),
-        score(drafter.model, after.drafter_state.cache),
+        score(drafter.model, after.drafter_state.progress.cache),
     )
 
 

@@ -93,7 +93,7 @@ def _joined(corpus: Numbers) -> Array:
     if isinstance(corpus, Sequence):
         if any(np.ndim(sequence) != 1 for sequence in corpus):
             raise ValueError("corpus must be a list of token sequences, or an array")
-        ended = [np.append(_checks.integers("corpus", ids), NO_TOKEN) for ids in corpus]
+        ended = [np.append(_checks.integers("corpus", ids), [NO_TOKEN]) for ids in corpus]
         joined = np.concatenate([[NO_TOKEN], *ended]).astype(np.int32)
         # A power of two, so that a growing corpus rarely compiles again.
         padding = (1 << (len(joined) - 1).bit_length()) - len(joined)

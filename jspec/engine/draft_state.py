@@ -248,7 +248,7 @@ def sibling_corpus(siblings: Siblings, rows: Rows, width: int) -> np.ndarray | N
     for row, request in occupied(rows):
         if (family := request.prompt_hash) not in texts:
             start = max(len(request.prompt) - _LEAD, 0)
-            outputs = [np.append(one.text[start:], NO_TOKEN) for one in siblings.of(request)]
+            outputs = [np.append(one.text[start:], [NO_TOKEN]) for one in siblings.of(request)]
             texts[family] = np.concatenate(outputs)[-width:]
         corpus[row, : len(texts[family])] = texts[family]
     return corpus
