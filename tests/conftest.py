@@ -61,12 +61,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def programs_on_disk(tmp_path_factory):
     """An `LLM` in a subprocess keeps its programs in a folder of this run."""
-    own = tmp_path_factory.getbasetemp()
-    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     # The hub's cache would move along with it.
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     os.environ.setdefault("HF_HOME", os.path.join(caches, "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(folder)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -166,20 +166,21 @@ def test_recurrent_layers_resume_at_the_ends_of_prompts_and_answers():
 
 
 def test_a_draft_model_shares_its_pages_too(calls):
+    def kept():
+        return [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
+
     llm = new_llm(drafter=DraftModel(MODEL, 3), batch_size=2)
     first = llm.generate(TEXT[:50], 21)
     calls.clear()
     turns = llm.generate([[*TEXT[:50], *first.token_ids, n] for n in range(2)], 20)
-    kept = [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
-    assert min(kept) >= 68 and len(kept) == 2
+    assert min(kept()) >= 68 and len(kept()) == 2
     # The draft is the target, so only a fault in its pages could make it miss.
     assert [one.stats.steps for one in turns] == [5, 5]
 
     calls.clear()
     shared = 10 * PAGE + 1  # so that they part inside a page
     llm.generate([[*TEXT[:shared], *[token] * 9] for token in (20, 21)], 20)
-    kept = [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
-    assert kept == [shared, shared]
+    assert kept() == [shared, shared]
 
 
 def test_a_draft_models_tree_has_pages_beyond_the_text(monkeypatch, request):
