@@ -61,6 +61,7 @@ class Cases:
             "llama.cpp, 135M draft": theirs(draft, self.args.chain, self.args.confidence),
             "jspec, plain": ours(drafter=None),
             "jspec, free drafters": ours(quantize_draft=False),
+            "jspec, drafting for itself": ours(drafter="self"),
             "jspec, 135M draft": ours(draft_model_uri=self.draft),
         }
 
@@ -79,17 +80,12 @@ class Cases:
             "llama.cpp Q4_0, 135M draft": theirs(draft, self.args.chain, self.args.confidence),
         }
 
-    def self_draft(self):
-        mode = self._jspec("1.7B")
-        return self.prompts, {
-            "plain": mode(drafter=None),
-            "free drafters": mode(quantize_draft=False),
-            "self": mode(drafter="self"),
-        }
-
-    def self_draft_sampled(self):
+    def sampled(self):
         mode = self._jspec("1.7B", temperature=0.7)
-        return self.prompts, {"plain": mode(drafter=None), "self": mode(drafter="self")}
+        return self.prompts, {
+            "jspec, plain": mode(drafter=None),
+            "jspec, drafting for itself": mode(drafter="self"),
+        }
 
     def alignment(self):
         mode = self._jspec("1.7B", draft_model_uri=self.draft, k=7, scheduler=0)
