@@ -78,9 +78,13 @@ def against_jnp(args):
 def memory(args):
     """The peak resident size of the whole command, with nothing compiled before."""
     prompt, table = min(read_prompts(args.prompts), key=len), []
-    for sizes in ["1.7B"], ["1.7B", "135M"]:
-        command = [args.python, "-m", "jspec", "generate", smol(sizes[0]), prompt]
-        command += [f"--draft={smol(size)}" for size in sizes[1:]]
+    cases = {
+        "the free drafters": (["1.7B"], "--quantize-draft=off"),
+        "the 135M": (["1.7B", "135M"], f"--draft={smol('135M')}"),
+        "itself": (["1.7B"], "--draft=self"),
+    }
+    for name, (sizes, flag) in cases.items():
+        command = [args.python, "-m", "jspec", "generate", smol("1.7B"), prompt, flag]
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             process = subprocess.Popen(command, env=with_programs_in(folder), **quiet)
@@ -88,10 +92,8 @@ def memory(args):
         assert status == 0
         stored = sum(Source(smol(size)).find("model.safetensors").stat().st_size for size in sizes)
         peak = usage.ru_maxrss * 1024
-        table.append(
-            [" + ".join(sizes), f"{stored / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{peak / stored:.2f}"]
-        )
-    common.print_table(["models", "checkpoints, GB", "peak, GB", "ratio"], table)
+        table.append([name, f"{stored / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{peak / stored:.2f}"])
+    common.print_table(["the 1.7B with", "checkpoints, GB", "peak, GB", "ratio"], table)
 
 
 if __name__ == "__main__":
