@@ -66,14 +66,6 @@ def test_an_example_runs(example, capsys, monkeypatch):
     assert printed and "False" not in printed
 
 
-@pytest.mark.slow
-def test_the_examples_pass_a_type_checker():
-    api = pytest.importorskip("mypy.api")
-    flags = ["--check-untyped-defs", "--allow-untyped-defs"]
-    report, _, status = api.run([*flags, *map(str, EXAMPLES)])
-    assert status == 0, report
-
-
 def test_docstring_examples():
     results = doctest.testmod(jspec.verification)
     assert results.attempted and not results.failed

@@ -1,5 +1,7 @@
 """Packed matrices and their products, against NumPy in float64."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -110,31 +112,43 @@ def test_quantizing_moves_a_weight_by_at_most_a_step(bits):
     assert matrix.nbytes == 2 * 64 * 96 * (bits + 0.5) / 8
 
 
-@pytest.mark.parametrize(("bits", "highest"), [(4, 127), (8, 63)])
-def test_a_quantized_product_rounds_each_group_of_inputs(backend, bits, highest):
-    for rows, inputs, outputs in SHAPES[1:]:
-        weights = normal(outputs, inputs, seed=1)
-        codes = np.random.default_rng(0).integers(-highest, highest, (rows, inputs))
-        # The largest products that there are, which must not overflow.
-        codes[:, ::32], codes[0], weights[0], weights[0, ::32] = highest, highest, 1, -1
-        codes[-1, :32] = 0
-        steps = 2.0 ** -(np.arange(inputs) // 32 % 3)
-        noise = 0.3 * (abs(codes) < highest) * (codes != 0)
-        matrix = matrices.for_drafts(weights, bits)
-        got = multiplied(backend, Product(np.float32((codes + noise) * steps), matrix))
-        expected = (codes * steps) @ np.float64(matrix.decoded()).T
+@functools.cache  # packing compiles, and is the same for every backend
+def draft_product(rows, inputs, outputs, bits):
+    """A product whose inputs round to known codes, and its result."""
+    weights, highest = normal(outputs, inputs, seed=1), {4: 127, 8: 63}[bits]
+    codes = np.random.default_rng(0).integers(-highest, highest, (rows, inputs))
+    # The largest products that there are, which must not overflow.
+    codes[:, ::32], codes[0], weights[0], weights[0, ::32] = highest, highest, 1, -1
+    codes[-1, :32] = 0
+    steps = 2.0 ** -(np.arange(inputs) // 32 % 3)
+    noise = 0.3 * (abs(codes) < highest) * (codes != 0)
+    matrix = matrices.for_drafts(weights, bits)
+    expected = (codes * steps) @ np.float64(matrix.decoded()).T
+    return Product(np.float32((codes + noise) * steps), matrix), expected
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_product_rounds_each_group_of_inputs(backend, bits):
+    for shape in SHAPES[1:]:
+        product, expected = draft_product(*shape, bits)
+        got = multiplied(backend, product)
         np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max())
+
+
+@functools.cache
+def target_product(rows, inputs, outputs, form):
+    kind, group, scales, has_zeros = form
+    codes = random_quantized((outputs, inputs), kind, group or inputs, scales, has_zeros)
+    x, matrix = normal(rows, inputs), matrices.pack_codes(codes)
+    chex.assert_trees_all_equal(matrix.quantized(), codes)
+    return Product(x, matrix), np.float64(x) @ np.float64(Codes.of(codes).values()).T
 
 
 @pytest.mark.parametrize("form", QUANTIZED_FORMS, ids=str)
 def test_a_product_with_a_quantised_target_is_exact(backend, form):
-    kind, group, scales, has_zeros = form
-    for rows, inputs, outputs in SHAPES[1::2]:
-        codes = random_quantized((outputs, inputs), kind, group or inputs, scales, has_zeros)
-        x, matrix = normal(rows, inputs), matrices.pack_codes(codes)
-        chex.assert_trees_all_equal(matrix.quantized(), codes)
-        expected = np.float64(x) @ np.float64(Codes.of(codes).values()).T
-        np.testing.assert_allclose(multiplied(backend, Product(x, matrix)), expected, atol=5e-6)
+    for shape in SHAPES[1::2]:
+        product, expected = target_product(*shape, form)
+        np.testing.assert_allclose(multiplied(backend, product), expected, atol=5e-6)
 
 
 def test_every_finite_fp8_is_widened_exactly(backend):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 
 import jax
@@ -67,15 +68,15 @@ def test_pages_add_few_launches(record_property):
     assert len(paged) - len(dense) <= 6  # of two layers; these list the pages of each tile
 
 
-@pytest.mark.parametrize(("nodes", "paged"), [(1, False), (4, False), (1, True), (4, True)])
 @pytest.mark.parametrize(
     "device", ["H100", "A100", "B200", pytest.param(gpus.TPU, marks=NEEDS_LIBTPU)]
 )
-def test_no_device_copies_the_cache(device, nodes, paged):
+def test_no_device_copies_the_cache(device):
     # Mosaic GPU assembles for one architecture in a process, and libtpu wants one to itself.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        step = process.submit(compile_step, device, rows=48, nodes=nodes, paged=paged).result()
-    assert not step.cache_copies
+        for nodes, paged in itertools.product((1, 4), (False, True)):
+            step = process.submit(compile_step, device, rows=48, nodes=nodes, paged=paged).result()
+            assert not step.cache_copies, f"{nodes=}, {paged=}"
 
 
 def test_a_copy_of_the_cache_would_be_seen():

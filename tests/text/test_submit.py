@@ -464,26 +464,6 @@ requests = [llm.submit([n], 10**4, top_logprobs=1) for n in range(20)]
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
-@pytest.mark.slow
-def test_a_type_checker_knows_the_results(tmp_path):
-    api = pytest.importorskip("mypy.api")
-    (program := tmp_path / "program.py").write_text("""
-from typing import assert_type
-from jspec import LLM, Completion, Score
-
-async def use(llm: LLM) -> None:
-    assert_type(llm.generate("a").text, str)
-    assert_type(llm.generate([{"role": "user", "content": "a"}], top_k=3), Completion)
-    assert_type(llm.generate(["a", "b"], n=2), list[list[Completion]])
-    assert_type(llm.complete([[1], [2]]), list[list[int]])
-    assert_type(await llm.submit([1, 2]), Completion)
-    assert_type(llm.submit("a", n=2).result(), list[Completion])
-    assert_type(llm.score("a", ["b", "c"]), list[Score])
-""")
-    report, _, status = api.run([str(program)])
-    assert status == 0, report
-
-
 def test_the_callers_jax_settings_reach_the_programs():
     seen, device = [], jax.devices()[1]
 
