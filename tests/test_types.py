@@ -1,10 +1,9 @@
 """What a user's type checker sees."""
 
-from pathlib import Path
-
 import pytest
 
-EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+from tests.test_docs import EXAMPLES
+
 OVERLOADS = """
 from typing import assert_type
 from jspec import LLM, Completion, Score
