@@ -57,7 +57,8 @@ def floats(name: str, value: object) -> Array:
     array = as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    return array.astype(np.float32)
+    with np.errstate(over="ignore"):  # too large a value becomes inf, which the caller judges
+        return array.astype(np.float32)
 
 
 def fraction(name: str, value: object) -> Array:

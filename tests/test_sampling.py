@@ -46,6 +46,7 @@ def test_filters_match_a_sort_and_keep_ties(plan, use_plan):
         {"temperature": -1},
         {"temperature": np.nan},
         {"temperature": np.inf},
+        {"temperature": 1e300},
         {"top_k": -1},
         {"top_k": 1.5},
         {"top_p": 0},
@@ -61,7 +62,8 @@ def test_filters_match_a_sort_and_keep_ties(plan, use_plan):
     ],
     ids=str,
 )
-def test_a_bad_setting_is_named(chosen):
+@pytest.mark.filterwarnings("error")
+def test_a_bad_setting_is_named_with_no_warning(chosen):
     with pytest.raises((ValueError, TypeError), match=next(iter(chosen))):
         Sampling(**{"temperature": 1.0} | chosen)
 
