@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 GPU_VENV := .venv-gpu
+TUNIX_VENV := .venv-tunix
 KERNELS := $(wildcard jspec/cpu/src/*)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
@@ -11,7 +12,8 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 	&& echo $$python && break; done)
 
 .PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
-	test-newest-jax wheel-check oldest-transformers demo-check kernel-builds test-arm64 lock
+	test-newest-jax wheel-check oldest-transformers demo-check kernel-builds test-arm64 lock \
+	environments
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -31,10 +33,12 @@ test-checkpoints: $(VENV)/.dev
 test-speculators: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-speculators
 
-# Trains with Tunix's own learner, in an environment of its own.
-test-tunix:
-	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
-	$(NO_TPU) PYTHON=$(GPU_PYTHON) bash .ci/try-tunix
+# Trains with Tunix's own learner. The import comes first, since without Tunix the tests would only
+# be skipped. Tunix and Qwix warn thousands of times about their own use of Flax.
+test-tunix: $(TUNIX_VENV)/.ready
+	$(NO_TPU) $(TUNIX_VENV)/bin/python -c 'import jspec.integrations.tunix'
+	$(NO_TPU) $(TUNIX_VENV)/bin/python $(PYTEST) -m tunix -W ignore::DeprecationWarning \
+		tests/integrations/test_tunix*.py tests/test_docs.py
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -85,6 +89,12 @@ test-arm64: $(VENV)/.dev
 oldest-transformers: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-oldest-transformers
 
+# One after another, because each install builds the CPU kernels in place.
+environments:
+	$(MAKE) $(VENV)/.dev
+	$(MAKE) $(GPU_VENV)/.tpu
+	$(MAKE) $(TUNIX_VENV)/.ready
+
 $(VENV)/.base: pyproject.toml constraints.txt setup.py $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -c constraints.txt -e .
@@ -92,6 +102,14 @@ $(VENV)/.base: pyproject.toml constraints.txt setup.py $(KERNELS)
 
 $(VENV)/.dev: $(VENV)/.base
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[test,reference,lint]'
+	touch $@
+
+# The extra holds transformers back and needs a newer Python, so it can't share .venv.
+$(TUNIX_VENV)/.ready: pyproject.toml setup.py $(KERNELS)
+	@test -n "$(GPU_PYTHON)" || { echo "Set GPU_PYTHON to Python 3.12 or later."; exit 1; }
+	$(GPU_PYTHON) -m venv $(TUNIX_VENV)
+	$(TUNIX_VENV)/bin/pip install -q -e '.[tunix]' hypothesis pytest pytest-xdist
+	$(TUNIX_VENV)/bin/pip check
 	touch $@
 
 $(GPU_VENV)/.ready: pyproject.toml
