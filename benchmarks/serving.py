@@ -3,7 +3,8 @@
 python -m benchmarks.serving clients PROMPTS [--peer NAME=COMMAND ...]
 python -m benchmarks.serving crowd
 
-A peer's command has `{port}` where its port goes. Only one server runs at a time.
+A peer's command has `{port}` where its port goes. The servers take turns in each round, since a
+shared host's speed drifts.
 """
 
 import argparse
@@ -99,18 +100,20 @@ async def in_process(llm: jspec.LLM, chat: list[dict]) -> Answer:
     return Answer(result.text, len(result.token_ids), float("nan"))
 
 
-async def play(ask, rounds: list[list[list[dict]]]) -> list[tuple[float, list[Answer]]]:
-    """In a round each client asks twice, the second time as soon as it has its first answer."""
+async def play(ask, chats: list[list[dict]]) -> tuple[float, list[Answer]]:
+    """A round. Each client asks its next question as soon as it has an answer."""
 
-    async def client(chats: list[list[dict]]) -> list[Answer]:
-        return [await ask(chat) for chat in chats]
+    async def client(own: list[list[dict]]) -> list[Answer]:
+        return [await ask(chat) for chat in own]
 
-    results = []
-    for chats in rounds:
-        began = time.perf_counter()
-        each = await asyncio.gather(*(client(chats[n::CLIENTS]) for n in range(CLIENTS)))
-        results.append((time.perf_counter() - began, [one for own in each for one in own]))
-    return results[1:]  # the first only warms up
+    began = time.perf_counter()
+    each = await asyncio.gather(*(client(chats[n::CLIENTS]) for n in range(CLIENTS)))
+    return time.perf_counter() - began, [one for own in each for one in own]
+
+
+async def play_over_http(url: str, chats: list[list[dict]]) -> tuple[float, list[Answer]]:
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        return await play(functools.partial(over_http, session, url), chats)
 
 
 def clients(args: argparse.Namespace) -> None:
@@ -118,18 +121,19 @@ def clients(args: argparse.Namespace) -> None:
     chats = [[{"role": "user", "content": text}] for text in read_prompts(args.prompts, args.field)]
     rounds = [chats[:CLIENTS]]
     rounds += [chats[CLIENTS * (1 + 2 * n) :][: 2 * CLIENTS] for n in range(args.rounds)]
-
-    async def remotely(url: str) -> list:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
-            return await play(functools.partial(over_http, session, url), rounds)
-
-    with jspec.LLM(MODEL, batch_size=CLIENTS) as llm:
-        llm.warmup(CLIENTS, LENGTH)
-        runs = {"in process": asyncio.run(play(functools.partial(in_process, llm), rounds))}
     commands = {"`jspec serve`": jspec_command(MODEL, CLIENTS, LENGTH)}
-    for name, command in (commands | dict(peer.split("=", 1) for peer in args.peer)).items():
-        with serving(command) as (url, _):
-            runs[name] = asyncio.run(remotely(url))
+    commands |= dict(peer.split("=", 1) for peer in args.peer)
+
+    with jspec.LLM(MODEL, batch_size=CLIENTS) as llm, contextlib.ExitStack() as servers:
+        llm.warmup(CLIENTS, LENGTH)
+        players = {"in process": functools.partial(play, functools.partial(in_process, llm))}
+        for name, command in commands.items():
+            url, _ = servers.enter_context(serving(command))
+            players[name] = functools.partial(play_over_http, url)
+        played = [
+            {name: asyncio.run(player(own)) for name, player in players.items()} for own in rounds
+        ]
+    runs = {name: [one[name] for one in played[1:]] for name in players}  # the first only warms up
 
     def speed(run: list) -> float:
         return sum(one.tokens for _, own in run for one in own) / sum(seconds for seconds, _ in run)
@@ -260,7 +264,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["clients", "crowd"])
     parser.add_argument("prompts", nargs="?")
     parser.add_argument("--field", help="the key or column of the prompt")
-    parser.add_argument("--rounds", type=int, default=2, help="that are timed")
+    parser.add_argument("--rounds", type=int, default=6, help="that are timed")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     arguments = parser.parse_args()
     print(common.machine(), end="\n\n")
