@@ -138,8 +138,41 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
     add(
         "--api-key",
+        action="append",
         metavar="KEY",
-        help="needed on every route but /health (default: JSPEC_API_KEY, or none)",
+        help="needed on every route but /health; may be given several times; clients with "
+        "different keys share no cached text (default: JSPEC_API_KEY, or none)",
+    )
+    add(
+        "--allow-no-api-key",
+        action="store_true",
+        help="start with no key on an address that other machines can reach (default: refuse)",
+    )
+    add(
+        "--allowed-origin",
+        action="append",
+        dest="allowed_origins",
+        metavar="ORIGIN",
+        help="a web origin whose pages may call the server; may be given several times "
+        "(default: none)",
+    )
+    add(
+        "--allowed-host",
+        action="append",
+        dest="allowed_hosts",
+        metavar="NAME",
+        help="a further Host to answer to on loopback, as behind a proxy; may be given several "
+        "times (default: none)",
+    )
+    add(
+        "--report-cached-tokens",
+        action="store_true",
+        help="say in usage how many prompt tokens hit the prefix cache (default: off)",
+    )
+    add(
+        "--seed",
+        type=int,
+        help="makes a series of requests that have no seed repeat (default: fresh noise)",
     )
     add("--served-model-name", metavar="NAME", help="what clients call it (default: MODEL)")
     add(
