@@ -20,13 +20,13 @@ from jspec.engine.kv_cache import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
 from jspec.server.api_key import RequireApiKey
-from jspec.server.bodies import read_body
 from jspec.server.chat import ChatReply
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.completions import CompletionReply
 from jspec.server.encoding import JSONResponse
 from jspec.server.errors import ApiError, handle_error
 from jspec.server.metrics import Metrics
+from jspec.server.reading import read_body
 from jspec.server.responding import ReplyResponse, Responder
 from jspec.server.served import ServedModel
 from jspec.server.updates import Updates

@@ -1,15 +1,12 @@
 """The bodies of requests. A field that is not named here is refused, so none is ever ignored."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.requests import Request
 
 from jspec._types import Json, JsonObject
 from jspec.server import limits
-from jspec.server.errors import ApiError
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -108,6 +105,7 @@ class Generating(ForModel):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MOST_SALT_CHARACTERS)
 
     # Clients send these with the value at which they do nothing.
     best_of: Literal[1] = 1
@@ -249,52 +247,3 @@ class DetokenizeBody(ForModel):
 
 class UpdateBody(Body):
     model_path: str
-
-
-B = TypeVar("B", bound=Body)
-
-
-async def read_body(request: Request, kind: type[B]) -> B:
-    content = bytearray()
-    _require_small(int(request.headers.get("content-length", 0)))
-    async for chunk in request.stream():
-        content += chunk
-        _require_small(len(content))
-    try:
-        given = pydantic_core.from_json(content, allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    try:
-        return kind.model_validate(given)
-    except pydantic.ValidationError as error:
-        raise _refusal(error, given) from None
-
-
-def _require_small(size: int) -> None:
-    if size > limits.MOST_BODY_BYTES:
-        raise ApiError(413, f"the body is over the limit of {limits.MOST_BODY_BYTES >> 20} MiB")
-
-
-def _refusal(error: pydantic.ValidationError, given: Json) -> ApiError:
-    """Pydantic reports an error for each member of a union. The deepest is the most useful."""
-    faults = error.errors(include_url=False, include_input=False)
-    path, fault = max(
-        ((_path(one, given), one) for one in faults),
-        key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
-    )
-    param = ".".join(path)[:200] or None
-    if fault["type"] == "extra_forbidden":
-        return ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
-    return ApiError(400, f"{param or 'the body'}: {fault['msg']}", param)
-
-
-def _path(fault: pydantic_core.ErrorDetails, given: Json) -> list[str]:
-    """Its place in the body, without the names that Pydantic gives to a union's members."""
-    path = []
-    for part in fault["loc"]:
-        is_key = isinstance(given, dict) and part in given
-        if is_key or (isinstance(given, list) and isinstance(part, int)):
-            path.append(str(part))
-            given = given[part]
-    name = str(fault["loc"][-1]) if fault["type"] == "missing" else None
-    return [*path, name] if name and name not in path[-1:] else path

@@ -1,6 +1,9 @@
 """What one request may ask for. `docs/serving.md` lists these."""
 
 MOST_BODY_BYTES = 2**24
+MOST_COMMAS = 2**21  # in a body
+MOST_NESTINGS = 2**19  # its opening brackets and colons
+MOST_SALT_CHARACTERS = 1024
 MOST_CHOICES = 256  # `n` times the prompts
 MOST_STOPS = 64  # strings, and likewise token ids
 MOST_STOP_CHARACTERS = 1024  # of each

@@ -179,7 +179,7 @@ class Reply(abc.ABC):
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,
         }
-        if is_final:
+        if is_final and self._served.reports_cached_tokens:
             # Samples share their prompt's prefill, so the one with the fewest cached tokens counts.
             samples = (generation.result() for generation in self._generations)
             cached = sum(min(one.stats.cached_tokens for one in own) for own in samples)

@@ -27,9 +27,17 @@ class ServedModel:
             clients' share a batch.
     """
 
-    def __init__(self, llm: LLM, name: str, max_model_len: int | None, logprobs: str) -> None:
+    def __init__(
+        self,
+        llm: LLM,
+        name: str,
+        max_model_len: int | None,
+        logprobs: str,
+        reports_cached_tokens: bool = False,
+    ) -> None:
         target = llm._target  # which isn't kept, since its weights will be replaced
         self.llm, self.tokenizer, self.name, self.logprobs = llm, llm.tokenizer, name, logprobs
+        self.reports_cached_tokens = reports_cached_tokens
         self.limits = prompts.Limits(target.vocab_size, target.max_length, target.eos_ids)
         self.context = max_model_len or target.max_length or _USUAL_CONTEXT
         if self.context > (target.max_length or self.context):

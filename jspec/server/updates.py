@@ -16,9 +16,10 @@ from starlette.routing import Route
 
 from jspec import models
 from jspec.models.protocol import Model
-from jspec.server.bodies import UpdateBody, read_body
+from jspec.server.bodies import UpdateBody
 from jspec.server.encoding import JSONResponse
 from jspec.server.errors import ApiError
+from jspec.server.reading import read_body
 from jspec.server.served import ServedModel
 
 # A trainer's checkpoints may differ in these, and the server keeps its own.
