@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jspec import _fork  # noqa: F401, since it must see every fork
+
 if TYPE_CHECKING:
     from jspec import drafters, heads, models, processors, rules, schedules, sgl
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
@@ -12,11 +14,11 @@ if TYPE_CHECKING:
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
     from jspec.text.handle import RequestHandle
-    from jspec.text.results import Completion, Delta, Score, Stats
+    from jspec.text.results import Completion, Delta, GenerationError, Score, Stats
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LLM",
@@ -25,6 +27,7 @@ __all__ = [
     "EngineStats",
     "Finish",
     "Generation",
+    "GenerationError",
     "KernelError",
     "RequestHandle",
     "Sampling",
@@ -57,7 +60,7 @@ _HOMES = {
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
     "text.handle": ("RequestHandle",),
-    "text.results": ("Completion", "Delta", "Score", "Stats"),
+    "text.results": ("Completion", "Delta", "GenerationError", "Score", "Stats"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),
 }

@@ -25,6 +25,10 @@ def mesh_of(*values: PyTree) -> AbstractMesh | None:
     return None if mesh is None or mesh.size == 1 or mesh.manual_axes else mesh
 
 
+def spans_processes(values: PyTree) -> bool:
+    return not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(values))
+
+
 def split(mesh: Mesh | AbstractMesh, axis: str, size: int) -> str | None:
     """`axis`, if the mesh has it and it divides `size`."""
     return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None

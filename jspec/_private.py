@@ -35,3 +35,10 @@ def legacy_mesh() -> jax.sharding.Mesh:
     from jax._src import mesh
 
     return mesh.thread_resources.env.physical_mesh
+
+
+def has_started() -> bool:
+    """Whether JAX has its devices, and so its threads. It takes no lock, so a fork can ask."""
+    from jax._src import xla_bridge
+
+    return bool(xla_bridge._backends)

@@ -15,7 +15,9 @@ class Context(Pytree):
         lengths: [B] how many of them there are. The last is the next tree's root.
         prompt_lengths: [B].
         sampling: the rows' settings, each [B].
-        eos_ids: [B, E] the tokens that end a row.
+        eos_ids: [B, E] the tokens that end a row, padded with -1.
+        salts: [B] below 2³⁰. What a drafter learns from one row may reach only rows with the same
+            salt. It is 0 for a row that has no `cache_salt`.
     """
 
     keys: Array
@@ -24,6 +26,7 @@ class Context(Pytree):
     prompt_lengths: Array
     sampling: Sampling
     eos_ids: Array
+    salts: Array
 
     @property
     def position(self) -> Array:

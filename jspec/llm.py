@@ -1,14 +1,14 @@
 """Text in, text out."""
 
+import contextlib
 import os
-import warnings
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeGuard, Unpack, overload
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _checks, _device, _disk_cache, _mesh, heads, models
+from jspec import _checks, _device, _disk_cache, _fork, _mesh, heads, models
 from jspec._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
@@ -37,13 +37,25 @@ from jspec.text.handle import RequestHandle
 from jspec.text.pairs import encode_pairs
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
-from jspec.text.results import Completion, Score
+from jspec.text.results import Completion, Score, error_in, raise_failures
 from jspec.text.scores import scores
-from jspec.text.seeds import DEFAULT_SEED, RepeatedSamples
+from jspec.text.seeds import SeedStream
 
 
 def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
     return isinstance(value, str | os.PathLike | Source)
+
+
+def _require_nothing_to_load(model: object, mesh: Mesh | None, **types: object) -> None:
+    """For a model that is made already, which these settings can't change."""
+    unused = [name for name, dtype in types.items() if dtype is not None]
+    if mesh is not None and mesh.size > 1 and _mesh.mesh_of(model) is None:
+        unused.append("mesh")
+    if unused:
+        raise ValueError(
+            f"{unused[0]} applies while loading: give the model's name or folder, or give "
+            f"{unused[0]} to jspec.models.load"
+        )
 
 
 class LLM:
@@ -88,6 +100,8 @@ class LLM:
         kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default up
             to 80% of what the device has free, taken as it is needed.
         quantize: as in `jspec.models.load`, for the target. It changes what the model says.
+        seed: calls that have no seed draw theirs from this one, so that a whole program repeats.
+            None is fresh entropy.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -117,7 +131,9 @@ class LLM:
         generation_config: bool = False,
         kv_cache_bytes: int | None = None,
         quantize: Kind | None = None,
+        seed: Seed = None,
     ) -> None:
+        _fork.require_threads()
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
         )
@@ -149,6 +165,10 @@ class LLM:
 
         if adapter is not None and not _is_uri(model):
             raise ValueError("an adapter is merged while loading: give the model's name or folder")
+        if revision is not None and not _is_uri(model):
+            raise ValueError("revision applies while loading: give the model's name")
+        if not (_is_uri(model) or _is_uri(uri)):
+            _require_nothing_to_load(model, mesh, dtype=dtype, compute_dtype=compute_dtype)
         adapted = None if adapter is None else Source(adapter)
         located = as_source(model, revision) if _is_uri(model) else model
         drafts_itself = isinstance(drafter, str) and drafter == SELF
@@ -203,7 +223,10 @@ class LLM:
             weights.current(), compiler, batch_size, backend, prefix_bytes, kv_cache_bytes
         )
         self._client = Client(weights, worker)
-        self._repeats, self._poor_drafts = RepeatedSamples(), PoorDrafts()
+        self._seeds, self._poor_drafts = (
+            SeedStream(seed, _mesh.spans_processes(target)),
+            PoorDrafts(),
+        )
         self._generation_config = bool(generation_config)
 
     @property
@@ -232,7 +255,6 @@ class LLM:
             head: new weights for the draft head too, in any of the same forms.
         """
         self._client.set_params(params, head)
-        self._repeats.forget()
 
     def pause(self, *, free_memory: bool = False) -> None:
         """Waits for the step that is under way. No other runs until `resume`, and requests wait.
@@ -290,8 +312,7 @@ class LLM:
     ) -> RequestHandle[Any]:
         """Starts on one prompt, and returns at once. It joins the running batch within a few steps.
 
-        Arguments are those of `generate`, except that with no `seed` a fresh one is drawn. A bad
-        prompt or setting raises here.
+        Arguments are those of `generate`. A bad prompt or setting raises here.
 
         Returns:
             A `RequestHandle`, to wait for, await, iterate over or cancel.
@@ -353,14 +374,15 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = DEFAULT_SEED,
+        seed: Seed = None,
         stop: Stop = (),
         **settings: Any,
     ) -> Any:
         """Continues a prompt, or each of a list of prompts.
 
         `max_new_tokens`, `seed`, the sampling settings, `eos_ids`, `logit_bias`, `regex`,
-        `json_schema` and `chat_template_kwargs` may be lists, with one value a prompt.
+        `json_schema`, `chat_template_kwargs` and `cache_salt` may be lists, with a value for each
+        prompt.
 
         Args:
             prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
@@ -370,8 +392,8 @@ class LLM:
                 drafts and are lossy; see `jspec.rules.Aligned`.
             temperature: 0 is greedy.
             seed: an integer or a `jax.random.key`. One seed is folded with each prompt's index.
-                With one for each prompt, a result doesn't depend on order or neighbours. None
-                draws a fresh one, which the result gives as its `seed`.
+                With one for each prompt, a result doesn't depend on order or neighbours. By
+                default each call draws its own, which the result gives as its `seed`.
             stop: strings that end the text, or a list of such lists with one for each prompt.
             **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule`, `processors`,
                 `logprobs` and `top_logprobs` as in `jspec.generate`; `logit_bias`, a dict of token
@@ -380,20 +402,26 @@ class LLM:
                 which by default shows a bar for several prompts on a terminal;
                 `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template;
                 `skip_special_tokens=False` to keep those in the text; `generation_config` as in
-                `LLM`.
+                `LLM`; `cache_salt`, a string that keeps the prompt from sharing cached text with
+                any that has another; `on_error="return"`, to get the finish reason "error" for a
+                prompt that fails, in place of an exception.
 
         Returns:
-            A `Completion`, or a list of them in the prompts' order. A failure raises if the prompt
-            is alone. In a list it warns and gets the finish reason "error", and the others run.
+            A `Completion`, or a list of them in the prompts' order.
+
+        Raises:
+            GenerationError: if any prompt failed, once the others have finished. A prompt that is
+                alone and can't be run raises the cause itself, such as a `ValueError`.
         """
         prompts, alone = split(prompt)
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
         completer = self._completer(len(prompts), max_new_tokens, **fixed, **settings)
-        results = dict(completer.completed(prompts, (), strict=alone))
-        for index, result in results.items():
-            if error := next(filter(None, (sample.error for sample in result)), None):
-                warnings.warn(f"prompt {index} failed: {error}", RuntimeWarning, stacklevel=2)
-        ordered = [results[i] if completer.call.n else results[i][0] for i in range(len(prompts))]
+        call = completer.call
+        finished = completer.completed(prompts, (), strict=alone and call.raises)
+        results = {index: samples if call.n else samples[0] for index, samples in finished}
+        if call.raises:
+            raise_failures(results, len(prompts))
+        ordered = [results[index] for index in range(len(prompts))]
         return ordered[0] if alone else ordered
 
     @overload
@@ -448,7 +476,7 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = DEFAULT_SEED,
+        seed: Seed = None,
         stop: Stop = (),
         **settings: Any,
     ) -> Any:
@@ -477,13 +505,14 @@ class LLM:
         *,
         alignment: float = 1.0,
         temperature: PerPrompt = GREEDY,
-        seed: Seed = DEFAULT_SEED,
+        seed: Seed = None,
         stop: Stop = (),
         **settings: Unpack[MoreSettings],
     ) -> Generator[str, None, Completion]:
         """Yields the text of `generate` for one prompt, piece by piece.
 
-        The generator's return value is the `Completion`. Dropping it cancels the request.
+        The generator's return value is the `Completion`. Dropping it cancels the request. A failure
+        raises after the text so far.
         """
         prompts, _ = split(prompt)
         if len(prompts) != 1 or settings.get("n") is not None:
@@ -522,14 +551,27 @@ class LLM:
         """Yields `(index, result)` for each of a list of prompts as soon as it has finished.
 
         Arguments and results are those of `generate`. Leaving out the indices in `skip` changes
-        no other result, so an interrupted job can resume.
+        no other result, so an interrupted job can resume with its `seed`. Prompts that fail are not
+        yielded, but raise a `GenerationError` at the end, unless `on_error="return"`.
         """
         listed, alone = split(prompts)
         if alone:
             raise ValueError("as_completed takes a list of prompts")
         completer = self._completer(len(listed), max_new_tokens, **settings)
-        results = completer.completed(listed, set(skip), strict=False)
-        return ((index, samples if completer.call.n else samples[0]) for index, samples in results)
+        call, skipped = completer.call, set(skip)
+
+        def results() -> Iterator[tuple[int, Any]]:
+            failed = {}
+            with contextlib.closing(completer.completed(listed, skipped, strict=False)) as finished:
+                for index, samples in finished:
+                    result = samples if call.n else samples[0]
+                    if call.raises and error_in(result):
+                        failed[index] = result
+                    else:
+                        yield index, result
+            raise_failures(failed, len(listed))
+
+        return results()
 
     @overload
     def score(
@@ -540,6 +582,7 @@ class LLM:
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
         top_logprobs: int = ...,
+        cache_salt: str | None = ...,
     ) -> Score: ...
     @overload
     def score(
@@ -550,6 +593,7 @@ class LLM:
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
         top_logprobs: int = ...,
+        cache_salt: str | None = ...,
     ) -> Any: ...
     @overload
     def score(
@@ -560,6 +604,7 @@ class LLM:
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
         top_logprobs: int = ...,
+        cache_salt: str | None = ...,
     ) -> Any: ...
     @overload
     def score(
@@ -570,6 +615,7 @@ class LLM:
         progress: bool | None = ...,
         chat_template_kwargs: Mapping[str, Any] | None = ...,
         top_logprobs: int = ...,
+        cache_salt: str | None = ...,
     ) -> list[Score]: ...
     def score(
         self,
@@ -579,6 +625,7 @@ class LLM:
         progress: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         top_logprobs: int = 0,
+        cache_salt: str | None = None,
     ) -> Any:
         """The log-probability of a continuation. A shared prefix is prefilled once.
 
@@ -588,17 +635,21 @@ class LLM:
 
         Args:
             prompt: as in `generate`. If it is empty, the tokenizer's start token stands for it.
-            continuation: text or token ids.
+            continuation: text, token ids, or what a tokenizer returns.
             progress: as in `generate`.
             chat_template_kwargs: as in `generate`.
             top_logprobs: also gives this many of the likeliest tokens at each place.
+            cache_salt: as in `generate`, for all the pairs.
 
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
+
+        Raises:
+            GenerationError: if the model's logits were not finite for some pair.
         """
         top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
         pairs, alone = encode_pairs(
-            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs
+            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
         )
         results = scores(self._client, pairs, top_logprobs, progress)
         return results[0] if alone else results
@@ -611,6 +662,7 @@ class LLM:
             length: the most tokens in a prompt and its output together.
             **settings: those of the calls that need other programs, such as `logprobs` or `regex`.
         """
+        settings["seed"] = 0  # so that it changes no seed that later calls draw
         completer = self._completer(1, _checks.count("length", length) - 1, **settings)
         completer.warm_up(_checks.count("prompts", prompts, 1, limits.MOST_SAMPLES))
 
@@ -627,5 +679,5 @@ class LLM:
         if settings.pop("generation_config", self._generation_config):
             has_temperature = settings.get("temperature", GREEDY) is not GREEDY
             defaults = sampling_defaults(self._target, has_temperature)
-        call = Call(count, max_new_tokens, defaults, **settings)
-        return Completer(self._client, self.tokenizer, call, self._repeats, self._poor_drafts)
+        call = Call(count, max_new_tokens, defaults, self._seeds.draw, **settings)
+        return Completer(self._client, self.tokenizer, call, self._poor_drafts)

@@ -18,6 +18,11 @@ class _DefaultTemperature(float):
 GREEDY = _DefaultTemperature()
 
 
+def _is_safe_divisor(values: np.ndarray) -> np.ndarray:
+    """Logits that are divided by less could overflow."""
+    return values >= np.float32(1e-20)
+
+
 class Sampling(Pytree):
     """How logits become a distribution. `Sampling()` is greedy.
 
@@ -76,7 +81,7 @@ class Sampling(Pytree):
         setting("top_k", top_k, whole, lambda x: x >= 0, "at least 0: top_k=0 keeps every token")
         setting("top_p", top_p, real, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
         setting("min_p", min_p, real, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
-        setting("repetition_penalty", repetition_penalty, real, lambda x: x > 0, "above 0")
+        setting("repetition_penalty", repetition_penalty, real, _is_safe_divisor, "at least 1e-20")
         setting("presence_penalty", presence_penalty, real, np.isfinite, "finite")
         setting("frequency_penalty", frequency_penalty, real, np.isfinite, "finite")
         setting("min_new_tokens", min_new_tokens, whole, lambda x: x >= 0, "at least 0")

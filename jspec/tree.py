@@ -26,7 +26,7 @@ class Tree(Pytree):
     Attributes:
         tokens: [B, N] the token at each node.
         parents: [B, N] each node's parent. -1 marks the root, and padding anywhere else.
-            Everything below padding is padding too.
+            Everything below padding is padding too. It may be given as [N], for all rows.
         longest_path: D, the most nodes on a path, root included. Static; N unless given.
             Deeper nodes count as padding.
     """
@@ -37,9 +37,10 @@ class Tree(Pytree):
 
     def __init__(self, tokens: Numbers, parents: Numbers, longest_path: int | None = None) -> None:
         tokens, parents = _checks.integers("tokens", tokens), _checks.integers("parents", parents)
-        if tokens.ndim != 2 or tokens.shape != parents.shape:
+        if tokens.ndim != 2 or parents.shape not in (tokens.shape, tokens.shape[1:]):
             raise ValueError(
-                f"tokens and parents must both be [B, N], got {tokens.shape} and {parents.shape}"
+                "tokens must be [B, N], and parents [B, N] or [N]; "
+                f"got {tokens.shape} and {parents.shape}"
             )
         size = _checks.count("the number of nodes", tokens.shape[1], 1, MAX_NODES)
         _checks.require(
@@ -51,7 +52,7 @@ class Tree(Pytree):
         longest = size if longest_path is None else _checks.count("longest_path", longest_path)
         self._set(
             tokens=jnp.asarray(tokens),
-            parents=jnp.asarray(parents),
+            parents=jnp.broadcast_to(jnp.asarray(parents), tokens.shape),
             longest_path=min(longest, size),
         )
 
@@ -61,7 +62,7 @@ class Tree(Pytree):
         tokens = _checks.integers("tokens", tokens)
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [B, N], got {tokens.shape}")
-        return cls(tokens, np.broadcast_to(np.arange(tokens.shape[1]) - 1, tokens.shape))
+        return cls(tokens, np.arange(tokens.shape[1]) - 1)
 
     def links(self) -> tuple[Array, Array]:
         """Each node's first child and next sibling, or -1: two [B, N] arrays."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _mesh, noise
+from jspec import _checks, _fork, _mesh, noise
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, put, take
 from jspec._types import PyTree
@@ -60,12 +60,15 @@ def verify(
         tree: the drafts, [B, N].
         target_logits: [B, N, V] raw float32, bfloat16 or float16; `[b, n]` scores the token
             after node n.
-        draft_logits: the draft's logits likewise, for the rules that read them.
+        draft_logits: the draft's logits likewise, for a `rule` that reads them. A chain of k drafts
+            needs only [B, k, V], the rows that they were drawn from.
         sampling: the target's temperature and filters. Penalties need the text: here they are
             an error, or ignored if they are traced.
         draft_sampling: the settings that the drafts were drawn with; `sampling` by default.
         position: a scalar or [B], the number of tokens that each row has emitted.
-        rule: one of `jspec.rules`. The default, `Coupled`, is lossless for any tree.
+        rule: one of `jspec.rules`. The default, `Coupled`, is lossless for any tree, and keeps
+            the most of drafts that were picked with the target's own `gumbel_noise`. Drafts that
+            were sampled independently need `Rejection` or `Traversal`.
         backend: "auto" is Pallas on a GPU that can run the kernels, and jnp elsewhere. "pallas",
             "jnp", "interpret" and "interpret-mosaic" (the kernels on a CPU) never fall back.
 
@@ -76,12 +79,22 @@ def verify(
         >>> jspec.verify(jax.random.key(0), tree, logits).tokens.tolist()
         [[1, 2, 1, -1]]
     """
+    _fork.require_threads()
+    if rule is None and not (draft_logits is None and draft_sampling is None):
+        raise ValueError(
+            "the default rule never reads draft_logits or draft_sampling, and keeps few drafts "
+            "that were sampled independently. For those, give rule=jspec.rules.Rejection() or "
+            "Traversal(). Or leave both out, and draft with the target's noise: "
+            "argmax(logits / temperature + jspec.gumbel_noise(key, position, vocab_size))"
+        )
     rule = checked_rule(rule)
     if not isinstance(tree, Tree):
         raise TypeError(f"tree must be a jspec.Tree, got {type(tree).__name__}")
     _check_logits("target_logits", target_logits, (*tree.tokens.shape, None))
     if draft_logits is not None:
-        _check_logits("draft_logits", draft_logits, target_logits.shape)
+        batch, nodes, vocab_size = target_logits.shape
+        lacks_last = np.shape(draft_logits)[1:2] == (nodes - 1,) and _may_be_a_chain(tree)
+        _check_logits("draft_logits", draft_logits, (batch, nodes - lacks_last, vocab_size))
     elif rule.needs_sampled_drafts:
         raise ValueError(f"{type(rule).__name__} needs the draft_logits that were sampled from")
     if isinstance(sampling, Sampling) and np.any(_checks.concrete(is_penalized(sampling))):
@@ -103,6 +116,13 @@ def checked_rule(rule: Rule | None) -> Rule:
     return Coupled() if rule is None else rule
 
 
+def _may_be_a_chain(tree: Tree) -> bool:
+    parents = _checks.concrete(tree.parents)
+    if parents is None:
+        return True
+    return bool(((parents == np.arange(tree.size) - 1) | (parents == NO_NODE)).all())
+
+
 def _check_logits(name: str, logits: Array, shape: tuple[int | None, ...]) -> None:
     chex.assert_shape(logits, shape, custom_message=f"{name} must be [B, N, V].")
     chex.assert_type(logits, float, custom_message=f"{name} must be floating point.")
@@ -119,7 +139,10 @@ def _verify(
     rule: Rule,
     backend: str,
 ) -> Verdict:
-    batch, _, vocab_size = logits[0].shape
+    batch, nodes, vocab_size = logits[0].shape
+    if logits[1] is not None:  # NaN marks the last node of a chain as having no draft logits
+        missing = (0, 0), (0, nodes - logits[1].shape[1]), (0, 0)
+        logits = logits[0], jnp.pad(logits[1], missing, constant_values=jnp.nan)
     target, draft = jax.lax.stop_gradient(
         [
             Logits(values, per_row(sampling, batch), backend)

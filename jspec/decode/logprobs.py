@@ -41,7 +41,7 @@ def of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows
     """[B, D]. `rows` are those that processors may have changed."""
 
     def computed() -> Array:
-        return _of(kind, raw if kind == "raw" else processed, verdict.indices, verdict.tokens)
+        return _of(kind, processed if kind == "processed" else raw, verdict.indices, verdict.tokens)
 
     if kind != "raw":
         return computed()
@@ -49,7 +49,7 @@ def of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows
 
 
 def of_likeliest(kind: str, path: Array, raw: Logits, processed: Logits, count: int) -> TopLogprobs:
-    logits = raw if kind == "raw" else processed
+    logits = processed if kind == "processed" else raw
     _, tokens = top_tokens(take(logits.values, path), count)
     return TopLogprobs(tokens, _of(kind, logits, path, tokens))
 

@@ -90,8 +90,9 @@ def generate(
         rule: one of `jspec.rules`. Under the default every drafter gives the same tokens.
         processors: functions that change the logits, in this order, after the penalties. See
             `jspec.processors.Processor`.
-        logprobs: "raw" for the target's plain log-softmax; "tempered" after processors and
-            temperature; "processed" after the filters too, which is what was sampled.
+        logprobs: "raw" for the target's plain log-softmax; "tempered" for that of its logits
+            divided by the temperature; "processed" after penalties, processors and filters too,
+            which is what was sampled.
         top_logprobs: how many of the likeliest tokens to report at each place, with such logprobs.
         memory: an earlier `Generation.memory`, which carries `Recycle`'s table over.
         backend: as in `verify`.

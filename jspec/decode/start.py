@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _memory, _mesh, _program, noise
+from jspec import _checks, _fork, _memory, _mesh, _program, noise
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, put, static
 from jspec.context import Context
@@ -71,6 +71,7 @@ def check_prompts(
     sampling: Sampling,
     eos_ids: Numbers | None,
 ) -> CheckedPrompts:
+    _fork.require_threads()
     require_model("target", target)
     prompts = _checks.integers("prompts", prompts)
     if prompts.ndim != 2 or 0 in prompts.shape:
@@ -91,7 +92,11 @@ def check_prompts(
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a jspec.Sampling, got {type(sampling).__name__}")
     ends = _checks.integers("eos_ids", target.eos_ids if eos_ids is None else eos_ids)
-    ends = ends if ends.ndim == 2 and len(ends) == len(prompts) else ends.reshape(1, -1)
+    ends = ends if ends.ndim > 1 else ends.reshape(1, -1)
+    if ends.ndim > 2 or len(ends) not in (1, len(prompts)):
+        raise ValueError(f"eos_ids must be [E] or [{len(prompts)}, E], got shape {ends.shape}")
+    if lengths is None and attention_mask is None:
+        _require_unpadded(prompts, target.eos_ids)
     if eos_ids is not None:
         inside = f"below the vocabulary's size of {target.vocab_size}"
         _checks.require("eos_ids", ends, lambda ids: ids < target.vocab_size, inside)
@@ -99,6 +104,18 @@ def check_prompts(
     capacity = max(length, min(length + most, target.max_length or length + most))
     key, budgets = noise.typed_key(key), budgets.clip(0, most)
     return CheckedPrompts(capacity, key, prompts, mask, budgets, sampling, ends)
+
+
+def _require_unpadded(prompts: Array, eos_ids: tuple[int, ...]) -> None:
+    """An end token is the only kind of padding that can be told without the tokenizer."""
+    if (known := _checks.concrete(prompts)) is None or known.shape[1] < 2:
+        return
+    for token in eos_ids:
+        if any((edge == token).all(1).any() for edge in (known[:, :2], known[:, -2:])):
+            raise ValueError(
+                f"a prompt starts or ends with a run of {token}, which may be padding or text: "
+                "give lengths or attention_mask"
+            )
 
 
 def _real_tokens(
@@ -169,6 +186,7 @@ def start(
         prompt_lengths=lengths,
         sampling=per_row(prompts.sampling, batch),
         eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, prompts.eos_ids.shape[1])),
+        salts=jnp.zeros(batch, jnp.int32),
     )
     budgets = _checks.per_row("budgets", prompts.budgets, batch)
     in_budget, in_context = room(target, context, budgets)

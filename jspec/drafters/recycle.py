@@ -16,9 +16,15 @@ _CARRIED, _BASE_CHANCE = 0.2, 0.03
 
 
 class _Table(Pytree):
+    """A token's entry lies at an offset that is its row's salt, and only that salt may read it."""
+
     successors: Array  # [V, width], or -1
     probs: Array  # [V, width]
-    popularity: Array  # [V] the probability that each token has had, summed over all contexts
+    salts: Array  # [V] of the row that wrote each entry
+    popularity: Array  # [V] the probability that each token has had, summed over unsalted rows
+
+    def entries(self, tokens: Array, salts: Array) -> Array:
+        return (tokens + salts) % len(self.salts)
 
 
 class Recycle(Pytree):
@@ -55,7 +61,8 @@ class Recycle(Pytree):
     def init(self, request: Request) -> Shared:
         shape = (request.vocab_size, min(self.width, request.vocab_size))
         zeros = jnp.zeros(shape, jnp.float32)
-        return Shared(_Table(jnp.full(shape, NO_TOKEN, jnp.int32), zeros, zeros[:, 0]))
+        successors, salts = jnp.full(shape, NO_TOKEN, jnp.int32), jnp.zeros(shape[0], jnp.int32)
+        return Shared(_Table(successors, zeros, salts, zeros[:, 0]))
 
     def propose(self, state: Shared, request: Request, draft: Draft) -> tuple[Shared, Draft]:
         table, depth = state.value, min(self.k, draft.depth)
@@ -63,20 +70,21 @@ class Recycle(Pytree):
         weights, popular = top_tokens(table.popularity, width)
         popular_chances = weights / jnp.maximum(table.popularity.sum(), 1.0)
 
-        def grow(root: Array) -> tuple[Array, Array, Array]:
+        def grow(root: Array, salt: Array) -> tuple[Array, Array, Array]:
             levels = [(root[None], jnp.array([NO_NODE]), jnp.ones(1, jnp.float32))]
             frontier, scores, nodes, size = root[None], levels[0][2], jnp.array([ROOT]), 1
             for _ in range(depth):
-                seen = table.successors[frontier] >= 0
-                tokens = jnp.where(seen, table.successors[frontier], popular[None]).ravel()
-                chances = _BASE_CHANCE + _CARRIED * table.probs[frontier]
+                entries = table.entries(frontier, salt)
+                seen = (table.successors[entries] >= 0) & (table.salts[entries] == salt)[:, None]
+                tokens = jnp.where(seen, table.successors[entries], popular[None]).ravel()
+                chances = _BASE_CHANCE + _CARRIED * table.probs[entries]
                 chances = jnp.where(seen, chances, popular_chances[None])
                 levels.append((tokens, jnp.repeat(nodes, width), chances.ravel()))
                 scores, best = lax.top_k((scores[:, None] * chances).ravel(), width)
                 frontier, nodes, size = tokens[best], size + best, size + len(tokens)
             return jax.tree.map(lambda *parts: jnp.concatenate(parts), *levels)
 
-        tokens, parents, chances = jax.vmap(grow)(request.context.last_token)
+        tokens, parents, chances = jax.vmap(grow)(request.context.last_token, request.context.salts)
         return state, draft.merge(Tree(tokens, parents, depth + 1), chances)
 
     def update(self, state: Shared, outcome: Outcome) -> Shared:
@@ -89,18 +97,21 @@ class Recycle(Pytree):
         path = outcome.verdict.indices
         accepted = put(jnp.zeros_like(usable), path, jnp.ones(path.shape, bool)) & usable
 
-        # Of the nodes that hold one token, only one writes its row of the table. An accepted
-        # node comes first, since its context is real.
+        # Of the nodes that have one entry, only one writes it. An accepted node comes first,
+        # since its context is real.
+        salts = jnp.broadcast_to(outcome.request.context.salts[:, None], usable.shape)
+        entries = table.entries(tree.tokens, salts)
         order = jnp.arange(usable.size, dtype=jnp.int32).reshape(usable.shape)
         rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
-        best = jnp.full(vocab_size, -1, jnp.int32).at[tree.tokens].max(rank)
-        writes = usable & (rank == best[tree.tokens])
-        rows = jnp.where(writes, tree.tokens, vocab_size)
-        mass = jnp.where(accepted[..., None], probs, 0.0)
+        best = jnp.full(vocab_size, -1, jnp.int32).at[entries].max(rank)
+        writes = usable & (rank == best[entries])
+        rows = jnp.where(writes, entries, vocab_size)
+        mass = jnp.where((accepted & (salts == 0))[..., None], probs, 0.0)
         return Shared(
             _Table(
                 table.successors.at[rows].set(successors, mode="drop"),
                 table.probs.at[rows].set(probs, mode="drop"),
+                table.salts.at[rows].set(salts, mode="drop"),
                 table.popularity.at[successors].add(mass),
             )
         )

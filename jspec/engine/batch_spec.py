@@ -118,7 +118,9 @@ class BatchSpec:
         lengths, prompt_lengths, budgets = np.ones((3, count), np.int32)
         eos_ids = np.full((count, ends), NO_TOKEN, np.int32)
         finish = np.full(count, Finish.LENGTH.value, np.int32)
+        salts = np.zeros(count, np.int32)
         for row, request in occupied(rows):
+            salts[row] = request.salt_digest >> 32
             tokens[row, : request.length], keys[row] = request.text, request.noise_key
             lengths[row], prompt_lengths[row] = request.length, len(request.prompt)
             eos_ids[row, : len(request.eos_ids)] = request.eos_ids
@@ -131,6 +133,7 @@ class BatchSpec:
             prompt_lengths=prompt_lengths,  # type: ignore[arg-type]
             sampling=jax.tree.map(lambda *values: np.array(values), *samplings),
             eos_ids=eos_ids,  # type: ignore[arg-type]
+            salts=salts,  # type: ignore[arg-type]
         )
         return State(context, budgets, finish, None, None)  # type: ignore[arg-type]
 

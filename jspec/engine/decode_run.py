@@ -15,6 +15,14 @@ from jspec.engine.programs import Report
 from jspec.engine.request import Rows, Step, occupied
 from jspec.engine.runner import LaunchedRun, Output
 
+_FINISH_REASONS = {
+    Finish.RUNNING: None,
+    Finish.EOS: "eos",
+    Finish.LENGTH: "length",
+    Finish.CONTEXT: "context",
+    Finish.BAD_LOGITS: "error",
+}
+
 
 @dataclasses.dataclass
 class DecodeRun(LaunchedRun):
@@ -70,7 +78,7 @@ def outputs_of(report: Report, rows: Rows, names: Sequence[str], version: int) -
             depth=depth,
             weight_version=version,
         )
-        yield Output(request, step, Finish(finish).name.lower() if finish else None)
+        yield Output(request, step, _FINISH_REASONS[finish])
 
 
 def _likeliest(

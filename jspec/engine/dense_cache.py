@@ -30,7 +30,7 @@ _TOGETHER_SAVING = 0.75  # a pass over several rows is another program, so it mu
 
 @dataclasses.dataclass
 class _Staged:
-    """A cache of one row that holds `tokens`."""
+    """A cache of one row that holds `tokens`, which are the start of a request's `prefix_key`."""
 
     arrays: Cache
     tokens: np.ndarray
@@ -184,7 +184,8 @@ class DenseCache:
         self._partial[request] = staged
         while len(staged.tokens) < len(text) and chunks < most_chunks:
             staged.arrays = self._prefill_spans(staged.arrays, [(text, len(staged.tokens))])
-            staged.tokens, chunks = text[: len(staged.tokens) + width], chunks + 1
+            staged.tokens = request.prefix_key[: min(len(staged.tokens) + width, len(text))]
+            chunks += 1
         if len(staged.tokens) == len(text):
             self._unstage(self._partial.pop(request), row, request)
             request.is_prefilled, self._unkept[request] = True, row
@@ -208,7 +209,7 @@ class DenseCache:
 
     def _stage(self, request: EngineRequest) -> _Staged:
         """A cache of one row, with as much of the request's text as is cached anywhere."""
-        text, spare, self._spare = request.text[:-1], self._spare, None
+        text, spare, self._spare = request.prefix_key[:-1], self._spare, None
         if spare is None or not np.array_equal(spare.tokens, text):
             length, blocks = self._find(text)
             spare = _Staged(
@@ -249,7 +250,7 @@ class DenseCache:
         return self._prefixes.find(self._spec.prefix_space, text) if self._prefixes else (0, [])
 
     def _unread(self, request: EngineRequest) -> int:
-        text = request.text[:-1]
+        text = request.prefix_key[:-1]
         if request in self._partial:
             return len(text) - len(self._partial[request].tokens)
         if self._spare and np.array_equal(self._spare.tokens, text):

@@ -133,7 +133,7 @@ class DraftState:
         kept = [
             self._cache.drafted(request)
             if self._is_paged
-            else shared_length(self._last_text, request.text)
+            else shared_length(self._last_text, request.prefix_key)
         ]
         if len(rows) == 1:
             self._state = self._caught_up(rows, self._state, kept)
@@ -142,7 +142,7 @@ class DraftState:
             self._single = self._caught_up([request], single, kept)
             arguments = self._spec.drafter_argument, self._state, np.int32(row), self._single
             self._state = self._spec.programs.run(programs.take_drafter_row, len(rows), *arguments)
-        self._last_text, self._seen[row] = request.text, request.length
+        self._last_text, self._seen[row] = request.prefix_key, request.length
         jax.block_until_ready(self._state)
         if self._is_paged:
             self._cache.note_drafted(request, request.length)

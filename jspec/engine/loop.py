@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import jax
 
+from jspec import _fork
 from jspec.engine.engine import Engine
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Loop:
         _loops.add(self)
 
     def wait(self, future: Future[T], timeout: float | None = None) -> T:
+        _fork.require_threads()
         if self.has_thread:
             return future.result(timeout)
         if timeout is not None:
@@ -57,13 +59,13 @@ class Loop:
     def shut_down(self) -> None:
         """Stops the loop at exit, since a thread that is inside XLA would abort the process."""
         had_thread, self.has_thread = self.has_thread, False
-        if had_thread:
+        if had_thread and not _fork.has_lost_threads():
             self.wait(self._engine.reset())
             self._join()
 
     def _wake(self) -> None:
         """Takes no lock, since a dropped stream calls it from wherever garbage is collected."""
-        if self.has_thread and not self._stepping.locked():
+        if self.has_thread and not (self._stepping.locked() or _fork.has_lost_threads()):
             thread = threading.Thread(target=self._serve, name="jspec-engine", daemon=True)
             thread.start()
             self._threads.append(thread)

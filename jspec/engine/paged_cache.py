@@ -131,7 +131,7 @@ class PagedCache:
         tokens, short = chunks * self._spec.chunk, PREFILL_CHUNKS * self._spec.chunk
         lanes: list[_Lane] = []
         for row, request in pending.items():
-            text = request.text[:-1]
+            text = request.prefix_key[:-1]
             if request not in self._held:
                 if self._should_wait(text, hit := self._pool.pages.find(text)):
                     yield from self._flush(lanes)
@@ -266,7 +266,7 @@ class PagedCache:
         """Whether a prompt that is being prefilled will save it a lane or more."""
         for other in self._held:
             if not other.is_prefilled and not other.finish_reason:
-                shared = shared_length(other.text[:-1], text)
+                shared = shared_length(other.prefix_key[:-1], text)
                 if shared - hit.length >= max(min(self._lane_width, len(text) - hit.length), 1):
                     return True
         return False
@@ -284,13 +284,13 @@ class PagedCache:
             if held.length == request.length - 1:
                 self._finish_prefill(row, request)
             else:
-                self._pool.pages.keep(held.table, request.text[: held.length])
+                self._pool.pages.keep(held.table, request.prefix_key[: held.length])
             self._pool.pages.give_back(held.table, held.length)
         yield group
 
     def _finish_prefill(self, row: int, request: EngineRequest) -> None:
         held, request.is_prefilled = self._held[request], True
-        self._pool.pages.keep(held.table, request.text[:-1], held.state or None)
+        self._pool.pages.keep(held.table, request.prefix_key[:-1], held.state or None)
         if held.state:
             arguments = self._states, np.int32(row), held.state
             self._states = self._spec.programs.run(programs.take_state, self._rows, *arguments)

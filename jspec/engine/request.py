@@ -7,6 +7,7 @@ at any time, and made again by a prefill.
 import collections
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -117,6 +118,7 @@ class EngineRequest:
         call: shared by the requests of one caller. Calls take turns at free rows.
         noise_key: [2] the words of its random key.
         features: those of its whole call, so that a call's programs don't change midway.
+        cache_salt: only requests with the same one share prefixes, or draft from each other's text.
         keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
         listener: called in the engine's thread when it has grown, and once more when it is done.
         unread: the steps that the listener has yet to take.
@@ -140,6 +142,7 @@ class EngineRequest:
     grammar: Grammar | None = None
     lexicon: Lexicon | None = None  # for the grammar
     features: Features = Features()
+    cache_salt: str | None = None
     keeps_notes: bool = False
     listener: Callable[["EngineRequest"], None] | None = None
 
@@ -162,10 +165,25 @@ class EngineRequest:
         """The prompt and the output."""
         return self._tokens[: self.length]
 
+    @functools.cached_property
+    def salt_digest(self) -> int:
+        """0 without a `cache_salt`, and else a positive number of 62 bits."""
+        if self.cache_salt is None:
+            return 0
+        digest = hashlib.sha256(self.cache_salt.encode("utf-8", "surrogatepass")).digest()
+        return 1 << 61 | int.from_bytes(digest) >> 195
+
+    @property
+    def prefix_key(self) -> np.ndarray:
+        """What its text is cached under. With the salt in its first token, no other's matches."""
+        key = self.text.astype(np.int64)
+        key[0] += self.salt_digest
+        return key
+
     @property
     def reusable(self) -> np.ndarray:
         """What the prefix cache should keep. The last token isn't in the KV cache yet."""
-        return self.text[:-1]
+        return self.prefix_key[:-1]
 
     @property
     def emitted(self) -> int:
@@ -177,8 +195,8 @@ class EngineRequest:
 
     @functools.cached_property
     def prompt_hash(self) -> int:
-        """Equal for the samples of one prompt. A collision would cost only speed."""
-        return hash(self.prompt.tobytes())
+        """Equal for the samples of one prompt that have one salt."""
+        return hash((self.prompt.tobytes(), self.salt_digest))
 
     @functools.cached_property
     def parser(self) -> GrammarParser | None:

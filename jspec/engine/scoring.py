@@ -17,6 +17,7 @@ from jspec.engine.runner import LaunchedRun, Output, Runner
 class Pair(NamedTuple):
     prompt: np.ndarray
     continuation: np.ndarray
+    cache_salt: str | None = None
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -44,7 +45,7 @@ class ScoreRequest(EngineRequest):
 
     @property
     def reusable(self) -> np.ndarray:
-        return self.prompt[:-1]
+        return self.prefix_key[: len(self.prompt) - 1]
 
     def preempt(self) -> None:
         """It starts again, so that one set of weights gives all of a score."""
@@ -55,14 +56,14 @@ class ScoreRequest(EngineRequest):
 def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRequest]:
     """In an order that makes neighbours of prompts that begin alike, so their prefix is cached."""
     alike = collections.defaultdict(list)
-    for index, (prompt, continuation) in enumerate(pairs):
-        alike[prompt.tobytes(), len(continuation), continuation[:-1].tobytes()].append(index)
+    for index, (prompt, continuation, salt) in enumerate(pairs):
+        alike[prompt.tobytes(), salt, len(continuation), continuation[:-1].tobytes()].append(index)
     key, call, requests = BatchKey(scores=True), object(), []
     prompts = {pair.prompt.tobytes(): pair.prompt for pair in pairs}  # one array, as samples have
-    for (name, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
+    for (name, salt, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
         shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[name]}
-        shared["top_logprobs"] = top_logprobs
+        shared |= {"top_logprobs": top_logprobs, "cache_salt": salt}
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )

@@ -117,7 +117,7 @@ class Counters:
     def snapshot(self, running: int, waiting: int, paused: bool, worker: Worker) -> EngineStats:
         """From any thread, without waiting for the step that is under way."""
         endings, kv_cache = collections.Counter(dict(self._endings)), worker.kv_cache
-        cancelled, failed = endings["cancelled"], endings["error"] + endings["bad_logits"]
+        cancelled, failed = endings["cancelled"], endings["error"]
         usage = kv_cache.usage()
         return EngineStats(
             running=running,

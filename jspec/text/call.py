@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import jax
 import numpy as np
@@ -19,12 +18,13 @@ from jspec.rules import Aligned, Rule
 from jspec.sampling import GREEDY, Sampling
 from jspec.text import limits
 from jspec.text.chat import checked_template_kwargs
-from jspec.text.seeds import DEFAULT_SEED, sample_keys, seed_words
+from jspec.text.seeds import as_integer, fresh_seed, sample_keys, seed_words
 from jspec.verification import checked_rule
 
 PerPrompt: TypeAlias = ArrayLike | Sequence[float]  # one value, or one for each prompt
 Seed: TypeAlias = ArrayLike | Sequence[ArrayLike | None] | None
 Stop: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None]
+OnError: TypeAlias = Literal["raise", "return"]
 
 # Those of vLLM, transformers and OpenAI.
 OTHER_SPELLINGS = {
@@ -67,6 +67,8 @@ class MoreSettings(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
     skip_special_tokens: bool
     generation_config: bool
+    cache_salt: str | Sequence[str | None] | None
+    on_error: OnError
 
 
 class CallSettings(MoreSettings, total=False):
@@ -79,17 +81,21 @@ class CallSettings(MoreSettings, total=False):
 
 
 class Call:
-    """The settings for `count` prompts. `defaults` are for the sampling settings left out."""
+    """The settings for `count` prompts.
+
+    `defaults` are for the sampling settings that are left out, and `draw_seed` for seeds.
+    """
 
     def __init__(
         self,
         count: int,
         max_new_tokens: PerPrompt,
         defaults: Mapping[str, Any] | None = None,
+        draw_seed: Callable[[], int] = fresh_seed,
         /,
         *,
         alignment: float = 1.0,
-        seed: Seed = DEFAULT_SEED,
+        seed: Seed = None,
         stop: Stop = (),
         n: int | None = None,
         eos_ids: Any = None,
@@ -103,6 +109,8 @@ class Call:
         progress: bool | None = None,
         chat_template_kwargs: Any = None,
         skip_special_tokens: bool = True,
+        cache_salt: object = None,
+        on_error: OnError = "raise",
         **sampling: Any,
     ) -> None:
         _require_known(sampling)
@@ -113,7 +121,10 @@ class Call:
                 "n times the prompts", count * self.samples, 0, limits.MOST_SAMPLES_IN_ALL
             )
         self.eos_ids = self._eos_ids(eos_ids)
-        self.skips_special, self.has_seed = bool(skip_special_tokens), seed is not DEFAULT_SEED
+        if on_error not in ("raise", "return"):
+            raise ValueError(f'on_error must be "raise" or "return", got {on_error!r:.60}')
+        self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
+        self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
         self.stops = self._stops(stop)
         self.processors = Processors.of(processors)
@@ -131,7 +142,7 @@ class Call:
         self._sampling = checked.replace(
             **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
         )
-        words = self._seeds(seed)
+        words = self._seeds(seed, draw_seed)
         self._key_data = sample_keys(words, count, self.samples)
         self._seed_words = np.broadcast_to(words, (count, 2))
         if any(map(all, zip(self.grammars, self._sampling.min_new_tokens, strict=True))):
@@ -180,12 +191,12 @@ class Call:
             grammar=self.grammars[index],
             lexicon=lexicon,
             features=self._features,
+            cache_salt=self._cache_salts[index],
         )
         return [request(noise_key=words) for words in self._key_data[index]]
 
     def seed(self, index: int) -> int:
-        high, low = self._seed_words[index].tolist()
-        return high << 32 | low
+        return as_integer(self._seed_words[index])
 
     def _eos_ids(self, given: object) -> list[np.ndarray | None]:
         """As with stop strings, a prompt's own are a list within the list."""
@@ -195,15 +206,9 @@ class Call:
             one is None or np.ndim(one) for one in given[: limits.MOST_STOPS]
         ):
             return [None if given is None else _end_tokens(given)] * self.count
-        if len(given) == self.count or any(one is None for one in given):
-            return self._each("eos_ids", given, _end_tokens)
-        if len(given) > 1:
-            warnings.warn(
-                f"eos_ids has {len(given)} lists for {self.count} prompts, so each token in them "
-                "ends every prompt: give one flat list, or one list for each prompt",
-                stacklevel=1,
-            )
-        return [_end_tokens(np.concatenate(list(map(_end_tokens, given))))] * self.count
+        if len(given) == 1 and given[0] is not None:  # as a tokenizer gives one text's ids
+            return [_end_tokens(given[0])] * self.count
+        return self._each("eos_ids", given, _end_tokens)
 
     def _each(self, name: str, given: object, convert: Callable[[Any], Any]) -> list[Any]:
         """From one value or a list with one for each prompt. None stays."""
@@ -239,12 +244,18 @@ class Call:
             )
         return np.broadcast_to(np.asarray(values), self.count)
 
-    def _seeds(self, seed: object) -> np.ndarray:
+    def _seeds(self, seed: object, draw: Callable[[], int]) -> np.ndarray:
         if self.count == 2 and isinstance(seed, np.ndarray) and seed.ndim == 1:
             seed = seed.tolist()  # a seed for each prompt, though it could be the words of one key
-        words = seed_words(seed)
+        words = seed_words(seed, draw)
         self._per_prompt("seed", words[..., 0])
         return words
+
+
+def checked_cache_salt(salt: object) -> str | None:
+    if not isinstance(salt, str | None):
+        raise TypeError(f"cache_salt must be text, got {salt!r:.60}")
+    return salt
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -5,8 +5,10 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from jspec import _fork
 from jspec._types import Params
 from jspec.engine.engine import Engine
 from jspec.engine.loop import Loop
@@ -36,14 +38,17 @@ def _uncancellable() -> Future[None]:
 
 
 class Client:
-    """
-    Attributes:
-        lock: over `weights`. Holding it keeps messages in the order of their weights.
-    """
+    """The weights as the user holds them, and the engine that runs them."""
 
     def __init__(self, weights: Weights, worker: Worker) -> None:
-        self.weights, self.engine, self.lock = weights, Engine(worker), threading.RLock()
+        self.weights, self.engine, self._lock = weights, Engine(worker), threading.RLock()
         self.loop = Loop(self.engine)
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Over `weights`. Holding it keeps messages in the order of their weights."""
+        _fork.require_threads()
+        return self._lock
 
     def models(self) -> Models:
         with self.lock:

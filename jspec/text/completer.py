@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import functools
-import warnings
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from typing import Any
 
 import jax
@@ -19,13 +18,13 @@ from jspec.text.call import Call
 from jspec.text.client import Client, by_length
 from jspec.text.handle import RequestHandle
 from jspec.text.output_text import OutputText
+from jspec.text.padding import Padding
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.progress import progress_bar
-from jspec.text.prompts import Encoded, Limits, Prompt, encode
+from jspec.text.prompts import Encoded, Limits, Prompt, encode, padding_of
 from jspec.text.results import Completion, Stats
-from jspec.text.seeds import RepeatedSamples
 from jspec.text.tokenizer import Tokenizer
-from jspec.text.transcript import Transcript
+from jspec.text.transcript import Transcript, describe
 
 
 class Completer:
@@ -34,11 +33,10 @@ class Completer:
         client: Client,
         tokenizer: Tokenizer,
         call: Call,
-        repeats: RepeatedSamples,
         poor_drafts: PoorDrafts,
     ) -> None:
         self._client, self._tokenizer, self.call = client, tokenizer, call
-        self._repeats, self._poor_drafts = repeats, poor_drafts
+        self._poor_drafts = poor_drafts
         self._specials_in = functools.cache(
             functools.partial(tokenizers.special_tokens_in, tokenizer)
         )
@@ -53,9 +51,9 @@ class Completer:
         # Under other rules, a drafter with a state makes a request's tokens depend on its batch.
         chosen = models.speculation
         is_stateless = chosen is None or chosen.automatic or chosen.scheduler == 0
-        self._runs_apart = self._key.drafts_shape_output and not is_stateless
-        self._shares_pages = models.can_page(call.rule) and not self._runs_apart
-        if self._runs_apart:
+        runs_apart = self._key.drafts_shape_output and not is_stateless
+        self._shares_pages = models.can_page(call.rule) and not runs_apart
+        if runs_apart:
             self._key = dataclasses.replace(self._key, owner=call.identity)
 
     def submit(self, prompt: Prompt) -> RequestHandle[Any]:
@@ -71,21 +69,19 @@ class Completer:
                 yield from handle
             finally:
                 handle.cancel()
-            completion = handle.result()
-            if completion.error:
-                warnings.warn(completion.error, RuntimeWarning, stacklevel=2)
-            return completion
+            return handle.result()
 
         return pieces()
 
     def completed(
         self, prompts: Sequence[Prompt], skip: Collection[int], strict: bool
-    ) -> Iterator[tuple[int, list[Completion]]]:
+    ) -> Generator[tuple[int, list[Completion]], None, None]:
         """Each prompt's index and samples, as it finishes. If `strict`, a failure raises."""
         places: dict[EngineRequest, tuple[int, int]] = {}
+        padding = padding_of(self._tokenizer, self._limits, prompts)
         for index in (index for index in range(len(prompts)) if index not in skip):
             try:
-                encoded = self._encoded(index, prompts[index])
+                encoded = self._encoded(index, prompts[index], padding)
             except (TypeError, ValueError) as error:
                 if strict:
                     raise
@@ -132,7 +128,6 @@ class Completer:
         self, places: dict[EngineRequest, tuple[int, int]]
     ) -> list[tuple[bool, list[EngineRequest]]]:
         """Groups to run one after another, and whether each has the call's shortest prompts."""
-        is_serial = self._client.engine.worker.batch_size == self.call.samples == 1
         groups: dict[object, tuple[bool, list[EngineRequest]]] = {}
         classes = (
             [list(places)]
@@ -141,9 +136,7 @@ class Completer:
         )
         for rank, requests in enumerate(classes):
             for request in requests:
-                # A seed's tokens depend on who shares the drafter's state, so that is fixed.
-                apart = (request.eos_ids, is_serial and request) if self._runs_apart else None
-                name = rank, request.key.end_tokens, apart
+                name = rank, request.key.end_tokens
                 groups.setdefault(name, (rank == 0, []))[1].append(request)
         return list(groups.values())
 
@@ -155,7 +148,7 @@ class Completer:
     def _started(self, requests: list[EngineRequest]) -> RequestHandle[Any]:
         transcripts = [self._transcript(request, 0) for request in requests]
         handle: RequestHandle[Any] = RequestHandle(
-            self._client, transcripts, self.call.n is not None
+            self._client, transcripts, self.call.n is not None, self.call.raises
         )
         try:
             self._client.add(requests)
@@ -164,8 +157,9 @@ class Completer:
             raise
         return handle
 
-    def _encoded(self, index: int, prompt: Prompt) -> Encoded:
-        return encode(self._tokenizer, prompt, self._limits, self.call.template_kwargs[index])
+    def _encoded(self, index: int, prompt: Prompt, padding: Padding | None = None) -> Encoded:
+        template_kwargs = self.call.template_kwargs[index]
+        return encode(self._tokenizer, prompt, self._limits, template_kwargs, padding)
 
     def _requests(self, index: int, prompt: Encoded) -> list[EngineRequest]:
         ends = self._ends(index, prompt.is_chat)
@@ -173,15 +167,10 @@ class Completer:
         if self.call.grammars[index]:
             size = self._limits.vocab_size
             lexicon = Lexicon(self._tokenizer, size, ends, self.call.skips_special)
-        requests = self.call.requests(index, prompt.ids, self._key_for(len(ends)), ends, lexicon)
-        if not self.call.has_seed:
-            self._repeats.notice(index, requests[0])
-        return requests
+        return self.call.requests(index, prompt.ids, self._key_for(len(ends)), ends, lexicon)
 
     def _key_for(self, end_tokens: int) -> BatchKey:
-        """A user's processor or drafter sees just the end tokens, with no padding."""
-        if not (self.call.processors.members or self._runs_apart):
-            end_tokens = max(USUAL_END_TOKENS, power_of_two(end_tokens))
+        end_tokens = max(USUAL_END_TOKENS, power_of_two(end_tokens))
         if self._key.end_tokens != end_tokens:
             self._key = dataclasses.replace(self._key, end_tokens=end_tokens)
         return self._key
@@ -207,4 +196,4 @@ class Completer:
 
 
 def _refused(error: Exception) -> Completion:
-    return Completion("", [], [], "error", Stats(), [], str(error))
+    return Completion("", [], [], "error", Stats(), [], describe(error))

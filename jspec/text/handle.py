@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, cast
 
+from jspec import _fork
 from jspec.engine.request import EngineRequest
 from jspec.text.client import ChangeSignal, Client
-from jspec.text.results import Completion, Delta
+from jspec.text.results import Completion, Delta, raise_failures
 from jspec.text.transcript import Transcript
 
 Result = TypeVar("Result", Completion, list[Completion])
@@ -21,8 +22,10 @@ class RequestHandle(Generic[Result]):
     Ctrl-C during a wait cancels it, and so does cancelling a task that waits. Dropping it doesn't.
     """
 
-    def __init__(self, client: Client, transcripts: Sequence[Transcript], is_list: bool) -> None:
-        self._client, self._is_list = client, is_list
+    def __init__(
+        self, client: Client, transcripts: Sequence[Transcript], is_list: bool, raises: bool
+    ) -> None:
+        self._client, self._is_list, self._raises = client, is_list, raises
         self._transcripts = {transcript.request: transcript for transcript in transcripts}
         self._unfinished = set(self._transcripts)
         self._lock = threading.RLock()  # over the transcripts
@@ -61,6 +64,7 @@ class RequestHandle(Generic[Result]):
         """What `generate` would return or raise.
 
         Raises:
+            GenerationError: if the model's logits or the grammar failed it.
             TimeoutError: after `timeout` seconds. The request goes on.
         """
         ending = self._ending.next
@@ -68,8 +72,11 @@ class RequestHandle(Generic[Result]):
             self._wait(ending, timeout)
         with self._lock:
             if not self._completions:
-                self._completions = [one.result() for one in self._transcripts.values()]
-        return cast(Result, self._completions if self._is_list else self._completions[0])
+                self._completions = list(map(self._completion, self._transcripts.values()))
+        result = cast(Result, self._completions if self._is_list else self._completions[0])
+        if self._raises:
+            raise_failures({0: result}, 1)
+        return result
 
     def __await__(self) -> Generator[Any, None, Result]:
         async def result() -> Result:
@@ -106,6 +113,11 @@ class RequestHandle(Generic[Result]):
         tokens = sum(len(transcript.ids) for transcript in self._transcripts.values())
         return f"<RequestHandle: {'done' if self.done() else 'unfinished'}, {tokens} tokens>"
 
+    def _completion(self, transcript: Transcript) -> Completion:
+        if transcript.exception and not self._raises:
+            return transcript.failure(transcript.exception)
+        return transcript.result()
+
     def _require_one_text(self) -> None:
         if self._is_list:
             raise ValueError(
@@ -138,6 +150,7 @@ class RequestHandle(Generic[Result]):
             raise
 
     async def _wait_async(self, change: Future[None]) -> None:
+        _fork.require_threads()
         if not self._client.loop.has_thread:
             return self._wait(change)
         try:

@@ -10,7 +10,9 @@ from jspec.engine.kv_cache import shared_length
 from jspec.engine.scoring import Pair
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts
+from jspec.text.call import checked_cache_salt
 from jspec.text.chat import checked_template_kwargs
+from jspec.text.padding import Padding
 from jspec.text.tokenizer import Tokenizer
 
 
@@ -20,11 +22,13 @@ def encode_pairs(
     prompt: object,
     continuation: object,
     template_kwargs: Mapping[str, Any] | None,
+    cache_salt: str | None = None,
 ) -> tuple[list[Pair], bool]:
     """The pairs in these arguments of `LLM.score`, and whether they are just one, not lists."""
     prompts, one_prompt = any_prompts.split(prompt)
     continuations, one_continuation = any_prompts.split(continuation)
     alone = one_prompt and one_continuation
+    paddings = [any_prompts.padding_of(tokenizer, model, one) for one in (prompts, continuations)]
     prompts *= len(continuations) if one_prompt else 1
     continuations *= len(prompts) if one_continuation else 1
     if len(prompts) != len(continuations):
@@ -32,10 +36,11 @@ def encode_pairs(
             f"there are {len(prompts)} prompts and {len(continuations)} continuations: "
             "give as many of each, or just one of either"
         )
-    encoder, pairs = _Encoder(tokenizer, model, checked_template_kwargs(template_kwargs)), []
+    encoder = _Encoder(tokenizer, model, checked_template_kwargs(template_kwargs), *paddings)
+    salt, pairs = checked_cache_salt(cache_salt), []
     for index, given in enumerate(zip(prompts, continuations, strict=True)):
         try:
-            pairs.append(encoder.pair(*given))
+            pairs.append(encoder.pair(*given)._replace(cache_salt=salt))
         except (TypeError, ValueError) as error:
             if not alone:
                 error.args = (f"pair {index}: {error}",)
@@ -45,14 +50,24 @@ def encode_pairs(
 
 class _Encoder:
     def __init__(
-        self, tokenizer: Tokenizer, model: Model, template_kwargs: Mapping[str, Any]
+        self,
+        tokenizer: Tokenizer,
+        model: Model,
+        template_kwargs: Mapping[str, Any],
+        prompt_padding: Padding,
+        continuation_padding: Padding,
     ) -> None:
+        self._prompt_padding, self._continuation_padding = prompt_padding, continuation_padding
         self._tokenizer, self._model, self._template_kwargs = tokenizer, model, template_kwargs
         self._prompt_ids = functools.lru_cache(1)(self._ids)  # a question's choices come in a row
 
     def pair(self, prompt: Any, continuation: Any) -> Pair:
-        prompt, is_chat = any_prompts.rendered(self._tokenizer, prompt, self._template_kwargs)
-        if not (isinstance(continuation, str) or _is_ids(continuation)):
+        prompt, is_chat = any_prompts.rendered(
+            self._tokenizer, prompt, self._template_kwargs, self._prompt_padding
+        )
+        if _is_ids(continuation) or _is_tokenized(continuation):
+            continuation = any_prompts.without_padding(continuation, self._continuation_padding)
+        elif not isinstance(continuation, str):
             raise TypeError(f"a continuation is text or token ids, got {continuation!r:.60}")
         if isinstance(prompt, str) and isinstance(continuation, str) and prompt.strip():
             # A space belongs to the word after it, so the parts can't be tokenized apart.
@@ -66,7 +81,7 @@ class _Encoder:
         if len(continuation) and not len(pair.continuation):
             raise ValueError(f"the continuation {continuation!r:.60} leaves no token to score")
 
-        length, limit = sum(map(len, pair)), self._model.max_length
+        length, limit = len(pair.prompt) + len(pair.continuation), self._model.max_length
         if limit is not None and length > limit + 1:  # the last token is only scored, never read
             raise ValueError(
                 f"the prompt and the continuation have {length} tokens, and the model's context "
@@ -91,6 +106,10 @@ def split_at_shared(prompt: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, 
 
 def _is_ids(value: Any) -> bool:
     return np.ndim(value) == 1 and np.asarray(value).dtype.kind in "iuf"
+
+
+def _is_tokenized(value: object) -> bool:
+    return (isinstance(value, Mapping) and "input_ids" in value) or hasattr(value, "attention_mask")
 
 
 def start_token(tokenizer: Tokenizer) -> int | None:

@@ -1,9 +1,9 @@
 """From prompts in any form and container to checked token ids."""
 
+import contextlib
 import functools
 import numbers
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from jspec import _checks
 from jspec.models.protocol import Model
 from jspec.text import chat
 from jspec.text import tokenizer as tokenizers
+from jspec.text.padding import Padding
 from jspec.text.tokenizer import Tokenizer
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]  # or chat messages
@@ -47,7 +48,8 @@ def split(given: object) -> tuple[list[Any], bool]:
         raise TypeError("prompts must be one column of the table, such as table['prompt']")
     if _is_text_or_ids(given) or not _is_container(given):
         return [given], True
-    items = _items(given)
+    # A prompt is looked at twice, which would use up an iterator.
+    items = [list(item) if isinstance(item, Iterator) else item for item in _items(given)]
     alone = bool(items) and all(map(_is_message_or_id, items))
     return [items] if alone else items, alone
 
@@ -57,9 +59,11 @@ def encode(
     prompt: object,
     model: Model | Limits,
     template_kwargs: Mapping[str, Any] | None = None,
+    padding: Padding | None = None,
 ) -> Encoded:
-    """One prompt's ids, checked against the model."""
-    prompt, is_chat = rendered(tokenizer, prompt, template_kwargs)
+    """One prompt's ids, checked against the model. `padding` is that of its whole call."""
+    padding = padding or Padding(tokenizer, model.eos_ids)
+    prompt, is_chat = rendered(tokenizer, prompt, template_kwargs or {}, padding)
     ids = token_ids(tokenizer, prompt, model, add_special_tokens=not is_chat)
     if not len(ids):
         raise ValueError("the prompt is empty: give at least one token")
@@ -72,15 +76,31 @@ def encode(
 
 
 def rendered(
-    tokenizer: Tokenizer, prompt: object, template_kwargs: Mapping[str, Any] | None
+    tokenizer: Tokenizer, prompt: object, template_kwargs: Mapping[str, Any], padding: Padding
 ) -> tuple[Any, bool]:
     """One prompt as text or ids, and whether it was a chat."""
-    mask = prompt.get if isinstance(prompt, Mapping) else functools.partial(getattr, prompt)
-    has_mask, prompt = mask("attention_mask", None) is not None, _unwrapped(prompt)
-    is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
-    if not (has_mask or is_chat or isinstance(prompt, str)):
-        _warn_of_padding(tokenizer, prompt)
-    return chat.render(tokenizer, prompt, template_kwargs or {}) if is_chat else prompt, is_chat
+    prompt = without_padding(prompt, padding)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+        return chat.render(tokenizer, prompt, template_kwargs), True
+    if name := next(filter(template_kwargs.get, ("tools", "documents")), None):
+        raise ValueError(f"{name} go into the chat template: give the prompt as chat messages")
+    return prompt, False
+
+
+def without_padding(prompt: object, padding: Padding) -> Any:
+    """Text, a list of messages, or just the real ids."""
+    ids = _unmasked_ids(prompt)
+    return _unwrapped(prompt) if ids is None else padding.strip(ids)
+
+
+def padding_of(tokenizer: Tokenizer, model: Model | Limits, prompts: Iterable[object]) -> Padding:
+    """For one call's prompts or continuations."""
+    rows = []
+    for prompt in prompts:
+        with contextlib.suppress(TypeError, ValueError):  # it is refused when its turn comes
+            if (ids := _unmasked_ids(prompt)) is not None:
+                rows.append(ids)
+    return Padding(tokenizer, model.eos_ids, rows)
 
 
 def token_ids(
@@ -98,19 +118,15 @@ def token_ids(
     return ids
 
 
-def _warn_of_padding(tokenizer: Tokenizer, ids: Any) -> None:
-    """The padding token may also be the one that starts or ends a text, and then one is usual."""
-    pad, start, end = (getattr(tokenizer, f"{x}_token_id", None) for x in ("pad", "bos", "eos"))
-    if pad is None or len(ids) < 2:
-        return
-    ids = np.asarray(ids) if isinstance(ids, Array) else ids
-    left, right = ids[: 1 + (pad == start)], ids[-1 - (pad == end) :]
-    if any(all(np.array_equal(token, pad) for token in edge) for edge in (left, right)):
-        warnings.warn(
-            f"a prompt starts or ends with the padding id {pad}, which is read as text: pass the "
-            'tokenizer\'s whole output, or {"input_ids": ids, "attention_mask": mask}',
-            stacklevel=1,
-        )
+def _unmasked_ids(prompt: object) -> np.ndarray | None:
+    """None unless it is token ids that have no attention mask."""
+    field = prompt.get if isinstance(prompt, Mapping) else functools.partial(getattr, prompt)
+    if field("attention_mask", None) is not None:
+        return None
+    items = _unwrapped(prompt)
+    if isinstance(items, str) or isinstance(next(iter(items), None), str | Mapping):
+        return None
+    return _one_row("a prompt's token ids", items)
 
 
 def _is_table(value: object) -> bool:

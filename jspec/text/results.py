@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +60,13 @@ class Completion:
         text: the new text, by default without special tokens, and cut before any stop string.
         token_ids: [T] the new ids, up to and with the end-of-text token or the stop string.
         logprobs: [T] the target's log-probability of each.
-        finish_reason: "eos", "length", "context", "stop", "cancelled", "bad_logits", or "error"
-            for a prompt in a list that failed.
+        finish_reason: "eos", "length", "context", "stop", "cancelled" or "error".
         stats: counts and times.
         sources: [T] the drafter that guessed each token, "grammar" if it was forced, or "target".
-        error: what went wrong, for the last two finish reasons.
+        error: what went wrong, for the finish reason "error".
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
         prompt_token_ids: the prompt's ids, after any chat template.
-        seed: the one that the prompt was given, or that `seed=None` drew. With it, the same call
+        seed: the one that the prompt was given, or that was drawn for it. With it, the same call
             gives the same result.
         weight_versions: [T] for each token, how many `set_params` came before it.
     """
@@ -129,3 +130,41 @@ class Score:
     def total(self) -> float:
         """The log-probability of the whole continuation."""
         return math.fsum(self.logprobs)
+
+
+class GenerationError(RuntimeError):
+    """Some prompts failed. It is raised once the others have finished.
+
+    Attributes:
+        results: for each prompt, in order, its `Completion`, or with `n` a list of them. Those that
+            failed have the finish reason "error", their tokens so far, and the cause in `error`.
+            From `as_completed`, prompts that were skipped or yielded have None. From `score`, each
+            is a `Score`.
+    """
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+def error_in(result: Completion | list[Completion]) -> str | None:
+    """Why one prompt failed, if any of its samples did."""
+    samples = result if isinstance(result, list) else [result]
+    return next((one.error for one in samples if one.finish_reason == "error"), None)
+
+
+def raise_failures(results: Mapping[int, Completion | list[Completion]], prompts: int) -> None:
+    """`results` are by index, for any of a call's prompts."""
+    errors = {index: error_in(result) for index, result in results.items()}
+    if failed := sorted(index for index, error in errors.items() if error is not None):
+        others = f", and {len(failed) - 1} more" * (len(failed) > 1)
+        subject = (
+            f"prompt {failed[0]} of {prompts} failed{others}"
+            if prompts > 1
+            else "the prompt failed"
+        )
+        raise GenerationError(
+            f"{subject}: {errors[failed[0]]}. This error's `results` hold what was written, and "
+            'on_error="return" would return them',
+            [results.get(index) for index in range(prompts)],
+        )

@@ -1,12 +1,13 @@
 """`LLM.score`, from encoded pairs to results."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
 from jspec.text.client import ChangeSignal, Client, by_length
 from jspec.text.progress import progress_bar
-from jspec.text.results import Score
+from jspec.text.results import GenerationError, Score
 
 
 class ScoreCancelled(RuntimeError):
@@ -23,7 +24,12 @@ def scores(
             for request in client.as_done(group):
                 results |= dict(_scores_of(request))
                 bar.update(len(request.indices))
-    return [results[index] for index in range(len(pairs))]
+    ordered = [results[index] for index in range(len(pairs))]
+    for index, score in enumerate(ordered):
+        if any(map(math.isnan, score.logprobs)):
+            message = f"the model's logits were NaN or infinite for pair {index}"
+            raise GenerationError(f"{message}. This error's `results` hold every score", ordered)
+    return ordered
 
 
 class ScoreHandle:

@@ -1,11 +1,9 @@
 """From a call's `seed` to the keys of its samples."""
 
-import collections
-import contextlib
+import itertools
 import numbers
 import secrets
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,24 +11,43 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jspec import _checks, noise
-from jspec.engine.request import EngineRequest
 
-_REMEMBERED = 2**16  # samples
-
-
-class _DefaultSeed(int):
-    """Zero, yet told apart from a zero that the caller passed."""
+_SEED_BITS = 53  # which JSON and tables keep exactly
 
 
-DEFAULT_SEED = _DefaultSeed()
+def fresh_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
 
 
-def seed_words(seed: Any) -> np.ndarray:
-    """[2] or [prompts, 2], as `jax.random.key` would make them. None draws a fresh seed."""
+class SeedStream:
+    """The seeds for an `LLM`'s calls that have none. Any thread may draw one.
+
+    Args:
+        seed: decides them all. None is fresh entropy.
+        spans_processes: whether every process must draw the same ones.
+    """
+
+    def __init__(self, seed: Any, spans_processes: bool = False) -> None:
+        self._words, self._drawn = seed_words(seed), itertools.count()
+        if self._words.ndim != 1:
+            raise ValueError(f"an LLM takes one seed, got {len(self._words)}")
+        if seed is None and spans_processes:
+            self._words = np.asarray(multihost_utils.broadcast_one_to_all(self._words))
+
+    def draw(self) -> int:
+        words = _fold(self._words, np.array([next(self._drawn) % 2**32]))
+        return as_integer(words[0]) % 2**_SEED_BITS
+
+
+def as_integer(words: np.ndarray) -> int:
+    high, low = words.tolist()
+    return high << 32 | low
+
+
+def seed_words(seed: Any, draw: Callable[[], int] = fresh_seed) -> np.ndarray:
+    """[2] or [prompts, 2], as `jax.random.key` would make them. Each None is drawn."""
     if seed is None:
-        fresh = np.array([0, secrets.randbits(32)], np.uint32)
-        is_shared = jax.process_count() > 1
-        return np.asarray(multihost_utils.broadcast_one_to_all(fresh)) if is_shared else fresh
+        return seed_words(draw())
     is_array = isinstance(seed, jax.Array | np.ndarray)
     if is_array and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
         return np.asarray(seed)  # jax.random.PRNGKey's style
@@ -38,9 +55,9 @@ def seed_words(seed: Any) -> np.ndarray:
         words = np.stack(noise.key_words(seed.reshape(-1)), axis=-1)
         return words.astype(np.uint32).reshape(*seed.shape, 2)
     if isinstance(seed, Sequence) and not isinstance(seed, str):
-        return np.array([seed_words(one) for one in seed], np.uint32).reshape(-1, 2)
+        return np.array([seed_words(one, draw) for one in seed], np.uint32).reshape(-1, 2)
     if hasattr(seed, "tolist"):
-        return seed_words(seed.tolist())
+        return seed_words(seed.tolist(), draw)
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, a jax.random.key or None, got {seed!r}")
     return np.array(divmod(_checks.count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
@@ -58,32 +75,3 @@ def _fold(words: np.ndarray, data: np.ndarray) -> np.ndarray:
     key0, key1, data = np.broadcast_arrays(words[..., 0], words[..., 1], data.astype(np.uint32))
     signed = (part.astype(np.int32) for part in (key0, key1, 0 * data, data))
     return np.stack(noise.threefry(*signed), axis=-1).astype(np.uint32)
-
-
-class RepeatedSamples:
-    """Warns, once, when calls with no seed draw the same sample again."""
-
-    def __init__(self) -> None:
-        self._seen: collections.OrderedDict[int, None] = collections.OrderedDict()
-        self._has_warned = False
-
-    def forget(self) -> None:
-        """For new weights, under which the same noise gives other samples."""
-        self._seen.clear()
-
-    def notice(self, index: int, request: EngineRequest) -> None:
-        if self._has_warned or not request.sampling.temperature > 0:
-            return
-        settings = (value.item() for value in vars(request.sampling).values())
-        sample = hash((index, request.prompt_hash, request.grammar, *settings))
-        if sample in self._seen:
-            self._has_warned = True
-            warnings.warn(
-                "this call repeats an earlier sample, since the seed is 0 by default. Pass "
-                "seed=None for fresh noise, n= for several samples, or seed=0 to silence this",
-                stacklevel=1,
-            )
-        self._seen[sample] = None
-        if len(self._seen) > _REMEMBERED:
-            with contextlib.suppress(KeyError):  # another thread may just have cleared it
-                self._seen.popitem(last=False)

@@ -119,21 +119,21 @@ class Transcript:
             finish_reason=self.finish_reason,
             stats=stats,
             sources=self._sources,
-            error=self._error() if self.finish_reason == "bad_logits" else None,
+            error=self._error() if self.finish_reason == "error" else None,
             top_logprobs=self._top_logprobs,
             prompt_token_ids=self.request.prompt.tolist(),
             seed=self.seed,
             weight_versions=self._weight_versions,
         )
 
-    def failure(self, error: Exception) -> Completion:
+    def failure(self, error: BaseException) -> Completion:
         """In place of the result that raised `error`, with the tokens so far."""
         self.finish_reason, self.exception = "error", None
         try:
-            return dataclasses.replace(self.result(), error=str(error))
+            return dataclasses.replace(self.result(), error=describe(error))
         except Exception:  # the tokenizer is what fails
             return Completion(
-                "", self.ids, self._logprobs, "error", Stats(), self._sources, str(error)
+                "", self.ids, self._logprobs, "error", Stats(), self._sources, describe(error)
             )
 
     def _error(self) -> str:
@@ -141,3 +141,8 @@ class Transcript:
         if parser and parser.error:
             return f"the grammar failed {when}: {parser.error}"
         return f"the model's logits were NaN or infinite {when}, or every token was forbidden"
+
+
+def describe(error: BaseException) -> str:
+    """Never empty, since programs ask `if result.error`."""
+    return str(error) or type(error).__name__
