@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jspec.text.detokenizer import Detokenizer
 
+# Is given each token of one output in turn, and says whether the output ends with it.
+EndCondition = Callable[[int], bool]
+
 
 class OutputText:
     """Every method takes all the ids so far. Nothing depends on how they were split into steps."""
@@ -14,9 +17,10 @@ class OutputText:
         new_detokenizer: Callable[[], Detokenizer],
         stops: Sequence[str],
         special_tokens: Mapping[int, str],
+        end_condition: EndCondition | None = None,
     ) -> None:
         """`special_tokens` are those that stop strings mention. They never show in the text."""
-        self._new_detokenizer = new_detokenizer
+        self._new_detokenizer, self._end_condition = new_detokenizer, end_condition
         self._stops, self._special_tokens = stops, special_tokens
         self._longest = max(map(len, stops), default=0)
         self._stops_with_specials = [
@@ -32,8 +36,8 @@ class OutputText:
         return self._new_detokenizer()
 
     def stop_at(self, ids: Sequence[int]) -> int | None:
-        """How many of `ids` it takes to complete a stop string, if they do."""
-        if self._stops:
+        """How many of `ids` it takes to complete a stop string or end condition, if they do."""
+        if self._stops or self._end_condition:
             self._read(ids)
         return None if self._cut is None else self._tokens_read
 
@@ -63,6 +67,8 @@ class OutputText:
             found = [(at[text.find(stop)], stop) for stop, text, at in endings if stop in text]
             if found:
                 self._cut, self.stop_string = min(found)
+            elif self._end_condition and self._end_condition(token):
+                self._cut = len(self._detokenizer.characters)
 
     def _possible_stops(self) -> Iterator[int]:
         """The places where a stop string may have begun."""
