@@ -2,17 +2,14 @@
 
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jspec import _device, _mesh
+from jspec import _cgroup, _device, _mesh
 from jspec._pytree import Pytree
 from jspec._types import PyTree
-
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def size_of(values: PyTree) -> int:
@@ -30,24 +27,43 @@ def size_of(values: PyTree) -> int:
 
 
 def device_bytes() -> float:
-    """The memory of one device, or infinity if it is unknown."""
+    """The memory that one device has for arrays, those that exist included. It may be infinity."""
     if not _device.is_cpu():
         return _stats().get("bytes_limit", math.inf)
-    try:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return math.inf
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
-    return min(total, int(limit)) if limit.isdigit() else total
+    if not (groups := _cgroup.limited_below(_host_bytes())):
+        return _host_bytes()
+    if jax.process_count() > 1:  # they must agree, and what is in use differs
+        return min(group.limit for group in groups)
+    arrays = bytes_in_use()  # which callers count themselves
+    return max(min(group.limit - max(group.bytes_in_use() - arrays, 0) for group in groups), 0)
 
 
 def bytes_in_use() -> int:
-    """What this process has allocated on one accelerator, or 0 if that is unknown."""
-    return _stats().get("bytes_in_use", 0)
+    """This process's arrays on one device. It is 0 if unknown, and on a CPU with no limit."""
+    if not (_device.is_cpu() and _cgroup.limited_below(_host_bytes())):
+        return _stats().get("bytes_in_use", 0)
+    arrays = sum(array.nbytes for array in jax.live_arrays("cpu"))
+    return min(arrays, _cgroup.own_bytes())  # a pool's pages take memory only once written
+
+
+def _host_bytes() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):
+        return math.inf
 
 
 def _stats() -> dict[str, int]:
     return getattr(_device.current(), "memory_stats", dict)() or {}  # an abstract device has none
+
+
+def as_memory_error(error: Exception) -> Exception:
+    """XLA reports a failed allocation, a kernel's too, as a `JaxRuntimeError`. Others stay."""
+    if not (isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)):
+        return error
+    translated = MemoryError(f"{error}: lower batch_size, or shorten the prompts")
+    translated.__cause__ = error
+    return translated
 
 
 def require_room(

@@ -1,0 +1,101 @@
+"""The memory of a CPU under control groups, on made-up /proc and /sys trees."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jspec import _cgroup, _memory
+
+MB = 2**20
+HOST = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+NO_LIMIT = 9223372036854771712
+V2 = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
+V1 = """33 32 0:30 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu
+36 32 0:33 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory
+42 32 0:39 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw"""
+
+
+def v2(folder, limit, used=0, cache=0, shared=0, name="memory.max"):
+    stat = f"file {cache + shared}\nactive_file {cache // 2}\ninactive_file {cache // 2}"
+    files = {name: limit, "memory.current": used + cache + shared, "memory.stat": stat}
+    return {f"sys/fs/cgroup/{folder}/{name}": value for name, value in files.items()}
+
+
+def v1(folder, limit, used=0, cache=0, above=NO_LIMIT):
+    stat = f"inactive_file 0\ntotal_inactive_file {cache}\nhierarchical_memory_limit {above}"
+    files = {"limit_in_bytes": limit, "usage_in_bytes": used + cache, "stat": stat}
+    return {f"sys/fs/cgroup/memory/{folder}/memory.{name}": x for name, x in files.items()}
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    def make(groups, mounts, files):
+        for name, text in {
+            "proc/self/cgroup": groups,
+            "proc/self/mountinfo": mounts,
+            **files,
+        }.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n" if text != "" else "")
+
+    monkeypatch.setattr(_cgroup, "_ROOT", tmp_path)
+    _cgroup.limited_below.cache_clear()
+    yield make
+    _cgroup.limited_below.cache_clear()
+
+
+SYSTEMS = {
+    "no groups": ("", "", {}, HOST),
+    "no limit": ("0::/user", V2, v2("user", "max", used=MB), HOST),
+    "a container": ("0::/", V2, v2("", 900 * MB, 100 * MB, cache=700 * MB), 800 * MB),
+    "shared memory": ("0::/", V2, v2("", 900 * MB, shared=300 * MB), 600 * MB),
+    "a soft limit": ("0::/a", V2, v2("a", 500 * MB, name="memory.high"), 500 * MB),
+    "over the limit": ("0::/", V2, v2("", MB, 2 * MB), 0),
+    "no statistics": (
+        "0::/",
+        V2,
+        v2("", 9 * MB, 8 * MB) | {"sys/fs/cgroup//memory.stat": ""},
+        9 * MB,
+    ),
+    "Slurm": (
+        "0::/slurm/job_7/step_0",
+        V2,
+        v2("slurm/job_7/step_0", "max") | v2("slurm/job_7", 500 * MB, MB) | v2("slurm/job_8", MB),
+        499 * MB,
+    ),
+    "a full parent": ("0::/a/b", V2, v2("a/b", 500 * MB) | v2("a", 900 * MB, 600 * MB), 300 * MB),
+    "Slurm, version 1": (
+        "4:memory:/slurm/job_7/step_0\n1:cpu:/other\n0::/",
+        V1.format("/"),
+        v1("slurm/job_7/step_0", NO_LIMIT) | v1("slurm/job_7", 500 * MB, MB, cache=400 * MB),
+        499 * MB,
+    ),
+    "a container, version 1": (
+        "4:memory:/docker/abc",
+        V1.format("/docker/abc"),
+        v1("", NO_LIMIT, MB, above=500 * MB),
+        499 * MB,
+    ),
+    "a path outside the mount": ("4:memory:/host", V1.format("/pod"), v1("", 5 * MB), 5 * MB),
+}
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_the_least_limit_less_what_is_in_use(name, system):
+    *tree, expected = SYSTEMS[name]
+    system(*tree)
+    assert _memory.device_bytes() == expected
+
+
+@pytest.mark.parametrize(("resident", "expected"), [(300, 700), (50, 550)])
+def test_weights_that_are_loaded_do_not_count_twice(resident, expected, system, monkeypatch):
+    """Nor do arrays count that the system has not yet given memory to."""
+    status = {"proc/self/status": f"Name:\tpython\nRssAnon:\t {resident * 1024} kB"}
+    system("0::/", V2, v2("", 900 * MB, used=400 * MB) | status)
+    monkeypatch.setattr(jax, "live_arrays", lambda _: [jnp.zeros(MB, jnp.uint8)] * 200)
+    assert _memory.bytes_in_use() == min(resident, 200) * MB
+    _memory.require_room("weights", weights=expected * MB, mesh=None, advice="")
+    with pytest.raises(MemoryError):
+        _memory.require_room("weights", weights=expected * MB + 1, mesh=None, advice="")
