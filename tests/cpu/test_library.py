@@ -52,8 +52,9 @@ def test_without_the_library_it_says_so_once(content, reason, tmp_path, monkeypa
 
 
 THREADED = """
-import concurrent.futures, jax, numpy as np
-from jspec.cpu import matrices, products
+import concurrent.futures, resource, sys, jax, numpy as np
+from jspec import _memory
+from jspec.cpu import attention, matrices, products
 
 rng = np.random.default_rng(0)
 x, weights = np.float32(rng.integers(-9, 9, (5, 512))), np.float32(rng.integers(-9, 9, (999, 512)))
@@ -63,13 +64,27 @@ def is_right(device):
     results = [products.multiply(products.Product(x + n, matrix)) for n in range(300)]
     return all(np.array_equal(got, (x + n) @ weights.T) for n, got in enumerate(results))
 
+def attend(pages):
+    page, new = np.zeros((1, 8, 1024, 16), np.float32), np.zeros((1, 8, 1, 16), np.float32)
+    queries, visible = np.zeros((1, 48, 8, 16), np.float32), np.ones((1, 48, 1), bool)
+    places = np.zeros((1, pages), int), np.zeros((1, 48), int), np.array([pages * 1024])
+    attention.attend(queries, (new, new), visible, (page, page), *places, 1, 0).block_until_ready()
+
+if sys.platform == "linux":  # elsewhere the limit may not hold
+    resource.setrlimit(resource.RLIMIT_AS, (2**37, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    try:
+        attend(2**20)  # each thread wants 200 GB for its scores
+        sys.exit("it fitted")
+    except jax.errors.JaxRuntimeError as error:
+        assert isinstance(_memory.as_memory_error(error), MemoryError), error
+
 with concurrent.futures.ThreadPoolExecutor(6) as threads:
     assert all(threads.map(is_right, jax.devices("cpu")))
 """
 
 
 @needs_kernels
-def test_many_callers_share_xlas_threads():
+def test_many_callers_share_xlas_threads_which_survive_a_lack_of_memory():
     """The other tests run with XLA's threads turned off. Here there are more of them than cores."""
     flags = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "6"}
     subprocess.run(

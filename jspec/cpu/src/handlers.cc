@@ -1,6 +1,7 @@
 // The kernels as handlers for XLA's FFI. Each checks its shapes, since a kernel trusts them.
 // An operand that isn't wanted comes as an empty array.
 #include <initializer_list>
+#include <new>
 #include <string>
 
 #include "instruction_sets.h"
@@ -53,7 +54,11 @@ ffi::Error launch(ffi::ThreadPool& pool, int32_t instruction_set, const Kernel& 
     return ffi::Error::InvalidArgument("this CPU lacks the instruction set that jspec asked for");
   }
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  kernel(instruction_sets()[instruction_set].kernels, Threads(pool.num_threads(), schedule));
+  try {
+    kernel(instruction_sets()[instruction_set].kernels, Threads(pool.num_threads(), schedule));
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jspec's CPU kernels ran out of memory");
+  }
   return ffi::Error::Success();
 }
 

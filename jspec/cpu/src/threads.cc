@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <exception>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -15,6 +16,7 @@ constexpr int64_t kWorkPerThread = 1 << 16;
 // Waking a thread takes about as long as a small model's whole product, and the next loop is
 // seldom far. So a helper waits this long before it gives its thread back to the pool.
 constexpr std::chrono::microseconds kLinger{50};
+constexpr int64_t kTurnsBeforeYielding = 256;
 
 void pause() {
 #if defined(__x86_64__)
@@ -23,6 +25,9 @@ void pause() {
   asm volatile("yield");
 #endif
 }
+
+// One turn of a wait. A long one gives way, since the thread it waits for may need this core.
+void spin(int64_t turn) { turn < kTurnsBeforeYielding ? pause() : std::this_thread::yield(); }
 
 // The helpers of one calling thread. Each thread starts on its own share of a loop, so that its
 // reads are sequential, and then takes what is left of the others'.
@@ -36,15 +41,18 @@ class Crew : public std::enable_shared_from_this<Crew> {
       shares_[t].end = count * (t + 1) / threads;
     }
     door_ += kLoop + kOpen;
-    while (helpers_ < threads - 1) {
-      ++helpers_;
-      schedule([crew = shared_from_this()] { crew->help(); });
-    }
+    attempt([&] {
+      for (; helpers_ < threads - 1; ++helpers_) {
+        schedule([crew = shared_from_this()] { crew->help(); });
+      }
+    });
     work(0);
     // A helper that the pool has yet to start is not waited for, so a busy pool can't deadlock.
     door_ -= kOpen;
-    for (int spins = 0; door_ % kOpen != 0; ++spins) {
-      spins < 1000 ? pause() : std::this_thread::yield();
+    for (int64_t turn = 0; door_ % kOpen != 0; ++turn) spin(turn);
+    if (has_failed_) {
+      has_failed_ = false;
+      std::rethrow_exception(std::exchange(failure_, nullptr));
     }
   }
 
@@ -61,13 +69,14 @@ class Crew : public std::enable_shared_from_this<Crew> {
   void help() {
     using Clock = std::chrono::steady_clock;
     uint64_t finished = 0;
-    for (auto deadline = Clock::now() + kLinger;; pause()) {
+    auto deadline = Clock::now() + kLinger;
+    for (int64_t turn = 0;; spin(turn++)) {
       uint64_t door = door_;
       if ((door & kOpen) && door / kLoop != finished) {
         if (!door_.compare_exchange_weak(door, door + 1)) continue;
         if (int64_t own = arrivals_++; own < threads_) work(own);
         --door_;
-        finished = door / kLoop, deadline = Clock::now() + kLinger;
+        finished = door / kLoop, deadline = Clock::now() + kLinger, turn = 0;
       } else if (!(door & kOpen) && Clock::now() > deadline) {
         --helpers_;
         return;
@@ -76,11 +85,24 @@ class Crew : public std::enable_shared_from_this<Crew> {
   }
 
   void work(int64_t own) {
-    for (int64_t t = 0; t < threads_; ++t) {
-      Share& share = shares_[(own + t) % threads_];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        if (int64_t i = share.next++; i < share.end) call_(task_, i);
+    attempt([&] {
+      for (int64_t t = 0; t < threads_; ++t) {
+        Share& share = shares_[(own + t) % threads_];
+        while (share.next.load(std::memory_order_relaxed) < share.end) {
+          if (int64_t i = share.next++; i < share.end) call_(task_, i);
+        }
       }
+    });
+  }
+
+  // Keeps the first exception for `run`. On a pool's thread it would end the process, and on the
+  // caller's it would destroy the task while helpers still use it.
+  template <class Action>
+  void attempt(const Action& action) {
+    try {
+      action();
+    } catch (...) {
+      if (!has_failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
 
@@ -89,6 +111,8 @@ class Crew : public std::enable_shared_from_this<Crew> {
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   int64_t threads_ = 0;
+  std::atomic<bool> has_failed_{false};
+  std::exception_ptr failure_;
   Share shares_[kMostThreads];
 };
 

@@ -17,6 +17,7 @@ class Threads {
   int64_t worth(int64_t work) const;
 
   // Calls `task(i)` for each i below `count`. A thread's indices are mostly consecutive.
+  // What a task throws is thrown here, once no thread is in the loop.
   template <class Task>
   void for_each(int64_t count, int64_t work, const Task& task) const {
     run(count, work, &task,
