@@ -58,7 +58,7 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 	TPU_WORKER_ID=0 JAX_PLATFORMS=cpu
 
 # What leans on JAX's experimental or private parts, or on its numerics.
-VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/as_released tests/test_verification.py \
+VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/test_pinned.py tests/test_verification.py \
 	tests/models/test_attention.py tests/models/test_quantize.py tests/decode/test_generate.py \
 	tests/engine/test_compile.py tests/text/test_submit.py
 

@@ -48,7 +48,8 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, temperature=0.0, **settings):
             llm.warmup(1, length, temperature=temperature)
             warmed.add(length)
         warmed_at = time.perf_counter()
-        result = llm.generate(prompt, NEW_TOKENS, alignment=alignment, temperature=temperature)
+        sampling = {"alignment": alignment, "temperature": temperature, "seed": 0}
+        result = llm.generate(prompt, NEW_TOKENS, **sampling)
         stats = result.stats
         total = time.perf_counter() - warmed_at - stats.compile_seconds
         return Run(

@@ -1,6 +1,6 @@
 """Multi-turn episodes of uneven length, with slow tools.
 
-    python -m benchmarks.episodes GSM8K_TEST [--release CHECKOUT] [--peers float32 bfloat16]
+    python -m benchmarks.episodes GSM8K_TEST [--peers float32 bfloat16]
 
 Each way of playing them has a process of its own, and is timed after a rehearsal that compiles.
 """
@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -113,8 +112,7 @@ def continuous_batching(dtype: str, page_size: str = "32", batch_tokens: str = "
     return lambda *job: at_their_own_pace(answer, *job)
 
 
-def serve(checkout: str, player: str, *settings: str) -> None:
-    sys.path[0] = checkout
+def serve(player: str, *settings: str) -> None:
     rehearsal, episodes = json.load(sys.stdin)
     play = globals()[player](*settings)
     play(rehearsal, False)
@@ -131,32 +129,26 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions")
-    parser.add_argument("--release", help="a checkout of an earlier version")
     parser.add_argument("--peers", nargs="*", default=[], help="DTYPE[:PAGE_SIZE:BATCH_TOKENS]")
-    parser.add_argument("--no-batches", action="store_true", help="of this version, turn by turn")
+    parser.add_argument("--no-batches", action="store_true", help="leave out turn by turn")
     args = parser.parse_args()
     tokenizer, questions = load_tokenizer(MODEL), read_prompts(args.questions, "question")
     episodes = plan(tokenizer, questions[:EPISODES], 0)
     rehearsal = plan(tokenizer, questions[EPISODES:][:EPISODES], 1)
 
-    def timed(checkout, *player: str, rehearsal=rehearsal) -> dict:
-        command = [sys.executable, __file__, "--serve", str(Path(checkout).resolve()), *player]
+    def timed(*player: str, rehearsal=rehearsal) -> dict:
+        command = [sys.executable, "-m", "benchmarks.episodes", "--serve", *player]
         job = json.dumps([rehearsal, episodes])
         printed = subprocess.run(command, input=job, text=True, stdout=subprocess.PIPE, check=True)
         return json.loads(printed.stdout.splitlines()[-1])
 
-    here, short = (
-        Path(__file__).parents[1],
-        [one | {"turns": one["turns"][:1]} for one in rehearsal[:2]],
-    )
-    runs = {"`submit`": timed(here, "submitting", rehearsal=short)}
+    short = [one | {"turns": one["turns"][:1]} for one in rehearsal[:2]]
+    runs = {"`submit`": timed("submitting", rehearsal=short)}
     if not args.no_batches:
-        runs["turn by turn"] = timed(here, "turn_by_turn")
-    if args.release:
-        runs["turn by turn, in the release"] = timed(args.release, "turn_by_turn")
+        runs["turn by turn"] = timed("turn_by_turn")
     for peer in args.peers:
         player = "continuous_batching", *peer.split(":")
-        runs[f"transformers, {peer}"] = timed(here, *player, rehearsal=short)
+        runs[f"transformers, {peer}"] = timed(*player, rehearsal=short)
 
     ours, turns = runs["`submit`"], [turn for one in episodes for turn in one["turns"]]
     print(

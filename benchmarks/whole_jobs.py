@@ -128,7 +128,7 @@ def stop_string(_) -> None:
 
     def seconds(**call) -> float:
         began = time.perf_counter()
-        assert len(llm.complete([100], 8000, temperature=20.0, **call)) == 8000
+        assert len(llm.complete([100], 8000, temperature=20.0, seed=0, **call)) == 8000
         return time.perf_counter() - began
 
     seconds()

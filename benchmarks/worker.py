@@ -55,16 +55,6 @@ def in_turns(workers: list[Worker], turn: int, *job, **call) -> list[dict]:
     return [answers[worker] for worker in workers]
 
 
-def finish_compiling(llm) -> None:
-    if hasattr(llm, "stats"):
-        while llm.stats().compiling:
-            time.sleep(0.01)
-        return
-    for kind in getattr(llm._engine, "programs", {}).values():  # in earlier releases
-        for program in kind.values():
-            program.future.result()
-
-
 def serve(checkout: str) -> None:
     sys.path[0] = checkout
     import jspec
@@ -77,7 +67,8 @@ def serve(checkout: str) -> None:
         began = time.perf_counter()
         results = llm.generate(progress=False, **request)
         # Compiling that is still going on would slow the rival, so it is finished and counted.
-        finish_compiling(llm)
+        while llm.stats().compiling:
+            time.sleep(0.01)
         seconds = time.perf_counter() - began
         samples = [one for group in results for one in group] if request.get("n") else results
         ids, stats = [one.token_ids for one in samples], [vars(one.stats) for one in samples]

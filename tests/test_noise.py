@@ -17,12 +17,6 @@ def test_noise_is_jaxs_threefry_of_the_key_the_position_and_the_token():
     np.testing.assert_allclose(jspec.gumbel_noise(key, 9, 50), expected, atol=1e-5)
 
 
-def test_noise_is_pinned_because_users_seeds_depend_on_it():
-    np.testing.assert_allclose(
-        jspec.gumbel_noise(jax.random.key(0), 0, 3), [0.13791, -0.42599, 3.34404], atol=1e-5
-    )
-
-
 def test_one_key_is_folded_with_each_row_in_either_key_style():
     key = jax.random.key(3)
     rows = [jspec.gumbel_noise(jax.random.fold_in(key, row), 5, 8) for row in range(2)]

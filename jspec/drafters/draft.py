@@ -195,7 +195,7 @@ class Draft(Pytree):
     def _rescored(self) -> Self:
         logs = jnp.log(jnp.minimum(self.chances, _HIGHEST_CHANCE))
         terms = self._along_paths(jnp.where(jnp.arange(self.size) == ROOT, 0.0, logs))
-        # Added pair by pair on every device: rounding breaks the ties of a sampled tree, and
+        # `sum` adds in an order of the device's own. Rounding breaks a sampled tree's ties, and
         # the order of its nodes decides what a seed gives under rules that toss coins.
         while terms.shape[1] > 1:
             terms = jnp.pad(terms, ((0, 0), (0, terms.shape[1] % 2)))
