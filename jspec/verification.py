@@ -30,7 +30,8 @@ class Verdict(Pytree):
         num_accepted: [B] drafts kept. The row emits `num_accepted + 1` tokens.
         logprobs: [B, D] the target's raw log-softmax of those tokens; then 0.
         ok: [B] False where the path met a row of logits with NaN, +inf or only -inf. The path
-            stops at that node, and its own token is -1.
+            stops at that node, and its own token is -1. Also False, at the root, for a row that
+            `verify` was given penalties for.
     """
 
     indices: Array
@@ -63,7 +64,7 @@ def verify(
         draft_logits: the draft's logits likewise, for a `rule` that reads them. A chain of k drafts
             needs only [B, k, V], the rows that they were drawn from.
         sampling: the target's temperature and filters. Penalties need the text: here they are
-            an error, or ignored if they are traced.
+            an error, and if they are traced, their rows are not `ok`.
         draft_sampling: the settings that the drafts were drawn with; `sampling` by default.
         position: a scalar or [B], the number of tokens that each row has emitted.
         rule: one of `jspec.rules`. The default, `Coupled`, is lossless for any tree, and keeps
@@ -151,7 +152,8 @@ def _verify(
     )
     keys, position = noise.row_keys(key, batch), _checks.per_row("position", position, batch)
     given = None if draft.values is None else draft
-    return verify_rows(keys, position, resolved(tree, vocab_size), target, given, rule)
+    trial = Trial(keys, position, resolved(tree, vocab_size), target, given)
+    return _conclude(trial, rule._judge(trial), refused=is_penalized(target.sampling))
 
 
 def verify_rows(
@@ -162,7 +164,7 @@ def verify_rows(
     return _conclude(trial, rule._judge(trial))
 
 
-def _conclude(trial: Trial, ruling: Ruling) -> Verdict:
+def _conclude(trial: Trial, ruling: Ruling, refused: Array | bool = False) -> Verdict:
     tree = trial.tree
     place = jnp.arange(tree.longest_path)[None]
     nodes = jnp.broadcast_to(jnp.arange(tree.size, dtype=jnp.int32), tree.tokens.shape)
@@ -172,7 +174,7 @@ def _conclude(trial: Trial, ruling: Ruling) -> Verdict:
     tokens = jnp.where(path == ruling.leaf[:, None], ruling.token[:, None], drafts)
 
     normalizers = take(ruling.normalizers, path)
-    first_bad = first_true((path >= 0) & ~normalizers.ok)
+    first_bad = jnp.where(refused, 0, first_true((path >= 0) & ~normalizers.ok))
     ok = first_bad < 0
     num_accepted = jnp.where(ok, path_depths.max(1), first_bad)
     emitted = place < (num_accepted + ok.astype(jnp.int32))[:, None]

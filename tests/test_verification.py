@@ -171,7 +171,11 @@ def test_logits_past_32_bit_offsets_go_to_jnp_or_are_refused():
     [
         ({"target_logits": np.zeros((4, 5, 7), "f")}, AssertionError, "target_logits"),
         ({"target_logits": np.zeros((4, 6, 7), int)}, AssertionError, "floating"),
-        ({"draft_logits": np.zeros((4, 6, 8), "f")}, AssertionError, "draft_logits"),
+        (
+            {"draft_logits": np.zeros((4, 6, 8), "f"), "rule": rules.Rejection()},
+            AssertionError,
+            "draft_logits",
+        ),
         ({"rule": rules.Rejection()}, ValueError, "needs the draft_logits"),
         ({"rule": rules.Coupled}, TypeError, "instance"),
         ({"key": 0}, TypeError, "jax.random.key"),
@@ -186,3 +190,51 @@ def test_bad_arguments_are_named(changes, error, message):
     tree, logits, _ = example()
     with pytest.raises(error, match=message):
         jspec.verify(**{"key": KEY, "tree": tree, "target_logits": logits} | changes)
+
+
+def sampled_chain(rows=64, drafts=4):
+    """Chains that are drawn from the target's own logits, with noise of their own."""
+    logits = jax.random.normal(KEY, (rows, drafts + 1, 32))
+    drawn = jax.random.categorical(jax.random.key(1), logits[:, :-1])
+    return Tree.chain(jnp.pad(drawn, ((0, 0), (1, 0)))), logits
+
+
+def test_draft_logits_are_never_ignored_unasked():
+    tree, logits = sampled_chain()
+    for unread in {"draft_logits": logits}, {"draft_sampling": WARM}:
+        with pytest.raises(ValueError, match=r"Rejection\(\).*gumbel_noise"):
+            jspec.verify(KEY, tree, logits, sampling=WARM, **unread)
+
+
+def test_drafts_that_share_the_targets_noise_are_all_kept():
+    _, logits = sampled_chain()
+    positions = np.broadcast_to(7 + np.arange(4), (64, 4))
+    picked = (logits[:, :-1] + jspec.gumbel_noise(KEY, positions, 32)).argmax(-1)
+    tree = Tree.chain(jnp.pad(picked, ((0, 0), (1, 0))))
+    assert (jspec.verify(KEY, tree, logits, sampling=WARM, position=7).num_accepted == 4).all()
+
+
+@each([rules.Rejection(), rules.Traversal()])
+def test_a_chain_of_k_drafts_needs_k_rows_of_draft_logits(rule):
+    verify = functools.partial(jspec.verify, KEY, sampling=WARM, rule=rule)
+    tree, logits = sampled_chain()
+    assert (verify(tree, logits, logits[:, :-1]).num_accepted == 4).all()
+    other = logits[::-1]
+    chex.assert_trees_all_equal(verify(tree, other, logits[:, :-1]), verify(tree, other, logits))
+
+    branching, logits, draft = example()
+    with pytest.raises(AssertionError, match="draft_logits must be"):
+        verify(branching, logits, draft[:, :-1])
+
+
+def test_one_row_of_parents_serves_all_rows():
+    tree, *_ = example()
+    chex.assert_trees_all_equal(Tree(tree.tokens, tree.parents[0].tolist()), tree)
+
+
+def test_traced_penalties_fail_their_rows_since_they_cannot_be_applied():
+    tree, logits, _ = example()
+    sampling = Sampling(repetition_penalty=[1, 1.2, 1, 1], min_new_tokens=[0, 0, 0, 2])
+    verdict = jax.jit(jspec.verify)(KEY, tree, logits, sampling=sampling)
+    assert verdict.ok.tolist() == [True, False, True, False]
+    assert verdict.tokens[:2, :3].tolist() == [[2, 5, 6], [-1, -1, -1]]

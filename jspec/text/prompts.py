@@ -38,6 +38,11 @@ class Limits(NamedTuple):
     eos_ids: tuple[int, ...]
 
 
+def all_text(ids: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+    """Those ids as a prompt, with a mask that says that none of them is padding."""
+    return {"input_ids": np.asarray(ids, np.int64), "attention_mask": np.ones(len(ids), bool)}
+
+
 def split(given: object) -> tuple[list[Any], bool]:
     """The prompts in `given`, by position, and whether it is itself one prompt."""
     if isinstance(given, Mapping):

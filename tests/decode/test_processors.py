@@ -82,7 +82,7 @@ def test_tokens_and_each_kind_of_logprobs_are_plain_decodings(kind):
             changed = processed(row, raw, prompt + new[:place], new[:place])
             logprobs = {
                 "raw": scipy.special.log_softmax(raw),
-                "tempered": scipy.special.log_softmax(changed / (temperature or 1)),
+                "tempered": scipy.special.log_softmax(raw / (temperature or 1)),
                 "processed": tiny.filtered(changed, temperature, top_k=4),
             }[kind]
             assert out.logprobs[row, place] == pytest.approx(logprobs[new[place]], abs=1e-4)

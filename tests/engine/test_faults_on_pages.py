@@ -141,11 +141,11 @@ def test_nan_fails_only_the_rows_that_reach_it_and_stays_out_of_the_prefix_cache
     broken = tiny.edited(TARGET, embedding=TARGET.embedding[...].at[poison].set(jnp.nan))
     llm = cramped(knowing(expected, [4]), broken)
     for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="NaN"):
-            results = llm.generate(PROMPTS, NEW, **SAMPLED)
+        results = llm.generate(PROMPTS, NEW, **SAMPLED, on_error="return")
+        assert any("NaN" in (result.error or "") for result in results)
         for result, row in zip(results, expected, strict=True):
             assert result.token_ids == row[: [*row, poison].index(poison) + 1]
-            assert (result.finish_reason == "bad_logits") == (poison in row[:-1])
+            assert (result.finish_reason == "error") == (poison in row[:-1])
 
 
 @pytest.mark.slow

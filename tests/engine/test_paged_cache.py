@@ -194,8 +194,7 @@ def test_a_draft_models_tree_has_pages_beyond_the_text(monkeypatch, request):
 def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():
     llm = new_llm(batch_size=3, kv_cache_bytes=11 * page_bytes(MODEL))
     prompts = [[1], [2], [3], TEXT[:60], [4]]
-    with pytest.warns(RuntimeWarning, match="bytes of KV cache"):
-        results = llm.generate(prompts, [30, 30, 30, 1, 99])
+    results = llm.generate(prompts, [30, 30, 30, 1, 99], on_error="return")
     assert [one.token_ids for one in results[:3]] == [plain(MODEL, p, 30) for p in prompts[:3]]
     assert results[4].token_ids == plain(MODEL, [4], 40) and llm.stats().preemptions
     room = f"{11 * page_bytes(MODEL):,}"
@@ -241,8 +240,8 @@ def test_two_pools_that_each_need_most_of_the_memory_take_turns():
 def test_a_dense_row_that_is_too_long_fails_no_shorter_request(dense):
     model = tiny.decoder(layers=1, max_length=1024)
     llm = new_llm(model, kv_cache_bytes=_memory.size_of(model.init_cache(1, 700)))
-    with pytest.warns(RuntimeWarning, match="prompt 0 failed"):
-        assert llm.complete([[1], [2]], [900, 5]) == [[], plain(model, [2], 5)]
+    failed, fine = llm.generate([[1], [2]], [900, 5], on_error="return")
+    assert "bytes of KV cache" in failed.error and fine.token_ids == plain(model, [2], 5)
     assert llm.complete([2], 5) == plain(model, [2], 5)
 
 

@@ -121,9 +121,8 @@ def test_a_cache_of_another_layout_is_reused_and_a_recurrent_one_is_not():
 def test_nan_after_the_shared_part_reaches_no_other_prompt():
     model = tiny.DenseAttention(tiny.decoder().embedding[...].at[23].set(jnp.nan))
     llm = new_llm(model)
-    with pytest.warns(RuntimeWarning, match="NaN"):
-        bad, good = llm.generate([[*START[:20], 23, 1, 2], [*START[:20], 3]], 6)
-    assert (bad.finish_reason, good.stats.cached_tokens) == ("bad_logits", 20)
+    bad, good = llm.generate([[*START[:20], 23, 1, 2], [*START[:20], 3]], 6, on_error="return")
+    assert "NaN" in bad.error and good.stats.cached_tokens == 20
     assert good == new_llm(model).generate([*START[:20], 3], 6)
 
 

@@ -182,9 +182,10 @@ def test_a_bad_setting_is_refused_before_any_work(llm, settings, message, compil
 
 def test_a_row_with_nothing_left_to_say_fails_alone(llm):
     forbidden = {llm.tokenizer.encode("b")[0]: -np.inf}
-    with pytest.warns(RuntimeWarning, match="every token was forbidden"):
-        stuck, fine = llm.generate(["x", "x"], 9, regex="ab", logit_bias=[forbidden, None])
-    assert (stuck.text, stuck.finish_reason, fine.text) == ("a", "bad_logits", "ab")
+    with pytest.raises(jspec.GenerationError, match="every token was forbidden") as raised:
+        llm.generate(["x", "x"], 9, regex="ab", logit_bias=[forbidden, None])
+    stuck, fine = raised.value.results
+    assert (stuck.text, stuck.finish_reason, fine.text) == ("a", "error", "ab")
 
 
 def test_stops_biases_and_top_logprobs_follow_their_prompts(llm, compilations):
@@ -193,7 +194,8 @@ def test_stops_biases_and_top_logprobs_follow_their_prompts(llm, compilations):
 
     tokens = {letter: llm.tokenizer.encode(letter)[0] for letter in "ace"}
     assert not any(token % 2 for token in tokens.values())
-    settings = {"processors": even_only, "top_logprobs": 3, "logprobs": "tempered"}
+    settings = {"processors": even_only, "top_logprobs": 3, "logprobs": "processed"}
+    settings |= {"temperature": 1e-3, "seed": 0}
     biases = [{tokens["a"]: 100}, {tokens["c"]: 100}, None, {tokens["e"]: 100, 1: 200}]
     stops = [["aaa"], ["aaa"], None, "ee"]
     results = llm.generate(PROMPTS[:4], 6, logit_bias=biases, stop=stops, **settings)

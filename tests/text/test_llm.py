@@ -66,7 +66,7 @@ def test_a_row_is_refilled_as_soon_as_it_finishes(llm):
     order = [
         index
         for index, _ in llm.as_completed(
-            PROMPTS, [90, 2, 2, 2, 2, 2], temperature=2.0, eos_ids=[259]
+            PROMPTS, [90, 2, 2, 2, 2, 2], temperature=2.0, seed=0, eos_ids=[259]
         )
     ]
     assert order == [1, 2, 3, 4, 5, 0]
@@ -125,15 +125,14 @@ def test_a_key_of_any_style_is_a_seed():
 
 
 def test_one_failed_prompt_loses_no_other(llm):
-    with pytest.warns(RuntimeWarning, match="prompt [0-9] failed"):
-        results = llm.generate(["", "x", "y" * 200, [999], None, "zz"], 4)
+    results = llm.generate(["", "x", "y" * 200, [999], None, "zz"], 4, on_error="return")
     assert [result.finish_reason == "error" for result in results] == [1, 0, 1, 1, 1, 0]
     assert "too long" in results[2].error and results[5].token_ids == plain(llm, "zz", 4)
 
 
 def test_streams_join_to_the_text_and_stop_strings_cut_it_anywhere(llm):
-    whole = llm.generate("abc", 100, temperature=1.5, eos_ids=[259])
-    assert "".join(llm.stream("abc", 100, temperature=1.5, eos_ids=[259])) == whole.text
+    whole = llm.generate("abc", 100, temperature=1.5, seed=0, eos_ids=[259])
+    assert "".join(llm.stream("abc", 100, temperature=1.5, seed=0, eos_ids=[259])) == whole.text
     text = llm.generate("abc abc abc", 60).text
     for start in range(0, len(text) - 3, 5):
         stop = text[start : start + 3]
@@ -204,23 +203,9 @@ def test_an_alignment_of_zero_keeps_drafts_that_the_target_would_not(checkpoint,
     assert loose.stats.steps == 15 and loose.token_ids != plain(llm, "zz", 60)
 
 
-class Digits:
-    def encode(self, text):
-        return [int(digit) for digit in text]
-
-    def decode(self, ids):
-        return "".join(map(str, ids))
-
-
-def test_wraps_a_users_own_model_and_tokenizer():
-    successor = jnp.roll(jnp.eye(10), 1, axis=1).at[7].set(jnp.nan)
-    model = jspec.models.from_function(lambda table, tokens: table[tokens], successor, eos_ids=3)
+def test_a_users_own_model_needs_its_tokenizer():
     with pytest.raises(ValueError, match="tokenizer"):
-        LLM(model)
-    with pytest.warns(RuntimeWarning, match="NaN"):
-        results = LLM(model, tokenizer=Digits(), tune=False).generate(["5", "8", "9"], [9, 9, 2])
-    outcomes = [(result.text, result.finish_reason) for result in results]
-    assert outcomes == [("67", "bad_logits"), ("9012", "eos"), ("01", "length")]
+        LLM(tiny.decoder())
 
 
 @pytest.mark.parametrize(
@@ -296,9 +281,9 @@ def test_a_batch_has_as_many_rows_as_fit_and_is_refused_if_none_does(checkpoint,
 def test_a_prompt_too_long_for_memory_fails_alone(monkeypatch):
     model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))
     monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
-    with pytest.warns(RuntimeWarning, match="prompt 0 failed.* GB"):
-        ids = LLM(model, tokenizer=Digits(), drafter=None).complete(["1", "2"], [10**9, 3])
-    assert ids == [[], [2, 2, 2]]
+    with pytest.raises(jspec.GenerationError, match=r"prompt 0 of 2 failed.* GB") as raised:
+        LLM(model, tokenizer=tiny.Ids(), drafter=None).complete([[1], [2]], [10**9, 3])
+    assert [result.token_ids for result in raised.value.results] == [[], [2, 2, 2]]
     with pytest.raises(MemoryError, match="max_new_tokens"):
         jspec.generate(tiny.KEY, model, [[1]], max_new_tokens=10**9)
 

@@ -1,5 +1,4 @@
 import copy
-import warnings
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 from jspec.text import prompts
 from tests.text.tokenizers_for_tests import byte_fallback, byte_level
 
-MODEL = SimpleNamespace(vocab_size=300, max_length=200)
+MODEL = SimpleNamespace(vocab_size=300, max_length=200, eos_ids=())
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -99,7 +98,7 @@ def test_what_is_no_prompt_is_refused(given, message, tokenizer):
 
 @pytest.mark.parametrize(("context", "limit"), [(None, 10**6), (200, 10**6), (10**5, 1_600_000)])
 def test_text_past_the_limit_never_reaches_the_tokenizer(context, limit):
-    lengths, model = [], SimpleNamespace(vocab_size=2, max_length=context)
+    lengths, model = [], SimpleNamespace(vocab_size=2, max_length=context, eos_ids=())
     counting = SimpleNamespace(encode=lambda text: lengths.append(len(text)) or [1])
     prompts.encode(counting, "x" * limit, model)
     with pytest.raises(ValueError, match=f"too long.*limit for this model is {limit:,}"):
@@ -107,12 +106,7 @@ def test_text_past_the_limit_never_reaches_the_tokenizer(context, limit):
     assert lengths == [limit]
 
 
-def test_padding_with_no_mask_is_warned_of():
-    padding = SimpleNamespace(pad_token_id=0, bos_token_id=1, eos_token_id=0)
-    model = SimpleNamespace(vocab_size=9, max_length=9)
-    for padded in [0, 5, 6], np.array([0, 0, 6]), {"input_ids": [5, 0, 0]}:
-        with pytest.warns(match="padding id 0"):
-            prompts.encode(padding, padded, model)
-    with warnings.catch_warnings(action="error"):
-        for whole in [5, 0], [5, 0, 0, 6], {"input_ids": [0, 5], "attention_mask": [1, 1]}:
-            prompts.encode(padding, whole, model)
+def test_tools_are_not_lost_on_a_prompt_that_is_no_chat(tokenizer):
+    assert read(tokenizer, "a", enable_thinking=False) == "a"
+    with pytest.raises(ValueError, match="tools go into the chat template"):
+        read(tokenizer, "a", tools=[{"type": "function"}])

@@ -30,17 +30,49 @@ def with_generation_config(checkpoint, folder, **settings):
     return folder
 
 
-def test_a_sample_that_repeats_for_want_of_a_seed_warns_once(checkpoint):
-    llm = LLM(checkpoint, drafter=None)
-    with warnings.catch_warnings(action="error"):
-        first = llm.generate("abc", **WARM)
-        llm.generate("other", **WARM), llm.generate("abc", 3), llm.generate("abc", 3)
-        assert llm.generate("abc", seed=0, **WARM) == first and first.seed == 0
-        llm.set_params(llm.model)
-        llm.generate("abc", **WARM)
-    with pytest.warns(match="seed=None for fresh noise") as warned:
-        assert llm.generate("abc", **WARM) == llm.generate("abc", **WARM) == first
-    assert len(warned) == 1
+def test_every_call_with_no_seed_has_noise_of_its_own(llm):
+    flat = {"temperature": 1e9, "max_new_tokens": 1, "eos_ids": []}
+    assert len({llm.complete(f"Game {n}", **flat)[0] for n in range(40)}) > 20
+    doors = [
+        lambda: llm.generate("a", **flat),
+        lambda: llm.submit("a", **flat).result(),
+        lambda: next(llm.as_completed(["a"], **flat))[1],
+    ]
+    seeds = [door().seed for door in doors * 3]
+    assert len(set(seeds)) == 9 and all(float(seed) == seed for seed in seeds)
+
+
+def test_an_llms_seed_repeats_a_whole_program(checkpoint):
+    def program(seed, warms_up=False):
+        llm = LLM(checkpoint, drafter=None, seed=seed, batch_size=1)
+        if warms_up:
+            llm.warmup(1, 16)
+        drawn = [llm.complete("abc", **WARM), "".join(llm.stream("abc", **WARM))]
+        return [*drawn, llm.complete("abc", **WARM)], llm.complete("abc", seed=0, **WARM)
+
+    (drawn, stated), other = program(1), program(2)
+    assert program(1, warms_up=True) == (drawn, stated)
+    assert drawn[0] not in (drawn[2], stated, *other[0]) and other[1] == stated
+    with pytest.raises(ValueError, match="one seed"):
+        LLM(checkpoint, seed=[1, 2])
+
+
+def test_settings_for_loading_are_refused_for_a_model_that_is_loaded():
+    mesh = jax.sharding.Mesh(jax.devices(), "model")
+    for name, value in ("dtype", "float16"), ("revision", "main"), ("mesh", mesh):
+        with pytest.raises(ValueError, match=f"{name} applies while loading"):
+            LLM(tiny.decoder(), tokenizer=tiny.Ids(), **{name: value})
+
+
+def test_tempered_logprobs_are_a_trainers_whatever_else_shapes_the_samples(llm):
+    shaping = {"repetition_penalty": 1.5, "top_k": 3, "logit_bias": {5: 4.0}, "eos_ids": []}
+    result = llm.generate(
+        "abc", 12, temperature=0.7, logprobs="tempered", top_logprobs=2, seed=0, **shaping
+    )
+    logits = tiny.forward(llm.model, result.prompt_token_ids + result.token_ids)[2:-1]
+    expected = np.asarray(jax.nn.log_softmax(logits / 0.7))
+    np.testing.assert_allclose(result.logprobs, expected[range(12), result.token_ids], atol=1e-4)
+    assert [next(iter(top)) for top in result.top_logprobs] == expected.argmax(1).tolist()
 
 
 def test_no_seed_gives_fresh_noise_that_the_result_can_repeat(llm):
@@ -58,12 +90,14 @@ def test_each_prompt_may_have_its_own_end_tokens(llm):
     for ends in [[early], [late, 259]], np.array([[early], [late]]):
         assert [len(ids) for ids in llm.complete(["abc"] * 2, 12, eos_ids=ends)] == lengths
     assert llm.complete(["abc"] * 2, 12, eos_ids=[None, [early]]) == [free, free[:2]]
-    with pytest.warns(match="2 lists for 1 prompts"):
-        assert llm.complete("abc", 12, eos_ids=[[late], [early]]) == free[:2]
+    with pytest.raises(ValueError, match="one for each of the 3 prompts; got 2"):
+        llm.complete(["abc"] * 3, 12, eos_ids=[[late], [early]])
 
     prompts = np.array([llm.tokenizer.encode("abc")] * 2)
     out = jspec.generate(tiny.KEY, llm.model, prompts, max_new_tokens=12, eos_ids=[[early], [late]])
     assert out.lengths.tolist() == lengths
+    with pytest.raises(ValueError, match=r"eos_ids must be \[E\] or \[2, E\]"):
+        jspec.generate(tiny.KEY, llm.model, prompts, max_new_tokens=12, eos_ids=[[1], [2], [3]])
 
 
 def test_special_tokens_can_be_kept_in_the_text(llm):

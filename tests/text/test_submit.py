@@ -393,8 +393,9 @@ def test_a_processor_or_a_callback_that_fails_takes_no_other_request_along():
     with pytest.raises(Exception, match="not seven"):
         bad.result()
     expected = [tiny.plain(MODEL, [7], 2), good.result().token_ids]
-    with pytest.warns(RuntimeWarning, match="(?s)prompt 0 failed.*not seven"):
-        assert llm.complete([[7], [1]], 9, processors=fussy) == expected
+    with pytest.raises(jspec.GenerationError, match=r"(?s)prompt 0 of 2.*not seven") as raised:
+        llm.complete([[7], [1]], 9, processors=fussy)
+    assert [result.token_ids for result in raised.value.results] == expected
     with pytest.raises(ZeroDivisionError):
         llm.generate([[1], [2], [3]], processors=lambda logits, prefix: 1 / 0)
 
@@ -406,9 +407,11 @@ def test_a_tokenizer_that_fails_takes_no_other_request_along():
 
     llm, biases = new_llm(tokenizer=Fussy(), batch_size=2), [{23: 99}, {23: -99}]
     for stop in (), "?":
-        with pytest.warns(RuntimeWarning, match="prompt 0 failed.*no such token"):
-            results = llm.generate([[1], [1]], 5, logit_bias=biases, stop=stop)
+        returning = {"stop": stop, "on_error": "return"}
+        results = llm.generate([[1], [1]], 5, logit_bias=biases, **returning)
         assert [result.finish_reason for result in results] == ["error", "length"]
+        submitted = llm.submit([1], 5, logit_bias=biases[0], **returning).result()
+        assert "no such token" in results[0].error and submitted.error == results[0].error
         with pytest.raises(KeyError):
             llm.submit([1], 5, logit_bias=biases[0], stop=stop).result()
 
