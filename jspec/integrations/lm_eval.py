@@ -23,6 +23,7 @@ from jspec.sampling import Sampling
 from jspec.text import chat
 from jspec.text.pairs import split_at_shared, start_token
 from jspec.text.progress import progress_bar
+from jspec.text.prompts import all_text
 from jspec.text.tokenizer import special_tokens_in
 
 _USUAL_CONTEXT, _USUAL_BUDGET = 2048, 256  # the harness's, for a model or a task that names none
@@ -44,7 +45,8 @@ class JspecLM(TemplateLM):
         think_end_token: an answer is what follows the last of this text or token id.
         enable_thinking: for the chat template.
         chat_template_args: more keywords for it.
-        seed: for tasks that sample.
+        seed: for tasks that sample. By default each run has fresh noise.
+        generation_config: whether the checkpoint's own sampling settings fill in for the task's.
         **settings: for `LLM`, such as `draft_model_uri`, `adapter` and `dtype`. The other
             arguments of `hf` act as they do there, or are refused.
     """
@@ -63,7 +65,8 @@ class JspecLM(TemplateLM):
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
+        generation_config: bool = True,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -90,6 +93,7 @@ class JspecLM(TemplateLM):
         self._add_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = {**(chat_template_args or {}), **thinking}
+        self._generation_config = generation_config
 
     @property
     def eot_token_id(self) -> int:
@@ -132,6 +136,16 @@ class JspecLM(TemplateLM):
         }
         return chat.render(self.tokenizer, chat_history, ending | self._template_args)
 
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self._template_args.get("enable_thinking"):
+            raise ValueError(
+                "with enable_thinking, choices would be scored inside a thought: "
+                "turn it off for this task, or use one that generates"
+            )
+        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+
     def _loglikelihood_tokens(
         self,
         requests: Sequence[tuple[Any, list[int], list[int]]],
@@ -145,10 +159,9 @@ class JspecLM(TemplateLM):
             )
         if unscored := [texts[1] for texts, _, rest in requests if texts and texts[1] and not rest]:
             raise ValueError(f"the continuation {unscored[0]!r:.60} leaves no token to score")
-        prompts = [
-            _unpadded(first[len(rest) - self.max_length - 1 :]) for _, first, rest in requests
-        ]
-        continuations = [np.array(rest, int) for *_, rest in requests]
+        rooms = [self.max_length + 1 - len(rest) for *_, rest in requests]
+        prompts = self._fitted([first for _, first, _ in requests], rooms)
+        continuations = [all_text(rest) for *_, rest in requests]
         scores = self.llm.score(prompts, continuations, progress=not disable_tqdm)
         results = [(score.total, score.is_greedy) for score in scores]
         for (texts, *_ids), result in zip(requests, results, strict=True):
@@ -180,20 +193,34 @@ class JspecLM(TemplateLM):
         settings: dict[str, Any] = {
             name: [own.get(name) for own in each] for name in set().union(*each)
         }
+        rooms = [self.max_length - budget for budget in settings["max_new_tokens"]]
+        settings["prompts"] = self._fitted(settings["prompts"], rooms)
         stops = settings["stop"]
         if self._think_end is not None:  # text in a thought must stop nothing
             special = set(self.tokenizer.all_special_tokens)
             settings["stop"] = [[stop for stop in own if stop in special] for own in stops]
-        results = self.llm.as_completed(**settings, seed=self._seed, progress=False)
+        settings |= {"seed": self._seed, "generation_config": self._generation_config}
+        results = self.llm.as_completed(**settings, progress=False)
         answers = [""] * len(requests)
         with progress_bar(len(requests), "request", not disable_tqdm) as bar:
             for index, result in results:
-                if result.error:
-                    raise ValueError(f"request {index} failed: {result.error}")
+                if result.finish_reason == "cancelled":
+                    raise RuntimeError(f"request {index} was cut short, since the LLM was closed")
                 answers[index] = self._answer(result.token_ids, stops[index])
                 self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
                 bar.update()
         return answers
+
+    def _fitted(self, contexts: list[list[int]], rooms: list[int]) -> list[dict[str, np.ndarray]]:
+        """Each context's last tokens, as many as it has room for."""
+        pairs = list(zip(contexts, rooms, strict=True))
+        if cuts := [len(context) - room for context, room in pairs if len(context) > room]:
+            warnings.warn(
+                f"{len(cuts)} of {len(contexts)} contexts were truncated to fit max_length of "
+                f"{self.max_length}, and lost up to {max(cuts)} tokens from their start",
+                stacklevel=1,
+            )
+        return [all_text(context[-room:]) for context, room in pairs]
 
     def _answer(self, ids: list[int], stops: list[str]) -> str:
         """The end of a thought is looked for while special tokens still show."""
@@ -226,20 +253,14 @@ class JspecLM(TemplateLM):
             )
         has_start = model_utils.has_bos_prefix(context, self.tokenizer.bos_token)
         ids = self.tok_encode(context, self._add_bos is not False and not has_start)
-        prompt = _unpadded(ids[budget - self.max_length :] or [self.prefix_token_id])
         stops = [stop for stop in (*until, self.tokenizer.eos_token) if stop]
         return {
-            "prompts": prompt,
+            "prompts": ids or [self.prefix_token_id],
             "max_new_tokens": budget,
             "stop": stops,
             "temperature": 0,
             **given,
         }
-
-
-def _unpadded(ids: list[int]) -> dict[str, np.ndarray]:
-    """With a mask, since the token that a text follows is often the padding token too."""
-    return {"input_ids": np.array(ids, int), "attention_mask": np.ones(len(ids), int)}
 
 
 if __name__ == "__main__":

@@ -125,6 +125,34 @@ def test_add_bos_token_adds_one_where_the_tokenizer_would_not(checkpoint, tmp_pa
     assert ours.generate_until(questions) == theirs.generate_until(questions)
 
 
+def test_generation_config_applies_as_in_hf_and_cut_contexts_are_counted(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    stored = {"repetition_penalty": 1.8, "do_sample": True, "eos_token_id": tiny.END}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    task = {"max_gen_toks": 24, "until": ["Z"]}
+    questions = requests("generate_until", ("abc abc", task), ("the fox " * 9, task))
+    shared = {"max_length": 64, "dtype": "float32", "device": "cpu"}
+    ours, theirs = (kind(str(tmp_path), **shared) for kind in (JspecLM, HFLM))
+    with pytest.warns(match="1 of 2 contexts were truncated.* up to 32 tokens"):
+        assert ours.generate_until(questions) == (answers := theirs.generate_until(questions))
+    without = JspecLM(ours.llm, generation_config=False)
+    assert without.generate_until(questions[:1]) != answers[:1]
+    with pytest.warns(match="1 of 1 contexts were truncated"):
+        ours.loglikelihood(requests("loglikelihood", ("the fox " * 9, "a")))
+
+    hot = requests("generate_until", ("abc", task | {"temperature": 9.0, "do_sample": True}))
+    assert ours.generate_until(hot) != ours.generate_until(hot)
+
+
+@pytest.mark.parametrize(
+    "thinking", [{"enable_thinking": True}, {"chat_template_args": {"enable_thinking": True}}]
+)
+def test_choices_are_not_scored_inside_a_thought(checkpoint, thinking):
+    harness = JspecLM(str(checkpoint), think_end_token="</think>", **thinking)
+    with pytest.raises(ValueError, match="inside a thought"):
+        harness.loglikelihood(requests("loglikelihood", ("a", "b")))
+
+
 def test_every_argument_of_hf_is_taken_at_its_default_and_never_ignored(checkpoint):
     parameters = list(inspect.signature(HFLM.__init__).parameters.values())[2:-1]
     defaults = {one.name: one.default for one in parameters}

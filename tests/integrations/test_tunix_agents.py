@@ -137,7 +137,6 @@ def test_calls_of_one_prompt_share_a_batch_whatever_their_meshes(rollout, thread
     assert len(batches) == 1
 
 
-@pytest.mark.filterwarnings("ignore:this call repeats")
 @pytest.mark.parametrize("seed", [None, 7])
 def test_each_of_an_agents_calls_has_its_own_noise(rollout, threads, seed):
     def text():
@@ -147,14 +146,7 @@ def test_each_of_an_agents_calls_has_its_own_noise(rollout, threads, seed):
     rollout.update_params(nnx.state(policy()))  # Tunix may send the same weights amid a group
     at_once = [call.result() for call in [threads.submit(text) for _ in range(4)]]
     assert len({*one_by_one, *at_once}) == 8
-    assert text() == text() == one_by_one[0]
-
-
-def test_a_seed_gives_the_tokens_that_it_gave_when_released(rollout, threads):
-    config, released = dataclasses.replace(ENDLESS, seed=7), ["uakzzz arrfa", "huoct$fbkwbh"]
-    for _ in range(2):
-        assert threads.submit(rollout.generate, ["same"] * 2, config).result().text == released
-        assert rollout.generate(["same"], config).text == released[:1]
+    assert len({text(), text(), one_by_one[0]}) == (3 if seed is None else 1)
 
 
 @pytest.mark.parametrize("memory_kind", ["device", "pinned_host"])

@@ -106,11 +106,11 @@ def test_by_default_it_ends_at_the_tokenizers_end_and_returns_no_logprobs(rollou
     assert output.logprobs is None
 
 
-def test_a_seed_decides_the_samples_and_none_is_zero(rollout):
+def test_a_seed_decides_the_samples_and_none_is_fresh_each_time(rollout):
     def sample(seed):
         return rows(rollout.generate(["same"] * 4, dataclasses.replace(SAMPLED, seed=seed)))
 
-    assert sample(None) == sample(0) != sample(7)
+    assert sample(None) != sample(None) != sample(0) != sample(7)
     assert sample(7) == sample(jax.random.key(7)) == sample(jax.random.PRNGKey(7))
     assert len(set(map(tuple, sample(7)))) == 4
 
@@ -175,7 +175,7 @@ def test_bad_requests_are_refused(rollout, changes, ids, cause):
 def test_weights_that_have_diverged_are_an_error():
     actor = policy()
     actor.final_norm.w[...] *= np.nan
-    with pytest.raises(ValueError, match="NaN"):
+    with pytest.raises((ValueError, jspec.GenerationError), match="NaN"):
         rollout_of(actor, **SETTINGS).generate(PROMPTS, SAMPLED)
 
 

@@ -16,8 +16,8 @@ from jspec._types import HfTokenizer
 from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy
 from jspec.llm import LLM
+from jspec.text.prompts import all_text
 from jspec.text.results import Completion
-from jspec.text.seeds import DEFAULT_SEED
 
 
 class SpeculativeRollout(BaseRollout):
@@ -122,17 +122,13 @@ class SpeculativeRollout(BaseRollout):
         temperature, eos_ids = sampling.temperature_of(config), config.eos_tokens or [self.eos_id()]
         settings = sampling.llm_settings(temperature, config.top_p, config.top_k, eos_ids)
         settings |= {"seed": self._seed(config, len(prompts)), "progress": False}
-        results, budget = {}, config.max_tokens_to_generate
         with self._policy.serving() as llm:
-            for index, result in llm.as_completed(prompts, budget, **settings):
-                if result.error:
-                    raise ValueError(f"prompt {index} failed: {result.error}")
-                if result.finish_reason == "cancelled":
-                    raise RuntimeError(
-                        f"prompt {index} was cut short, since the rollout was closed"
-                    )
-                results[index] = result
-        return [results[index] for index in range(len(prompts))]
+            unpadded = [all_text(ids) for ids in prompts]
+            results = llm.generate(unpadded, config.max_tokens_to_generate, **settings)
+        for index, result in enumerate(results):
+            if result.finish_reason == "cancelled":
+                raise RuntimeError(f"prompt {index} was cut short, since the rollout was closed")
+        return results
 
     def _seed(self, config: RolloutConfig, prompts: int) -> Any:
         """Agents send every turn of every episode with one seed, yet each needs its own noise.
@@ -141,4 +137,4 @@ class SpeculativeRollout(BaseRollout):
         """
         if prompts == 1 and threading.current_thread() is not self._own_thread:
             return self._seeds.next(config.seed)
-        return DEFAULT_SEED if config.seed is None else config.seed
+        return config.seed

@@ -26,6 +26,7 @@ from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy, Version
 from jspec.llm import LLM
 from jspec.text.handle import RequestHandle
+from jspec.text.prompts import all_text
 from jspec.text.results import Completion
 
 T = TypeVar("T")
@@ -192,8 +193,6 @@ class SpeculativeSampler:
         except asyncio.CancelledError:
             submitted.add_done_callback(_cancel)  # the thread may be submitting it right now
             raise
-        if completion.error:
-            raise ValueError(f"request {request.request_id} failed: {completion.error}")
         has_logprobs = params.return_logprobs or self.config.return_logprobs
         text_ids = completion.token_ids[: -1 if completion.finish_reason == "eos" else None]
         return SamplingResponse(
@@ -214,9 +213,8 @@ class SpeculativeSampler:
             top_p=self.config.top_p,
             top_k=self.config.top_k,
         )
-        if request.max_tokens is None:
-            return params
-        return dataclasses.replace(params, max_tokens=request.max_tokens)
+        own = {"max_tokens": request.max_tokens, "cache_salt": request.cache_salt}
+        return dataclasses.replace(params, **{name: x for name, x in own.items() if x is not None})
 
     def _submit(self, prompt: object, params: SamplingParams) -> RequestHandle[Completion]:
         if self._is_stopped:
@@ -230,8 +228,9 @@ class SpeculativeSampler:
             seed = sampling.child_seed(params.seed, len(ids))
         eos_ids = self.config.eos_tokens or [self._policy.tokenizer.eos_id()]
         settings = sampling.llm_settings(params.temperature, params.top_p, params.top_k, eos_ids)
+        settings |= {"seed": seed, "cache_salt": params.cache_salt}
         with self._policy.serving() as llm:
-            return llm.submit(ids.tolist(), params.max_tokens, seed=seed, **settings)
+            return llm.submit(all_text(ids), params.max_tokens, **settings)
 
     def _sync(self, request: WeightSyncRequest) -> None:
         with self._policy.serving():

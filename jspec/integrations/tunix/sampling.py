@@ -45,12 +45,13 @@ def child_seed(seed: object, index: int) -> np.ndarray:
 
 
 class SeedStreams:
-    """Makes a stream of each seed: the seed itself, and then its children. None stands for 0."""
+    """Makes a stream of each seed: the seed itself, and then its children."""
 
     def __init__(self) -> None:
         self._counters: dict[bytes, itertools.count[int]] = collections.defaultdict(itertools.count)
 
     def next(self, seed: object) -> Any:
-        seed = 0 if seed is None else seed
+        if seed is None:  # the `LLM` draws one
+            return None
         index = next(self._counters[seed_words(seed).tobytes()])
         return child_seed(seed, index) if index else seed
