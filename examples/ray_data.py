@@ -22,10 +22,13 @@ class Replica:
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         chats = [[{"role": "user", "content": str(question)}] for question in batch["question"]]
         # One seed would be folded with a row's place in its batch, which Ray decides.
-        results = self.llm.generate(chats, 32, temperature=0.7, seed=batch["seed"].tolist())
+        seeds = batch["seed"].tolist()
+        # A bad prompt would otherwise raise, and Ray would end the whole job.
+        results = self.llm.generate(chats, 32, temperature=0.7, seed=seeds, on_error="return")
         return batch | {
             "text": np.array([result.text for result in results]),
             "finish_reason": np.array([result.finish_reason for result in results]),
+            "error": np.array([result.error or "" for result in results]),
         }
 
 
@@ -44,7 +47,8 @@ def main(model: str, replicas: int, rows: int) -> None:
     )
     # A real job would end in answers.write_parquet(folder).
     for row in sorted(answers.take_all(), key=lambda row: row["id"]):
-        print(f"[{row['id']}] {row['question']} {row['text']!r} ({row['finish_reason']})")
+        ending = row["error"] or row["finish_reason"]
+        print(f"[{row['id']}] {row['question']} {row['text']!r} ({ending})")
 
 
 if __name__ == "__main__":

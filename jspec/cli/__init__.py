@@ -41,7 +41,6 @@ def _report(kind: str, message: object) -> None:
 def _prepare_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module="jspec")  # commands say it
     warnings.showwarning = lambda message, *_, **__: _report("warning", message)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from jspec import _checks
 from jspec.cli.prompt_file import read_prompts
-from jspec.cli.shared import as_chat, call_settings, draft_settings, in_file, quantize_draft
+from jspec.cli.seeds import fresh_seed
+from jspec.cli.shared import (
+    as_chat,
+    call_settings,
+    draft_settings,
+    in_file,
+    may_sample,
+    quantize_draft,
+)
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.drafters.protocol import Drafter
@@ -24,6 +32,7 @@ _PROMPTS = [
 
 def run(args: argparse.Namespace) -> int:
     settings, repeats = call_settings(args), _checks.count("--repeats", args.repeats)
+    settings.setdefault("seed", fresh_seed())  # one for all runs, or their tokens would differ
     prompts = in_file(read_prompts, args) or _PROMPTS
     shared = {"batch_size": args.batch_size}
     types = {"dtype": args.dtype, "compute_dtype": args.compute_dtype}
@@ -66,9 +75,10 @@ def run(args: argparse.Namespace) -> int:
     )
     for name in llms:
         print(_row(name, [one[name] for one in rounds[1:]], [one["plain"] for one in rounds[1:]]))
+    seed = f" Sampled with the seed {settings['seed']}." if may_sample(settings) else ""
     print(
         f"\nDecoding only, without prefill and compiling: medians of {repeats}. With no drafts, a "
-        "speed-up is only noise.\nThe last prompt gave:\n"
+        f"speed-up is only noise.{seed}\nThe last prompt gave:\n"
     )
     print(printable(rounds[-1]["plain"].results[-1].text))
     return 0
@@ -83,11 +93,13 @@ def _timed(llm: LLM, prompts: list[Prompt], settings: dict[str, Any]) -> _Measur
     worker = llm._client.engine.worker
     worker.drafting.memory = ()  # or `Recycle` would know the answers from the last round
     began = worker.compiler.clock()
-    results = llm.generate(prompts, **settings, progress=False)
+    results = llm.generate(prompts, **settings, progress=False, on_error="return")
+    if errors := [result.error for result in results if result.error]:
+        raise ValueError(errors[0])
     seconds = worker.compiler.clock() - began
     seconds -= sum(result.stats.prefill_seconds for result in results)
     if not (tokens := sum(result.stats.tokens for result in results)):
-        raise ValueError(results[0].error or "--max-new-tokens must be at least 1")
+        raise ValueError("--max-new-tokens must be at least 1")
     worker.compiler.finish()  # compiling would slow the next run
     return _Measurement(results, tokens / seconds)
 

@@ -6,23 +6,29 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
+from jspec import GenerationError
 from jspec._types import Json
-from jspec.cli.job import Job, ResultId
-from jspec.cli.output_file import OutputFile, as_line, fingerprint
+from jspec.cli import record_settings
+from jspec.cli.completions import completions
+from jspec.cli.job import Job, ResultId, fingerprint
+from jspec.cli.output_file import OutputFile, as_line
+from jspec.cli.parser import USUAL_NEW_TOKENS
 from jspec.cli.prompt_file import read_records, read_text
-from jspec.cli.record_settings import PromptRecord, usable
+from jspec.cli.record_settings import PromptRecord
 from jspec.cli.result_fields import carried_fields, completion_fields
+from jspec.cli.seeds import UNDRAWN, continued_seeds, fresh_seed
 from jspec.cli.shared import (
     as_chat,
     call_settings,
     check_settings,
     in_file,
     load_llm,
+    may_sample,
     quantize_draft,
 )
 from jspec.cli.summary import Summary
@@ -30,7 +36,6 @@ from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.models.checkpoints.digest import digest
-from jspec.text.prompts import Prompt
 from jspec.text.results import Completion
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
@@ -47,30 +52,43 @@ _COLORS = {
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = call_settings(args)
-    check_settings(settings | {"n": args.n})
+    stated = call_settings(args)
+    check_settings(stated | {"n": args.n})
     _check_flags(args)
     records = _records(args)
-    if args.ignore_record_settings:
-        records = [dataclasses.replace(record, settings={}) for record in records]
-    records = usable(records)
+    settings = {"max_new_tokens": USUAL_NEW_TOKENS} | stated
+    seed = settings.pop("seed", None)
+    prompts = [record.stored_prompt for record in records]
+    job = Job(prompts, _identity(args, settings), seed, args.n, args.shard or (0, 1))
+    with OutputFile(args.output, job) if args.output else contextlib.nullcontext() as output:
+        records = _with_settings_in_force(records, stated, args, output)
+        if output and output.done:
+            _note(f"{len(output.done)} of {len(job)} results are already in {args.output}")
+        return _generate(args, settings, records, job, output)
+
+
+def _with_settings_in_force(
+    records: list[PromptRecord],
+    stated: dict[str, Any],
+    args: argparse.Namespace,
+    output: OutputFile | None,
+) -> list[PromptRecord]:
+    """A job that has begun goes on as it began, and version 1 read no record's settings."""
+    is_version_1 = output and output.has_version_1 and not args.prefer_record_settings
+    if args.ignore_record_settings or is_version_1:
+        return [dataclasses.replace(record, settings={}) for record in records]
+    records = record_settings.checked(records)
+    if output and output.has_origins:  # which are compared with these settings
+        records = record_settings.without_plain_data(records)
+    else:
+        record_settings.refuse_plain_data(records)
+        if not args.prefer_record_settings:
+            record_settings.refuse_clashes(records, stated)
     if used := sorted({name for record in records for name in record.settings}):
         _note(
             f"records have their own {', '.join(used)}; --ignore-record-settings leaves those out"
         )
-    if (args.n or 1) > 1 and not (
-        args.temperature or args.generation_config or "temperature" in used
-    ):
-        warnings.warn("greedy samples are all the same: give --n a --temperature", stacklevel=1)
-    identity = _identity(args, settings)
-    fingerprints = [fingerprint(record.prompt, identity) for record in records]
-    job = Job(fingerprints, args.n, args.shard or (0, 1))
-    if not args.output:
-        return _generate(args, settings, records, job, None)
-    with contextlib.closing(OutputFile(args.output, job)) as output:
-        if output.done:
-            _note(f"{len(output.done)} of {len(job)} results are already in {args.output}")
-        return _generate(args, settings, records, job, output)
+    return records
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -89,7 +107,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _identity(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Json]:
-    """What a fingerprint covers, beside the prompt."""
+    """What a fingerprint covers, beside the prompt and the seed."""
     identity = settings | {
         "model": args.model,
         "dtype": args.dtype,
@@ -117,28 +135,39 @@ def _generate(
     if not job.indices:
         _note(f"shard {job.shard_name} is empty: the last prompt's index is {len(records) - 1}")
         return 0
+    is_sampled = may_sample(settings) or any(may_sample(record.settings) for record in records)
+    if (job.n or 1) > 1 and not is_sampled:
+        warnings.warn("greedy samples are all the same: give --n a --temperature", stacklevel=1)
     llm = load_llm(args, tune=not args.show_drafts)  # the tuner might draft nothing
     inputs = as_chat([record.prompt for record in records], llm.tokenizer, args)
     if output:
         files = digest(*llm._sources(with_draft=args.alignment < 1))
-        origins = [fingerprint(files, record.settings) for record in records]
+        origins = [fingerprint(files, record.stored_settings) for record in records]
         output.require_origins(origins)
+    seeds = _seeds(job, records, output, is_sampled)
     if args.show_drafts:
         _note(" ".join(colored(name, code) for name, code in _COLORS.items()))
     if not (args.prompts or args.n or args.json or args.output or args.show_drafts):
-        return _stream(llm.stream(inputs[0], **settings))
+        return _stream(llm.stream(inputs[0], seed=seeds[0], **settings))
 
     summary, done = Summary(), output.done if output else set()
-    for (index, sample), result in _missing(llm, inputs, records, settings, job, done):
+    missing = (
+        (index, sample, result)
+        for index, results in completions(llm, inputs, records, settings, seeds, job.n or 1)
+        for sample, result in zip(job.samples, results, strict=True)
+        if (index, sample) not in done
+    )
+    for index, sample, result in missing:
         if result.error and not args.prompts:
             raise ValueError(result.error)
         label = _label(index if args.prompts else None, sample)
         if result.error:
             _note(f"jspec: prompt {label} failed: {printable(result.error)}")
+        line = functools.partial(_line, job, (index, sample), records[index], result, seeds[index])
         if output:
-            output.append(_line(job, (index, sample), records[index], result, origins[index]))
+            output.append(line(origins[index]))
         elif args.json:
-            print(_line(job, (index, sample), records[index], result, None), flush=True)
+            print(line(None), flush=True)
         elif not result.error:
             text = (
                 _by_source(llm, result, settings.get("skip_special_tokens", True))
@@ -152,53 +181,23 @@ def _generate(
     return 1 if summary.failures or (output and output.failures) else 0
 
 
-def _missing(
-    llm: LLM,
-    inputs: list[Prompt],
-    records: list[PromptRecord],
-    settings: dict[str, Any],
-    job: Job,
-    done: set[ResultId],
-) -> Iterator[tuple[ResultId, Completion]]:
-    """The job's results that aren't `done`, as they finish."""
-    # Other shards' prompts are skipped rather than removed, since noise follows the index.
-    skip = set(range(len(records))) - job.unfinished(done)
-    for index, results in _completed(llm, inputs, records, settings | {"n": job.n or 1}, skip):
-        for sample, result in zip(job.samples, results, strict=True):
-            if (index, sample) not in done:
-                yield (index, sample), result
-
-
-def _completed(
-    llm: LLM,
-    inputs: list[Prompt],
-    records: list[PromptRecord],
-    shared: dict[str, Any],
-    skip: set[int],
-) -> Iterator[tuple[int, Any]]:
-    """A record's own settings come before the flags."""
-    own = [_merged(shared, record.settings) for record in records]
-    varying = {name for record in records for name in record.settings} - {"seed"}
-    settings: dict[str, Any] = shared | {name: [one.get(name) for one in own] for name in varying}
-    if varying and not shared.get("generation_config"):
-        settings.setdefault("temperature", 0)  # so that one record's filter doesn't stop the job
-    if "stop" in varying:
-        settings["stop"] = [
-            [stop] if isinstance(stop, str) else stop or [] for stop in settings["stop"]
-        ]
-    # A call's one seed is folded with each index, and a prompt's own seed isn't.
-    seeded = {index for index, record in enumerate(records) if "seed" in record.settings}
-    yield from llm.as_completed(inputs, skip=skip | seeded, **settings)
-    if seeded:
-        settings["seed"] = [one["seed"] for one in own]
-        yield from llm.as_completed(inputs, skip=set(range(len(own))) - (seeded - skip), **settings)
-
-
-def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    merged, name = shared | own, "chat_template_kwargs"
-    if isinstance(own.get(name), dict):
-        merged[name] = shared.get(name, {}) | own[name]
-    return merged
+def _seeds(
+    job: Job, records: list[PromptRecord], output: OutputFile | None, is_sampled: bool
+) -> dict[int, int]:
+    """For each prompt that lacks a result, the seed that its fingerprint covers."""
+    unfinished = job.unfinished(output.done if output else set())
+    if job.seed is not None:
+        return dict.fromkeys(unfinished, job.seed)
+    seeds = dict.fromkeys(unfinished, UNDRAWN)
+    seedless = {index for index, record in enumerate(records) if "seed" not in record.settings}
+    wanting = seedless.intersection(unfinished)
+    stored = output.seeds if output else {}
+    if earlier := {index: seed for index, seed in stored.items() if index in seedless}:
+        return seeds | continued_seeds(wanting, earlier)
+    if is_sampled and wanting:
+        seeds |= dict.fromkeys(wanting, drawn := fresh_seed())
+        _note(f"drew the seed {drawn}")
+    return seeds
 
 
 def _label(*numbers: int | None) -> str:
@@ -206,7 +205,12 @@ def _label(*numbers: int | None) -> str:
 
 
 def _line(
-    job: Job, which: ResultId, record: PromptRecord, result: Completion, origin: str | None
+    job: Job,
+    which: ResultId,
+    record: PromptRecord,
+    result: Completion,
+    seed: int,
+    origin: str | None,
 ) -> str:
     index, sample = which
     fields = {
@@ -214,9 +218,10 @@ def _line(
         **carried_fields(record.fields),
         "prompt": record.prompt,
         **completion_fields(result),
+        "seed": record.settings.get("seed", seed),  # a failure needs it too, for its fingerprint
         **_given(origin=origin),
     }
-    return as_line(fields, job.fingerprints[index])
+    return as_line(fields, job.fingerprint(index, seed))
 
 
 def _given(**fields: Json) -> dict[str, Json]:
@@ -243,9 +248,10 @@ def _stream(pieces: Generator[str, None, Completion]) -> int:
             print(printable(next(pieces)), end="", flush=True)
     except StopIteration as end:
         result = end.value
+    except GenerationError as error:
+        print(flush=True)
+        raise ValueError(str(error)) from None
     print(flush=True)
-    if result.error:
-        raise ValueError(result.error)
     if sys.stderr.isatty():
         stats = result.stats
         _note(

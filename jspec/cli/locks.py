@@ -2,22 +2,19 @@
 
 import os
 import sys
-import warnings
 
 
-def lock(descriptor: int, output: object) -> None:
-    """The system drops the lock when the process ends, however it ends."""
+def lock(descriptor: int, output: object) -> bool:
+    """False if the file system has no locks. The lock ends with the process, however that ends."""
     try:
         _lock_without_waiting(descriptor)
     except (BlockingIOError, PermissionError):
         raise ValueError(
             f"another job is writing to {output}: wait for it, or choose another --output"
         ) from None
-    except OSError as error:  # some network file systems have no locks
-        warnings.warn(
-            f"{output} can't be locked ({error.strerror}): run one job on it at a time",
-            stacklevel=1,
-        )
+    except OSError:
+        return False
+    return True
 
 
 def _lock_without_waiting(descriptor: int) -> None:

@@ -1,29 +1,24 @@
 """A file of results, one line of JSON each, that an interrupted run can continue."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
-from jspec._types import Json, JsonObject
+from jspec._types import JsonObject
 from jspec.cli.job import Job, ResultId
 from jspec.cli.locks import lock
+from jspec.cli.seeds import UNDRAWN, EarlierSeed
 
-_FAILED = ("error", "bad_logits")
+_FAILED = ("error", "bad_logits")  # the second is in files of versions 1 and 2
 # Opened by name, a stream that goes to a log would be read as results, and its place in it lost.
 _STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 _RECORD_START = b'{"index": '
 _RECORD_END = re.compile(rb'"fingerprint": "[0-9a-f]{16}"}')
-
-
-def fingerprint(prompt: object, settings: dict[str, Json]) -> str:
-    """Changes with anything that changes a prompt's result."""
-    text = json.dumps([prompt, settings], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def as_line(fields: JsonObject, fingerprint: str) -> str:
@@ -34,31 +29,48 @@ def as_line(fields: JsonObject, fingerprint: str) -> str:
 
 
 class OutputFile:
-    """Locked until it is closed. Nothing changes before the first `append`, and no record is lost.
+    """A job's results. Nothing changes before the first `append`, and no record is lost.
 
-    A device, a pipe or standard output is only written to.
+    It is locked until its `with` ends. A device, a pipe or standard output is only written to.
+
+    Attributes:
+        done: the results that it had when it was opened.
+        failures: how many of those failed.
+        seeds: by the prompt's index, the one that their fingerprints cover.
+        has_version_1: whether version 1, which recorded no seed, wrote any of them.
     """
 
     def __init__(self, name: str, job: Job) -> None:
         self.name, self._job = name, job
         self.done: set[ResultId] = set()
         self.failures = 0
-        self._origins: set[tuple[int, str]] = set()  # with the index; version 1 wrote none
-        self._size_when_read = self._sound_size = 0
+        self.seeds: dict[int, EarlierSeed] = {}
+        self.has_version_1 = False
+        self._origins: set[tuple[int, str]] = set()  # with the index
+        self._size = self._sound_size = 0
         self._missing_newline = False
         path = Path(name).expanduser()
+        self._is_resumable = name not in _STREAMS and (path.is_file() or not path.exists())
         with self._naming_the_file(), contextlib.ExitStack() as on_failure:
-            resumable = name not in _STREAMS and (path.is_file() or not path.exists())
             place = os.dup(_STREAMS[name]) if name in _STREAMS else path
-            self._file = on_failure.enter_context(open(place, "a+b" if resumable else "ab", 0))
-            if resumable:
+            mode = "a+b" if self._is_resumable else "ab"
+            self._file = on_failure.enter_context(open(place, mode, 0))
+            if self._is_resumable:
                 lock(self._file.fileno(), name)
                 self._file.seek(0)
                 self._read(self._file.read())
             on_failure.pop_all()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    @property
+    def has_origins(self) -> bool:
+        """Version 1 wrote none, and `--json` prints none."""
+        return bool(self._origins)
 
     def require_origins(self, origins: Sequence[str]) -> None:
         """Takes, for each prompt, the `fingerprint` of its own settings and the model's files."""
@@ -66,18 +78,28 @@ class OutputFile:
             raise ValueError(
                 f"result {min(changed)} in {self.name} is from other weights or model files than "
                 "those that now bear that name, or from other settings in its record: "
-                "choose another --output"
+                "choose another --output, or delete that result"
             )
 
     def append(self, line: str) -> None:
         unwritten = b"\n" * self._missing_newline + f"{line}\n".encode()
         with self._naming_the_file():
-            # If the file has grown, something has ignored the lock, and its records must stay.
-            if self._sound_size < self._size_when_read == os.fstat(self._file.fileno()).st_size:
-                self._file.truncate(self._sound_size)
-            self._size_when_read, self._missing_newline = 0, False
+            if self._is_resumable:
+                self._require_no_other_writer()
+                if self._sound_size < self._size:
+                    self._file.truncate(self._sound_size)
+            self._size = self._sound_size = self._sound_size + len(unwritten)
+            self._missing_newline = False
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
+
+    def _require_no_other_writer(self) -> None:
+        """Where the file system has no locks, a second job would write the same results again."""
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise ValueError(
+                f"something else has written to {self.name} meanwhile: "
+                "let that finish, and run this again for what is missing"
+            )
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -97,26 +119,27 @@ class OutputFile:
             lines.append(last)
             self._missing_newline = True
         self._count({number: line for number, line in enumerate(lines, 1) if line.strip()})
-        self._size_when_read, self._sound_size = len(content), len(sound)
+        self._size, self._sound_size = len(content), len(sound)
 
     def _count(self, lines: dict[int, bytes]) -> None:
-        repeats, shards = [], set()
+        shards = set()
         for number, line in lines.items():
-            record = self._checked(line, f"{self.name}, line {number}")
+            where = f"{self.name}, line {number}"
+            record, seed = self._own_record(line, where)
+            self._require_same_samples_and_shard(record, where)
             if (which := (record["index"], record.get("sample"))) in self.done:
-                repeats.append(number)
+                raise ValueError(
+                    f"{where} repeats an earlier result, as if a file was joined twice: delete "
+                    "such lines, or they will count twice in what reads the file"
+                )
             self.done.add(which)
+            self.seeds[record["index"]] = seed
             self.failures += record.get("finish_reason") in _FAILED
+            self.has_version_1 |= "seed" not in record
             if "origin" in record:
                 self._origins.add((record["index"], str(record["origin"])))
             if record.get("shard") != self._job.shard_name:
-                shards.add(str(record["shard"]))
-        if repeats:
-            warnings.warn(
-                f"{self.name}, line {repeats[0]} repeats an earlier result ({len(repeats)} in "
-                "all): delete such lines, or they will count twice in what reads the file",
-                stacklevel=1,
-            )
+                shards.add(str(record.get("shard")))
         if shards and len(self.done) < len(self._job):
             warnings.warn(
                 f"{self.name} has results of --shard {', '.join(sorted(shards)):.200}. Without "
@@ -124,23 +147,28 @@ class OutputFile:
                 stacklevel=1,
             )
 
-    def _checked(self, line: bytes, where: str) -> JsonObject:
-        """The record on that line, if it is one of this job's."""
+    def _own_record(self, line: bytes, where: str) -> tuple[JsonObject, EarlierSeed]:
+        """The record on that line, if it is one of this job's, and its seed."""
         job = self._job
         try:
             record = json.loads(line)
             index, saved = record["index"], record["fingerprint"]
-            matches = 0 <= index < len(job.fingerprints) and saved == job.fingerprints[index]
-        except (ValueError, KeyError, TypeError, RecursionError):
+            shards = max(int(record.get("shard", "0/1").partition("/")[2]), 1)
+            seeds = [record.get("seed") or UNDRAWN, UNDRAWN] if job.seed is None else [job.seed]
+            for seed in seeds:
+                if 0 <= index < len(job.prompts) and saved == job.fingerprint(index, seed):
+                    return record, EarlierSeed(seed, shards)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError(
                 f"{where} is damaged, or is no result of jspec: "
                 "choose another --output, or delete that line"
             ) from None
-        if not matches:
-            raise ValueError(
-                f"{where} is no result of these prompts, model and settings: "
-                "choose another --output"
-            )
+        raise ValueError(
+            f"{where} is no result of these prompts, model and settings: choose another --output"
+        )
+
+    def _require_same_samples_and_shard(self, record: JsonObject, where: str) -> None:
+        job = self._job
         if (sample := record.get("sample")) not in job.samples:
             run = "no --n" if sample is None else "a larger --n" if job.n else "--n"
             raise ValueError(
@@ -153,7 +181,6 @@ class OutputFile:
                 f"{where} is from a run with {run}, not {job.shard_name}: give each shard its own "
                 "--output, or join the files and resume without --shard"
             )
-        return record
 
 
 def _was_cut_short(line: bytes) -> bool:

@@ -10,6 +10,7 @@ from jspec import __version__
 from jspec._types import JsonObject
 from jspec.cli.terminal import printable
 
+USUAL_NEW_TOKENS = 128  # of `generate`
 _DTYPES = ("float32", "bfloat16", "float16")
 _OTHER_SPELLINGS = {"--max-tokens": "--max-new-tokens", "--min-tokens": "--min-new-tokens"}
 
@@ -42,7 +43,8 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     generate = command("generate", "Continue a prompt, or each prompt in a file.")
-    _add_shared(generate, max_new_tokens=128, batch_size=None, without_file="PROMPT")
+    _add_shared(generate, max_new_tokens=USUAL_NEW_TOKENS, batch_size=None, without_file="PROMPT")
+    generate.set_defaults(max_new_tokens=None)  # only a stated one can clash with a record's
     add = generate.add_argument
     add("prompt", metavar="PROMPT", nargs="?", help="the text (default: standard input)")
     add(
@@ -80,7 +82,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--logprobs",
         choices=("raw", "tempered", "processed"),
-        help="in JSON: the model's own, after temperature, or after filters too (default: raw)",
+        help="in JSON: the model's own, after temperature, or as sampled from (default: raw)",
     )
     add(
         "--top-logprobs",
@@ -94,6 +96,12 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_const",
         const=False,
         help="show them in the text, such as the end of a thought (default: left out)",
+    )
+    add = generate.add_mutually_exclusive_group().add_argument
+    add(
+        "--prefer-record-settings",
+        action="store_true",
+        help="let a record's own settings override the flags (default: a clash is refused)",
     )
     add(
         "--ignore-record-settings",
@@ -115,7 +123,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--output", metavar="FOLDER", required=True, help="for the head; a second run resumes")
     add("--minutes", type=float, default=30, metavar="N", help="in all (default: %(default)s)")
     add("--kind", choices=("eagle3", "dspark"), default="eagle3", help="(default: %(default)s)")
-    add("--seed", type=int, default=0, help="for the answers and the head (default: 0)")
+    add("--seed", type=int, help="for the answers and the head (default: a fresh one)")
 
     command("check", "Compare the kernels with jnp on this device.")
     return parser
@@ -210,7 +218,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         "--logprobs",
         choices=("raw", "tempered", "processed"),
         default="raw",
-        help="the model's own, after temperature, or after filters too (default: %(default)s)",
+        help="the model's own, after temperature, or as sampled from (default: %(default)s)",
     )
     add(
         "--allow-weight-updates",
@@ -298,7 +306,7 @@ def _add_model_and_prompts(
         type=int,
         default=max_new_tokens,
         metavar="N",
-        help="the most tokens to add to a prompt (default: %(default)s)",
+        help=f"the most tokens to add to a prompt (default: {max_new_tokens})",
     )
 
 
@@ -328,7 +336,7 @@ def _add_model(parser: argparse.ArgumentParser, batch_size: int | None) -> None:
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     # Flags that are left out stay None, and so out of the fingerprints of results.
     add = parser.add_argument_group("sampling").add_argument
-    add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add("--seed", type=int, help="the same seed gives the same text (default: a fresh one)")
     add(
         "--generation-config",
         action="store_const",

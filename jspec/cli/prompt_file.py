@@ -1,5 +1,6 @@
 """Reads prompts from text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not."""
 
+import dataclasses
 import gzip
 import io
 import json
@@ -11,7 +12,6 @@ from pathlib import Path
 
 from jspec._types import Json, JsonObject
 from jspec.cli.json_records import json_records, looks_like_json
-from jspec.cli.parquet_rows import parquet_rows
 from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
 from jspec.cli.table_column import DELIMITERS, read_column
 from jspec.text.chat import is_message
@@ -65,13 +65,19 @@ def read_records(
 def _from_parquet(
     content: bytes, name: str, field: str | None, all_columns: bool
 ) -> list[PromptRecord]:
+    from jspec.cli.parquet_rows import parquet_rows  # only now, since pyarrow is an extra
+
     wanted = _KEYS if field is None else (field,)
     columns, rows = parquet_rows(
         content, name, (*wanted, *NAMES), _MOST_UNZIPPED_BYTES, all_columns
     )
     if not {key.casefold() for key in wanted} & {one.strip().casefold() for one in columns}:
         _key(dict.fromkeys(columns, True), wanted, name)  # its error lists the fields
-    return [_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1)]
+    records = []
+    for number, row in enumerate(rows, 1):
+        written, stored = (_record(form, field, f"{name}, row {number}") for form in row)
+        records.append(dataclasses.replace(written, stored=stored))
+    return records
 
 
 def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[PromptRecord]:
@@ -130,9 +136,13 @@ def _lines(text: str, name: str, field: str | None) -> list[str]:
     advice = "end its name in .jsonl or .csv if it holds records"
     if field is not None:
         raise ValueError(f"{name} is read as one prompt a line, so --field has no use: {advice}")
-    if looks_like_json(text):
-        warnings.warn(f"{name} is read as one prompt a line: {advice}", stacklevel=1)
-    return [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
+    lines = [prompt for line in text.split("\n") if (prompt := line.strip().lstrip("\ufeff"))]
+    if looks_like_json(text) and all(line.startswith(tuple('{["]}')) for line in lines):
+        raise ValueError(
+            f"{name} is named as text, but holds JSON: end its name in .jsonl. If each line is "
+            "itself a prompt, also write it as a JSON string, as `jq -R` does"
+        )
+    return lines
 
 
 def _record(record: Json, field: str | None, where: str) -> PromptRecord:

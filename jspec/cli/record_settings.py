@@ -1,10 +1,11 @@
 """The settings that a record of a prompt file gives for its own prompt."""
 
+import ast
 import contextlib
 import dataclasses
 import json
-import warnings
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jspec._types import Json
@@ -23,64 +24,151 @@ NAMES = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("tools", "chat_template_kwargs"),
 )
-_TEXT = ("regex", "stop")
+_CONSTRAINTS = ("regex", "json_schema")
+_TEMPLATE = "chat_template_kwargs"
+_GAPS = ("", "na", "n/a", "nan", "none", "null")  # as R, pandas and people write an empty cell
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptRecord:
+    """A prompt, with what its file says about it.
+
+    Attributes:
+        settings: its own, for `LLM.generate`.
+        where: the file and the line.
+        fields: all but the prompt.
+        faults: by name, why a value that was taken out of `settings` can't be one.
+        stored: the record with the nulls that Parquet filled in. Digests are taken of that, since
+            stored results were.
+    """
+
     prompt: Prompt
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `LLM.generate`
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     where: str = ""
-    fields: dict[str, Json] = dataclasses.field(default_factory=dict)  # all but the prompt
+    fields: dict[str, Json] = dataclasses.field(default_factory=dict)
+    faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    stored: "PromptRecord | None" = None
+
+    @property
+    def stored_prompt(self) -> Prompt:
+        return (self.stored or self).prompt
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        return {name: (self.stored or self).settings[name] for name in self.settings}
 
 
 def settings_in(fields: Mapping[str, Json]) -> dict[str, Any]:
-    """In jspec's spelling, and not yet checked. Tables hold numbers and JSON as text."""
-    settings = {}
-    for name in (name for name in NAMES if fields.get(name) not in (None, "")):
-        value = fields[name]
-        if isinstance(value, str) and (name not in _TEXT or (name, value[:2]) == ("stop", '["')):
-            with contextlib.suppress(ValueError, RecursionError):
-                value = json.loads(value)
-        if isinstance(value, float) and value.is_integer():  # as in a column with gaps
-            value = int(value)
-        if name == "logit_bias" and isinstance(value, dict):
-            value = {int(key) if key.isdecimal() else key: bias for key, bias in value.items()}
-        settings[_SPELLINGS.get(name, name)] = value
-    if (
-        isinstance(options := settings.get("chat_template_kwargs", {}), dict)
-        and "tools" in settings
-    ):
-        settings["chat_template_kwargs"] = options | {"tools": settings["tools"]}
+    """In jspec's spelling, and not yet checked."""
+    settings: dict[str, Any] = {}
+    for written in NAMES:
+        if (value := _value(written, fields.get(written))) is None:
+            continue
+        name = _SPELLINGS.get(written, written)
+        if settings.setdefault(name, value) != value:
+            settings[name] = [settings[name], value]  # which fails, as it is not one value
+    if isinstance(options := settings.get(_TEMPLATE, {}), dict) and "tools" in settings:
+        settings[_TEMPLATE] = options | {"tools": settings["tools"]}
     settings.pop("tools", None)
     return settings
 
 
-def usable(records: list[PromptRecord]) -> list[PromptRecord]:
-    """Data sets use names such as `seed` for other things too, so a bad value only warns."""
-    faults: dict[tuple[str, str], str | None] = {}
-    checked, warned = [], set()
-    for record in records:
-        kept = {}
-        for name, value in record.settings.items():
-            if (key := (name, repr(value))) not in faults:
-                faults[key] = _fault(name, value)
-            if faults[key] is None:
-                kept[name] = value
-            elif name not in warned:
-                warned.add(name)
-                warnings.warn(
-                    f"{record.where}: {faults[key]}. Such values are ignored", stacklevel=1
-                )
-        checked.append(dataclasses.replace(record, settings=kept))
-    return checked
+def _value(name: str, given: Json) -> Json:
+    """None for a gap. Tables hold numbers, lists and objects as text."""
+    value = given
+    if isinstance(given, str):
+        if name == "regex" or (name == "stop" and not given.startswith(('["', "['", "[]"))):
+            return given or None
+        value = None if given.strip().casefold() in _GAPS else _parsed(given)
+    if isinstance(value, float):  # as a column with gaps has them
+        return None if math.isnan(value) else int(value) if value.is_integer() else value
+    if name == "logit_bias" and isinstance(value, dict):
+        return {int(key) if str(key).isdecimal() else key: bias for key, bias in value.items()}
+    return value
 
 
-def _fault(name: str, value: Json) -> str | None:
-    if isinstance(value, list) and name != "stop":
-        return f"{name} must be one value"
+def _parsed(text: str) -> Json:
+    for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a cell as Python does
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
+
+
+def checked(records: Sequence[PromptRecord]) -> list[PromptRecord]:
+    """Moves each value that can't be a setting from `settings` to `faults`."""
+    known: dict[tuple[str, str], str | None] = {}
+
+    def fault(name: str, value: Json) -> str | None:
+        if (key := (name, repr(value))) not in known:
+            is_several = isinstance(value, list | tuple) and name != "stop"
+            known[key] = f"{name} must be one value" if is_several else fault_in({name: value})
+        return known[key]
+
+    def sorted_out(record: PromptRecord) -> PromptRecord:
+        faults = {name: why for name, x in record.settings.items() if (why := fault(name, x))}
+        sound = {name: value for name, value in record.settings.items() if name not in faults}
+        return dataclasses.replace(record, settings=sound, faults=faults)
+
+    return list(map(sorted_out, records))
+
+
+def fault_in(settings: Mapping[str, Any], vocab_size: int | None = None) -> str | None:
     try:
-        check_settings({"max_new_tokens": 1, "temperature": 1.0, name: value})
+        check_settings({"temperature": 1.0, **settings}, vocab_size)
     except (TypeError, ValueError) as error:
         return str(error)
     return None
+
+
+def _plain_data(records: Sequence[PromptRecord]) -> set[str]:
+    """The names that every record uses for something else, as some data sets do `seed`."""
+    return set.intersection(*(set(record.faults) for record in records)).difference(_CONSTRAINTS)
+
+
+def without_plain_data(records: Sequence[PromptRecord]) -> list[PromptRecord]:
+    names = _plain_data(records)
+    return [
+        dataclasses.replace(one, faults={k: why for k, why in one.faults.items() if k not in names})
+        for one in records
+    ]
+
+
+def refuse_plain_data(records: Sequence[PromptRecord]) -> None:
+    """Every record would fail for the same field."""
+    if names := _plain_data(records):
+        raise ValueError(
+            f"{records[0].where}: {records[0].faults[min(names)]}. No record's {min(names)} can "
+            "be a setting: rename that field, or give --ignore-record-settings"
+        )
+
+
+def refuse_clashes(records: Sequence[PromptRecord], flags: Mapping[str, Any]) -> None:
+    """A field that contradicts a stated flag may be meant, or be data: a day's `temperature`."""
+    for record in records:
+        for name, own in record.settings.items():
+            if flags.get(name) not in (None, []) and _differ(name, own, flags[name]):
+                raise ValueError(
+                    f"{record.where}: its {name} of {own!r:.60} clashes with "
+                    f"--{name.replace('_', '-')} {flags[name]!r:.60}. If that field is only data, "
+                    "give --ignore-record-settings; if it is meant, --prefer-record-settings"
+                )
+
+
+def _differ(name: str, own: Any, flag: Any) -> bool:
+    if name == _TEMPLATE:
+        return any(own[key] != flag[key] for key in own.keys() & flag.keys())
+    if name == "stop":
+        return set(stop_list(own)) != set(flag)
+    return own != flag
+
+
+def stop_list(stop: str | list[str] | None) -> list[str]:
+    return [stop] if isinstance(stop, str) else stop or []
+
+
+def merged(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's own settings come before the flags."""
+    settings = {**flags, **own}
+    if _TEMPLATE in own:
+        settings[_TEMPLATE] = flags.get(_TEMPLATE, {}) | own[_TEMPLATE]
+    return settings

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jspec.engine.speculation import SELF
@@ -16,7 +16,12 @@ from jspec.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 
-def load_llm(args: argparse.Namespace, tune: bool = True, generation_config: bool = False) -> LLM:
+def load_llm(
+    args: argparse.Namespace,
+    tune: bool = True,
+    generation_config: bool = False,
+    seed: int | None = None,
+) -> LLM:
     drafts: dict[str, Any] = draft_settings(args) | ({"drafter": None} if args.plain else {})
     return LLM(
         args.model,
@@ -31,6 +36,7 @@ def load_llm(args: argparse.Namespace, tune: bool = True, generation_config: boo
         batch_size=args.batch_size,
         generation_config=generation_config,
         kv_cache_bytes=args.kv_cache_bytes,
+        seed=seed,
     )
 
 
@@ -45,11 +51,17 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def check_settings(settings: dict[str, Any], vocab_size: int | None = None) -> None:
     rest = dict(settings)
     # The model's own file may give the temperature that a filter needs.
     defaults = {"temperature": 1.0} if rest.pop("generation_config", False) else None
-    Call(1, rest.pop("max_new_tokens"), defaults, **rest)
+    call = Call(1, rest.pop("max_new_tokens", 1), defaults, **rest)
+    if vocab_size is not None:
+        call.require_fit(vocab_size)
+
+
+def may_sample(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("temperature") or settings.get("generation_config"))
 
 
 def draft_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-import warnings
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jspec.cli.record_settings import PromptRecord, settings_in
 
 DELIMITERS = ",;\t|"
 _ROWS_TO_SEARCH = 20  # for the header, which may be under a title and notes
+_NOTE = re.compile(r"# |sep=")  # a comment, or Excel's hint at the delimiter
 
 
 class _TableRow(NamedTuple):
@@ -32,6 +33,15 @@ class _TableRow(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def width(self) -> int:
+        """Up to its last cell that is filled."""
+        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+
+    @property
+    def last_line(self) -> int:
+        return self.line + sum(cell.count("\n") for cell in self.cells)
+
 
 def read_column(text: str, name: str, column: str, delimiters: str) -> list[PromptRecord]:
     """The prompts under the header `column`. `delimiters` are in order of preference."""
@@ -49,9 +59,7 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[Prom
             f'{name} has no column "{column}", only {", ".join(map(repr, seen)):.200}: name one '
             "with --field, or end the file's name in .txt if it is just one prompt a line"
         )
-    # A title may be the same word, so a row that names several columns comes first.
-    headers.sort(key=lambda found: (found[1].filled == 1, found[1].line, -len(found[1].cells)))
-    header = headers[0][1]
+    header = _header(name, headers, tops)
     # A header of one column shows no delimiter, so the rows have to.
     candidates = [delimiter for delimiter, row in headers if row == header]
     if len(header.cells) == 1:
@@ -63,11 +71,68 @@ def read_column(text: str, name: str, column: str, delimiters: str) -> list[Prom
         except ValueError as problem:
             problems.append(problem)
             continue
-        _warn_of_rows_above(name, tops[delimiter], header)
+        _refuse_data_above(name, header, delimiter, tops)
+        rows = _without_repeated_headers(name, header, rows)
         place = _place(name, header, column)
         keys = _keys(header, place, rows)
         return [_record(name, header, place, keys, row) for row in rows]
     raise problems[0]
+
+
+def _header(
+    name: str, found: list[tuple[str, _TableRow]], tops: dict[str, list[_TableRow]]
+) -> _TableRow:
+    """The first row that names the column, unless that is a title made of the same word."""
+    found = sorted(found, key=lambda one: (one[1].line, -len(one[1].cells)))
+    first = found[0][1]
+    for delimiter, later in found if first.filled == 1 else ():
+        below = [row for row in tops[delimiter] if row.line > later.line]
+        if later.filled == 1 or not below or any(len(row.cells) == 1 for row in below):
+            continue  # it heads no table of several columns
+        above = [row for row in tops[delimiter] if row.line < later.line]
+        if above == [first] and (len(first.cells) > 1 or later.line > first.line + 1):
+            return later
+        raise ValueError(
+            f"{name}: line {first.line} or line {later.line} could be the header. Delete all above "
+            f"the header, and put quotation marks around a cell that holds {delimiter!r}"
+        )
+    return first
+
+
+def _refuse_data_above(
+    name: str, header: _TableRow, chosen: str, tops: dict[str, list[_TableRow]]
+) -> None:
+    """A row that is as wide as the header may be the real one, above a cell that looks like it."""
+    for delimiter, rows in tops.items():
+        above = [row for row in rows if row.line < header.line and not _NOTE.match(row.cells[0])]
+        rest = [row for row in rows if row.line >= header.line]
+        if not (above and rest):
+            continue
+        own, *below = rest
+        is_set_apart = own.line > above[-1].last_line + 1 and (
+            not below or below[0].line == own.last_line + 1
+        )
+        if is_set_apart or (delimiter != chosen and own.filled == 1):
+            continue
+        if wide := [row for row in above if row.filled >= own.filled or row.width >= own.width]:
+            raise ValueError(
+                f"{name}: line {header.line} has the column's name, but line {wide[0].line} could "
+                f"be the header, with {', '.join(map(repr, wide[0].cells)):.200}. Name one of "
+                "those with --field, or delete all above the header"
+            )
+
+
+def _without_repeated_headers(
+    name: str, header: _TableRow, rows: list[_TableRow]
+) -> list[_TableRow]:
+    """Joined files repeat their header. With a single column, that could be a prompt too."""
+    for row in rows if header.filled == 1 else ():
+        if row.titles == header.titles and not row.cells[0].startswith("\ufeff"):
+            raise ValueError(
+                f"{name}, line {row.line} is the same as the header: delete it if files were "
+                "joined there. If it is a prompt, give the table a second column, such as an id"
+            )
+    return [row for row in rows if row.titles != header.titles]
 
 
 def _record(
@@ -119,8 +184,7 @@ def _body(text: str, name: str, delimiter: str, header: _TableRow) -> list[_Tabl
     def below_header(**dialect: Any) -> list[_TableRow]:
         # Blank lines keep the numbering, and a title's stray quotes out of the way.
         table = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]
-        rows = _rows(table, delimiter, **dialect)
-        return [row for row in rows if row.names != header.names]  # joined files repeat it
+        return [row for row in _rows(table, delimiter, **dialect) if row.line > header.line]
 
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     try:
@@ -146,11 +210,3 @@ def _place(name: str, header: _TableRow, column: str) -> int:
     if len(exact or places) > 1:
         raise ValueError(f'{name}, line {header.line}: several columns are named "{column}"')
     return (exact or places)[0]
-
-
-def _warn_of_rows_above(name: str, rows: list[_TableRow], header: _TableRow) -> None:
-    """Rows as full as the header may be data, with a cell that only looks like a header."""
-    above = [row for row in rows if row.line < header.line]
-    if _most_filled(above) >= header.filled:
-        message = f"{name}: line {header.line} is taken as the header, and all above it is left out"
-        warnings.warn(message, stacklevel=1)

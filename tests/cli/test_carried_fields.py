@@ -50,12 +50,13 @@ def test_parquet_values_that_json_lacks(tmp_path):
 @pytest.mark.parametrize(
     "column", [[bytes(2**20)], pyarrow.array([2**30], pyarrow.date32())], ids=["large", "year"]
 )
-def test_a_parquet_column_that_cannot_be_carried_is_named(column, tmp_path, monkeypatch):
+def test_a_parquet_column_that_cannot_be_carried_is_refused_by_name(column, tmp_path, monkeypatch):
     monkeypatch.setattr(prompt_file, "_MOST_UNZIPPED_BYTES", 2**20)
     table = pyarrow.table({"odd": column, "prompt": ["a"], "id": [1]})
     parquet.write_table(table, path := tmp_path / "a.parquet")
-    with pytest.warns(match='leave out "odd"'):
-        assert carried(path) == [{"id": 1}]
+    with pytest.raises(ValueError, match='the column "odd"'):
+        carried(path)
+    assert prompt_file.read_prompts(str(path)) == ["a"]
 
 
 def test_a_field_named_as_a_results_own_is_kept_beside_it(command, checkpoint, tmp_path):

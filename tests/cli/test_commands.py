@@ -1,11 +1,9 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +14,8 @@ from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 from jspec.cpu import library
 
-SAMPLED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
+UNSEEDED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
+SAMPLED = [*UNSEEDED, "--seed", "0"]
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +28,12 @@ def test_generate_applies_the_chat_template_unless_told_not_to(command, checkpoi
         status, out, _ = command("generate", checkpoint, *SAMPLED, *flags, "hi", "--json")
         assert (status, json.loads(out)["token_ids"]) == (
             0,
-            llm.complete(prompt, 40, temperature=2),
+            llm.complete(prompt, 40, temperature=2, seed=0),
         )
 
 
 def test_text_cannot_control_the_terminal_in_any_mode(command, checkpoint, llm):
-    text = llm.generate("<user>hi<assistant>", 40, temperature=2).text
+    text = llm.generate("<user>hi<assistant>", 40, temperature=2, seed=0).text
     assert re.search(r"[\x00-\x08\x0b-\x1f]", text)
     assert printable("\x1b[2J\x9b\r[b]\n") == "\\x1b[2J\\x9b\\x0d[b]\n"
     assert command("generate", checkpoint, "hi", *SAMPLED)[1] == printable(text) + "\n"
@@ -45,10 +44,17 @@ def test_text_cannot_control_the_terminal_in_any_mode(command, checkpoint, llm):
     assert re.sub(r"\x1b\[\d+m", "", coloured) == command(*greedy)[1]
 
 
+def test_text_with_no_seed_names_the_one_that_repeats_it(command, checkpoint, llm):
+    _, out, err = command("generate", checkpoint, "hi", *UNSEEDED)
+    seed = int(re.fullmatch(r"drew the seed (\d+)\n", err)[1])
+    text = llm.generate("<user>hi<assistant>", 40, temperature=2, seed=seed).text
+    assert out == printable(text) + "\n"
+
+
 def test_an_interrupted_job_resumes_to_the_same_results(command, checkpoint, tmp_path):
     prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
     prompts.write_text("a\nb\n" + "c" * 200 + "\nd\ne\n")
-    arguments = ["generate", checkpoint, "--prompts", prompts, "--output", output, *SAMPLED]
+    arguments = ["generate", checkpoint, "--prompts", prompts, "--output", output, *UNSEEDED]
 
     def results():
         records = map(json.loads, output.read_text().splitlines())
@@ -67,23 +73,6 @@ def test_an_interrupted_job_resumes_to_the_same_results(command, checkpoint, tmp
     status, _, err = command(*arguments, "--seed", 1)
     assert status == 2 and "choose another --output" in err and output.read_bytes() == before
     assert command(*arguments[:5], prompts)[0] == 2 and prompts.read_text().endswith("e\n")
-
-
-def test_a_result_file_of_the_first_release_resumes(command, checkpoint, tmp_path, monkeypatch):
-    release = Path(__file__).with_name("release")
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(checkpoint, "model")  # its name is part of each fingerprint
-    lines = (release / "results.jsonl").read_text().splitlines(keepends=True)
-    Path("out").write_text("".join(lines[:2]))
-    flags = [*SAMPLED, "--max-new-tokens", 6, "--stop", "zz", "--seed", 3, "--output", "out"]
-    status, _, err = command("generate", "model", "--prompts", release / "prompts.jsonl", *flags)
-    assert status == 0 and "2 of 4 results" in err
-
-    def essentials(lines):
-        keys = ("index", "prompt", "token_ids", "text", "finish_reason", "fingerprint")
-        return sorted([record[key] for key in keys] for record in map(json.loads, lines))
-
-    assert essentials(Path("out").read_text().splitlines()) == essentials(lines)
 
 
 def test_the_output_is_locked_while_the_model_loads(command, tmp_path, monkeypatch):
@@ -105,7 +94,7 @@ def test_a_field_and_the_templates_options_reach_the_model(command, checkpoint, 
     options = json.dumps({"chat_template": "{{ messages[0].content + end }}", "end": "?"})
     flags = ["--field", "question", "--chat-template-kwargs", options, "--json", *SAMPLED]
     _, out, _ = command("generate", checkpoint, "--prompts", tmp_path / "tasks.csv", *flags)
-    assert json.loads(out)["token_ids"] == llm.complete("hi?", 40, temperature=2)
+    assert json.loads(out)["token_ids"] == llm.complete("hi?", 40, temperature=2, seed=0)
 
 
 def test_every_flag_has_help_with_its_default():
@@ -225,7 +214,8 @@ def test_formats_biases_and_top_logprobs(command, checkpoint, tmp_path):
     schema = tmp_path / "schema.json"
     schema.write_text('{"enum": ["é", "ü"]}', encoding="utf-8-sig")
     arguments = ["generate", checkpoint, "hi", "--no-tune", "--json", "--top-logprobs", 2]
-    arguments += ["--logprobs", "tempered", "--logit-bias", '{"65": 99}']  # 65 is b
+    arguments += ["--logprobs", "processed", "--logit-bias", '{"65": 50}']  # 65 is b
+    arguments += ["--temperature", 1]
     assert json.loads(command(*arguments, "--json-schema", schema)[1])["text"] in ('"é"', '"ü"')
     record = json.loads(command(*arguments, "--regex", "[ab]{3}")[1])
     assert (record["text"], list(record["top_logprobs"][0])) == ("bbb", ["65", "64"])

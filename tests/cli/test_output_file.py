@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import json
 import os
@@ -9,13 +8,14 @@ from jspec.cli import locks
 from jspec.cli.job import Job
 from jspec.cli.output_file import OutputFile, as_line
 
-FINGERPRINTS = [f"{index:016x}" for index in range(3)]
+PROMPTS = ["a", "b", "c"]
+FINGERPRINTS = [Job(PROMPTS, {}).fingerprint(index, 0) for index in range(3)]
 LINES = [json.dumps({"index": n, "fingerprint": mark}) for n, mark in enumerate(FINGERPRINTS)]
 FIRST, SECOND, THIRD = (f"{line}\n".encode() for line in LINES)
 
 
 def opened(path, **job):
-    return contextlib.closing(OutputFile(str(path), Job(FINGERPRINTS, **job)))
+    return OutputFile(str(path), Job(PROMPTS, {}, **job))
 
 
 @pytest.fixture
@@ -34,15 +34,17 @@ def test_a_second_job_is_refused_until_the_first_has_ended(path, tmp_path):
         assert second.done == {(0, None)}
 
 
-def test_without_locks_a_job_warns_and_removes_no_other_jobs_records(path, monkeypatch):
+def test_without_locks_a_job_stops_once_another_has_written(path, monkeypatch):
     def unsupported(descriptor):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(locks, "_lock_without_waiting", unsupported)
     path.write_bytes(FIRST + SECOND[:9])
-    with pytest.warns(match="can't be locked"), opened(path) as slow, opened(path) as quick:
+    with opened(path) as slow, opened(path) as quick:
         quick.append(LINES[1])
-        slow.append(LINES[2])
+        with pytest.raises(ValueError, match="something else has written"):
+            slow.append(LINES[1])
+        quick.append(LINES[2])
     assert path.read_bytes() == FIRST + SECOND + THIRD
 
 
@@ -116,10 +118,19 @@ def test_a_result_of_another_split_or_number_of_samples_is_refused(saved, job, r
         opened(path, **job)
 
 
-def test_a_file_that_was_joined_twice_is_announced(path):
+def test_a_file_that_was_joined_twice_is_refused(path):
     path.write_bytes((FIRST + SECOND) * 2)
-    with pytest.warns(match=r"line 3 repeats an earlier result \(2 in all"), opened(path) as output:
-        assert len(output.done) == 2
+    with pytest.raises(ValueError, match="line 3 repeats an earlier result"):
+        opened(path)
+
+
+def test_a_stated_seed_must_be_the_one_that_was_drawn(path):
+    path.write_text(as_line({"index": 0, "seed": 5}, Job(PROMPTS, {}).fingerprint(0, 5)))
+    for seed in (None, 5):
+        with opened(path, seed=seed) as output:
+            assert output.seeds[0].seed == 5
+    with pytest.raises(ValueError, match="line 1 is no result of these prompts"):
+        opened(path, seed=0)
 
 
 def test_earlier_failures_still_count(path):

@@ -83,7 +83,8 @@ def test_a_spreadsheet_gives_its_prompt_column(top, quoting, delimiter, read):
     rows = [[n, cell] for n, cell in enumerate(CELLS)]
     file = io.StringIO()
     writer = csv.writer(file, delimiter=delimiter, quoting=quoting)
-    writer.writerows([*top, *rows[:2], ["", ""], [], top[-1], *rows[2:], ["", " "]])
+    joined = top[-1:] if "id" in top[-1] else []
+    writer.writerows([*top, *rows[:2], ["", ""], [], *joined, *rows[2:], ["", " "]])
     assert read("sheet.csv", file.getvalue()) == CELLS
 
 
@@ -94,6 +95,12 @@ def test_a_spreadsheet_gives_its_prompt_column(top, quoting, delimiter, read):
         ("one.csv", 'prompt\na, b\n"c; d"', None, ["a, b", "c; d"]),
         ("one.csv", 'prompt\nDear all,\n"c; d"', None, ["Dear all,", "c; d"]),
         ("one.csv", 'prompt\na,\n"b, c",', None, ["a", "b, c"]),
+        ("one.csv", "prompt\na\nPrompt\nsay, prompt\nb", None, ["a", "Prompt", "say, prompt", "b"]),
+        ("joined.csv", "\ufeffprompt\na\n\ufeffprompt\nb", None, ["a", "b"]),
+        ("cell.csv", "id,prompt\n1,prompt\nprompt,b", None, ["prompt", "b"]),
+        ("cell.csv", ",prompt\n0,a\n1,prompt", None, ["a", "prompt"]),
+        ("title.csv", "My prompts\n\nprompt\na", None, ["a"]),
+        ("note.csv", "# made today, by me\nid,prompt\n1,a", None, ["a"]),
         ("typed.csv", 'id, prompt\n1, "a, b"\n2, c', None, ["a, b", "c"]),
         ("excel.csv", "sep=;\nid;prompt\n1;a, b", None, ["a, b"]),
         ("pasted.csv", "```csv\nprompt,id\na,1\n```\n", None, ["a"]),
@@ -125,13 +132,6 @@ def test_the_prompts_of_a_file(name, content, field, expected, read):
     assert read(name, content, field) == expected
 
 
-def test_a_doubtful_reading_is_announced(read):
-    with pytest.warns(match="read as one prompt a line"):
-        assert read("records.txt", '["a", "b"]') == ['["a", "b"]']
-    with pytest.warns(match="line 2 is taken as the header"):
-        assert read("words.csv", "id,word\n1,prompt\n2,late") == ["late"]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "field", "message"),
     [
@@ -144,6 +144,13 @@ def test_a_doubtful_reading_is_announced(read):
         ("a.csv", 'id,prompt\n1,"a\n2,b', None, "line 2: a cell starts with a quotation mark"),
         ("a.csv", "prompt,prompt\na,b", None, "several columns"),
         ("a.csv", "id,prompt\n", None, "no prompts"),
+        ("a.csv", "prompt\na\nprompt\nb", None, "line 3 is the same as the header"),
+        ("a.csv", "word\na\nprompt\nb", None, "line 1 could be the header, with 'word'"),
+        ("a.csv", "id,word\n\n1,prompt\n\n2,b", None, "line 1 could be the header"),
+        ("a.csv", ",word\n0,prompt\n1,b", None, "line 1 could be the header"),
+        ("a.csv", "id;word\n1;a, prompt\n2;b, c", None, "line 1 could be the header"),
+        ("a.csv", "prompt\na\nsay, prompt\nb, c", None, "line 1 or line 3 could be the header"),
+        ("a.txt", '{"prompt": "a"}\n{"prompt": "b"}', None, "holds JSON: end its name in .jsonl"),
         ("a.txt", "a", "q", "--field has no use"),
         ("a.xlsx", "PK", None, "save it as CSV"),
         ("a.txt.gz", gzip.compress(b"a", mtime=0)[:-3], None, "damaged or cut short"),

@@ -55,6 +55,8 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     work.kill_at = 80
     status, _, notes = command(*arguments, "--minutes", 4)
     assert status == 130 and "left out 1 of 41 prompts, such as prompt 40" in notes
+    record = output / "unfinished" / "record.json"
+    assert f"drew the seed {json.loads(record.read_text())['identity']['seed']}\n" in notes
     assert 108 <= work.answers <= 112
     target, answers = jspec.models.load(checkpoint), Examples(output / "unfinished" / "answers")
     kept = answers[len(answers) - 1]
@@ -67,6 +69,7 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     work.kill_at, written = None, work.answers
     status, advice, notes = command(*arguments, "--minutes", 4)
     assert status == 0 and work.answers == written and 50 < work.steps[80] <= 80
+    assert "drew the seed" not in notes
     assert 240 <= written + len(work.steps) <= 270 and notes.splitlines()[-1].startswith("[4:00 of")
     ours, free = re.findall(r"([\d.]+) tokens a step with the head, ([\d.]+)", notes)[-1]
     assert float(ours) > float(free)

@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from jspec import _checks, _device, models
+from jspec._types import JsonObject
+from jspec.cli.job import fingerprint
 from jspec.cli.locks import lock
-from jspec.cli.output_file import fingerprint
 from jspec.cli.prompt_file import read_prompts
+from jspec.cli.seeds import fresh_seed
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
 from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
@@ -38,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--minutes must be above 0, got {args.minutes}")
     _checks.count("--max-new-tokens", args.max_new_tokens, 2)
     _checks.count("--batch-size", args.batch_size)
-    _checks.count("--seed", args.seed, 0)
+    if args.seed is not None:
+        _checks.count("--seed", args.seed, 0, 2**32 - 1)
     checked_template_kwargs(args.chat_template_kwargs)
     prompts = read_prompts(args.prompts, args.field)
     with _alone_in(output):
@@ -48,28 +51,32 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace, prompts: list[Prompt], output: Path, began: float) -> None:
-    identity = {
+    identity: JsonObject = {
         "model": args.model,
         "adapter": args.adapter,
         "kind": args.kind,
         "type of device": "CPU" if _device.is_cpu() else "accelerator",  # it sizes the head
-        "seed": args.seed,
         "set of prompts": fingerprint(prompts, {}),
         "chat template": [args.no_chat_template, args.chat_template_kwargs],
     }
-    if spent := read_record(output, identity).seconds:
-        _say(f"going on from {spent / 60:.1f} minutes of earlier work in {output}")
+    if args.seed is not None:
+        identity["seed"] = args.seed
+    earlier = read_record(output, identity)
+    if earlier.seconds:
+        _say(f"going on from {earlier.seconds / 60:.1f} minutes of earlier work in {output}")
+    if (seed := earlier.identity.get("seed")) is None:
+        seed = fresh_seed()
+        _say(f"drew the seed {seed}")
+    identity["seed"] = seed
 
     source, adapter = Source(args.model), Source(args.adapter) if args.adapter else None
     target = models.load(source, args.dtype, compute_dtype=args.compute_dtype, adapter=adapter)
     tokenizer = load_tokenizer(tokenizer_source(source, adapter))
     identity["checkpoint under the model's name"] = digest(source, *filter(None, [adapter]))
     ends = [*target.eos_ids, *turn_ends(tokenizer, target.eos_ids, bool(tokenizer.chat_template))]
-    recipe = Recipe(
-        args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, args.seed
-    )
+    recipe = Recipe(args.kind, 60 * args.minutes, args.max_new_tokens, ends, args.batch_size, seed)
     # A file may be sorted by topic, and the time may allow only its start.
-    order = np.random.default_rng(args.seed).permutation(len(prompts))
+    order = np.random.default_rng(seed).permutation(len(prompts))
     chosen = order[: _MOST_PROMPTS_A_MINUTE * math.ceil(args.minutes)]
     split = PromptSplit.split(_encoded({n: prompts[n] for n in chosen}, tokenizer, target, args))
     work = WorkFolder(output, identity, began)
@@ -84,7 +91,8 @@ def _alone_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     with path.open("w") as file:
-        lock(file.fileno(), folder)
+        if not lock(file.fileno(), folder):
+            _say(f"{folder} can't be locked: two trainings in it at once would make a poor head")
         try:
             yield
         finally:
