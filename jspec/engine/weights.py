@@ -27,7 +27,9 @@ from jspec.engine.speculation import (
     with_head,
 )
 from jspec.models import packing
-from jspec.models.protocol import Model, has_low_precision
+from jspec.models.config import Config
+from jspec.models.finite import nonfinite_weights
+from jspec.models.protocol import Model, has_low_precision, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
 from jspec.quantized import Quantized
@@ -74,6 +76,9 @@ class Models:
         """While the engine is idle. NumPy's arrays could change unseen."""
         leaves = jax.tree.leaves(self.target)
         return self.remembers and not any(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+    def require_alive(self) -> None:
+        require_alive("the model", (self.target, _drafter_of(self.speculation)))
 
     def can_page(self, rule: Rule) -> bool:
         speculation = self.speculation_for(rule)
@@ -126,6 +131,8 @@ class Weights:
         self._adds_copy = tune and quantize is None and _gains_by_a_copy(self._target, speculation)
         if quantize:
             self._check_quantizable()
+        # A user's model may keep a mask of infinities. This also compiles the check, if need be.
+        self._never_finite = nonfinite_weights(_replaceable(self._target, self._speculation))
 
     @property
     def target(self) -> Model:
@@ -145,10 +152,15 @@ class Weights:
         return held
 
     def set_params(self, params: Params, head: Params) -> None:
+        """If it raises, nothing has changed."""
+        _require_adapter_kept(self._target, params)
         target = _mesh.automatic(with_params(self._target, params))
-        if head is not None:
-            self._speculation = with_head(self._speculation, head)
+        speculation = self._speculation if head is None else with_head(self._speculation, head)
+        given = _replaceable(target, None if head is None else speculation)
+        if broken := nonfinite_weights(given) - self._never_finite:
+            raise ValueError(f"the new weight {min(broken)} holds NaN or infinity")
         self._target = target if self._is_shown else self._packed(target)
+        self._speculation = speculation
         self._version += 1
 
     def current(self) -> Models:
@@ -219,6 +231,7 @@ class Weights:
         """`make(*models)`, or what that gave last time if their weights are still the same."""
         given = models, packing.has_kernels()
         if name not in self._made or not self._made[name][0].is_of(given):
+            require_alive("the model", models)
             self._made[name] = Snapshot(given), make(*models)
         return self._made[name][1]
 
@@ -237,6 +250,25 @@ class Weights:
 
 def _drafter_of(speculation: Speculation | None) -> Drafter | None:
     return speculation.drafter if speculation else None
+
+
+def _replaceable(target: Model, speculation: Speculation | None) -> dict[str, PyTree]:
+    """What `set_params` can replace, by the names of its arguments."""
+    heads = [one.head for one in members(_drafter_of(speculation)) if isinstance(one, DraftHead)]
+    return {"params": target, "head": heads[0] if heads else None}
+
+
+def _require_adapter_kept(target: Model, params: Params) -> None:
+    """Bare arrays are taken to be the adapted weights, but a loaded model tells if it has none."""
+    old, new = (getattr(one, "config", None) for one in (target, params))
+    if not (isinstance(old, Config) and isinstance(new, Config) and new.stored_settings):
+        return
+    if old.adapter_name and not new.adapter_name:
+        raise ValueError(
+            f"the model has the adapter {old.adapter_name}, and the new weights came with none: "
+            "put an adapter's files beside them, or load them with adapter=. For checkpoints that "
+            "have it merged in, start from such a checkpoint"
+        )
 
 
 def _with_members(

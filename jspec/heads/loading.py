@@ -65,8 +65,7 @@ def load(
     source = as_source(uri_or_folder, revision)
     stored = source.read_json("config.json")
     if stored is None:
-        missing = CheckpointError(f"head not found: {source} has no config.json")
-        raise source.outage_hiding("config.json") or missing
+        raise source.why_missing("config.json", f"head not found: {source} has no config.json")
     is_head = companions.is_draft_head(stored)
     if not (is_head or holds_mtp(source)):
         raise CheckpointError(f"{source} is no draft head: a whole model is for jspec.models.load")

@@ -11,11 +11,12 @@ from jspec.heads import formats
 from jspec.heads.config import EagleOptions
 from jspec.heads.head import Head, require_head
 from jspec.heads.targets import as_tapped
-from jspec.models.checkpoints import companions, staging
+from jspec.models.checkpoints import companions, shards, staging
 from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.weight_files import INDEX, SINGLE
 from jspec.models.protocol import Model
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_CONFIG = "config.json"
 _SERVED_DEPTH = 3  # what an engine drafts with an EAGLE-3 head, unless it is told otherwise
 
 
@@ -26,7 +27,7 @@ def save(head: Head, folder: str | os.PathLike[str], *, target: Model | None = N
 
     Args:
         head: from `create`, `train` or `load`.
-        folder: made if need be. One that holds a model is refused.
+        folder: made if need be. One that holds a model, or a head in another format, is refused.
         target: also writes the embedding and output layer that an EAGLE-3 head borrows from this
             model. jspec needs no copies, but without them `speculators` leaves those uninitialised.
     """
@@ -43,8 +44,8 @@ def save(head: Head, folder: str | os.PathLike[str], *, target: Model | None = N
         tensors = _borrowed(head, target) | tensors
 
     prepare(folder)
-    with staging.replacing(folder) as new:
-        (new / _WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+    with staging.replacing(folder, lambda: shards.weight_files_in(folder)) as new:
+        (new / SINGLE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         (new / _CONFIG).write_text(json.dumps(config, indent=2))
 
 
@@ -52,9 +53,15 @@ def prepare(folder: Path) -> None:
     """Makes `folder`, or checks that a head would overwrite nothing else in it."""
     folder.mkdir(parents=True, exist_ok=True)
     source = Source(folder)  # which completes an earlier save
-    is_used = (folder / _CONFIG).exists() or (folder / _WEIGHTS).exists()
-    if is_used and not companions.holds_draft_head(source):
+    if not any((folder / name).exists() for name in (_CONFIG, SINGLE, INDEX)):
+        return
+    config = source.read_json(_CONFIG) or {}
+    if not companions.is_draft_head(config):
         raise ValueError(f"{folder} holds a model, which a head would overwrite: choose another")
+    if "speculators_model_type" not in config:
+        raise ValueError(
+            f"{folder} holds a head in another format, whose settings would be lost: choose another"
+        )
 
 
 def _borrowed(head: Head, target: Model) -> dict[str, np.ndarray]:

@@ -111,8 +111,9 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     compute_dtype: str | None = None  # of activations and the cache; None follows the weights
-    # Of its checkpoint: the name, and for saving, config.json and generation_config.json.
+    # What it was loaded from, and for saving, config.json and generation_config.json.
     name: str | None = dataclasses.field(default=None, compare=False)
+    adapter_name: str | None = dataclasses.field(default=None, compare=False)
     stored_settings: str = dataclasses.field(default="", compare=False, repr=False)
     stored_generation: str = dataclasses.field(default="", compare=False, repr=False)
     # What those two files say, however they spell it. `jit` takes equal configs for each other.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree
-from jspec._types import Cache
+from jspec._types import Cache, PyTree
 from jspec.encoded import flatten
 from jspec.models.inputs import Inputs
 from jspec.processors import Bans, Processors
@@ -91,6 +91,17 @@ def require_model(name: str, model: object) -> None:
         )
     if jax.tree_util.all_leaves([model]):
         raise TypeError(f"{name} must be a pytree, so that its weights can be arguments")
+    require_alive(name, model)
+
+
+def require_alive(name: str, weights: PyTree) -> None:
+    """JAX's own error for a donated array says neither whose it was, nor what to do."""
+    arrays = (leaf for leaf in jax.tree.leaves(weights) if isinstance(leaf, Array))
+    if any(not isinstance(array, jax.core.Tracer) and array.is_deleted() for array in arrays):
+        raise ValueError(
+            f"weights of {name} were deleted, most likely by being donated to a jitted function: "
+            "use those that it returned, and give them to an LLM with set_params"
+        )
 
 
 def defines(model: Model, member: str) -> bool:

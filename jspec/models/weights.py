@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import os
 import re
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +12,10 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jspec._types import Params, PyTree
-from jspec.cpu.matrices import Coded, is_packed
-from jspec.encoded import Adjusted, flatten, is_encoded
-from jspec.quantized import Quantized, quantize_matrix
+from jspec.cpu.matrices import Exact, is_packed
+from jspec.encoded import as_array, flatten, is_encoded
+from jspec.models import requantizing
+from jspec.models.protocol import require_alive
 
 M = TypeVar("M")
 
@@ -38,8 +40,10 @@ def with_params(model: M, params: Params) -> M:
     the devices of the one that it replaces. Leaves that are no arrays may be left out.
 
     JAX does compile once more for arrays that are sharded differently, or are committed to a device
-    where the model's were not, as Orbax's are. A plain matrix in place of a quantised one is
-    quantised likewise.
+    where the model's were not, as Orbax's are.
+
+    The model keeps its format. A plain matrix in place of a quantised one is quantised likewise,
+    and a quantised one in place of a plain one is dequantised.
 
     Args:
         model: any `Model`.
@@ -47,8 +51,15 @@ def with_params(model: M, params: Params) -> M:
             their weights in nested or flat dicts, as Orbax and safetensors restore them.
 
     Raises:
-        ValueError: naming a weight that is missing, unknown, or of another shape or kind.
+        ValueError: naming a weight that is missing, unknown, donated, of another shape or kind, or
+            quantised otherwise than the model's.
     """
+    if isinstance(params, str | bytes | os.PathLike):
+        raise TypeError(
+            f"params must be weights, not the name or folder {params!r}: load it first, with "
+            "jspec.models.load or jspec.heads.load"
+        )
+    require_alive("params", params)
     leaves, structure = flatten(model)
     for old, new in _pairs(_weights(model), _weights(params)):
         leaves[old.place] = _fitted(old, new)
@@ -148,26 +159,25 @@ def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> PyTree:
             f"the model's weight {old.label} is {dtype}{list(shape)}, "
             f"but the given {new.label} is {given}{list(jnp.shape(value))}"
         )
-    if is_encoded(value):
+    form, given_form = requantizing.form_of(old.value), requantizing.form_of(value)
+    if given_form:
+        value = requantizing.with_dtype(value, dtype)
+        if form == given_form:
+            return value
+        if form:  # rounding twice would lose more, and taking it as it is would change the model
+            raise ValueError(
+                f"the model's weight {old.label} is {form}, but the given {new.label} is "
+                f"{given_form}: give plain weights, or load those as a new model"
+            )
+    if isinstance(value, Exact) and isinstance(old.value, Exact) and given == dtype:
         return value
+    value = as_array(value)
     if given != dtype and (old.is_array or new.is_array):
         value = value.astype(dtype) if new.is_array else np.asarray(value, dtype)
-    replaced = old.value.base if isinstance(old.value, Adjusted) else old.value
-    if isinstance(replaced, Quantized | Coded):
-        return _quantized_like(replaced, value)
+    if form:
+        return requantizing.quantized_like(old.value, value)
     stored = old.value.words if is_packed(old.value) else old.value
     return _placed_like(stored, value) if _is_on_devices(stored) else value
-
-
-def _quantized_like(old: Quantized | Coded, values: jax.Array) -> Quantized:
-    new = quantize_matrix(values, old.kind, old.group)
-    new = new.replace(
-        scales=new.scales.astype(old.scale_dtype if isinstance(old, Coded) else old.scales.dtype),
-        zeros=None if old.zeros is None else jnp.zeros_like(new.scales, jnp.int8),
-    )
-    if isinstance(old, Quantized) and _is_on_devices(old.codes) and old.codes.committed:
-        return jax.device_put(new, jax.tree.map(lambda leaf: leaf.sharding, old))
-    return new
 
 
 def _placed_like(old: jax.Array, value: jax.Array | np.ndarray) -> jax.Array:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from starlette.requests import Request
 from starlette.responses import Response
@@ -83,8 +82,6 @@ class Updates:
         with self._lock, self._served.jax_settings.applied():
             new = models.load(folder, mesh=_mesh_under(llm._target))
             _require_same_architecture(getattr(llm._target, "config", None), new.config)
-            if not all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(new)):
-                raise ValueError("the new ones hold NaN or infinity")
             llm.set_params(new)
 
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
@@ -16,13 +15,13 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import Detokenizer
 
-_TEKKEN = "tekken.json"
+_TEKKEN, _TEMPLATE = "tekken.json", "chat_template.jinja"
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    _TEMPLATE,
 )
 
 
@@ -44,16 +43,19 @@ def load_tokenizer(
     # vocabulary comes last, so that a cache which has it has the rest.
     for name in _SETTINGS_FILES:
         source.find(name)
+    if source.folder is None:  # transformers takes it from the snapshot, for chats with tools
+        source.find("additional_chat_templates/tool_use.jinja")
     vocabulary = source.find("tokenizer.json")
     if vocabulary is None:
         source.find("merges.txt")
         vocabulary = source.find_any("vocab.json", "tokenizer.model", _TEKKEN)
     if vocabulary is None:  # transformers would quietly make an empty tokenizer
-        missing = CheckpointError(f"{source} has no tokenizer.json or other tokenizer files")
-        raise source.outage_hiding("tokenizer.json") or missing
-    source.warn_if_hidden("tokenizer_config.json", "the tokenizer has its default settings")
+        missing = f"{source} has no tokenizer.json or other tokenizer files"
+        raise source.why_missing("tokenizer.json", missing)
+    source.refuse_if_hidden("tokenizer_config.json")
+    if not (source.read_json("tokenizer_config.json") or {}).get("chat_template"):
+        source.refuse_if_hidden(_TEMPLATE)
 
-    _warn_of_two_templates(source)
     # With mistral_common installed, transformers would give a class with no template or grammars.
     options = {"mistral_format": False} if vocabulary.with_name(_TEKKEN).exists() else {}
 
@@ -78,17 +80,6 @@ def _from_tekken(path: Path) -> HfTokenizer:
     tokenizer = mistral.convert_tekken_tokenizer(str(path))
     tokenizer.add_bos_token = True
     return tokenizer
-
-
-def _warn_of_two_templates(source: Source) -> None:
-    if source.folder and (path := source.find("chat_template.jinja")):
-        other = (source.read_json("tokenizer_config.json") or {}).get("chat_template")
-        if isinstance(other, str) and other.split() != path.read_text("utf-8", "replace").split():
-            warnings.warn(
-                f"{source} has two chat templates: {path.name} was taken, and that in "
-                "tokenizer_config.json left out",
-                stacklevel=1,
-            )
 
 
 def require_same_vocabulary(target: HfTokenizer, draft: HfTokenizer, draft_name: str) -> None:

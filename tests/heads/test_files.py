@@ -16,6 +16,7 @@ from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny
 from tests.heads import made
+from tests.models.test_loading import shard
 
 TARGET = tiny.decoder()
 STORED = pathlib.Path(__file__).with_name("version_1")
@@ -125,6 +126,15 @@ def test_a_model_is_neither_taken_for_a_head_nor_overwritten(checkpoint, tmp_pat
     with pytest.raises(ValueError, match="holds a model"):
         jspec.heads.save(made.head("eagle3"), model)
     assert jspec.models.load(model).vocab_size == 260
+
+
+def test_a_head_replaces_an_earlier_ones_shards_but_no_other_format(folder):
+    shard(folder)
+    jspec.heads.save(made.head("dspark"), folder)
+    assert holds(folder, made.head("dspark")) and len(list(folder.iterdir())) == 2
+    (folder / "config.json").write_text('{"dflash_config": {}}')
+    with pytest.raises(ValueError, match="a head in another format"):
+        jspec.heads.save(made.head("dspark"), folder)
 
 
 def test_a_full_disk_leaves_the_earlier_head(folder, monkeypatch):

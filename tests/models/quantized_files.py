@@ -28,13 +28,18 @@ def rounded(weights, bits, owners, symmetric):
 
 
 def gptq(weights, bits=4, group_size=32, sym=False, desc_act=False, stores=None, **config):
-    """`stores` is the version that the tensors follow, whatever the config says."""
+    """`stores` is the rule that the zeros follow, whatever the config says."""
     inputs = weights.shape[1]
     owners = np.arange(inputs, dtype=np.int32) // (inputs if group_size == -1 else group_size)
     owners = np.random.default_rng(0).permutation(owners) if desc_act else owners
     codes, scales, zeros, values = rounded(weights, bits, owners, sym)
-    zeros = (zeros - ((stores or config.get("checkpoint_format")) != "gptq_v2")) % 2**bits
-    tensors = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T, bits), "scales": scales.T}
+    if (stores or config.get("checkpoint_format")) == "gptq_v2":
+        qzeros = words(zeros.T, bits)
+    elif stores == "each less 1":
+        qzeros = words((zeros.T - 1) % 2**bits, bits)
+    else:  # as GPTQModel does up to 7.7
+        qzeros = words(zeros.T, bits) - words(np.ones_like(zeros.T), bits)
+    tensors = {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T}
     config |= {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
     return tensors | {"g_idx": owners}, values, config
 

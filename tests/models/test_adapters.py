@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import chex
 import numpy as np
@@ -12,8 +11,11 @@ import safetensors.numpy
 import jspec
 from jspec.cli import main
 from jspec.models import CheckpointError, load
+from jspec.models.checkpoints.digest import digest
+from jspec.models.checkpoints.source import Source
 from tests import tiny
 from tests.models.test_architectures import assert_opens_as, logits_of, make
+from tests.models.test_loading import zero_the_end
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -178,9 +180,27 @@ def test_a_wrappers_prefix_changes_nothing(old, new, checkpoint, made, adapter):
     chex.assert_trees_all_equal(load(checkpoint, adapter=adapter), load(checkpoint, adapter=made))
 
 
-def test_an_adapter_beside_the_weights_is_not_left_out_in_silence(checkpoint, made, adapter):
+def test_an_adapter_beside_the_weights_applies_as_in_transformers(checkpoint, made, adapter):
     shutil.copytree(checkpoint, adapter, dirs_exist_ok=True)
-    with pytest.warns(match="PEFT adapter beside the model, and it was left out"):
-        chex.assert_trees_all_equal(load(adapter), load(checkpoint))
-    with warnings.catch_warnings(action="error"):
-        chex.assert_trees_all_equal(load(adapter, adapter=adapter), load(checkpoint, adapter=made))
+    model = load(source := Source(adapter))
+    assert_same_logits(model, transformers.AutoModelForCausalLM.from_pretrained(adapter))
+    chex.assert_trees_all_equal(model, load(checkpoint, adapter=made), load(adapter, adapter=made))
+    jspec.models.save(model, adapter / "merged")
+    chex.assert_trees_all_equal(load(adapter / "merged"), model)
+
+    before, path = digest(source), adapter / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file({name: 2 * x for name, x in tensors.items()}, path)
+    assert digest(source) != before
+    chex.assert_trees_all_equal(load(adapter, adapter=made), model)  # in place of its own
+
+
+def test_an_adapter_that_was_never_trained_is_not_taken_for_a_damaged_one(checkpoint, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).save_pretrained(
+        tmp_path
+    )
+    chex.assert_trees_all_equal(load(checkpoint, adapter=tmp_path), load(checkpoint))
+    zero_the_end(tmp_path / "adapter_model.safetensors", 0.5)
+    with pytest.raises(CheckpointError, match="only zeros from"):
+        load(checkpoint, adapter=tmp_path)

@@ -14,8 +14,9 @@ from safetensors.numpy import load_file, save_file
 
 import jspec
 from jspec.models import load, save
+from jspec.text.tokenizer import load_tokenizer
 from tests import tiny
-from tests.models.test_loading import configure, shard
+from tests.models.test_loading import configure
 
 
 @pytest.fixture
@@ -35,14 +36,10 @@ def test_float32_tensors_among_16_bit_ones_are_not_rounded(folder):
         np.testing.assert_allclose(tiny.forward(model, ids), expected, atol=1e-4)
 
 
-def test_a_folder_with_two_answers_says_which_was_taken(folder, checkpoint):
-    shard(folder)
-    shutil.copy(checkpoint / "model.safetensors", folder)
+@pytest.mark.filterwarnings("error")
+def test_of_two_chat_templates_the_file_wins_as_in_transformers(folder):
     (folder / "chat_template.jinja").write_text("other")
-    with pytest.warns() as warned:
-        assert jspec.LLM(folder).tokenizer.chat_template == "other"
-    messages = str([str(one.message) for one in warned])
-    assert "model.safetensors was read" in messages and "jinja was taken" in messages
+    assert load_tokenizer(folder).chat_template == "other"
 
 
 def test_a_saved_chat_model_stops_where_the_llm_did(folder, tmp_path):

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from jspec import LLM
 from jspec.models import CheckpointError, load
+from jspec.text.tokenizer import load_tokenizer
 from tests.models.test_loading import shard
 
 NAME, OLD, NEW = "org/model", "a" * 40, "b" * 40
@@ -88,6 +89,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
         ("model.safetensors", "cut", "closed connection"),
         ("tokenizer_config.json", (503, ""), "503"),
         ("chat_template.jinja", (429, ""), "429"),
+        ("adapter_config.json", (503, ""), "503"),
     ],
 )
 def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(filename, failure, cause, hub):
@@ -133,19 +135,57 @@ def test_a_cached_model_in_shards_loads_without_the_hub(failure, hub, checkpoint
     chex.assert_trees_all_equal(LLM(NAME).model, online.model)
 
 
-def test_a_cache_that_another_tool_filled_stands_in_only_if_it_has_the_weights(hub, monkeypatch):
-    def cache_and_go_offline(*filenames):
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        for filename in filenames:
-            huggingface_hub.hf_hub_download(NAME, filename)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+def cache_and_go_offline(monkeypatch, *filenames):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    for filename in filenames:
+        huggingface_hub.hf_hub_download(NAME, filename)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    cache_and_go_offline("config.json", "tokenizer.json", "tokenizer_config.json")
-    with pytest.raises(CheckpointError, match=r"could not fetch .* HF_HUB_OFFLINE is set"):
-        LLM(NAME)
-    cache_and_go_offline("model.safetensors")
-    with pytest.warns(match="generation_config.json is not in the cache"):
-        assert LLM(NAME).model.eos_ids == (256,)
+
+def test_a_cache_that_another_tool_filled_stands_in_only_if_it_has_every_answer(hub, monkeypatch):
+    cache_and_go_offline(monkeypatch, "config.json", "tokenizer.json")
+    for filename in "generation_config.json", "model.safetensors", "tokenizer_config.json":
+        cause = "could not fetch" if filename == "model.safetensors" else f"^{filename} of"
+        with pytest.raises(CheckpointError, match=f"{cause} .* HF_HUB_OFFLINE is set"):
+            LLM(NAME)
+        cache_and_go_offline(monkeypatch, filename)
+    assert LLM(NAME).model.eos_ids == (7, 8)
+
+
+def test_a_template_that_the_cache_may_lack_is_not_taken_for_absent(hub, monkeypatch):
+    hub.commits[OLD] |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"text"}
+    cache_and_go_offline(monkeypatch, "tokenizer.json", "tokenizer_config.json")
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja of .* is not in the cache"):
+        load_tokenizer(NAME)
+
+
+def test_a_template_for_tools_is_fetched_too(hub):
+    templates = {
+        "chat_template.jinja": b"plain",
+        "additional_chat_templates/tool_use.jinja": b"tools",
+    }
+    hub.commits[OLD] |= templates
+    assert load_tokenizer(NAME).chat_template == {"default": "plain", "tool_use": "tools"}
+
+
+def test_the_listing_that_hf_download_keeps_shows_which_files_are_absent(hub, monkeypatch):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    del hub.commits[OLD]["generation_config.json"]
+    cache_and_go_offline(monkeypatch, *hub.commits[OLD])
+    listing = dict.fromkeys(hub.commits[OLD], trees.TreeCacheEntry(size=1, blob_id=OLD))
+    trees.write_tree_cache(f"{constants.HF_HUB_CACHE}/models--org--model", OLD, listing)
+    assert load(NAME).eos_ids == (256,)
+
+
+def test_a_repository_with_two_answers_is_refused(hub, checkpoint, tmp_path):
+    adapter = {"adapter_config.json": b'{"base_model_name_or_path": "org/base"}'}
+    shard(shutil.copytree(checkpoint, tmp_path / "shards"))
+    hub.commits[NEW] = hub.commits[OLD] | files_of(tmp_path / "shards")
+    hub.commits[OLD] |= adapter
+    with pytest.raises(CheckpointError, match="may include it already: give org/base as the model"):
+        load(NAME, revision=OLD)
+    with pytest.raises(CheckpointError, match="two sets of weights"):
+        load(NAME, revision=NEW)
 
 
 def test_a_failure_that_passes_does_not_leave_a_half_cached_model_unloadable(hub):

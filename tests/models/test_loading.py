@@ -73,6 +73,10 @@ HARMLESS = {
     "float64": lambda f: retensor(f, lambda t: {k: np.float64(v) for k, v in t.items()}),
     "old buffers": lambda f: retensor(f, lambda t: t | {"a.rotary_emb.inv_freq": np.ones(4)}),
     "tied, but another head is stored": lambda f: configure(f, tie_word_embeddings=True),
+    "an index whose shards are gone": lambda f: (f / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "part0.safetensors"}}'
+    ),
+    "a GGUF file too": lambda f: (f / "model.gguf").touch(),
     "remote code": lambda f: configure(f, auto_map={"AutoConfig": "missing.Config"}),
 }
 
@@ -113,12 +117,30 @@ def cut(path):
     path.write_bytes(path.read_bytes()[:-9])
 
 
+def zero_the_end(path, share):
+    content = path.read_bytes()
+    path.write_bytes(content[: int(len(content) * (1 - share))].ljust(len(content), b"\0"))
+
+
+def as_gguf(folder):
+    (folder / "model.safetensors").rename(folder / "model-Q4_0.gguf")
+
+
 NORM = "model.norm.weight"
 HARMFUL = {
     "no config.json": lambda f: (f / "config.json").unlink(),
     "there is no folder": shutil.rmtree,
     "config.json .* damaged": lambda f: cut(f / "config.json"),
     "damaged or cut short": lambda f: cut(f / "model.safetensors"),
+    "only zeros from model.embed": lambda f: zero_the_end(f / "model.safetensors", 0.5),
+    "only zeros from .*v_proj": lambda f: zero_the_end(f / "model.safetensors", 0.004),
+    "part1.* only zeros": lambda f: (shard(f), zero_the_end(f / "part1.safetensors", 0.5)),
+    "two sets of weights": lambda f: (
+        shard(f),
+        shutil.copy(f / "part0.safetensors", f / "model.safetensors"),
+    ),
+    "holds GGUF": as_gguf,
+    "holds GGUF, which": lambda f: (as_gguf(f), (f / "config.json").unlink()),
     "never unpickles": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
     "unsupported architecture 'bert'": lambda f: configure(f, model_type="bert"),
     "unsupported activation": lambda f: configure(f, hidden_act="mish"),
@@ -167,6 +189,15 @@ def test_an_unusable_checkpoint_names_the_cause(message, folder):
         load(folder)
 
 
+@pytest.mark.parametrize("rows", [2, 16], ids=["padding", "a layer that starts at zero"])
+def test_a_sound_file_may_end_in_zeros(rows, folder):
+    tensors = load_file(path := folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.v_proj.weight"][-rows:] = tensors[NORM][:] = 0
+    save_file(tensors, path)
+    assert path.read_bytes().endswith(bytes(64 * (rows + 1)))
+    assert not load(folder).norm.weight[...].any()
+
+
 @pytest.mark.parametrize(("stated", "context"), [(128, 512), (160, 512), (512, 512), (600, 600)])
 def test_yarn_stretches_the_context_even_if_the_stated_length_is_left_alone(
     stated, context, folder
@@ -201,6 +232,9 @@ def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):
         load(checkpoint, "int8")
     with pytest.raises(CheckpointError, match="is a file"):
         load(checkpoint / "config.json")
+    for name in checkpoint / "model.gguf", "org/model-GGUF:Q4_K_M":
+        with pytest.raises(CheckpointError, match="is GGUF, which jspec doesn't read"):
+            load(name)
     monkeypatch.setattr(_memory, "device_bytes", lambda: 1000)
     with pytest.raises(MemoryError, match="use a smaller model"):
         load(checkpoint)

@@ -59,6 +59,14 @@ def test_plain_weights_for_a_quantised_model_are_quantised_likewise():
     )
 
 
+def test_quantised_weights_never_change_a_models_format():
+    narrow = quantize(other := tiny.perturbed(MODEL), "int4")
+    chex.assert_trees_all_equal(with_params(MODEL, narrow), dequantize(narrow))
+    chex.assert_trees_all_equal(with_params(quantize(MODEL, "int4"), narrow), narrow)
+    with pytest.raises(ValueError, match=r"is int4 with .* but the given .* is int8"):
+        with_params(narrow, quantize(other, "int8"))
+
+
 def test_speculation_gives_a_quantised_targets_own_tokens_also_after_new_weights(compilations):
     settings = {"tokenizer": tiny.Ids(), "draft_model_uri": MODEL, "k": 3, "scheduler": 0}
     llm, other = jspec.LLM(MODEL, quantize="int4", **settings), tiny.perturbed(MODEL, 0.1)

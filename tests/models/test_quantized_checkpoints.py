@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import jspec
 from jspec._memory import size_of
 from jspec.encoded import Adjusted, flatten, is_encoded
-from jspec.models import CheckpointError, dequantize, load, quantize
+from jspec.models import CheckpointError, dequantize, load, quantize, with_params
 from jspec.quantized import Quantized
 from tests import tiny
 from tests.models.quantized_files import awq, fp8, gptq, write
@@ -37,6 +37,8 @@ FORMATS = {
     "fp8, one scale": (fp8, {}),
     "awq": (awq, {}),
     "gptq": (gptq, {}),
+    "gptq, GPTQModel 7.7": (gptq, {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}),
+    "gptq, later": (gptq, {"meta": {"quantizer": ["gptqmodel:7.10.0"]}, "stores": "each less 1"}),
     "gptq, version 2": (gptq, {"checkpoint_format": "gptq_v2", "bits": 8}),
     "gptq, version misstated": (gptq, {"stores": "gptq_v2", "sym": True}),
     "gptq, by row": (gptq, {"group_size": -1, "bits": 8}),
@@ -199,6 +201,78 @@ def test_matrices_of_different_widths_and_groups_are_fused(tmp_path):
     assert_same_logits(model, opened(tmp_path))
 
 
+W4, W8 = ({"num_bits": bits, "strategy": "channel"} for bits in (4, 8))
+A8 = {"input_activations": {"strategy": "token", "dynamic": True}}
+
+
+def requantize_config(folder, change):
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    configure(folder, **{"quantization_config": None} | change(stated))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"targets": ["re:.*self_attn"]}, {"targets": ["re:.*mlp"]}),
+        ({"targets": ["Linear"]}, {"targets": ["model.layers.1.mlp.down_proj"]}),
+        ({"targets": ["re:.*down_proj"], **A8}, {"targets": ["Linear"]}),
+    ],
+    ids=["W4A16 by pattern", "W8A8 by name", "W4A8 by pattern"],
+)
+def test_each_matrix_follows_its_own_group(first, second, tmp_path):
+    groups = {"group_0": first | {"weights": W4}, "group_1": second | A8 | {"weights": W8}}
+    compressed(made.make("llama", tmp_path / "plain", **SIZES), tmp_path, None, **groups)
+    model = load(tmp_path)
+    assert {one.kind for one in narrow_ones(model)} == {"int4", "int8"}
+
+    def change_groups(**changes):
+        def change(stated):
+            groups = {name: one | changes for name, one in stated["config_groups"].items()}
+            return {"quantization_config": stated | {"config_groups": groups}}
+
+        requantize_config(tmp_path, change)
+
+    change_groups(input_activations=None)  # which jspec never rounds
+    assert_same_logits(model, opened(tmp_path))
+    change_groups(targets=["UnknownClass"])
+    chex.assert_trees_all_equal(dequantize(load(tmp_path)), dequantize(model))
+
+
+def test_codes_wider_than_their_group_says_are_refused(tmp_path):
+    group = {"targets": ["Linear"], "weights": W8}
+    compressed(made.make("llama", tmp_path / "plain", **SIZES), tmp_path, "int-quantized", a=group)
+    changes = {"config_groups": {"a": group | {"weights": W4}}}
+    requantize_config(tmp_path, lambda stated: {"quantization_config": stated | changes})
+    with pytest.raises(CheckpointError, match="has codes of 8 bits, but its config group says 4"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("storage", "weights", "spelling"),
+    [
+        ("int-quantized", W8, {"group_size": -1}),
+        (
+            "float-quantized",
+            SCHEMES["float-quantized"][2],
+            {"type": "float", "strategy": "block", "block_structure": "16x16"},
+        ),
+    ],
+)
+def test_configs_that_early_releases_wrote(storage, weights, spelling, tmp_path):
+    group = {"targets": ["Linear"], "weights": weights}
+    compressed(made.make("llama", tmp_path / "plain", **SIZES), tmp_path, storage, a=group)
+    expected = load(tmp_path)
+    early = {
+        "config_groups": {"a": group | {"weights": spelling}},
+        "format": "naive-quantized",
+        "quantization_status": "calibration",
+    }
+    requantize_config(tmp_path, lambda _: {"compression_config": early})
+    chex.assert_trees_all_equal(jax.tree.leaves(load(tmp_path)), jax.tree.leaves(expected))
+    jspec.models.save(dequantize(load(tmp_path)), tmp_path)
+    assert "compression_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -230,9 +304,28 @@ def test_an_llm_saves_its_packed_codes_and_a_plain_model_replaces_them(checkpoin
 
 def test_what_compressed_tensors_cannot_hold_is_saved_dequantised(tmp_path):
     narrow, wide = written(tmp_path, form="gptq, reordered")
-    with pytest.warns(UserWarning, match="7 more matrices are saved dequantised"):
+    with pytest.warns(UserWarning, match="13 more matrices are saved dequantised"):
         jspec.models.save(load(narrow), tmp_path / "saved")
     chex.assert_trees_all_equal(load(tmp_path / "saved"), load(wide))
+
+
+def test_codes_are_not_replaced_by_a_dequantised_save(checkpoint, tmp_path):
+    jspec.models.save(load(checkpoint, quantize="int8"), tmp_path)
+    adapt(opened(checkpoint), tmp_path / "adapter", target_modules=["o_proj"])
+    with pytest.raises(ValueError, match=r"quantised .*o_proj.* could only be saved dequantised"):
+        jspec.models.save(load(tmp_path, adapter=tmp_path / "adapter"), tmp_path)
+
+
+def test_new_weights_keep_the_order_and_the_adapter_beside_the_codes(tmp_path):
+    narrow, wide = written(tmp_path, form="gptq, reordered", bits=8)
+    adapt(opened(wide), tmp_path / "adapter")
+    model = load(narrow, adapter=tmp_path / "adapter")
+    trained = tiny.perturbed(dequantize(model), 0.1)
+    swapped = jax.jit(with_params)(model, trained)
+    assert jax.tree.structure(swapped) == jax.tree.structure(model)
+    chex.assert_trees_all_close(dequantize(swapped), trained, atol=0.02)
+    with pytest.raises(ValueError, match=r"with an adapter of rank \d+, but the given"):
+        with_params(model, load(narrow))
 
 
 @pytest.mark.many_cases
@@ -293,7 +386,8 @@ COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"group_0":
         ({"quant_method": "fp8", "weight_block_size": [128]}, r"weight_block_size = \[128\]"),
         (COMPRESSED | {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        (COMPRESSED | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (COMPRESSED | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (COMPRESSED | {"config_groups": {"a": GROUP | {"targets": ["re:("]}}}, "targets = "),
         (COMPRESSED | {"config_groups": {"a": {"weights": {"num_bits": 2}}}}, "num_bits = 2"),
     ],
     ids=str,

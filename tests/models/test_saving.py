@@ -18,6 +18,7 @@ import jspec
 from jspec.models import load, save
 from jspec.models.checkpoints import shards, staging
 from tests import tiny
+from tests.models.test_loading import configure, retensor
 
 STORED = pathlib.Path(__file__).with_name("version_1")
 SHARDED = {"shard_bytes": 20_000}
@@ -213,6 +214,54 @@ def test_a_folder_that_holds_something_else_is_refused(name, content, message, o
     with pytest.raises(ValueError, match=message):
         save(old, tmp_path)
     assert contents(tmp_path) == {name: content.encode()}
+
+
+WEIGHTS_ONLY = {"quant_method": "compressed-tensors"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.k_scale",
+        "model.layers.0.mlp.up_proj.input_scale",
+        "model.layers.0.mlp.up_proj.weight_g_idx",
+        "model.layers.0.mlp.up_proj.weight.absmax",
+        "v_head.summary.weight",
+    ],
+)
+def test_tensors_that_would_be_lost_are_not_overwritten(name, old, folder):
+    retensor(folder, lambda tensors: tensors | {name: np.ones(1, np.float32)})
+    before = contents(folder)
+    with pytest.raises(ValueError, match=f"would be lost, such as {name.removeprefix('model.')}"):
+        save(old, folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("stated", "option"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "quant_method fp8"),
+        (WEIGHTS_ONLY | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (
+            WEIGHTS_ONLY | {"config_groups": {"a": {"input_activations": {"dynamic": True}}}},
+            "input_activations",
+        ),
+    ],
+)
+def test_settings_that_would_be_lost_are_not_overwritten(stated, option, old, folder):
+    configure(folder, quantization_config=stated)
+    with pytest.raises(ValueError, match=f"whose {option} would be lost"):
+        save(old, folder)
+
+
+def test_a_save_in_place_keeps_the_bans_and_the_code_that_config_json_names(folder, tmp_path):
+    code = {"AutoConfig": "own.Config"}
+    configure(folder, auto_map=code, suppress_tokens=[3], bad_words_ids=[[4], [5, 6]])
+    model = load(folder)
+    for output, expected in (folder, code), (tmp_path / "other", None):
+        save(model, output)
+        assert load(output).bans == model.bans is not None
+        assert json.loads((output / "config.json").read_text()).get("auto_map") == expected
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(old, folder):

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx, traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import jspec
 from jspec.models import from_function, with_params
 from tests import tiny
 
@@ -106,6 +107,67 @@ def test_whole_arrays_go_to_the_devices_of_the_weights_they_replace():
     replicated = jax.device_put(ones, split.update(spec=PartitionSpec()))
     assert with_params(model, replicated).params is replicated
     assert with_params(wrapped(jnp.zeros(4)), replicated).params is replicated
+
+
+def donated(model):
+    copy = jax.tree.map(jnp.copy, model)
+    jax.jit(lambda weights: jax.tree.map(jnp.negative, weights), donate_argnums=0)(copy)
+    return copy
+
+
+def test_an_llm_refuses_unusable_weights_and_keeps_its_own():
+    model, other = tiny.decoder(), tiny.decoder(1)
+    head = jspec.heads.create(tiny.KEY, model, "eagle3")
+    llm = jspec.LLM(model, tokenizer=tiny.Ids(), draft_model_uri=head)
+    refusals = [
+        (
+            tiny.edited(other, head=other.head[...].at[3, 4].set(np.inf)),
+            None,
+            r"params\.head.* NaN",
+        ),
+        (other, jax.tree.map(lambda weight: weight * np.nan, head), r"weight head\..* holds NaN"),
+        (donated(other), None, "of params were deleted, most likely by being donated"),
+        ("runs/step-7", None, "not the name or folder 'runs/step-7': load it first"),
+        (other, "runs/head", "not the name or folder 'runs/head'"),
+    ]
+    for params, head_params, message in refusals:
+        with pytest.raises((ValueError, TypeError), match=message):
+            llm.set_params(params, head=head_params)
+    assert_same_weights(llm.model, model)
+    assert_same_weights(llm.speculative_sampling.draft_model_uri, head)
+    assert llm.stats().weight_version == 0
+
+
+def test_weights_must_be_finite_in_the_models_type_unless_its_own_were_not():
+    mask = jnp.array([0, -np.inf])
+    llm = jspec.LLM(wrapped({"mask": mask, "w": jnp.ones(2, jnp.float16)}), tokenizer=tiny.Ids())
+    llm.set_params({"mask": mask, "w": jnp.full(2, 6e4)})
+    with pytest.raises(ValueError, match="w holds NaN or infinity"):
+        llm.set_params({"mask": mask, "w": jnp.full(2, 7e4)})
+
+
+def test_a_model_that_was_donated_is_named(checkpoint, tmp_path):
+    model = donated(jspec.models.load(checkpoint))
+    uses = [
+        lambda: jspec.LLM(model, tokenizer=tiny.Ids()),
+        lambda: jspec.models.save(model, tmp_path),
+        lambda: jspec.generate(tiny.KEY, model, np.ones((1, 3), np.int32), max_new_tokens=2),
+    ]
+    for use in uses:
+        with pytest.raises(ValueError, match="were deleted, most likely by being donated"):
+            use()
+
+
+@pytest.mark.parametrize("backend", ["auto", "jnp"])
+def test_an_llm_whose_weights_were_donated_says_so_until_it_gets_new_ones(backend):
+    model = jax.tree.map(jnp.copy, tiny.decoder())
+    llm = jspec.LLM(model, tokenizer=tiny.Ids(), drafter=None, backend=backend)
+    model = jax.jit(lambda weights: weights, donate_argnums=0)(llm.model)
+    for use in lambda: llm.generate([1, 2], 3), lambda: llm.score([1], [2]), llm.warmup:
+        with pytest.raises(ValueError, match="were deleted, most likely by being donated"):
+            use()
+    llm.set_params(model)
+    assert llm.complete([1, 2], 3) == tiny.plain(model, [1, 2], 3)
 
 
 def test_functions_strings_and_numbers_among_the_leaves_may_be_left_out():

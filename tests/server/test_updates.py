@@ -4,10 +4,13 @@ import concurrent.futures
 import json
 import shutil
 
+import chex
 import numpy as np
 import safetensors.numpy
 
 from jspec import LLM
+from jspec.models import dequantize, load, save
+from tests.models.test_loading import zero_the_end
 from tests.server.running import eventually, running
 
 ASK = {"prompt": "Hi", "max_tokens": 12, "temperature": 0, "return_token_ids": True}
@@ -19,9 +22,10 @@ def new_llm(folder):
 
 def test_weights_change_only_when_an_update_is_sound(checkpoint, draft_checkpoint, tmp_path):
     root, weights = tmp_path / "run", "model.safetensors"
-    for name in "good", "cut", "nan", "rope":
+    for name in "good", "cut", "zeros", "nan", "rope":
         shutil.copytree(draft_checkpoint, root / name)
     (root / "cut" / weights).write_bytes((root / "good" / weights).read_bytes()[:-9])
+    zero_the_end(root / "zeros" / weights, 0.5)
     tensors = safetensors.numpy.load_file(root / "good" / weights)
     tensors["model.norm.weight"][3] = np.nan
     safetensors.numpy.save_file(tensors, root / "nan" / weights)
@@ -42,7 +46,7 @@ def test_weights_change_only_when_an_update_is_sound(checkpoint, draft_checkpoin
 
         faults = {"cut": "safetensors", "nan": "NaN", "rope": "config differs", ".": "config.json"}
         faults |= dict.fromkeys([draft_checkpoint, "link", "..", "org/model"], "must be a folder")
-        for path, words in (faults | {"a\0b": "null"}).items():
+        for path, words in (faults | {"a\0b": "null", "zeros": "only zeros"}).items():
             status, refusal = update(path)
             assert status == 400 and words in refusal["error"]["message"]
         assert answer() == (old, {0})
@@ -58,3 +62,26 @@ def test_weights_change_only_when_an_update_is_sound(checkpoint, draft_checkpoin
 
         llm.set_params(new_llm(checkpoint).model)
         assert answer() == (old, {2})
+
+        save(load(draft_checkpoint, quantize="int4"), root / "int4")
+        for name in "int4", "good":  # the server's weights stay plain
+            assert update(name)[0] == 200
+            chex.assert_trees_all_equal(llm.model, dequantize(load(root / name)))
+
+
+def test_an_update_never_drops_an_adapter(checkpoint, draft_checkpoint, tmp_path):
+    adapter, new = tmp_path / "adapter", shutil.copytree(draft_checkpoint, tmp_path / "new")
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    module, factor = "base_model.model.model.layers.0.self_attn.o_proj", np.ones((2, 16), "f")
+    factors = {f"{module}.lora_A.weight": factor, f"{module}.lora_B.weight": factor.reshape(16, 2)}
+    safetensors.numpy.save_file(factors, adapter / "adapter_model.safetensors")
+
+    llm = LLM(checkpoint, adapter=adapter, drafter=None)
+    with llm, running(llm, allow_weight_updates=tmp_path) as server:
+        status, refusal = server.send("/update_weights_from_disk", {"model_path": "new"})
+        assert status == 400 and "came with none" in refusal["error"]["message"]
+        chex.assert_trees_all_equal(llm.model, load(checkpoint, adapter=adapter))
+        shutil.copytree(adapter, new, dirs_exist_ok=True)
+        assert server.send("/update_weights_from_disk", {"model_path": "new"})[0] == 200
+        chex.assert_trees_all_equal(llm.model, load(draft_checkpoint, adapter=adapter))

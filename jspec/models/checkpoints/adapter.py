@@ -9,17 +9,12 @@ import numpy as np
 
 from jspec.models.checkpoints.adapter_config import AdapterConfig
 from jspec.models.checkpoints.codes import Codes
+from jspec.models.checkpoints.companions import ADAPTER_WEIGHTS
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
-from jspec.models.checkpoints.tensors import (
-    Tensors,
-    is_other_part,
-    open_file,
-    plain_name,
-    unwrapped,
-)
+from jspec.models.checkpoints.tensors import Tensors, is_other_part, plain_name, unwrapped
+from jspec.models.checkpoints.weight_files import entries_of, open_file
 
-_WEIGHTS = "adapter_model.safetensors"
 _WRAPPER = re.compile(r"^(.*?\.)?base_model\.model\.")
 _ADAPTER_NAME = re.compile(r"(?<=\.)(lora_\w+|modules_to_save)\.default\b")
 # transformers stacks all the experts' matrices in these, which files may store apart.
@@ -67,16 +62,17 @@ class Adapted:
         self, base: Tensors, source: Source, tied: tuple[str, ...], transposed: bool
     ) -> None:
         self._base, self._source, self._config = base, source, AdapterConfig(source)
-        if (path := source.find(_WEIGHTS)) is None:
-            missing = f"{source} has no {_WEIGHTS}, and jspec never unpickles adapter_model.bin"
-            raise source.outage_hiding(_WEIGHTS) or CheckpointError(missing)
+        if (path := source.find(ADAPTER_WEIGHTS)) is None:
+            missing = (
+                f"{source} has an adapter's config but no {ADAPTER_WEIGHTS}, and jspec never "
+                "unpickles adapter_model.bin"
+            )
+            raise source.why_missing(ADAPTER_WEIGHTS, missing)
         self._path, self._tied = path, tied
         self._top_modules = {name.partition(".")[0] for name in (*base.shapes, *tied)}
-        with open_file(source, path) as file:
-            names = file.keys()
-            self._stored_shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        self._stored_shapes = {name: one.shape for name, one in entries_of(source, path).items()}
         if not self._stored_shapes:
-            raise CheckpointError(f"{_WEIGHTS} of {source} holds no tensors")
+            raise CheckpointError(f"{ADAPTER_WEIGHTS} of {source} holds no tensors")
         self._updates: dict[str, _Update] = {}
         self._replacements: dict[str, str] = {}
         self._read_factor = functools.lru_cache(8)(self._read_own)  # experts share theirs

@@ -57,8 +57,8 @@ class AdapterConfig:
     def __init__(self, source: Source) -> None:
         self._source, stored = source, source.read_json(ADAPTER_CONFIG)
         if stored is None:
-            missing = CheckpointError(f"adapter not found: {source} has no {ADAPTER_CONFIG}")
-            raise source.outage_hiding(ADAPTER_CONFIG) or missing
+            missing = f"adapter not found: {source} has no {ADAPTER_CONFIG}"
+            raise source.why_missing(ADAPTER_CONFIG, missing)
         self._stored = stored
         if stored.get("peft_type") != "LORA":
             raise self._unsupported("peft_type", "only LORA adapters can be loaded")

@@ -1,15 +1,13 @@
 """Recognises folders that go with a model but are none: draft heads and adapters."""
 
-import contextlib
 import re
-import warnings
 from collections.abc import Mapping
 
 from jspec._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HEAD_KEYS = {
     "dflash_config",
     "draft_vocab_size",
@@ -50,17 +48,20 @@ def tokenizer_source(model: Source, adapter: Source | None) -> Source:
     return adapter if adapter is not None and adapter.find("tokenizer.json") else model
 
 
-def warn_of_second_readings(source: Source, has_adapter: bool) -> None:
-    """transformers would apply an adapter that lies beside the weights."""
-    with contextlib.suppress(CheckpointError):  # the model can do without this file
-        if not (has_adapter or source.outage_hiding(ADAPTER_CONFIG)) and source.find(
-            ADAPTER_CONFIG
-        ):
-            warnings.warn(
-                f"{source} holds a PEFT adapter beside the model, and it was left out: to apply "
-                "it, give the same name as adapter (--adapter)",
-                stacklevel=1,
-            )
+def own_adapter(source: Source) -> Source | None:
+    """`source` itself if an adapter lies beside its weights, which transformers would apply."""
+    if (config := source.read_json(ADAPTER_CONFIG)) is None:
+        if source.outage_hiding(ADAPTER_CONFIG) and source.find(ADAPTER_WEIGHTS):
+            source.refuse_if_hidden(ADAPTER_CONFIG)
+        return None
+    base = config.get("base_model_name_or_path") or source.name
+    if source.folder is None and base != source.name:
+        # transformers then takes the base's weights, and these often have the adapter merged in.
+        raise CheckpointError(
+            f"{source} holds a PEFT adapter for {base}, and any weights beside it may include it "
+            f"already: give {base} as the model, and this as its adapter (--adapter)"
+        )
+    return source
 
 
 def refuse_adapter(source: Source) -> None:

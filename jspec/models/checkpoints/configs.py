@@ -11,10 +11,9 @@ from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
 from jspec.models.checkpoints.errors import CheckpointError
-from jspec.models.checkpoints.formats import QUANTIZATION, format_of
+from jspec.models.checkpoints.formats import QUANTIZATION_KEYS, format_of
 from jspec.models.checkpoints.generation import bans_in
 from jspec.models.checkpoints.source import Source
-from jspec.models.checkpoints.tensors import WEIGHT_FILES
 from jspec.models.config import Config
 
 FORMAT_VERSION = 1  # of what `save` writes
@@ -31,17 +30,17 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
     stored = source.read_json("config.json")
     if stored is None:
         companions.refuse_adapter(source)
-        missing = CheckpointError(f"model not found: {source} has no config.json")
-        raise source.outage_hiding("config.json") or missing
+        raise source.why_missing("config.json", f"model not found: {source} has no config.json")
     if companions.is_draft_head(stored):
         raise companions.draft_head_error(source)
     format_of(source, stored)  # so that it is refused before the weights are downloaded
     if (version := stored.get("jspec_format_version", 1)) not in range(FORMAT_VERSION + 1):
         raise CheckpointError(f"{source} has format version {version}, which needs a newer jspec")
     text = rope_scaling.with_stated_base(_text_settings(stored))
-    text = {name: value for name, value in text.items() if name != QUANTIZATION}
+    text = {name: value for name, value in text.items() if name not in QUANTIZATION_KEYS}
     architecture, config, parsed = configure(source, text)
     generation = source.read_json(GENERATION)
+    source.refuse_if_hidden(GENERATION)
     eos_ids = _eos_ids(source, generation, stored.get("eos_token_id", parsed.eos_token_id))
     return architecture, dataclasses.replace(
         config,
@@ -111,8 +110,6 @@ def _refuse_changes_by_layer(settings: dict[str, Json], architecture: Architectu
 
 def _eos_ids(source: Source, generation: JsonObject | None, in_config: Json) -> tuple[int, ...]:
     """As in transformers, generation_config.json has the last word where it exists."""
-    if source.outage_hiding(GENERATION) and source.find_any(*WEIGHT_FILES):
-        source.warn_if_hidden(GENERATION, "the end-of-text tokens are those of config.json")
     eos = in_config if generation is None else generation.get("eos_token_id")
     ids = [] if eos is None else eos if isinstance(eos, list | tuple) else [eos]
     if not all(isinstance(one, int) for one in ids):

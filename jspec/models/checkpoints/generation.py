@@ -44,6 +44,15 @@ def bans_in(stored: JsonObject, eos_ids: tuple[int, ...], where: object) -> Bans
     return Bans(always, first, phrases) if always or first or phrases else None
 
 
+def stated_bans(bans: Bans | None) -> JsonObject:
+    """The inverse of `bans_in`."""
+    if bans is None:
+        return {}
+    names = "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"
+    values = bans.always, bans.first, bans.phrases
+    return {name: value for name, value in zip(names, values, strict=True) if value}
+
+
 def sampling_defaults(model: Model, samples: bool) -> JsonObject:
     """For `Sampling`. `samples` is whether the caller has given a temperature."""
     config = getattr(model, "config", None)

@@ -1,5 +1,6 @@
 """The files of one commit of a repository on the Hugging Face hub."""
 
+import contextlib
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
@@ -66,8 +67,16 @@ class Repository:
         return isinstance(self._cache_entry(filename), str)
 
     def knows(self, filename: str) -> bool:
-        """Whether the cache has the file, or a note that the repository lacks it."""
-        return self._cache_entry(filename) is not None
+        """Whether the cache has the file, or shows that the repository lacks it."""
+        return self._cache_entry(filename) is not None or self._is_unlisted(filename)
+
+    def _is_unlisted(self, filename: str) -> bool:
+        """`hf download` notes no absent files, but newer clients keep the commit's listing."""
+        if hasattr(huggingface_hub, "get_cached_repo_tree"):
+            with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+                listing = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+                return all(entry.path != filename for entry in listing)
+        return False
 
     def _cache_entry(self, filename: str) -> object:
         return huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)

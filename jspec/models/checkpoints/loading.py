@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jspec import _mesh
 from jspec.models.checkpoints.adapter_config import AdapterConfig
-from jspec.models.checkpoints.companions import warn_of_second_readings
+from jspec.models.checkpoints.companions import own_adapter
 from jspec.models.checkpoints.configs import read_config
 from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source, as_source
@@ -45,7 +45,7 @@ def load(
         compute_dtype: the type of activations; by default the weights'. "float32"
             over 16-bit weights gives the float32 model's tokens, with half the memory for weights.
         adapter: a PEFT LoRA or DoRA adapter, named as a model is. It is merged into plain weights,
-            and kept beside quantised ones.
+            and kept beside quantised ones. By default the one in the model's folder, if any.
         revision: a branch, tag or commit on the hub.
         mesh: with an axis "model", over which heads and feed-forward layers are split where it
             divides them, an axis "data" for the batch, or both.
@@ -78,15 +78,19 @@ def load_decoder(
         raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
     architecture, config = read_config(source)
-    warn_of_second_readings(source, has_adapter=adapter is not None)
-    if adapter is not None:
+    if adapter is None:
+        adapter = own_adapter(source)
+    else:
         adapter = as_source(adapter)
         AdapterConfig(adapter)  # so that it is refused before the model's weights are downloaded
 
     from jspec.models.checkpoints.filling import fill
 
     name = str(source.folder.resolve()) if source.folder else source.name
-    config = dataclasses.replace(config, compute_dtype=compute_dtype, name=name)
+    adapter_name = None if adapter is None else adapter.name
+    config = dataclasses.replace(
+        config, compute_dtype=compute_dtype, name=name, adapter_name=adapter_name
+    )
     tensors = tensors_of(source, transposed=architecture.transposed)
     return fill(config, architecture, tensors, adapter, dtype, mesh, quantize, packed)
 

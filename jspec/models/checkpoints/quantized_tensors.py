@@ -13,7 +13,7 @@ from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats import format_of
 from jspec.models.checkpoints.formats.base import QuantizationFormat
 from jspec.models.checkpoints.source import Source
-from jspec.models.checkpoints.tensors import MTP, Tensors
+from jspec.models.checkpoints.tensors import MTP, Tensors, unwrapped
 
 # For a quantised KV cache, which jspec doesn't keep.
 _CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
@@ -22,6 +22,7 @@ _CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 @dataclasses.dataclass
 class _PartsOnDisk:
     label: str
+    module: str
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, Any]
     readers: dict[str, Callable[[], np.ndarray]]
@@ -67,7 +68,7 @@ class QuantizedTensors(Tensors):
         for name in list(filter(_CACHE_SCALES.search, self.shapes)):
             self._remove(name)
         for name in list(filter(None, map(self._matrix_scaled_by, self.shapes))):
-            parts, places = _PartsOnDisk(f"{name} of {self.source}", {}, {}, {}), []
+            parts, places = _PartsOnDisk(f"{name} of {self.source}", "", {}, {}, {}), []
             for part in (*self._format.scale_parts, *self._format.other_parts):
                 if (stored := _stored_name(name, part)) in self.shapes:
                     parts.shapes[part], parts.dtypes[part] = (
@@ -76,6 +77,7 @@ class QuantizedTensors(Tensors):
                     )
                     places.append(self._remove(stored))
                     parts.readers[part] = functools.partial(self._read, *places[-1])
+            parts.module = unwrapped(places[0][1]).rpartition(".")[0]
             shape, self.kinds[name] = self._format.describe(parts)
             self._parts[name], self._stored[name] = parts, places[0]
             self.shapes[name] = shape[::-1] if self._is_transposed(name) else shape

@@ -1,11 +1,11 @@
 """`save`. Flax is imported only when it is called."""
 
 import collections
-import contextlib
 import dataclasses
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -17,24 +17,22 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jspec import _checks
-from jspec._types import HfTokenizer, Json, JsonObject
+from jspec._types import HfTokenizer, JsonObject
 from jspec.cpu.matrices import Exact
 from jspec.encoded import flatten, is_encoded
-from jspec.models.checkpoints import companions, shards, staging
+from jspec.models.checkpoints import overwriting, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
-from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import QUANTIZATION
 from jspec.models.checkpoints.fusing import Weight
+from jspec.models.checkpoints.generation import stated_bans
 from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.checkpoints.loading import type_name
-from jspec.models.checkpoints.quantized_tensors import tensors_of
-from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.stored import as_stored, quantization_config
-from jspec.models.checkpoints.tensors import WEIGHT_FILES
+from jspec.models.checkpoints.tensors import plain_name
 from jspec.models.config import Config
-from jspec.models.protocol import Model
+from jspec.models.protocol import Model, require_alive
 from jspec.models.weights import mismatch
 
 if TYPE_CHECKING:
@@ -76,10 +74,11 @@ def save(
         shard_bytes: the size above which the weights are split over several files.
 
     Raises:
-        ValueError: if the folder holds a draft head, an adapter, or parts of a model that would
-            be lost.
+        ValueError: if the folder holds a draft head, an adapter, or tensors or settings that
+            would be lost, such as a vision model or the scales of activations.
     """
     decoder = _require_loaded(model)
+    require_alive("model", decoder)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(
             f"only transformers' tokenizers can be saved, and a {type(tokenizer).__name__} has no "
@@ -93,18 +92,29 @@ def save(
     widest = jnp.result_type(*{leaf.dtype for leaf in leaves})
     stored_type = jnp.dtype(type_name("dtype", widest if dtype is None else dtype))
     stored = [as_stored(*pair, stored_type) for pair in zip(weights, leaves, strict=True)]
-    quantization = quantization_config(stored)
+    widened = [plain_name(name) for one in stored if one.is_widened for name in one.weight.sources]
     folder = Path(folder).expanduser()
 
     def superseded() -> set[str]:
         return shards.weight_files_in(folder).union(() if tokenizer is None else _TOKENIZER_FILES)
 
     def write(values: Iterator[list[np.ndarray]]) -> None:
-        _require_replaceable(folder)
+        overwriting.require_replaceable(folder, widened)
+        if widened:
+            warnings.warn(
+                f"{widened[0]} and {len(widened) - 1} more matrices are saved dequantised, since "
+                "compressed-tensors can't hold them: the saved model is larger and slower",
+                stacklevel=4,
+            )
+        new_settings = _settings(decoder.config, architecture, stored_type, folder)
+        if quantization := quantization_config(stored):
+            new_settings[QUANTIZATION] = quantization
+        files = {"config.json": new_settings, GENERATION: _generation(decoder.config, tokenizer)}
         with staging.replacing(folder, superseded) as new:
             if tokenizer is not None:
                 _save_tokenizer(tokenizer, new)
-            _write_settings(new, decoder.config, architecture, stored_type, quantization, tokenizer)
+            for name, content in files.items():
+                (new / name).write_text(json.dumps(content, indent=2) + "\n")
             shards.write_shards(new, [one.headers for one in stored], values, shard_bytes)
 
     _in_first_process(write, (one.tensors() for one in stored))
@@ -173,39 +183,9 @@ def _shapes(model: "Decoder") -> set[str]:
     }
 
 
-def _require_replaceable(folder: Path) -> None:
-    if not folder.is_dir():
-        if folder.exists():
-            raise ValueError(f"{folder} is a file: a model is saved in a folder")
-        return
-    if held := _irreplaceable(Source(folder)):
-        raise ValueError(f"{folder} holds {held}: choose another folder")
-
-
-def _irreplaceable(source: Source) -> str | None:
-    if source.find(companions.ADAPTER_CONFIG):
-        return "a PEFT adapter, which transformers would apply on top of the saved model"
-    settings: dict[str, Json] = {}
-    with contextlib.suppress(CheckpointError):  # a damaged model may be replaced
-        settings = source.read_json("config.json") or {}
-        if companions.is_draft_head(settings):
-            return "a draft head, which a model would overwrite"
-        if others := tensors_of(source).other_parts:
-            return f"a model with parts that would be lost, such as {min(others)}"
-    is_a_model = "model_type" in settings or source.find_any(*WEIGHT_FILES)
-    if source.find("config.json") and not is_a_model:
-        return "a config.json that is no model's"
-    return None
-
-
-def _write_settings(
-    folder: Path,
-    config: Config,
-    architecture: Architecture,
-    dtype: np.dtype,
-    quantization: JsonObject | None,
-    tokenizer: HfTokenizer,
-) -> None:
+def _settings(
+    config: Config, architecture: Architecture, dtype: np.dtype, folder: Path
+) -> JsonObject:
     settings = json.loads(config.stored_settings) | {
         "architectures": [architecture.class_name],
         "vocab_size": config.vocab_size,
@@ -213,16 +193,22 @@ def _write_settings(
         "dtype": dtype.name,
         "jspec_format_version": FORMAT_VERSION,
     }
-    if quantization:
-        settings[QUANTIZATION] = quantization
     if "torch_dtype" in settings:  # the older spelling
         settings["torch_dtype"] = dtype.name
-    settings.pop("auto_map", None)  # it names code that isn't copied
-    special = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")}
-    generation = json.loads(config.stored_generation) if config.stored_generation else special
+    if settings.get("auto_map") != overwriting.earlier_settings(folder).get("auto_map"):
+        settings.pop("auto_map", None)  # it names code that isn't in this folder
+    return settings
+
+
+def _generation(config: Config, tokenizer: HfTokenizer) -> JsonObject:
+    if config.stored_generation:
+        generation = json.loads(config.stored_generation)
+    else:  # config.json stood in for the file, and will no longer
+        settings = json.loads(config.stored_settings)
+        generation = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")}
+        generation |= stated_bans(config.bans)
     generation.setdefault("eos_token_id", list(config.eos_ids) or None)
     turn_end = tokenizer.eos_token_id if getattr(tokenizer, "chat_template", None) else None
     if turn_end is not None and turn_end not in config.eos_ids:  # where an `LLM` ends a chat
         generation["eos_token_id"] = [*config.eos_ids, turn_end]
-    for name, content in (("config.json", settings), (GENERATION, generation)):
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+    return generation

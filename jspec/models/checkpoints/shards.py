@@ -13,7 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jspec._memory import size_of
-from jspec.models.checkpoints.tensors import INDEX, SINGLE, TYPES
+from jspec.models.checkpoints.tensors import TYPES
+from jspec.models.checkpoints.weight_files import INDEX, SINGLE
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _TYPE_CODES = {np.dtype(dtype): code for code, dtype in TYPES.items()}

@@ -2,12 +2,17 @@
 
 import json
 import os
-import warnings
+import re
 from pathlib import Path
 
 from jspec._types import JsonObject
 from jspec.models.checkpoints import staging
 from jspec.models.checkpoints.errors import CheckpointError
+
+_GGUF = (
+    "GGUF, which jspec doesn't read: give the safetensors checkpoint that it was made from, with "
+    'quantize="int4" (--quantize) if it must be small'
+)
 
 
 class Source:
@@ -28,6 +33,8 @@ class Source:
                     f"a save in {self.name} was cut short, and can't be completed: {error}"
                 ) from error
             return
+        if re.search(r"\.gguf$|gguf:\w+$", self.name, re.IGNORECASE):  # or llama.cpp's NAME:Q4_0
+            raise CheckpointError(f"{self.name} is {_GGUF}")
         if path.is_file():
             raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json")
         if isinstance(uri, os.PathLike) or self.name.startswith((".", "/", "~")):
@@ -66,10 +73,25 @@ class Source:
         """If the hub is out of reach and may have a file that the cache lacks, the cause."""
         return None if self.folder or self._hub.knows(filename) else self._hub.outage
 
-    def warn_if_hidden(self, filename: str, consequence: str) -> None:
+    def refuse_if_hidden(self, filename: str) -> None:
+        """For a file that is optional, but would change the results if it existed."""
         if outage := self.outage_hiding(filename):
-            message = f"{filename} is not in the cache, so {consequence} ({outage})"
-            warnings.warn(message, stacklevel=1)
+            raise CheckpointError(
+                f"{filename} of {self} is not in the cache, and the hub can't be asked whether it "
+                f"exists ({outage}). Load it once with the hub in reach, or if it has no such "
+                "file, give the folder of its snapshot in the cache"
+            )
+
+    def why_missing(self, filename: str, otherwise: str) -> CheckpointError:
+        """The error for a file that is needed and wasn't found."""
+        if outage := self.outage_hiding(filename):
+            return outage
+        return CheckpointError(f"{self} holds {_GGUF}" if self._holds_only_gguf() else otherwise)
+
+    def _holds_only_gguf(self) -> bool:
+        if self.folder is None:
+            return "gguf" in self.name.lower()  # by the hub's custom
+        return any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors"))
 
     def read_json(self, filename: str) -> JsonObject | None:
         if (path := self.find(filename)) is None:

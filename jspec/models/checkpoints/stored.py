@@ -1,7 +1,6 @@
 """The tensors that `save` writes for each weight: plain ones, or those of compressed-tensors."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import jax
@@ -29,6 +28,11 @@ class Stored:
     value: Matrix
     scheme: Scheme | None
     dtype: np.dtype
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether it is quantised in a way that compressed-tensors can't hold."""
+        return self.scheme is None and isinstance(self.value, Quantized | Coded | Adjusted)
 
     @property
     def headers(self) -> shards.Headers:
@@ -62,13 +66,6 @@ def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> Stored:
 
 def quantization_config(weights: Sequence[Stored]) -> JsonObject | None:
     """None if all are plain."""
-    narrow_ones = [one for one in weights if isinstance(one.value, Quantized | Coded | Adjusted)]
-    if widened := [one.weight.sources[0] for one in narrow_ones if one.scheme is None]:
-        warnings.warn(
-            f"{widened[0]} and {len(widened) - 1} more matrices are saved dequantised, since "
-            "compressed-tensors can't hold them. Loading with quantize= makes them narrow again",
-            stacklevel=3,
-        )
     if not any(one.scheme for one in weights):
         return None
     matrices = [one for one in weights if len(one.weight.shape) > 1]

@@ -1,6 +1,7 @@
 """What jspec must know of a format, and the steps that several formats share."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
@@ -16,8 +17,13 @@ INTEGERS: dict[int, Kind] = {4: "int4", 8: "int8"}  # by bits
 
 
 class StoredParts(Protocol):
-    """The stored tensors of one matrix, by the ends of their names. As a string, it names it."""
+    """The stored tensors of one matrix, by the ends of their names. As a string, it names it.
 
+    Attributes:
+        module: the name of its layer in the file, such as "model.layers.0.mlp.up_proj".
+    """
+
+    module: str
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, Any]
 
@@ -74,7 +80,10 @@ class QuantizationOptions:
         return size
 
     def block(self, name: str) -> tuple[int, int] | None:
-        match self.get(name):
+        size = self.get(name)
+        if isinstance(size, str) and (sides := re.fullmatch(r"(\d+)x(\d+)", size)):
+            size = list(map(int, sides.groups()))
+        match size:
             case None:
                 return None
             case [int(rows), int(columns)] if min(rows, columns) > 0:

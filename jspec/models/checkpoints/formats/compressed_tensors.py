@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -15,6 +17,7 @@ from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import base
 from jspec.models.checkpoints.formats.base import QuantizationOptions, StoredParts
+from jspec.models.checkpoints.tensors import plain_name
 from jspec.quantized import BITS, FP8, Kind, Quantized
 
 _PACKED, _UNPACKED, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
@@ -25,6 +28,8 @@ _CODES, _SCALES, _ZEROS, _SHAPE = (
     "weight_zero_point",
     "weight_shape",
 )
+SAVED_PARTS = "weight", _CODES, _SCALES, _ZEROS, _SHAPE
+_ACTIVATION_OPTIONS = "input_activations", "output_activations"
 _ACTIVATIONS = tuple(f"{x}_{y}" for x in ("input", "output") for y in ("scale", "zero_point"))
 
 
@@ -38,16 +43,12 @@ class Scheme:
     has_zeros: bool
 
     @classmethod
-    def stated(cls, options: QuantizationOptions) -> Self:
-        options.one_of("format", *_STORAGE)
-        weights = options.inside("weights")
-        options.refuse_others(("targets", "input_activations", "output_activations"))
+    def stated(cls, weights: QuantizationOptions) -> Self:
         is_float = weights.one_of("type", "int", "float") == "float"
         bits = weights.one_of("num_bits", *([8] if is_float else [8, 4]))
         group, block = weights.group("group_size"), weights.block("block_structure")
-        strategy = weights.one_of(
-            "strategy", "group" if group else "tensor", "tensor", "channel", "group", "block"
-        )
+        implied = "group" if group else "channel" if weights.get("group_size") == -1 else "tensor"
+        strategy = weights.one_of("strategy", implied, "tensor", "channel", "group", "block")
         has_zeros = not weights.get("symmetric", True)
         weights.one_of("dynamic", False)
         weights.refuse_others(
@@ -104,23 +105,59 @@ class Scheme:
         return [matrix.scales, base.packed(matrix.codes, bits), shape, *zeros]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """One of `config_groups`: a scheme, how its codes are stored, and the layers that have it."""
+
+    scheme: Scheme
+    storage: str
+    names: frozenset[str]  # of layers and of classes
+    patterns: tuple[re.Pattern[str], ...]
+
+    @classmethod
+    def stated(cls, options: QuantizationOptions, usual_storage: str) -> Self:
+        storage = options.one_of("format", usual_storage, *_STORAGE)
+        scheme, targets = Scheme.stated(options.inside("weights")), options.get("targets", [])
+        options.refuse_others(_ACTIVATION_OPTIONS)
+        if not (isinstance(targets, list) and all(isinstance(one, str) for one in targets)):
+            raise options.refusal("targets")
+        try:
+            patterns = [re.compile(one[3:]) for one in targets if one.startswith("re:")]
+        except re.error:
+            raise options.refusal("targets") from None
+        return cls(scheme, storage, frozenset(map(plain_name, targets)), tuple(patterns))
+
+    def claim_to(self, parts: StoredParts) -> tuple[int, ...]:
+        """Of the groups that fit a matrix's tensors, the one with the highest claim is its own."""
+        by_name = plain_name(parts.module) in self.names
+        by_pattern = any(pattern.match(parts.module) for pattern in self.patterns)
+        by_class = ("Embedding" if "embed" in parts.module else "Linear") in self.names
+        return (
+            3 if by_name else 2 if by_pattern else by_class,
+            # Targets may overlap, or name classes that only PyTorch knows. The tensors then decide.
+            (self.storage == _PACKED) == (_CODES in parts.shapes),
+            self.scheme.has_zeros == (_ZEROS in parts.shapes),
+            BITS[self.scheme.kind],  # int8 holds any codes that aren't packed
+        )
+
+
 class CompressedTensors:
     scale_parts: tuple[str, ...] = (_SCALES,)
     other_parts: tuple[str, ...] = ("weight", _CODES, _ZEROS, _SHAPE, "weight_g_idx", *_ACTIVATIONS)
 
     def __init__(self, options: QuantizationOptions) -> None:
-        options.one_of("format", *_STORAGE)
-        options.one_of("quantization_status", "compressed", "frozen")
+        storage = options.one_of("format", *_STORAGE)
         options.inside("sparsity_config").one_of("format", "dense")
-        if options.get("transform_config"):
+        if options.inside("transform_config").get("config_groups"):
             raise CheckpointError(f"transform_config in {options.where} is not supported")
         groups = options.inside("config_groups").each()
-        self._schemes = [Scheme.stated(group) for group in groups if group.get("weights")]
+        self._groups = [_Group.stated(one, storage) for one in groups if one.get("weights")]
         options.refuse_others(
             (
                 "global_compression_ratio",
                 "ignore",
                 "kv_cache_scheme",
+                "quantization_status",  # which early releases left at any stage
                 "run_compressed",
                 "version",
                 "dequantize",
@@ -139,6 +176,8 @@ class CompressedTensors:
             codes = base.unpacked(parts.read(_CODES), bits)[..., : shape[-1]]
         else:
             codes = parts.read("weight")
+            if scheme.kind == "int4" and not -8 <= codes.min() <= codes.max() < 8:
+                raise CheckpointError(f"{parts} has codes of 8 bits, but its config group says 4")
         codes, order = base.sorted_by_group(parts, "weight_g_idx", codes, block[1])
         scales, zeros = base.for_each_row(parts.read(_SCALES), shape, block), None
         if scheme.has_zeros and scheme.kind != "fp8":
@@ -146,7 +185,8 @@ class CompressedTensors:
         return Codes(codes, scales, zeros, scheme.kind, block[1], order)
 
     def _scheme_of(self, parts: StoredParts) -> tuple[tuple[int, ...], Scheme]:
-        """Found by the tensors, since `targets` may name classes that only PyTorch knows."""
+        if not jnp.issubdtype(parts.dtypes[_SCALES], jnp.floating):
+            raise CheckpointError(f"{_SCALES} of {parts} holds no floats, which is not supported")
         if _CODES in parts.shapes:
             base.require(parts, _CODES, np.int32, 2, 3)
             base.require(parts, _SHAPE, parts.dtypes.get(_SHAPE, np.int64), 1)
@@ -154,11 +194,10 @@ class CompressedTensors:
         else:
             is_float = parts.dtypes.get("weight") == np.dtype(FP8)
             shape = base.require(parts, "weight", FP8 if is_float else np.int8, 2, 3)
-        fitting = [one for one in self._schemes if len(shape) > 1 and one.fits(parts, shape)]
+        fitting = [one for one in self._groups if len(shape) > 1 and one.scheme.fits(parts, shape)]
         if not fitting:
             raise CheckpointError(f"none of config_groups fits the tensors of {parts}")
-        # If two schemes differ only in symmetry, the presence of zero points decides.
-        return shape, max(fitting, key=lambda one: one.has_zeros == (_ZEROS in parts.shapes))
+        return shape, max(fitting, key=lambda group: group.claim_to(parts)).scheme
 
 
 def _zeros(
@@ -171,6 +210,19 @@ def _zeros(
     if not base.is_shaped(base.require(parts, _ZEROS, np.int8, 0, 1, 2, 3), blocks):
         base.require_shape(parts, _ZEROS, blocks)
     return parts.read(_ZEROS)
+
+
+def unsaved_option(stated: JsonObject) -> str | None:
+    """An option of a `quantization_config` that matters to other engines, and is never saved."""
+    if (method := stated.get("quant_method")) != "compressed-tensors":
+        return f"quant_method {method}"
+    groups = stated.get("config_groups")
+    sections = [stated, *groups.values()] if isinstance(groups, dict) else [stated]
+    options = *_ACTIVATION_OPTIONS, "kv_cache_scheme", "sparsity_config", "transform_config"
+    is_set = (
+        name for one in sections if isinstance(one, dict) for name in options if one.get(name)
+    )
+    return next(is_set, None)
 
 
 def config_for(schemes: Mapping[str, Scheme | None]) -> JsonObject:

@@ -1,5 +1,7 @@
 """GPTQ: codes packed along the inputs, which may be in any order, and zeros along the outputs."""
 
+import re
+
 import numpy as np
 
 from jspec.models.checkpoints.codes import Codes
@@ -19,6 +21,7 @@ CALIBRATION = """
     pad_token_id provider scale_dtype seqlen static_groups to_quant_block_names tokenizer
     true_sequential use_cuda_fp16 use_exllama
 """.split()  # noqa: SIM905
+_LAST_TO_BORROW = 7, 7, 0  # of GPTQModel's releases
 
 
 class Gptq:
@@ -29,7 +32,8 @@ class Gptq:
         versions = [
             options.one_of(one, "gptq", "gptq_v2") for one in ("checkpoint_format", "format")
         ]
-        self._zero_offset = 0 if "gptq_v2" in versions else 1
+        self._is_version_1 = "gptq_v2" not in versions
+        self._borrows = _gptqmodel_release(options) <= _LAST_TO_BORROW
         self._is_symmetric = options.get("sym") is True
         self._groups = [options.group("group_size", 128)]
         options.one_of("bits", *base.INTEGERS)
@@ -58,8 +62,21 @@ class Gptq:
 
         codes = base.unpacked(parts.read("qweight").T, bits)
         codes, order = base.sorted_by_group(parts, "g_idx", codes, group)
-        zeros = None
-        if not self._is_symmetric:  # else they are known, and some files misstate their version
-            zeros = base.unpacked(parts.read("qzeros"), bits).T + np.int8(self._zero_offset)
-            zeros = zeros << 8 - bits >> 8 - bits  # a zero of 0 is stored as the highest code
+        # Symmetric zeros are known, and some of those files misstate their version.
+        zeros = None if self._is_symmetric else self._zeros(parts.read("qzeros"), bits).T
         return Codes(codes, parts.read("scales").T, zeros, kind, group, order)
+
+    def _zeros(self, words: np.ndarray, bits: int) -> np.ndarray:
+        """Version 1 stores each zero less 1, and its writers differ on how a zero of 0 wraps."""
+        if not self._is_version_1:
+            return base.unpacked(words, bits)
+        if self._borrows:  # the ones were taken from the whole word, so a 0 lowered its neighbour
+            ones = np.uint32(0xFFFFFFFF // (2**bits - 1))
+            return base.unpacked(words.view(np.uint32) + ones, bits)
+        return (base.unpacked(words, bits) + np.int8(1)) << 8 - bits >> 8 - bits
+
+
+def _gptqmodel_release(options: QuantizationOptions) -> tuple[int, ...]:
+    """Empty if another program wrote the files."""
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(options.get("meta")), re.IGNORECASE)
+    return tuple(map(int, found.groups())) if found else ()
