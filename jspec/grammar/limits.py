@@ -60,7 +60,7 @@ def check_schema(root: JsonObject) -> None:
         for place in places:
             if not isinstance(reference := place.schema.get("$ref"), str):
                 continue
-            if (target := _resolved(root, reference)) is None:
+            if (target := resolved(root, reference)) is None:
                 unresolved.add(reference)
                 continue
             references[key].add(id(target))
@@ -100,7 +100,7 @@ def _walk(start: JsonObject, with_definitions: bool) -> Iterator[_Place]:
                 stack.append((value, level + 1, is_in_place and key in _IN_PLACE))
 
 
-def _resolved(root: JsonObject, reference: str) -> JsonObject | None:
+def resolved(root: JsonObject, reference: str) -> JsonObject | None:
     """What a JSON pointer names."""
     head, *parts = urllib.parse.unquote(reference).split("/")
     node: Json = root if head == "#" else None

@@ -6,7 +6,7 @@ from jspec._types import JsonObject
 from jspec.grammar import Grammar
 from jspec.grammar.source import lark_json, lark_regex
 from jspec.server.bodies import Function
-from jspec.server.formats import AnswerFormat
+from jspec.text.chat.formats import AnswerFormat, CallFormat
 
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -27,39 +27,61 @@ def answer_grammar(
         constraint: the `regex` or `json_schema` of the content, if it has either.
         functions: those that it may call.
     """
-    rules = [r"TEXT: /(.|\n)*/", r"GAP: /\n{1,2}/"]
+    rules = [r"TEXT: /(.|\n)*/", r"GAP: /\n{1,2}/", r"SPACE: /\s*/"]
+    calls = form.calls if functions else None
+    is_free_text = not (must_call or constraint)
     answers = []
-    if functions:
-        assert form.calls is not None and form.calls.spelling is not None
-        spelling, separator = form.calls.spelling, form.calls.separator
-        each = [
-            f"{_literal(spelling.before_name + one.name + spelling.after_name)} "
-            f"{lark_json(_arguments_of(one, must_call))} {_literal(spelling.closing)}"
-            for one in functions
-        ]
-        more = ""
-        if may_call_several and separator is not None:
-            more = f"({_literal(separator + spelling.opening)} call)*"
-        rules += [f"call: {' | '.join(each)}", f"calls: call {more}"]
-        if must_call or constraint:
-            answers.append(f"{_literal(spelling.opening)} calls")
-        elif spelling.opening:
-            rules.append(f"text_and_opening[lazy]: TEXT {_literal(spelling.opening)}")
-            answers += ["TEXT", "text_and_opening calls"]
+    if calls:
+        rules += _call_rules(calls, functions, must_call, may_call_several)
+        if not is_free_text:
+            answers.append(f"{_literal(calls.opening)} calls")
+        elif calls.opening:
+            rules.append(f"text_and_opening[lazy]: FREE_TEXT {_literal(calls.opening)}")
+            answers += ["FREE_TEXT", "text_and_opening calls"]
         else:  # with no marker, a call is whatever begins as JSON does
-            answers += [r"/[^{](.|\n)*/", "calls"]
+            rules.append('PROSE: FREE_TEXT & ~(SPACE "{" TEXT)')
+            answers += ["PROSE", "calls"]
     if "json_schema" in constraint and not must_call:
         answers.append(lark_json(constraint["json_schema"]))
     if "regex" in constraint and not must_call:
         answers.append(lark_regex(constraint["regex"]))
+    rules.append(f"answer: {' | '.join(answers)}")
+    if form.thought is None:
+        return _grammar([*rules, "FREE_TEXT: TEXT", "start: answer"])
 
-    thought = ""
-    is_free_text = not (must_call or constraint)  # which takes in a thought by itself
-    if form.thought and not is_free_text:
-        rules.append(f"rest_of_thought[lazy]: TEXT {_literal(form.thought.closing)}")
-        thought = "rest_of_thought GAP?"
-        thought = thought if is_thinking else f"({_literal(form.thought.opening)} {thought})?"
-    rules += [f"answer: {' | '.join(answers)}", f"start: {thought} answer"]
+    opening = "" if is_thinking else _literal(form.thought.opening)
+    starts = ["thought GAP? answer"] if is_thinking else ["thought GAP? answer", "answer"]
+    rules.append(f"thought[lazy]: {opening} TEXT {_literal(form.thought.closing)}")
+    rules.append(f"FREE_TEXT: TEXT & ~({_literal(form.thought.opening)} TEXT)")
+    if calls and calls.opening and (must_call or is_free_text):
+        # A call ends the thought. All that precedes its name is more than a mere mention has.
+        rules.append(f"thought_and_opening[lazy]: {opening} TEXT {_literal(calls.up_to_name)}")
+        starts.append("thought_and_opening calls_from_name")
+    return _grammar([*rules, f"start: {' | '.join(starts)}"])
+
+
+def _call_rules(
+    form: CallFormat, functions: list[Function], must_call: bool, may_call_several: bool
+) -> list[str]:
+    """`calls` follows the format's opening, and `calls_from_name` all before the first name."""
+    each = [
+        f"{_literal(one.name + form.after_name)} {lark_json(_arguments_of(one, must_call))} "
+        + _literal(form.after_arguments)
+        for one in functions
+    ]
+    more = ""
+    if may_call_several and form.separator is not None:
+        more = f"({_literal(form.separator + form.before_name)} call)*"
+    left, right = form.brackets
+    space = '" "?' if left else ""  # as a SentencePiece model writes it
+    return [
+        f"call: {' | '.join(each)}",
+        f"calls_from_name: call {more} {_literal(right)}",
+        f"calls: {space} {_literal(left + form.before_name)} calls_from_name",
+    ]
+
+
+def _grammar(rules: list[str]) -> Grammar:
     return Grammar.from_lark("the schema", "\n".join(rules))
 
 

@@ -1,5 +1,6 @@
 """The bodies of requests. A field that is not named here is refused, so none is ever ignored."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -157,9 +158,21 @@ class TextPart(Body):
     prompt_cache_breakpoint: Unused = None
 
 
+class ThinkingPart(Body):
+    """Mistral's form of a thought."""
+
+    type: Literal["thinking"]
+    thinking: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    closed: Unused = None
+    signature: Unused = None
+
+
+Part = Annotated[TextPart | ThinkingPart, Field(discriminator="type")]
+
+
 class FunctionCall(Body):
     name: str
-    arguments: JsonObject | pydantic.Json[JsonObject] | Literal[""] = ""
+    arguments: JsonObject | str = ""  # which may have been cut off
     parsed_arguments: Unused = None  # which OpenAI's client adds
 
 
@@ -172,7 +185,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
@@ -186,22 +199,34 @@ class Message(Body):
     cache_control: Unused = None
 
     @property
+    def parts_on_lines(self) -> list[TextPart | ThinkingPart]:
+        """Its parts, with a line break between two texts, as in vLLM."""
+        if not isinstance(self.content, list):
+            return [TextPart(type="text", text=self.content or "")]
+        parts = self.content[:1]
+        for earlier, part in itertools.pairwise(self.content):
+            if earlier.type == part.type == "text":
+                parts.append(TextPart(type="text", text="\n"))
+            parts.append(part)
+        return parts
+
+    @property
     def text(self) -> str:
-        """Parts go on lines of their own, as in vLLM."""
-        content = self.content or ""
-        return content if isinstance(content, str) else "\n".join(part.text for part in content)
+        return "".join(part.text for part in self.parts_on_lines if isinstance(part, TextPart))
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: JsonObject | None = None
+    returns: JsonObject | None = Field(None, alias="return")  # as transformers writes a tool
     strict: bool = False
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
+    cache_control: Unused = None
 
 
 class FunctionName(Body):

@@ -1,19 +1,20 @@
 """`/v1/chat/completions`."""
 
-import dataclasses
-
 from jspec._types import JsonObject
-from jspec.server import formats
 from jspec.server.answer_grammar import answer_grammar
+from jspec.server.answer_reading import AnswerReading
 from jspec.server.bodies import ChatBody, Function, NamedTool
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
-from jspec.server.formats import AnswerFormat
-from jspec.server.logprobs import LogprobWriter
-from jspec.server.message_parser import MessageParser, Reading
+from jspec.server.logprobs import chat_logprobs
+from jspec.server.parsing.calls import SYNTAXES, Syntax
+from jspec.server.parsing.families import Expected
+from jspec.server.parsing.reader import AnswerReader
+from jspec.server.parsing.response_template import describes
 from jspec.server.reply import Reply
 from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
+from jspec.text.chat.formats import HERMES, AnswerFormat, CallFormat, ThoughtFormat
 from jspec.text.results import Delta
 
 
@@ -28,8 +29,7 @@ class ChatReply(Reply):
         self._template, self._constraint = template, constraint_of(body)
         self._functions = _callable_functions(body)
         self._must_call = body.tool_choice not in ("none", "auto")
-        self._parsers: list[MessageParser] = []
-        self._writer = LogprobWriter(served, body)
+        self._readers: list[AnswerReader] = []  # none if all of an answer is content
         self._begun: set[int] = set()
 
     @property
@@ -44,16 +44,23 @@ class ChatReply(Reply):
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         budget = served.budget_after(prompt, most)
 
-        form, is_thinking = self._thought_state(text, self._answer_form())
-        reading = self._reading(text, form, is_thinking)
-        self._parsers = [MessageParser(reading) for _ in range(body.n)]
         settings = settings_of(body, served, is_chat=True, has_grammar=self.has_grammar)
         settings["top_logprobs"] = body.top_logprobs
-        if reading.template:
-            settings["skip_special_tokens"] = False  # its markers may be special tokens
+        own_template = self._own_response_template()
+        thought, is_thinking = self._thought_state(text)
+        calls = None if own_template else self._call_format()
+        if thought or calls or own_template:
+            tools = {function.name: function.parameters or {} for function in self._functions}
+            syntaxes = self._syntaxes(calls) if calls else []
+            expected = Expected(thought, syntaxes, tools, is_thinking, body.continue_final_message)
+            reading = AnswerReading(
+                served, body, (text, prompt), settings["eos_ids"], expected, own_template
+            )
+            self._readers = [reading.new_reader() for _ in range(body.n)]
+            settings |= reading.settings
         if self.has_grammar:
             settings["json_schema"] = answer_grammar(
-                form,
+                AnswerFormat(thought, calls),
                 is_thinking=is_thinking,
                 constraint=self._constraint,
                 functions=self._functions,
@@ -66,74 +73,84 @@ class ChatReply(Reply):
             self._first_only["prompt_token_ids"] = prompt.tolist()
         self._submit(prompt, budget, settings)
 
-    def _reading(self, prompt: str, form: AnswerFormat, is_thinking: bool) -> Reading:
-        is_continued = self.body.continue_final_message
-        if own := self._own_response_template():
-            return Reading(own, prompt, self._functions, None, is_continued)
-        prefix = form.thought.opening if form.thought and is_thinking else ""
-        return Reading(form.response_template(), prefix, self._functions, form.calls, is_continued)
-
-    def _answer_form(self) -> AnswerFormat:
-        calls = self._template.form.calls if self._functions else None
-        if self._functions and self.has_grammar and not (calls and calls.spelling):
-            if not (self._must_call or self._constraint):
-                message = 'with this model, strict tools need a tool_choice other than "auto"'
-                raise ApiError(400, message, "tools", "unsupported_parameter")
-            calls = formats.HERMES
-        if self._functions and not (calls or self._own_response_template()):
-            message = (
-                "jspec doesn't know how this model writes tool calls: give its tokenizer a "
-                'response_template, or set tool_choice to "required"'
-            )
-            raise ApiError(400, message, "tools", "unsupported_parameter")
-        return AnswerFormat(self._template.form.thought, calls)
-
     def _own_response_template(self) -> JsonObject | None:
-        """The tokenizer's response template, unless the request changes the answer's format."""
-        is_usual = not self.has_grammar and self.body.tool_choice == "auto"
-        return getattr(self._served.tokenizer, "response_template", None) if is_usual else None
+        """The tokenizer's, unless the request changes the format or jspec knows the family's."""
+        own = getattr(self._served.tokenizer, "response_template", None)
+        if not own or self.has_grammar or self.body.tool_choice != "auto":
+            return None
+        known = self._template.form.calls
+        return None if known and describes(own, known) else own
 
-    def _thought_state(self, prompt: str, form: AnswerFormat) -> tuple[AnswerFormat, bool]:
-        """The form, with no thought if it is too late for one, and whether one is open already.
+    def _call_format(self) -> CallFormat | None:
+        if not self._functions:
+            return None
+        if known := self._template.form.calls:
+            return known
+        if self._must_call or self._constraint:  # a grammar makes it write any format
+            return HERMES
+        message = (
+            "jspec doesn't know how this model writes tool calls: set tool_choice to "
+            '"required", or give its tokenizer a response_template and leave out strict'
+        )
+        raise ApiError(400, message, "tools", "unsupported_parameter")
+
+    def _syntaxes(self, calls: CallFormat) -> list[Syntax]:
+        """Under a grammar, only what that has held to its schema counts as a call."""
+        if not self.has_grammar:
+            return SYNTAXES[calls]
+        held = SYNTAXES[calls][0]
+        is_calls_or_content = bool(self._constraint) and not self._must_call
+        return [held._replace(is_first=True) if is_calls_or_content else held]
+
+    def _thought_state(self, prompt: str) -> tuple[ThoughtFormat | None, bool]:
+        """The format of a thought, unless it is too late for one, and whether one is open already.
 
         Only the prompt's end and an answer that is continued count, since users may write anything.
         """
-        if form.thought is None:
-            return form, False
-        opening, closing = form.thought
-        if self.body.continue_final_message:
-            begun = self.body.messages[-1].text.lstrip()
-            is_open = begun.startswith(opening) and closing not in begun
-            is_over = bool(begun) and not is_open
-        else:
-            is_open, is_over = (prompt.rstrip().endswith(marker) for marker in form.thought)
-        return dataclasses.replace(form, thought=None) if is_over else form, is_open
+        if (thought := self._template.form.thought) is None:
+            return None, False
+        is_continued = self.body.continue_final_message
+        if begun := is_continued and self.body.messages[-1].text.lstrip():
+            is_open = begun.startswith(thought.opening) and thought.closing not in begun
+            return thought if is_open else None, is_open
+        ending = prompt.rstrip()
+        return None if ending.endswith(thought.closing) else thought, ending.endswith(
+            thought.opening
+        )
 
     def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
-        body, parser = self.body, self._parsers[index]
-        parser.feed(text)
-        if delta.finish_reason:
-            parser.finish(is_cut_short=delta.finish_reason in ("length", "context"))
-        message = parser.take_delta()
-        if "reasoning_content" in message:  # clients know it by one name or the other
-            message["reasoning"] = message["reasoning_content"]
-        if calls := message.pop("tool_calls", None):
-            calls = [call for call in calls if body.parallel_tool_calls or call["index"] == 0]
-            if not body.stream:
-                calls = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
-            message |= {"tool_calls": calls} if calls else {}
+        body = self.body
+        addition: JsonObject = {}
+        if self._readers:
+            message, addition = self._read(self._readers[index], delta)
+        else:
+            message = {"content": text} if text else {}
         if index not in self._begun:
             self._begun.add(index)
-            is_only_calls = parser.calls and not body.stream
+            is_only_calls = "tool_calls" in message and not body.stream
             message = {"role": "assistant", "content": None if is_only_calls else ""} | message
-
-        addition: JsonObject = {"delta" if body.stream else "message": message}
         if body.logprobs:
-            logprobs = delta.token_ids, delta.logprobs, delta.top_logprobs
-            addition["logprobs"] = self._writer.for_chat(*logprobs)
-        if parser.calls and delta.finish_reason in ("eos", "stop"):
-            addition["finish_reason"] = "tool_calls"
-        return addition
+            addition["logprobs"] = chat_logprobs(self._served, body, delta)
+        return addition | {"delta" if body.stream else "message": message}
+
+    def _read(self, reader: AnswerReader, delta: Delta) -> tuple[JsonObject, JsonObject]:
+        """What `delta` adds to the message, and what the reader knows better about its ending."""
+        for token in delta.token_ids:
+            reader.add(token)
+        ending: JsonObject = {}
+        if delta.finish_reason:
+            is_cut_short = delta.finish_reason in ("length", "context")
+            reader.finish(is_cut_short)
+            if stop := reader.message.stop_string:
+                ending = {"finish_reason": "stop", "stop_reason": stop}
+            if reader.message.calls and (reader.message.is_over or not is_cut_short):
+                ending["finish_reason"] = "tool_calls"
+        message = reader.message.take_delta()
+        if "reasoning_content" in message:  # clients know it by one name or the other
+            message["reasoning"] = message["reasoning_content"]
+        for call in () if self.body.stream else message.get("tool_calls", ()):
+            del call["index"]
+        return message, ending
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:

@@ -1,13 +1,13 @@
 """From a request's messages and tools to the text that the model reads."""
 
 import inspect
-import json
 
 from jspec._types import HfTokenizer, JsonObject
-from jspec.server.bodies import Chatting, Message
+from jspec.server.bodies import Chatting, Message, Tool
 from jspec.server.errors import ApiError
-from jspec.server.formats import AnswerFormat
 from jspec.text import chat
+from jspec.text.chat.formats import AnswerFormat
+from jspec.text.chat.template import source_of
 
 
 class ChatTemplate:
@@ -19,8 +19,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: HfTokenizer, defaults: JsonObject) -> None:
         """`defaults` are the server's own `chat_template_kwargs`."""
         self._tokenizer, self._defaults = tokenizer, chat.checked_template_kwargs(defaults)
-        own = defaults.get("chat_template") or getattr(tokenizer, "chat_template", None) or ""
-        self._source = "".join(own.values()) if isinstance(own, dict) else own
+        self._source = source_of(tokenizer, defaults)
         self.form = AnswerFormat.of(self._source)
 
     def render(self, body: Chatting) -> str:
@@ -34,9 +33,9 @@ class ChatTemplate:
         if body.add_generation_prompt is not None:
             options["add_generation_prompt"] = body.add_generation_prompt
         if body.tools:
-            options["tools"] = tools_of(body)
-        messages = [self._message(message) for message in body.messages]
-        return chat.render(self._tokenizer, messages, options, strict=True)
+            options["tools"] = [_tool(tool) for tool in body.tools]
+        messages = [_message(message) for message in body.messages]
+        return chat.render(self._tokenizer, messages, options)
 
     def _variables(self, body: Chatting) -> JsonObject:
         """A client sets the template's variables, and none of transformers' own arguments."""
@@ -56,29 +55,14 @@ class ChatTemplate:
         )
         raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")
 
-    def _message(self, message: Message) -> JsonObject:
-        fields = message.model_dump(exclude_none=True, exclude={"reasoning"})
-        fields["role"] = "system" if message.role == "developer" else message.role
-        if message.reasoning and not message.reasoning_content:
-            fields["reasoning_content"] = message.reasoning
-        if isinstance(message.content, list):
-            fields["content"] = message.text
-        for call in fields["tool_calls"]:
-            call["function"]["arguments"] = call["function"]["arguments"] or {}
-        spelling = self.form.calls and self.form.calls.spelling
-        if fields["tool_calls"] and spelling and "tool_calls" not in self._source:
-            # SmolLM3's template expects earlier calls in the content, as the model wrote them.
-            functions = [call["function"] for call in fields.pop("tool_calls")]
-            written = [
-                spelling.of(one["name"], json.dumps(one["arguments"], ensure_ascii=False))
-                for one in functions
-            ]
-            fields["content"] = "\n".join(filter(None, [fields.get("content"), *written]))
-        if not fields.get("tool_calls"):
-            fields.pop("tool_calls", None)
-        return fields
+
+def _message(message: Message) -> JsonObject:
+    fields = message.model_dump(exclude_none=True)
+    if isinstance(message.content, list):
+        fields["content"] = [part.model_dump() for part in message.parts_on_lines]
+    return fields
 
 
-def tools_of(body: Chatting) -> list[JsonObject]:
-    """As chat templates take them."""
-    return [tool.model_dump(exclude_unset=True) for tool in body.tools]
+def _tool(tool: Tool) -> JsonObject:
+    function = tool.function.model_dump(exclude_unset=True, by_alias=True)
+    return {"type": tool.type, "function": function}

@@ -7,12 +7,14 @@ from jspec.engine.scoring import Pair
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody
 from jspec.server.errors import ApiError, shutting_down
-from jspec.server.logprobs import LogprobWriter
+from jspec.server.logprobs import CompletionLogprobs
 from jspec.server.reply import Reply
 from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
+from jspec.server.token_spans import DecodedSpans, TokenSpan, encoded_spans
 from jspec.text.results import Delta, Score
 from jspec.text.scores import ScoreCancelled, ScoreHandle
+from jspec.text.tokenizer import detokenizer_after
 
 
 class CompletionReply(Reply):
@@ -27,9 +29,11 @@ class CompletionReply(Reply):
             raise ApiError(400, message, "n")
         self._constraint = constraint_of(body)
         self._echoes: list[str] = []
+        self._echo_spans: list[list[TokenSpan]] = []
         self._scoring: list[ScoreHandle] = []
         self._prompt_scores: dict[int, Score] = {}
-        self._writers: dict[int, LogprobWriter] = {}  # of the choices that have begun
+        self._begun: set[int] = set()
+        self._logprobs: dict[int, CompletionLogprobs] = {}
 
     @property
     def has_grammar(self) -> bool:
@@ -51,12 +55,20 @@ class CompletionReply(Reply):
             if body.echo:
                 self._echoes.append(given if isinstance(given, str) else self._text_of(prompt))
             if body.echo and body.logprobs is not None:
-                score = ScoreHandle(served.llm._client, Pair(prompt[:1], prompt[1:]), body.logprobs)
-                self._scoring.append(score)
+                self._echo_spans.append(self._spans_of(given, prompt))
+                pair = Pair(prompt[:1], prompt[1:], body.cache_salt)
+                self._scoring.append(score := ScoreHandle(served.llm._client, pair, body.logprobs))
                 self._own(score)
 
     def _text_of(self, prompt: np.ndarray) -> str:
         return self._served.text_of(prompt.tolist(), self.body.skip_special_tokens)
+
+    def _spans_of(self, given: str | list[int], prompt: np.ndarray) -> list[TokenSpan]:
+        served, tokens = self._served, prompt.tolist()
+        if isinstance(given, str):
+            return encoded_spans(served.tokenizer, given, tokens, served.bytes_of)
+        detokenizer = detokenizer_after(served.tokenizer, prompt[:0], self.body.skip_special_tokens)
+        return list(map(DecodedSpans(detokenizer, served.bytes_of).add, tokens))
 
     async def _before_first(self, prompt: int) -> None:
         if self._scoring:
@@ -67,19 +79,25 @@ class CompletionReply(Reply):
 
     def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
         body, number = self.body, index // self.body.n
-        tokens, tops = delta.token_ids, delta.top_logprobs
-        logprobs: list[float | None] = list(delta.logprobs)
-        addition: JsonObject = {}
-        if index not in self._writers:
-            self._writers[index] = LogprobWriter(self._served, body)
-            prompt = self._prompts[number].tolist()
+        addition: JsonObject = {"text": text}
+        if index not in self._begun:
+            self._begun.add(index)
             if body.return_token_ids:
-                addition["prompt_token_ids"] = prompt
+                addition["prompt_token_ids"] = self._prompts[number].tolist()
             if body.echo:
-                text = self._echoes[number] + text
-            if score := self._prompt_scores.get(number):
-                tokens, logprobs = prompt + tokens, [None, *score.logprobs, *logprobs]
-                tops = [{}, *score.top_logprobs, *tops] if body.logprobs else []
+                addition["text"] = self._echoes[number] + text
+            if body.logprobs is not None:
+                self._logprobs[index] = self._new_logprobs(number)
         if body.logprobs is not None:
-            addition["logprobs"] = self._writers[index].for_completion(tokens, logprobs, tops)
-        return addition | {"text": text}
+            addition["logprobs"] = self._logprobs[index].add(delta, text)
+        return addition
+
+    def _new_logprobs(self, number: int) -> CompletionLogprobs:
+        served, body, prompt = self._served, self.body, self._prompts[number]
+        detokenizer = detokenizer_after(served.tokenizer, prompt, body.skip_special_tokens)
+        logprobs = CompletionLogprobs(served, body, detokenizer)
+        if body.echo:
+            logprobs.echo(
+                self._echoes[number], self._echo_spans[number], self._prompt_scores[number]
+            )
+        return logprobs

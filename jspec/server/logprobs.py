@@ -1,77 +1,116 @@
 """Logprobs in OpenAI's two forms: that of chats, and that of completions."""
 
+import collections
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jspec._types import JsonObject
 from jspec.server.bodies import Generating
 from jspec.server.served import ServedModel
+from jspec.server.token_spans import DecodedSpans, TokenSpan, is_text
+from jspec.text.detokenizer import Detokenizer
+from jspec.text.results import Delta, Score
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 Top = dict[int, float]
 
 
-class LogprobWriter:
-    """For one choice, whose tokens it is given in order."""
+def chat_logprobs(served: ServedModel, body: Generating, delta: Delta) -> JsonObject:
+    def entry(token: int, logprob: float) -> JsonObject:
+        spelling = served.bytes_of(token)
+        name = _by_id(token) if body.return_tokens_as_token_ids else _name(spelling)
+        return {"token": name, "logprob": _finite(logprob), "bytes": list(spelling)}
 
-    def __init__(self, served: ServedModel, body: Generating) -> None:
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*one) for one in top.items()]}
+        for token, logprob, top in _by_token(delta)
+    ]
+    return {"content": content}
+
+
+class _ScoredToken(NamedTuple):
+    token: int
+    logprob: float | None  # None for a prompt's first
+    top: Top
+    span: TokenSpan
+
+
+class CompletionLogprobs:
+    """For one choice. Each token is named by its part of the text, so the two always agree.
+
+    A token that the text doesn't show, such as the end token, has an empty name.
+    """
+
+    def __init__(self, served: ServedModel, body: Generating, detokenizer: Detokenizer) -> None:
+        """`detokenizer` is a new one, like that of the engine."""
         self._served, self._names_by_id = served, body.return_tokens_as_token_ids
-        self._hidden = served.special_tokens if body.skip_special_tokens else set()
-        self._characters = 0
+        self._spans = DecodedSpans(detokenizer, served.bytes_of)
+        self._text, self._echoed = "", 0
+        self._waiting = collections.deque[_ScoredToken]()  # for their text, which a stop may cut
 
-    def for_chat(
-        self, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Top]
-    ) -> JsonObject:
-        content = [
-            self._entry(token, logprob)
-            | {"top_logprobs": [self._entry(*one) for one in top.items()]}
-            for token, logprob, top in zip(
-                tokens, logprobs, tops or [{}] * len(tokens), strict=True
-            )
-        ]
-        return {"content": content}
+    def echo(self, text: str, spans: Sequence[TokenSpan], score: Score) -> None:
+        """`score` is that of the prompt's other tokens after its first."""
+        self._text, self._echoed = text, len(text)
+        scored = [(score.prompt_token_ids[0], None, {}), *_by_token(score)]
+        self._waiting += (_ScoredToken(*one, span) for one, span in zip(scored, spans, strict=True))
 
-    def for_completion(
-        self, tokens: Sequence[int], logprobs: Sequence[float | None], tops: Sequence[Top]
-    ) -> JsonObject:
-        """A logprob of None is that of a prompt's first token."""
-        places = zip(tokens, logprobs, tops or [{}] * len(tokens), strict=True)
+    def add(self, delta: Delta, text: str) -> JsonObject:
+        """The logprobs of the tokens whose text is whole with `text`."""
+        self._text += text
+        for token, logprob, top in _by_token(delta):
+            span = self._spans.add(token).after(self._echoed)
+            self._waiting.append(_ScoredToken(token, logprob, top, span))
+        ready = []
+        while self._waiting and (delta.finish_reason or self._is_shown(self._waiting[0].span)):
+            ready.append(self._waiting.popleft())
+        names = [self._name_in_text(one) for one in ready]
         return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [None if one is None else _finite(one) for one in logprobs],
-            "top_logprobs": [
-                None if logprob is None else self._by_name(top | {token: logprob})
-                for token, logprob, top in places
+            "tokens": names,
+            "token_logprobs": [
+                None if one.logprob is None else _finite(one.logprob) for one in ready
             ],
-            "text_offset": [self._offset(token) for token in tokens],
+            "top_logprobs": list(map(self._top_by_name, ready, names)),
+            "text_offset": [min(one.span.start, len(self._text)) for one in ready],
         }
 
-    def _entry(self, token: int, logprob: float) -> JsonObject:
-        spelling = list(self._served.bytes_of(token))
-        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelling}
+    def _is_shown(self, span: TokenSpan) -> bool:
+        return span.end <= len(self._text)
 
-    def _by_name(self, top: Top) -> dict[str, float]:
-        """Of tokens that are spelled alike, the likeliest stays."""
+    def _name_in_text(self, scored: _ScoredToken) -> str:
+        span = scored.span
+        if self._names_by_id:
+            return _by_id(scored.token)
+        if span.fragment and self._is_shown(span):
+            return _name(span.fragment)
+        return self._text[span.start : span.end]
+
+    def _top_by_name(self, scored: _ScoredToken, own_name: str) -> dict[str, float] | None:
+        """The token itself is always among them. One whose name is taken goes by its id."""
+        if scored.logprob is None:
+            return None
         named: dict[str, float] = {}
-        for token, logprob in top.items():
-            named.setdefault(self._name(token), _finite(logprob))
+        for token, logprob in (scored.top | {scored.token: scored.logprob}).items():
+            name = own_name if token == scored.token else _name(self._served.bytes_of(token))
+            if self._names_by_id or name in named or (name == own_name and token != scored.token):
+                name = _by_id(token)
+            named[name] = _finite(logprob)
         return named
 
-    def _name(self, token: int) -> str:
-        if self._names_by_id:
-            return f"token_id:{token}"
-        spelling = self._served.bytes_of(token)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:  # part of a character, which OpenAI writes so
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def _offset(self, token: int) -> int:
-        start = self._characters
-        # Every byte begins a character, but for those of the form 10xxxxxx.
-        if token not in self._hidden:
-            self._characters += sum(byte >> 6 != 0b10 for byte in self._served.bytes_of(token))
-        return start
+def _by_token(scored: Delta | Score) -> list[tuple[int, float, Top]]:
+    tops = scored.top_logprobs or [{}] * len(scored.token_ids)
+    return list(zip(scored.token_ids, scored.logprobs, tops, strict=True))
+
+
+def _name(spelling: bytes) -> str:
+    if is_text(spelling):
+        return spelling.decode()
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)  # as OpenAI writes it
+
+
+def _by_id(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _finite(logprob: float) -> float:

@@ -19,6 +19,7 @@ from jspec.server.served import ServedModel
 from jspec.text.handle import RequestHandle
 from jspec.text.results import Completion, Delta
 from jspec.text.scores import ScoreHandle
+from jspec.text.tokenizer import detokenizer_after
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 _FEW_TOKENS = 32  # a delta with more is written out in a thread, so that other streams go on
@@ -160,13 +161,15 @@ class Reply(abc.ABC):
             choice["finish_reason"] = _FINISH_REASONS[delta.finish_reason]
             choice["stop_reason"] = stop = delta.stop_string or self._stop_token(delta)
             if self.body.include_stop_str_in_output and stop is not None:
-                skips_special = self.body.skip_special_tokens
-                text += (
-                    stop if isinstance(stop, str) else self._served.text_of([stop], skips_special)
-                )
+                text += stop if isinstance(stop, str) else self._text_after(prompt, stop)
         if self.body.return_token_ids:
             choice |= {"token_ids": delta.token_ids, "weight_versions": delta.weight_versions}
         return choice | self._addition(index, delta, text)
+
+    def _text_after(self, prompt: int, token: int) -> str:
+        """Alone, a token could lose its leading space."""
+        tokenizer, skips_special = self._served.tokenizer, self.body.skip_special_tokens
+        return detokenizer_after(tokenizer, self._prompts[prompt], skips_special).text_of([token])
 
     def _stop_token(self, delta: Delta) -> int | None:
         last = delta.token_ids[-1] if delta.finish_reason == "eos" else None

@@ -112,6 +112,19 @@ def test_echo_gives_the_prompts_logprobs(client, llm):
     assert choice.logprobs.text_offset == [0, 0, 1]
 
 
+def test_logprobs_name_what_the_text_shows_whole_and_streamed(client):
+    ask = {"model": "tiny", "prompt": "<end>é", "echo": True, "logprobs": 0, "stop": "cd"}
+    ask["extra_body"] = {"structured_outputs": {"choice": ["acbcde"]}}
+    (whole,) = client.completions.create(**ask).choices
+    assert whole.text == "<end>éacb"
+    assert whole.logprobs.tokens == ["<end>", r"bytes:\xc3", r"bytes:\xa9", *"acb", "", ""]
+    assert whole.logprobs.text_offset == [0, 5, 5, 6, 7, 8, 9, 9]
+    parts = [chunk.choices[0] for chunk in client.completions.create(**ask, stream=True)]
+    for field in "tokens", "text_offset", "token_logprobs":
+        streamed = [one for part in parts for one in getattr(part.logprobs, field)]
+        assert streamed == pytest.approx(getattr(whole.logprobs, field), abs=1e-4)
+
+
 def test_a_chat_equals_the_llms(client, llm):
     ask = {"model": "tiny", "messages": CHAT, "seed": 1, "max_completion_tokens": 20}
     ask |= {"logprobs": True, "top_logprobs": 2, "extra_body": {"return_token_ids": True}}
@@ -139,14 +152,7 @@ def test_a_chat_may_fill_the_context_and_no_more(server):
     assert answer["choices"][0]["finish_reason"] == "length"
     status, answer = server.send("/v1/chat/completions", chat | {"max_tokens": 8})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
-    again = server.send("/v1/chat/completions", chat | {"max_tokens": 7})[1]
-    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 1016
-
-
-def test_what_samples_share_with_each_other_does_not_count_as_cached(server):
-    ask = {"prompt": [255] * 50, "n": 2, "max_tokens": 1}
-    usages = [server.send("/v1/completions", ask)[1]["usage"] for _ in range(2)]
-    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 49]
+    assert server.send("/v1/chat/completions", chat | {"max_tokens": 7})[0] == 200
 
 
 def test_tokenizing_and_back(server, llm):

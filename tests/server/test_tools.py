@@ -4,11 +4,15 @@ import json
 import re
 from typing import Literal
 
-import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from transformers.utils import get_json_schema
 
+from jspec.server.bodies import Chatting
+from jspec.server.chat_prompt import ChatTemplate
 from tests.server.running import running
+from tests.text.tokenizers_for_tests import byte_level
 
 CHAT = [{"role": "user", "content": "<think>Hi"}]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -47,7 +51,7 @@ def answers(client, **ask):
         return reasoning, message.content or None, calls, choice.finish_reason
 
     ask = {"model": "tiny", "messages": CHAT, "seed": 0, "max_tokens": 300} | ask
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**ask, stream=True):
         state.handle_chunk(chunk)
     whole = [summary(one) for one in client.chat.completions.create(**ask).choices]
@@ -59,11 +63,35 @@ def test_reasoning_content_and_calls_come_apart(client, say):
     say(f"<think>\nHm.\n</think>\n\nI will.\n{UP}\n{WAIT}")
     up, wait = ("move", '{"direction": "up"}'), ("wait", "{}")
     assert answers(client, tools=TOOLS) == [("Hm.", "I will.", [up, wait], "tool_calls")]
-    assert answers(client, tools=TOOLS, parallel_tool_calls=False)[0][2] == [up]
     unparsed = "Hm.", f"I will.\n{UP}\n{WAIT}", [], "stop"
     assert answers(client, tools=TOOLS, tool_choice="none") == [unparsed] == answers(client)
     cut = "Hm.", f"I will.\n{UP[:20]}", [], "length"
     assert answers(client, tools=TOOLS, max_tokens=50) == [cut]
+
+
+def test_an_answer_ends_at_its_one_call_or_at_a_stop_in_its_content(client, llm, say):
+    def written(**ask):
+        ask |= {"model": "tiny", "messages": CHAT, "extra_body": {"return_token_ids": True}}
+        return llm.tokenizer.decode(client.chat.completions.create(**ask).choices[0].token_ids)
+
+    thought = "<think>\nSay up.\n</think>\n\n"
+    say(f"{thought}{UP}\n{WAIT}Go up. More")
+    up, wait = ("move", '{"direction": "up"}'), ("wait", "{}")
+    one = {"tools": TOOLS, "parallel_tool_calls": False}
+    assert answers(client, **one) == [("Say up.", None, [up], "tool_calls")]
+    assert written(**one) == thought + UP
+    stopping = {"tools": TOOLS, "stop": ["up", "\n"]}
+    assert answers(client, **stopping, n=2) == [("Say up.", "Go ", [up, wait], "tool_calls")] * 2
+    assert written(**stopping).endswith("Go up")
+    assert answers(client, stop="</think>") == [("Say up.", None, [], "stop")]
+    assert answers(client, tools=TOOLS, stop="</tool_call>")[0][2:] == ([up], "tool_calls")
+
+
+def test_a_model_that_may_think_still_skips_special_tokens(client, llm):
+    ending = {"logit_bias": {llm.tokenizer.eos_token_id: 100}, "max_tokens": 2}
+    for skips, content in (True, None), (False, "<end><end>"):
+        more = {"ignore_eos": True, "skip_special_tokens": skips}
+        assert answers(client, **ending, extra_body=more) == [(None, content, [], "length")]
 
 
 def test_a_thought_that_the_prompt_opens(client, say):
@@ -140,6 +168,28 @@ def test_a_tokenizers_own_response_template_is_used(client, llm, say, monkeypatc
     assert answers(client, tools=TOOLS) == [("Hm", "So.", [up], "tool_calls")]
 
 
+def test_tools_and_histories_as_clients_write_them():
+    def add(a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: a number
+        """
+
+    tool = get_json_schema(add)
+    cut_off = {"id": "call_1", "function": {"name": "add", "arguments": '{"a'}}
+    parts = [{"type": "thinking", "thinking": "Hm"}, *[{"type": "text", "text": "So"}] * 2]
+    body = Chatting(
+        messages=[{"role": "assistant", "content": parts, "tool_calls": [cut_off]}],
+        tools=[tool | {"function": tool["function"] | {"strict": True}}],
+    )
+    source = "{{ [tools, messages[0].reasoning_content, messages[0].content] | tojson }}"
+    source += "|{{ messages[0].tool_calls[0].function.values() | join }}"
+    text = ChatTemplate(byte_level()[0], {"chat_template": source}).render(body)
+    assert "return" in tool["function"]
+    assert text == json.dumps([[tool], "Hm", "So\nSo"]) + '|add{"a'
+
+
 def test_a_template_that_would_drop_tools_or_calls(llm):
     def prompt_or_error(template, **body):
         with running(llm, chat_template_kwargs={"chat_template": template}) as server:
@@ -157,10 +207,8 @@ def test_a_template_that_would_drop_tools_or_calls(llm):
     assert "doesn't know how" in prompt_or_error("{{ tools }}" + bare, tools=TOOLS)
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "wait", "arguments": ""}}]}
     assert "leaves out tool_calls" in prompt_or_error(bare, messages=[called, *CHAT])
-    like_nemo = "{{ messages[-1].content }}"
-    assert (
-        prompt_or_error(like_nemo, messages=[{"role": "system", "content": "A"}, *CHAT])
-        == "<think>Hi"
-    )
+    instructed = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *CHAT]
+    assert "role 'system'" in prompt_or_error("{{ messages[-1].content }}", messages=instructed)
+    assert prompt_or_error(bare, messages=instructed) == "A\n\nB<think>Hi"
     like_smollm3 = bare + "{# <tool_call> #}"
     assert prompt_or_error(like_smollm3, messages=[called, *CHAT]) == WAIT + CHAT[0]["content"]

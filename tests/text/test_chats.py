@@ -1,6 +1,7 @@
 """Chats reach the model whole, or are refused."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -56,10 +57,15 @@ def test_chats_as_people_write_them(chat, template_kwargs, after_hi, tokenizer):
     assert repr(chat) == before
 
 
-def test_tools_reach_the_template_and_a_tool_call_has_text_to_join(tokenizer):
-    assert read(tokenizer, [HI], tools=[{"name": "add"}]) == "1[user]Hi;[assistant]"
-    joining = "{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
-    assert read(tokenizer, [HI, CALL], chat_template=joining) == ">Hi>"
+def test_a_tool_call_has_text_to_join(tokenizer):
+    joining = "{% for m in messages %}{{ '>' + m.content }}{{ m.tool_calls or '' }}{% endfor %}"
+    assert read(tokenizer, [HI, CALL], chat_template=joining).startswith(">Hi>[{'name': 'add'")
+
+
+def test_tools_reach_the_template_without_strict(tokenizer):
+    tool = {"function": {"name": "add", "strict": True, "parameters": {"strict": 1}}}
+    text = read(tokenizer, [HI], tools=[tool], chat_template="{{ tools }}{{ messages[0].content }}")
+    assert text == "[{'function': {'name': 'add', 'parameters': {'strict': 1}}}]Hi"
 
 
 def test_a_role_that_the_template_skips_is_refused(tokenizer):
@@ -77,7 +83,6 @@ THINKING = (
 )
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("content", [{"content": ""}, {"content": None}, {}])
 def test_a_thought_that_has_begun_is_kept(content, tokenizer):
     chat = [HI, {"role": "assistant", "reasoning_content": "Hm", **content}]
@@ -97,17 +102,164 @@ def test_a_thought_that_has_begun_is_kept(content, tokenizer):
         ([HI, CALL], {}, "tool_calls"),
         ([{"role": "system", "content": "Be brief"}, HI], {}, "role 'system'"),
         ([HI, {"role": "tool", "content": "4"}], {}, "role 'tool'"),
+        ([HI, {"role": "tool", "content": 0}], {}, "role 'tool'"),
+        ([{"role": "system", "content": "Be brief"}, HI, BEGUN], {}, "role 'system'"),
         ([HI, BEGUN | {"reasoning_content": "Hm"}], {}, "reasoning_content"),
     ],
 )
-def test_what_a_template_leaves_out_is_named(chat, options, part, tokenizer):
+def test_what_a_template_leaves_out_is_refused(chat, options, part, tokenizer):
     bare = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
-    with pytest.warns(match=f"leaves out .*{part}") as warned:
+    with pytest.raises(ValueError, match=f"leaves out .*{part}"):
         read(tokenizer, chat, chat_template=bare, **options)
-    assert len(warned) == 1
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_template_that_shows_everything_gets_no_warning(tokenizer):
-    chat = [{"role": "system", "content": "a"}, HI, CALL, {"role": "tool", "content": [4]}, BEGUN]
-    assert "add" in read(tokenizer, chat, tools=[{"name": "add"}])
+def test_a_call_whose_arguments_are_left_out_is_refused(tokenizer):
+    with pytest.raises(ValueError, match=r"leaves out .*the arguments of tool_calls"):
+        read(tokenizer, [HI, calling(call("a"))])
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(id_, arguments='{"n": 1}'):
+    return {"id": id_, "type": "function", "function": {"name": "f", "arguments": arguments}}
+
+
+def calling(*calls, content=None, **more):
+    return say("assistant", content, tool_calls=list(calls), **more)
+
+
+def result(id_, content="r"):
+    return say("tool", content, tool_call_id=id_)
+
+
+def each_message(body):
+    return "{% for m in messages %}[{{ m.role[0] }}]" + body + "{% endfor %}"
+
+
+def refusing(condition):
+    return "{% if " + condition + " %}{{ raise_exception('No') }}{% endif %}"
+
+
+def each_call(body="{{ c.function.arguments | tojson }}"):
+    return "{% for c in m.tool_calls %}{{ c.function.name }}" + body + "{% endfor %}"
+
+
+TEXT = "{{ m.content if m.content is string }}"
+FIRST_INSTRUCTION = each_message("{{ m.content if m.role != 'system' or loop.first }}")
+# Each has one habit of a published template.
+SHOWS_ALL = each_message("{{ m.reasoning_content }}{{ m.content }}" + each_call())
+ONLY_TEXT = each_message(TEXT) + "{# <tool_call> </think> #}"
+THOUGHTS_AS_PARTS = each_message(TEXT + each_call()) + "{# [/THINK] #}"
+DROPS_EARLIER_THOUGHTS = each_message("{{ m.content.split('</think>')[-1] }}")
+BY_KEY = each_message(
+    TEXT + each_call("{% for k, v in c.function.arguments | items %}({{ k }}={{ v }}){% endfor %}")
+)
+ARGUMENTS_AS_TEXT = each_message(TEXT + each_call("{{ ' ' + c.function.arguments }}"))
+CALLS_OR_TEXT = each_message("{{ m.content if not m.tool_calls }}" + each_call())
+TEXT_AFTER_RESULTS = (
+    "{% for m in messages if m.role != 'tool' %}[{{ m.role[0] }}]"
+    + each_call("{{ c.function.arguments }}{{ messages[-1].content }}")
+    + "{{ m.content }}{% endfor %}"
+)
+ONE_CALL = each_message(refusing("m.tool_calls | length > 1") + TEXT + each_call())
+NO_EMPTY_ANSWER = each_message(refusing("not m.content") + TEXT)
+TAKING_TURNS = (
+    "{% for m in messages if m.role in ['user', 'assistant'] and not m.tool_calls %}"
+    + refusing("m.role != loop.cycle('user', 'assistant')")
+    + "{% endfor %}"
+    + CALLS_OR_TEXT
+)
+INSTRUCTION_AT_THE_END = each_message("{{ m.content if m.role != 'system' or loop.revindex == 2 }}")
+A, B = say("system", "A"), say("developer", "B")
+F = 'f{"n": 1}'
+
+
+@pytest.mark.parametrize(
+    ("template", "chat", "text"),
+    [
+        (FIRST_INSTRUCTION, [A, B, say("system", parts("C")), HI], "[s]A\n\nB\n\nC[u]Hi"),
+        (FIRST_INSTRUCTION, [B, HI], "[s]B[u]Hi"),
+        (SHOWS_ALL, [HI, HI, calling(call("a"), content="So"), B], f"[u]Hi[u]Hi[a]So{F}[s]B"),
+        (
+            SHOWS_ALL,
+            [HI, calling(call("a"), call("b", "")), result("b", "2"), result("a", "1")],
+            f"[u]Hi[a]{F}f{{}}[t]1[t]2",
+        ),
+        (
+            ONLY_TEXT,
+            [HI, calling(call("a"), reasoning="Hm"), result("a", {"n": "é"})],
+            '[u]Hi[a]<think>\nHm\n</think>\n<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n'
+            '</tool_call>[t]{"n": "é"}',
+        ),
+        (
+            THOUGHTS_AS_PARTS,
+            [HI, say("assistant", "So", reasoning_content="Hm"), HI],
+            "[u]Hi[a][THINK]Hm[/THINK]So[u]Hi",
+        ),
+        (
+            THOUGHTS_AS_PARTS,
+            [
+                say("system", [*parts("As in "), {"type": "thinking", "thinking": "this"}]),
+                calling(call("a"), content=[{"type": "thinking", "thinking": parts("Hm")}]),
+            ],
+            f"[s]As in [THINK]this[/THINK][a][THINK]Hm[/THINK]{F}",
+        ),
+        (DROPS_EARLIER_THOUGHTS, [HI, BEGUN | {"thinking": "Hm"}, HI], "[u]Hi[a]Well[u]Hi"),
+        (BY_KEY, [calling(call("a"), call("b", '{"n": "cu'))], '[a]f(n=1)f(arguments={"n": "cu)'),
+        (BY_KEY, [calling(call("a", r'{"n": "\ud83d"}'))], r'[a]f(arguments={"n": "\ud83d"})'),
+        (ARGUMENTS_AS_TEXT, [calling(call("a", {"n": 1}), call("b", "{"))], '[a]f {"n": 1}f {'),
+        (CALLS_OR_TEXT, [HI, calling(call("a"), content="So")], f"[u]Hi[a]So[a]{F}"),
+        (
+            TEXT_AFTER_RESULTS,
+            [HI, calling(call("a"), content="So"), result("a")],
+            "[u]Hi[a]So[a]f{'n': 1}r",
+        ),
+        (
+            ONE_CALL,
+            [calling(call("a"), call("b", "{}"), call("c")), result("a", "1"), HI],
+            f"[a]{F}[t]1[a]f{{}}[a]{F}[u]Hi",
+        ),
+        (NO_EMPTY_ANSWER, [HI, say("assistant", None), HI], "[u]Hi[a] [u]Hi"),
+        (TAKING_TURNS, [A, BEGUN, HI, HI], "[s]A[u] [a]Well[u]Hi\n\nHi"),
+        (TAKING_TURNS, [HI, calling(call("a")), result("a"), HI], f"[u]Hi[a]{F}[t]r[a] [u]Hi"),
+        (
+            TAKING_TURNS,
+            [HI, calling(call("a"), content="So"), result("a"), BEGUN, HI],
+            f"[u]Hi[a]{F}[t]r[a]So\n\nWell[u]Hi",
+        ),
+        (INSTRUCTION_AT_THE_END, [A, HI], "[s]A[u]Hi"),
+        (INSTRUCTION_AT_THE_END, [A, HI, BEGUN], "[u]A\n\nHi[a]Well"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_valid_chat_is_fitted_to_its_template(template, chat, text, tokenizer):
+    before = copy.deepcopy(chat)
+    assert read(tokenizer, chat, chat_template=template) == text
+    assert chat == before
+
+
+def test_a_later_instruction_that_the_template_leaves_out_is_refused(tokenizer):
+    with pytest.raises(ValueError, match=r"leaves out .*role 'system'"):
+        read(tokenizer, [A, HI, B], chat_template=FIRST_INSTRUCTION)
+
+
+def test_ids_are_shortened_alike_each_time_and_only_for_a_template_that_needs_it(tokenizer):
+    shown = each_message(
+        each_call("{{ c.function.arguments }}<{{ c.id }}>")
+        + "{% if m.role == 'tool' %}<{{ m.tool_call_id }}>{% endif %}{{ m.content }}"
+    )
+    checking = each_message(each_call(refusing("c.id | length != 9"))) + shown
+
+    def ids(chat, template=checking):
+        return re.findall("<(.*?)>", read(tokenizer, chat, chat_template=template))
+
+    given = ["call_abcdefghi", "other_abcdefghi", "abcdefghi"]
+    chat = [HI, calling(*map(call, given)), *map(result, given)]
+    assert ids(chat, shown) == given * 2
+    short = ids(chat)[:3]
+    assert ids(chat) == short * 2 and len(set(short)) == 3 and short[2] == given[2]
+    assert all(re.fullmatch("[a-z0-9]{9}", one) for one in short)
+    longer = ids([*chat, calling(call(None)), say("tool", "r")])
+    assert longer[:6] == short * 2 and longer[6] == longer[7] not in short

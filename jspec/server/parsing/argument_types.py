@@ -1,0 +1,110 @@
+"""Some formats write every argument as text. Its tool's schema says what that stands for."""
+
+import json
+from collections.abc import Iterator
+
+from jspec._types import Json, JsonObject
+from jspec.grammar.limits import resolved
+from jspec.server.parsing.cursor import Mismatch
+from jspec.server.parsing.values import Number, whole_value
+
+_TYPE_NAMES: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_MOST_SCHEMAS = 1024  # behind one value
+_MOST_EXACT = 2**53  # JavaScript rounds a larger integer
+
+
+def typed_argument(text: str, key: str, parameters: JsonObject) -> Json:
+    """The value that `text` spells, if the schema allows that. Otherwise the text itself.
+
+    Where a string is allowed too, it stays one unless the value would be written just so again:
+    `02134` and `1.10` say more than their numbers do.
+    """
+    try:
+        value = whole_value(text)
+    except Mismatch:
+        return text
+    schemas = list(_schemas_of(key, parameters))
+    choices = [choice for schema in schemas for choice in _choices(schema)]
+    types = {name for schema in schemas for name in _types(schema)}
+    if isinstance(value, str) or text in choices:
+        return text
+    is_untyped = not (types or choices)
+    is_any_text_allowed = is_untyped or "string" in types
+    types |= {_TYPE_NAMES[type(choice)] for choice in choices}
+    if is_any_text_allowed:
+        is_allowed = is_untyped or bool(types & _types_that_take(value))
+        return value if is_allowed and _is_exact(value, text) else text
+    is_whole = isinstance(value, Number) and float(value.text).is_integer()  # such as 3.0
+    return value if types & _types_that_take(value) or (is_whole and "integer" in types) else text
+
+
+def _schemas_of(key: str, root: JsonObject) -> Iterator[JsonObject]:
+    """All that say something about that argument."""
+    owners = list(_alternatives([root], root))
+    named = [_as_object(owner.get("properties")).get(key) for owner in owners]
+    if not any(named):
+        named = [owner.get("additionalProperties") for owner in owners]
+    return _alternatives(named, root)
+
+
+def _alternatives(schemas: list[Json], root: JsonObject) -> Iterator[JsonObject]:
+    """`schemas`, and those behind their unions and references, which may go in circles."""
+    waiting, seen = list(schemas), set[int]()
+    while waiting and len(seen) < _MOST_SCHEMAS:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            for union in "anyOf", "oneOf", "allOf":
+                waiting += _as_list(schema.get(union))
+            if isinstance(reference := schema.get("$ref"), str):
+                waiting.append(resolved(root, reference))
+
+
+def _choices(schema: JsonObject) -> list[Json]:
+    return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+
+
+def _types(schema: JsonObject) -> list[str]:
+    """Those of which it allows any value. `nullable` is how transformers marks an Optional."""
+    names = [] if _choices(schema) else _as_list(schema.get("type"))
+    known = [name for name in names if name in _TYPE_NAMES.values()]
+    is_nullable = schema.get("nullable") and (known or _choices(schema))
+    return [*known, "null"] if is_nullable else known
+
+
+def _types_that_take(value: Json) -> set[str]:
+    if not isinstance(value, Number):
+        return {_TYPE_NAMES[type(value)]}
+    return {"number", "integer"} if value.text.lstrip("-").isdecimal() else {"number"}
+
+
+def _is_exact(value: Json, text: str) -> bool:
+    """Whether a template would write `value` as `text`, but for the layout of JSON."""
+    if text != text.strip():
+        return False
+    if isinstance(value, bool | None):
+        return True
+    try:
+        as_clients_read_it = json.loads(text)
+    except ValueError:  # it is only like JSON
+        return False
+    if isinstance(as_clients_read_it, int) and abs(as_clients_read_it) > _MOST_EXACT:
+        return False
+    return not isinstance(value, Number) or json.dumps(as_clients_read_it) == text
+
+
+def _as_object(value: Json) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def _as_list(value: Json) -> list[Json]:
+    return value if isinstance(value, list) else [] if value is None else [value]

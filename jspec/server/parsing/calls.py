@@ -1,0 +1,239 @@
+"""Reads tool calls, in each way that a family's template or model card writes them."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from jspec._types import Json, JsonObject
+from jspec.server.parsing.argument_types import typed_argument
+from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
+from jspec.server.parsing.values import read_items, read_object, read_value, whole_value
+from jspec.text.chat import formats
+
+_NAME = re.compile(r"[\w.:/-]*")
+_KEYWORD = re.compile(r"[\w.-]*")
+_TAG_KEY = re.compile(r"[^<>\n]*")
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
+
+
+class FoundCall(NamedTuple):
+    name: str
+    arguments: JsonObject
+
+
+def call_in(value: Json) -> FoundCall:
+    """From the JSON object that describes it. Raises a `Mismatch` if a part would be lost."""
+    if isinstance(value, dict) and value.keys() - {"type", "id"} == {"function"}:
+        value = value["function"]
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
+        raise Mismatch
+    if value.keys() - _CALL_KEYS or {"arguments", "parameters"} <= value.keys():
+        raise Mismatch
+    arguments = value.get("arguments", value.get("parameters"))
+    if isinstance(arguments, str):  # encoded twice, as in OpenAI's protocol
+        arguments = whole_value(arguments.strip() or "{}")
+    if not isinstance(arguments, dict | None):
+        raise Mismatch
+    return FoundCall(value["name"], arguments or {})
+
+
+class CallReader:
+    """Each public method reads one syntax, from its opening, and reports each call at its end."""
+
+    def __init__(
+        self, cursor: Cursor, tools: Mapping[str, JsonObject], found: Callable[[FoundCall], None]
+    ) -> None:
+        """`tools` are the parameters of each, by name."""
+        self._cursor, self._tools, self._found = cursor, tools, found
+
+    def tool_call_tags(self) -> Waits[None]:
+        """`<tool_call>` around JSON, or around `<function=...>` and its `<parameter=...>`s."""
+        cursor = self._cursor
+        yield from cursor.expect("<tool_call>")
+        yield from cursor.skip_space()
+        calls: list[FoundCall] = []
+        while opening := (yield from cursor.sees("<function=", "{", "[")):
+            if opening == "<function=":
+                calls.append((yield from self._function_tags()))
+            else:
+                value = yield from read_value(cursor)
+                calls += map(call_in, value if isinstance(value, list) else [value])
+            yield from cursor.skip_space()
+            yield from cursor.takes(",")
+            yield from cursor.skip_space()
+        yield from self._closing("</tool_call>")
+        for call in calls:
+            self._found(call)
+
+    def bare_function_tags(self) -> Waits[None]:
+        """Qwen3-Coder often leaves out the `<tool_call>` before them."""
+        call = yield from self._function_tags()
+        yield from self._cursor.attempt(self._cursor.expect("</tool_call>"))
+        self._found(call)
+
+    def gemma(self) -> Waits[None]:
+        """`<|tool_call>call:name{...}<tool_call|>`"""
+        yield from self._cursor.expect("<|tool_call>")
+        yield from self._cursor.expect("call:")
+        call = FoundCall((yield from self._name()), (yield from read_object(self._cursor)))
+        yield from self._closing("<tool_call|>")
+        self._found(call)
+
+    def mistral(self) -> Waits[None]:
+        """`[TOOL_CALLS]` and then a JSON list, or `name[ARGS]{...}`."""
+        cursor = self._cursor
+        yield from cursor.expect("[TOOL_CALLS]")
+        yield from cursor.skip_space()
+        if (yield from cursor.sees("[", "{")):
+            return (yield from self.json_calls())
+        name = yield from self._name()
+        if (yield from cursor.takes("[CALL_ID]")):
+            yield from self._name()
+        yield from cursor.takes("[ARGS]")
+        self._found(FoundCall(name, (yield from read_object(cursor))))
+
+    def granite(self) -> Waits[None]:
+        yield from self._cursor.expect("<|tool_call|>")
+        yield from self.json_calls()
+
+    def llama(self) -> Waits[None]:
+        """JSON, `[name(key=value), ...]`, or a built-in tool's `name.call(key=value)`."""
+        cursor = self._cursor
+        yield from cursor.takes("<|python_tag|>")
+        is_list = yield from cursor.attempt(cursor.expect("["))
+        yield from cursor.skip_space()
+        is_json = yield from cursor.sees("{")
+        yield from self._series(self._json_call if is_json else self._python_call, bool(is_list))
+
+    def llama_function_tags(self) -> Waits[None]:
+        """`<function=name>{...}</function>`"""
+        yield from self._cursor.expect("<function=")
+        name = yield from self._name()
+        yield from self._cursor.expect(">")
+        call = FoundCall(name, (yield from read_object(self._cursor)))
+        yield from self._closing("</function>")
+        self._found(call)
+
+    def json_calls(self) -> Waits[None]:
+        is_list = yield from self._cursor.attempt(self._cursor.expect("["))
+        yield from self._series(self._json_call, bool(is_list))
+
+    def _series(self, read_call: Callable[[], Waits[FoundCall]], is_list: bool) -> Waits[None]:
+        """Calls with a comma, a semicolon or only whitespace between them."""
+        cursor = self._cursor
+        while True:
+            call = yield from read_call()
+            is_closed = is_list and (yield from cursor.attempt(cursor.expect("]")))
+            if not is_closed:
+                yield from cursor.attempt(cursor.expect(",", ";"))
+            self._found(call)
+            if is_closed:
+                return
+
+    def _json_call(self) -> Waits[FoundCall]:
+        return call_in((yield from read_object(self._cursor)))
+
+    def _python_call(self) -> Waits[FoundCall]:
+        cursor = self._cursor
+
+        def keyword() -> Waits[tuple[str, Json]]:
+            key = yield from cursor.take_run(_KEYWORD)
+            yield from cursor.expect("=")
+            return key, (yield from read_value(cursor))
+
+        name = yield from self._name()
+        yield from cursor.expect("(")
+        arguments = dict((yield from read_items(cursor, ")", keyword)))
+        return FoundCall(name if name in self._tools else name.removesuffix(".call"), arguments)
+
+    def _function_tags(self, is_quoted: bool = False) -> Waits[FoundCall]:
+        """`is_quoted` says that they are inside another call's argument."""
+        cursor = self._cursor
+        yield from cursor.expect("<function=")
+        name = yield from self._name()
+        yield from cursor.expect(">")
+        arguments: JsonObject = {}
+        while (yield from cursor.expect("<parameter=", "</function>")) != "</function>":
+            key = yield from cursor.take_run(_TAG_KEY)
+            yield from cursor.expect(">")
+            if key in arguments:
+                raise Mismatch
+            text = yield from self._tag_value(is_quoted)
+            arguments[key] = typed_argument(text, key, self._tools.get(name, {}))
+        return FoundCall(name, arguments)
+
+    def _tag_value(self, is_quoted: bool) -> Waits[str]:
+        """Nothing in it is escaped, so it ends at the `</parameter>` that the call goes on from."""
+        cursor = self._cursor
+        start = cursor.place
+        markers = ["</parameter>"] if is_quoted else ["</parameter>", "<function="]
+        while True:
+            marker = yield from cursor.skip_to(*markers)
+            end = cursor.place
+            if marker == "<function=" and (yield from cursor.attempt(self._function_tags(True))):
+                continue
+            cursor.place += len(marker)
+            if marker == "</parameter>" and (yield from cursor.is_before(self._after_tag_value())):
+                return cursor.text[start:end].removeprefix("\n").removesuffix("\n")
+
+    def _after_tag_value(self) -> Waits[bool]:
+        cursor = self._cursor
+        if (yield from cursor.expect("<parameter=", "</function>")) == "<parameter=":
+            return True
+        yield from cursor.skip_space()
+        if not (yield from cursor.sees("<function=", "<tool_call>")):
+            yield from self._closing("</tool_call>")
+        return True
+
+    def _name(self) -> Waits[str]:
+        yield from self._cursor.skip_space()
+        if not (name := (yield from self._cursor.take_run(_NAME))):
+            raise Mismatch
+        return name
+
+    def _closing(self, marker: str) -> Waits[None]:
+        """A model that ends its answer may leave it out."""
+        yield from self._cursor.skip_space()
+        if not (yield from self._cursor.is_at_end()) or self._cursor.is_cut_short:
+            yield from self._cursor.expect(marker)
+
+
+class Syntax(NamedTuple):
+    """One way to write calls.
+
+    Attributes:
+        is_marked: whether `opening` is for nothing else. If not, the tool has to be a known one.
+        is_first: whether it counts only at the start of an answer.
+    """
+
+    opening: str
+    read: Callable[[CallReader], Waits[None]]
+    is_marked: bool = True
+    is_first: bool = False
+
+
+_TOOL_CALL_TAGS = Syntax("<tool_call>", CallReader.tool_call_tags)
+_MISTRAL = Syntax("[TOOL_CALLS]", CallReader.mistral)
+
+# The first of a family's is the one that a grammar holds it to.
+SYNTAXES: dict[formats.CallFormat, list[Syntax]] = {
+    formats.HERMES: [_TOOL_CALL_TAGS],
+    formats.XML: [
+        _TOOL_CALL_TAGS,
+        Syntax("<function=", CallReader.bare_function_tags, is_marked=False),
+    ],
+    formats.GEMMA4: [Syntax("<|tool_call>", CallReader.gemma)],
+    formats.MISTRAL: [_MISTRAL],
+    formats.MISTRAL_LIST: [_MISTRAL],
+    formats.GRANITE: [Syntax("<|tool_call|>", CallReader.granite)],
+    formats.LLAMA: [
+        Syntax("{", CallReader.llama, is_marked=False, is_first=True),
+        Syntax("[", CallReader.llama, is_marked=False, is_first=True),
+        Syntax("<|python_tag|>", CallReader.llama, is_marked=False),
+        Syntax("<function=", CallReader.llama_function_tags, is_marked=False),
+    ],
+}
+
+# Those that may be special tokens, which must reach the reader, and those that end a call.
+INNER_MARKERS = "[ARGS]", "[CALL_ID]", '<|"|>'
+CLOSINGS = "</tool_call>", "<tool_call|>", "</function>"

@@ -1,0 +1,141 @@
+"""Reads the answer of a model whose format jspec knows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jspec._types import JsonObject
+from jspec.server.parsing.calls import CallReader, FoundCall, Syntax
+from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
+from jspec.server.parsing.message import CONTENT, REASONING, GrowingMessage
+from jspec.text.chat.formats import ThoughtFormat
+
+
+class Expected(NamedTuple):
+    """What the answers to one request may hold.
+
+    Attributes:
+        tools: the parameters of each, by name.
+        is_thinking: whether the prompt has opened a thought.
+        is_continued: whether the answer goes on with a text that the client began.
+    """
+
+    thought: ThoughtFormat | None = None
+    syntaxes: Sequence[Syntax] = ()
+    tools: Mapping[str, JsonObject] = {}
+    is_thinking: bool = False
+    is_continued: bool = False
+
+
+class FamilyParser:
+    """A call that is cut short or malformed stays text, as the model wrote it.
+
+    Attributes:
+        is_in_call: whether the text so far ends inside what may be one.
+    """
+
+    def __init__(self, expected: Expected, message: GrowingMessage) -> None:
+        self._expected, self._message, self._cursor = expected, message, Cursor()
+        self._anywhere = [syntax for syntax in expected.syntaxes if not syntax.is_first]
+        self._openings = [syntax.opening for syntax in self._anywhere]
+        self._reading = self._answer()
+        self.is_in_call = False
+
+    def feed(self, text: str) -> None:
+        self._cursor.text += text
+        next(self._reading, None)
+
+    def finish(self, is_cut_short: bool) -> None:
+        self._cursor.is_final, self._cursor.is_cut_short = True, is_cut_short
+        next(self._reading, None)
+
+    def _answer(self) -> Waits[None]:
+        cursor, thought = self._cursor, self._expected.thought
+        is_thinking = self._expected.is_thinking
+        if thought and not is_thinking:
+            is_thinking = bool((yield from cursor.attempt(cursor.expect(thought.opening))))
+        if thought and is_thinking:
+            yield from self._thought(thought.closing)
+        yield from self._first_calls()
+        yield from self._content()
+
+    def _thought(self, closing: str) -> Waits[None]:
+        cursor, message = self._cursor, self._message
+        if not (self._expected.is_thinking and self._expected.is_continued):
+            message.add_marker()
+        is_drafting = False
+        while not (yield from cursor.is_at_end()):
+            openings = [] if is_drafting else self._openings
+            if text := (yield from cursor.take_some(closing, *openings)):
+                message.add_text(REASONING, text)
+            elif (yield from cursor.takes(closing)):
+                return message.add_marker()
+            elif not (yield from cursor.is_before(self._passed_calls())):
+                message.add_text(REASONING, (yield from cursor.expect(*openings)))
+            elif not message.ending.after_one_call and (
+                yield from cursor.is_before(self._answer_after_thought(closing))
+            ):
+                is_drafting = True
+            else:  # a call ends the thought, which the model may or may not close after it
+                message.add_marker()
+                return (yield from self._content(closing))
+
+    def _answer_after_thought(self, closing: str) -> Waits[bool]:
+        """Matches if the thought is closed and an answer follows: its calls were only drafts."""
+        cursor = self._cursor
+        while (marker := (yield from cursor.skip_to(closing, *self._openings))) != closing:
+            if not (yield from cursor.attempt(self._passed_calls())):
+                cursor.place += len(marker)
+        cursor.place += len(closing)
+        yield from cursor.skip_space()
+        if (yield from cursor.is_at_end()):
+            raise Mismatch
+        return True
+
+    def _first_calls(self) -> Waits[None]:
+        cursor = self._cursor
+        syntaxes = [syntax for syntax in self._expected.syntaxes if syntax.is_first]
+        while syntaxes:
+            start = cursor.place
+            yield from cursor.skip_space()
+            if not (yield from self._calls(syntaxes, self._message.add_call)):
+                cursor.place = start
+                return
+
+    def _content(self, *late_closings: str) -> Waits[None]:
+        cursor, message = self._cursor, self._message
+        while not (yield from cursor.is_at_end()):
+            if text := (yield from cursor.take_some(*late_closings, *self._openings)):
+                message.add_text(CONTENT, text)
+            elif (yield from cursor.takes(*late_closings)):
+                message.add_marker()
+            elif not (yield from self._calls(self._anywhere, message.add_call)):
+                message.add_text(CONTENT, (yield from cursor.expect(*self._openings)))
+
+    def _passed_calls(self) -> Waits[bool]:
+        """Matches calls of known tools, which a mere mention of the format isn't."""
+        calls: list[FoundCall] = []
+        yield from self._calls(self._anywhere, calls.append)
+        if not any(call.name in self._expected.tools for call in calls):
+            raise Mismatch
+        return True
+
+    def _calls(self, syntaxes: Sequence[Syntax], add: Callable[[FoundCall], None]) -> Waits[bool]:
+        """Whether there are any. The cursor is left after the last one that is whole."""
+        cursor, tools = self._cursor, self._expected.tools
+        opening = yield from cursor.sees(*(syntax.opening for syntax in syntaxes))
+        if opening is None:
+            return False
+        syntax = next(syntax for syntax in syntaxes if syntax.opening == opening)
+        start = end = cursor.place
+
+        def found(call: FoundCall) -> None:
+            nonlocal end
+            if not syntax.is_marked and call.name not in tools:
+                raise Mismatch
+            add(call)
+            end = cursor.place
+
+        self.is_in_call = True
+        yield from cursor.attempt(syntax.read(CallReader(cursor, tools, found)))
+        self.is_in_call, cursor.place = False, end
+        return end > start

@@ -1,0 +1,118 @@
+"""An answer's message, as its parts are found."""
+
+import secrets
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jspec._types import JsonObject
+from jspec.server.parsing.calls import FoundCall
+from jspec.server.parsing.values import json_of
+from jspec.text.chat.fitting import ID_LENGTH
+
+CONTENT, REASONING = "content", "reasoning_content"
+
+
+class Ending(NamedTuple):
+    """What ends an answer before the model does.
+
+    Attributes:
+        stops: they count only in the content, so that they break neither a thought nor a call.
+        shows_stop: whether the content keeps the one that ends it.
+        after_one_call: whether the first call does.
+        unshown: special tokens that are let through only because a stop string holds them.
+    """
+
+    stops: Sequence[str] = ()
+    shows_stop: bool = False
+    after_one_call: bool = False
+    unshown: Sequence[str] = ()
+
+
+class GrowingMessage:
+    """Line breaks after a marker, and whitespace before one, are the format's own and are left out.
+
+    Attributes:
+        calls: how many it has.
+        is_over: whether it has met its `Ending`. It then takes nothing more.
+        stop_string: the one that ended it.
+    """
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+        self._delta: JsonObject = {}
+        self._field = CONTENT
+        self._held = ""  # the end of that field, which a marker or a stop string may yet take
+        self._gap = ""  # before a call, for any content that follows it
+        self._is_after_marker = self._has_content = False
+        self.calls, self.is_over = 0, False
+        self.stop_string: str | None = None
+
+    def add_text(self, field: str, text: str) -> None:
+        if self.is_over:
+            return
+        self._field = field
+        if self._is_after_marker:
+            text = text.lstrip("\n")
+            self._is_after_marker = not text
+        self._held += text
+        stops = self.ending.stops if field == CONTENT else ()
+        # The one that is completed first, so that it doesn't matter how much has arrived.
+        ends = [(self._held.find(stop) + len(stop), -len(stop), stop) for stop in stops]
+        if found := [end for end in ends if end[-1] in self._held]:
+            end, _, stop = min(found)
+            self._show(end if self.ending.shows_stop else end - len(stop))
+            self.is_over, self.stop_string = True, stop
+        else:
+            self._show(len(self._held[: _start_of_any(stops, self._held)].rstrip()))
+
+    def add_marker(self) -> None:
+        """The start or end of a thought."""
+        if not self.is_over:
+            self._show(len(self._held.rstrip()))
+            self._held, self._is_after_marker = "", True
+
+    def add_call(self, call: FoundCall) -> None:
+        if self.is_over:
+            return
+        self._show(len(self._held.rstrip()))
+        if self._has_content:
+            self._gap = self._gap or self._held
+        self.add_marker()
+        function = {"name": call.name, "arguments": json_of(call.arguments)}
+        entry = {"index": self.calls, "id": _new_id(), "type": "function", "function": function}
+        self._delta.setdefault("tool_calls", []).append(entry)
+        self.calls += 1
+        self.is_over = self.ending.after_one_call
+
+    def finish(self) -> None:
+        is_only_padding = self._held.isspace() and self.calls
+        if not (self.is_over or is_only_padding):
+            self._show(len(self._held))
+
+    def take_delta(self) -> JsonObject:
+        """What has been found since the last one."""
+        delta, self._delta = self._delta, {}
+        return delta
+
+    def _show(self, count: int) -> None:
+        text, self._held = self._held[:count], self._held[count:]
+        for special in self.ending.unshown:
+            text = text.replace(special, "")
+        if text:
+            self._delta[self._field] = self._delta.get(self._field, "") + self._gap + text
+            self._gap, self._has_content = "", self._has_content or self._field == CONTENT
+
+
+def _start_of_any(stops: Sequence[str], text: str) -> int:
+    """Where the longest end of `text` begins that could become one of `stops`."""
+    earliest = max(len(text) - max(map(len, stops), default=0), 0)
+    initials = {stop[0] for stop in stops}
+    for place in range(earliest, len(text)):
+        if text[place] in initials and any(stop.startswith(text[place:]) for stop in stops):
+            return place
+    return len(text)
+
+
+def _new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
