@@ -177,7 +177,11 @@ def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> PyTree:
     if form:
         return requantizing.quantized_like(old.value, value)
     stored = old.value.words if is_packed(old.value) else old.value
-    return _placed_like(stored, value) if _is_on_devices(stored) else value
+    if not _is_on_devices(stored):
+        return value
+    if given_form and stored is old.value and stored.committed:  # decoding may have gathered it
+        return jax.device_put(value, stored.sharding)
+    return _placed_like(stored, value)
 
 
 def _placed_like(old: jax.Array, value: jax.Array | np.ndarray) -> jax.Array:

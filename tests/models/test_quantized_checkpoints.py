@@ -366,6 +366,15 @@ def test_codes_and_scales_are_split_over_a_mesh(name, form, tmp_path):
     assert not [line for line in gathers if "experts/scatter" not in line]
 
 
+def test_weights_that_are_dequantised_for_a_model_on_a_mesh_are_split_as_its_own(tmp_path):
+    narrow, wide = written(tmp_path, form="gptq, reordered")
+    model = load(wide, mesh=mesh())
+    swapped = with_params(model, load(narrow, mesh=mesh()))
+    chex.assert_trees_all_equal(swapped, model)
+    for new, old in zip(jax.tree.leaves(swapped), jax.tree.leaves(model), strict=True):
+        assert new.sharding == old.sharding
+
+
 GROUP = {"targets": ["Linear"], "weights": INT4}
 COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"group_0": GROUP}}
 
