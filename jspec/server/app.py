@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import jax
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -19,7 +19,7 @@ from jspec.decode.logprobs import KINDS
 from jspec.engine.kv_cache import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
-from jspec.server.api_key import RequireApiKey
+from jspec.server.access import cache_salt_of, guards
 from jspec.server.chat import ChatReply
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.completions import CompletionReply
@@ -30,18 +30,24 @@ from jspec.server.reading import read_body
 from jspec.server.responding import ReplyResponse, Responder
 from jspec.server.served import ServedModel
 from jspec.server.updates import Updates
+from jspec.text.results import GenerationError
+
+Generating = TypeVar("Generating", bound=bodies.Generating)
 
 
 def create_app(
     llm: LLM,
     *,
     model_name: str | None = None,
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
     max_model_len: int | None = None,
     max_queue: int = 1024,
     logprobs: str = "raw",
     chat_template_kwargs: Mapping[str, object] | None = None,
     allow_weight_updates: str | os.PathLike[str] | None = None,
+    allowed_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
+    report_cached_tokens: bool = False,
 ) -> Starlette:
     """An ASGI app that serves `llm` over OpenAI's protocol.
 
@@ -50,31 +56,35 @@ def create_app(
     Args:
         llm: the model.
         model_name: what clients call it. By default its checkpoint's name, or else "default".
-        api_key: if given, every route but `/health` needs it as a bearer token.
+        api_key: if given, every route but `/health` needs it as a bearer token. With a list,
+            any of them will do, and clients with different keys share no cached text.
         max_model_len: the most tokens in a prompt and its answer; by default the model's context.
         max_queue: the most samples that may run or wait at once. Further requests get a 429.
         logprobs: their kind, as in `LLM.generate`.
         chat_template_kwargs: for requests that don't set them; `chat_template` may be one.
         allow_weight_updates: a folder. Clients may then pause, resume, and load weights from in it.
+        allowed_origins: those whose web pages may call it, such as "https://example.com", or "*".
+        allowed_hosts: names besides localhost that it answers to on loopback, as behind a proxy.
+        report_cached_tokens: whether usage and metrics count hits of the prefix cache. They tell a
+            client what others with its key have sent.
     """
     if jax.process_count() > 1:
         raise ValueError("the server runs in one process: start a server for each host")
-    if api_key is not None and not api_key.strip():
-        raise ValueError("the API key is empty")
     if logprobs not in KINDS:
         raise ValueError(f"logprobs must be one of {', '.join(KINDS)}; got {logprobs!r}")
     if max_model_len is not None:
         _checks.count("max_model_len", max_model_len, 2)
     name = model_name or getattr(getattr(llm._target, "config", None), "name", None) or "default"
-    served = ServedModel(llm, name, max_model_len, logprobs)
+    served = ServedModel(llm, name, max_model_len, logprobs, bool(report_cached_tokens))
     template = ChatTemplate(llm.tokenizer, dict(chat_template_kwargs or {}))
     endpoints = _Endpoints(served, template, _checks.count("max_queue", max_queue))
     return Starlette(
         routes=endpoints.routes() + Updates(served, allow_weight_updates).routes(),
-        middleware=[Middleware(RequireApiKey, key=api_key)] if api_key else [],
+        middleware=guards(api_key, allowed_origins, allowed_hosts),
         exception_handlers={
             HTTPException: handle_error,
             RequestTooLong: handle_error,
+            GenerationError: handle_error,
             ClientDisconnect: lambda *_: Response(status_code=400),
             Exception: handle_error,
         },
@@ -101,11 +111,11 @@ class _Endpoints:
         ]
 
     async def chat(self, request: Request) -> Response:
-        self._served.require_named_by(body := await read_body(request, bodies.ChatBody))
+        body = await self._read(request, bodies.ChatBody)
         return ReplyResponse(self._responder, ChatReply(self._served, self._template, body))
 
     async def complete(self, request: Request) -> Response:
-        self._served.require_named_by(body := await read_body(request, bodies.CompletionBody))
+        body = await self._read(request, bodies.CompletionBody)
         return ReplyResponse(self._responder, CompletionReply(self._served, body))
 
     async def models(self, request: Request) -> Response:
@@ -146,3 +156,9 @@ class _Endpoints:
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _read(self, request: Request, kind: type[Generating]) -> Generating:
+        body = await read_body(request, kind)
+        self._served.require_named_by(body)
+        body.cache_salt = cache_salt_of(request, body.cache_salt)
+        return body

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from jspec._types import JsonObject
 from jspec.engine.kv_cache import RequestTooLong
 from jspec.server.encoding import JSONResponse
+from jspec.text.results import GenerationError
 
 logger = logging.getLogger("jspec")
 
@@ -33,6 +34,10 @@ def shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down")
 
 
+def bad_logits() -> ApiError:
+    return ApiError(500, "the model's logits were not finite, or every token was forbidden")
+
+
 @contextlib.contextmanager
 def blaming_the_client() -> Iterator[None]:
     """For the calls in which jspec checks a prompt or its settings."""
@@ -49,6 +54,8 @@ def as_http_error(error: Exception) -> HTTPException:
         return ApiError(
             400, str(error).replace("max_new_tokens", "max_tokens"), code="context_length_exceeded"
         )
+    if isinstance(error, GenerationError):
+        return bad_logits()
     logger.error("a request failed", exc_info=error)
     return ApiError(500, f"the server failed with {type(error).__name__}: its log has the cause")
 

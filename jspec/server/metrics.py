@@ -22,14 +22,16 @@ _GAUGES = {
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens in the prompts that were prefilled."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens in all answers."),
-    "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked for in the prefix cache."),
-    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
     "vllm:num_preemptions": ("preemptions", "How often a sample has lost its KV cache."),
     "vllm:request_success": ("finished", "Samples that have ended by themselves."),
     "jspec:request_cancelled": ("cancelled", "Samples that were cancelled."),
     "jspec:request_failed": ("failed", "Samples that ended with an error."),
     "jspec:steps": ("steps", "Passes of the target, summed over samples."),
     "jspec:compilations": ("compilations", "Programs compiled, or read from disk."),
+}
+_PREFIX_COUNTERS = {
+    "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked for in the prefix cache."),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
 }
 _BY_DRAFTER = {
     "vllm:spec_decode_num_draft_tokens": ("drafted", "Drafts that were scored."),
@@ -55,7 +57,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, model = self._served.llm.stats(), self._served.name
-        for kind, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
+        counters = _COUNTERS | (_PREFIX_COUNTERS if self._served.reports_cached_tokens else {})
+        for kind, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, counters):
             for name, (field, description) in table.items():
                 family = kind(name, description, labels=["model_name"])
                 family.add_metric([model], getattr(stats, field))

@@ -33,7 +33,7 @@ class ServedModel:
         name: str,
         max_model_len: int | None,
         logprobs: str,
-        reports_cached_tokens: bool = False,
+        reports_cached_tokens: bool,
     ) -> None:
         target = llm._target  # which isn't kept, since its weights will be replaced
         self.llm, self.tokenizer, self.name, self.logprobs = llm, llm.tokenizer, name, logprobs
@@ -100,4 +100,7 @@ class ServedModel:
         if not isinstance(self.tokenizer, import_transformers().PreTrainedTokenizerFast):
             return None
         ends = self.limits.eos_ids or (self.tokenizer.eos_token_id or 0,)
-        return Lexicon(self.tokenizer, self.limits.vocab_size, ends)
+        try:
+            return Lexicon(self.tokenizer, self.limits.vocab_size, ends)
+        except ValueError:  # llguidance knows only the decoders that have bytes
+            return None

@@ -45,6 +45,7 @@ def settings_of(
         "logprobs": served.logprobs,
         "skip_special_tokens": body.skip_special_tokens,
         "generation_config": False,
+        "cache_salt": body.cache_salt,
     }
 
 

@@ -42,6 +42,8 @@ def test_sigterm_lets_running_answers_finish_for_a_while(checkpoint, is_paused):
                 answer = threads.submit(server.send, "/v1/completions", ASK)
                 busy = r"num_requests_(running|waiting)\S* 1"
                 eventually(lambda: re.search(busy, server.send("/metrics")[1]))
+                unfinished = server.open("/v1/completions", ASK, length=999) if is_paused else None
+                server.send("/health")  # by then that request has been read too
                 process.terminate()
                 eventually(lambda: is_refused(port))
             status, body = answer.result()
@@ -50,22 +52,30 @@ def test_sigterm_lets_running_answers_finish_for_a_while(checkpoint, is_paused):
             process.kill()
     if is_paused:
         assert (status, body["error"]["message"]) == (503, "the server is shutting down")
+        with unfinished:
+            assert b" 503 " in unfinished.recv(999)
     else:
         assert (status, body["usage"]["completion_tokens"]) == (200, 99)
 
 
 @pytest.mark.parametrize(
-    ("flags", "warns"),
-    [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)],
+    ("flags", "starts"),
+    [
+        ([], True),
+        (["--host", "0.0.0.0"], False),
+        (["--host", ""], False),
+        (["--host", "0.0.0.0", "--api-key", "k"], True),
+        (["--host", "0.0.0.0", "--allow-no-api-key"], True),
+    ],
 )
-def test_it_warns_if_it_is_exposed_with_no_key(flags, warns, monkeypatch, capsys):
+def test_it_is_not_exposed_with_no_key_unless_that_is_meant(flags, starts, monkeypatch, capsys):
     def refuse(*_, **__):  # so that it never listens
         raise ValueError("no model")
 
     monkeypatch.setattr(serve, "load_llm", refuse)
     monkeypatch.delenv("JSPEC_API_KEY", raising=False)
     assert main(["serve", "model", "--port", "0", *flags]) == 2
-    assert ("give --api-key" in capsys.readouterr().err) == warns
+    assert ("no model" if starts else "give --api-key") in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_reported_before_loading(capsys):

@@ -60,7 +60,7 @@ class Server:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", self.port))
         connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self._key}\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self._key}\r\n"
             f"Content-Length: {length or len(data)}\r\n\r\n{data}".encode()
         )
         return connection
@@ -74,7 +74,10 @@ def running(llm, **settings):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Server(listener.getsockname()[1], settings.get("api_key"))
+            yield Server(
+                listener.getsockname()[1],
+                key if isinstance(key := settings.get("api_key"), str) else None,
+            )
         finally:
             server.should_exit = True
             thread.join()

@@ -43,6 +43,9 @@ def with_schema(schema):
         (TEXT | {"max_tokens": "2"}, 400, "max_tokens"),
         (TEXT | {"temperature": -1}, 400, "temperature"),
         (TEXT | {"temperature": 1e300}, 400, "temperature"),
+        (TEXT | {"repetition_penalty": 1e-40}, 400, "repetition_penalty"),
+        (TEXT | {"repetition_penalty": 1e-37}, 400, "repetition_penalty"),
+        (TEXT | {"cache_salt": ""}, 400, "cache_salt"),
         (TEXT | {"n": 10**9}, 400, "256"),
         (TEXT | {"n": 200, "prompt": ["a", "b"]}, 400, "256"),
         (TEXT | {"n": 9}, 400, "queue holds 8"),
@@ -116,10 +119,22 @@ def test_a_large_body_is_refused_before_it_is_read(server):
         assert b" 413 " in connection.recv(999)
 
 
+@pytest.mark.parametrize("item", [b"1,", b"[],", b'{"a":1},'])
+def test_a_body_with_millions_of_values_is_refused_before_it_is_parsed(server, item):
+    unfinished = b'{"user": [' + item * (16_000_000 // len(item))
+    assert server.send("/v1/completions", unfinished)[0] == 413
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_p", "min_p", "presence_penalty"])
+def test_the_smallest_settings_give_an_answer(server, name):
+    for value in 1e-30, 1e-40:
+        assert server.send("/v1/completions", TEXT | {name: value})[0] == 200
+
+
 def test_a_body_with_no_length_has_the_same_limit(server, monkeypatch):
     monkeypatch.setattr(limits, "MOST_BODY_BYTES", 100)
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        head = f"POST /tokenize HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+        head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         connection.sendall(
             f"{head}Transfer-Encoding: chunked\r\n\r\n80\r\n{' ' * 128}\r\n".encode()
         )
