@@ -253,6 +253,10 @@ class LLM:
         Args:
             params: the target's.
             head: new weights for the draft head too, in any of the same forms.
+
+        Raises:
+            ValueError: if they hold NaN or infinity, were donated, or would change the model's
+                format or drop its adapter. The old weights then stay.
         """
         self._client.set_params(params, head)
 

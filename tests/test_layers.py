@@ -9,10 +9,10 @@ import jspec
 PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
-    ["_types"],
+    ["_types", "_cgroup"],
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
     ["_private", "_flax"],
-    ["_disk_cache", "_jax_settings"],
+    ["_disk_cache", "_fork", "_jax_settings"],
     ["tree", "sampling", "noise", "context", "encoded", "quantized"],
     ["processors", "grammar"],
     ["pallas", "cpu"],

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from jspec import _memory
 from jspec.engine.kv_cache import OutOfPages
 from jspec.engine.request import EngineRequest
 from jspec.engine.runner import Output, Runner
@@ -215,7 +216,7 @@ class Engine:
             if request not in self._unfinished:
                 request.finish("cancelled")
             elif request.key.owner is request or (is_alone and length >= batch.length):
-                request.finish("error", error)
+                request.finish("error", _memory.as_memory_error(error))
             if request.finish_reason:
                 self._end(request)
             else:

@@ -18,6 +18,7 @@ from jspec.rules import Aligned, Rule
 from jspec.sampling import GREEDY, Sampling
 from jspec.text import limits
 from jspec.text.chat import checked_template_kwargs
+from jspec.text.output_text import EndCondition
 from jspec.text.seeds import as_integer, fresh_seed, sample_keys, seed_words
 from jspec.verification import checked_rule
 
@@ -111,6 +112,7 @@ class Call:
         skip_special_tokens: bool = True,
         cache_salt: object = None,
         on_error: OnError = "raise",
+        new_end_condition: Callable[[], EndCondition] | None = None,  # the server's, one a sample
         **sampling: Any,
     ) -> None:
         _require_known(sampling)
@@ -126,7 +128,7 @@ class Call:
         self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
         self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
-        self.stops = self._stops(stop)
+        self.stops, self.new_end_condition = self._stops(stop), new_end_condition
         self.processors = Processors.of(processors)
         self.bias = self._bias(logit_bias)
         self.grammars = self._grammars(regex, json_schema)

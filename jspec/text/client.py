@@ -56,7 +56,10 @@ class Client:
 
     def add(self, requests: Sequence[EngineRequest]) -> None:
         with self.lock:
-            self.engine.add(requests, self.weights.current())
+            models = self.weights.current()
+            if not self.engine.is_paused:  # or new weights may still come
+                models.require_alive()
+            self.engine.add(requests, models)
 
     def set_params(self, params: Params, head: Params) -> None:
         with self.lock:
@@ -66,6 +69,8 @@ class Client:
     def resume(self) -> None:
         """A trainer may have replaced the weights in place meanwhile, and donated the old ones."""
         if self.engine.is_paused:
+            if (stats := self.engine.stats()).running or stats.waiting:
+                self.models().require_alive()
             self._send_weights()
         self.engine.resume()
 
@@ -76,7 +81,9 @@ class Client:
 
     def warm_up(self, example: EngineRequest, count: int) -> None:
         with self.lock:
-            warmed = self.engine.warm_up(example, count, self.weights.current())
+            models = self.weights.current()
+            models.require_alive()
+            warmed = self.engine.warm_up(example, count, models)
         try:
             self.loop.wait(warmed)
         finally:

@@ -191,7 +191,8 @@ class Completer:
         detokenizer = functools.partial(
             tokenizers.detokenizer_after, self._tokenizer, request.prompt, skips_special
         )
-        text = OutputText(detokenizer, stops, inside)
+        new_condition = self.call.new_end_condition
+        text = OutputText(detokenizer, stops, inside, new_condition() if new_condition else None)
         return Transcript(request, text, self.call.seed(index), self._poor_drafts)
 
 

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(not library.instruction_set(), reason="no CPU ke
 
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
 KEY = jax.random.fold_in(tiny.KEY, 0)  # of the first prompt, with the default seed
-SAMPLED = {"temperature": 1.0, "eos_ids": []}
+SAMPLED = {"temperature": 1.0, "eos_ids": [], "seed": 0}
 
 
 def published(model, dtype=jnp.bfloat16):

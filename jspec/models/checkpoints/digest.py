@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.weight_files import INDEX, SINGLE
 
 _CHUNK = 2**24
 
@@ -19,7 +20,9 @@ def _contents(source: Source) -> list[tuple[str, int | str]]:
         is_named_by_hash = source.folder is None and path.is_symlink()  # as the hub's cache does
         return path.resolve().name if is_named_by_hash else _checksum(path)
 
-    return sorted((name, mark(path)) for name, path in source.found.items())
+    # Stored digests leave out an index that a repository has beside its one file of weights.
+    unused = INDEX if source.folder is None and SINGLE in source.found else None
+    return sorted((name, mark(path)) for name, path in source.found.items() if name != unused)
 
 
 def _checksum(path: Path) -> int:

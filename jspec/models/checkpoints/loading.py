@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _mesh
+from jspec import _fork, _mesh
 from jspec.models.checkpoints.adapter_config import AdapterConfig
 from jspec.models.checkpoints.companions import own_adapter
 from jspec.models.checkpoints.configs import read_config
@@ -71,6 +71,7 @@ def load_decoder(
     packed: bool,
 ) -> "Decoder":
     """As `load`. If `packed`, for the CPU kernels alone."""
+    _fork.require_threads()
     dtype, compute_dtype = type_name("dtype", dtype), type_name("compute_dtype", compute_dtype)
     if quantize is not None:
         check_kind("quantize", quantize)
