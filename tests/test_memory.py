@@ -1,4 +1,4 @@
-"""The memory of a CPU under control groups, on made-up /proc and /sys trees."""
+"""A CPU's memory under control groups, on made-up /proc and /sys trees, and running out of it."""
 
 import os
 
@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jspec
 from jspec import _cgroup, _memory
+from jspec.engine.engine import Engine
+from tests import tiny
 
 MB = 2**20
 HOST = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -99,3 +102,13 @@ def test_weights_that_are_loaded_do_not_count_twice(resident, expected, system, 
     _memory.require_room("weights", weights=expected * MB, mesh=None, advice="")
     with pytest.raises(MemoryError):
         _memory.require_room("weights", weights=expected * MB + 1, mesh=None, advice="")
+
+
+def test_an_allocation_that_fails_in_a_step_is_a_memory_error(monkeypatch):
+    def advance(engine, batch):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: ran out")
+
+    monkeypatch.setattr(Engine, "_advance", advance)
+    model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))
+    with pytest.raises(MemoryError, match="ran out: lower batch_size"):
+        jspec.LLM(model, tokenizer=tiny.Ids(), drafter=None).complete([1], 3)

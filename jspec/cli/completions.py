@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jspec.cli.record_settings import PromptRecord, fault_in, merged, stop_list
+from jspec.cli.shared import check_settings
 from jspec.llm import LLM
 from jspec.text.prompts import Prompt
 from jspec.text.results import Completion, Stats
@@ -45,7 +46,8 @@ def _faults(
     records: Mapping[int, PromptRecord], flags: Mapping[str, Any], vocab_size: int
 ) -> dict[int, str]:
     """Settings that are sound alone may not suit each other, the flags or the model."""
-    known: dict[str, str | None] = {"{}": None}  # a fault of the flags alone stops the whole job
+    check_settings(flags, vocab_size)  # a fault of the flags alone stops the whole job
+    known: dict[str, str | None] = {}
     faults = {}
     for index, record in records.items():
         own = {name: value for name, value in record.settings.items() if name != "seed"}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jspec._types import Json, JsonObject
+from jspec.cli.record_settings import setting_name
 
 try:
     import pyarrow
@@ -34,9 +35,9 @@ def parquet_rows(
         names = file.schema_arrow.names
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{name} is damaged, or is no Parquet file: {error}") from None
-    folded = {one.casefold() for one in wanted}
-    settings = [one for one in names if one.strip().casefold() in folded]
-    columns = [*settings, *(one for one in names if others and one not in settings)]
+    folded = set(map(setting_name, wanted))
+    inputs = [one for one in names if setting_name(one) in folded]
+    columns = [*inputs, *(one for one in names if others and one not in inputs)]
     if repeated := [one for one, count in collections.Counter(columns).items() if count > 1]:
         raise ValueError(f'{name}: several columns are named "{repeated[0]}"')
 
@@ -45,8 +46,7 @@ def parquet_rows(
         try:
             stored[column], size = _cells(file, column, room)
             kind = file.schema_arrow.field(column).type
-            is_input = column in settings
-            written[column] = [_as_written(cell, kind, is_input) for cell in stored[column]]
+            written[column] = [_as_written(cell, kind, column in inputs) for cell in stored[column]]
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise ValueError(f'{name}: the column "{column}" can\'t be read: {error}') from None
         if (room := room - size) < 0:

@@ -1,5 +1,6 @@
 """Reads prompts from text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not."""
 
+import contextlib
 import dataclasses
 import gzip
 import io
@@ -75,8 +76,11 @@ def _from_parquet(
         _key(dict.fromkeys(columns, True), wanted, name)  # its error lists the fields
     records = []
     for number, row in enumerate(rows, 1):
-        written, stored = (_record(form, field, f"{name}, row {number}") for form in row)
-        records.append(dataclasses.replace(written, stored=stored))
+        record = _record(row.written, field, f"{name}, row {number}")
+        if row.stored != row.written:
+            with contextlib.suppress(ValueError):  # messages that Arrow holds as pairs
+                record = dataclasses.replace(record, stored=_record(row.stored, field, ""))
+        records.append(record)
     return records
 
 
@@ -151,7 +155,7 @@ def _record(record: Json, field: str | None, where: str) -> PromptRecord:
     fields = record if isinstance(record, dict) else {}
     key = _key(fields, _KEYS if field is None else (field,), where)
     others = {name: value for name, value in fields.items() if name != key}
-    settings = settings_in({name.strip().casefold(): value for name, value in others.items()})
+    settings = settings_in(others.items())
     has_later_turns = key.casefold() == "turns"
     return PromptRecord(
         _prompt(fields[key], key, field, where),

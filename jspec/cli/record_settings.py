@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jspec._types import Json
@@ -17,12 +18,15 @@ _SPELLINGS = {
     "max_completion_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
 }
+_FRACTIONS = (
+    *("temperature", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 NAMES = (
     *_SPELLINGS,
     *("max_new_tokens", "seed", "stop", "regex", "json_schema", "logit_bias"),
-    *("temperature", "top_k", "top_p", "min_p", "min_new_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("tools", "chat_template_kwargs"),
+    *("top_k", "min_new_tokens", "tools", "chat_template_kwargs"),
+    *_FRACTIONS,
 )
 _CONSTRAINTS = ("regex", "json_schema")
 _TEMPLATE = "chat_template_kwargs"
@@ -58,11 +62,17 @@ class PromptRecord:
         return {name: (self.stored or self).settings[name] for name in self.settings}
 
 
-def settings_in(fields: Mapping[str, Json]) -> dict[str, Any]:
+def setting_name(title: str) -> str:
+    """A sheet's column may be headed `Max tokens` or `Top-p`."""
+    return re.sub("[ -]", "_", title.strip().casefold())
+
+
+def settings_in(fields: Iterable[tuple[str, Json]]) -> dict[str, Any]:
     """In jspec's spelling, and not yet checked."""
     settings: dict[str, Any] = {}
-    for written in NAMES:
-        if (value := _value(written, fields.get(written))) is None:
+    for title, given in fields:
+        written = setting_name(title)
+        if written not in NAMES or (value := _value(written, given)) is None:
             continue
         name = _SPELLINGS.get(written, written)
         if settings.setdefault(name, value) != value:
@@ -79,7 +89,9 @@ def _value(name: str, given: Json) -> Json:
     if isinstance(given, str):
         if name == "regex" or (name == "stop" and not given.startswith(('["', "['", "[]"))):
             return given or None
-        value = None if given.strip().casefold() in _GAPS else _parsed(given)
+        if given.strip().casefold() in _GAPS:
+            return None
+        value = _parsed(given.replace(",", ".") if name in _FRACTIONS else given)
     if isinstance(value, float):  # as a column with gaps has them
         return None if math.isnan(value) else int(value) if value.is_integer() else value
     if name == "logit_bias" and isinstance(value, dict):
@@ -88,7 +100,11 @@ def _value(name: str, given: Json) -> Json:
 
 
 def _parsed(text: str) -> Json:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a cell as Python does
+    def as_pandas_writes(text: str) -> Json:
+        return json.loads(json.dumps(ast.literal_eval(text)))
+
+    is_nested = text.lstrip().startswith(("[", "{"))
+    for parse in (json.loads, as_pandas_writes) if is_nested else (int, float):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     return text
@@ -100,8 +116,9 @@ def checked(records: Sequence[PromptRecord]) -> list[PromptRecord]:
 
     def fault(name: str, value: Json) -> str | None:
         if (key := (name, repr(value))) not in known:
-            is_several = isinstance(value, list | tuple) and name != "stop"
-            known[key] = f"{name} must be one value" if is_several else fault_in({name: value})
+            is_several = isinstance(value, list) and name != "stop"
+            several = f"{name} must be one value, got {value!r:.60}"
+            known[key] = several if is_several else fault_in({name: value})
         return known[key]
 
     def sorted_out(record: PromptRecord) -> PromptRecord:

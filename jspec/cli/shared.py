@@ -51,7 +51,7 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def check_settings(settings: dict[str, Any], vocab_size: int | None = None) -> None:
+def check_settings(settings: Mapping[str, Any], vocab_size: int | None = None) -> None:
     rest = dict(settings)
     # The model's own file may give the temperature that a filter needs.
     defaults = {"temperature": 1.0} if rest.pop("generation_config", False) else None

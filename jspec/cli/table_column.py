@@ -138,8 +138,7 @@ def _without_repeated_headers(
 def _record(
     name: str, header: _TableRow, place: int, keys: dict[int, str], row: _TableRow
 ) -> PromptRecord:
-    others = dict(zip(header.names, row.cells, strict=False))
-    others.pop(header.names[place], None)
+    others = [(header.titles[column], row.cell(column)) for column in keys]
     fields = {key: row.cell(column) for column, key in keys.items()}
     return PromptRecord(row.cell(place), settings_in(others), f"{name}, line {row.line}", fields)
 

@@ -1,6 +1,5 @@
 """Records with settings of their own, Parquet files, and resuming with other weights."""
 
-import functools
 import json
 import shutil
 
@@ -11,8 +10,6 @@ from pyarrow import parquet
 from safetensors.numpy import load_file, save_file
 
 import jspec
-from jspec.cli import shared
-from jspec.cli.job import fingerprint
 from jspec.cli.prompt_file import read_prompts, read_records
 
 FLAGS = ["--plain", "--no-chat-template", "--max-new-tokens", 6, "--temperature", 1, "--seed", 0]
@@ -80,16 +77,15 @@ def test_a_field_that_may_be_data_is_refused(field, flags, message, command, tmp
             """.5,"{65: -1}","['a', 'b']\"""",
             {"top_p": 0.5, "logit_bias": {65: -1}, "stop": ["a", "b"]},
         ),
-        (",,1", {"stop": "1"}),
+        ('"0,25",,1', {"top_p": 0.25, "stop": "1"}),
     ],
 )
 def test_settings_as_tables_hold_them(cells, settings, tmp_path):
-    (path := tmp_path / "a.csv").write_text(f"prompt,top_p,logit_bias,stop\na,{cells}")
+    (path := tmp_path / "a.csv").write_text(f"prompt,Top-p,Logit bias,stop\na,{cells}")
     assert read_records(str(path))[0].settings == settings
 
 
-def test_a_record_with_a_bad_setting_fails_alone(command, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared, "LLM", functools.cache(jspec.LLM))
+def test_a_record_with_a_bad_setting_fails_alone(command, checkpoint, tmp_path):
     faults = [
         ({"regex": "("}, "regex can't be used"),
         ({"json_schema": {"type": 1}}, "json_schema can't be used"),
@@ -139,7 +135,14 @@ def test_parquet_gives_each_record_as_it_was_written(tmp_path):
             "json_schema": written["json_schema"],
             "chat_template_kwargs": template,
         }
-        assert fingerprint(got.stored_prompt, {}) == fingerprint(stored["messages"], {})
+        assert got.stored_prompt == stored["messages"]  # which keeps its fingerprint
+
+
+def test_parquet_messages_may_be_maps(tmp_path):
+    chat = [{"role": "user", "content": "hi"}]
+    column = pyarrow.array([chat], pyarrow.list_(pyarrow.map_("string", "string")))
+    parquet.write_table(pyarrow.table({"messages": column}), path := tmp_path / "a.parquet")
+    assert read_prompts(str(path)) == [chat]
 
 
 def test_a_parquet_file_of_chats(tmp_path):

@@ -53,10 +53,10 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
 ):
     work, output = Work(monkeypatch), tmp_path / "head"
     work.kill_at = 80
+    monkeypatch.setattr(train, "fresh_seed", iter([0]).__next__)  # a second draw would raise
     status, _, notes = command(*arguments, "--minutes", 4)
     assert status == 130 and "left out 1 of 41 prompts, such as prompt 40" in notes
-    record = output / "unfinished" / "record.json"
-    assert f"drew the seed {json.loads(record.read_text())['identity']['seed']}\n" in notes
+    assert "drew the seed 0\n" in notes
     assert 108 <= work.answers <= 112
     target, answers = jspec.models.load(checkpoint), Examples(output / "unfinished" / "answers")
     kept = answers[len(answers) - 1]
@@ -69,7 +69,6 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     work.kill_at, written = None, work.answers
     status, advice, notes = command(*arguments, "--minutes", 4)
     assert status == 0 and work.answers == written and 50 < work.steps[80] <= 80
-    assert "drew the seed" not in notes
     assert 240 <= written + len(work.steps) <= 270 and notes.splitlines()[-1].startswith("[4:00 of")
     ours, free = re.findall(r"([\d.]+) tokens a step with the head, ([\d.]+)", notes)[-1]
     assert float(ours) > float(free)
