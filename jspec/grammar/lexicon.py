@@ -53,7 +53,9 @@ def _converted(
         index: token.content.encode()
         for index, token in tokenizer.added_tokens_decoder.items()
         if usual.is_special_token(index) and index not in ends
-        if tokenizer.decode([index], skip_special_tokens=skips_special)
+        if tokenizer.decode(
+            [index], skip_special_tokens=skips_special, clean_up_tokenization_spaces=False
+        )
     }
     if not shown:
         return usual

@@ -141,6 +141,7 @@ STRINGS = [
         "<channel|>",
     ),
     *("<|tool_call>", "<tool_call|>", '<|"|>x', "</parameter>x", "<parameter=p>", "</function>"),
+    *("a</parameter></function></tool_call>", "a</parameter><parameter=b>"),
     *(HERMES_CALL, WRITINGS["qwen3.5"].of(CALL)),
 ]
 KEYS = ["a", "Content-Type", "x.y", "größe", "name"]

@@ -1,18 +1,25 @@
 """Tool calls, reasoning and formats, through the official client."""
 
+import copy
 import json
 import re
+from types import SimpleNamespace
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers.utils import get_json_schema
 
-from jspec.server.bodies import Chatting
+from jspec.server.answer_reading import AnswerReading
+from jspec.server.bodies import ChatBody, Chatting
 from jspec.server.chat_prompt import ChatTemplate
+from jspec.server.parsing.calls import SYNTAXES
+from jspec.server.parsing.families import Expected
+from jspec.text.chat.formats import AnswerFormat
 from tests.server.running import running
-from tests.text.tokenizers_for_tests import byte_level
+from tests.text.tokenizers_for_tests import byte_fallback, byte_level
 
 CHAT = [{"role": "user", "content": "<think>Hi"}]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -212,3 +219,24 @@ def test_a_template_that_would_drop_tools_or_calls(llm):
     assert prompt_or_error(bare, messages=instructed) == "A\n\nB<think>Hi"
     like_smollm3 = bare + "{# <tool_call> #}"
     assert prompt_or_error(like_smollm3, messages=[called, *CHAT]) == WAIT + CHAT[0]["content"]
+
+
+def test_markers_that_are_special_tokens_reach_the_parser():
+    tokenizer = copy.deepcopy(byte_fallback()[0])
+    tokenizer.add_tokens(
+        ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'], True
+    )
+    served = SimpleNamespace(tokenizer=tokenizer, special_tokens={*tokenizer.added_tokens_decoder})
+    form = AnswerFormat.of("<channel|> <|tool_call>")
+    expected = Expected(form.thought, SYNTAXES[form.calls], {"wait": {}})
+    body = ChatBody(stop=["<|im_start|> user", "</s>"])
+    reading = AnswerReading(served, body, ("", np.array([97])), [], expected, None)
+    assert (reading.settings["stop"], reading.settings["skip_special_tokens"]) == (["</s>"], False)
+
+    text = '<|channel>thought\nH<s>m<channel|><|tool_call>call:wait{a:<|"|>b<|"|>}<tool_call|>'
+    reader = reading.new_reader()
+    ids = tokenizer.encode(f"{text}So<|im_start|>me<|im_start|> user")
+    assert [reader.add(token) for token in ids] == [False] * (len(ids) - 1) + [True]
+    message = reader.message.take_delta()
+    assert (message["reasoning_content"], message["content"]) == ("Hm", "Some")
+    assert message["tool_calls"][0]["function"] == {"name": "wait", "arguments": '{"a": "b"}'}

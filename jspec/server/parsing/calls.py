@@ -173,7 +173,13 @@ class CallReader:
             if marker == "<function=" and (yield from cursor.attempt(self._function_tags(True))):
                 continue
             cursor.place += len(marker)
-            if marker == "</parameter>" and (yield from cursor.is_before(self._after_tag_value())):
+            if marker != "</parameter>":
+                continue
+            # Where tags have lines of their own, one in the middle of a line is part of the value.
+            is_inline = cursor.text[end - 1] != "\n" and not (yield from cursor.sees("\n"))
+            if is_inline and cursor.text[start] == "\n":
+                continue
+            if (yield from cursor.is_before(self._after_tag_value())):
                 return cursor.text[start:end].removeprefix("\n").removesuffix("\n")
 
     def _after_tag_value(self) -> Waits[bool]:
