@@ -41,7 +41,7 @@ class CompletionReply(Reply):
 
     def _submit_all(self) -> None:
         served, body = self._served, self.body
-        prompts = [served.encode(prompt, body.add_special_tokens) for prompt in body.prompts]
+        prompts = [served.encode_prompt(prompt, body.add_special_tokens) for prompt in body.prompts]
         budgets = [served.budget_after(prompt, body.max_tokens) for prompt in prompts]
         settings = (
             settings_of(body, served, is_chat=False, has_grammar=self.has_grammar)

@@ -14,9 +14,10 @@ import numpy as np
 
 from jspec._types import JsonObject
 from jspec.server.bodies import Generating
-from jspec.server.errors import ApiError, shutting_down
+from jspec.server.errors import ApiError, bad_logits, shutting_down
 from jspec.server.served import ServedModel
 from jspec.text.handle import RequestHandle
+from jspec.text.prompts import all_text
 from jspec.text.results import Completion, Delta
 from jspec.text.scores import ScoreHandle
 from jspec.text.tokenizer import detokenizer_after
@@ -106,11 +107,9 @@ class Reply(abc.ABC):
     def _submit(self, prompt: np.ndarray, budget: int, settings: dict[str, Any]) -> None:
         if (self.body.min_tokens or 0) > budget:
             raise ApiError(400, f"min_tokens is more than the {budget} allowed", "min_tokens")
-        unpadded = {"input_ids": prompt, "attention_mask": np.ones_like(prompt)}
         self._prompts.append(prompt)
-        self._generations.append(
-            generation := self._served.llm.submit(unpadded, budget, **settings)
-        )
+        generation = self._served.llm.submit(all_text(prompt), budget, **settings)
+        self._generations.append(generation)
         self._own(generation)
 
     def _own(self, handle: RequestHandle[Any] | ScoreHandle) -> None:
@@ -153,7 +152,7 @@ class Reply(abc.ABC):
         if delta.finish_reason == "cancelled":
             raise shutting_down()
         if delta.finish_reason not in (None, *_FINISH_REASONS):
-            raise ApiError(500, "the model's logits were not finite, or every token was forbidden")
+            raise bad_logits()
         self._completion_tokens += len(delta.token_ids)
         index, text = prompt * self.body.n + delta.sample, delta.text
         choice: JsonObject = {"index": index, "logprobs": None, "finish_reason": None}

@@ -13,6 +13,7 @@ from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.server.bodies import ForModel
 from jspec.server.errors import ApiError
 from jspec.text import prompts
+from jspec.text.padding import Padding
 from jspec.text.tokenizer import detokenizer_after
 
 _USUAL_CONTEXT = 8192  # for a model that has no limit of its own
@@ -46,6 +47,7 @@ class ServedModel:
             )
         added = getattr(llm.tokenizer, "added_tokens_decoder", {})
         self.special_tokens = {token for token, one in added.items() if one.special}
+        self._padding = Padding(llm.tokenizer, target.eos_ids)
         self.sampling_defaults = {"temperature": 1.0}
         if llm._generation_config:
             self.sampling_defaults |= sampling_defaults(target, samples=True)
@@ -61,6 +63,12 @@ class ServedModel:
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:
         return prompts.token_ids(self.tokenizer, prompt, self.limits, add_special_tokens)
+
+    def encode_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:
+        ids = self.encode(prompt, add_special_tokens)
+        if not isinstance(prompt, str) and self._padding.is_evident(ids):
+            raise ApiError(400, "the prompt's ids start or end with padding: take it off", "prompt")
+        return ids
 
     def budget_after(self, prompt: np.ndarray, max_tokens: int | None) -> int:
         """By default, all that the context has room for."""

@@ -1,5 +1,6 @@
 """Padding in token ids that come without an attention mask."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -46,6 +47,14 @@ class Padding:
                     "mask}, with a mask of ones if it is text"
                 )
         return ids
+
+    def is_evident(self, ids: np.ndarray) -> bool:
+        """For callers that can give no mask, and so must be trusted with a single end token."""
+        least = 1 if self._is_only_padding else 2
+        edges = itertools.product((ids, ids[::-1]), {self._pad, self._end} - {None})
+        return any(
+            _has_run(edge, token, least if token == self._pad else 2) for edge, token in edges
+        )
 
 
 def _has_run(ids: np.ndarray, token: int | None, length: int) -> bool:

@@ -82,7 +82,8 @@ def test_every_product_is_a_kernel_and_the_tokens_are_float32s(draft, programs):
 
 def test_no_drafter_batch_or_kept_prefix_changes_a_bit_of_the_logits():
     def logits(llm, prompts):
-        results = llm.generate(prompts, 20, seed=[7] * len(prompts), top_logprobs=3, **SAMPLED)
+        settings = SAMPLED | {"seed": [7] * len(prompts), "top_logprobs": 3}
+        results = llm.generate(prompts, 20, **settings)
         return [np.diff(list(top.values())) for top in results[0].top_logprobs]
 
     prompt, drafted = PROMPT * 9, new_llm(draft_model_uri=DRAFT)

@@ -38,6 +38,7 @@ def with_schema(schema):
         (TEXT | {"prompt": []}, 400, "empty"),
         (TEXT | {"prompt": ["a", ""]}, 400, "empty"),
         (TEXT | {"prompt": [1, 260]}, 400, "from 0 to 259"),
+        (TEXT | {"prompt": [[1, 2, 3], [256, 256, 3]]}, 400, "padding"),
         (TEXT | {"prompt": [1, -1]}, 400, "prompt.1"),
         (TEXT | {"prompt": "a" * 2_000_000}, 400, "too long"),
         (TEXT | {"max_tokens": "2"}, 400, "max_tokens"),
