@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeGuard, Unpack, overload
 
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -12,6 +13,7 @@ from jspec import _checks, _device, _disk_cache, _fork, _mesh, heads, models
 from jspec._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
+from jspec.encoded import flatten
 from jspec.engine.compile import Compiler
 from jspec.engine.speculation import SELF, Speculation, choose_drafter, read_settings
 from jspec.engine.stats import EngineStats
@@ -20,7 +22,7 @@ from jspec.engine.worker import Worker
 from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
-from jspec.models.checkpoints.loading import load_decoder
+from jspec.models.checkpoints.loading import load_decoder, type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.protocol import Model, require_model
@@ -37,7 +39,7 @@ from jspec.text.handle import RequestHandle
 from jspec.text.pairs import encode_pairs
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
-from jspec.text.results import Completion, Score, error_in, raise_failures
+from jspec.text.results import CUT_SHORT, FAILED, Completion, Score, error_in, raise_failures
 from jspec.text.scores import scores
 from jspec.text.seeds import SeedStream
 
@@ -46,9 +48,15 @@ def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
     return isinstance(value, str | os.PathLike | Source)
 
 
-def _require_nothing_to_load(model: object, mesh: Mesh | None, **types: object) -> None:
+def _require_nothing_to_load(model: object, mesh: Mesh | None, **types: DTypeLike | None) -> None:
     """For a model that is made already, which these settings can't change."""
-    unused = [name for name, dtype in types.items() if dtype is not None]
+    leaves = [leaf for leaf in flatten(model)[0] if hasattr(leaf, "dtype")]
+    floats = {leaf.dtype.name for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
+    computed = getattr(model, "compute_dtype", None)
+    own = {"dtype": floats, "compute_dtype": floats if computed is None else {str(computed)}}
+    unused = [
+        name for name, x in types.items() if x is not None and {type_name(name, x)} != own[name]
+    ]
     if mesh is not None and mesh.size > 1 and _mesh.mesh_of(model) is None:
         unused.append("mesh")
     if unused:
@@ -255,8 +263,8 @@ class LLM:
             head: new weights for the draft head too, in any of the same forms.
 
         Raises:
-            ValueError: if they hold NaN or infinity, were donated, or would change the model's
-                format or drop its adapter. The old weights then stay.
+            ValueError: if they hold NaN or infinity, were donated, or are quantised otherwise than
+                the model. The old weights then stay.
         """
         self._client.set_params(params, head)
 
@@ -417,16 +425,8 @@ class LLM:
             GenerationError: if any prompt failed, once the others have finished. A prompt that is
                 alone and can't be run raises the cause itself, such as a `ValueError`.
         """
-        prompts, alone = split(prompt)
         fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
-        completer = self._completer(len(prompts), max_new_tokens, **fixed, **settings)
-        call = completer.call
-        finished = completer.completed(prompts, (), strict=alone and call.raises)
-        results = {index: samples if call.n else samples[0] for index, samples in finished}
-        if call.raises:
-            raise_failures(results, len(prompts))
-        ordered = [results[index] for index in range(len(prompts))]
-        return ordered[0] if alone else ordered
+        return self._generate(prompt, max_new_tokens, fixed | settings, FAILED)
 
     @overload
     def complete(
@@ -484,23 +484,16 @@ class LLM:
         stop: Stop = (),
         **settings: Any,
     ) -> Any:
-        """Like `generate`, but each result is only its list of new token ids."""
+        """Like `generate`, but each result is only its list of new token ids.
+
+        Ids can't show that `close` has cut them short, so that raises a `GenerationError` too.
+        """
 
         def ids(result: Any) -> Any:
             return list(map(ids, result)) if isinstance(result, list) else result.token_ids
 
-        generate: Any = self.generate
-        return ids(
-            generate(
-                prompt,
-                max_new_tokens,
-                alignment=alignment,
-                temperature=temperature,
-                seed=seed,
-                stop=stop,
-                **settings,
-            )
-        )
+        fixed = {"alignment": alignment, "temperature": temperature, "seed": seed, "stop": stop}
+        return ids(self._generate(prompt, max_new_tokens, fixed | settings, CUT_SHORT))
 
     def stream(
         self,
@@ -669,6 +662,20 @@ class LLM:
         settings["seed"] = 0  # so that it changes no seed that later calls draw
         completer = self._completer(1, _checks.count("length", length) - 1, **settings)
         completer.warm_up(_checks.count("prompts", prompts, 1, limits.MOST_SAMPLES))
+
+    def _generate(
+        self, prompt: object, budget: PerPrompt, settings: dict[str, Any], failures: Collection[str]
+    ) -> Any:
+        """`failures` are the finish reasons that raise."""
+        prompts, alone = split(prompt)
+        completer = self._completer(len(prompts), budget, **settings)
+        call = completer.call
+        finished = completer.completed(prompts, (), strict=alone and call.raises)
+        results = {index: samples if call.n else samples[0] for index, samples in finished}
+        if call.raises:
+            raise_failures(results, len(prompts), failures)
+        ordered = [results[index] for index in range(len(prompts))]
+        return ordered[0] if alone else ordered
 
     def _sources(self, with_draft: bool) -> list[Source]:
         return self._origins + self._draft_origins * with_draft

@@ -30,8 +30,8 @@ class Verdict(Pytree):
         num_accepted: [B] drafts kept. The row emits `num_accepted + 1` tokens.
         logprobs: [B, D] the target's raw log-softmax of those tokens; then 0.
         ok: [B] False where the path met a row of logits with NaN, +inf or only -inf. The path
-            stops at that node, and its own token is -1. Also False, at the root, for a row that
-            `verify` was given penalties for.
+            stops at that node, and its own token is -1. Also False, at the root, for a row whose
+            traced arguments `verify` would have refused: penalties, or too few draft logits.
     """
 
     indices: Array
@@ -94,7 +94,8 @@ def verify(
     _check_logits("target_logits", target_logits, (*tree.tokens.shape, None))
     if draft_logits is not None:
         batch, nodes, vocab_size = target_logits.shape
-        lacks_last = np.shape(draft_logits)[1:2] == (nodes - 1,) and _may_be_a_chain(tree)
+        may_be_chains = not np.any(_checks.concrete(_branches(tree.parents)))
+        lacks_last = np.shape(draft_logits)[1:2] == (nodes - 1,) and may_be_chains
         _check_logits("draft_logits", draft_logits, (batch, nodes - lacks_last, vocab_size))
     elif rule.needs_sampled_drafts:
         raise ValueError(f"{type(rule).__name__} needs the draft_logits that were sampled from")
@@ -117,11 +118,10 @@ def checked_rule(rule: Rule | None) -> Rule:
     return Coupled() if rule is None else rule
 
 
-def _may_be_a_chain(tree: Tree) -> bool:
-    parents = _checks.concrete(tree.parents)
-    if parents is None:
-        return True
-    return bool(((parents == np.arange(tree.size) - 1) | (parents == NO_NODE)).all())
+def _branches(parents: Array) -> Array:
+    """[B] whether a tree is anything but a chain with padding."""
+    previous = np.arange(parents.shape[1])[None] - 1
+    return ((parents != previous) & (parents != NO_NODE)).any(1)
 
 
 def _check_logits(name: str, logits: Array, shape: tuple[int | None, ...]) -> None:
@@ -141,9 +141,11 @@ def _verify(
     backend: str,
 ) -> Verdict:
     batch, nodes, vocab_size = logits[0].shape
-    if logits[1] is not None:  # NaN marks the last node of a chain as having no draft logits
-        missing = (0, 0), (0, nodes - logits[1].shape[1]), (0, 0)
-        logits = logits[0], jnp.pad(logits[1], missing, constant_values=jnp.nan)
+    refused = is_penalized(per_row(samplings[0], batch))
+    if logits[1] is not None and logits[1].shape[1] < nodes:
+        # NaN marks the last node of a chain as having no draft logits.
+        logits = logits[0], jnp.pad(logits[1], ((0, 0), (0, 1), (0, 0)), constant_values=jnp.nan)
+        refused |= _branches(tree.parents)
     target, draft = jax.lax.stop_gradient(
         [
             Logits(values, per_row(sampling, batch), backend)
@@ -153,7 +155,7 @@ def _verify(
     keys, position = noise.row_keys(key, batch), _checks.per_row("position", position, batch)
     given = None if draft.values is None else draft
     trial = Trial(keys, position, resolved(tree, vocab_size), target, given)
-    return _conclude(trial, rule._judge(trial), refused=is_penalized(target.sampling))
+    return _conclude(trial, rule._judge(trial), refused)
 
 
 def verify_rows(

@@ -225,6 +225,7 @@ def test_a_chain_of_k_drafts_needs_k_rows_of_draft_logits(rule):
     branching, logits, draft = example()
     with pytest.raises(AssertionError, match="draft_logits must be"):
         verify(branching, logits, draft[:, :-1])
+    assert not jax.jit(verify)(branching, logits, draft[:, :-1]).ok.any()
 
 
 def test_one_row_of_parents_serves_all_rows():

@@ -122,6 +122,7 @@ def score(
     scores = passes.extend(target, inputs, tables.of_target(cache))
     logits = scores.logits.astype(jnp.float32)
     normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    normalizer = jnp.where(jnp.isfinite(normalizer), normalizer, jnp.nan)  # which fails the pair
     logprobs = jnp.take_along_axis(logits, following, axis=-1) - normalizer
     is_greedy = (logits.argmax(-1, keepdims=True) == following) & jnp.isfinite(logprobs)
     top = None

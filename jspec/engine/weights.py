@@ -27,7 +27,6 @@ from jspec.engine.speculation import (
     with_head,
 )
 from jspec.models import packing
-from jspec.models.config import Config
 from jspec.models.finite import nonfinite_weights
 from jspec.models.protocol import Model, has_low_precision, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
@@ -153,7 +152,6 @@ class Weights:
 
     def set_params(self, params: Params, head: Params) -> None:
         """If it raises, nothing has changed."""
-        _require_adapter_kept(self._target, params)
         target = _mesh.automatic(with_params(self._target, params))
         speculation = self._speculation if head is None else with_head(self._speculation, head)
         given = _replaceable(target, None if head is None else speculation)
@@ -256,19 +254,6 @@ def _replaceable(target: Model, speculation: Speculation | None) -> dict[str, Py
     """What `set_params` can replace, by the names of its arguments."""
     heads = [one.head for one in members(_drafter_of(speculation)) if isinstance(one, DraftHead)]
     return {"params": target, "head": heads[0] if heads else None}
-
-
-def _require_adapter_kept(target: Model, params: Params) -> None:
-    """Bare arrays are taken to be the adapted weights, but a loaded model tells if it has none."""
-    old, new = (getattr(one, "config", None) for one in (target, params))
-    if not (isinstance(old, Config) and isinstance(new, Config) and new.stored_settings):
-        return
-    if old.adapter_name and not new.adapter_name:
-        raise ValueError(
-            f"the model has the adapter {old.adapter_name}, and the new weights came with none: "
-            "put an adapter's files beside them, or load them with adapter=. For checkpoints that "
-            "have it merged in, start from such a checkpoint"
-        )
 
 
 def _with_members(

@@ -45,7 +45,8 @@ class JspecLM(TemplateLM):
         think_end_token: an answer is what follows the last of this text or token id.
         enable_thinking: for the chat template.
         chat_template_args: more keywords for it.
-        seed: for tasks that sample. By default each run has fresh noise.
+        seed: for tasks that sample. By default each call draws one from NumPy's generator, which
+            the harness's own `--seed` sets.
         generation_config: whether the checkpoint's own sampling settings fill in for the task's.
         **settings: for `LLM`, such as `draft_model_uri`, `adapter` and `dtype`. The other
             arguments of `hf` act as they do there, or are refused.
@@ -199,7 +200,8 @@ class JspecLM(TemplateLM):
         if self._think_end is not None:  # text in a thought must stop nothing
             special = set(self.tokenizer.all_special_tokens)
             settings["stop"] = [[stop for stop in own if stop in special] for own in stops]
-        settings |= {"seed": self._seed, "generation_config": self._generation_config}
+        seed = np.random.randint(2**32, dtype=np.int64) if self._seed is None else self._seed
+        settings |= {"seed": seed, "generation_config": self._generation_config}
         results = self.llm.as_completed(**settings, progress=False)
         answers = [""] * len(requests)
         with progress_bar(len(requests), "request", not disable_tqdm) as bar:

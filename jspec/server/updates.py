@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jspec import models
+from jspec.models.checkpoints.configs import MERGED_ADAPTER
 from jspec.models.protocol import Model
 from jspec.server.bodies import UpdateBody
 from jspec.server.encoding import JSONResponse
@@ -81,7 +82,14 @@ class Updates:
         llm = self._served.llm
         with self._lock, self._served.jax_settings.applied():
             new = models.load(folder, mesh=_mesh_under(llm._target))
-            _require_same_architecture(getattr(llm._target, "config", None), new.config)
+            old: Any = getattr(llm._target, "config", None)
+            _require_same_architecture(old, new.config)
+            if old.has_adapter and not new.config.has_adapter:
+                raise ValueError(
+                    "the model has an adapter, and the new weights came with none: put an "
+                    "adapter's files beside them. If they have it merged in, add "
+                    f'"{MERGED_ADAPTER}": true to their config.json'
+                )
             llm.set_params(new)
 
 

@@ -22,7 +22,7 @@ from jspec.text.padding import Padding
 from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import Encoded, Limits, Prompt, encode, padding_of
-from jspec.text.results import Completion, Stats
+from jspec.text.results import CUT_SHORT, Completion, Stats, raise_failures
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.transcript import Transcript, describe
 
@@ -69,6 +69,8 @@ class Completer:
                 yield from handle
             finally:
                 handle.cancel()
+            if self.call.raises:
+                raise_failures({0: handle.result()}, 1, CUT_SHORT)
             return handle.result()
 
         return pieces()

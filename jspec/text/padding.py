@@ -26,8 +26,8 @@ class Padding:
         self._is_only_padding = self._pad not in (None, self._start, self._end, unknown, *eos_ids)
         # Rows of one length may be a padded batch, where even one token can be padding.
         is_batch = len({len(row) for row in rows}) == 1 and len(rows[0]) > 0
-        self._firsts = {row[0] for row in rows} if is_batch else set()
-        self._lasts = {row[-1] for row in rows} if is_batch else set()
+        self._starts_differ = is_batch and len({row[0] for row in rows}) > 1
+        self._ends_differ = is_batch and len({row[-1] for row in rows}) > 1
 
     def strip(self, ids: np.ndarray) -> np.ndarray:
         if len(ids) < 2:
@@ -38,8 +38,9 @@ class Padding:
         for token in {self._pad, self._end} - {None}:
             # A text may start with one start token, and end with one end token.
             may_lead = token != self._pad or token == self._start
-            leading = int(may_lead and len(self._firsts) < 2)
-            trailing = int(token == self._end and len(self._lasts) < 2)
+            is_filler = token == self._pad or self._pad is None
+            leading = int(may_lead and not (is_filler and self._starts_differ))
+            trailing = int(token == self._end and not (is_filler and self._ends_differ))
             if _has_run(ids, token, leading + 1) or _has_run(ids[::-1], token, trailing + 1):
                 raise ValueError(
                     f"these token ids start or end with {token}, which may be padding or text: "

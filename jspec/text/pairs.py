@@ -28,7 +28,9 @@ def encode_pairs(
     prompts, one_prompt = any_prompts.split(prompt)
     continuations, one_continuation = any_prompts.split(continuation)
     alone = one_prompt and one_continuation
-    paddings = [any_prompts.padding_of(tokenizer, model, one) for one in (prompts, continuations)]
+    # Samples in a list may all have one length, and only some of them an end token.
+    batched = () if isinstance(continuation, list | tuple) else continuations
+    paddings = [any_prompts.padding_of(tokenizer, model, one) for one in (prompts, batched)]
     prompts *= len(continuations) if one_prompt else 1
     continuations *= len(prompts) if one_continuation else 1
     if len(prompts) != len(continuations):

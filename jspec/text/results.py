@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+FAILED = ("error",)
+CUT_SHORT = (*FAILED, "cancelled")  # for callers that see no finish reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,15 +150,22 @@ class GenerationError(RuntimeError):
         self.results = list(results)
 
 
-def error_in(result: Completion | list[Completion]) -> str | None:
-    """Why one prompt failed, if any of its samples did."""
+def error_in(
+    result: Completion | list[Completion], reasons: Collection[str] = FAILED
+) -> str | None:
+    """Why one prompt failed, if any of its samples has one of those finish reasons."""
     samples = result if isinstance(result, list) else [result]
-    return next((one.error for one in samples if one.finish_reason == "error"), None)
+    failed = (one for one in samples if one.finish_reason in reasons)
+    return next((one.error or "the LLM was closed" for one in failed), None)
 
 
-def raise_failures(results: Mapping[int, Completion | list[Completion]], prompts: int) -> None:
+def raise_failures(
+    results: Mapping[int, Completion | list[Completion]],
+    prompts: int,
+    reasons: Collection[str] = FAILED,
+) -> None:
     """`results` are by index, for any of a call's prompts."""
-    errors = {index: error_in(result) for index, result in results.items()}
+    errors = {index: error_in(result, reasons) for index, result in results.items()}
     if failed := sorted(index for index, error in errors.items() if error is not None):
         others = f", and {len(failed) - 1} more" * (len(failed) > 1)
         subject = (

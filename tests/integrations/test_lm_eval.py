@@ -141,7 +141,11 @@ def test_generation_config_applies_as_in_hf_and_cut_contexts_are_counted(checkpo
         ours.loglikelihood(requests("loglikelihood", ("the fox " * 9, "a")))
 
     hot = requests("generate_until", ("abc", task | {"temperature": 9.0, "do_sample": True}))
-    assert ours.generate_until(hot) != ours.generate_until(hot)
+    runs = []
+    for _ in range(2):
+        np.random.seed(1234)  # as the harness does
+        runs.append([ours.generate_until(hot), ours.generate_until(hot)])
+    assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
 
 
 @pytest.mark.parametrize(

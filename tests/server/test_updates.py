@@ -85,3 +85,6 @@ def test_an_update_never_drops_an_adapter(checkpoint, draft_checkpoint, tmp_path
         shutil.copytree(adapter, new, dirs_exist_ok=True)
         assert server.send("/update_weights_from_disk", {"model_path": "new"})[0] == 200
         chex.assert_trees_all_equal(llm.model, load(draft_checkpoint, adapter=adapter))
+        save(load(checkpoint, adapter=adapter), tmp_path / "merged")
+        assert server.send("/update_weights_from_disk", {"model_path": "merged"})[0] == 200
+        chex.assert_trees_all_equal(llm.model, load(checkpoint, adapter=adapter))

@@ -1,10 +1,12 @@
 """A failure never looks like an answer, at any of an `LLM`'s doors."""
 
 import asyncio
+import concurrent.futures
 import os
 import pickle
 import subprocess
 import sys
+import time
 
 import jax.numpy as jnp
 import pytest
@@ -23,8 +25,8 @@ class Digits:
 
 @pytest.fixture(scope="module")
 def llm():
-    """It counts up, ends at 3, and has NaN logits after 7."""
-    table = jnp.roll(jnp.eye(10), 1, axis=1).at[7].set(jnp.nan)
+    """It counts up, ends at 3, and has NaN logits after 7 and an infinite one after 3."""
+    table = jnp.roll(jnp.eye(10), 1, axis=1).at[7].set(jnp.nan).at[3, 0].set(jnp.inf)
     model = jspec.models.from_function(lambda x, ids: x[ids], table, eos_ids=3, max_length=32)
     return jspec.LLM(model, tokenizer=Digits(), tune=False, batch_size=2)
 
@@ -95,9 +97,22 @@ def test_one_prompt_returns_its_failure_if_asked(llm):
         llm.generate("5", on_error="ignore")
 
 
-def test_a_score_that_is_no_number_raises_with_the_others(llm):
+@pytest.mark.parametrize("door", ["complete", "stream"])
+def test_an_answer_that_shows_no_finish_reason_is_not_cut_short_in_silence(llm, door):
+    llm.pause()
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        answer = threads.submit(lambda: list(getattr(llm, door)("8")))
+        while not llm.stats().waiting:
+            time.sleep(0.001)
+        llm.close()
+    with pytest.raises(GenerationError, match="was closed"):
+        answer.result()
+
+
+@pytest.mark.parametrize("continuation", ["78", "34"])
+def test_a_score_that_is_no_number_raises_with_the_others(llm, continuation):
     with pytest.raises(GenerationError, match="pair 1") as raised:
-        llm.score(["1", "6"], ["2", "78"])
+        llm.score(["1", "6"], ["2", continuation])
     assert raised.value.results[0].is_greedy
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import jspec
 from jspec.text import prompts
+from jspec.text.pairs import encode_pairs
 from tests import tiny
 
 MODEL = prompts.Limits(vocab_size=9, max_length=9, eos_ids=(2, 8))
@@ -59,6 +60,7 @@ def test_padding_that_could_be_text_needs_a_mask(pad, given):
         (2, [[5, 2], [5, 6, 7]]),
         (1, [[1, 5], [1, 6]]),
         (None, [[2, 5]]),
+        (0, [[5, 2], [5, 6]]),
     ],
 )
 def test_one_start_or_end_token_is_text(pad, given):
@@ -79,6 +81,15 @@ def test_padded_prompts_and_continuations_score_and_generate_as_they_do_alone():
     for scores in llm.score(padded, endings), llm.score(padded, masked):
         assert [score.token_ids for score in scores] == [[7, 8], [9]]
         assert [one.total for one in scores] == pytest.approx([one.total for one in expected])
+
+
+def test_samples_of_one_length_are_scored_whether_or_not_they_end():
+    tokenizer = SimpleNamespace(pad_token_id=2, eos_token_id=2)
+    pairs, _ = encode_pairs(tokenizer, MODEL, [3], [[5, 2], [5, 6]], None)
+    assert [pair.continuation.tolist() for pair in pairs] == [[5, 2], [5, 6]]
+    for padded in np.array([[5, 2], [5, 6]]), [[5, 2, 2], [5, 6, 7]]:
+        with pytest.raises(ValueError, match="may be padding or text"):
+            encode_pairs(tokenizer, MODEL, [3], padded, None)
 
 
 def test_the_pure_loop_wants_a_mask_for_a_run_of_end_tokens():

@@ -62,6 +62,8 @@ def test_settings_for_loading_are_refused_for_a_model_that_is_loaded():
     for name, value in ("dtype", "float16"), ("revision", "main"), ("mesh", mesh):
         with pytest.raises(ValueError, match=f"{name} applies while loading"):
             LLM(tiny.decoder(), tokenizer=tiny.Ids(), **{name: value})
+    as_it_is = LLM(tiny.decoder(), tokenizer=tiny.Ids(), dtype=np.float32, compute_dtype="float32")
+    assert as_it_is.model.compute_dtype == np.float32
 
 
 def test_tempered_logprobs_are_a_trainers_whatever_else_shapes_the_samples(llm):

@@ -18,11 +18,13 @@ from jspec.models.config import Config
 
 FORMAT_VERSION = 1  # of what `save` writes
 GENERATION = "generation_config.json"
+MERGED_ADAPTER = "jspec_merged_adapter"  # in config.json, if the weights include one
 # How a file was written, and what `save` writes anew.
 _INCIDENTAL = {
     *("_from_model_config", "_name_or_path", "architectures", "auto_map", "dtype", "eos_token_id"),
     *("jspec_format_version", "output_attentions", "output_hidden_states", "tie_word_embeddings"),
     *("torch_dtype", "transformers.js_config", "transformers_version", "use_cache", "vocab_size"),
+    MERGED_ADAPTER,
 }
 
 
@@ -45,6 +47,7 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
     return architecture, dataclasses.replace(
         config,
         eos_ids=eos_ids,
+        has_adapter=bool(stored.get(MERGED_ADAPTER)),
         bans=bans_in(stored if generation is None else generation, eos_ids, source),
         stored_digest=_digest(parsed.to_dict(), generation),
         stored_settings=json.dumps(text),

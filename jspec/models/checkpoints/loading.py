@@ -88,9 +88,9 @@ def load_decoder(
     from jspec.models.checkpoints.filling import fill
 
     name = str(source.folder.resolve()) if source.folder else source.name
-    adapter_name = None if adapter is None else adapter.name
+    has_adapter = config.has_adapter or adapter is not None
     config = dataclasses.replace(
-        config, compute_dtype=compute_dtype, name=name, adapter_name=adapter_name
+        config, compute_dtype=compute_dtype, name=name, has_adapter=has_adapter
     )
     tensors = tensors_of(source, transposed=architecture.transposed)
     return fill(config, architecture, tensors, adapter, dtype, mesh, quantize, packed)

@@ -23,7 +23,7 @@ from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import overwriting, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
-from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION
+from jspec.models.checkpoints.configs import FORMAT_VERSION, GENERATION, MERGED_ADAPTER
 from jspec.models.checkpoints.formats import QUANTIZATION
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.generation import stated_bans
@@ -193,6 +193,8 @@ def _settings(
         "dtype": dtype.name,
         "jspec_format_version": FORMAT_VERSION,
     }
+    if config.has_adapter:
+        settings[MERGED_ADAPTER] = True
     if "torch_dtype" in settings:  # the older spelling
         settings["torch_dtype"] = dtype.name
     if settings.get("auto_map") != overwriting.earlier_settings(folder).get("auto_map"):
