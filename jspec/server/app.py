@@ -139,7 +139,7 @@ class _Endpoints:
             counts = {"count": len(tokens), "max_model_len": served.context}
             return counts | {"tokens": tokens, "token_strs": names}
 
-        return JSONResponse(await self._responder.in_thread(tokenized))
+        return JSONResponse(await self._responder.in_thread(tokenized, request.scope))
 
     async def detokenize(self, request: Request) -> Response:
         served, body = self._served, await read_body(request, bodies.DetokenizeBody)
@@ -149,7 +149,7 @@ class _Endpoints:
             tokens = served.encode(body.tokens, add_special_tokens=False)
             return served.text_of(tokens.tolist(), skips_special=False)
 
-        return JSONResponse({"prompt": await self._responder.in_thread(text)})
+        return JSONResponse({"prompt": await self._responder.in_thread(text, request.scope)})
 
     async def health(self, request: Request) -> Response:
         return Response()

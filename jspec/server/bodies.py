@@ -7,6 +7,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from jspec._types import Json, JsonObject
+from jspec.grammar.limits import check_size
 from jspec.server import limits
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -74,7 +75,15 @@ class ResponseFormat(Body):
 class StructuredOutputs(Body):
     json_schema: JsonObject | pydantic.Json[JsonObject] | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    choice: list[str] | None = Field(
+        default=None, min_length=1, max_length=limits.MOST_ALTERNATIVES, fail_fast=True
+    )
+
+    @pydantic.field_validator("choice")
+    @classmethod
+    def _fits_a_regex(cls, choice: list[str]) -> list[str]:
+        check_size("choice", "".join(choice))
+        return choice
 
 
 class Generating(ForModel):
@@ -88,7 +97,7 @@ class Generating(ForModel):
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Biases = Field({}, max_length=limits.MOST_BIASES)
+    logit_bias: Biases = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     echo: bool = False
@@ -122,6 +131,14 @@ class Generating(ForModel):
     safety_identifier: Unused = None
     service_tier: Unused = None
     store: Unused = None
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _has_few_biases(cls, biases: Json) -> Json:
+        """Pydantic would count them only after it has checked each."""
+        if isinstance(biases, dict) and len(biases) > limits.MOST_BIASES:
+            raise ValueError(f"it has more than {limits.MOST_BIASES} tokens")
+        return biases
 
     @property
     def choices(self) -> int:

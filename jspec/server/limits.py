@@ -2,7 +2,7 @@
 
 MOST_BODY_BYTES = 2**24
 MOST_COMMAS = 2**21  # in a body
-MOST_NESTINGS = 2**19  # its opening brackets and colons
+MOST_NESTINGS = 2**18  # its opening brackets and colons
 MOST_SALT_CHARACTERS = 1024
 MOST_CHOICES = 256  # `n` times the prompts
 MOST_STOPS = 64  # strings, and likewise token ids
@@ -11,3 +11,4 @@ MOST_TOP_LOGPROBS = 20
 MOST_BIASES = 1024
 MOST_MESSAGES = 8192
 MOST_TOOLS = 256
+MOST_ALTERNATIVES = 2**16  # in the `choice` of `structured_outputs`

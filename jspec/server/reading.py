@@ -6,6 +6,7 @@ from typing import TypeVar
 import pydantic
 import pydantic_core
 from starlette.requests import Request
+from starlette.types import Scope
 
 from jspec._types import Json
 from jspec.server import limits
@@ -13,6 +14,13 @@ from jspec.server.bodies import Body
 from jspec.server.errors import ApiError
 
 B = TypeVar("B", bound=Body)
+_LARGE_BYTES = 2**18  # which take a tenth of a second to tokenize
+_IS_LARGE = "jspec.is_large"  # in a request's scope
+
+
+def is_large(scope: Scope) -> bool:
+    """Whether the body that was read is enough work to keep others waiting."""
+    return scope.get(_IS_LARGE, False)
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
@@ -21,6 +29,7 @@ async def read_body(request: Request, kind: type[B]) -> B:
     async for chunk in request.stream():
         content += chunk
         _require_small(len(content))
+    request.scope[_IS_LARGE] = len(content) > _LARGE_BYTES
     return await asyncio.to_thread(_parsed, content, kind)
 
 

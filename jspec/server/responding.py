@@ -14,6 +14,7 @@ from jspec._types import JsonObject
 from jspec.server.encoding import JSONResponse, json_bytes
 from jspec.server.errors import ApiError, as_http_error, blaming_the_client, error_body
 from jspec.server.metrics import Metrics
+from jspec.server.reading import is_large
 from jspec.server.reply import Reply
 
 T = TypeVar("T")
@@ -22,15 +23,16 @@ _THREADS = 4  # for each kind of work
 
 
 class Responder:
-    """Tokenizing and compiling grammars have separate threads, so neither waits for the other."""
+    """Large bodies and grammars have threads of their own, so other requests wait for neither."""
 
     def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue, self._metrics = max_queue, metrics
         self._replies: set[Reply] = set()
         self._tokenizing = ThreadPoolExecutor(_THREADS, "jspec-tokenize")
         self._compiling = ThreadPoolExecutor(_THREADS, "jspec-grammar")
+        self._large = ThreadPoolExecutor(1, "jspec-large")
 
-    async def in_thread(self, work: Callable[[], T], has_grammar: bool = False) -> T:
+    async def in_thread(self, work: Callable[[], T], scope: Scope, has_grammar: bool = False) -> T:
         """Runs `work` on a client's input, and reports its errors as the client's."""
 
         def checked() -> T:
@@ -38,6 +40,8 @@ class Responder:
                 return work()
 
         threads = self._compiling if has_grammar else self._tokenizing
+        if is_large(scope):
+            threads = self._large
         return await asyncio.wrap_future(threads.submit(checked))
 
     async def respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,7 +76,7 @@ class Responder:
             self._replies.discard(reply)
 
     async def _send(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.in_thread(reply.start, reply.has_grammar)
+        await self.in_thread(reply.start, scope, reply.has_grammar)
         if not reply.body.stream:
             response = await asyncio.to_thread(JSONResponse, await reply.whole())
             return await response(scope, receive, send)

@@ -1,6 +1,5 @@
 """From a request's fields to the keywords of `LLM.submit`."""
 
-import re
 from typing import Any
 
 from jspec.server.bodies import Generating
@@ -12,6 +11,7 @@ _SAME_NAMES = {
     *("temperature", "top_k", "top_p", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
+_ESCAPES = str.maketrans({sign: f"\\{sign}" for sign in "\\.+*?()|[]{}^$#&~-"})
 _LEAST_TOP_P = 1e-30  # keeps just the likeliest token, as OpenAI's 0 does
 
 
@@ -70,4 +70,4 @@ def constraint_of(body: Generating) -> dict[str, Any]:
 
 def _as_regex(text: str) -> str:
     """`re.escape` also escapes whitespace, which llguidance's dialect doesn't allow for all."""
-    return re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", text)
+    return text.translate(_ESCAPES)

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jspec import LLM
 from jspec.server import chat as chat_route
 from jspec.server import create_app, limits
+from jspec.server.served import ServedModel
 from tests.server.running import KEY, eventually, running
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -55,6 +56,9 @@ def with_schema(schema):
         (TEXT | {"logprobs": 21}, 400, "20"),
         (TEXT | {"logit_bias": {"999": 1}}, 400, "logit_bias"),
         (TEXT | {"logit_bias": {"a": 1}}, 400, "logit_bias"),
+        (TEXT | {"logit_bias": dict.fromkeys(range(1025), "x")}, 400, "more than 1024"),
+        (TEXT | {"structured_outputs": {"choice": ["." * 10**6, "a"]}}, 400, "1,000,000"),
+        (TEXT | {"structured_outputs": {"choice": ["a"] * 70_000}}, 400, "65536"),
         (TEXT | {"stop_token_ids": [999]}, 400, "260"),
         (TEXT | {"min_tokens": 3}, 400, "min_tokens"),
         (TEXT | {"min_tokens": 1, "stop": "a"}, 400, "stop strings"),
@@ -186,6 +190,26 @@ def test_slow_grammars_hold_up_nobody(llm, monkeypatch):
         may_end.set()
         # Those that had begun are submitted after their clients have left, and mustn't run on.
         eventually(lambda: llm.stats().cancelled == cancelled + 4)
+
+
+def test_large_prompts_hold_up_nobody(server, monkeypatch):
+    encoding, may_end, encode = threading.Event(), threading.Event(), ServedModel.encode
+
+    def slow_if_large(served, prompt, *arguments):
+        if len(prompt) > 99:
+            encoding.set()
+            assert may_end.wait(120)
+        return encode(served, prompt, *arguments)
+
+    monkeypatch.setattr(ServedModel, "encode", slow_if_large)
+    with concurrent.futures.ThreadPoolExecutor(5) as threads:
+        large = TEXT | {"prompt": "a" * 300_000}
+        answers = [threads.submit(server.send, "/v1/completions", large) for _ in range(5)]
+        assert encoding.wait(60)
+        assert [server.send("/v1/completions", TEXT)[0] for _ in range(3)] == [200] * 3
+        assert not any(answer.done() for answer in answers)
+        may_end.set()
+    assert {answer.result()[0] for answer in answers} == {400}
 
 
 def test_failures_have_a_status_until_a_stream_has_begun(chat_checkpoint):
