@@ -114,9 +114,12 @@ class RequestHandle(Generic[Result]):
         return f"<RequestHandle: {'done' if self.done() else 'unfinished'}, {tokens} tokens>"
 
     def _completion(self, transcript: Transcript) -> Completion:
-        if transcript.exception and not self._raises:
-            return transcript.failure(transcript.exception)
-        return transcript.result()
+        try:
+            return transcript.result()
+        except Exception as error:
+            if self._raises:
+                raise
+            return transcript.failure(error)
 
     def _require_one_text(self) -> None:
         if self._is_list:

@@ -126,7 +126,7 @@ class Transcript:
             weight_versions=self._weight_versions,
         )
 
-    def failure(self, error: BaseException) -> Completion:
+    def failure(self, error: Exception) -> Completion:
         """In place of the result that raised `error`, with the tokens so far."""
         self.finish_reason, self.exception = "error", None
         try:
@@ -143,6 +143,6 @@ class Transcript:
         return f"the model's logits were NaN or infinite {when}, or every token was forbidden"
 
 
-def describe(error: BaseException) -> str:
+def describe(error: Exception) -> str:
     """Never empty, since programs ask `if result.error`."""
     return str(error) or type(error).__name__

@@ -85,7 +85,7 @@ def test_an_llm_keeps_its_cache_sharded_between_programs(
         checkpoint, mesh=mesh_of(data, model, AxisType.Explicit), drafter=None, backend="jnp"
     )
     prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
-    assert llm.complete(prompts, 14, temperature=0.8) == expected
+    assert llm.complete(prompts, 14, temperature=0.8, seed=0) == expected
     assert shards == {shard}
 
 

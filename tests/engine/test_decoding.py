@@ -111,7 +111,7 @@ def test_the_samples_of_a_prompt_share_its_reading(calls):
         new_llm(drafter=None, batch_size=2, prefix_bytes=0, tune=False),
         prompts_of([9, 5]),
     )
-    samples = llm.generate(prompts, 12, temperature=1.0, n=3)
+    samples = llm.generate(prompts, 12, temperature=1.0, seed=0, n=3)
     assert len(variants(calls, programs.prefill)) == 2
     assert [one.stats.cached_tokens for one in samples[0]] == [0, 8, 8]
     assert_plain([group[0] for group in samples], prompts, [12, 12], temperature=1.0)
@@ -158,5 +158,5 @@ def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     force(monkeypatch, [2, 1], pick_rows=max)
     compilations.clear()
     prompts = [prompts_of([70])[0] + end for end in prompts_of([1, 9, 5])]
-    llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3)
+    llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3, seed=0)
     assert not compilations

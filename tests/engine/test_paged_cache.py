@@ -129,13 +129,13 @@ def test_the_pool_grows_under_a_long_text():
     model = tiny.decoder(layers=1, max_length=2**12)
     llm, expected = new_llm(model, prefix_bytes=0), plain(MODEL, [1], 60, temperature=9.0)
     stop = tiny.Ids().decode(expected[-9:])
-    assert llm.complete([1], 3000, temperature=9.0, stop=stop) == expected
+    assert llm.complete([1], 3000, temperature=9.0, seed=0, stop=stop) == expected
     assert pool_of(llm)._largest in (16, 64)
 
 
 def test_samples_hold_their_prompt_once(monkeypatch, calls):
     most, llm = watch_most_held(monkeypatch), new_llm(batch_size=8, prefix_bytes=0)
-    samples = llm.generate(TEXT[:103], 2, n=8, temperature=1.0)
+    samples = llm.generate(TEXT[:103], 2, n=8, temperature=1.0, seed=0)
     assert [one.stats.cached_tokens for one in samples] == [0, *[102] * 7]
     assert samples[0].token_ids == plain(MODEL, TEXT[:103], 2, temperature=1.0)
     assert most[0] == 100 // PAGE + 8

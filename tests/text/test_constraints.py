@@ -96,7 +96,7 @@ def test_tokens_are_constrained_plain_decodings(mode, llm, expected, checkpoint,
 
 def test_a_lossy_rule_keeps_to_the_grammar_too(checkpoint, draft_checkpoint):
     llm = LLM(checkpoint, draft_model_uri=draft_checkpoint)
-    results = llm.generate("x", 60, regex=PATTERN, temperature=1.0, alignment=0.0, n=4)
+    results = llm.generate("x", 60, regex=PATTERN, temperature=1.0, seed=0, alignment=0.0, n=4)
     assert all(re.fullmatch(PATTERN, result.text) for result in results)
     # Adding to a tree, or dropping from it, would bias the rules that take drafts for samples.
     assert {name for result in results for name in result.sources} == {"DraftModel", "target"}
@@ -106,7 +106,7 @@ def test_a_draft_model_sees_the_grammar_and_keeps_up_with_forced_text(llm):
     itself = jspec.drafters.DraftModel(llm.model, 4)
     drafted = LLM(llm.model, tokenizer=llm.tokenizer, drafter=itself, tune=False)
     result = drafted.generate(
-        "x", 90, regex="([a-z]{2}, and )+", temperature=1.0, logit_bias={tiny.END: -99}
+        "x", 90, regex="([a-z]{2}, and )+", temperature=1.0, seed=0, logit_bias={tiny.END: -99}
     )
     assert {"DraftModel", "grammar"} <= set(result.sources)
     # It is the target, so only a fault could make its first guess miss, or be dropped.

@@ -81,8 +81,9 @@ def test_prompts_and_their_settings_go_by_position_in_any_container(llm):
     short = llm.tokenizer.encode("z" * len(ids))
     padded = {"input_ids": [ids, short], "attention_mask": np.arange(len(ids))[None] < [[99], [2]]}
     assert llm.complete(padded, [6, 3]) == expected
-    template = {"chat_template": "{{ word }}", "word": "zz"}
-    assert llm.complete(column[1], 3, chat_template_kwargs=template) == expected[1]
+    template = {"chat_template": "{{ messages[0].content }}{{ word }}", "word": "z"}
+    chat = [{"role": "user", "content": "z"}]
+    assert llm.complete(chat, 3, chat_template_kwargs=template) == expected[1]
 
 
 def test_a_chat_also_ends_at_its_tokenizers_end_token(llm):

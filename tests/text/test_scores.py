@@ -113,7 +113,7 @@ def test_how_text_is_split(prompt, continuation, first, rest):
     tokenizer, _ = tokenizers_for_tests.byte_fallback()
     model = tiny.decoder(vocab_size=len(tokenizer))
     [pair], _ = encode_pairs(tokenizer, model, prompt, continuation, None)
-    for part, pieces in zip(pair, (first, rest), strict=True):
+    for part, pieces in zip(pair[:2], (first, rest), strict=True):
         assert part.tolist() == tokenizer.encode("".join(pieces), add_special_tokens=False)
 
 
@@ -149,11 +149,11 @@ def test_prompts_that_begin_alike_are_neighbours_when_few_can_be_kept():
 
 def test_a_token_that_spans_the_join_is_scored():
     tokenizer = tokenizers_for_tests.merging()
-    model = SimpleNamespace(vocab_size=len(tokenizer), max_length=None)
+    model = SimpleNamespace(vocab_size=len(tokenizer), max_length=None, eos_ids=())
 
     def texts(prompt, continuation):
         (pair,), _ = encode_pairs(tokenizer, model, prompt, continuation, None)
-        return [tokenizer.convert_ids_to_tokens(part.tolist()) for part in pair]
+        return [tokenizer.convert_ids_to_tokens(part.tolist()) for part in pair[:2]]
 
     assert texts("ca", "b") == [["c"], ["ab"]]
     assert texts("ca", "bc") == [["c"], ["ab", "c"]]

@@ -22,7 +22,7 @@ _CHUNK = 2**20
 _MOST_PADDING = 1 / 4  # of a matrix's rows
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a file: safetensors' name for its type, its shape, and where its bytes lie."""
 
     dtype: str
@@ -76,7 +76,7 @@ def open_file(source: Source, path: Path) -> Any:
         raise _damaged(source, path, error) from None
 
 
-def entries_of(source: Source, path: Path) -> dict[str, Entry]:
+def entries_of(source: Source, path: Path) -> dict[str, StoredTensor]:
     """The file's tensors, sorted by name."""
     # safetensors checks the header, but doesn't tell the offsets.
     with open_file(source, path), path.open("rb") as file:
@@ -84,7 +84,9 @@ def entries_of(source: Source, path: Path) -> dict[str, Entry]:
         first = file.tell()
     header.pop("__metadata__", None)
     entries = {
-        name: Entry(one["dtype"], tuple(one["shape"]), *(first + x for x in one["data_offsets"]))
+        name: StoredTensor(
+            one["dtype"], tuple(one["shape"]), *(first + x for x in one["data_offsets"])
+        )
         for name, one in sorted(header.items())
     }
     if name := _first_unwritten(entries, _length_without_zeros(path)):
@@ -102,7 +104,7 @@ def _length_without_zeros(path: Path) -> int:
     return 0
 
 
-def _first_unwritten(entries: Mapping[str, Entry], written: int) -> str | None:
+def _first_unwritten(entries: Mapping[str, StoredTensor], written: int) -> str | None:
     """A download or copy that reserved its space, and then stopped, leaves zeros to the file's end.
 
     A sound file may end in zeros too: in biases, norms and zero points, and in at most one matrix.
@@ -121,7 +123,7 @@ def _first_unwritten(entries: Mapping[str, Entry], written: int) -> str | None:
     return next(iter(blank), None)
 
 
-def _row_bytes(entry: Entry) -> float:
+def _row_bytes(entry: StoredTensor) -> float:
     return (entry.end - entry.start) / math.prod(entry.shape[:-1])
 
 

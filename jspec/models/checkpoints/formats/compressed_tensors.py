@@ -106,7 +106,7 @@ class Scheme:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Group:
+class _ConfigGroup:
     """One of `config_groups`: a scheme, how its codes are stored, and the layers that have it."""
 
     scheme: Scheme
@@ -151,7 +151,7 @@ class CompressedTensors:
         if options.inside("transform_config").get("config_groups"):
             raise CheckpointError(f"transform_config in {options.where} is not supported")
         groups = options.inside("config_groups").each()
-        self._groups = [_Group.stated(one, storage) for one in groups if one.get("weights")]
+        self._groups = [_ConfigGroup.stated(one, storage) for one in groups if one.get("weights")]
         options.refuse_others(
             (
                 "global_compression_ratio",
