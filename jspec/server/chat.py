@@ -52,7 +52,9 @@ class ChatReply(Reply):
         if thought or calls or own_template:
             tools = {function.name: function.parameters or {} for function in self._functions}
             syntaxes = self._syntaxes(calls) if calls else []
-            expected = Expected(thought, syntaxes, tools, is_thinking, body.continue_final_message)
+            held = calls.up_to_name if calls and self.has_grammar else ""
+            is_continued = body.continue_final_message
+            expected = Expected(thought, syntaxes, tools, is_thinking, is_continued, held)
             reading = AnswerReading(
                 served, body, (text, prompt), settings["eos_ids"], expected, own_template
             )

@@ -103,13 +103,13 @@ QWEN3 = WRITINGS["qwen3"].form
 HERMES_CALL = WRITINGS["qwen3"].of(CALL)
 
 
-def parsed(form, text, sizes=(), tools=None, is_cut_short=False, **ending):
+def parsed(form, text, sizes=(), tools=None, is_cut_short=False, held="", **ending):
     """The reasoning, content and calls, which are the same whole and in pieces of `sizes`."""
 
     def read(pieces):
         message = GrowingMessage(Ending(**ending))
         expected = Expected(form.thought, SYNTAXES[form.calls], tools or {"get-sun": PARAMETERS})
-        parser, deltas = FamilyParser(expected, message), []
+        parser, deltas = FamilyParser(expected._replace(start_of_held_call=held), message), []
         for piece in pieces:
             parser.feed(piece)
             deltas.append(message.take_delta())
@@ -268,7 +268,11 @@ def test_text_with_no_markers_is_unchanged():
     ("rest", "reasoning", "content", "calls"),
     [
         ("CALL", "Hm", "", 1),
-        ("CALL\nCALL\nDone", "Hm", "Done", 2),
+        ("CALL\nCALL\n", "Hm", "", 2),
+        ("CALL\nCALL\nor not", "Hm\nCALL\nCALL\nor not", "", 0),
+        ("CALL no.\n</think>", "Hm\nCALL no.", "", 0),
+        ("CALL no.\n</think>\n\nCALL", "Hm\nCALL no.", "", 1),
+        ("CALL no, but\nCALL", "Hm\nCALL no, but", "", 1),
         ("CALL\n</think>\n", "Hm", "", 1),
         ("CALL would do.</think>\n\nNo", "Hm\nCALL would do.", "No", 0),
         ("CALL</think>CALL", "Hm\nCALL", "", 1),
@@ -277,7 +281,69 @@ def test_text_with_no_markers_is_unchanged():
 )
 def test_a_call_ends_a_thought_unless_it_is_a_draft(rest, reasoning, content, calls):
     text = "<think>\nHm\n" + rest.replace("CALL", HERMES_CALL)
-    assert parsed(QWEN3, text) == (reasoning.replace("CALL", HERMES_CALL), content, [CALL] * calls)
+    said = reasoning.replace("CALL", HERMES_CALL), content
+    for is_cut_short in False, True:
+        assert parsed(QWEN3, text, is_cut_short=is_cut_short) == (*said, [CALL] * calls)
+    assert parsed(QWEN3, text, after_one_call=True) == (*said, [CALL] * min(calls, 1))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3 in one tag"])
+def test_under_a_grammar_only_a_call_that_it_held_ends_a_thought(family):
+    form, free = WRITINGS[family].form, WRITINGS[family].of(("get-sun", {"nights": 1}))
+    text, held = f"<think>{free}\n{HERMES_CALL}", form.calls.up_to_name
+    assert allows(text, form)
+    assert parsed(form, text, held=held) == (free, "", [CALL])
+    assert parsed(form, f"<think>{free}</think>", held=held) == (free, "", [])
+
+
+@pytest.mark.parametrize(
+    ("tags", "arguments"),
+    [
+        ("<city>\n007</><days>2</>", CALL[1]),
+        ("<city>\n007</><days>\n2\n</>\n", CALL[1]),
+        ("<city>\n007</>", {"city": "007"}),
+        ("<days>\n2\n</>\n" * 2, {"days": 2}),
+        ("<days>\n2\n</>\n<days>\n1\n</>\n", None),
+        ("<city>\n007\n<days>\n2\n</>\n", CALL[1]),
+        ("<city>\na\n<days>\n1\n</>\n<days>\n2\n</>\n", {"city": "a\n<days>\n1", "days": 2}),
+        ("<city>\na\n<days>1</>.\n</>\n", {"city": "a\n<days>1</>."}),
+        ("<city>\na\n<other>\n1\n</>\n", {"city": "a\n<other>\n1"}),
+    ],
+)
+def test_tags_that_are_closed_carelessly(tags, arguments):
+    def spelled(text):
+        return text.replace("<", "<parameter=").replace("<parameter=/>", "</parameter>")
+
+    form, bare = WRITINGS["qwen3.5"].form, f"<function=get-sun>{spelled(tags)}</function>"
+    call = f"<tool_call>{bare}</tool_call>"
+    if arguments is None:
+        assert parsed(form, call) == ("", call, [])
+        return
+    found = "get-sun", {k: spelled(v) if k == "city" else v for k, v in arguments.items()}
+    assert parsed(form, call * 3) == ("", "", [found] * 3)
+    assert parsed(form, f"{bare}\nDone.") == ("", "Done.", [found])
+
+
+def test_a_value_that_is_cut_short_does_not_end_at_tags_that_it_quotes():
+    text = "<tool_call><function=f><parameter=a>\nEnd with </parameter></function></tool_call> and"
+    assert parsed(WRITINGS["qwen3.5"].form, text, is_cut_short=True) == ("", text, [])
+
+
+def test_a_quoted_argument_is_cast_only_where_no_string_is_allowed():
+    schemas = {"a": either("integer"), "b": either("integer", "string"), "c": either("integer")}
+    schemas["d"] = {"anyOf": [{}, {"type": "integer"}]}
+    given = {"a": "3", "b": "3", "c": "3.5", "d": "3", "e": "3"}
+    text = WRITINGS["qwen3"].of(("f", given))
+    assert parsed(QWEN3, text, tools={"f": {"properties": schemas}})[2] == [("f", given | {"a": 3})]
+
+
+def test_a_run_of_whitespace_is_looked_at_once():
+    message = GrowingMessage(Ending(stops=["\n\nQ"]))
+    for _ in range(99):
+        message.add_text("content", "\n")
+        assert len(message._held) <= 2
+    message.add_text("content", "Q")
+    assert message.take_delta() == {"content": "\n" * 97}
 
 
 def test_stop_strings_count_only_in_the_content():
@@ -317,8 +383,11 @@ def either(*types):
             ["02134", "1_0", "+1", "-0", "1.0", "1e3", " 1", "12345678901234567890", "٣"],
         ),
         (either("string", "number"), {"1.5": "1.5"}, ["1.10", "1e999", "NaN"]),
-        ({"type": "integer"}, {" 3 ": "3", "3.0": "3.0", "9" * 30: "9" * 30}, ["3.5", "007"]),
-        ({"type": "boolean"}, {"True": "true", "false": "false"}, ["yes"]),
+        ({"type": "integer"}, {" 3 ": "3", "3.0": "3.0", "9" * 30: "9" * 30}, ["3.5", ".5"]),
+        ({"type": "number"}, {"007": "7", ".5": "0.5", "+1": "1", "1e3": "1e3"}, ["NaN", "inf"]),
+        ({"type": "integer"}, {"007": "7", "-01": "-1"}, ["TRUE", ""]),
+        ({"type": "boolean"}, {"True": "true", "TRUE": "true", "false": "false"}, ["yes"]),
+        (either("string", "boolean"), {"true": "true"}, ["TRUE"]),
         ({"type": "string", "nullable": True}, {"None": "null"}, ["1"]),
         ({"type": "array"}, {"['a', None]": '["a", null]'}, ["[1", "{}"]),
         ({"enum": ["1", 2, None]}, {"2": "2", "null": "null"}, ["1"]),

@@ -148,6 +148,13 @@ def test_tool_choice_makes_even_a_random_model_call(client, llm):
     assert {calls[0][0] for _, _, calls, _ in named} == {"move"}
 
 
+def test_a_call_that_the_grammar_did_not_hold_stays_in_the_thought(client, llm, monkeypatch):
+    free = '<tool_call>{"name": "move", "arguments": {"direction": "left"}}</tool_call>'
+    submit, words = type(llm).submit, {"json_schema": None, "regex": re.escape(f"<think>{free}")}
+    monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(llm, *a, **k | words))
+    assert answers(client, tools=TOOLS, tool_choice="required") == [(free, None, [], "stop")]
+
+
 def test_a_schema_is_followed(client, llm):
     unthinking = {llm.tokenizer.encode("<")[0]: -100}
     ask = {"model": "tiny", "messages": CHAT, "seed": 0, "logit_bias": unthinking}

@@ -163,6 +163,17 @@ TEXT_AFTER_RESULTS = (
     + each_call("{{ c.function.arguments }}{{ messages[-1].content }}")
     + "{{ m.content }}{% endfor %}"
 )
+ENDS_A_TURN_AT_ANY_TEXT = (
+    "{% for m in messages %}{% set question = messages[loop.index:] | selectattr('role', 'eq', "
+    "'user') | list %}{% if m.role == 'user' or loop.previtem.role == 'user' %}[{{ m.role[0] }}]"
+    "{% endif %}{{ '(%s)' % m.reasoning_content if m.reasoning_content and not question }}"
+    + each_call()
+    + "{{ m.content if not m.tool_calls }}{{ ';' if m.content and m.role != 'tool' }}{% endfor %}"
+)
+FIRST_AS_A_QUESTION = each_message(TEXT + "{% if not loop.first %}" + each_call() + "{% endif %}")
+THOUGHT_OR_TEXT = each_message(
+    refusing("not (m.content or m.reasoning_content)") + "{{ m.reasoning_content }}" + TEXT
+)
 ONE_CALL = each_message(refusing("m.tool_calls | length > 1") + TEXT + each_call())
 NO_EMPTY_ANSWER = each_message(refusing("not m.content") + TEXT)
 TAKING_TURNS = (
@@ -174,6 +185,7 @@ TAKING_TURNS = (
 INSTRUCTION_AT_THE_END = each_message("{{ m.content if m.role != 'system' or loop.revindex == 2 }}")
 A, B = say("system", "A"), say("developer", "B")
 F = 'f{"n": 1}'
+STEP = calling(call("a"), content="So", reasoning="Hm"), result("a")
 
 
 @pytest.mark.parametrize(
@@ -221,6 +233,21 @@ F = 'f{"n": 1}'
             [calling(call("a"), call("b", "{}"), call("c")), result("a", "1"), HI],
             f"[a]{F}[t]1[a]f{{}}[a]{F}[u]Hi",
         ),
+        (CALLS_OR_TEXT, [HI, calling(call("a"), content="\n\n")], f"[u]Hi[a]{F}"),
+        (ENDS_A_TURN_AT_ANY_TEXT, [HI, *STEP, *STEP], f"[u]Hi;[a](Hm\n\nSo){F}r(Hm\n\nSo){F}r"),
+        (ENDS_A_TURN_AT_ANY_TEXT, [HI, *STEP, BEGUN, HI], f"[u]Hi;[a]{F}rSo\n\nWell;[u]Hi;"),
+        (ENDS_A_TURN_AT_ANY_TEXT, [HI, *STEP, HI], f"[u]Hi;[a]{F}rSo;[u]Hi;"),
+        (ENDS_A_TURN_AT_ANY_TEXT, [HI, BEGUN, calling(call("a"))], f"[u]Hi;[a](Well){F}"),
+        (ONLY_TEXT, [HI, BEGUN | {"reasoning": "Hm"}, HI], "[u]Hi[a]Well[u]Hi"),
+        (
+            THOUGHTS_AS_PARTS,
+            [HI, say("assistant", "[THINK]Hm[/THINK]So", reasoning="Hm"), HI],
+            "[u]Hi[a][THINK]Hm[/THINK]So[u]Hi",
+        ),
+        (FIRST_AS_A_QUESTION, [calling(call("a")), result("a")], f"[u] [a]{F}[t]r"),
+        (THOUGHT_OR_TEXT, [HI, say("assistant", "", reasoning="Hm")], "[u]Hi[a]Hm"),
+        (NO_EMPTY_ANSWER, [HI, say("assistant", "", reasoning="Hm"), HI], "[u]Hi[a] [u]Hi"),
+        (TAKING_TURNS, [A, calling(call("a")), result("a"), HI], f"[s]A[u] [a]{F}[t]r[a] [u]Hi"),
         (NO_EMPTY_ANSWER, [HI, say("assistant", None), HI], "[u]Hi[a] [u]Hi"),
         (TAKING_TURNS, [A, BEGUN, HI, HI], "[s]A[u] [a]Well[u]Hi\n\nHi"),
         (TAKING_TURNS, [HI, calling(call("a")), result("a"), HI], f"[u]Hi[a]{F}[t]r[a] [u]Hi"),
@@ -243,6 +270,16 @@ def test_a_valid_chat_is_fitted_to_its_template(template, chat, text, tokenizer)
 def test_a_later_instruction_that_the_template_leaves_out_is_refused(tokenizer):
     with pytest.raises(ValueError, match=r"leaves out .*role 'system'"):
         read(tokenizer, [A, HI, B], chat_template=FIRST_INSTRUCTION)
+    only_first = each_message(refusing("m.role == 'system' and not loop.first") + TEXT)
+    for template in FIRST_INSTRUCTION, only_first:
+        with pytest.raises(ValueError, match="later system message: put that text in a user"):
+            read(tokenizer, [A, HI, B], chat_template=template)
+
+
+def test_no_text_can_pass_for_a_part_that_is_left_out(tokenizer):
+    chat = [A, say("user", "735190460000000")]
+    with pytest.raises(ValueError, match=r"leaves out .*role 'system'"):
+        read(tokenizer, chat, chat_template="{{ messages[-1].content }}")
 
 
 def test_ids_are_shortened_alike_each_time_and_only_for_a_template_that_needs_it(tokenizer):

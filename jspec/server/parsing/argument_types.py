@@ -1,5 +1,7 @@
 """Some formats write every argument as text. Its tool's schema says what that stands for."""
 
+import contextlib
+import decimal
 import json
 from collections.abc import Iterator
 
@@ -21,29 +23,52 @@ _MOST_SCHEMAS = 1024  # behind one value
 _MOST_EXACT = 2**53  # JavaScript rounds a larger integer
 
 
-def typed_argument(text: str, key: str, parameters: JsonObject) -> Json:
+def typed_arguments(arguments: JsonObject, parameters: JsonObject, are_quoted: bool) -> JsonObject:
+    return {
+        key: typed_argument(value, key, parameters, are_quoted) if isinstance(value, str) else value
+        for key, value in arguments.items()
+    }
+
+
+def typed_argument(text: str, key: str, parameters: JsonObject, is_quoted: bool = False) -> Json:
     """The value that `text` spells, if the schema allows that. Otherwise the text itself.
 
-    Where a string is allowed too, it stays one unless the value would be written just so again:
-    `02134` and `1.10` say more than their numbers do.
+    Where a string is allowed too, it stays one if the model quoted it, or if the value wouldn't be
+    written just so again: `02134` and `1.10` say more than their numbers do.
     """
-    try:
-        value = whole_value(text)
-    except Mismatch:
-        return text
     schemas = list(_schemas_of(key, parameters))
     choices = [choice for schema in schemas for choice in _choices(schema)]
     types = {name for schema in schemas for name in _types(schema)}
-    if isinstance(value, str) or text in choices:
-        return text
-    is_untyped = not (types or choices)
+    is_untyped = not (types or choices) or {} in schemas
     is_any_text_allowed = is_untyped or "string" in types
+    if text in choices or (is_quoted and is_any_text_allowed):
+        return text
+    try:
+        value = whole_value(text) if is_any_text_allowed else _loosely_spelled_value(text)
+    except Mismatch:
+        return text
+    if isinstance(value, str):
+        return text
     types |= {_TYPE_NAMES[type(choice)] for choice in choices}
     if is_any_text_allowed:
         is_allowed = is_untyped or bool(types & _types_that_take(value))
         return value if is_allowed and _is_exact(value, text) else text
     is_whole = isinstance(value, Number) and float(value.text).is_integer()  # such as 3.0
     return value if types & _types_that_take(value) or (is_whole and "integer" in types) else text
+
+
+def argument_names(root: JsonObject) -> set[str]:
+    owners = _alternatives([root], root)
+    return {key for owner in owners for key in _as_object(owner.get("properties"))}
+
+
+def _loosely_spelled_value(text: str) -> Json:
+    """It also reads `007`, `.5` and `TRUE`."""
+    with contextlib.suppress(Mismatch):
+        return whole_value(text)
+    with contextlib.suppress(ArithmeticError):
+        text = str(decimal.Decimal(text))
+    return whole_value(text.lower() if text.strip().isalpha() else text)
 
 
 def _schemas_of(key: str, root: JsonObject) -> Iterator[JsonObject]:

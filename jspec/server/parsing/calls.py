@@ -1,11 +1,11 @@
 """Reads tool calls, in each way that a family's template or model card writes them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from jspec._types import Json, JsonObject
-from jspec.server.parsing.argument_types import typed_argument
+from jspec.server.parsing.argument_types import argument_names, typed_argument
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
 from jspec.server.parsing.values import read_items, read_object, read_value, whole_value
 from jspec.text.chat import formats
@@ -35,6 +35,17 @@ def call_in(value: Json) -> FoundCall:
     if not isinstance(arguments, dict | None):
         raise Mismatch
     return FoundCall(value["name"], arguments or {})
+
+
+def _apart(key: str, text: str, missing: Collection[str]) -> list[tuple[str, str]]:
+    """A value that wasn't closed has swallowed the next arguments, which the call then lacks."""
+    if not missing or "<parameter=" not in text:
+        return [(key, text)]
+    names = "|".join(map(re.escape, missing))
+    parts = [key, *re.split(rf"(?:^|\n|</parameter>)<parameter=({names})>\n?", text)]
+    if any("</parameter>" in part for part in parts):  # tags that are closed in it are quoted
+        return [(key, text)]
+    return list(zip(parts[::2], parts[1::2], strict=True))
 
 
 class CallReader:
@@ -152,18 +163,31 @@ class CallReader:
         yield from cursor.expect("<function=")
         name = yield from self._name()
         yield from cursor.expect(">")
-        arguments: JsonObject = {}
+        written: list[tuple[str, str]] = []
         while (yield from cursor.expect("<parameter=", "</function>")) != "</function>":
             key = yield from cursor.take_run(_TAG_KEY)
             yield from cursor.expect(">")
-            if key in arguments:
-                raise Mismatch
-            text = yield from self._tag_value(is_quoted)
-            arguments[key] = typed_argument(text, key, self._tools.get(name, {}))
-        return FoundCall(name, arguments)
+            written.append((key, (yield from self._tag_value(is_quoted))))
+        parameters = self._tools.get(name, {})
+        missing = argument_names(parameters) - dict(written).keys()
+        pairs = [pair for key, text in written for pair in _apart(key, text, missing)]
+        if len(set(pairs)) > len(dict(pairs)):  # one key with two values
+            raise Mismatch
+        return FoundCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})
 
     def _tag_value(self, is_quoted: bool) -> Waits[str]:
-        """Nothing in it is escaped, so it ends at the `</parameter>` that the call goes on from."""
+        """Nothing in it is escaped, so it ends as a template ends one, or else where it can."""
+        cursor = self._cursor
+        if not is_quoted:
+            text = yield from cursor.attempt(self._value_up_to_closing(is_exact=True))
+            if text is not None:
+                return text
+            if cursor.is_cut_short:  # its real end may have been yet to come
+                raise Mismatch
+        return (yield from self._value_up_to_closing(is_exact=False, is_quoted=is_quoted))
+
+    def _value_up_to_closing(self, is_exact: bool, is_quoted: bool = False) -> Waits[str]:
+        """Up to the `</parameter>` that the call goes on from."""
         cursor = self._cursor
         start = cursor.place
         markers = ["</parameter>"] if is_quoted else ["</parameter>", "<function="]
@@ -177,18 +201,17 @@ class CallReader:
                 continue
             # Where tags have lines of their own, one in the middle of a line is part of the value.
             is_inline = cursor.text[end - 1] != "\n" and not (yield from cursor.sees("\n"))
-            if is_inline and cursor.text[start] == "\n":
+            if is_exact and is_inline and cursor.text[start] == "\n":
                 continue
-            if (yield from cursor.is_before(self._after_tag_value())):
+            if (yield from cursor.is_before(self._after_tag_value(is_exact))):
                 return cursor.text[start:end].removeprefix("\n").removesuffix("\n")
 
-    def _after_tag_value(self) -> Waits[bool]:
+    def _after_tag_value(self, is_exact: bool) -> Waits[bool]:
         cursor = self._cursor
-        if (yield from cursor.expect("<parameter=", "</function>")) == "<parameter=":
-            return True
-        yield from cursor.skip_space()
-        if not (yield from cursor.sees("<function=", "<tool_call>")):
-            yield from self._closing("</tool_call>")
+        if (yield from cursor.expect("<parameter=", "</function>")) == "</function>" and is_exact:
+            yield from cursor.skip_space()
+            if not (yield from cursor.sees("<function=", "<tool_call>")):
+                yield from self._closing("</tool_call>")
         return True
 
     def _name(self) -> Waits[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jspec._types import JsonObject
+from jspec.server.parsing.argument_types import typed_arguments
 from jspec.server.parsing.calls import CallReader, FoundCall, Syntax
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
 from jspec.server.parsing.message import CONTENT, REASONING, GrowingMessage
@@ -17,6 +18,8 @@ class Expected(NamedTuple):
         tools: the parameters of each, by name.
         is_thinking: whether the prompt has opened a thought.
         is_continued: whether the answer goes on with a text that the client began.
+        start_of_held_call: under a grammar, the text at which that takes over from a thought.
+            A call that begins otherwise there was held to no schema, and doesn't count.
     """
 
     thought: ThoughtFormat | None = None
@@ -24,6 +27,7 @@ class Expected(NamedTuple):
     tools: Mapping[str, JsonObject] = {}
     is_thinking: bool = False
     is_continued: bool = False
+    start_of_held_call: str = ""
 
 
 class FamilyParser:
@@ -62,32 +66,35 @@ class FamilyParser:
         cursor, message = self._cursor, self._message
         if not (self._expected.is_thinking and self._expected.is_continued):
             message.add_marker()
-        is_drafting = False
         while not (yield from cursor.is_at_end()):
-            openings = [] if is_drafting else self._openings
-            if text := (yield from cursor.take_some(closing, *openings)):
+            start = cursor.place
+            if text := (yield from cursor.take_some(closing, *self._openings)):
                 message.add_text(REASONING, text)
             elif (yield from cursor.takes(closing)):
                 return message.add_marker()
-            elif not (yield from cursor.is_before(self._passed_calls())):
-                message.add_text(REASONING, (yield from cursor.expect(*openings)))
-            elif not message.ending.after_one_call and (
-                yield from cursor.is_before(self._answer_after_thought(closing))
-            ):
-                is_drafting = True
-            else:  # a call ends the thought, which the model may or may not close after it
+            elif not (yield from cursor.attempt(self._calls_in_thought())):
+                message.add_text(REASONING, (yield from cursor.expect(*self._openings)))
+            elif (yield from cursor.is_before(self._end_of_answer(closing))):
+                cursor.place = start
                 message.add_marker()
                 return (yield from self._content(closing))
+            else:  # the model goes on, so they were drafts
+                message.add_text(REASONING, cursor.text[start : cursor.place])
 
-    def _answer_after_thought(self, closing: str) -> Waits[bool]:
-        """Matches if the thought is closed and an answer follows: its calls were only drafts."""
-        cursor = self._cursor
-        while (marker := (yield from cursor.skip_to(closing, *self._openings))) != closing:
-            if not (yield from cursor.attempt(self._passed_calls())):
-                cursor.place += len(marker)
-        cursor.place += len(closing)
-        yield from cursor.skip_space()
-        if (yield from cursor.is_at_end()):
+    def _calls_in_thought(self) -> Waits[bool]:
+        """Matches a run of calls of known tools, which a mere mention of the format isn't."""
+        calls: list[FoundCall] = []
+        if (yield from self._cursor.sees(self._expected.start_of_held_call)) is not None:
+            while (yield from self._calls(self._anywhere, calls.append)):
+                yield from self._cursor.skip_space()
+        if not any(call.name in self._expected.tools for call in calls):
+            raise Mismatch
+        return True
+
+    def _end_of_answer(self, closing: str) -> Waits[bool]:
+        yield from self._cursor.takes(closing)
+        yield from self._cursor.skip_space()
+        if not (yield from self._cursor.is_at_end()):
             raise Mismatch
         return True
 
@@ -111,14 +118,6 @@ class FamilyParser:
             elif not (yield from self._calls(self._anywhere, message.add_call)):
                 message.add_text(CONTENT, (yield from cursor.expect(*self._openings)))
 
-    def _passed_calls(self) -> Waits[bool]:
-        """Matches calls of known tools, which a mere mention of the format isn't."""
-        calls: list[FoundCall] = []
-        yield from self._calls(self._anywhere, calls.append)
-        if not any(call.name in self._expected.tools for call in calls):
-            raise Mismatch
-        return True
-
     def _calls(self, syntaxes: Sequence[Syntax], add: Callable[[FoundCall], None]) -> Waits[bool]:
         """Whether there are any. The cursor is left after the last one that is whole."""
         cursor, tools = self._cursor, self._expected.tools
@@ -132,7 +131,8 @@ class FamilyParser:
             nonlocal end
             if not syntax.is_marked and call.name not in tools:
                 raise Mismatch
-            add(call)
+            arguments = typed_arguments(call.arguments, tools.get(call.name, {}), are_quoted=True)
+            add(FoundCall(call.name, arguments))
             end = cursor.place
 
         self.is_in_call = True

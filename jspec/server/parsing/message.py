@@ -42,7 +42,8 @@ class GrowingMessage:
         self.ending = ending
         self._delta: JsonObject = {}
         self._field = CONTENT
-        self._held = ""  # the end of that field, which a marker or a stop string may yet take
+        self._space: list[str] = []  # after the text of that field, which a marker may yet take
+        self._held = ""  # after that, and a stop string may yet take it
         self._gap = ""  # before a call, for any content that follows it
         self._is_after_marker = self._has_content = False
         self.calls, self.is_over = 0, False
@@ -64,20 +65,20 @@ class GrowingMessage:
             self._show(end if self.ending.shows_stop else end - len(stop))
             self.is_over, self.stop_string = True, stop
         else:
-            self._show(len(self._held[: _start_of_any(stops, self._held)].rstrip()))
+            self._show_all_but_space(_start_of_any(stops, self._held))
 
     def add_marker(self) -> None:
         """The start or end of a thought."""
         if not self.is_over:
-            self._show(len(self._held.rstrip()))
-            self._held, self._is_after_marker = "", True
+            self._show_all_but_space(len(self._held))
+            self._space, self._is_after_marker = [], True
 
     def add_call(self, call: FoundCall) -> None:
         if self.is_over:
             return
-        self._show(len(self._held.rstrip()))
+        self._show_all_but_space(len(self._held))
         if self._has_content:
-            self._gap = self._gap or self._held
+            self._gap = self._gap or "".join(self._space)
         self.add_marker()
         function = {"name": call.name, "arguments": json_of(call.arguments)}
         entry = {"index": self.calls, "id": _new_id(), "type": "function", "function": function}
@@ -86,7 +87,7 @@ class GrowingMessage:
         self.is_over = self.ending.after_one_call
 
     def finish(self) -> None:
-        is_only_padding = self._held.isspace() and self.calls
+        is_only_padding = self.calls and not self._held.strip()
         if not (self.is_over or is_only_padding):
             self._show(len(self._held))
 
@@ -95,8 +96,16 @@ class GrowingMessage:
         delta, self._delta = self._delta, {}
         return delta
 
+    def _show_all_but_space(self, count: int) -> None:
+        """Whitespace at the end is set aside, so that a long run of it is looked at only once."""
+        if shown := len(self._held[:count].rstrip()):
+            self._show(shown)
+        self._space.append(self._held[: count - shown])
+        self._held = self._held[count - shown :]
+
     def _show(self, count: int) -> None:
-        text, self._held = self._held[:count], self._held[count:]
+        text = "".join(self._space) + self._held[:count]
+        self._space, self._held = [], self._held[count:]
         for special in self.ending.unshown:
             text = text.replace(special, "")
         if text:

@@ -6,7 +6,7 @@ import json
 from transformers.utils.chat_parsing import ResponseParser
 
 from jspec._types import Json, JsonObject
-from jspec.server.parsing.argument_types import typed_argument
+from jspec.server.parsing.argument_types import typed_arguments
 from jspec.server.parsing.calls import FoundCall, call_in
 from jspec.server.parsing.cursor import Mismatch
 from jspec.server.parsing.families import Expected
@@ -71,13 +71,8 @@ class TemplateParser:
         if isinstance(value, dict) and isinstance(value.get("function"), list):
             return self._calls_in(value["function"])
         name, arguments = call_in(value)
-        if self._template["fields"]["tool_calls"].get("content") in _UNTYPED_SYNTAXES:
-            schema = self._tools.get(name, {})
-            arguments = {
-                key: typed_argument(text, key, schema) if isinstance(text, str) else text
-                for key, text in arguments.items()
-            }
-        return [FoundCall(name, arguments)]
+        are_quoted = self._template["fields"]["tool_calls"].get("content") not in _UNTYPED_SYNTAXES
+        return [FoundCall(name, typed_arguments(arguments, self._tools.get(name, {}), are_quoted))]
 
     def _settle_as_content(self) -> None:
         self._message.add_text(CONTENT, self._unsettled)

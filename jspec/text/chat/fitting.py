@@ -5,8 +5,10 @@ more of that example with it than without, so a chat that suits its template sta
 """
 
 import collections
+import contextlib
 import functools
 import hashlib
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -33,7 +35,7 @@ _BLANK = " "  # the least content that templates take
 
 class _Fit(NamedTuple):
     rewrite: Callable[[Template, Chat], Chat]
-    example: Chat
+    example: Chat | None  # None if the rewrite finds out by itself whether it is needed
 
 
 def fitting_of(template: Template, chat: Chat) -> Rewrite:
@@ -43,10 +45,16 @@ def fitting_of(template: Template, chat: Chat) -> Rewrite:
         rewrite = functools.partial(fit.rewrite, template)
         if (rewritten := rewrite(chat)) == chat:
             continue
-        if _loss(template, fit.example, rewrite) < _loss(template, fit.example):
+        if not fit.example or _loss(template, fit.example, rewrite) < _loss(template, fit.example):
             needed.append(rewrite)
             chat = rewritten
     return lambda chat: functools.reduce(lambda chat, rewrite: rewrite(chat), needed, chat)
+
+
+def misplaces_instruction(template: Template, chat: Chat) -> bool:
+    """Whether `chat` has a system message after its start, and the template shows no such."""
+    has_one = any(message["role"] == "system" for message in chat[1:])
+    return has_one and _loss(template, [_QUESTION, _ANSWER, _INSTRUCTION, _QUESTION]) > 0
 
 
 def _loss(template: Template, example: Chat, rewrite: Rewrite = list) -> float:
@@ -69,7 +77,9 @@ def _thoughts_in_content(template: Template, chat: Chat) -> Chat:
         content = thought + form.padding + as_text(message["content"])
         return without(message, *THOUGHT_KEYS) | {"content": content}
 
-    return [rewritten(one) if one.get("reasoning_content") else one for one in chat]
+    start = 0 if form.outlasts_its_turn else _start_of_last_turn(chat)
+    thinking = (rewritten(one) if one.get("reasoning_content") else one for one in chat[start:])
+    return [*chat[:start], *thinking]
 
 
 def _calls_in_content(template: Template, chat: Chat) -> Chat:
@@ -140,11 +150,54 @@ def _text_before_calls(template: Template, chat: Chat) -> Chat:
     rewritten: Chat = []
     for message in chat:
         # In Gemma's own form, with the results inside the message, the text does come last.
-        if "tool_calls" in message and message["content"] and "tool_responses" not in message:
-            rewritten.append({"role": message["role"], "content": message["content"]})
+        if "tool_calls" in message and "tool_responses" not in message:
+            if as_text(message["content"]).strip():
+                rewritten.append(_turn(message["role"], message["content"]))
             message = message | {"content": ""}
         rewritten.append(message)
     return rewritten
+
+
+def _no_text_inside_a_turn(template: Template, chat: Chat) -> Chat:
+    """Most of Gemma 4's templates end a turn at any text, and open none for what follows.
+
+    So text before a call joins its thought, or the turn's answer once thoughts are no longer shown.
+    """
+    early = {
+        place
+        for place, (message, following) in enumerate(itertools.pairwise(chat))
+        if _speaker(message) == following["role"] == "assistant"
+    }
+    if not (early and _ends_a_turn_and_opens_none(template)):
+        return chat
+    rewritten: Chat = []
+    said: Chat = []
+    last_turn = _start_of_last_turn(chat)
+    for place, message in enumerate(chat):
+        if place in early:
+            said.append(message)
+            continue
+        if said and _speaker(message) == "assistant":
+            message, said = joined([*said, message]), []
+        elif said and _speaker(message) == "user":
+            rewritten.append(joined(said))
+            said = []
+        elif said and place >= last_turn:
+            thought = joined([_turn("assistant", message.get("reasoning_content", "")), *said])
+            message = without(message, *THOUGHT_KEYS) | {"reasoning_content": thought["content"]}
+            said = []
+        rewritten.append(message)
+    return rewritten
+
+
+def _ends_a_turn_and_opens_none(template: Template) -> bool:
+    """Whether it puts between two answers only the start of what it puts before the first."""
+    plain = template.with_options(add_generation_prompt=False, continue_final_message=False)
+    with contextlib.suppress(ValueError):
+        text = plain.apply([_turn(role, "@@") for role in ("user", "assistant", "assistant")])
+        *_, before, between, _ = text.split("@@")
+        return bool(between.strip()) and between != before and before.startswith(between)
+    return False
 
 
 def _one_call_a_message(template: Template, chat: Chat) -> Chat:
@@ -162,12 +215,14 @@ def _one_call_a_message(template: Template, chat: Chat) -> Chat:
     return [*rewritten, *waiting]
 
 
-def _no_empty_answers(template: Template, chat: Chat) -> Chat:
-    """An answer is empty if it ran out of tokens as it thought."""
-    return [
-        one | {"content": _BLANK} if _speaker(one) == "assistant" and not one["content"] else one
-        for one in chat
-    ]
+def _no_empty_answers(template: Template, chat: Chat, with_thought: bool = False) -> Chat:
+    """An answer is empty if it ran out of tokens as it thought. To some templates, it isn't."""
+
+    def is_empty(message: Message) -> bool:
+        is_that_kind = bool(message.get("reasoning_content")) == with_thought
+        return is_that_kind and _speaker(message) == "assistant" and not message["content"]
+
+    return [one | {"content": _BLANK} if is_empty(one) else one for one in chat]
 
 
 def _joined_neighbours(template: Template, chat: Chat) -> Chat:
@@ -209,7 +264,7 @@ def _answer_before_each_question(template: Template, chat: Chat) -> Chat:
 
 
 def _user_speaks_first(template: Template, chat: Chat) -> Chat:
-    """For an assistant that begins with a greeting."""
+    """For an assistant that begins with a greeting, or a chat whose start was cut off."""
     first = next((place for place, one in enumerate(chat) if one["role"] != "system"), None)
     if first is None or chat[first]["role"] != "assistant":
         return chat
@@ -225,6 +280,11 @@ def _instruction_in_last_question(template: Template, chat: Chat) -> Chat:
         return chat
     last = questions[-1]
     return [*chat[1:last], joined([chat[0], chat[last]]), *chat[last + 1 :]]
+
+
+def _start_of_last_turn(chat: Chat) -> int:
+    """The place after the last question."""
+    return max((place + 1 for place, one in enumerate(chat) if one["role"] == "user"), default=0)
 
 
 def _speaker(message: Message) -> str | None:
@@ -251,21 +311,25 @@ def _exchange(
 _INSTRUCTION = _turn("system", "instruction")
 _QUESTION = _turn("user", "question")
 _ANSWER = _turn("assistant", "answer")
+_THOUGHT = _turn("assistant", "", reasoning_content="thought")
 
 # In order: a fit may leave work for a later one.
 _FITS = (
-    _Fit(_thoughts_in_content, [_QUESTION, _ANSWER | {"reasoning_content": "thought"}]),
+    _Fit(_thoughts_in_content, [_QUESTION, _THOUGHT | _ANSWER]),
     _Fit(_arguments_as_objects, _exchange(arguments='{"key": "val')),
     _Fit(_arguments_as_text, _exchange()),
     _Fit(_calls_in_content, _exchange()),
     _Fit(_results_as_text, _exchange(result=[{"key": "value"}])),
     _Fit(_short_ids, _exchange("call_0123456789")),
     _Fit(_text_before_calls, _exchange(content="text")),
+    _Fit(_no_text_inside_a_turn, None),
     _Fit(_one_call_a_message, _exchange("a" * ID_LENGTH, "b" * ID_LENGTH)),
     _Fit(_no_empty_answers, [_QUESTION, _ANSWER | {"content": ""}, _QUESTION]),
+    _Fit(functools.partial(_no_empty_answers, with_thought=True), [_QUESTION, _THOUGHT, _QUESTION]),
     _Fit(_joined_neighbours, [_QUESTION, _QUESTION]),
     _Fit(_one_answer_a_turn, [_QUESTION, _ANSWER, *_exchange()[1:], _ANSWER]),
-    _Fit(_answer_before_each_question, [*_exchange(), _QUESTION]),
     _Fit(_user_speaks_first, [_ANSWER, _QUESTION]),
+    _Fit(_user_speaks_first, [*_exchange()[1:], _QUESTION]),
+    _Fit(_answer_before_each_question, [*_exchange(), _QUESTION]),
     _Fit(_instruction_in_last_question, [_INSTRUCTION, _QUESTION, _ANSWER]),
 )

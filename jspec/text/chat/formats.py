@@ -9,11 +9,16 @@ from typing import NamedTuple
 
 
 class ThoughtFormat(NamedTuple):
-    """The markers around a thought, and the line break that pads them, if the family has one."""
+    """The markers around a thought, and the line break that pads them, if the family has one.
+
+    Attributes:
+        outlasts_its_turn: whether the model is meant to read it after the user has spoken again.
+    """
 
     opening: str
     closing: str
     padding: str
+    outlasts_its_turn: bool = False
 
     def spelled(self, thought: str) -> str:
         return self.padding.join([self.opening, thought, self.closing])
@@ -106,7 +111,7 @@ _CALL_FORMATS = XML, HERMES, GEMMA4, MISTRAL, MISTRAL_LIST, GRANITE, LLAMA  # th
 _THOUGHT_FORMATS = (
     ThoughtFormat("<think>", "</think>", "\n"),
     ThoughtFormat("<|channel>thought", "<channel|>", "\n"),
-    ThoughtFormat("[THINK]", "[/THINK]", ""),
+    ThoughtFormat("[THINK]", "[/THINK]", "", outlasts_its_turn=True),  # as Ministral 3's card asks
 )
 
 

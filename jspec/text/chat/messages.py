@@ -90,9 +90,19 @@ def _plain_message(given: object, thought_format: ThoughtFormat | None) -> Messa
         message["reasoning_content"] = thought
     if isinstance(message["content"], list):
         message |= _from_parts(message["content"], message["role"], thought_format)
+    if thought_format and message.get("reasoning_content"):
+        message["content"] = _without_its_thought(message, thought_format)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_plain_call(call) for call in calls]
     return message
+
+
+def _without_its_thought(message: Message, form: ThoughtFormat) -> Json:
+    """The content. Some clients send a thought back there as well as in its field."""
+    inline, closing, rest = as_text(message["content"]).partition(form.closing)
+    thought = inline.strip().removeprefix(form.opening).strip()
+    is_repeated = closing and thought == as_text(message["reasoning_content"]).strip()
+    return rest.lstrip("\n") if is_repeated else message["content"]
 
 
 def _from_parts(parts: list[Json], role: str, thought_format: ThoughtFormat | None) -> Message:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jspec._types import HfTokenizer, JsonObject
-from jspec.text.chat.fitting import fitting_of
+from jspec.text.chat.fitting import fitting_of, misplaces_instruction
 from jspec.text.chat.formats import AnswerFormat
 from jspec.text.chat.messages import Chat, plain_chat, plain_tool
 from jspec.text.chat.template import Template, source_of
@@ -38,11 +38,20 @@ def render(
     if isinstance(options.get("tools"), list | tuple):
         options["tools"] = [plain_tool(tool) for tool in options["tools"]]
     template = Template(tokenizer, options)
+    try:
+        return _whole_text(template, messages)
+    except ValueError as error:
+        if not misplaces_instruction(template, messages):
+            raise
+        advice = "It has no place for a later system message: put that text in a user message"
+        raise ValueError(f"{str(error).rstrip('.!')}. {advice}, or at the start") from error
 
+
+def _whole_text(template: Template, messages: Chat) -> str:
     fit = fitting_of(template, messages)
     fitted = fit(messages)
     text = template.apply(fitted)
-    given = filter(options.get, ("tools", "documents"))
+    given = filter(template.options.get, ("tools", "documents"))
     left_out = [name for name in given if template.ignores(name, fitted, text)]
     with contextlib.suppress(ValueError):  # a template that objects to a mark has looked at it
         left_out += template.showing(messages, fit).left_out

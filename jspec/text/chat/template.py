@@ -2,17 +2,26 @@
 
 import contextlib
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jspec._types import HfTokenizer, Json, JsonObject
 from jspec.text.chat.formats import AnswerFormat
-from jspec.text.chat.messages import THOUGHT_KEYS, Chat, Message, function_of, with_function
+from jspec.text.chat.messages import (
+    THOUGHT_KEYS,
+    Chat,
+    Message,
+    as_text,
+    function_of,
+    with_function,
+)
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 # A mark is digits, so that no template escapes it and it can stand for a number.
-_MARK_START = "73519046"
+# They are random, so that no chat holds one.
+_MARK_START = str(10**7 + secrets.randbelow(8 * 10**7))
 _MARK = re.compile(_MARK_START + r"\d{7}")
 
 
@@ -88,7 +97,7 @@ class _Marks:
         if role not in USUAL_ROLES:
             part = f"messages with the role {role!r} (the usual are {', '.join(USUAL_ROLES)})"
             marked["content"] = self._on(message["content"], part)
-        elif message["content"] != "":
+        elif as_text(message["content"]).strip():
             part = f"the content of a message with the role {role!r}"
             marked["content"] = self._on(message["content"], part)
         if "tool_calls" in message:
