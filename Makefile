@@ -44,7 +44,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS)
+	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS) tests/cpu/*.cc
 
 # Moves constraints.txt to the newest versions that pyproject.toml allows. Run CI afterwards.
 lock: $(VENV)/.base

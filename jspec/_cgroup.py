@@ -36,7 +36,7 @@ _BY_FILE_SYSTEM = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class ControlGroup:
     """A control group, with its limit in bytes."""
 
     folder: Path
@@ -52,9 +52,9 @@ class Group:
 
 
 @functools.cache
-def limited_below(size: float) -> tuple[Group, ...]:
+def limited_below(size: float) -> tuple[ControlGroup, ...]:
     """The process's own groups, and those above them, whose limit is less than `size`."""
-    groups = (Group(folder, names, _limit(folder, names)) for folder, names in _folders())
+    groups = (ControlGroup(folder, names, _limit(folder, names)) for folder, names in _folders())
     return tuple(group for group in groups if group.limit < size)
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jspec import GenerationError
 from jspec._types import Json
-from jspec.cli import record_settings
+from jspec.cli import record_settings, version_2
 from jspec.cli.completions import completions
 from jspec.cli.job import Job, ResultId, fingerprint
 from jspec.cli.output_file import OutputFile, as_line
@@ -36,7 +35,7 @@ from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.models.checkpoints.digest import digest
-from jspec.text.results import Completion
+from jspec.text.results import Completion, GenerationError
 from jspec.text.tokenizer import detokenizer_after
 from jspec.text.transcript import TARGET
 
@@ -84,6 +83,7 @@ def _with_settings_in_force(
         record_settings.refuse_plain_data(records)
         if not args.prefer_record_settings:
             record_settings.refuse_clashes(records, stated)
+            record_settings.refuse_weather(records)
     if used := sorted({name for record in records for name in record.settings}):
         _note(
             f"records have their own {', '.join(used)}; --ignore-record-settings leaves those out"
@@ -143,7 +143,10 @@ def _generate(
     if output:
         files = digest(*llm._sources(with_draft=args.alignment < 1))
         origins = [fingerprint(files, record.stored_settings) for record in records]
-        output.require_origins(origins)
+        readings = [origins]
+        if output.has_origins and not args.ignore_record_settings:
+            readings.append([fingerprint(files, one) for one in version_2.settings_of(records)])
+        output.require_origins(*readings)
     seeds = _seeds(job, records, output, is_sampled)
     if args.show_drafts:
         _note(" ".join(colored(name, code) for name, code in _COLORS.items()))

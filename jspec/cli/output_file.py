@@ -72,9 +72,10 @@ class OutputFile:
         """Version 1 wrote none, and `--json` prints none."""
         return bool(self._origins)
 
-    def require_origins(self, origins: Sequence[str]) -> None:
-        """Takes, for each prompt, the `fingerprint` of its own settings and the model's files."""
-        if changed := [index for index, saved in self._origins if saved != origins[index]]:
+    def require_origins(self, *readings: Sequence[str]) -> None:
+        """Each has, for each prompt, a `fingerprint` of its own settings and the model's files."""
+        changed = [i for i, saved in self._origins if all(saved != one[i] for one in readings)]
+        if changed:
             raise ValueError(
                 f"result {min(changed)} in {self.name} is from other weights or model files than "
                 "those that now bear that name, or from other settings in its record: "
@@ -154,7 +155,9 @@ class OutputFile:
             record = json.loads(line)
             index, saved = record["index"], record["fingerprint"]
             shards = max(int(record.get("shard", "0/1").partition("/")[2]), 1)
-            seeds = [record.get("seed") or UNDRAWN, UNDRAWN] if job.seed is None else [job.seed]
+            shown = record.get("seed") or UNDRAWN
+            # One that shows a seed, although none was drawn for it, has its record's own.
+            seeds = [shown if job.seed is None else job.seed, *([UNDRAWN] if shown else [])]
             for seed in seeds:
                 if 0 <= index < len(job.prompts) and saved == job.fingerprint(index, seed):
                     return record, EarlierSeed(seed, shards)

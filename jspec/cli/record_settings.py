@@ -13,7 +13,7 @@ from jspec._types import Json
 from jspec.cli.shared import check_settings
 from jspec.text.prompts import Prompt
 
-_SPELLINGS = {
+SPELLINGS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
@@ -23,13 +23,18 @@ _FRACTIONS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 NAMES = (
-    *_SPELLINGS,
+    *SPELLINGS,
     *("max_new_tokens", "seed", "stop", "regex", "json_schema", "logit_bias"),
     *("top_k", "min_new_tokens", "tools", "chat_template_kwargs"),
     *_FRACTIONS,
 )
 _CONSTRAINTS = ("regex", "json_schema")
-_TEMPLATE = "chat_template_kwargs"
+TEMPLATE = "chat_template_kwargs"
+_HOTTEST = 2  # the highest temperature that OpenAI's protocol takes
+_ADVICE = (
+    "If that field is only data, give --ignore-record-settings; "
+    "if it is meant, --prefer-record-settings"
+)
 _GAPS = ("", "na", "n/a", "nan", "none", "null")  # as R, pandas and people write an empty cell
 
 
@@ -74,11 +79,11 @@ def settings_in(fields: Iterable[tuple[str, Json]]) -> dict[str, Any]:
         written = setting_name(title)
         if written not in NAMES or (value := _value(written, given)) is None:
             continue
-        name = _SPELLINGS.get(written, written)
+        name = SPELLINGS.get(written, written)
         if settings.setdefault(name, value) != value:
             settings[name] = [settings[name], value]  # which fails, as it is not one value
-    if isinstance(options := settings.get(_TEMPLATE, {}), dict) and "tools" in settings:
-        settings[_TEMPLATE] = options | {"tools": settings["tools"]}
+    if isinstance(options := settings.get(TEMPLATE, {}), dict) and "tools" in settings:
+        settings[TEMPLATE] = options | {"tools": settings["tools"]}
     settings.pop("tools", None)
     return settings
 
@@ -166,13 +171,21 @@ def refuse_clashes(records: Sequence[PromptRecord], flags: Mapping[str, Any]) ->
             if flags.get(name) not in (None, []) and _differ(name, own, flags[name]):
                 raise ValueError(
                     f"{record.where}: its {name} of {own!r:.60} clashes with "
-                    f"--{name.replace('_', '-')} {flags[name]!r:.60}. If that field is only data, "
-                    "give --ignore-record-settings; if it is meant, --prefer-record-settings"
+                    f"--{name.replace('_', '-')} {flags[name]!r:.60}. {_ADVICE}"
                 )
 
 
+def refuse_weather(records: Sequence[PromptRecord]) -> None:
+    """At such a temperature a model writes noise, so the field is most likely data."""
+    for record in records:
+        if (temperature := record.settings.get("temperature", 0)) > _HOTTEST:
+            raise ValueError(
+                f"{record.where}: its temperature of {temperature} is above {_HOTTEST}. {_ADVICE}"
+            )
+
+
 def _differ(name: str, own: Any, flag: Any) -> bool:
-    if name == _TEMPLATE:
+    if name == TEMPLATE:
         return any(own[key] != flag[key] for key in own.keys() & flag.keys())
     if name == "stop":
         return set(stop_list(own)) != set(flag)
@@ -186,6 +199,6 @@ def stop_list(stop: str | list[str] | None) -> list[str]:
 def merged(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """A record's own settings come before the flags."""
     settings = {**flags, **own}
-    if _TEMPLATE in own:
-        settings[_TEMPLATE] = flags.get(_TEMPLATE, {}) | own[_TEMPLATE]
+    if TEMPLATE in own:
+        settings[TEMPLATE] = flags.get(TEMPLATE, {}) | own[TEMPLATE]
     return settings

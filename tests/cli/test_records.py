@@ -51,6 +51,7 @@ def test_a_records_own_settings_may_come_before_the_flags(suffix, command, check
 @pytest.mark.parametrize(
     ("field", "flags", "message"),
     [
+        ({"temperature": 21}, [], "temperature of 21 is above 2"),
         ({"Temperature": 21}, ["--temperature", 0], "temperature of 21 clashes with --temperature"),
         ({"max_tokens": 2}, ["--max-new-tokens", 128], "clashes with --max-new-tokens 128"),
         ({"seed": 1}, ["--seed", 0], "clashes with --seed 0"),

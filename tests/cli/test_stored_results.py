@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,3 +45,29 @@ def test_the_same_command_finishes_the_file_as_its_writer_did(
             status, _, err = command("generate", "model", *arguments)
             assert status == has_failure and f" of {len(lines)} results are already" in err
             assert essentials(output.read_text().splitlines()) == essentials(lines)
+
+
+def test_a_file_resumes_although_version_2_read_fewer_of_its_settings(
+    command, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint, "model")
+    first = (RELEASE / "sheet_version_2.jsonl").read_text()
+    (output := Path("out")).write_text(first)
+    for done in 1, 3:
+        arguments = ["--prompts", RELEASE / "sheet.csv", *FLAGS, "--output", output]
+        status, _, err = command("generate", "model", *arguments)
+        assert status == 0 and f"{done} of 3 results are already" in err
+    assert output.read_text().startswith(first)
+
+    Path("sheet.csv").write_text((RELEASE / "sheet.csv").read_text().replace(";3;0,7", ";4;0,7"))
+    status, _, err = command("generate", "model", "--prompts", "sheet.csv", *arguments[2:])
+    assert status == 2 and "other settings in its record" in err
+
+
+def test_the_drawn_seed_resumes_a_file_whose_records_have_seeds(command, checkpoint, tmp_path):
+    (prompts := tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "seed": 3}\n')
+    arguments = [checkpoint, "--prompts", prompts, *FLAGS, "--output", tmp_path / "out"]
+    drawn = re.search(r"drew the seed (\d+)", command("generate", *arguments)[2])[1]
+    status, _, err = command("generate", *arguments, "--seed", drawn)
+    assert status == 0 and "2 of 2 results are already" in err
