@@ -198,6 +198,19 @@ def test_a_sound_file_may_end_in_zeros(rows, folder):
     assert not load(folder).norm.weight[...].any()
 
 
+@pytest.mark.parametrize(("start", "end"), [(0.25, 0.75), (0.3, 0.5), (0.7, 0.9)])
+def test_a_hole_of_zeros_is_refused_unless_it_is_of_whole_rows(start, end, folder):
+    tensors, content = load_file(path := folder / "model.safetensors"), bytearray(path.read_bytes())
+    first, last = (int(share * len(content)) for share in (start, end))
+    path.write_bytes(content[:first] + bytes(last - first) + content[last:])
+    with pytest.raises(CheckpointError, match="only zeros"):
+        load(folder)
+
+    tensors["lm_head.weight"][-9:] = tensors["model.embed_tokens.weight"][:3] = 0
+    save_file(tensors, path)
+    assert not load(folder).embedding[...][:3].any()
+
+
 @pytest.mark.parametrize(("stated", "context"), [(128, 512), (160, 512), (512, 512), (600, 600)])
 def test_yarn_stretches_the_context_even_if_the_stated_length_is_left_alone(
     stated, context, folder

@@ -1,16 +1,15 @@
 """Finds a checkpoint's safetensors files, and refuses those that are damaged."""
 
 import json
-import math
-from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 
 from jspec.models.checkpoints import companions
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
+from jspec.models.checkpoints.unwritten import StoredTensor, first_unwritten
 
 WEIGHT_FILES = SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONVERSION = (
@@ -18,17 +17,6 @@ _CONVERSION = (
     "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), "
     "'model.safetensors')"
 )
-_CHUNK = 2**20
-_MOST_PADDING = 1 / 4  # of a matrix's rows
-
-
-class StoredTensor(NamedTuple):
-    """A tensor in a file: safetensors' name for its type, its shape, and where its bytes lie."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -89,42 +77,9 @@ def entries_of(source: Source, path: Path) -> dict[str, StoredTensor]:
         )
         for name, one in sorted(header.items())
     }
-    if name := _first_unwritten(entries, _length_without_zeros(path)):
-        raise _damaged(source, path, f"it holds only zeros from {name} on")
+    if name := first_unwritten(path, entries):
+        raise _damaged(source, path, f"it has a stretch of only zeros from {name} on")
     return entries
-
-
-def _length_without_zeros(path: Path) -> int:
-    """Of the file, less the zero bytes at its end."""
-    with path.open("rb") as file:
-        for start in reversed(range(0, path.stat().st_size, _CHUNK)):
-            file.seek(start)
-            if written := file.read(_CHUNK).rstrip(b"\0"):
-                return start + len(written)
-    return 0
-
-
-def _first_unwritten(entries: Mapping[str, StoredTensor], written: int) -> str | None:
-    """A download or copy that reserved its space, and then stopped, leaves zeros to the file's end.
-
-    A sound file may end in zeros too: in biases, norms and zero points, and in at most one matrix.
-    That one is either all zeros, as a new adapter's B is, or is padded with whole rows of them.
-    """
-    rows = {
-        name: (entry.end - max(written, entry.start)) / _row_bytes(entry)
-        for name, entry in sorted(entries.items(), key=lambda item: item[1].start)
-        if len(entry.shape) > 1 and entry.end > entry.start and not name.endswith("zero_point")
-    }
-    blank = [name for name in rows if rows[name] >= 1]
-    if len(blank) == 1:
-        count, total = rows[blank[0]], math.prod(entries[blank[0]].shape[:-1])
-        if count == total or (count.is_integer() and count <= _MOST_PADDING * total):
-            return None
-    return next(iter(blank), None)
-
-
-def _row_bytes(entry: StoredTensor) -> float:
-    return (entry.end - entry.start) / math.prod(entry.shape[:-1])
 
 
 def _damaged(source: Source, path: Path, cause: object) -> CheckpointError:
