@@ -17,7 +17,7 @@ class Context(Pytree):
         sampling: the rows' settings, each [B].
         eos_ids: [B, E] the tokens that end a row, padded with -1.
         salts: [B] below 2³⁰. What a drafter learns from one row may reach only rows with the same
-            salt. It is 0 for a row that has no `cache_salt`.
+            salt. It is 0 for a row that has no `cache_salt`, and None outside an `LLM`.
     """
 
     keys: Array
@@ -26,7 +26,7 @@ class Context(Pytree):
     prompt_lengths: Array
     sampling: Sampling
     eos_ids: Array
-    salts: Array
+    salts: Array | None = None
 
     @property
     def position(self) -> Array:

@@ -186,7 +186,6 @@ def start(
         prompt_lengths=lengths,
         sampling=per_row(prompts.sampling, batch),
         eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, prompts.eos_ids.shape[1])),
-        salts=jnp.zeros(batch, jnp.int32),
     )
     budgets = _checks.per_row("budgets", prompts.budgets, batch)
     in_budget, in_context = room(target, context, budgets)

@@ -84,7 +84,7 @@ class Recycle(Pytree):
                 frontier, nodes, size = tokens[best], size + best, size + len(tokens)
             return jax.tree.map(lambda *parts: jnp.concatenate(parts), *levels)
 
-        tokens, parents, chances = jax.vmap(grow)(request.context.last_token, request.context.salts)
+        tokens, parents, chances = jax.vmap(grow)(request.context.last_token, _salts(request))
         return state, draft.merge(Tree(tokens, parents, depth + 1), chances)
 
     def update(self, state: Shared, outcome: Outcome) -> Shared:
@@ -99,7 +99,7 @@ class Recycle(Pytree):
 
         # Of the nodes that have one entry, only one writes it. An accepted node comes first,
         # since its context is real.
-        salts = jnp.broadcast_to(outcome.request.context.salts[:, None], usable.shape)
+        salts = jnp.broadcast_to(_salts(outcome.request)[:, None], usable.shape)
         entries = table.entries(tree.tokens, salts)
         order = jnp.arange(usable.size, dtype=jnp.int32).reshape(usable.shape)
         rank = jnp.where(usable, jnp.where(accepted, usable.size, 0) + order, -1)
@@ -115,3 +115,8 @@ class Recycle(Pytree):
                 table.popularity.at[successors].add(mass),
             )
         )
+
+
+def _salts(request: Request) -> Array:
+    context = request.context
+    return jnp.zeros_like(context.lengths) if context.salts is None else context.salts

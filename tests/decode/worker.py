@@ -23,5 +23,5 @@ submitted, dropped = (llm.submit(prompts[0], 14, temperature=0.8, seed=seed) for
 next(iter(dropped))
 dropped.cancel()
 llm.set_params(llm.model)
-completed = llm.complete(prompts, 14, temperature=0.8)
+completed = llm.complete(prompts, 14, temperature=0.8, seed=0)
 print(json.dumps([tiny.rows(out), completed, submitted.result().token_ids]), flush=True)

@@ -124,7 +124,8 @@ def test_it_makes_a_chain_for_k_and_for_rules_that_need_one():
     shown = llm.speculative_sampling.drafter
     assert (type(shown), shown.k, shown.model.head[...].kind) == (SelfDraft, 3, "int4")
     assert llm.generate(PROMPTS[1], 20).token_ids == tiny.plain(TARGET, PROMPTS[1], 20)
-    result = llm_of().generate(PROMPTS[1], 40, temperature=1.0, rule=jspec.rules.Rejection())
+    sampled = {"temperature": 1.0, "seed": 0, "rule": jspec.rules.Rejection()}
+    result = llm_of().generate(PROMPTS[1], 40, **sampled)
     assert result.stats.steps < 25
 
 

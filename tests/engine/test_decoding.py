@@ -46,7 +46,7 @@ def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeyp
     llm.speculative_sampling.drafter.drafters[-1]._set(pass_cost=np.float32(0))
     start = prompts_of([70])[0]
     prompts, budgets = [start + end for end in prompts_of([1, 9, 5, 3])], [5, 20, 9, 90]
-    results = llm.generate(prompts, budgets, temperature=0.9)
+    results = llm.generate(prompts, budgets, temperature=0.9, seed=0)
     assert_plain(results, prompts, budgets, temperature=0.9)
     assert set(steps(calls)) == {(2, 4), (2, 1), (1, 4), (1, 1)}
     # The draft is the target, so only a fault in its cache could make its first guess miss.

@@ -35,7 +35,11 @@ pytestmark = [pytest.mark.tunix, pytest.mark.usefixtures("tunixs_settings")]
 TEMPERATURE, LENGTH, STEPS, TURNS = 0.7, 12, 3, 3
 # No token has this id, so every answer runs to its full length.
 ENDLESS = tunix.RolloutConfig(
-    max_tokens_to_generate=LENGTH, temperature=TEMPERATURE, eos_tokens=[-1], return_logprobs=True
+    seed=0,
+    max_tokens_to_generate=LENGTH,
+    temperature=TEMPERATURE,
+    eos_tokens=[-1],
+    return_logprobs=True,
 )
 SETTINGS = {"tune": False, "batch_size": 4, "drafter": None}  # drafts would double the compiling
 

@@ -36,6 +36,7 @@ PROMPTS = ["one two one", "^started", "a_pad", "x"]
 LENGTH, STEPS = 12, 3
 # The trainer would mask a padding id in a completion, so that ends one too.
 SAMPLED = tunix.RolloutConfig(
+    seed=0,
     max_prompt_length=16,
     max_tokens_to_generate=LENGTH,
     kv_cache_size=48,
@@ -163,7 +164,6 @@ def test_it_works_under_a_mesh_that_the_caller_has_set(rollout):
         ({"beam_size": 4}, [[4]], "beam_size=None, got 4"),
         ({"num_logprobs": 5}, [[4]], "num_logprobs=1, got 5"),
         ({"return_logits": True}, [[4]], "return_logits=False"),
-        ({}, [[4], [99]], "prompt 1 failed: .* from 0 to 29"),
         ({}, None, "exactly one"),
     ],
 )
@@ -172,10 +172,15 @@ def test_bad_requests_are_refused(rollout, changes, ids, cause):
         rollout.generate(None, dataclasses.replace(SAMPLED, **changes), prompt_token_ids=ids)
 
 
+def test_a_prompt_that_fails_is_no_empty_rollout(rollout):
+    with pytest.raises(jspec.GenerationError, match=r"prompt 1 of 2 failed: .* from 0 to 29"):
+        rollout.generate(None, SAMPLED, prompt_token_ids=[[4], [99]])
+
+
 def test_weights_that_have_diverged_are_an_error():
     actor = policy()
     actor.final_norm.w[...] *= np.nan
-    with pytest.raises((ValueError, jspec.GenerationError), match="NaN"):
+    with pytest.raises(jspec.GenerationError, match="NaN"):
         rollout_of(actor, **SETTINGS).generate(PROMPTS, SAMPLED)
 
 

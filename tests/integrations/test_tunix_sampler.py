@@ -135,9 +135,11 @@ async def test_seeds():
     async def texts(asked, **changes):
         return [one.text for one in await sampler_of(**changes).sample(asked)]
 
-    unseeded = await texts([request()] * 4)
-    assert len(set(unseeded)) == 4
-    assert unseeded == await texts([request()] * 4) != await texts([request()] * 4, seed=1)
+    asked = [request()] * 4
+    assert len({*await texts(asked, seed=None), *await texts(asked, seed=None)}) == 8
+    by_config = await texts(asked, seed=0)
+    assert len(set(by_config)) == 4
+    assert by_config == await texts(asked, seed=0) != await texts(asked, seed=1)
     first, again, other = await texts([request(seed=5), request(seed=5), request(seed=6)])
     assert first == again != other
     # At this temperature only the noise decides, and a later turn must not repeat it.

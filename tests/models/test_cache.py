@@ -112,7 +112,7 @@ def test_refilled_rows_decode_as_plain_does_alone(model, is_its_own_draft):
     )
     ids, lengths = tiny.prompts([1, 20, 7, 2])
     prompts, budgets = [row[:n] for row, n in zip(ids, lengths, strict=True)], [40, 3, 17, 30]
-    results = llm.generate(prompts, budgets, temperature=0.8)
+    results = llm.generate(prompts, budgets, temperature=0.8, seed=0)
     for index, (prompt, budget, result) in enumerate(zip(prompts, budgets, results, strict=True)):
         key = jax.random.fold_in(tiny.KEY, index)
         assert result.token_ids == tiny.plain(model, prompt, budget, key, temperature=0.8)

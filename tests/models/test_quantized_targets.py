@@ -52,7 +52,11 @@ def test_a_server_takes_plain_and_quantised_weights(served, checkpoint, draft_ch
     with new_llm(checkpoint, served) as llm, running(llm, allow_weight_updates=tmp_path) as server:
         for name, quantize in ("plain", served), ("int8", None):
             status, body = server.send("/update_weights_from_disk", {"model_path": name})
-            assert status == 200, body
+            if served and name == "int8":  # rounding twice would give neither model
+                assert status == 400 and "the old weights stay" in body["error"]["message"]
+                name, quantize = "plain", served
+            else:
+                assert status == 200, body
             (choice,) = server.send("/v1/completions", ASK)[1]["choices"]
             assert choice["token_ids"] == new_llm(tmp_path / name, quantize).complete("Hi", 12)
 
