@@ -231,10 +231,8 @@ class LLM:
             weights.current(), compiler, batch_size, backend, prefix_bytes, kv_cache_bytes
         )
         self._client = Client(weights, worker)
-        self._seeds, self._poor_drafts = (
-            SeedStream(seed, _mesh.spans_processes(target)),
-            PoorDrafts(),
-        )
+        self._seeds = SeedStream(seed, _mesh.spans_processes(target))
+        self._poor_drafts = PoorDrafts()
         self._generation_config = bool(generation_config)
 
     @property

@@ -14,7 +14,7 @@ class Padding:
     Args:
         tokenizer: names the padding token. One that has none is padded with its end token.
         eos_ids: the model's.
-        rows: all the ids of the call that have no mask.
+        rows: the call's ids that have no mask, if they may have been padded together.
     """
 
     def __init__(

@@ -110,12 +110,9 @@ def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Se
 
 
 def turn_ends(tokenizer: Tokenizer, eos_ids: Sequence[int], is_chat: bool) -> tuple[int, ...]:
-    """The tokenizer's end of turn, where the model's `eos_ids` have left it out."""
+    """The tokenizer's end of a chat's turn, where the model's `eos_ids` have left it out."""
     end = getattr(tokenizer, "eos_token_id", None)
-    if end is None or end in eos_ids or not (is_chat or getattr(tokenizer, "chat_template", None)):
-        return ()
-    # Text gets padding in its place, so that one compiled program serves both.
-    return (end if is_chat else -1,)
+    return (end,) if is_chat and end is not None and end not in eos_ids else ()
 
 
 def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, str]:
