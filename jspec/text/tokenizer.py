@@ -15,13 +15,13 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import Detokenizer
 
-_TEKKEN, _TEMPLATE = "tekken.json", "chat_template.jinja"
+_TEKKEN = "tekken.json"
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    _TEMPLATE,
+    "chat_template.jinja",
 )
 
 
@@ -53,8 +53,6 @@ def load_tokenizer(
         missing = f"{source} has no tokenizer.json or other tokenizer files"
         raise source.why_missing("tokenizer.json", missing)
     source.refuse_if_hidden("tokenizer_config.json")
-    if not (source.read_json("tokenizer_config.json") or {}).get("chat_template"):
-        source.refuse_if_hidden(_TEMPLATE)
 
     # With mistral_common installed, transformers would give a class with no template or grammars.
     options = {"mistral_format": False} if vocabulary.with_name(_TEKKEN).exists() else {}

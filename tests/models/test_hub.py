@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from jspec import LLM
 from jspec.models import CheckpointError, load
+from jspec.text import chat
 from jspec.text.tokenizer import load_tokenizer
 from tests.models.test_loading import shard
 
@@ -152,11 +153,13 @@ def test_a_cache_that_another_tool_filled_stands_in_only_if_it_has_every_answer(
     assert LLM(NAME).model.eos_ids == (7, 8)
 
 
-def test_a_template_that_the_cache_may_lack_is_not_taken_for_absent(hub, monkeypatch):
-    hub.commits[OLD] |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"text"}
+def test_a_tokenizer_with_no_template_loads_offline_and_refuses_chats(hub, monkeypatch):
+    """Mirrors leave no note in the cache of a file that doesn't exist."""
+    hub.commits[OLD] |= {"tokenizer_config.json": b"{}"}
     cache_and_go_offline(monkeypatch, "tokenizer.json", "tokenizer_config.json")
-    with pytest.raises(CheckpointError, match=r"chat_template\.jinja of .* is not in the cache"):
-        load_tokenizer(NAME)
+    tokenizer = load_tokenizer(NAME)
+    with pytest.raises(ValueError, match="no chat template"):
+        chat.render(tokenizer, [{"role": "user", "content": "Hi"}], {})
 
 
 def test_a_template_for_tools_is_fetched_too(hub):
