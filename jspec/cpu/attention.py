@@ -78,6 +78,43 @@ def attend(
     return output.astype(queries.dtype)
 
 
+def attend_packed(
+    queries: Array,
+    pools: tuple[Array, Array],
+    table: Array,
+    rows: Array,
+    positions: Array,
+    recent: Array,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Array:
+    """As `packed_attention.attend`, with the fields of its `Reach`."""
+    (output,) = library.call(
+        "jspec_attend_packed",
+        [queries.shape],
+        queries.astype(jnp.float32),
+        *pools,
+        *_integers(table, rows, positions, recent),
+        scale=np.float32(scale),
+        window=np.int64(window or 0),
+        cap=np.float32(cap or 0),
+    )
+    return output.astype(queries.dtype)
+
+
+def write_slots(pool: Array, table: Array, rows: Array, slots: Array, values: Array) -> Array:
+    """As `portable_packed_attention.write_slots`."""
+    operands = pool, *_integers(table, rows, slots), values.astype(jnp.float32)
+    return library.call("jspec_write_slots", [pool.shape], *operands, aliases={0: 0})[0]
+
+
+def move_slots(pool: Array, table: Array, rows: Array, sources: Array, targets: Array) -> Array:
+    """As `packed_attention.move`."""
+    operands = pool, *_integers(table, rows, sources, targets)
+    return library.call("jspec_move_slots", [pool.shape], *operands, aliases={0: 0})[0]
+
+
 def write_path(
     leaf: Array,
     table: Array | None,
@@ -89,7 +126,7 @@ def write_path(
     """As `Path.write`, or with no `values` as `Path.move`, in place on pages as in `attend`."""
     batch, (_, heads, _, size) = len(start), leaf.shape
     values = jnp.zeros((batch, heads, 0, size)) if values is None else values
-    path = (array.astype(jnp.int32) for array in (start, nodes, lengths))
+    path = _integers(start, nodes, lengths)
     operands = leaf, _table_or_own(table, batch), values.astype(jnp.float32), *path
     return library.call("jspec_write_path", [leaf.shape], *operands, aliases={0: 0})[0]
 
@@ -97,6 +134,10 @@ def write_path(
 def allocate(shape: tuple[int, ...]) -> Array:
     """An uninitialised float32 array. The system commits its memory only as it is written."""
     return library.call("jspec_allocate", [shape])[0]
+
+
+def _integers(*arrays: Array) -> list[Array]:
+    return [array.astype(jnp.int32) for array in arrays]
 
 
 def _table_or_own(table: Array | None, rows: int) -> Array | np.ndarray:

@@ -22,7 +22,10 @@ _HANDLERS = (
     "jspec_multiply",
     "jspec_split_heads",
     "jspec_attend",
+    "jspec_attend_packed",
     "jspec_write_path",
+    "jspec_write_slots",
+    "jspec_move_slots",
     "jspec_allocate",
 )
 

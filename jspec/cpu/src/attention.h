@@ -73,33 +73,30 @@ inline void prefetch_rows(const float* rows, int64_t floats) {
 // Some queries of one key head, from rows that may share pages. Those that do read them together.
 class QueryBlock {
  public:
-  // Query i of `rows` is head i % G of token i / G % T of row `rows[i / (G * T)]`.
-  QueryBlock(const Attention& a, const int64_t* rows, int64_t head, int64_t first, int64_t count)
+  // Query i is head i % G of the token of `sights[i / G]`.
+  QueryBlock(const Attention& a, const Sight* const* sights, int64_t head, int64_t first,
+             int64_t count)
       : a_(a), head_(head), count_(count), origin_(a.table.capacity()) {
+    int64_t most_later = 0;
     for (int64_t q = 0; q < count; ++q) {
-      const int64_t index = first + q, row = rows[index / (a.group * a.tokens)];
-      const int64_t token = row * a.tokens + index / a.group % a.tokens;
-      Query& query = each_[q];
-      query.row = row;
-      query.place = ((token * a.kv_heads + head) * a.group + index % a.group) * a.size;
-      query.length = query.end = std::clamp<int64_t>(a.lengths[row], 0, a.table.capacity());
-      query.begin = std::clamp<int64_t>(a.first_slots[token], 0, query.length);
-      query.visible = a.visible + token * (a.earlier + a.new_keys);
-      for (int64_t n = 0; n < std::min(a.earlier, a.table.capacity() - query.length); ++n) {
-        if (query.visible[n]) query.end = query.length + n + 1;
-      }
-      origin_ = std::min(origin_, query.begin);
-      end_ = std::max(end_, query.end);
+      const Sight& sight = *sights[(first + q) / a.group];
+      const int64_t own_head = head * a.group + (first + q) % a.group;
+      each_[q] = {sight, (sight.token * a.kv_heads * a.group + own_head) * a.size};
+      origin_ = std::min(origin_, sight.first_slot);
+      end_ = std::max(end_, sight.end_slot);
+      most_later = std::max(most_later, sight.later_count);
     }
     origin_ -= origin_ % kLanes;
 
     const int64_t width = round_up(a.size, kLanes);
-    const int64_t columns = round_up(end_ - origin_ + a.new_keys, kLanes) + kKeyBlock;
-    queries_ = {scratch<float, QueryBlock>(count * (2 * width + columns) + width * kKeyBlock),
-                width};
+    const int64_t columns =
+        round_up(end_ - origin_ + std::max(a.new_keys, most_later), kLanes) + kKeyBlock;
+    const int64_t floats = count * (2 * width + columns) + width * kKeyBlock + most_later;
+    queries_ = {scratch<float, QueryBlock>(floats), width};
     outputs_ = {queries_[count], width};
     scores_ = {outputs_[count], columns};
     transposed_ = {scores_[count], kKeyBlock};
+    later_scores_ = transposed_[width];
   }
 
   void attend() {
@@ -110,18 +107,14 @@ class QueryBlock {
     for_each_page([&](int64_t q, int64_t count, int64_t begin, int64_t end) {
       int64_t first = end, last = begin;
       for (const Query* query = each_ + q; query < each_ + q + count; ++query) {
-        first = std::min(first, query->begin), last = std::max(last, query->end);
+        first = std::min(first, query->first_slot), last = std::max(last, query->end_slot);
       }
       first = std::max(first, begin), last = std::min(last, end);
       if (first < last) score(q, count, cached(a_.cached_keys, q, first), last - first, first);
     });
     const auto of_one_row = [](const Query& query) { return query.row; };
     for_each_run(0, count_, of_one_row, [&](int64_t q, int64_t count) {
-      // The new keys' scores follow those of all the slots that the row's queries may see.
-      int64_t end = 0;
-      for (int64_t i = q; i < q + count; ++i) end = std::max(end, each_[i].end);
-      for (int64_t i = q; i < q + count; ++i) each_[i].end = end;
-      score(q, count, fresh(a_.keys, q), a_.new_keys, end);
+      score(q, count, fresh(a_.keys, q), a_.new_keys, end_);
     });
 
     float totals[kMostQueries];
@@ -138,8 +131,9 @@ class QueryBlock {
         }
       });
     });
+    const auto of_one_token = [](const Query& query) { return query.token; };
+    for_each_run(0, count_, of_one_token, [&](int64_t q, int64_t count) { mix_later(q, count); });
     for (int64_t q = 0; q < count_; ++q) {
-      mix_tree(q);
       for (int64_t i = 0; i < a_.size; i += kLanes) {
         const Floats mean = load(outputs_[q] + i) / (totals[q] == 0 ? 1 : totals[q]);
         store_some(a_.output + each_[q].place + i, mean, a_.size - i);
@@ -148,11 +142,8 @@ class QueryBlock {
   }
 
  private:
-  struct Query {
-    int64_t row, place;
-    int64_t begin, length;  // of what it sees of the prefix
-    int64_t end;            // of the slots after the prefix that it may see
-    const bool* visible;
+  struct Query : Sight {
+    int64_t place;
   };
 
   Rows<const float> cached(const float* cache, int64_t q, int64_t slot) const {
@@ -180,7 +171,7 @@ class QueryBlock {
       const int64_t column = begin / size;
       end = (column + 1) * size;
       const auto page = [&](const Query& query) {
-        return query.begin < end && begin < query.end ? a_.table[query.row][column] : -1;
+        return query.first_slot < end && begin < query.end_slot ? a_.table[query.row][column] : -1;
       };
       for_each_run(0, count_, page, [&](int64_t q, int64_t count) {
         if (page(each_[q]) >= 0) visit(q, count, begin, end);
@@ -218,13 +209,12 @@ class QueryBlock {
   float weigh(int64_t q) {
     float* scores = scores_[q];
     const Query& query = each_[q];
-    const float* after_prefix = scores + query.length - origin_;
-    const int64_t begin = query.begin - origin_, earlier = query.end - query.length;
-    int64_t end = query.length - origin_;
-    for (int64_t n = 0; n < earlier + a_.new_keys; ++n) {
-      scores[end] = after_prefix[n];
-      end += query.visible[n < earlier ? n : n - earlier + a_.earlier];
+    for (int64_t n = 0; n < query.later_count; ++n) {
+      const int64_t slot = query.later[n];
+      later_scores_[n] = scores[(slot < 0 ? end_ + ~slot : slot) - origin_];
     }
+    std::copy_n(later_scores_, query.later_count, scores + query.length - origin_);
+    const int64_t begin = query.begin - origin_, end = query.length + query.later_count - origin_;
 
     const int64_t aligned = begin - begin % kLanes;
     for (int64_t i = aligned; i < end; i += kLanes) {
@@ -252,63 +242,81 @@ class QueryBlock {
               outputs_.from(q, 0));
   }
 
-  // Adds what the query sees after the prefix: in the cache, and then each run of new values.
-  void mix_tree(int64_t q) {
+  // Adds what the queries of one token see after their prefix, a run of adjacent values at a time.
+  void mix_later(int64_t q, int64_t count) {
     const Query& query = each_[q];
-    int64_t position = query.length;
-    for (int64_t slot = query.length; slot < query.end; ++slot) {
-      if (query.visible[slot - query.length])
-        mix(q, 1, position++, 1, cached(a_.cached_values, q, slot));
-    }
-    const bool* sees = query.visible + a_.earlier;
-    for (int64_t begin = 0; begin < a_.new_keys; ++begin) {
-      const int64_t size = std::find(sees + begin, sees + a_.new_keys, false) - (sees + begin);
-      if (size) mix(q, 1, position, size, fresh(a_.values, q).from(begin, 0));
-      position += size, begin += size;
+    const auto follows = [&](int64_t slot, int64_t before) {
+      if (before < 0) return slot == before - 1;
+      return slot == before + 1 && slot % a_.table.page_size != 0;
+    };
+    for (int64_t n = 0, next; n < query.later_count; n = next) {
+      next = n + 1;
+      while (next < query.later_count && follows(query.later[next], query.later[next - 1])) ++next;
+      const int64_t slot = query.later[n];
+      mix(q, count, query.length + n, next - n,
+          slot < 0 ? fresh(a_.values, q).from(~slot, 0) : cached(a_.cached_values, q, slot));
     }
   }
 
   const Attention& a_;
   const int64_t head_, count_;
   int64_t origin_;   // the slot of the first score
-  int64_t end_ = 0;  // of the slots that any query may see
+  int64_t end_ = 0;  // of the slots that any query sees; the new keys' scores follow
   Query each_[kMostQueries];
   Rows<float> queries_, outputs_, scores_, transposed_;
+  float* later_scores_;
+};
+
+// The tokens of one row.
+struct SightRun {
+  const Sight *first, *end;
 };
 
 // Whether two rows both read some full page.
-inline bool share_a_page(const Attention& a, int64_t one, int64_t other) {
-  const int64_t begin =
-      std::max({a.first_slots[one * a.tokens], a.first_slots[other * a.tokens], 0});
-  const int64_t end = std::min<int64_t>({a.lengths[one], a.lengths[other], a.table.capacity()});
-  const int64_t size = a.table.page_size;
+inline bool share_a_page(const PageTable& table, const Sight& one, const Sight& other) {
+  const int64_t begin = std::max(one.begin, other.begin), end = std::min(one.length, other.length);
+  const int64_t size = table.page_size;
   return begin < end - end % std::max<int64_t>(size, 1) &&
-         a.table[one][begin / size] == a.table[other][begin / size];
+         table[one.row][begin / size] == table[other.row][begin / size];
+}
+
+// The rows, in an order in which those that begin with the same pages are adjacent.
+inline std::vector<SightRun> sorted_rows(const Attention& a) {
+  std::vector<SightRun> rows;
+  for (const Sight* sight = a.sights; sight < a.sights + a.sight_count; ++sight) {
+    if (rows.empty() || sight->row != rows.back().first->row) rows.push_back({sight, sight});
+    ++rows.back().end;
+  }
+  std::sort(rows.begin(), rows.end(), [&](const SightRun& one, const SightRun& other) {
+    const int32_t *pages = a.table[one.first->row], *others = a.table[other.first->row];
+    return std::lexicographical_compare(pages, pages + a.table.width, others,
+                                        others + a.table.width);
+  });
+  return rows;
 }
 
 inline void attend(const Attention& a, const Threads& threads) {
-  const int64_t queries = a.tokens * a.group;
-  if (queries == 0 || a.batch * a.kv_heads == 0) return;
-  std::vector<int64_t> rows(a.batch);
-  std::iota(rows.begin(), rows.end(), 0);
-  std::sort(rows.begin(), rows.end(), [&](int64_t one, int64_t other) {
-    return std::lexicographical_compare(a.table[one], a.table[one + 1], a.table[other],
-                                        a.table[other + 1]);
-  });
-  std::vector<int64_t> families;  // where in `rows` each run that shares pages ends
-  int64_t keys = a.batch * a.new_keys;
-  for (int64_t i = 0; i < a.batch; ++i) {
-    keys += std::clamp<int64_t>(a.lengths[i], 0, a.table.capacity());
-    if (i + 1 == a.batch || !share_a_page(a, rows[i], rows[i + 1])) families.push_back(i + 1);
+  if (a.sight_count * a.group * a.kv_heads == 0) return;
+  const std::vector<SightRun> rows = sorted_rows(a);
+  std::vector<const Sight*> sights;
+  std::vector<int64_t> families;  // where in `sights` each run of rows that share pages ends
+  int64_t work = 0;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto [first, end] = rows[i];
+    for (const Sight* sight = first; sight < end; ++sight) sights.push_back(sight);
+    const int64_t keys = end[-1].end_slot - end[-1].first_slot + a.new_keys;
+    work += 2 * ((end - first) * a.group + 8) * keys * a.kv_heads * a.size;
+    if (i + 1 == rows.size() || !share_a_page(a.table, *first, *rows[i + 1].first)) {
+      families.push_back(sights.size());
+    }
   }
 
   // With few heads, their queries are split until each thread has an equal part.
-  const int64_t work = 2 * (queries + 8) * keys * a.kv_heads * a.size;
   const int64_t heads = families.size() * a.kv_heads, workers = threads.worth(work);
   const int64_t even = heads < 4 * workers ? workers / std::gcd(heads, workers) : 1;
-  std::vector<int64_t> starts{0};  // of the blocks, among the queries of `rows`
+  std::vector<int64_t> starts{0};  // of the blocks, among the queries of `sights`
   for (const int64_t end : families) {
-    const int64_t first = starts.back(), count = end * queries - first;
+    const int64_t first = starts.back(), count = end * a.group - first;
     const int64_t parts =
         std::max(ceil_div(count, kMostQueries), std::min(even, ceil_div(count, 4)));
     for (int64_t part = 1; part <= parts; ++part) starts.push_back(first + count * part / parts);
@@ -316,6 +324,6 @@ inline void attend(const Attention& a, const Threads& threads) {
   const int64_t blocks = starts.size() - 1;
   threads.for_each(a.kv_heads * blocks, work, [&](int64_t task) {
     const int64_t first = starts[task % blocks], count = starts[task % blocks + 1] - first;
-    QueryBlock(a, rows.data(), task / blocks, first, count).attend();
+    QueryBlock(a, sights.data(), task / blocks, first, count).attend();
   });
 }

@@ -68,13 +68,10 @@ struct Product {
   float* y;
 };
 
-struct HeadShape {
-  int64_t batch, tokens, kv_heads, group, size;  // B, T, H, G, D
-};
-
 // Splits a fused projection into heads, and normalises and rotates the queries and keys.
-struct HeadSplit : HeadShape {
-  const float* qkv;  // [B, T, H, G + 2, D]
+struct HeadSplit {
+  int64_t batch, tokens, kv_heads, group, size;  // B, T, H, G, D
+  const float* qkv;                              // [B, T, H, G + 2, D]
   RmsNorm query_norm, key_norm;
   int64_t angles;
   const float *cos, *sin;  // [B, T, angles]
@@ -82,7 +79,7 @@ struct HeadSplit : HeadShape {
   float *keys, *values;    // [B, H, T, D]
 };
 
-// Where each row's slots lie in a cache of [N, H, P, D]. Every entry is a page of it.
+// Where each row's slots lie in a cache of [N, H, P, D]. Every entry in use is a page of it.
 struct PageTable {
   int64_t width, page_size;  // W, P
   const int32_t* pages;      // [B, W]
@@ -96,17 +93,26 @@ struct PageTable {
   }
 };
 
-struct Attention : HeadShape {
+// The keys that one token sees, in the order of their positions.
+struct Sight {
+  int64_t token, row;
+  int64_t begin, length;  // first the slots from `begin` up to `length`, which are their positions
+  const int32_t* later;   // then these slots, among which ~m is the row's new key m
+  int64_t later_count;
+  int64_t first_slot, end_slot;  // the bounds of all those slots
+};
+
+struct Attention {
+  int64_t kv_heads, group, size;  // H, G, D
   PageTable table;
-  int64_t earlier, new_keys;                 // E, M
-  const float* queries;                      // [B, T, H * G, D]
-  const float *keys, *values;                // [B, H, M, D]
+  const Sight* sights;  // those of a row are adjacent
+  int64_t sight_count;
+  const float* queries;                      // [tokens, H * G, D]
   const float *cached_keys, *cached_values;  // [N, H, P, D]
-  const int32_t* lengths;                    // [B] of the prefix
-  const int32_t* first_slots;                // [B, T] where each token's window starts
-  const bool* visible;  // [B, T, E + M] the slots after the prefix, then the new keys
-  float scale, cap;     // no cap is 0
-  float* output;        // [B, T, H * G, D]
+  int64_t new_keys;                          // M
+  const float *keys, *values;                // [B, H, M, D], which are in no cache
+  float scale, cap;                          // no cap is 0
+  float* output;                             // [tokens, H * G, D]
 };
 
 using Multiply = void(const Product&, const Threads&);
