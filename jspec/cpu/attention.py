@@ -16,6 +16,7 @@ def split_heads(
     query_norm: RmsNorm | None,
     key_norm: RmsNorm | None,
     rotation: tuple[Array, Array] | None,
+    live: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """As `Attention.project`: queries [B, T, H * G, D], and keys and values [B, H, T, D].
 
@@ -24,6 +25,7 @@ def split_heads(
         query_norm: of each query.
         key_norm: of each key. It differs from that only in its weight.
         rotation: the cosines and sines, [B, T, 1, at most D / 2].
+        live: how many of the B * T tokens to compute. The others' results are left unwritten.
     """
     batch, length, heads, parts, size = qkv.shape
     no_angles = np.zeros((batch, length, 1, 0), np.float32)
@@ -33,6 +35,7 @@ def split_heads(
         qkv.astype(jnp.float32),
         *(library.floats(norm.weight if norm else None, 1) for norm in (query_norm, key_norm)),
         *(part[:, :, 0].astype(jnp.float32) for part in rotation or (no_angles, no_angles)),
+        library.count(live, batch * length),
         epsilon=np.float32(query_norm.epsilon if query_norm else 0),
         offset=np.float32(query_norm.offset if query_norm else 0),
     )

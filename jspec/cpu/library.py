@@ -87,3 +87,8 @@ def call(
 def floats(array: Array | None, rank: int) -> Array | np.ndarray:
     """An operand in float32. An absent one becomes an empty array."""
     return np.zeros((0,) * rank, np.float32) if array is None else array.astype(np.float32)
+
+
+def count(live: Array | None, everything: int) -> Array | np.int32:
+    """An operand that says how many leading rows to compute."""
+    return np.int32(everything) if live is None else live.astype(np.int32)

@@ -43,11 +43,13 @@ class Packed(EncodedMatrix):
         words: [matrices, panels, words in a row, PANEL] uint32.
         format: a `WeightFormat`. It is traced, so that changing it compiles nothing.
         index: which matrix of a stack is meant, after `of_expert`.
+        live_rows: how many of its leading rows a product computes, or None for all.
     """
 
     words: Array
     format: Array
     index: Array | None
+    live_rows: Array | None
     shape: tuple[int, ...] = static()
     dtype: np.dtype = static()
 
@@ -180,7 +182,7 @@ def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None)
     if dtype.itemsize == 4 and not lower:
         lower = [_constant(words.shape, lambda: _untouched_zeros(words.shape), words, sharding)]
     tag = _constant(kind, lambda: np.array(kind, np.int32), words, sharding)
-    return Exact(words, tag, None, values.shape, dtype, lower[0] if lower else None)
+    return Exact(words, tag, None, None, values.shape, dtype, lower[0] if lower else None)
 
 
 def likely_bytes(values: np.ndarray) -> int:
@@ -261,7 +263,7 @@ def pack_codes(matrix: Quantized) -> Coded:
     scale_dtype = matrix.scales.dtype
     scales = matrix.scales if scale_dtype == jnp.bfloat16 else matrix.scales.astype(jnp.float32)
     zeros = None if matrix.zeros is None else in_panels(matrix.zeros.mT.astype(jnp.bfloat16))
-    stored = words, jnp.int32(WeightFormat[kind.upper()]), None, matrix.shape, matrix.dtype
+    stored = words, jnp.int32(WeightFormat[kind.upper()]), None, None, matrix.shape, matrix.dtype
     return Coded(*stored, in_panels(scales.mT), zeros, kind, matrix.group, scale_dtype)
 
 

@@ -35,7 +35,8 @@ class RmsNorm(Pytree):
 class Product(Pytree):
     """`residual + gate(norm(x) @ matrix.T + bias)`, summed in float32, in the type of `x`.
 
-    If the matrix `rounds_inputs`, each group of them is first rounded to bytes.
+    If the matrix `rounds_inputs`, each group of them is first rounded to bytes. Rows past its
+    `live_rows` hold anything afterwards.
 
     Attributes:
         x: [rows, inputs].
@@ -76,6 +77,7 @@ def multiply(product: Product) -> Array:
         by_group(zeros, jnp.bfloat16),
         matrix.format,
         np.int32(0) if matrix.index is None else matrix.index,
+        library.count(matrix.live_rows, len(x)),
         library.floats(product.bias, 1),
         library.floats(product.residual, 2),
         epsilon=np.float32(norm.epsilon if norm else 0),

@@ -15,6 +15,7 @@ from jax import Array
 from jspec import _control, _device
 from jspec.encoded import EncodedMatrix, Matrix, is_encoded
 from jspec.models.layers import rows_of
+from jspec.models.packing import live_rows_of, with_live_rows
 
 Weights: TypeAlias = tuple[Matrix, ...]  # one expert's, or with a leading axis those of all
 Expert: TypeAlias = Callable[[Weights, Array], Array]  # from [M, H] to [M, H]
@@ -23,6 +24,7 @@ Expert: TypeAlias = Callable[[Weights, Array], Array]  # from [M, H] to [M, H]
 class _Tiles(NamedTuple):
     owners: Array  # [tiles] the expert of each
     used: Array  # how many tiles hold any tokens; those come first
+    loads: Array  # [tiles] the tokens in each
 
 
 def dispatch(expert: Expert, weights: Weights, rows: Array, chosen: Array) -> Array:
@@ -35,6 +37,8 @@ def dispatch(expert: Expert, weights: Weights, rows: Array, chosen: Array) -> Ar
         return jnp.take_along_axis(outputs, chosen[..., None], axis=1)
 
     size = min(count, max(plan.free_tokens, chosen.size // experts))
+    if (live := live_rows_of(weights[0])) is not None:
+        chosen = jnp.where(jnp.arange(count)[:, None] < live, chosen, experts)
     tiles, places = _arrange(chosen.ravel(), experts, size)
     inputs = jnp.zeros((len(tiles.owners) * size, rows.shape[1]), rows.dtype)
     inputs = inputs.at[places].set(rows.repeat(each, axis=0), unique_indices=True)
@@ -45,7 +49,7 @@ def dispatch(expert: Expert, weights: Weights, rows: Array, chosen: Array) -> Ar
 
 
 def _arrange(chosen: Array, experts: int, size: int) -> tuple[_Tiles, Array]:
-    """The tiles, and the place in them of each of `chosen`."""
+    """The tiles, and the place in them of each of `chosen`. Who chooses `experts` gets none."""
     loads = jnp.bincount(chosen, length=experts)
     tile_counts = (loads + size - 1) // size
     ends = tile_counts.cumsum()
@@ -56,7 +60,11 @@ def _arrange(chosen: Array, experts: int, size: int) -> tuple[_Tiles, Array]:
     busy = min(experts, len(chosen))
     most = busy + (len(chosen) - busy) // size
     owners = jnp.searchsorted(ends[:-1], jnp.arange(most), side="right", method="compare_all")
-    return _Tiles(owners, ends[-1]), (ends - tile_counts)[chosen] * size + among_own
+    firsts = ends - tile_counts
+    tile_loads = jnp.clip(loads[owners] - (jnp.arange(most) - firsts[owners]) * size, 0, size)
+    past_all = most * size + among_all
+    places = jnp.where(chosen < experts, firsts[chosen] * size + among_own, past_all)
+    return _Tiles(owners, ends[-1], tile_loads), places
 
 
 def _rounds(tiles: _Tiles) -> Array | int:
@@ -73,7 +81,7 @@ def _of_one(weights: Weights, owner: Array) -> Weights:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _run(expert: Expert, weights: Weights, inputs: Array, tiles: _Tiles) -> Array:
     def tile(index: Array, outputs: Array) -> Array:
-        own = _of_one(weights, tiles.owners[index])
+        own = with_live_rows(_of_one(weights, tiles.owners[index]), tiles.loads[index])
         return outputs.at[index].set(expert(own, inputs[index]))
 
     return _control.fori_loop(_rounds(tiles), tile, jnp.zeros_like(inputs))

@@ -16,8 +16,10 @@ from jspec.cpu.matrices import Packed
 from jspec.encoded import Adjusted, EncodedMatrix, Matrix
 from jspec.models import quantized_product
 from jspec.models.config import Config
+from jspec.models.packing import live_rows_of, with_live_rows
 from jspec.quantized import Quantized
 
+_LIVE_BLOCK = 8  # rows
 _BFLOAT16_ROWS = 16  # which cost a CPU no more than two
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -66,12 +68,48 @@ def project(
         product = products.Product(rows, matrix, norm.as_rms if norm else None, bias, added, gate)
         return products.multiply(product).reshape(*x.shape[:-1], -1)
 
+    steps = functools.partial(_project_in_steps, norm=norm, bias=bias, gate=gate)
+    if live_rows_of(matrix) is None:
+        return steps(x, matrix, residual)
+    return _over_live_blocks(steps, x, matrix, residual)
+
+
+def _project_in_steps(
+    x: Array,
+    matrix: Matrix,
+    residual: Array | None,
+    *,
+    norm: "Norm | None",
+    bias: Array | None,
+    gate: str | None,
+) -> Array:
     y = _times(norm(x) if norm else x, matrix)
     y = y if bias is None else y + last_axis(bias.astype(y.dtype), y)
     if gate:
         pairs = y.reshape(*y.shape[:-1], -1, 2)
         y = ACTIVATIONS[gate](pairs[..., 0]) * pairs[..., 1]
     return y if residual is None else residual + y
+
+
+def _over_live_blocks(
+    steps: Callable[[Array, Matrix, Array | None], Array],
+    x: Array,
+    matrix: Matrix,
+    residual: Array | None,
+) -> Array:
+    """`steps` for a few rows at a time, since those in jnp would otherwise compute every row."""
+    rows, added = jax.tree.map(lambda one: one.reshape(-1, one.shape[-1]), (x, residual))
+    live, size = jnp.clip(live_rows_of(matrix), 0, len(rows)), min(_LIVE_BLOCK, len(rows))
+
+    def add_block(index: Array, y: Array) -> Array:
+        start = jnp.minimum(index * size, len(rows) - size)
+        part = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        block = steps(part(rows), with_live_rows(matrix, live - start), jax.tree.map(part, added))
+        return lax.dynamic_update_slice_in_dim(y, block, start, 0)
+
+    result = jax.eval_shape(steps, rows, matrix, added)
+    y = lax.fori_loop(0, -(-live // size), add_block, lax.empty(result.shape, result.dtype))
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def _times(x: Array, matrix: Any) -> Array:
@@ -143,6 +181,10 @@ class Linear(nnx.Module):
     @property
     def is_packed(self) -> bool:
         return isinstance(self.weight.get_value(), Packed)
+
+    @property
+    def live_rows(self) -> Array | None:
+        return live_rows_of(self.weight.get_value())
 
     def __call__(
         self,

@@ -9,6 +9,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
@@ -69,6 +70,26 @@ def unpack(tree: M) -> M:
     if not any(map(matrices.is_packed, leaves)):
         return tree
     return jax.tree.unflatten(structure, map(_unpacked, leaves))
+
+
+def with_live_rows(tree: M, count: jax.Array | int) -> M:
+    """A model or a matrix, in which products with packed matrices compute only `count` rows.
+
+    They are the leading rows, and have the same bits whatever the count, which may be traced. The
+    others cost nothing, and hold anything afterwards.
+    """
+    live_rows = jnp.asarray(count, jnp.int32)
+    return jax.tree.map(
+        lambda node: node.replace(live_rows=live_rows) if matrices.is_packed(node) else node,
+        tree,
+        is_leaf=matrices.is_packed,
+    )
+
+
+def live_rows_of(matrix: Matrix) -> jax.Array | None:
+    """The count that `with_live_rows` gave it."""
+    matrix = matrix.base if isinstance(matrix, Adjusted) else matrix
+    return matrix.live_rows if isinstance(matrix, Packed) else None
 
 
 def for_drafts(model: M, bits: int) -> M:

@@ -44,6 +44,10 @@ bool is_table_of(const Ints<2>& table, int64_t rows, const Floats<4>& cache) {
          std::all_of(pages, pages + table.element_count(), is_inside);
 }
 
+int64_t count_of(const Ints<0>& live, int64_t most) {
+  return std::clamp<int64_t>(*live.typed_data(), 0, most);
+}
+
 PageTable table_of(const Ints<2>& pages, const Floats<4>& cache) {
   return {pages.dimensions()[1], cache.dimensions()[2], pages.typed_data()};
 }
@@ -69,9 +73,10 @@ ffi::Error launch(ffi::ThreadPool& pool, int32_t instruction_set, const Kernel& 
 
 ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels words,
                     Panels lower_words, Bfloat16s scales, Floats<4> wide_scales, Bfloat16s zeros,
-                    Ints<0> stored_format, Ints<0> index, Floats<1> bias, Floats<2> residual,
-                    Result<2> y, int32_t instruction_set, float epsilon, float offset,
-                    bool in_bfloat16, int32_t gate, int64_t group, bool rounds_inputs) {
+                    Ints<0> stored_format, Ints<0> index, Ints<0> live, Floats<1> bias,
+                    Floats<2> residual, Result<2> y, int32_t instruction_set, float epsilon,
+                    float offset, bool in_bfloat16, int32_t gate, int64_t group,
+                    bool rounds_inputs) {
   const Format format = Format(*stored_format.typed_data());
   const bool is_quantized = format >= Format::kInt8;
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
@@ -99,7 +104,7 @@ ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels wo
   const int64_t first_word = first_panel * depth * kPanel,
                 first_group = first_panel * groups * kPanel;
   const Product product{
-      rows,
+      count_of(live, rows),
       inputs,
       outputs,
       x.typed_data(),
@@ -123,9 +128,9 @@ ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels wo
 }
 
 ffi::Error split_heads(ffi::ThreadPool pool, Floats<5> qkv, Floats<1> query_norm,
-                       Floats<1> key_norm, Floats<3> cos, Floats<3> sin, Result<4> queries,
-                       Result<4> keys, Result<4> values, int32_t instruction_set, float epsilon,
-                       float offset) {
+                       Floats<1> key_norm, Floats<3> cos, Floats<3> sin, Ints<0> live,
+                       Result<4> queries, Result<4> keys, Result<4> values, int32_t instruction_set,
+                       float epsilon, float offset) {
   const auto shape = qkv.dimensions();
   const int64_t batch = shape[0], tokens = shape[1], heads = shape[2], size = shape[4];
   const int64_t group = shape[3] - 2, angles = cos.dimensions()[2];
@@ -137,7 +142,7 @@ ffi::Error split_heads(ffi::ThreadPool pool, Floats<5> qkv, Floats<1> query_norm
         has_shape(*values, {batch, heads, tokens, size}))) {
     return refuse("split into heads");
   }
-  const HeadSplit split{batch,
+  const HeadSplit split{count_of(live, batch * tokens),
                         tokens,
                         heads,
                         group,
@@ -340,6 +345,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
                                    .Arg<Bfloat16s>()
                                    .Arg<Ints<0>>()
                                    .Arg<Ints<0>>()
+                                   .Arg<Ints<0>>()
                                    .Arg<Floats<1>>()
                                    .Arg<Floats<2>>()
                                    .Ret<Floats<2>>()
@@ -359,6 +365,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_split_heads, jspec::split_heads,
                                   .Arg<Floats<1>>()
                                   .Arg<Floats<3>>()
                                   .Arg<Floats<3>>()
+                                  .Arg<Ints<0>>()
                                   .Ret<Floats<4>>()
                                   .Ret<Floats<4>>()
                                   .Ret<Floats<4>>()

@@ -34,6 +34,6 @@ inline void split_token(const HeadSplit& s, int64_t token) {
 }
 
 inline void split_heads(const HeadSplit& s, const Threads& threads) {
-  const int64_t tokens = s.batch * s.tokens, floats = s.kv_heads * (s.group + 2) * s.size;
-  threads.for_each(tokens, 4 * tokens * floats, [&](int64_t token) { split_token(s, token); });
+  const int64_t floats = s.kv_heads * (s.group + 2) * s.size;
+  threads.for_each(s.live, 4 * s.live * floats, [&](int64_t token) { split_token(s, token); });
 }

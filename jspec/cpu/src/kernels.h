@@ -70,8 +70,9 @@ struct Product {
 
 // Splits a fused projection into heads, and normalises and rotates the queries and keys.
 struct HeadSplit {
-  int64_t batch, tokens, kv_heads, group, size;  // B, T, H, G, D
-  const float* qkv;                              // [B, T, H, G + 2, D]
+  int64_t live;                           // of the B * T tokens
+  int64_t tokens, kv_heads, group, size;  // T, H, G, D
+  const float* qkv;                       // [B, T, H, G + 2, D]
   RmsNorm query_norm, key_norm;
   int64_t angles;
   const float *cos, *sin;  // [B, T, angles]
