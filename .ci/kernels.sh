@@ -19,4 +19,5 @@ build() {
   test -f jspec/cpu/libkernels.so
 }
 
-KERNEL_TESTS=(-m pytest -q tests/cpu/test_products.py tests/cpu/test_attention.py)
+KERNEL_TESTS=(-m pytest -q tests/cpu/test_{products,attention,live_rows,sampling}.py
+  tests/models/test_packed_attention.py)

@@ -9,6 +9,8 @@ from jax import Array, lax
 from jspec import _control, _device, noise
 from jspec._pytree import Pytree, align, static
 from jspec._types import PyTree
+from jspec.cpu import sampling as cpu_kernels
+from jspec.cpu.library import CPU_KERNELS
 from jspec.pallas.sweep import ARGMAX, LOG_SUM_EXP, SUM, SUMS, Reducer, Terms, sweep
 from jspec.sampling import Sampling, divisor, is_filtered
 
@@ -51,6 +53,7 @@ class Logits(Pytree):
     """[B, N, V] logits and their [B] sampling settings.
 
     Methods read only the rows `nodes`, which is [B] or [B, R], and answer in that shape.
+    `backend` is a resolved backend, or `CPU_KERNELS`.
     """
 
     values: Array
@@ -75,6 +78,8 @@ class Logits(Pytree):
         return sweep(terms, reducers, [self.values], nodes, params, self.backend)
 
     def normalizer(self, nodes: Array) -> Normalizer:
+        if self.backend == CPU_KERNELS:
+            return Normalizer(*cpu_kernels.normalize(self.values, nodes))
         (raw,) = self.sweep(lambda _, ids, logits: [logits], [LOG_SUM_EXP], nodes)
         return Normalizer(*raw)
 
@@ -85,12 +90,18 @@ class Logits(Pytree):
 
     def tempered(self, nodes: Array) -> Softmax:
         """After temperature and before the filters. Greedy rows get the plain softmax."""
+        if self.backend == CPU_KERNELS:
+            return self.replace(sampling=Sampling(divisor(self.sampling))).softmax(nodes)
         raw, temperature = self.normalizer(nodes), _like(divisor(self.sampling), nodes)
         total = self._mass_from(jnp.full_like(temperature, -jnp.inf), nodes, raw.peak)
         return _keeping_all(raw, temperature, jnp.log(total))
 
     def softmax(self, nodes: Array) -> Softmax:
-        raw, temperature = self.normalizer(nodes), _like(divisor(self.sampling), nodes)
+        temperature = _like(divisor(self.sampling), nodes)
+        if self.backend == CPU_KERNELS:
+            peak, log_total, *kept = cpu_kernels.softmax(self.values, nodes, self.sampling)
+            return Softmax(Normalizer(peak, log_total), temperature, *kept)
+        raw = self.normalizer(nodes)
         greedy = _like(self.sampling.temperature <= 0, nodes)
         floor = self.floor(nodes)
         total = self._mass_from(floor, nodes, raw.peak)
@@ -105,6 +116,10 @@ class Logits(Pytree):
 
     def pick(self, nodes: Array, keys: Array, positions: Array) -> tuple[Array, Normalizer]:
         """The token that plain decoding emits at each output position, reading each row once."""
+        if self.backend == CPU_KERNELS:
+            operands = self.values, nodes, self.sampling, keys, _like(positions, nodes)
+            peak, log_total, tokens = cpu_kernels.pick(*operands)
+            return tokens, Normalizer(peak, log_total)
 
         def perturbed(params: PyTree, ids: Array, logits: Array) -> list[Array]:
             floor, temperature, noisy, key0, key1, position = params
@@ -128,6 +143,11 @@ class Logits(Pytree):
     def floor(self, nodes: Array) -> Array:
         """The lowest logit that top-k, top-p and min-p keep. A filter that no row uses is free."""
         sampling, filtered = self.sampling, is_filtered(self.sampling)
+        keeps_all = jnp.full(nodes.shape, -jnp.inf, jnp.float32)
+        if self.backend == CPU_KERNELS:
+            return _control.when(
+                "filters", filtered, lambda: self.softmax(nodes).floor, lambda: keeps_all
+            )
 
         def tighten(name: str, used: Array, floor: Array, cut: Callable[[], Array]) -> Array:
             used &= filtered
@@ -152,9 +172,7 @@ class Logits(Pytree):
             gap = divisor(sampling) * jnp.log(sampling.min_p)
             return self.normalizer(nodes).peak + _like(gap, nodes)
 
-        by_k = tighten(
-            "top_k", sampling.top_k > 0, jnp.full(nodes.shape, -jnp.inf, jnp.float32), top_k
-        )
+        by_k = tighten("top_k", sampling.top_k > 0, keeps_all, top_k)
         by_p = tighten("top_p", sampling.top_p < 1, by_k, lambda: top_p(by_k))
         return tighten("min_p", sampling.min_p > 0, by_p, min_p)
 

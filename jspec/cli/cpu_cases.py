@@ -1,5 +1,6 @@
 """Calls that between them take every path of the CPU kernels, on random inputs."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -7,18 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jspec import noise
 from jspec._types import Cache, PyTree
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, shared_pages
 from jspec.cpu import matrices, products
-from jspec.models import packing, passes
+from jspec.cpu import sampling as cpu_sampling
+from jspec.drafters.ranking import top_tokens
+from jspec.logits import Logits
+from jspec.models import packed_attention, packing, passes
 from jspec.models.cache import Path
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.paged import is_paged, map_cache
 from jspec.models.protocol import Model
 from jspec.pallas.examples import random_quantized
+from jspec.sampling import Sampling, per_row
 from jspec.tree import Tree
 
 _CACHED = 200  # tokens
+_LIVE = 3  # rows
 
 
 def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
@@ -29,6 +36,8 @@ def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
     for stored in ("bfloat16", "float16", "float32"):
         matrix = matrices.pack(weights.astype(jnp.dtype(stored)), np.float32)
         yield Case(f"product with {stored} weights", _multiply, (products.Product(x, matrix),))
+    some = products.Product(x, packing.with_live_rows(matrix, _LIVE))
+    yield Case("product of live rows", _multiply_live_rows, (some,))
     narrow = products.Product(x.astype(jnp.bfloat16), matrices.pack(weights, jnp.bfloat16))
     yield Case("product in bfloat16", _multiply, (narrow,), tolerance=0.01)
     for bits in (8, 4):
@@ -48,10 +57,77 @@ def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
     wider = jax.tree.map(lambda leaf: _like(rng, leaf), model.init_cache(batch, 2 * _CACHED))
     arguments = *arguments[:3], jax.tree.map(lambda leaf: shared_pages(leaf, 40), wider)
     yield Case("two layers over shared pages", _step, arguments, tolerance=1e-3)
+    yield _packed_case(rng, batch, nodes)
+    yield from _sampling_cases(rng, batch, nodes, vocab_size=48 * width)
+
+
+def _packed_case(rng: np.random.Generator, batch: int, nodes: int) -> Case:
+    """Each row has a chain in every second slot after its text, and padding comes last."""
+    heads, page_size, size, pages = 2, 64, 64, 4
+    rows, depths = np.indices((batch, nodes), np.int32).reshape(2, -1)
+    above = depths[:, None] - np.arange(32, dtype=np.int32)[None]
+    table = 1 + np.arange(batch * pages, dtype=np.int32).reshape(batch, pages)
+    table[:, :2] = table[0, :2]
+    positions = np.append(_CACHED + depths[:-1], np.int32(-1))
+    places = table, rows, positions, _CACHED + above + above.clip(0)
+    reach = packed_attention.Reach(*map(jnp.asarray, places))
+    pools = rng.standard_normal((2, 1 + table.size, heads, page_size, size), np.float32)
+    queries = rng.standard_normal((len(rows), 3 * heads, size), np.float32)
+    new = rng.standard_normal((2, len(rows), heads, size), np.float32)
+    arguments = queries, tuple(pools), tuple(new), reach
+    return Case("packed tokens: write, attend, move", _packed_layer, arguments)
+
+
+def _packed_layer(
+    queries: Array,
+    pools: tuple[Array, Array],
+    new: tuple[Array, Array],
+    reach: packed_attention.Reach,
+    backend: str,
+) -> tuple[Array, Array]:
+    keys, values = (
+        packed_attention.write(pool, reach, part, backend)
+        for pool, part in zip(pools, new, strict=True)
+    )
+    mixed = packed_attention.attend(
+        queries, (keys, values), reach, scale=0.125, window=150, cap=5.0, backend=backend
+    )
+    path = reach.table, reach.rows, reach.own_slots, reach.positions
+    return mixed[:-1], packed_attention.move(keys, *path, backend)
+
+
+def _sampling_cases(
+    rng: np.random.Generator, batch: int, nodes: int, vocab_size: int
+) -> Iterator[Case]:
+    values = 3 * rng.standard_normal((batch, nodes, vocab_size), np.float32)
+    every_node = np.indices((batch, nodes), np.int32)[1]
+    keys = noise.row_keys(jax.random.key(0), batch)
+
+    def read(values: Array, sampling: Sampling, backend: str) -> PyTree:
+        logits, rows = Logits(values, sampling, backend), jnp.asarray(every_node)
+        return logits.pick(rows, keys, rows), logits.softmax(rows), logits.normalizer(rows)
+
+    def gumbel(positions: Array, backend: str) -> Array:
+        gumbel_at = noise.gumbel_at if backend == "jnp" else cpu_sampling.gumbel_at
+        return gumbel_at(keys, positions, jnp.arange(vocab_size))
+
+    samplings = {
+        "greedy picks": Sampling(),
+        "sampled picks": Sampling(0.8),
+        "picks under top-k, top-p and min-p": Sampling(0.8, 40, 0.9, 0.01),
+    }
+    for name, sampling in samplings.items():
+        yield Case(name, read, (values, per_row(sampling, batch)))
+    yield Case("the likeliest tokens", functools.partial(top_tokens, count=8), (values,))
+    yield Case("Gumbel noise", gumbel, (every_node,))
 
 
 def _multiply(product: products.Product, backend: str) -> Array:
     return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
+
+
+def _multiply_live_rows(product: products.Product, backend: str) -> Array:
+    return _multiply(product, backend)[:_LIVE]
 
 
 def _step(

@@ -27,6 +27,11 @@ _HANDLERS = (
     "jspec_write_slots",
     "jspec_move_slots",
     "jspec_allocate",
+    "jspec_normalize",
+    "jspec_softmax",
+    "jspec_pick",
+    "jspec_top_tokens",
+    "jspec_gumbel",
 )
 
 
@@ -68,15 +73,22 @@ def instruction_set() -> str | None:
     return wanted or available[-1]
 
 
+def or_jnp(backend: str) -> str:
+    """The backend for an op that has no CPU kernel."""
+    return NO_KERNELS if backend == CPU_KERNELS else backend
+
+
 def call(
     handler: str,
     shapes: Sequence[tuple[int, ...]],
     *operands: ArrayLike,
+    integer_shapes: Sequence[tuple[int, ...]] = (),
     aliases: dict[int, int] | None = None,
     **attributes: object,
 ) -> Sequence[Array]:
-    """Runs a kernel whose results are float32 arrays of `shapes`."""
+    """Runs a kernel whose results are float32 arrays of `shapes`, and then any int32 ones."""
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    results += [jax.ShapeDtypeStruct(shape, np.int32) for shape in integer_shapes]
     kernel = jax.ffi.ffi_call(
         handler, results, vmap_method="sequential", input_output_aliases=aliases
     )

@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, noise
+from jspec import _control, _mesh, noise
 from jspec._pytree import align
+from jspec.cpu import sampling as cpu_kernels
+from jspec.cpu.library import CPU_KERNELS
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
 from jspec.drafters.vocabulary import Vocabulary
 from jspec.logits import Logits
+from jspec.models.packing import has_kernels
 from jspec.sampling import divisor
 from jspec.tree import first_true
 
@@ -17,8 +20,10 @@ _SPREAD = 0.9  # how far the target's logits stray from the draft's, as a Gumbel
 _FIRST_DRAW_CHANCE, _LATER_DRAW_CHANCE = 0.7, 0.15
 
 
-def top_tokens(scores: Array, count: int) -> tuple[Array, Array]:
+def top_tokens(scores: Array, count: int, backend: str = "jnp") -> tuple[Array, Array]:
     """`lax.top_k` over a vocabulary, looking closely only at the blocks with the highest peaks."""
+    if backend == CPU_KERNELS:
+        return cpu_kernels.top_tokens(scores, count)
     block, size = 128, scores.shape[-1]
     if size <= 4 * block * count:
         return tuple(lax.top_k(scores, count))  # type: ignore[return-value]
@@ -40,6 +45,12 @@ def _filtered(logits: Array, request: Request) -> Array:
     return jnp.where(logits >= floor[..., None], logits, -jnp.inf)
 
 
+def _has_noise_kernel(logits: Array, backend: str) -> bool:
+    """It gives jnp's noise, so it serves that backend too, on one device."""
+    is_on_mesh = not jax.sharding.get_abstract_mesh().empty or _mesh.mesh_of(logits) is not None
+    return backend == CPU_KERNELS or (backend == "jnp" and not is_on_mesh and has_kernels())
+
+
 def with_targets_noise(
     logits: Array, depths: Array, request: Request, vocabulary: Vocabulary
 ) -> Array:
@@ -50,7 +61,8 @@ def with_targets_noise(
     def perturbed() -> Array:
         positions = context.position[:, None] + depths
         ids = vocabulary.tokens(jnp.arange(logits.shape[-1], dtype=jnp.int32))
-        gumbel = noise.gumbel_at(context.keys, positions, ids)
+        has_kernel = _has_noise_kernel(logits, request.backend)
+        gumbel = (cpu_kernels if has_kernel else noise).gumbel_at(context.keys, positions, ids)
         return _filtered(logits, request) + align(temperature, logits) * gumbel
 
     return _control.when("temperature", temperature > 0, perturbed, lambda: logits) / _SPREAD

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jspec._pytree import take
 from jspec._types import PyTree, Ref
+from jspec.cpu.library import or_jnp
 from jspec.pallas import examples
 from jspec.pallas.launch import LANES, launch
 from jspec.pallas.trial import tried_first
@@ -81,12 +82,12 @@ def sweep(
         arrays: [B, N, V] each, or [B, 1, V] for one row that serves every node.
         nodes: [B] or [B, R].
         params: a pytree of 32-bit arrays shaped like `nodes`; `terms` sees scalars.
-        backend: a resolved backend.
+        backend: a resolved backend, or `CPU_KERNELS`.
 
     Returns:
         Each reducer's result, shaped like `nodes`.
     """
-    by_slices = _whole_rows if backend == "jnp" else _slices
+    by_slices = _whole_rows if or_jnp(backend) == "jnp" else _slices
     partial = by_slices(terms, reducers, arrays, nodes, params, backend)
     return [reducer.merge(part) for reducer, part in zip(reducers, partial, strict=True)]
 
@@ -184,7 +185,7 @@ def draw(
     A sweep finds the slice, so only that slice needs a cumulative sum. `nodes` and `coins`
     are [B]. Returns the tokens, and the total weights.
     """
-    slicing = _Slicing(arrays[0].shape[-1])
+    slicing, backend = _Slicing(arrays[0].shape[-1]), or_jnp(backend)
     (sums,) = _slices(lambda *args: [weights(*args)], [SUM], arrays, nodes, params, backend)
 
     def request(rows: PyTree, node: Array, scalars: PyTree, sums: Array, coin: Array) -> Array:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import take
+from jspec.cpu.library import or_jnp
 from jspec.logits import Normalizer
 from jspec.pallas.walk import follow_picks
 from jspec.rules.base import Rule, Ruling, Trial, descend
@@ -22,7 +23,7 @@ class Coupled(Rule):
     """
 
     def _judge(self, trial: Trial) -> Ruling:
-        if trial.target.backend != "jnp" and trial.target.values.size <= ONE_LAUNCH_LIMIT:
+        if or_jnp(trial.target.backend) != "jnp" and trial.target.values.size <= ONE_LAUNCH_LIMIT:
             return _score_every_node(trial)
         leaf, (picks, normalizers) = descend(trial, lambda nodes: follow_pick(trial, nodes))
         return Ruling(leaf, take(picks, leaf), normalizers)

@@ -8,7 +8,11 @@
 #include "exact.h"
 #include "dequantized.h"
 #include "rounded.h"
+#include "noise.h"
+#include "logits.h"
 // clang-format on
 
 const Kernels kKernels = {multiply_exact,   multiply_exact, multiply_dequantized,
-                          multiply_rounded, split_heads,    attend};
+                          multiply_rounded, split_heads,    attend,
+                          normalize,        softmax,        pick,
+                          top_tokens,       fill_with_noise};

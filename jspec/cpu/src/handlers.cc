@@ -1,30 +1,13 @@
-// The kernels as handlers for XLA's FFI. Each checks its shapes, since a kernel trusts them.
-// An operand that isn't wanted comes as an empty array.
-#include <initializer_list>
-#include <new>
-#include <string>
+// The handlers of the kernels that make up a layer. An operand that isn't wanted is empty.
+#include "handlers.h"
 
-#include "instruction_sets.h"
 #include "sights.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jspec {
 namespace {
 
-namespace ffi = xla::ffi;
-template <size_t kRank>
-using Floats = ffi::Buffer<ffi::F32, kRank>;
-template <size_t kRank>
-using Ints = ffi::Buffer<ffi::S32, kRank>;
-template <size_t kRank>
-using Result = ffi::Result<Floats<kRank>>;
 using Panels = ffi::Buffer<ffi::U32, 4>;
 using Bfloat16s = ffi::Buffer<ffi::BF16, 4>;
-
-template <class Buffer>
-bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
-}
 
 template <class Buffer>
 bool is_empty_or(const Buffer& buffer, std::initializer_list<int64_t> shape) {
@@ -50,25 +33,6 @@ int64_t count_of(const Ints<0>& live, int64_t most) {
 
 PageTable table_of(const Ints<2>& pages, const Floats<4>& cache) {
   return {pages.dimensions()[1], cache.dimensions()[2], pages.typed_data()};
-}
-
-ffi::Error refuse(const std::string& kernel) {
-  return ffi::Error::InvalidArgument("jspec's " + kernel + " was given operands that don't fit");
-}
-
-// Runs `kernel(kernels, threads)` with an instruction set's kernels, on XLA's threads.
-template <class Kernel>
-ffi::Error launch(ffi::ThreadPool& pool, int32_t instruction_set, const Kernel& kernel) {
-  if (instruction_set < 0 || size_t(instruction_set) >= instruction_sets().size()) {
-    return ffi::Error::InvalidArgument("this CPU lacks the instruction set that jspec asked for");
-  }
-  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  try {
-    kernel(instruction_sets()[instruction_set].kernels, Threads(pool.num_threads(), schedule));
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jspec's CPU kernels ran out of memory");
-  }
-  return ffi::Error::Success();
 }
 
 ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels words,

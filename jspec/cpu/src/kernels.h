@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <type_traits>
@@ -116,6 +117,36 @@ struct Attention {
   float* output;                             // [tokens, H * G, D]
 };
 
+// These three are as in sampling.py and logits.py, for one row.
+struct Sampling {
+  float temperature;
+  int32_t top_k;
+  float top_p, min_p;
+
+  bool is_greedy() const { return !(temperature > 0); }
+  float divisor() const { return std::max(temperature, 1e-30f); }
+};
+
+struct Normalizer {
+  float peak, log_total;
+};
+
+struct Softmax {
+  Normalizer raw;
+  float floor, log_total;
+  int32_t only;
+};
+
+struct Pick {
+  Normalizer raw;
+  int32_t token;
+};
+
+// With a token, this decides its noise.
+struct Noise {
+  uint32_t key0, key1, position;
+};
+
 using Multiply = void(const Product&, const Threads&);
 
 struct Kernels {
@@ -125,6 +156,13 @@ struct Kernels {
   Multiply* multiply_rounded;
   void (*split_heads)(const HeadSplit&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
+  // Each of these takes one row.
+  Normalizer (*normalize)(const float* logits, int64_t size);
+  Softmax (*softmax)(const float* logits, int64_t size, const Sampling&);
+  Pick (*pick)(const float* logits, int64_t size, const Sampling&, const Noise&);
+  void (*top_tokens)(const float* logits, int64_t size, int64_t count, float* best,
+                     int32_t* tokens);
+  void (*fill_with_noise)(const Noise&, const int32_t* tokens, int64_t count, float* to);
 };
 
 // clang-format off

@@ -93,6 +93,20 @@ JSPEC_INLINE float max_of(Floats vector) {
   }
 }
 
+template <int kStep = kLanes / 2>
+JSPEC_INLINE bool any(Ints mask) {
+  if constexpr (kStep == 0) {
+    return mask[0];
+  } else {
+    return any<kStep / 2>(mask | shuffle<Rotated<kStep>>(mask, mask));
+  }
+}
+
+JSPEC_INLINE Words lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Words>(kNumbers);
+}
+
 JSPEC_INLINE void transpose(Floats (&rows)[kLanes]) {
   JSPEC_UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Floats mixed[kLanes];
