@@ -107,7 +107,7 @@ def test_a_long_tail_is_not_lost_beside_the_peak(instruction_set):
     np.testing.assert_allclose(raw.log_total, np.log1p((2**18 - 1) * np.exp(-17)), atol=3e-6)
 
 
-def test_the_noise_is_jnps(instruction_set):
+def test_the_noise_is_its_twins(instruction_set):
     arguments = KEYS, EVERY_NODE[:, :3] * 1000, np.arange(9001) * 31
     got = run("cpu", "jspec_gumbel", kernels.gumbel_at, *arguments)
     np.testing.assert_allclose(got, jax.jit(noise.gumbel_at)(*arguments), rtol=2e-7, atol=3e-7)
@@ -136,7 +136,7 @@ RULES = [
 
 @pytest.mark.skipif(not library.instruction_set(), reason="no CPU kernels")
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
-def test_every_rule_and_kind_of_logprobs_agrees_with_jnp(rule):
+def test_every_rule_and_kind_of_logprobs_takes_the_kernels(rule):
     target = random_logits(67)[:, :10:2]
     draft = target + np.random.default_rng(0).standard_normal(target.shape, "f")
     tree = resolved(Tree.chain(np.roll(draft.argmax(-1), 1, axis=1)), 67)
