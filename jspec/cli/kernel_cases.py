@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from jspec import rules, sgl
 from jspec._types import PyTree
-from jspec.models import quantized_product
+from jspec.models import packed_attention, quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
 from jspec.pallas.backends import paged_attention_compiler, runs_attention
-from jspec.pallas.examples import random_quantized
+from jspec.pallas.examples import random_pass, random_quantized
 from jspec.quantized import Kind, Quantized
 from jspec.sampling import Sampling
 from jspec.tree import Tree
@@ -59,6 +59,7 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     yield from _verify_cases(tree, target, draft)
     yield from _sgl_cases(rng, tree, target)
     yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
+    yield from _packed_cases(length=vocab_size // 16 + 560)
     yield from _product_cases(rng, batch * size, width=4096 if vocab_size > 10_000 else 512)
 
 
@@ -74,6 +75,10 @@ def shared_pages(leaf: np.ndarray, page_size: int) -> Paged:
     table[:, :2] = table[0, :2]
     pool = jnp.pad(pages.reshape(-1, heads, page_size, size), ((1, 0), (0, 0), (0, 0), (0, 0)))
     return Paged(pool, table)  # type: ignore[arg-type]
+
+
+def _reads_pages(backend: str) -> bool:
+    return paged_attention_compiler(backend) is not None
 
 
 def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterator[Case]:
@@ -95,9 +100,7 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
         pages = tuple(shared_pages(leaf, 64) for leaf in cache)
         arguments = *(x[:, :nodes] for x in new), pages, lengths, mask[:, :nodes, :nodes]
         name = dense.name.replace("tree_attention", f"paged attention, N={nodes}")
-        return Case(
-            name, dense.function, arguments, 0.03, lambda x: bool(paged_attention_compiler(x))
-        )
+        return Case(name, dense.function, arguments, 0.03, _reads_pages)
 
     yield paged(128, jnp.bfloat16, nodes)
     yield paged(64, jnp.float16, 2, window=100)  # rows share a tile
@@ -106,6 +109,21 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
     yield case(64, jnp.float16, window=100)
     yield case(256, jnp.bfloat16, cap=5.0)
     yield case(128, jnp.bfloat16, slots=192)  # too few to split, as with many rows and heads
+
+
+def _packed_cases(length: int) -> Iterator[Case]:
+    def case(heads: int, group: int, size: int, dtype: DTypeLike, **options: Any) -> Case:
+        queries, keys, values, *places = random_pass(length, heads, group, size, dtype)
+        name = ", ".join(["packed attention", f"D={size}", *options])
+        settings = {"scale": size**-0.5, "window": None, "cap": None} | options
+        arguments = queries, (keys, values), packed_attention.Reach(*places)
+        function = functools.partial(packed_attention.attend, **settings)
+        return Case(name, function, arguments, 0.03, _reads_pages)
+
+    is_small = length < 1000  # an interpreter's time goes by the heads
+    yield case(2 if is_small else 8, 4, 128, jnp.bfloat16)
+    yield case(1 if is_small else 3, 3, 64, jnp.float16, window=100)
+    yield case(1 if is_small else 4, 2, 256, jnp.bfloat16, cap=5.0)
 
 
 def _product_cases(rng: np.random.Generator, tokens: int, width: int) -> Iterator[Case]:

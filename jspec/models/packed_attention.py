@@ -14,6 +14,11 @@ from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import portable_packed_attention as portable
 from jspec.models.reach import Reach
+from jspec.pallas import backends, examples
+from jspec.pallas import packed_attention as gpu_kernels
+from jspec.pallas.launch import only_on_cuda
+from jspec.pallas.online_softmax import AttentionSettings
+from jspec.pallas.trial import tried_first
 
 __all__ = ["Reach", "attend", "move", "write"]
 
@@ -50,15 +55,37 @@ def attend(
         scale: of the scores.
         window: how many positions a token sees, its own included.
         cap: bounds the scores softly, to `cap * tanh(score / cap)`.
-        backend: which implementation to use.
+        backend: which implementation to use. The GPU kernels take 16-bit floats, D of 64, 128 or
+            256, and pages of 64 slots. All else takes jnp there.
     """
+    places = reach.table, reach.rows, reach.positions, reach.recent
     if backend == CPU_KERNELS:
-        places = reach.table, reach.rows, reach.positions, reach.recent
         return cpu_kernels.attend_packed(queries, pools, *places, scale, window, cap)
-    scoring = portable.Scoring(scale, window, cap)
-    older = portable.attend_older(queries, pools, reach, scoring)
-    recent = portable.attend_recent(queries, pools, reach, scoring)
-    return older.merge(recent).result().astype(queries.dtype)
+    given = gpu_kernels.Pass(queries, *pools, *places)
+    has_kernels = backends.paged_attention_compiler(backend) and gpu_kernels.covers(given)
+    return _attend(given, portable.Scoring(scale, window, cap), backend if has_kernels else "jnp")
+
+
+@tried_first(examples.packed_attention, tolerance=0.03)
+def _attend(given: gpu_kernels.Pass, scoring: portable.Scoring, backend: str) -> Array:
+    in_jnp = functools.partial(_attend_in_jnp, scoring=scoring)
+    if backend == "jnp":
+        return in_jnp(given)
+    fused = functools.partial(
+        gpu_kernels.attend,
+        settings=AttentionSettings(scoring.scale, scoring.cap, slot_axis=2),
+        window=scoring.window,
+        on_triton=backends.paged_attention_compiler(backend) == "triton",
+        interpret=backend.startswith("interpret"),
+    )
+    return only_on_cuda(backend, fused, in_jnp)(given)
+
+
+def _attend_in_jnp(given: gpu_kernels.Pass, scoring: portable.Scoring) -> Array:
+    reach = Reach(given.table, given.rows, given.positions, given.recent)
+    arguments = given.queries, (given.keys, given.values), reach, scoring
+    softmax = portable.attend_older(*arguments).merge(portable.attend_recent(*arguments))
+    return softmax.result().astype(given.queries.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

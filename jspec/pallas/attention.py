@@ -5,9 +5,7 @@ streams blocks of keys and values through a ring of buffers, fetching ahead of t
 last share also takes the tree's own keys, and the shares are merged by their log-sum-exps.
 """
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,18 +14,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _mesh
-from jspec._types import Carry, Index, PyTree, Ref
-from jspec.pallas.launch import call_kernel, mosaic_kernel, on_each_device
+from jspec._types import Index, PyTree, Ref
+from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel, on_each_device
+from jspec.pallas.online_softmax import (
+    BLOCK,
+    MAX_COLUMNS,
+    AttentionSettings,
+    Softmax,
+    add_values_on_hopper,
+    by_query,
+    clear_values_on_hopper,
+    load,
+    multiply_keys_on_hopper,
+    ring_stages,
+    takes,
+)
 
-BLOCK = 64  # queries, and keys, in one tensor-core product
 MAX_NEW_TOKENS = 64
 _MAX_TREE_KEYS = 256
-_HEAD_SIZES = (64, 128, 256)
-_MAX_COLUMNS = 128  # of the output in one warpgroup; more would spill registers
-_RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
 _MAX_SHARES = 32
-_RING_BYTES = 64 * 1024  # small enough for two blocks of threads to share a multiprocessor
-NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
 
 
 class Operands(NamedTuple):
@@ -63,24 +68,10 @@ class Visits(NamedTuple):
         return Visit(*(self.listed[tile, place, field] for field in range(len(Visit._fields))))
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionSettings:
-    scale: float
-    cap: float | None
-    slot_axis: int  # of the cache: 1 or 2
-
-    def scores(self, products: Array) -> Array:
-        if self.cap is None:
-            return products * self.scale
-        return self.cap * jnp.tanh(products * (self.scale / self.cap))
-
-
 def covers(operands: Operands, settings: AttentionSettings) -> bool:
     """Whether the kernel is written for these types and sizes."""
-    types = {x.dtype.name for x in (operands.queries, operands.keys, operands.values)}
     return (
-        types in ({"bfloat16"}, {"float16"})
-        and operands.queries.shape[-1] in _HEAD_SIZES
+        takes(operands.queries, operands.keys, operands.values)
         and operands.tree_keys.shape[2] <= _MAX_TREE_KEYS
         and operands.keys.shape[settings.slot_axis] % BLOCK == 0
     )
@@ -103,8 +94,8 @@ def attend(operands: Operands, settings: AttentionSettings, interpret: bool) -> 
 def shares_of_a_row(operands: Operands, blocks: int) -> int:
     """The split-K factor: how many thread blocks share a row's `blocks`. One needs no merge."""
     batch, heads, count, size = operands.queries.shape
-    unshared = batch * heads * -(-count // BLOCK) * size // min(size, _MAX_COLUMNS)
-    return max(min(_RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
+    unshared = batch * heads * -(-count // BLOCK) * size // min(size, MAX_COLUMNS)
+    return max(min(RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
 
 
 def in_shares(
@@ -128,7 +119,7 @@ def in_shares(
         first_slots=_whole_blocks(operands.first_slots, 1),
     )
     shape = (batch, heads, shares, tiles * BLOCK)
-    grid = batch, heads, shares, tiles, size // min(size, _MAX_COLUMNS)
+    grid = batch, heads, shares, tiles, size // min(size, MAX_COLUMNS)
     shapes = [
         jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
         jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -159,7 +150,7 @@ def on_hopper(
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     size, dtype = operands.queries.shape[-1], operands.queries.dtype
-    stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
+    stages = ring_stages(operands.queries)
     scratch_types = [
         plgpu.SMEM((BLOCK, size), dtype),
         plgpu.SMEM((stages, BLOCK, size), dtype),
@@ -173,10 +164,6 @@ def on_hopper(
 
 def _whole_blocks(array: Array, *axes: int) -> Array:
     return jnp.pad(array, [(0, -n % BLOCK * (axis in axes)) for axis, n in enumerate(array.shape)])
-
-
-def _by_query(vector: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
 def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Sequence[Ref]) -> None:
@@ -232,65 +219,45 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         def from_tree() -> None:
             copy(given.tree_keys, given.tree_values, row, head, tree_span(step))
 
-    def absorb(step: Array, running: Carry, visible: Array, filled: Array | None) -> Carry:
-        """One block of the online softmax, in base 2. Values past `filled` may be NaN."""
-        (peak, total, output), stage = running, stage_of(step)
+    def absorb(step: Array, softmax: Softmax, visible: Array, filled: Array | None) -> Softmax:
+        """Values past `filled` may be NaN."""
+        stage = stage_of(step)
 
-        def multiply_keys(accumulator: Ref) -> Array:
-            plgpu.wgmma(accumulator, queries, key_ring.at[stage].transpose((1, 0)))
-            return accumulator[...]
+        def add_values(weights: Array, output: Array) -> Array:
+            plgpu.barrier_wait(values_ready.at[stage])
+            if filled is not None:
+                clear_values_on_hopper(value_ring, stage, 0, filled)
+            return add_values_on_hopper(value_ring.at[stage], weights, output)
 
         plgpu.barrier_wait(keys_ready.at[stage])
-        products = pl.run_scoped(multiply_keys, plgpu.ACC((BLOCK, BLOCK), jnp.float32))
-        scores = jnp.where(visible, settings.scores(products) * math.log2(math.e), -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(1))
-        weights, decay = jnp.exp2(scores - _by_query(new_peak, scores)), jnp.exp2(peak - new_peak)
-
-        plgpu.barrier_wait(values_ready.at[stage])
-        if filled is not None:
-
-            @pl.when(filled < BLOCK)
-            def clear_stale_values() -> None:  # a weight of 0 times NaN would be NaN
-                values = value_ring[stage]
-                sound = lax.broadcasted_iota(jnp.int32, values.shape, 0) < filled
-                value_ring[stage] = jnp.where(sound, values, jnp.zeros_like(values))
-                plgpu.commit_smem()
-
-        def add_values(accumulator: Ref) -> None:
-            plgpu.wgmma(accumulator, weights.astype(value_ring.dtype), value_ring.at[stage])
-
-        output = pl.run_state(add_values)(plgpu.ACC.init(output * _by_query(decay, output)))
+        products = multiply_keys_on_hopper(queries, key_ring.at[stage])
+        softmax = softmax.absorb(settings.exponents(products, visible), add_values)
         fetch(step + stages)
-        return new_peak, total * decay + weights.sum(1), output
+        return softmax
 
-    def absorb_cache(step: Array, running: Carry) -> Carry:
+    def absorb_cache(step: Array, softmax: Softmax) -> Softmax:
         # Counted from the block's start, the slots are constants and take no registers.
         slots = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
         _, first_slot, filled, readers = visit_at(step)
         starts = window_starts - first_slot
         if visits is not None:
             starts = jnp.where(query_bits & readers != 0, starts, BLOCK)
-        return absorb(step, running, (slots >= _by_query(starts, slots)) & (slots < filled), filled)
+        return absorb(step, softmax, (slots >= by_query(starts, slots)) & (slots < filled), filled)
 
-    def absorb_tree(step: Array, running: Carry) -> Carry:
-        visible = _load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
-        return absorb(step, running, visible != 0, None)
+    def absorb_tree(step: Array, softmax: Softmax) -> Softmax:
+        visible = load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
+        return absorb(step, softmax, visible != 0, None)
 
     plgpu.copy_gmem_to_smem(given.queries.at[row, head, own_queries], queries, queries_ready)  # type: ignore[arg-type]
     for step in range(stages):
         fetch(jnp.int32(step))
-    window_starts = _load(given.first_slots.at[row, own_queries], plgpu.Layout.WGMMA.reduce(1))
+    window_starts = load(given.first_slots.at[row, own_queries], plgpu.Layout.WGMMA.reduce(1))
     if visits is not None:
-        query_bits = _load(visits.query_bits.at[own_queries], plgpu.Layout.WGMMA.reduce(1))
+        query_bits = load(visits.query_bits.at[own_queries], plgpu.Layout.WGMMA.reduce(1))
     plgpu.barrier_wait(queries_ready)
 
-    zeros = jnp.zeros(BLOCK, jnp.float32)
-    running = (zeros + NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32))
-    running = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, running)
-    peak, total, output = lax.fori_loop(cache_steps, steps, absorb_tree, running)
-
-    total = jnp.where(total == 0, 1.0, total)  # this share had nothing for the query
-    output *= _by_query(1 / total, output)
+    softmax = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, Softmax.empty(BLOCK, columns))
+    output, log_total = lax.fori_loop(cache_steps, steps, absorb_tree, softmax).result()
     result = outputs.at[row, head, share, own_queries, own_columns]
     if outputs.dtype == jnp.float32:
         result[...] = output
@@ -302,11 +269,4 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
 
     @pl.when(part == 0)
     def store_log_total() -> None:
-        log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
-
-
-def _load(ref: Ref, layout: Any) -> Array:
-    """Straight from global memory into the registers of the threads that use it."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]
+        log_totals[row, head, share, own_queries] = log_total

@@ -7,6 +7,8 @@ import jax
 from jspec import _device
 
 BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
+ON_TRIAL = "on trial"  # a backend too: the compiled kernel, with no trial of its own
+_COMPILED = ("auto", "pallas", ON_TRIAL)
 
 
 def gpu_compiler() -> str | None:
@@ -36,14 +38,15 @@ def resolve(backend: str) -> str:
 
 def runs_attention(backend: str) -> bool:
     """Its kernel uses `wgmma`, which is Hopper's alone and needs a recent Mosaic GPU."""
-    if backend in ("jnp", "interpret") or jax.__version_info__ < (0, 11):
-        return False
-    return backend == "interpret-mosaic" or _device.cuda_major() == 9
+    if backend == "interpret-mosaic":  # before 0.12 it can't add to an accumulator
+        return jax.__version_info__ >= (0, 12)
+    is_on_hopper = backend in _COMPILED and _device.cuda_major() == 9
+    return is_on_hopper and jax.__version_info__ >= (0, 11)
 
 
 def paged_attention_compiler(backend: str) -> str | None:
     """Over pages there is a kernel for other GPUs too, since jnp would have to gather them."""
     if runs_attention(backend):
         return "mosaic"
-    is_on_gpu = backend in ("auto", "pallas") and _device.cuda_major() >= 8
+    is_on_gpu = backend in _COMPILED and _device.cuda_major() >= 8
     return "triton" if has_triton() and (is_on_gpu or backend == "interpret") else None

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jspec._types import PyTree
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
+from jspec.pallas.packed_attention import Pass
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
 _ROWS, _NODES = 8, 7
@@ -98,6 +99,47 @@ def _attention(
         "lengths": lengths,
     }
     return {"operands": Operands(**small)}
+
+
+def packed_attention(given: Pass, scoring: Any, **_: object) -> Arguments:
+    """The caller's heads and types."""
+    heads, size, recent = given.keys.shape[1], given.keys.shape[3], given.recent.shape[1]
+    small = random_pass(1100, heads, given.group, size, given.queries.dtype, recent)
+    queries = small.queries * (size**-0.5 / scoring.scale)
+    return {"given": small._replace(queries=queries.astype(small.queries.dtype))}
+
+
+def random_pass(
+    length: int, heads: int, group: int, size: int, dtype: DTypeLike, recent: int = 32
+) -> Pass:
+    """Two steps that share pages, a tree, a prefill, a text's start and padding, on the host.
+
+    The longest row has about `length` slots. Those that no token sees hold NaN.
+    """
+    rng, paths = np.random.default_rng(0), [[0]]
+    for node, parent in enumerate(_PARENTS[1:], 1):
+        paths.append([node, *paths[parent]])
+    filled = [length, length - 40, length // 2, length // 4, 0]  # before the pass
+    tokens = [(0, [0]), (1, [0]), (1, []), *((2, path) for path in paths)]
+    tokens += [(3, list(range(last, -1, -1))) for last in range(20)] + [(4, [0]), (4, [1, 0])]
+
+    rows = np.array([row for row, _ in tokens], np.int32)
+    positions = np.array([filled[row] + len(path) - 1 if path else -1 for row, path in tokens])
+    slots = positions[:, None] - np.arange(recent)
+    for own, (row, path) in zip(slots, tokens, strict=True):
+        own[: len(path)] = filled[row] + np.array(path[:recent])
+
+    width = length // BLOCK + 2
+    table = 1 + rng.permutation(len(filled) * width).reshape(-1, width)
+    table[1, : filled[1] // BLOCK] = table[0, : filled[1] // BLOCK]
+    pools = np.full((2, 1 + table.size, heads, BLOCK, size), np.nan, dtype)
+    for row, pages in enumerate(table):
+        used = np.arange(slots[rows == row, 0].max() + 1)
+        text = rng.standard_normal((len(used), 2, heads, size), np.float32)
+        pools[:, pages[used // BLOCK], :, used % BLOCK] = text
+    queries = rng.standard_normal((len(tokens), heads * group, size), np.float32).astype(dtype)
+    places = (array.astype(np.int32) for array in (table, rows, positions, slots))
+    return Pass(queries, *pools, *places)  # type: ignore[arg-type]
 
 
 def sweep_slice(arrays: list[Array], params: PyTree, **_: object) -> Arguments:

@@ -26,6 +26,7 @@ Program = Callable[..., PyTree]
 Axes = Sequence[str | None]  # the mesh axis over which each leading dimension is split
 
 LANES = 128  # threads in a Mosaic GPU warpgroup
+RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
 _WIDE_VECTOR = 8 * LANES  # the shortest that holds 16 bytes a thread in any float type
 MAX_ELEMENTS = 2**31 - 1  # kernels address an operand with 32 bits
 
@@ -150,7 +151,7 @@ def _kernel(
     return jax.tree.unflatten(structure, call_kernel(kernel, operands))
 
 
-def _unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
+def unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
     """Grids are flat, since CUDA's other axes end at 65,535."""
     index = []
     for size in reversed(grid):
@@ -166,7 +167,7 @@ def triton_kernel(
     from jax.experimental.pallas import triton
 
     return pl.pallas_call(
-        lambda *refs: body(_unravel(pl.program_id(0), grid), refs),
+        lambda *refs: body(unravel(pl.program_id(0), grid), refs),
         outputs,
         grid=(math.prod(grid),),
         name=name,
@@ -189,7 +190,7 @@ def mosaic_kernel(
     from jspec import _private
 
     return plgpu.kernel(
-        lambda *refs: body(_unravel(lax.axis_index("block"), grid), refs),
+        lambda *refs: body(unravel(lax.axis_index("block"), grid), refs),
         out_type=outputs,
         scratch_types=scratch_types,
         grid=(math.prod(grid),),

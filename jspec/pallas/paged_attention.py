@@ -5,8 +5,7 @@ together. A tile visits each of its rows' pages, and a page that several of them
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,10 +13,18 @@ import numpy as np
 from jax import Array, lax
 
 from jspec import _mesh
-from jspec._types import Carry, Index, PyTree, Ref
+from jspec._types import Index, PyTree, Ref
 from jspec.pallas import attention
-from jspec.pallas.attention import BLOCK, NO_PEAK, AttentionSettings, Operands, Visit, Visits
+from jspec.pallas.attention import Operands, Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel
+from jspec.pallas.online_softmax import (
+    BLOCK,
+    AttentionSettings,
+    Features,
+    Softmax,
+    add_values_on_triton,
+    multiply_keys_on_triton,
+)
 
 _MOST_ROWS = 16  # in a tile
 
@@ -125,53 +132,35 @@ def _attend_share(
     bits, size = visits.query_bits[own_queries], given.queries.shape[-1]
     window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
 
-    def absorb(
-        running: Carry, keys: Callable[[Index], Array], values: Array, visible: Array
-    ) -> Carry:
-        peak, total, output = running
+    def queries(span: Index) -> Array:
+        return given.queries[row, head, own_queries, span]
 
-        def add_products(index: Array, products: Array) -> Array:
-            span = pl.ds(index * BLOCK, BLOCK)
-            queries = given.queries[row, head, own_queries, span]
-            return products + jnp.dot(queries, keys(span).T, preferred_element_type=jnp.float32)
+    def absorb(softmax: Softmax, keys: Features, values: Array, visible: Array) -> Softmax:
+        exponents = settings.exponents(multiply_keys_on_triton(queries, keys, size), visible)
+        return softmax.absorb(exponents, functools.partial(add_values_on_triton, values))
 
-        # A few features at a time, or the widest heads would spill registers.
-        products = jnp.zeros((BLOCK, BLOCK), jnp.float32)
-        products = lax.fori_loop(jnp.int32(0), jnp.int32(size // BLOCK), add_products, products)
-        scores = jnp.where(visible, settings.scores(products) * math.log2(math.e), -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(1))
-        weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-        mixed = jnp.dot(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
-        return new_peak, total * decay + weights.sum(1), output * decay[:, None] + mixed
-
-    def absorb_page(step: Array, running: Carry) -> Carry:
+    def absorb_page(step: Array, softmax: Softmax) -> Softmax:
         visit = visits.at(row, share + step * shares)
         starts = jnp.where(bits & visit.readers != 0, window_starts - visit.first_slot, BLOCK)
         visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
         values = given.values[visit.page, head, :, own_columns]
         values = jnp.where((slots < visit.filled)[:, None], values, jnp.zeros_like(values))
-        return absorb(running, lambda span: given.keys[visit.page, head, :, span], values, visible)
+        return absorb(softmax, lambda span: given.keys[visit.page, head, :, span], values, visible)
 
-    def absorb_tree(step: Array, running: Carry) -> Carry:
+    def absorb_tree(step: Array, softmax: Softmax) -> Softmax:
         nodes = pl.ds(step * BLOCK, BLOCK)
         values = given.tree_values[row, head, nodes, own_columns]
         visible = given.visible[row, own_queries, nodes] != 0
         return absorb(
-            running, lambda span: given.tree_keys[row, head, nodes, span], values, visible
+            softmax, lambda span: given.tree_keys[row, head, nodes, span], values, visible
         )
 
-    zeros = jnp.zeros(BLOCK, jnp.float32)
-    running = zeros + NO_PEAK, zeros, jnp.zeros((BLOCK, columns), jnp.float32)
     page_steps = lax.div(visits.counts[row] - share + shares - 1, shares)
     tree_steps = (share == shares - 1).astype(jnp.int32) * (given.tree_keys.shape[2] // BLOCK)
-    running = lax.fori_loop(jnp.int32(0), page_steps, absorb_page, running)
-    peak, total, output = lax.fori_loop(jnp.int32(0), tree_steps, absorb_tree, running)
-
-    total = jnp.where(total == 0, 1.0, total)
-    outputs[row, head, share, own_queries, own_columns] = (output / total[:, None]).astype(
-        outputs.dtype
-    )
+    softmax = lax.fori_loop(jnp.int32(0), page_steps, absorb_page, Softmax.empty(BLOCK, columns))
+    output, log_total = lax.fori_loop(jnp.int32(0), tree_steps, absorb_tree, softmax).result()
+    outputs[row, head, share, own_queries, own_columns] = output.astype(outputs.dtype)
 
     @pl.when(part == 0)
     def store_log_total() -> None:
-        log_totals[row, head, share, own_queries] = peak + jnp.log(total) * math.log2(math.e)
+        log_totals[row, head, share, own_queries] = log_total

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._types import Ref
-from jspec.pallas.launch import call_kernel, mosaic_kernel
+from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel
 from jspec.quantized import NIBBLES, Quantized
 
 BLOCK = 64  # outputs, and words of each, in a tile
 _MOST_TOKENS = 64  # in a tile; more would spill registers
 _LEAST_GROUP = 32
-_RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100
 _MOST_SHARES = 4  # each writes out sums of its own
 _STAGES = 3
 
@@ -40,7 +39,7 @@ def covers(rows: Array, matrix: Quantized) -> bool:
 def shares_of_the_inputs(tokens: int, matrix: Quantized) -> int:
     """The split-K factor: how many thread blocks share the inputs."""
     unshared = matrix.shape[0] // BLOCK * -(-tokens // _MOST_TOKENS)
-    wanted = min(max(_RESIDENT_BLOCKS // unshared, 1), _MOST_SHARES)
+    wanted = min(max(RESIDENT_BLOCKS // unshared, 1), _MOST_SHARES)
     return math.gcd(1 << wanted.bit_length() - 1, matrix.codes.shape[1] // BLOCK)
 
 

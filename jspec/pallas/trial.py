@@ -12,11 +12,10 @@ import numpy as np
 
 from jspec import _device
 from jspec._types import PyTree
+from jspec.pallas.backends import ON_TRIAL
 
 Op = TypeVar("Op", bound=Callable[..., PyTree])
 Example = Callable[..., dict[str, Any]]
-
-_ON_TRIAL = "on trial"  # a backend: the compiled kernel, with no trial of its own
 
 _passed: set[tuple[str, str]] = set()  # the device's kind, and the program that was tried
 _failed: dict[tuple[str, str], str] = {}  # the reason, by the device's kind and kernel's name
@@ -87,7 +86,7 @@ def _try(
         if variant in _passed:
             return None
         try:
-            got = jax.block_until_ready(run(arrays, _ON_TRIAL))
+            got = jax.block_until_ready(run(arrays, ON_TRIAL))
         except Exception as error:  # tracing, lowering and the compilers each raise their own
             cause = str(error).strip().partition("\n")[0]
             return f"failed on {device.device_kind} ({type(error).__name__}: {cause:.200})"

@@ -16,11 +16,11 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
-from jspec.models import quantized_product
+from jspec.models import packed_attention, quantized_product
 from jspec.models.paged import Paged
 from jspec.pallas.backends import has_triton
 from jspec.pallas.examples import random_quantized
-from tests import gpus, tiny
+from tests import gpus, hlo, tiny
 
 pytestmark = pytest.mark.compile
 every_gpu = pytest.mark.parametrize("gpu", ["H100"] + ["A100"] * has_triton())
@@ -74,19 +74,67 @@ def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, bui
     assert "wgmma.mma_async instructions are serialized" not in reports
 
 
-@pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
-@pytest.mark.parametrize(("rows", "size"), [(1, 64), (64, 128), (1, 256)])
-def test_paged_attention_spills_no_registers_on_ampere(rows, size, tmp_path, optimized):
-    """XLA keeps no report for Triton's kernels, so this assembles their PTX again."""
-    dumping = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
-    gpus.compiled("A100", *attention_of(True, rows, 1, size), options=dumping)
-    (ptx,) = (path for path in tmp_path.glob("*.ptx") if "jspec_paged" in path.read_text())
+def packed_attention_of(heads, group, size, layers=1, window=None, cap=None):
+    """A function and its arguments."""
+
+    def attend(queries, pools, reach):
+        settings = {"scale": 0.1, "window": window, "cap": cap, "backend": "auto"}
+        for pool in pools:
+            queries = packed_attention.attend(queries, pool, reach, **settings)
+        return queries
+
+    queries = jax.ShapeDtypeStruct((256, heads * group, size), jnp.bfloat16)
+    pool = jax.ShapeDtypeStruct((40_000, heads, 64, size), jnp.bfloat16)
+    places = (np.zeros(shape, np.int32) for shape in ((256, 2048), 256, 256, (256, 32)))
+    return attend, queries, [(pool, pool)] * layers, packed_attention.Reach(*places)
+
+
+# Key heads, the query heads of each, and their size.
+HEADS = [(8, 4, 128), (4, 7, 128), (3, 3, 64), (32, 1, 64), (4, 2, 256), (2, 16, 128)]
+
+
+@pytest.mark.parametrize("gpu", ["H100"])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_packed_attention_spills_no_registers_at_any_size(heads, build):
+    _, reports = build(*packed_attention_of(*heads, window=1000, cap=30.0))
+    assert all(f"jspec_packed_attention_{part}" in reports for part in ("older", "recent", "merge"))
+    assert "wgmma.mma_async instructions are serialized" not in reports
+
+
+@every_gpu
+def test_layers_of_packed_attention_share_their_list_of_work_and_copy_no_pool(gpu, build):
+    programs = [build(*packed_attention_of(8, 4, 128, layers))[0] for layers in (2, 3)]
+    two, three = (hlo.Program(program).launches() for program in programs)
+    assert len(three) - len(two) <= 5  # the kernels, and two layouts of the queries
+    assert programs[1].memory_analysis().temp_size_in_bytes < 320 * 2**20
+
+
+def spills_on_ampere(tmp_path, name, *call):
+    """For each kernel. XLA keeps no report for Triton's, so this assembles their PTX again."""
+    gpus.compiled(
+        "A100", *call, options={"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
+    )
     ptxas = next(
         file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.stem == "ptxas"
     )
-    command = [ptxas, "-v", "-arch=sm_80", ptx, "-o", tmp_path / "cubin"]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    reports = ""
+    for ptx in (path for path in tmp_path.glob("*.ptx") if name in path.read_text()):
+        command = [ptxas, "-v", "-arch=sm_80", ptx, "-o", tmp_path / "cubin"]
+        reports += subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return re.findall(r"(\d+) bytes spill stores", reports)
+
+
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_packed_attention_spills_no_registers_on_ampere(heads, tmp_path, optimized):
+    call = packed_attention_of(*heads, window=1000, cap=30.0)
+    assert spills_on_ampere(tmp_path, "jspec_packed", *call) == ["0"] * 3
+
+
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
+@pytest.mark.parametrize(("rows", "size"), [(1, 64), (64, 128), (1, 256)])
+def test_paged_attention_spills_no_registers_on_ampere(rows, size, tmp_path, optimized):
+    assert spills_on_ampere(tmp_path, "jspec_paged", *attention_of(True, rows, 1, size)) == ["0"]
 
 
 @pytest.mark.parametrize("gpu", ["H100"])

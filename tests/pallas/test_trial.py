@@ -14,7 +14,7 @@ import jspec
 from jspec import _device
 from jspec.cli.kernel_cases import cases
 from jspec.pallas import attention, examples, paged_attention, sweep, trial
-from jspec.pallas.backends import runs_attention
+from jspec.pallas.backends import ON_TRIAL, has_triton, paged_attention_compiler, runs_attention
 from tests import gpus, tiny
 
 TREE = jspec.Tree([[0, 1, 2, 1]], [[-1, 0, 0, 2]])
@@ -38,7 +38,7 @@ def a_gpu_with_no_trials_yet(monkeypatch):
 @pytest.fixture
 def working_compiler(monkeypatch):
     """Trials run in an interpreter."""
-    monkeypatch.setattr(trial, "_ON_TRIAL", "interpret")
+    monkeypatch.setattr(trial, "ON_TRIAL", "interpret")
 
 
 def test_a_kernel_that_fails_to_compile_warns_once_and_jnp_answers_inside_the_users_jit():
@@ -95,12 +95,20 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
         programs, first = trace((2, 5, 300)), len(tried)
         trace((3, 6, 400))
     kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
-    on_tensor_cores = kernels & {"tree_attention", "paged_attention", "quantized_product"}
+    over_pages = {"paged_attention", "packed_attention"}
+    on_tensor_cores = kernels & {"tree_attention", "quantized_product", *over_pages}
     assert len(kernels - on_tensor_cores) == 7 and len(tried) == first >= len(kernels)
-    assert "paged_attention" in kernels or runs_attention("auto")
+    assert over_pages <= kernels or runs_attention("auto")
     assert ({"tree_attention", "quantized_product"} <= kernels) == runs_attention("auto")
     # Results that were all alike would let a broken kernel through.
     assert all(any(len(np.unique(leaf)) > 1 for leaf in leaves) for leaves in tried)
+
+
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
+@pytest.mark.parametrize("major", [8, 9, 10])
+def test_attention_is_tried_through_the_compiler_that_will_run_it(major, monkeypatch):
+    monkeypatch.setattr(_device, "cuda_major", lambda: major)
+    assert paged_attention_compiler(ON_TRIAL) == paged_attention_compiler("auto") is not None
 
 
 def test_compiling_for_a_gpu_that_is_not_there_tries_nothing():
