@@ -1,10 +1,10 @@
 """Checks every kernel and the tokens on a GPU, and times steps and their parts against XLA's own.
 
-    python -m benchmarks.gpu [--tiny] [--minutes 7] [--output FILE] [PART ...]
+    python -m benchmarks.gpu [--tiny] [--minutes 15] [--output FILE] [PART ...]
 
-The weights are random, of Llama-3-8B's shape, so it needs no network. Each line is printed and
-saved when it is measured. Compiling is most of the time, so each part has a share of `--minutes`.
-What would start later is put off until all parts have had their turn, or skipped, and says so.
+The weights are random, of Llama-3-8B's shape, so it needs no network. All programs are compiled
+first, side by side. Then each line is printed and saved when it is measured. What would start
+after `--minutes` is skipped, and says so.
 """
 
 import argparse
@@ -22,11 +22,11 @@ import numpy as np
 
 import jspec
 from benchmarks import common, gpu_checks, shapes
-from benchmarks.shapes import normal
-from jspec import _memory
+from benchmarks.gpu_timing import Program, Timer
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
-from jspec.models import passes, tree_attention
+from jspec.models import packed_attention, passes, tree_attention
 from jspec.models.layers import project
+from jspec.models.paged import Paged
 from jspec.models.quantized_product import with_backend
 from jspec.pallas.backends import resolve
 from jspec.quantized import quantize_matrix
@@ -34,7 +34,6 @@ from jspec.quantized import quantize_matrix
 KEY = jax.random.key(0)
 SAMPLING, FILTERED = jspec.Sampling(0.7), jspec.Sampling(0.7, top_k=50, top_p=0.9)
 QUANTIZED = ("int4", 32), ("fp8", 128), ("int8", None)  # the inputs that share a scale
-AIMS = {1: "aim: 1.3", 16: "aim: 1.2"}  # at one row and a short context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,50 +45,77 @@ class Scale:
     nodes: tuple[int, ...]
     repeats: int
     kernel_size: tuple[int, int, int]  # B, N and V of the kernels' checks
+    pass_sizes: tuple[int, ...]  # in tokens; attention is timed at the first
+    packed: dict[str, shapes.Rows]
 
     @property
     def drafter(self) -> Combined:
         return Combined(Ngram(min(31, max(self.nodes) - 1)), Recycle(), nodes=max(self.nodes))
 
 
-FULL = Scale(shapes.LLAMA_3_8B, 32, (1, 32), (256, 4096), (16, 4, 8, 32, 64), 20, (1, 32, 128_256))
-TINY = Scale(gpu_checks.SMALLEST, 1, (2,), (8, 40), (4,), 1, (2, 4, 300))
+ROLLOUTS = (1000 * 16 ** np.random.default_rng(0).random(256)).astype(int)
+FULL = Scale(
+    shapes.LLAMA_3_8B,
+    layers=32,
+    rows=(1, 32),
+    contexts=(256, 4096),
+    nodes=(16, 4, 8, 32, 64),
+    repeats=10,
+    kernel_size=(1, 32, 128_256),
+    pass_sizes=(256, 1, 16, 32, 64, 128, 192, 384, 512, 1024),
+    packed={
+        "256 rollouts of 1,000 to 16,000": shapes.Rows(ROLLOUTS, prompt=1000),
+        "256 rows of 4,500 that share 4,000": shapes.Rows(np.full(256, 4500), prompt=4000),
+        "256 rows of 300": shapes.Rows(np.full(256, 300)),
+        "255 rows of 300 and one of 16,000": shapes.Rows(np.array([300] * 255 + [16_000])),
+        "64 rollouts with 4 nodes each": shapes.Rows(ROLLOUTS[:64], nodes=4, prompt=1000),
+        "32 nodes after 1,000": shapes.Rows(np.array([1000]), nodes=32),
+        "32 nodes after 16,000": shapes.Rows(np.array([16_000]), nodes=32),
+        "a prefill of 256 after 4,096": shapes.Rows(np.array([4096]), nodes=256),
+    },
+)
+TINY = Scale(
+    gpu_checks.SMALLEST,
+    layers=1,
+    rows=(2,),
+    contexts=(8, 40),
+    nodes=(4,),
+    repeats=1,
+    kernel_size=(2, 4, 300),
+    pass_sizes=(8,),
+    packed={"2 rows": shapes.Rows(np.array([70, 130]), nodes=2, prompt=64)},
+)
+TABLE_WIDTH = 2048  # pages: a context of 131,072
 
 # A measurement's name, and what takes it: milliseconds, and a remark.
 Measurement = tuple[str, Callable[[], tuple[float, str]]]
 
 
-def milliseconds(call: Callable[[], object], repeats: int) -> float:
-    """The mean of calls that are queued back to back, at the best of three tries."""
-    jax.block_until_ready(call())
-    tries = []
-    for _ in range(min(repeats, 3)):
-        began = time.perf_counter()
-        for _ in range(repeats):
-            result = call()
-        jax.block_until_ready(result)
-        tries.append(time.perf_counter() - began)
-    return 1e3 * min(tries) / repeats
+def floats(*shape: int, dtype: type = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 class Benchmark:
-    def __init__(self, scale: Scale, backend: str) -> None:
-        self.scale, self.backend, self.plain_times = scale, backend, {}
+    """Each part starts its programs compiling, and yields the measurements that use them."""
 
-    def time(self, function: Callable, *arguments: object) -> float:
-        compiled = functools.partial(jax.jit(function), *jax.device_put(arguments))
-        return milliseconds(compiled, self.scale.repeats)
-
-    @functools.cached_property
-    def model(self) -> jspec.models.Model:
-        return shapes.random_llama(self.scale.layers, self.scale.sizes)
+    def __init__(self, scale: Scale, backend: str, timer: Timer) -> None:
+        self.scale, self.backend, self.timer, self.plain_times = scale, backend, timer, {}
+        self.model = shapes.abstract_llama(scale.layers, scale.sizes)
+        self.heads, self.kv_heads, self.head_size = (
+            scale.sizes[name] for name in ("heads", "kv_heads", "head_size")
+        )
 
     @functools.cached_property
+    def read_speed(self) -> float:
+        """Bytes in a millisecond, of a sum over one large array."""
+        block = jax.random.bits(KEY, (2**10 if self.scale is TINY else 2**30,))
+        return block.nbytes / self.timer.milliseconds(block.sum)
+
+    @property
     def read_time(self) -> float:
-        """Of the weights that a step reads, at the speed of a sum over one large array."""
-        size = _memory.size_of(self.model) - self.model.embedding[...].nbytes
-        block = jnp.ones(min(size, 2**32) // 4, jnp.float32)
-        return self.time(jnp.sum, block) * size / block.nbytes
+        """Of the weights that a step reads."""
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self.model))
+        return 2 * (weights - self.model.embedding.get_value().size) / self.read_speed
 
     def state(self, rows: int, length: int) -> jspec.State:
         """A state in the middle of a random text. No prefill is run, since only times matter."""
@@ -106,9 +132,8 @@ class Benchmark:
             eos_ids=np.zeros((rows, 0), np.int32),
         )
         drafter_state = scale.drafter.init(self.request(context, max(scale.nodes)))
-        cache = jax.jit(model.init_cache, static_argnums=(0, 1))(rows, capacity)
-        state = jspec.State(context, 0 * lengths + room, 0 * lengths, cache, drafter_state)
-        return jax.device_put(state)
+        cache = jax.eval_shape(lambda own: own.init_cache(rows, capacity), model)
+        return jspec.State(context, 0 * lengths + room, 0 * lengths, cache, drafter_state)
 
     def request(self, context: jspec.drafters.Context, nodes: int) -> Request:
         active = context.lengths > 0
@@ -122,45 +147,122 @@ class Benchmark:
     def tokens(self) -> Iterator[Measurement]:
         return gpu_checks.tokens(self.scale is TINY, self.backend)
 
+    def bits(self) -> Iterator[Measurement]:
+        starts = (540,) if self.scale is TINY else (0, 530, 8210)  # the last two enter a new span
+        return gpu_checks.same_bits(
+            self.scale.sizes, self.scale.pass_sizes[0], starts, resolve(self.backend)
+        )
+
+    def passes(self) -> Iterator[Measurement]:
+        """All that a pass costs but attention: each token sees only itself."""
+
+        def measure(whole: Callable[[], float], logits: Callable[[], float]) -> tuple[float, str]:
+            taken = whole()
+            return taken, f"{taken / self.read_time:.2f} of the read; logits take {logits():.3f}"
+
+        def logits(states: jax.Array, matrix: jax.Array) -> jax.Array:
+            return project(states, matrix).astype(jnp.float32)
+
+        vocab_size, width = self.model.embedding.get_value().shape
+        for count in self.scale.pass_sizes:
+            tokens = np.random.default_rng(0).integers(0, vocab_size, (count, 1), np.int32)
+            timed = (
+                self.timer.prepare(type(self.model).__call__, self.model, tokens),
+                self.timer.prepare(logits, floats(count, 1, width), floats(vocab_size, width)),
+            )
+            yield f"layers and logits, {count} tokens", functools.partial(measure, *timed)
+
+    def packed(self) -> Iterator[Measurement]:
+        """Of one layer's attention, with its share of listing the work."""
+        scale, tokens, size = self.scale, self.scale.pass_sizes[0], self.head_size
+        pages = 1 + max(int(rows.table().max()) for rows in scale.packed.values())
+        # Layers alternate between two pools, so that a long row leaves the L2 cache.
+        pools = [(floats(pages, self.kv_heads, shapes.PAGE, size),) * 2] * 2
+
+        def through_layers(attend: Callable, queries: jax.Array, pools: list, *rest: object):
+            for pool in itertools.islice(itertools.cycle(pools), scale.layers):
+                queries = attend(queries, pool, *rest)
+            return queries
+
+        def in_pass(*arguments: object) -> jax.Array:
+            settings = {"scale": size**-0.5, "window": None, "cap": None}
+            return packed_attention.attend(*arguments, **settings, backend=resolve(self.backend))
+
+        def in_grid(queries: jax.Array, pool: tuple, table: jax.Array, *rest: jax.Array):
+            new, lengths, mask = rest
+            cache = Paged(pool[0], table), Paged(pool[1], table)
+            return tree_attention(queries, new, new, cache, lengths, mask, backend=self.backend)
+
+        def pass_arguments(rows: shapes.Rows) -> tuple:
+            return floats(tokens, self.heads, size), pools, rows.reach(tokens, TABLE_WIDTH)
+
+        def grid_arguments(rows: shapes.Rows) -> tuple:
+            """No padding, and the narrowest table. A long chunk goes as several rows."""
+            nodes = min(rows.nodes, 64)
+            lengths = (rows.lengths[:, None] + np.arange(0, rows.nodes, nodes)).ravel()
+            queries, new = (
+                floats(len(lengths), nodes, n, size) for n in (self.heads, self.kv_heads)
+            )
+            table = rows.table().repeat(rows.nodes // nodes, axis=0)
+            mask = np.tile(np.tri(nodes, dtype=bool), (len(lengths), 1, 1))
+            return queries, pools, table, new, lengths.astype(np.int32), mask
+
+        def measure(rows: shapes.Rows, grid: Callable[[], float]) -> tuple[float, str]:
+            taken = self.timer.time(program, *pass_arguments(rows))
+            read = scale.layers * rows.distinct_slots() * 4 * self.kv_heads * size / self.read_speed
+            remark = f"{taken / grid():.2f} of the grid's kernel, {taken / read:.2f} of the read"
+            return taken / scale.layers, remark
+
+        ours, theirs = (functools.partial(through_layers, way) for way in (in_pass, in_grid))
+        program = self.timer.compile(ours, *pass_arguments(next(iter(scale.packed.values()))))
+        for name, rows in scale.packed.items():
+            grid = self.timer.prepare(theirs, *grid_arguments(rows))
+            yield f"packed attention, {name}", functools.partial(measure, rows, grid)
+
     def steps(self, nodes: int, rows: int, against_xla: bool = False) -> Iterator[Measurement]:
         drafter = self.scale.drafter if nodes > 1 else None
 
-        @functools.partial(jax.jit, donate_argnums=1, static_argnums=2)
-        def step(model: jspec.models.Model, state: jspec.State, backend: str) -> jspec.State:
-            return jspec.step(model, state, drafter=drafter, nodes=nodes, backend=backend)[0]
+        def compiled(backend: str) -> Program:
+            def step(model: jspec.models.Model, state: jspec.State) -> jspec.State:
+                return jspec.step(model, state, drafter=drafter, nodes=nodes, backend=backend)[0]
 
-        def step_time(length: int, backend: str) -> float:
-            state = self.state(rows, length)
+            return self.timer.compile(step, self.model, self.state(rows, 1), donate=(1,))
+
+        def step_time(program: Program, length: int) -> float:
+            step = program.result()
+            model, state = shapes.filled((self.model, self.state(rows, length)))
 
             def call() -> jax.Array:
                 nonlocal state
-                state = step(self.model, state, backend)
+                state = step(model, state)
                 return state.finish
 
-            taken = milliseconds(call, self.scale.repeats)
+            taken = self.timer.milliseconds(call)
             assert state.running.all()
             return taken
 
         def measure(length: int) -> tuple[float, str]:
-            taken = step_time(length, self.backend)
+            taken = step_time(ours, length)
             if nodes == 1:
                 self.plain_times[rows, length] = taken
                 remark = f"{taken / self.read_time:.2f} of the read"
             else:
                 plain = self.plain_times.get((rows, length), math.nan)
                 remark = f"{taken / plain:.2f} of a plain step"
-            if (rows, length) == (1, min(self.scale.contexts)) and nodes in AIMS:
-                remark += f" ({AIMS[nodes]})"
-            if against_xla:
-                remark += f", {taken / step_time(length, 'jnp'):.2f} of XLA's step"
+            if xla:
+                remark += f", {taken / step_time(xla, length):.2f} of XLA's step"
             return taken, remark
 
+        ours, xla = compiled(self.backend), compiled("jnp") if against_xla else None
         for length in self.scale.contexts:
             name = "plain step" if nodes == 1 else f"step of {nodes} nodes"
             yield f"{name}, B={rows}, context {length}", functools.partial(measure, length)
 
     def headline(self) -> Iterator[Measurement]:
-        yield "reading the weights", lambda: (self.read_time, "")
+        def read() -> tuple[float, str]:
+            return self.read_time, f"at {self.read_speed / 1e9:.2f} TB a second"
+
+        yield "reading the weights", read
         for rows in self.scale.rows:
             yield from self.steps(1, rows, against_xla=True)
             yield from self.steps(self.scale.nodes[0], rows, against_xla=True)
@@ -174,19 +276,15 @@ class Benchmark:
         drafter, nodes = self.scale.drafter, min(32, max(self.scale.nodes))
 
         def draft(context: jspec.drafters.Context, drafter_state: object) -> jspec.Tree:
-            request, pool = (
-                self.request(context, nodes),
-                Draft.start(context.last_token, drafter.depth),
-            )
+            request = self.request(context, nodes)
+            pool = Draft.start(context.last_token, drafter.depth)
             _, pool = drafter.propose(drafter_state, request, pool)
             return pool.best(nodes, request.vocab_size)[0]
 
-        def measure(rows: int) -> tuple[float, str]:
-            state = self.state(rows, max(self.scale.contexts))
-            return self.time(draft, state.context, state.drafter_state), ""
-
         for rows in self.scale.rows:
-            yield f"Ngram and Recycle, {nodes} nodes, B={rows}", functools.partial(measure, rows)
+            state = self.state(rows, max(self.scale.contexts))
+            timed = self.timer.prepare(draft, state.context, state.drafter_state)
+            yield f"Ngram and Recycle, {nodes} nodes, B={rows}", compared(timed, {})
 
     def verification(self) -> Iterator[Measurement]:
         nodes = self.scale.nodes[0]
@@ -194,59 +292,41 @@ class Benchmark:
         def verify(tree: jspec.Tree, logits: jax.Array, sampling: jspec.Sampling) -> jspec.Verdict:
             return jspec.verify(KEY, tree, logits, sampling=sampling, backend=self.backend)
 
-        def measure(rows: int, sampling: jspec.Sampling) -> tuple[float, str]:
-            logits = normal(KEY, (rows, nodes, self.scale.sizes["vocab_size"])).astype(jnp.float32)
-            taken = self.time(verify, binary_tree(rows, nodes), logits, sampling)
-            return (
-                taken,
-                f"{taken / self.time(jax.nn.softmax, logits):.2f} of a softmax of every row",
-            )
-
         for rows in self.scale.rows:
-            yield f"verify, {nodes} nodes, B={rows}", functools.partial(measure, rows, SAMPLING)
-            yield "  with top-k and top-p", functools.partial(measure, rows, FILTERED)
+            logits = floats(rows, nodes, self.model.vocab_size, dtype=jnp.float32)
+            softmax = {"a softmax of every row": self.timer.prepare(jax.nn.softmax, logits)}
+            for how, sampling in ("", SAMPLING), (" with top-k and top-p", FILTERED):
+                timed = self.timer.prepare(verify, binary_tree(rows, nodes), logits, sampling)
+                yield f"verify{how}, {nodes} nodes, B={rows}", compared(timed, softmax)
 
     def attention(self) -> Iterator[Measurement]:
         scale = self.scale
         ways = {"jspec's jnp": "jnp", "XLA's": "xla"}
         if jax.default_backend() == "gpu":
             ways["cuDNN's"] = "cudnn"
-
-        def measure(rows: int, nodes: int, length: int) -> tuple[float, str]:
-            times = {
-                name: self.attention_time(way, rows, nodes, length)
-                for name, way in ({"ours": self.backend} | ways).items()
-            }
-            ours = times.pop("ours")
-            return ours, ", ".join(f"{ours / time:.2f} of {name}" for name, time in times.items())
-
         for case in itertools.product(scale.rows, (1, scale.nodes[0]), scale.contexts):
-            yield (
-                "attention, B={}, {} nodes, context {}".format(*case),
-                functools.partial(measure, *case),
-            )
+            ours = self.attention_layers(self.backend, *case)
+            peers = {name: self.attention_layers(way, *case) for name, way in ways.items()}
+            name = "attention, B={}, {} nodes, context {}".format(*case)
+            yield name, compared(ours, peers, parts=scale.layers)
 
-    def attention_time(self, way: str, rows: int, nodes: int, length: int) -> float:
-        """Of one layer. Several run in a program, so that the host's dispatch doesn't count.
+    def attention_layers(self, way: str, rows: int, nodes: int, length: int) -> Callable[[], float]:
+        """All layers run in one program, so that the host's dispatch doesn't count.
 
         The peers get their own layout, and a cache no longer than the text.
         """
-        heads, kv_heads, size = (
-            self.scale.sizes[name] for name in ("heads", "kv_heads", "head_size")
-        )
-        mask, lengths = binary_tree(rows, nodes).mask(), jnp.full(rows, length)
+        mask, size = binary_tree(rows, nodes).mask(), self.head_size
         if way in (self.backend, "jnp"):
-            new = normal(KEY, (rows, nodes, kv_heads, size))
-            shape = (rows, kv_heads, max(self.scale.contexts), size)
+            cache = floats(rows, self.kv_heads, max(self.scale.contexts), size)
 
             def attend(
                 queries: jax.Array, cache: tuple, new: jax.Array, *seen: jax.Array
             ) -> jax.Array:
                 return tree_attention(queries, new, new, cache, *seen, backend=way)
 
-            rest = new, lengths, mask
+            rest = floats(rows, nodes, self.kv_heads, size), np.full(rows, length, np.int32), mask
         else:
-            shape = (rows, length, kv_heads, size)
+            cache = floats(rows, length, self.kv_heads, size)
             dense = jnp.concatenate([jnp.ones((rows, nodes, length - nodes), bool), mask], axis=2)
 
             def attend(queries: jax.Array, cache: tuple, mask: jax.Array | None) -> jax.Array:
@@ -257,32 +337,41 @@ class Benchmark:
         def layers(queries: jax.Array, caches: list, *rest: jax.Array) -> jax.Array:
             return functools.reduce(lambda x, cache: attend(x, cache, *rest), caches, queries)
 
-        count = min(self.scale.layers, 8)
-        caches = [(normal(KEY, shape), normal(KEY, shape)) for _ in range(count)]
-        return self.time(layers, normal(KEY, (rows, nodes, heads, size)), caches, *rest) / count
+        caches = [(cache, cache)] * self.scale.layers
+        return self.timer.prepare(layers, floats(rows, nodes, self.heads, size), caches, *rest)
 
     def products(self) -> Iterator[Measurement]:
-        """By an MLP's two shapes of matrix. Several run in a program, as in `attention_time`."""
+        """By an MLP's two shapes of matrix. Several run in a program, as in `attention_layers`."""
         width, hidden = self.scale.sizes["hidden_size"], self.scale.sizes["mlp_size"]
-        shapes = [(hidden, width), (width, hidden)] * min(self.scale.layers, 4)
-        plain = [normal(KEY, shape, shape[1] ** -0.5) for shape in shapes]
+        pair, pairs = [floats(hidden, width), floats(width, hidden)], min(self.scale.layers, 8)
 
-        def through(rows: jax.Array, matrices: list, backend: str) -> jax.Array:
-            return functools.reduce(project, with_backend(matrices, backend), rows)
+        def prepared(tokens: int, matrices: list, backend: str) -> Callable[[], float]:
+            def through(rows: jax.Array, matrices: list) -> jax.Array:
+                return functools.reduce(project, with_backend(matrices, backend), rows)
 
-        def measure(kind: str, group: int | None, tokens: int) -> tuple[float, str]:
-            rows = normal(KEY, (tokens, width))
-            narrow = [quantize_matrix(one, kind, group or one.shape[1]) for one in plain]
-            ways = (narrow, self.backend), (narrow, "jnp"), (plain, "jnp")
-            ours, xla, wide = (
-                self.time(functools.partial(through, backend=backend), rows, matrices) / len(plain)
-                for matrices, backend in ways
-            )
-            return ours, f"{ours / xla:.2f} of XLA's, {ours / wide:.2f} of bfloat16's"
+            return self.timer.prepare(through, floats(1, tokens, width), matrices * pairs)
 
-        for tokens, (kind, group) in itertools.product((1, self.scale.nodes[0]), QUANTIZED):
-            name = f"product with {kind} by {group or 'row'}, {tokens} tokens"
-            yield name, functools.partial(measure, kind, group, tokens)
+        counts = 1, self.scale.nodes[0], self.scale.pass_sizes[0]
+        wide = {tokens: prepared(tokens, pair, "jnp") for tokens in counts}
+        for kind, group in QUANTIZED:
+            matrices = (quantize_matrix(x, kind, group or x.shape[1]) for x in shapes.filled(pair))
+            narrow = jax.device_get(list(matrices))  # so that each use gets a copy of its own
+            for tokens in counts:
+                peers = {"XLA's": prepared(tokens, narrow, "jnp"), "bfloat16's": wide[tokens]}
+                name = f"product with {kind} by {group or 'row'}, {tokens} tokens"
+                yield name, compared(prepared(tokens, narrow, self.backend), peers, parts=2 * pairs)
+
+
+def compared(
+    ours: Callable[[], float], peers: dict[str, Callable[[], float]], parts: int = 1
+) -> Callable[[], tuple[float, str]]:
+    """Takes the time of one of a program's equal `parts`, and its ratio to each peer's."""
+
+    def measure() -> tuple[float, str]:
+        taken = ours()
+        return taken / parts, ", ".join(f"{taken / x():.2f} of {name}" for name, x in peers.items())
+
+    return measure
 
 
 def binary_tree(rows: int, nodes: int) -> jspec.Tree:
@@ -290,39 +379,17 @@ def binary_tree(rows: int, nodes: int) -> jspec.Tree:
     return jspec.Tree(index, (index - 1) // 2)
 
 
-# Each part's share of the time.
-PARTS = {
-    "kernels": 4,
-    "tokens": 3,
-    "headline": 6,
-    "attention": 2,
-    "products": 2,
-    "verification": 1,
-    "drafting": 1,
-    "sizes": 1,
-}
-
-
-def in_turn(benchmark: Benchmark, parts: list[str], seconds: float) -> Iterator[tuple]:
-    """Each measurement's part, name and function, or None for that if the time is up."""
-    end, put_off = time.monotonic() + seconds, []
-    for place, part in enumerate(parts):
-        share = PARTS[part] / sum(PARTS[later] for later in parts[place:])
-        deadline = time.monotonic() + share * (end - time.monotonic())
-        for name, measure in getattr(benchmark, part)():
-            if time.monotonic() < deadline:
-                yield part, name, measure
-            else:
-                put_off.append((part, name, measure))
-    for part, name, measure in put_off:
-        yield part, name, measure if time.monotonic() < end else None
+PARTS = (
+    *("headline", "passes", "packed", "attention", "products", "verification", "drafting", "sizes"),
+    *("bits", "tokens", "kernels"),  # the checks, which compile as they go
+)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*PARTS], help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--tiny", action="store_true", help="a small model, to try the code")
-    parser.add_argument("--minutes", type=float, default=7, help="start nothing after this long")
+    parser.add_argument("--minutes", type=float, default=15, help="start nothing after this long")
     parser.add_argument("--output", type=Path, default=Path("build/gpu.jsonl"))
     parser.add_argument("--backend", default="pallas", help="such as interpret-mosaic, with --tiny")
     args = parser.parse_args(argv)
@@ -331,12 +398,19 @@ def main(argv: list[str] | None = None) -> int:
     if jax.default_backend() != "gpu" and not (args.tiny and args.backend != "pallas"):
         parser.error("this needs a GPU; --tiny --backend interpret-mosaic runs anywhere")
 
-    benchmark, failures = Benchmark(TINY if args.tiny else FULL, args.backend), 0
+    scale, failures = TINY if args.tiny else FULL, 0
+    timer = Timer(scale.repeats, time.monotonic() + 60 * args.minutes)
+    benchmark = Benchmark(scale, args.backend, timer)
     print(common.machine() + ". A tiny model: these times mean nothing." * args.tiny)
+    measurements = [(part, *one) for part in args.parts for one in getattr(benchmark, part)()]
+    timer.finish_compiling()
     print("\n| what | ms | |\n|---|---|---|")
-    for part, name, measure in in_turn(benchmark, args.parts, 60 * args.minutes):
+    for part, name, measure in measurements:
         try:
-            taken, remark = measure() if measure else ("skipped", "out of time")
+            timer.require_time()
+            taken, remark = measure()
+        except TimeoutError:
+            taken, remark = "skipped", "out of time"
         except Exception as error:  # the rest are still worth having
             taken, remark, failures = "failed", repr(error), failures + 1
         shown = taken if isinstance(taken, str) else f"{taken:.3f}"

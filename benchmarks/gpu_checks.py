@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 
 import jspec
 from benchmarks import shapes
 from jspec.cli import check
 from jspec.cli.kernel_cases import Case, cases
+from jspec.models import packed_attention
 
 # The smallest model that takes every kernel.
 SMALLEST = {
@@ -78,6 +80,49 @@ def tokens(is_tiny: bool, backend: str) -> Iterator[Check]:
 
     for quantize in None, "int4":
         yield f"tokens of {quantize or 'bfloat16'} weights", functools.partial(compare, quantize)
+
+
+def same_bits(sizes: dict, tokens: int, starts: tuple[int, ...], backend: str) -> Iterator[Check]:
+    """Attention for the same positions of one text, as a prefill, as steps and as a tree."""
+    heads, size, rng = sizes["kv_heads"], sizes["head_size"], np.random.default_rng(0)
+    width = (max(starts) + 2 * tokens) // shapes.PAGE + 1
+    table = np.arange(3 * width).reshape(3, width)  # the text, a copy, and a copy with the tree
+    depth = min(tokens // 2, shapes.RECENT) - 1
+    settings = {"scale": size**-0.5, "window": None, "cap": None, "backend": backend}
+
+    def normal(seed: int, *shape: int) -> np.ndarray:
+        return np.asarray(shapes.normal(jax.random.key(seed), (*shape, size)))
+
+    def compare(start: int) -> tuple[float, str]:
+        queries, texts = normal(0, tokens, sizes["heads"]), normal(1, 2, width * shapes.PAGE, heads)
+        with_tree, path = texts.copy(), start + 2 * np.arange(depth)  # a wrong node after each
+        with_tree[:, path] = texts[:, start : start + depth]
+        slots = np.concatenate([texts, texts, with_tree], axis=1)
+        pools = jax.device_put(tuple(slots.reshape(2, -1, shapes.PAGE, heads, size).swapaxes(2, 3)))
+
+        def attended(reach: packed_attention.Reach) -> np.ndarray:
+            own = queries[np.maximum(reach.positions - start, 0)]
+            return np.asarray(packed_attention.attend(own, pools, reach, **settings), np.float32)
+
+        def chains(table: np.ndarray, rows: np.ndarray, order: np.ndarray) -> shapes.Reach:
+            return shapes.chain_reach(table, rows, start + order, tokens, width)
+
+        everyone, order = np.arange(tokens), rng.permutation(tokens)
+        prefilled = attended(chains(table, 0 * everyone, everyone))
+        as_steps = attended(chains(table[rng.integers(0, 2, tokens)], everyone, order))
+        levels = np.arange(depth).repeat(2)
+        tree = chains(table, 0 * levels + 2, levels)
+        for node, level in enumerate(levels):
+            tree.recent[node, : level + 1] = start + node, *path[:level][::-1]
+        in_tree = attended(tree)[: 2 * depth : 2]
+        steps = (as_steps != prefilled[order]).any((1, 2)).sum()
+        nodes = (in_tree != prefilled[:depth]).any((1, 2)).sum()
+        if steps or nodes or not prefilled.any((1, 2)).all():
+            raise AssertionError(f"{steps} steps and {nodes} nodes differ from the prefill")
+        return 0.0, f"{tokens} steps and {depth} nodes have the bits of a prefill"
+
+    for start in starts:
+        yield f"the same bits from position {start}", functools.partial(compare, start)
 
 
 def largest_gap(scores: list[jspec.Score]) -> float:

@@ -1,7 +1,8 @@
-"""Decoders of a given shape, with no checkpoint."""
+"""Decoders and passes of a given shape, with no checkpoint."""
 
 import functools
 import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ import numpy as np
 
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.decoder import Decoder
+from jspec.models.reach import Reach
 
+PAGE, RECENT = 64, 32  # slots
 LLAMA_3_8B = {
     "vocab_size": 128_256,
     "hidden_size": 4096,
@@ -43,16 +46,27 @@ def normal(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Ar
     return (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16)
 
 
-def random_llama(layers: int, sizes: dict) -> Decoder:
-    """In bfloat16. Its weights are made on the device."""
+def filled(tree: Any) -> Any:
+    """On the device, with random numbers for each leaf that is only a shape.
+
+    A vector is taken for a norm's weight, and a matrix for a layer's.
+    """
     keys = (jax.random.key(seed) for seed in itertools.count())
 
-    def weight(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    def fill(leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.device_put(leaf)
         if leaf.ndim == 1:
             return jnp.ones(leaf.shape, leaf.dtype)
-        return normal(next(keys), leaf.shape, leaf.shape[1] ** -0.5)
+        scale = leaf.shape[1] ** -0.5 if leaf.ndim == 2 else 1.0
+        return normal(next(keys), leaf.shape, scale).astype(leaf.dtype)
 
-    return jax.tree.map(weight, abstract_llama(layers, sizes))
+    return jax.tree.map(fill, tree)
+
+
+def random_llama(layers: int, sizes: dict) -> Decoder:
+    """In bfloat16. Its weights are made on the device."""
+    return filled(abstract_llama(layers, sizes))
 
 
 def tiny_llama() -> Decoder:
@@ -63,3 +77,44 @@ def tiny_llama() -> Decoder:
         lambda leaf: jax.device_put(rng.standard_normal(leaf.shape, "f")),
         abstract_llama(1, sizes | {"head_size": 16}),
     )
+
+
+class Rows(NamedTuple):
+    """What a pass scores: a chain of `nodes` tokens after each row's text."""
+
+    lengths: np.ndarray
+    nodes: int = 1
+    prompt: int = 0  # tokens, which each eight rows share
+
+    def table(self) -> np.ndarray:
+        """[rows, as wide as the longest]. The pages lie in a random order."""
+        counts = -(-(self.lengths + self.nodes) // PAGE)
+        is_used = np.arange(counts.max())[None] < counts[:, None]
+        table = np.zeros(is_used.shape, np.int32)
+        table[is_used] = 1 + np.random.default_rng(0).permutation(counts.sum())
+        shared = slice(self.prompt // PAGE)
+        table[:, shared] = table[np.arange(len(table)) // 8 * 8, shared]
+        return table
+
+    def distinct_slots(self) -> int:
+        repeats = len(self.lengths) - -(-len(self.lengths) // 8)
+        return int((self.lengths + self.nodes).sum()) - repeats * (self.prompt // PAGE * PAGE)
+
+    def reach(self, tokens: int, width: int) -> Reach:
+        """Padded to that many tokens and rows, and that width of table."""
+        positions = (self.lengths[:, None] + np.arange(self.nodes)).ravel()
+        rows = np.arange(len(self.lengths)).repeat(self.nodes)
+        return chain_reach(self.table(), rows, positions, tokens, width)
+
+
+def chain_reach(
+    table: np.ndarray, rows: np.ndarray, positions: np.ndarray, tokens: int, width: int
+) -> Reach:
+    """Of tokens whose positions all lie in their own slots, and then padding."""
+    table = np.pad(table, ((0, tokens - len(table)), (0, width - table.shape[1])))
+    rows, positions = (
+        np.pad(array, (0, tokens - len(array)), constant_values=filler)
+        for array, filler in ((rows, 0), (positions, -1))
+    )
+    recent = positions[:, None] - np.arange(RECENT)
+    return Reach(*(array.astype(np.int32) for array in (table, rows, positions, recent)))

@@ -3,6 +3,7 @@ import pytest
 
 import jspec
 from benchmarks import common, gpu
+from jspec.models import packed_attention
 
 
 @pytest.fixture
@@ -20,13 +21,32 @@ def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run):
         status, records = run("--backend", "interpret-mosaic", "--minutes", "999")
     assert not [one for one in records if isinstance(one["ms"], str)] and status == 0
     assert {one["part"] for one in records} == set(gpu.PARTS) - {"sizes"}
-    for phrase in "agrees with jnp", "the same", "of the read", "XLA's step", "of bfloat16's":
+    for phrase in (
+        "agrees with jnp",
+        "the same",
+        "of the read",
+        "XLA's step",
+        "of bfloat16's",
+        "bits",
+    ):
         assert phrase in str(records)
 
 
 def test_it_starts_nothing_once_its_time_is_up(run):
     status, records = run("--backend", "jnp", "--minutes", "0")
     assert status == 0 and {one["ms"] for one in records} == {"skipped"}
+
+
+def test_attention_whose_bits_depend_on_a_tokens_place_fails_it(run, monkeypatch):
+    attend = packed_attention.attend
+
+    def uneven(*arguments, **settings):
+        return attend(*arguments, **settings).at[0].multiply(1.01)
+
+    assert run("--backend", "jnp", "bits")[0] == 0
+    monkeypatch.setattr(packed_attention, "attend", uneven)
+    status, records = run("--backend", "jnp", "bits")
+    assert status == 1 and "differ from the prefill" in records[-1]["remark"]
 
 
 @pytest.mark.slow
