@@ -112,7 +112,7 @@ def test_layers_of_packed_attention_share_their_list_of_work_and_copy_no_pool(gp
 def spills_on_ampere(tmp_path, name, *call):
     """For each kernel. XLA keeps no report for Triton's, so this assembles their PTX again."""
     gpus.compiled(
-        "A100", *call, options={"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
+        "A100", *call, options={"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"}
     )
     ptxas = next(
         file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.stem == "ptxas"
