@@ -48,7 +48,8 @@ CASES = {
     "mixed": (NarrowText(), MIXED),
     "shared spans, and a run longer than a tile": (NarrowText(heads=1, group=4), SHARING),
     "a window that starts in a later span": (NarrowText("float16", 300, heads=1, group=9), SHARING),
-    "a window inside the tree": (NarrowText(window=3, heads=4, group=1, size=128), MIXED[:16]),
+    "a window inside the tree": (NarrowText(window=3, heads=3, group=1), MIXED[:16]),
+    "recent keys that go round the ring": (NarrowText(heads=8, group=1, size=128), tree(1, 40, 2)),
     "capped, the widest heads": (NarrowText(cap=3.0, heads=1, group=2, size=256), MIXED[:16]),
 }
 
