@@ -45,7 +45,7 @@ def jspec_mode(model, tokenizer, *, alignment=1.0, temperature=0.0, **settings):
         length = max(power_of_two(len(prompt) + NEW_TOKENS), SHORTEST_CACHE)
         began = time.perf_counter()
         if alignment == 1 and length not in warmed:
-            llm.warmup(1, length, temperature=temperature)
+            llm.warmup(temperature=temperature)
             warmed.add(length)
         warmed_at = time.perf_counter()
         sampling = {"alignment": alignment, "temperature": temperature, "seed": 0}

@@ -56,7 +56,7 @@ def submitting():
     import jspec
 
     llm = jspec.LLM(MODEL, batch_size=EPISODES)
-    llm.warmup(EPISODES, LENGTH)
+    llm.warmup()
 
     async def answer(ids: list[int], budget: int) -> list[int]:
         return (await llm.submit(ids, budget)).token_ids

@@ -59,7 +59,7 @@ def speed(args, target, tokenizer, prompts):
         length = max(512, 1 << (len(prompt) + NEW_TOKENS - 1).bit_length())
         for name, llm in llms.items():
             if length not in warmed:
-                llm.warmup(1, length)
+                llm.warmup()
             result = llm.generate(prompt, NEW_TOKENS, temperature=args.temperature, seed=seed)
             results[name].append(result)
         warmed.add(length)

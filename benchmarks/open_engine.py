@@ -26,7 +26,7 @@ def threads(path: str) -> None:
     """Eight threads of one prompt each, against one call with the eight. They take turns."""
     prompts = sorted(prompt_ids(path), key=len)[:8]
     llm, settings = jspec.LLM(smol("135M"), prefix_bytes=0), {"max_new_tokens": 64}
-    llm.warmup(8, 1024)
+    llm.warmup()
 
     def in_threads() -> list:
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -55,7 +55,7 @@ def varying(path: str) -> None:
     text, rng = [token for ids in prompt_ids(path) for token in ids], np.random.default_rng(0)
     llm, compiled = jspec.LLM(smol("135M"), batch_size=16, compile_cache=False), []
     began = time.perf_counter()
-    llm.warmup(16, 512)
+    llm.warmup()
     warmed, programs = time.perf_counter(), llm.stats().compilations
     jax.monitoring.register_event_duration_secs_listener(
         lambda name, *_, **__: compiled.append(name)
@@ -75,7 +75,7 @@ def churn(_) -> None:
     """10,000 requests to a tiny random model, 64 at a time. Every third is cancelled."""
     model, rng = shapes.tiny_llama(), np.random.default_rng(0)
     llm = jspec.LLM(model, tokenizer=smol("135M"), batch_size=32)
-    llm.warmup(32, 256)
+    llm.warmup()
     rows, unfinished = [], collections.deque()
     for part in range(1, 6):
         began = time.perf_counter()

@@ -53,7 +53,7 @@ def memory(_) -> None:
 def steps(args) -> None:
     """A plain, greedy step of samples of one prompt. The sides take turns; medians of five."""
     llm, rng = jspec.LLM(smol("135M"), drafter=None, batch_size=16), np.random.default_rng(0)
-    llm.warmup(16, 1024 + STEPS)
+    llm.warmup()
 
     def ours(prompt: list[int], rows: int) -> float:
         stats = llm.generate(prompt, STEPS, n=rows, eos_ids=[])[0].stats

@@ -45,7 +45,7 @@ def compare(llms, prompts, rows):
     results, seconds = {name: [] for name in llms}, dict.fromkeys(llms, 0.0)
     decoding = dict.fromkeys(llms, 0.0)
     for llm in llms.values():
-        llm.warmup(rows, 512, json_schema=SCHEMA)
+        llm.warmup(json_schema=SCHEMA)
     for first in range(0, len(prompts), rows):
         for name, llm in llms.items():
             began = time.perf_counter()

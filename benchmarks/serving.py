@@ -125,7 +125,7 @@ def clients(args: argparse.Namespace) -> None:
     commands |= dict(peer.split("=", 1) for peer in args.peer)
 
     with jspec.LLM(MODEL, batch_size=CLIENTS) as llm, contextlib.ExitStack() as servers:
-        llm.warmup(CLIENTS, LENGTH)
+        llm.warmup()
         players = {"in process": functools.partial(play, functools.partial(in_process, llm))}
         for name, command in commands.items():
             url, _ = servers.enter_context(serving(command))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "LLM",

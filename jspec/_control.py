@@ -3,12 +3,15 @@
 There a carry must vary over the same mesh axes from the start, which constants don't.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec import _device
 from jspec._types import PyTree
 
 T = TypeVar("T")
@@ -63,3 +66,24 @@ def cond(predicate: Array, then: Callable[[], T], otherwise: Callable[[], T]) ->
         return lambda: jax.tree.map(lambda leaf: vary(leaf, axes), branch())
 
     return lax.cond(predicate, widened(then), widened(otherwise))
+
+
+def map_live(function: Callable[..., T], count: Array, *batches: PyTree) -> T:
+    """`function(*batches)`, of which only the first `count` rows matter.
+
+    Where loops are cheap it takes those one at a time, and the other rows' results are zeros.
+    """
+    if not _device.plan().cheap_loops:
+        return function(*batches)
+
+    @jax.jit  # traced once for the shapes and the loop
+    def one_row(index: Array) -> T:
+        return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index, 1), batches))
+
+    def add_row(index: Array, results: T) -> T:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
+        return jax.tree.map(write, results, one_row(index))
+
+    size, shapes = len(jax.tree.leaves(batches)[0]), jax.eval_shape(one_row, count)
+    zeros = jax.tree.map(lambda one: jnp.zeros((size, *one.shape[1:]), one.dtype), shapes)
+    return lax.fori_loop(jnp.zeros_like(count), count, add_row, zeros)

@@ -32,10 +32,10 @@ class Plan:
     wide_cache: bool  # float32 always; a CPU would widen all of a 16-bit one to write to it
     # Sizes
     slot_multiple: int  # of a cache's capacity
-    prefill_chunk: int  # tokens
-    prefill_lane: int  # tokens; over pages, a chunk is made of lanes from any prompts
+    prefill_chunk: int  # tokens, in `jspec.generate` and a draft model's prefill
     page_size: int  # slots; the GPU's attention kernels take one at a time
-    prefix_block: int  # the slots of a dense cache's prefix that are kept and restored at once
+    pass_tokens: int  # in an `LLM`'s pass; see `engine/pass_size.py` for what changes it
+    pays_for_padding: bool  # if not, a pass costs the same however few of its tokens are live
     free_tokens: int  # roughly how many a pass can score for the price of one
     single_lane: bool  # whether a pass of one token is much cheaper than one of two
     # Defaults
@@ -63,9 +63,9 @@ CPU = Plan(
     wide_cache=True,
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
-    prefill_lane=16,
     page_size=64,
-    prefix_block=64,
+    pass_tokens=64,
+    pays_for_padding=True,
     free_tokens=8,
     single_lane=True,
     weight_dtype="float32",
@@ -88,9 +88,9 @@ ACCELERATOR = Plan(
     wide_cache=False,
     slot_multiple=128,
     prefill_chunk=512,
-    prefill_lane=64,
     page_size=64,
-    prefix_block=256,
+    pass_tokens=256,
+    pays_for_padding=False,
     free_tokens=128,
     single_lane=False,
     weight_dtype=None,

@@ -1,8 +1,9 @@
 """Sharding by convention: the batch over the mesh's "data" axis, heads over its "model" axis."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 from jax import Array
@@ -15,6 +16,9 @@ T = TypeVar("T")
 
 DATA = "data"
 MODEL = "model"
+HEADS = (MODEL, DATA)  # of pages, which have no rows to split
+
+Axis: TypeAlias = str | tuple[str, ...]
 
 
 def mesh_of(*values: PyTree) -> AbstractMesh | None:
@@ -29,12 +33,22 @@ def spans_processes(values: PyTree) -> bool:
     return not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(values))
 
 
-def split(mesh: Mesh | AbstractMesh, axis: str, size: int) -> str | None:
-    """`axis`, if the mesh has it and it divides `size`."""
-    return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
+def split(mesh: Mesh | AbstractMesh, axis: Axis, size: int) -> Axis | None:
+    """`axis`, if the mesh has it and it divides `size`. Of several, as many as do together."""
+    if isinstance(axis, str):
+        return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
+    used: tuple[str, ...] = ()
+    for name in axis:
+        used += (name,) * bool(split(mesh, name, size // shards(mesh, used)))
+    return used or None
 
 
-def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[str | None]) -> T:
+def shards(mesh: Mesh | AbstractMesh, axes: Axis | None) -> int:
+    names = (axes,) if isinstance(axes, str) else axes or ()
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[Axis | None]) -> T:
     """Shards leading dimensions of each leaf over `axes`, and leaves None and the rest to XLA."""
     if mesh is None or mesh.explicit_axes:
         return values

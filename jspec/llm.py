@@ -15,6 +15,7 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.encoded import flatten
 from jspec.engine.compile import Compiler
+from jspec.engine.layout import EngineSettings
 from jspec.engine.speculation import SELF, Speculation, choose_drafter, read_settings
 from jspec.engine.stats import EngineStats
 from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
@@ -30,7 +31,6 @@ from jspec.models.quantizing import check_kind
 from jspec.pallas.backends import resolve
 from jspec.quantized import Kind
 from jspec.sampling import GREEDY
-from jspec.text import limits
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
 from jspec.text.client import Client
@@ -42,6 +42,8 @@ from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
 from jspec.text.results import CUT_SHORT, FAILED, Completion, Score, error_in, raise_failures
 from jspec.text.scores import scores
 from jspec.text.seeds import SeedStream
+
+_MOST_PASS_TOKENS = 2**14
 
 
 def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
@@ -106,10 +108,12 @@ class LLM:
         generation_config: whether calls take the sampling settings that they leave out from the
             checkpoint's generation_config.json, as in transformers. A call can say so too.
         kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default up
-            to 80% of what the device has free, taken as it is needed.
+            to 80% of what the device has free, for as long as there are requests.
         quantize: as in `jspec.models.load`, for the target. It changes what the model says.
         seed: calls that have no seed draw theirs from this one, so that a whole program repeats.
             None is fresh entropy.
+        pass_tokens: the tokens in each pass of the model, from any requests. By default about what
+            the device scores for the price of one. It is raised to hold a drafter's whole tree.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -140,6 +144,7 @@ class LLM:
         kv_cache_bytes: int | None = None,
         quantize: Kind | None = None,
         seed: Seed = None,
+        pass_tokens: int | None = None,
     ) -> None:
         _fork.require_threads()
         uri, schedule = read_settings(
@@ -156,6 +161,8 @@ class LLM:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
         if kv_cache_bytes is not None:
             kv_cache_bytes = _checks.count("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
+        if pass_tokens is not None:
+            pass_tokens = _checks.count("pass_tokens", pass_tokens, 1, _MOST_PASS_TOKENS)
         compiler = Compiler(_disk_cache.folder_for(compile_cache))
 
         def load(
@@ -227,9 +234,8 @@ class LLM:
                 automatic=automatic and not schedule,
             )
         weights = Weights(target, speculation, packs, quantize_draft, bool(tune))
-        worker = Worker(
-            weights.current(), compiler, batch_size, backend, prefix_bytes, kv_cache_bytes
-        )
+        engine_settings = batch_size, backend, pass_tokens, prefix_bytes, kv_cache_bytes
+        worker = Worker(weights.current(), compiler, EngineSettings(*engine_settings))
         self._client = Client(weights, worker)
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
         self._poor_drafts = PoorDrafts()
@@ -650,16 +656,16 @@ class LLM:
         return results[0] if alone else results
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Unpack[CallSettings]) -> None:
-        """Compiles and times the programs now. Within these bounds, no call compiles afterwards.
+        """Compiles the programs now, the drafter's too. No call compiles afterwards.
 
         Args:
-            prompts: the most prompts at once, from all callers together.
-            length: the most tokens in a prompt and its output together.
+            prompts: makes no difference, since any number of prompts share the same programs.
+            length: matters only for a model or drafter of your own: the most tokens in a prompt
+                and its output together.
             **settings: those of the calls that need other programs, such as `logprobs` or `regex`.
         """
         settings["seed"] = 0  # so that it changes no seed that later calls draw
-        completer = self._completer(1, _checks.count("length", length) - 1, **settings)
-        completer.warm_up(_checks.count("prompts", prompts, 1, limits.MOST_SAMPLES))
+        self._completer(1, _checks.count("length", length) - 1, **settings).warm_up()
 
     def _generate(
         self, prompt: object, budget: PerPrompt, settings: dict[str, Any], failures: Collection[str]

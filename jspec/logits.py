@@ -53,12 +53,14 @@ class Logits(Pytree):
     """[B, N, V] logits and their [B] sampling settings.
 
     Methods read only the rows `nodes`, which is [B] or [B, R], and answer in that shape.
-    `backend` is a resolved backend, or `CPU_KERNELS`.
+    `backend` is a resolved backend, or `CPU_KERNELS`. With `always_noisy`, `pick` makes the noise
+    even if every row is greedy, and so needs no branch.
     """
 
     values: Array
     sampling: Sampling
     backend: str = static()
+    always_noisy: bool = static(default=False)
 
     def at(self, nodes: Array, tokens: Array) -> Array:
         """The float32 logit of each of `tokens` ([B, ...]) after its node."""
@@ -135,7 +137,7 @@ class Logits(Pytree):
             return self.sweep(lambda _, ids, logits: [logits, logits], [ARGMAX, LOG_SUM_EXP], nodes)
 
         noisy = self.sampling.temperature > 0
-        tokens, raw = _control.when("temperature", noisy, sampled, greedy)
+        tokens, raw = _control.when("temperature", noisy | self.always_noisy, sampled, greedy)
         peak, log_total = raw
         overflows = jnp.isinf(peak / _like(divisor(self.sampling), nodes))  # all would tie
         return tokens, Normalizer(peak, jnp.where(overflows, jnp.nan, log_total))

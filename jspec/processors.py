@@ -1,6 +1,7 @@
 """Changes to the logits that depend on the text so far: penalties, biases, masks and your own."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Protocol
@@ -117,19 +118,29 @@ class LogitBias(Pytree):
         return logits.at[ids].add(biases, mode="drop", wrap_negative_indices=False)
 
 
-class Masks(Pytree):
-    """The tokens that may follow each of N paths from a row's root. Other paths are left free."""
+class Restrictions(Pytree):
+    """Biases and grammars as a drafter sees them. They cost nothing unless a row has any.
 
-    paths: Array  # [B, N, N] as `Prefix.drafts`
-    bits: Array  # [B, N, V / 32] uint32, the lowest bit first
+    Attributes:
+        rows: [B] those that have.
+        bias: for each row.
+        root_bits: [B, V / 32] the tokens that may follow the root, as in `masked`.
+    """
+
+    rows: Array
+    bias: LogitBias
+    root_bits: Array
 
     def __call__(self, logits: Array, prefix: Prefix) -> Array:
-        paths, width = self.paths[prefix.row], self.paths.shape[-1]
-        drafts = jnp.pad(prefix.drafts, (0, width), constant_values=NO_TOKEN)[:width]
-        is_own = (paths == drafts[None]).all(1)
-        words = self.bits[prefix.row, is_own.argmax()]
-        allowed = (words[:, None] >> jnp.arange(32, dtype=jnp.uint32)[None]) & 1
-        return jnp.where((allowed.ravel()[: len(logits)] > 0) | ~is_own.any(), logits, -jnp.inf)
+        logits = self.bias(logits, prefix)
+        at_root = masked(logits, self.root_bits[prefix.row])
+        return jnp.where((prefix.path >= 0).any(), logits, at_root)
+
+
+def masked(logits: Array, bits: Array) -> Array:
+    """[..., V] with -inf where `bits` ([..., V / 32] uint32, the lowest bit first) are 0."""
+    allowed = jnp.unpackbits(bits.view(jnp.uint8), axis=-1, bitorder="little")
+    return jnp.where(allowed[..., : logits.shape[-1]] > 0, logits, -jnp.inf)
 
 
 @jax.tree_util.register_static
@@ -184,6 +195,7 @@ class Processors(Pytree):
     """`penalties`, then some more. Every leaf is an array, even if a member is a mere function."""
 
     members: tuple[Argument, ...] = ()
+    restrictions: Restrictions | None = None
 
     @classmethod
     def of(cls, processors: Processor | Iterable[Processor] | None) -> "Processors":
@@ -204,11 +216,12 @@ class Processors(Pytree):
         return self
 
     def then(self, *processors: Processor) -> "Processors":
-        return Processors(self.members + Processors.of(processors).members)
+        return self.replace(members=self.members + Processors.of(processors).members)
 
     def affect(self, context: Context) -> Array:
         """[B] the rows whose logits may change."""
-        return is_penalized(context.sampling) | bool(self.members)
+        rows = is_penalized(context.sampling) | bool(self.members)
+        return rows if self.restrictions is None else rows | self.restrictions.rows
 
     def apply(self, logits: Array, context: Context, paths: Array) -> Array:
         """[B, T, V] float32, from the `logits` at T nodes with these [B, T, M] `paths`."""
@@ -221,7 +234,10 @@ class Processors(Pytree):
         )
         for member in self.members:
             logits = _at_each_node(member.join(), logits, context, paths)
-        return logits
+        if (restrictions := self.restrictions) is None:
+            return logits
+        restricted = functools.partial(_at_each_node, restrictions, logits, context, paths)
+        return _control.when("restrictions", restrictions.rows, restricted, lambda: logits)
 
 
 def _at_each_node(processor: Processor, logits: Array, context: Context, paths: Array) -> Array:

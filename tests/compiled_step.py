@@ -9,8 +9,8 @@ import numpy as np
 import jspec
 from benchmarks.shapes import abstract_llama
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
-from jspec.engine.page_tables import PageTables, as_arrays
-from jspec.models.paged import FULL
+from jspec.engine.paged import as_arrays
+from jspec.models.paged import Paged
 from tests import gpus, hlo, tiny
 
 SLOTS = 4096
@@ -40,8 +40,9 @@ def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **c
     def step(model, state, drafter):
         return jspec.step(model, state, drafter=drafter, nodes=nodes)
 
-    def paged_step(model, state, drafter, tables):
-        return as_arrays(step(model, state.replace(cache=tables.of_target(state.cache)), drafter))
+    def paged_step(model, state, drafter, table):
+        cache = jax.tree.map(lambda pool: Paged(pool, table), state.cache)
+        return as_arrays(step(model, state.replace(cache=cache), drafter))
 
     with gpus.pretend("H100"):
         state = jax.eval_shape(init, model, drafter)
@@ -51,8 +52,7 @@ def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **c
     if paged:  # a pool of the same size
         pool = leaf.update(shape=(rows * SLOTS // 64, 8, 64, 128))
         state = state.replace(cache=jax.tree.map(lambda _: pool, state.cache))
-        tables = PageTables((np.zeros((rows, SLOTS // 64), np.int32),), (FULL,) * 2 * layers)
-        arguments = model, state, drafter, tables
+        arguments = model, state, drafter, np.zeros((rows, SLOTS // 64), np.int32)
     compiled = gpus.compiled(device, paged_step if paged else step, *arguments, donate=1)
     program, memory = hlo.Program(compiled), compiled.memory_analysis()
     leaf_bytes = leaf.size * leaf.dtype.itemsize

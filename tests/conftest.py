@@ -114,7 +114,9 @@ def calls(monkeypatch):
     seen, run = [], ProgramCache.run
 
     def watched(self, function, variant, *arguments, **static):
-        seen.append((function, variant, [x for x in arguments if isinstance(x, np.ndarray)]))
+        seen.append(
+            (function, variant, [x for x in arguments if isinstance(x, np.ndarray | np.generic)])
+        )
         return run(self, function, variant, *arguments, **static)
 
     monkeypatch.setattr(ProgramCache, "run", watched)
@@ -123,8 +125,8 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def dense(monkeypatch):
-    """An `LLM` gives jspec's own models the dense KV cache that it gives any other."""
-    monkeypatch.setattr("jspec.engine.page_tables._is_own_decoder", lambda _: False)
+    """An `LLM` runs jspec's own models as it runs any other, on a dense KV cache."""
+    monkeypatch.setattr("jspec.engine.paged.reads_pages", lambda _: False)
 
 
 @pytest.fixture(params=["dense", "paged"])

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import jspec
 from jspec.models.config import DeltaRuleConfig, Layer
 from tests import tiny
-from tests.engine.inside import compiled_steps, force
+from tests.engine.inside import force
 
 PATTERNS = [None, None, r"[ab]{2,9} and so [cd]+", r"(one|two|three)(, (one|two|three))*\."]
 SHARED = "the same long beginning, which is more than one block of sixty-four slots: "
@@ -96,7 +96,7 @@ def with_a_head(model, folder, batch_size):
 
 @pytest.fixture(params=["attention on a mesh", "recurrent"])
 def set_up(request, checkpoint, monkeypatch):
-    """The sizes of trees take turns, and the batch shrinks as soon as it can."""
+    """The sizes of trees take turns."""
     force(monkeypatch, [4, 4, 1, 4, 1, 1, 4])
     model = jspec.models.load(checkpoint)
     if request.param == "recurrent":
@@ -133,4 +133,3 @@ def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
     assert {"DraftHead", "Ngram", "grammar"} <= {name for one in seen for name in one.sources}
     assert {"eos", "length"} <= {one.finish_reason for one in seen}
     assert any(one.stats.cached_tokens > 64 for one in seen)
-    assert len({shape.rows for shape in compiled_steps(llm)}) == 2

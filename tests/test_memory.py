@@ -8,7 +8,7 @@ import pytest
 
 import jspec
 from jspec import _cgroup, _memory
-from jspec.engine.engine import Engine
+from jspec.engine.runner import Runner
 from tests import tiny
 
 MB = 2**20
@@ -105,10 +105,26 @@ def test_weights_that_are_loaded_do_not_count_twice(resident, expected, system, 
 
 
 def test_an_allocation_that_fails_in_a_step_is_a_memory_error(monkeypatch):
-    def advance(engine, batch):
+    def launch(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: ran out")
 
-    monkeypatch.setattr(Engine, "_advance", advance)
+    monkeypatch.setattr(Runner, "launch", launch)
     model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))
     with pytest.raises(MemoryError, match="ran out: lower batch_size"):
         jspec.LLM(model, tokenizer=tiny.Ids(), drafter=None).complete([1], 3)
+
+
+def test_running_out_of_memory_shrinks_the_kv_cache_and_loses_no_request(monkeypatch):
+    launch, sizes = Runner.launch, []
+
+    def within_memory(runner, plan, drain):
+        sizes.append(runner.pool.usage().bytes)
+        if sizes[-1] > sizes[0] / 2 and any(one.emitted > 2 for one in plan.decoding):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: ran out")
+        return launch(runner, plan, drain)
+
+    monkeypatch.setattr(Runner, "launch", within_memory)
+    model, prompts = tiny.decoder(layers=1), [[1, 2], [3]]
+    llm = jspec.LLM(model, tokenizer=tiny.Ids(), drafter=None)
+    assert llm.complete(prompts, 9) == [tiny.plain(model, prompt, 9) for prompt in prompts]
+    assert len(set(sizes)) == 3 and not llm.stats().failed

@@ -11,7 +11,7 @@ import jspec
 from benchmarks import shapes
 from jspec import _device
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
-from jspec.engine import tuner
+from jspec.engine.pass_size import usual_pass_tokens
 from jspec.models import passes
 from jspec.models.layers import project
 from tests import gpus, tiny
@@ -50,12 +50,13 @@ def test_an_accelerators_defaults(use_plan, checkpoint, draft_checkpoint):
     def defaults():
         llm = jspec.LLM(checkpoint, draft_model_uri=draft_checkpoint)
         width = llm.speculative_sampling.drafter.drafters[-1].width
-        return llm._client.engine.worker.batch_size, width, tuner.nearly_free(4, 32).nodes
+        batch_size = llm._client.engine.worker.settings.batch_size
+        return batch_size, width, usual_pass_tokens(llm._target, batch_size)
 
     use_plan(_device.CPU)
-    assert defaults() == (8, 4, 2)
+    assert defaults() == (8, 4, 64)
     use_plan(_device.ACCELERATOR)
-    assert defaults() == (64, 8, 32)
+    assert defaults() == (64, 8, 256)
 
 
 @every_plan

@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     }
     llms["all (the default)"] = default
 
+    for llm in llms.values():
+        llm.warmup()
     # A first run is slow, and the machine's speed drifts, so they warm up and then take turns.
     rounds = [
         {name: _timed(llm, prompts, settings) for name, llm in llms.items()}
@@ -91,7 +93,7 @@ class _Measurement(NamedTuple):
 
 def _timed(llm: LLM, prompts: list[Prompt], settings: dict[str, Any]) -> _Measurement:
     worker = llm._client.engine.worker
-    worker.drafting.memory = ()  # or `Recycle` would know the answers from the last round
+    worker.experience.memory.parts = None  # or `Recycle` would know the answers from the last round
     began = worker.compiler.clock()
     results = llm.generate(prompts, **settings, progress=False, on_error="return")
     if errors := [result.error for result in results if result.error]:

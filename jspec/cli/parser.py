@@ -199,8 +199,10 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add(
         "--warmup",
         type=int,
+        nargs="?",
+        const=256,
         metavar="N",
-        help="before listening, compile for requests of up to N tokens (default: as they come)",
+        help="compile before listening. N makes no difference (default: at the first request)",
     )
     add("--chat-template", metavar="FILE", help="in Jinja (default: the model's own)")
     add(

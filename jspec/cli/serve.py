@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         )
         if args.warmup:
             print("compiling", file=sys.stderr, flush=True)
-            llm.warmup(llm._client.engine.worker.batch_size, args.warmup, logprobs=args.logprobs)
+            llm.warmup(length=args.warmup, logprobs=args.logprobs)
         server = DrainingServer(app, llm, args.shutdown_timeout)
         listener.listen(server.config.backlog)
         host = f"[{address}]" if listener.family == socket.AF_INET6 else address

@@ -9,16 +9,15 @@ from jax import Array
 from jspec._pytree import put
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
-from jspec.models.protocol import Model
 from jspec.tree import first_true
 from jspec.verification import Verdict
 
 T = TypeVar("T")
 
 
-def cut(target: Model, state: State, verdict: Verdict) -> tuple[Array, Array]:
+def cut(max_length: int | None, state: State, verdict: Verdict) -> tuple[Array, Array]:
     """How many of the verdict's tokens each row emits, and why it then stops."""
-    in_budget, in_context = room(target, state.context, state.budgets)
+    in_budget, in_context = room(max_length, state.context, state.budgets)
     tokens = verdict.tokens
     is_end = (tokens[..., None] == state.context.eos_ids[:, None]).any(-1) & (tokens >= 0)
     until_end = jnp.where(is_end.any(1), first_true(is_end) + 1, tokens.shape[1] + 1)

@@ -1,8 +1,5 @@
 """The log-probabilities that a step reports."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from jax import Array
 
 from jspec import _control
@@ -10,8 +7,6 @@ from jspec._pytree import Pytree, select, take
 from jspec.drafters.ranking import top_tokens
 from jspec.logits import Logits
 from jspec.verification import Verdict
-
-T = TypeVar("T")
 
 KINDS = ("raw", "tempered", "processed")
 PER_ROW = "per row"  # in place of a kind, when each row has its own
@@ -29,17 +24,27 @@ class TopLogprobs(Pytree):
     logprobs: Array
 
 
-def per_row(kinds: Array, report: Callable[[str], T]) -> T:
-    """For each row, its part of `report(kind)`. `kinds` ([B]) are places in `KINDS`."""
+def of_verdict(
+    kind: str | Array, count: int, verdict: Verdict, raw: Logits, processed: Logits, rows: Array
+) -> tuple[Array, TopLogprobs | None]:
+    """The [B, D] logprobs of its tokens, and the `count` likeliest in their places.
+
+    `kind` may be [B] places in `KINDS`. `rows` are those that processors may have changed.
+    """
+
+    def report(kind: str) -> tuple[Array, TopLogprobs | None]:
+        top = of_likeliest(kind, verdict.indices, raw, processed, count) if count else None
+        return _of_emitted(kind, verdict, raw, processed, rows), top
+
+    if isinstance(kind, str):
+        return report(kind)
     chosen = report(KINDS[0])
-    for place, kind in enumerate(KINDS[1:], 1):
-        chosen = select(kinds == place, report(kind), chosen)
+    for place, other in enumerate(KINDS[1:], 1):
+        chosen = select(kind == place, report(other), chosen)
     return chosen
 
 
-def of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows: Array) -> Array:
-    """[B, D]. `rows` are those that processors may have changed."""
-
+def _of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows: Array) -> Array:
     def computed() -> Array:
         return _of(kind, processed if kind == "processed" else raw, verdict.indices, verdict.tokens)
 
@@ -50,7 +55,7 @@ def of_emitted(kind: str, verdict: Verdict, raw: Logits, processed: Logits, rows
 
 def of_likeliest(kind: str, path: Array, raw: Logits, processed: Logits, count: int) -> TopLogprobs:
     logits = processed if kind == "processed" else raw
-    _, tokens = top_tokens(take(logits.values, path), count)
+    _, tokens = top_tokens(take(logits.values, path), count, logits.backend)
     return TopLogprobs(tokens, _of(kind, logits, path, tokens))
 
 

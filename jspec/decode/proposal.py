@@ -1,13 +1,12 @@
 """What drafting hands to the target."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, take
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
-from jspec.tree import ResolvedTree, Tree
+from jspec.tree import NO_NODE, ResolvedTree, Tree
 
 
 class Proposal(Pytree):
@@ -26,8 +25,17 @@ class Proposal(Pytree):
         path_probs = jnp.where(tree.depths() >= 0, jnp.exp(scores), 0.0)
         return cls(tree, origins, sources, path_probs, draft.logits_at(origins))
 
-    def leading(self, nodes: int) -> "Proposal":
-        cut = jax.tree.map(lambda leaf: leaf[:, :nodes], self)
-        tree, longest_path = cut.tree, min(self.tree.longest_path, nodes)
-        known = tree.depths(), tree.mask()[..., :nodes]
-        return cut.replace(tree=ResolvedTree(tree.tokens, tree.parents, longest_path, *known))
+    def cut_to(self, counts: Array) -> "Proposal":
+        """With padding in place of each row's nodes after its first `counts` ([B])."""
+        tree = self.tree
+        kept = jnp.arange(tree.size)[None] < counts[:, None]
+        tree = ResolvedTree(
+            tokens=tree.tokens,
+            parents=jnp.where(kept, tree.parents, NO_NODE),
+            longest_path=tree.longest_path,
+            known_depths=jnp.where(kept, tree.depths(), -1),
+            known_mask=jnp.where(
+                kept[..., None], tree.mask(), jnp.eye(tree.size, dtype=bool)[None]
+            ),
+        )
+        return self.replace(tree=tree)

@@ -15,6 +15,7 @@ from jspec.drafters.protocol import (
     Request,
     observer_of,
     require_drafter,
+    require_memory_of,
     with_memory,
 )
 from jspec.models import passes
@@ -188,7 +189,7 @@ def start(
         eos_ids=jnp.broadcast_to(prompts.eos_ids, (batch, prompts.eos_ids.shape[1])),
     )
     budgets = _checks.per_row("budgets", prompts.budgets, batch)
-    in_budget, in_context = room(target, context, budgets)
+    in_budget, in_context = room(target.max_length, context, budgets)
     finish = first_reason(
         (invalid, Finish.BAD_PROMPT),
         (in_budget <= 0, Finish.LENGTH),
@@ -201,6 +202,8 @@ def start(
     if drafter is None:
         return state
     fresh = drafter.init(first_request(target, state, drafter, state.running, backend))
+    if memory:
+        require_memory_of(fresh, memory)
     return state.replace(drafter_state=with_memory(fresh, memory) if memory else fresh)
 
 

@@ -9,7 +9,6 @@ from jspec._pytree import Pytree
 from jspec._types import Cache, DrafterState
 from jspec.context import Context
 from jspec.drafters.protocol import Memory, memory_of
-from jspec.models.protocol import Model
 
 
 class Finish(enum.IntEnum):
@@ -59,8 +58,7 @@ def first_reason(*reasons: tuple[Array, Finish]) -> Array:
     return finish
 
 
-def room(target: Model, context: Context, budgets: Array) -> tuple[Array, Array]:
+def room(max_length: int | None, context: Context, budgets: Array) -> tuple[Array, Array]:
     """[B] the tokens left in each row's budget, and in the model's context."""
     in_budget = budgets - context.position
-    limit = target.max_length
-    return in_budget, in_budget if limit is None else limit - context.lengths
+    return in_budget, in_budget if max_length is None else max_length - context.lengths

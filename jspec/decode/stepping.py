@@ -146,7 +146,7 @@ def advance(
     drafter = drafter if options.nodes > 1 else None
     target, drafter, processors = _program.without_gradient((target, drafter, processors))
     state, proposal = propose(target, state, drafter, rule, processors, options)
-    return settle(target, state, drafter, rule, processors, proposal, options)
+    return verify_and_commit(target, state, drafter, rule, processors, proposal, options)
 
 
 @jax.named_scope("draft")
@@ -160,7 +160,7 @@ def propose(
     wanted: Array | None = None,
 ) -> tuple[State, Proposal]:
     """The first half of a step. `target` comes `observed`, and `wanted` is as in `Request`."""
-    request, depth = _request(target, state, drafter, rule, options)
+    request, depth = request_for(target, state, drafter, rule, options)
     draft = Draft.start(state.context.last_token, depth)
     if drafter is not None:
         request = request.replace(wanted=wanted, processors=processors)
@@ -173,7 +173,7 @@ def propose(
     return state, Proposal.best_of(draft, request)
 
 
-def settle(
+def verify_and_commit(
     target: Model,
     state: State,
     drafter: Drafter | None,
@@ -181,15 +181,10 @@ def settle(
     processors: Processors,
     proposal: Proposal,
     options: StepOptions,
-    logprob_kinds: Array | None = None,
 ) -> tuple[State, StepInfo]:
-    """The second half, on the proposal's best `options.nodes`.
-
-    `logprob_kinds` ([B]) are places in `logprobs.KINDS`, and stand in for `options.logprobs`.
-    """
+    """The second half: scores the proposal, and keeps what the rule accepts of it."""
     context, drafter_state, root = state.context, state.drafter_state, state.context.lengths - 1
-    request, _ = _request(target, state, drafter, rule, options)
-    proposal = proposal.leading(request.nodes)
+    request, _ = request_for(target, state, drafter, rule, options)
     tree = proposal.tree
 
     with jax.named_scope("score"):
@@ -199,12 +194,16 @@ def settle(
 
     with jax.named_scope("verify"):
         raw = Logits(scores.logits, context.sampling, options.backend)
-        settings = rule, processors, options, logprob_kinds
-        verdict, logprobs, top = _verify(context, proposal, raw, *settings)
+        logits = raw.replace(values=processors.apply(raw.values, context, draft_paths(tree)))
+        verdict = verify_processed(context, tree, logits, proposal.logits, rule)
+        wanted = options.logprobs, options.top_logprobs
+        logprobs, top = reported.of_verdict(
+            *wanted, verdict, raw, logits, processors.affect(context)
+        )
 
     with jax.named_scope("commit"):
         # The last token emitted is the next root, so the cache keeps as many nodes as tokens.
-        emitted, finish = commit.cut(target, state, verdict)
+        emitted, finish = commit.cut(target.max_length, state, verdict)
         is_chain = tree.size <= 2 or not request.branching
         path = Path(root, jnp.maximum(verdict.indices, 0), emitted, in_order=is_chain)
         cache = keep_path(target, scores.cache, path)
@@ -219,7 +218,7 @@ def settle(
     )
 
 
-def _request(
+def request_for(
     target: Model, state: State, drafter: Drafter | None, rule: Rule, options: StepOptions
 ) -> tuple[Request, int]:
     """What to draft, and the most drafts on one path."""
@@ -237,33 +236,19 @@ def _request(
     return request, depth
 
 
-def _verify(
-    context: Context,
-    proposal: Proposal,
-    raw: Logits,
-    rule: Rule,
-    processors: Processors,
-    options: StepOptions,
-    logprob_kinds: Array | None,
-) -> tuple[Verdict, Array, TopLogprobs | None]:
-    """The verdict on the target's processed logits, and the logprobs to report."""
-    tree, drafted = proposal.tree, proposal.logits
-    paths = jnp.where(tree.mask(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
-    logits = raw.replace(values=processors.apply(raw.values, context, paths))
+def draft_paths(tree: Tree) -> Array:
+    """[B, N, N - 1] the drafts on the way to each node, as processors take them."""
+    return jnp.where(tree.mask(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
+
+
+def verify_processed(
+    context: Context, tree: Tree, logits: Logits, drafted: Array | None, rule: Rule
+) -> Verdict:
+    """The verdict on the target's processed `logits`, given those of the draft."""
     if drafted is None and rule.needs_sampled_drafts:
         drafted = jnp.full_like(logits.values, jnp.nan)  # the rule then samples from p
     drafts = None if drafted is None else logits.replace(values=drafted)
-    verdict = verify_rows(context.keys, context.position, tree, logits, drafts, rule)
-
-    def report(kind: str) -> tuple[Array, TopLogprobs | None]:
-        count = options.top_logprobs
-        logprobs = reported.of_emitted(kind, verdict, raw, logits, processors.affect(context))
-        top = reported.of_likeliest(kind, verdict.indices, raw, logits, count) if count else None
-        return logprobs, top
-
-    if logprob_kinds is None:
-        return verdict, *report(options.logprobs)
-    return verdict, *reported.per_row(logprob_kinds, report)
+    return verify_rows(context.keys, context.position, tree, logits, drafts, rule)
 
 
 def _info(

@@ -92,11 +92,6 @@ class Combined(Pytree):
         parts = zip(self.drafters, state, single, strict=True)
         return tuple(protocol.take_row(drafter, own, row, new) for drafter, own, new in parts)
 
-    def select_rows(self, state: DrafterState, rows: Array) -> tuple[DrafterState, ...]:
-        """The state of a batch that has only `rows`."""
-        pairs = zip(self.drafters, state, strict=True)
-        return tuple(protocol.select_rows(drafter, own, rows) for drafter, own in pairs)
-
     def catch_up(
         self, state: DrafterState, request: Request, kept: Array
     ) -> tuple[DrafterState, ...]:

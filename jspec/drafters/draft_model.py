@@ -102,12 +102,6 @@ class DraftModel(NetworkDrafter):
         rest = set_row(state.replace(progress=None), row, single.replace(progress=None))
         return rest.replace(progress=Progress(cache, set_row(ours.fed, row, theirs.fed)))
 
-    def select_rows(self, state: NetworkState, rows: Array) -> NetworkState:
-        """The state of a batch that has only `rows`."""
-        cache = caches.select_rows(self.model, state.progress.cache, rows)
-        rest = jax.tree.map(lambda leaf: leaf[rows], state.replace(progress=None))
-        return rest.replace(progress=Progress(cache, state.progress.fed[rows]))
-
     def update(self, state: NetworkState, outcome: Outcome) -> NetworkState:
         state, path = self._learn(state, outcome)
         cache = keep_places(self.model, state.progress.cache, state.scored.states, path)

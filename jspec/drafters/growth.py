@@ -121,7 +121,7 @@ class Growth(Pytree):
             if self.sampled:
                 scores = ranking.with_fresh_noise(logits, frontier.places, request)
             else:
-                depths = (paths >= 0).sum(-1)
+                depths = (paths >= 0).sum(-1, dtype=jnp.int32)
                 scores = ranking.with_targets_noise(logits, depths, request, vocabulary)
             attach = jax.vmap(self._attach, (0, 0, 0, 0, 0, None))
             kept = vocabulary.widened(logits, request.vocab_size) if keeps_logits else None

@@ -1,7 +1,7 @@
 """Drafts by copying what followed the same words before."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _checks
+from jspec import _checks, _control, _device
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, static
+from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request
 from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 
-Values = TypeVar("Values", Array, np.ndarray)
+T = TypeVar("T")
 
 LONGEST_MATCH = 16
+_SEARCH_WIDTHS = (4096, 32_768)
 _HALF_CHANCE_MATCH = 1.8  # an undisputed match this long is continued half of the time
 
 
@@ -69,7 +71,7 @@ class Ngram(Pytree):
             raise ValueError(f"corpus is for {len(corpus)} rows, but the batch has {batch}")
         corpus = jnp.broadcast_to(corpus, (batch, corpus.shape[1]))
         copy = jax.vmap(functools.partial(_continuations, width=self.width, depth=depth))
-        tokens, chances = copy(corpus, context.tokens, context.lengths)
+        tokens, chances = _within_texts(lambda own: copy(corpus, own, context.lengths), context)
 
         node = 1 + np.arange(self.width * depth).reshape(self.width, depth)
         parents = np.append(NO_NODE, np.where(np.arange(depth) == 0, ROOT, node - 1))
@@ -83,9 +85,25 @@ class Ngram(Pytree):
         return None
 
 
-def acceptance_after(matched: Values) -> Values:
+def _acceptance_after(matched: Array) -> Array:
     """The probability that the copy continues, after an undisputed match of that length."""
     return matched / (matched + _HALF_CHANCE_MATCH)
+
+
+def _within_texts(search: Callable[[Array], T], context: Context) -> T:
+    """`search(context.tokens)`, on little more than the longest text where branches are cheap."""
+    width = context.tokens.shape[1]
+    shorter = [size for size in _SEARCH_WIDTHS if 4 * size <= width and _device.plan().cheap_loops]
+
+    def within(sizes: list[int]) -> T:
+        if not sizes:
+            return search(context.tokens)
+        fits = context.lengths.max() <= sizes[0]
+        return _control.cond(
+            fits, lambda: search(context.tokens[:, : sizes[0]]), lambda: within(sizes[1:])
+        )
+
+    return within(shorter)
 
 
 def _joined(corpus: Numbers) -> Array:
@@ -132,7 +150,7 @@ def _continuations(
         # A copy that catches up with the end of the text goes on by copying itself.
         branches.append(text[start + steps % jnp.maximum(end - start, 1)])
         evidence = (longest + steps).astype(jnp.float32)
-        chance = jnp.where(longest > 0, acceptance_after(evidence), 0.0)
+        chance = jnp.where(longest > 0, _acceptance_after(evidence), 0.0)
         alike = text == text[start]
         share = jnp.where(alike, votes, 0.0).sum() / jnp.maximum(votes.sum(), 1.0)
         chances.append(chance.at[0].multiply(share**0.75))

@@ -1,11 +1,14 @@
 """What jspec asks of a drafter."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+from jspec import _control
 from jspec._pytree import Pytree, set_row, static
 from jspec._types import Cache, DrafterState, Notes, PyTree
 from jspec.context import Context
@@ -50,6 +53,38 @@ class Request(Pytree):
     cache: Cache = None
 
 
+class PackedLogits(Pytree):
+    """The logits of a packed pass, in which B trees lie one after another.
+
+    Attributes:
+        values: [T, V].
+        offsets: [B] where each tree's root is.
+        counts: [B] how many of each tree's nodes were scored.
+        backend: that reads them.
+    """
+
+    values: Array
+    offsets: Array
+    counts: Array
+    backend: str = static(default="jnp")
+
+    def places(self, nodes: int) -> Array:
+        """[B, N] each node's token in the pass. Padding gets the last node's."""
+        node = jnp.minimum(jnp.arange(nodes, dtype=jnp.int32)[None], self.counts[:, None] - 1)
+        return jnp.maximum(self.offsets[:, None] + node, 0)
+
+    def map(self, function: Callable[[Array], PyTree], nodes: int) -> PyTree:
+        """As `Outcome.map_logits`."""
+        first = jnp.where(self.counts > 0, self.offsets, len(self.values)).min()
+        tokens = first + jnp.arange(min(len(self.values), len(self.offsets) * nodes))
+        count = (self.offsets + self.counts - first).max(initial=0, where=self.counts > 0)
+        by_token = _control.map_live(
+            lambda own: function(self.values.at[own].get(mode="clip")), count, tokens
+        )
+        places = jnp.maximum(self.places(nodes) - first, 0)
+        return jax.tree.map(lambda leaf: leaf.at[places].get(mode="clip"), by_token)
+
+
 class Outcome(Pytree):
     """The target's verdict on a draft.
 
@@ -59,6 +94,7 @@ class Outcome(Pytree):
         origins: [B, N] the index of each of them in the `Draft`.
         logits: [B, N, V] the target's raw logits, at rejected nodes too.
         verdict: the accepted path. Meaningless for rows that were not active.
+        packed: in an `LLM`, the logits as its pass gave them, for `map_logits`.
     """
 
     request: Request
@@ -66,6 +102,13 @@ class Outcome(Pytree):
     origins: Array
     logits: Array
     verdict: Verdict
+    packed: PackedLogits | None = None
+
+    def map_logits(self, function: Callable[[Array], PyTree]) -> PyTree:
+        """`function(logits)`, for one that treats each node alone. Padding costs it nothing."""
+        if self.packed is None:
+            return function(self.logits)
+        return self.packed.map(function, self.tree.size)
 
 
 class Shared(Pytree):
@@ -88,8 +131,7 @@ class Drafter(Protocol):
 
     An `LLM` also uses these members, where they exist:
 
-    - `take_row(state, row, single)`, as a `Model` has, and `select_rows(state, rows)`: for a state
-      of another layout.
+    - `take_row(state, row, single)`, as a `Model` has: for a state of another layout.
     - `catch_up(state, request, kept)`: as `init`, from a state whose text began with the same
       `kept` ([B]) tokens. It needn't read those again.
     """
@@ -159,15 +201,6 @@ def take_row(
     return jax.tree.map(leaf, state, single, is_leaf=is_shared)
 
 
-def select_rows(drafter: Drafter | None, state: DrafterState, rows: Array) -> DrafterState:
-    """The state of a batch that has only `rows`."""
-    if own := _member(drafter, "select_rows"):
-        return own(state, rows)
-    if _member(drafter, "take_row"):
-        raise NotImplementedError(f"{type(drafter).__name__} has no select_rows")
-    return jax.tree.map(lambda x: x if is_shared(x) else x[rows], state, is_leaf=is_shared)
-
-
 def catch_up(drafter: Drafter, state: DrafterState, request: Request, kept: Array) -> DrafterState:
     """The state for the text so far, of which `state` has seen the first `kept` ([B]) tokens."""
     if own := _member(drafter, "catch_up"):
@@ -185,10 +218,13 @@ def memory_of(state: DrafterState) -> Memory:
 
 
 def with_memory(state: DrafterState, memory: Memory) -> DrafterState:
+    parts = iter(memory)
+    return jax.tree.map(lambda x: next(parts) if is_shared(x) else x, state, is_leaf=is_shared)
+
+
+def require_memory_of(state: DrafterState, memory: Memory) -> None:
     def shapes(parts: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: leaf.shape, [vars(part) for part in parts])
 
     if str(shapes(memory)) != str(shapes(memory_of(state))):
         raise ValueError("memory must come from a call with the same drafter and vocabulary")
-    parts = iter(memory)
-    return jax.tree.map(lambda x: next(parts) if is_shared(x) else x, state, is_leaf=is_shared)

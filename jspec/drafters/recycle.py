@@ -90,7 +90,10 @@ class Recycle(Pytree):
     def update(self, state: Shared, outcome: Outcome) -> Shared:
         table, tree = state.value, outcome.tree
         vocab_size, width = table.successors.shape
-        logits, successors = top_tokens(outcome.logits.astype(jnp.float32), width)
+        backend = outcome.packed.backend if outcome.packed else "jnp"
+        logits, successors = outcome.map_logits(
+            lambda logits: top_tokens(logits.astype(jnp.float32), width, backend)
+        )
         probs = jax.nn.softmax(logits)
         real = (tree.parents >= 0) | (jnp.arange(tree.size)[None] == ROOT)
         usable = real & outcome.request.active[:, None] & ~jnp.isnan(probs[..., 0])

@@ -10,8 +10,9 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -22,9 +23,11 @@ from jax.stages import Compiled, Lowered
 from jspec import _device, _disk_cache, _mesh
 from jspec._program import Argument
 from jspec._types import PyTree
-from jspec.engine.programs import DONATED
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., PyTree])
+
+Run: TypeAlias = Callable[..., PyTree]  # `ProgramCache.run`, or a `Rehearsal` of it
 
 logger = logging.getLogger("jspec")
 
@@ -35,31 +38,47 @@ _threads: dict[threading.Thread, Future[Any]] = {}
 _shared: weakref.WeakKeyDictionary[object, dict[Hashable, "Program"]] = weakref.WeakKeyDictionary()
 
 
+def donating(*places: int) -> Callable[[F], F]:
+    """Marks the arguments that a program may write over. Its keywords are static."""
+
+    def mark(function: F) -> F:
+        function.donated = places  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
 class Program:
     """A function that is being compiled, or has been.
 
     Attributes:
-        results: the shapes of what it returns.
-        seconds: the time that has gone into making it.
         has_run: whether it is past its first run, which is slow.
     """
 
     def __init__(
         self, name: str, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None
     ) -> None:
-        self.name, self.results, self._is_sharded = name, lowered.out_info, len(devices) > 1
-        self.seconds, self.has_run = 0.0, False
+        self.name, self._results, self._is_sharded = name, lowered.out_info, len(devices) > 1
+        self.has_run, self._device = False, devices[0]
         key = _disk_cache.key_for(lowered, devices) if folder else None
         self._start = functools.partial(_compile, lowered, devices, folder, key)
-        self.future = _in_thread(self._timed_compile)
+        self.future = _in_thread(self._timed_compile, _slots)
 
     def _timed_compile(self) -> Compiled:
         logger.info("compiling %s", self.name)
         began, compiled = time.perf_counter(), self._start()
-        self.seconds += time.perf_counter() - began
         del self._start  # the lowered program is large
-        logger.debug("compiled %s in %.1f s", self.name, self.seconds)
+        logger.debug("compiled %s in %.1f s", self.name, time.perf_counter() - began)
         return compiled
+
+    @property
+    def results(self) -> PyTree:
+        """The shapes of what it returns. On a mesh that waits, since XLA chooses the shardings."""
+        if not self._is_sharded:
+            there = jax.sharding.SingleDeviceSharding(self._device)
+            return jax.tree.map(lambda shape: shape.update(sharding=there), self._results)
+        shardings = self.future.result().output_shardings
+        return jax.tree.map(lambda x, own: x.update(sharding=own), self._results, shardings)
 
     @property
     def is_lost(self) -> bool:
@@ -72,7 +91,7 @@ class Program:
 
     def restart_if_cancelled(self) -> None:
         if self.future.cancelled():
-            self.future = _in_thread(self._timed_compile)
+            self.future = _in_thread(self._timed_compile, _slots)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         leaves = tuple(Argument.split(argument).traced for argument in arguments)
@@ -102,24 +121,19 @@ class Compiler:
     Attributes:
         waited: the seconds for which it has held up the steps.
         compilations: how many programs it has started on.
+        first_runs: how often it has run a program for the first time.
         is_wanted: asked now and then during a wait, which a no ends with a `CancelledError`.
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self.waited, self.compilations = folder, 0.0, 0
+        self._folder, self.waited, self.compilations, self.first_runs = folder, 0.0, 0, 0
         self.is_wanted: Callable[[], bool] | None = None
         self._caches: dict[Hashable, ProgramCache] = {}
         self._unfinished: dict[Future[Any], str] = {}
 
     def programs_for(self, arguments: PyTree, *settings: Hashable) -> "ProgramCache":
-        """For batches with arguments of these shapes, and these settings."""
-        leaves, structure = jax.tree.flatten(arguments)
-        key = structure, tuple(map(shape_of, leaves)), settings
-        return self._caches.setdefault(key, ProgramCache(self))
-
-    @property
-    def is_cold(self) -> bool:
-        return not self._caches
+        """The programs for arguments of these shapes, and these settings."""
+        return self._caches.setdefault((signature_of(arguments), settings), ProgramCache(self))
 
     @property
     def compiling(self) -> tuple[str, ...]:
@@ -134,7 +148,6 @@ class Compiler:
     ) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
         with self._waiting():
-            began = time.perf_counter()
             split = [Argument.split(example) for example in examples]
             shapes = _on_one_mesh([list(map(shape_of, argument.traced)) for argument in split])
             hollow = tuple(jax.tree.structure(argument) for argument in split)
@@ -144,14 +157,14 @@ class Compiler:
             known, key = _shared.setdefault(traced.jaxpr, {}), (shardings, devices, self._folder)
             if key not in known or known[key].is_lost:
                 known[key] = Program(name, traced.lower(), devices, self._folder)
-                known[key].seconds += time.perf_counter() - began
                 self.compilations += 1
             self._watch(known[key].future, name)
             return known[key]
 
-    def in_background(self, name: str, work: Callable[[], None]) -> None:
-        """For programs that nothing waits for. If that fails, they stay missing."""
-        self._watch(_in_thread(work), name)
+    def in_background(self, name: str, work: Callable[[], T]) -> Future[T]:
+        """For tracing that nothing waits for. It takes no slot, since it may wait for programs."""
+        self._watch(future := _in_thread(work, contextlib.nullcontext()), name)
+        return future
 
     def wait(self, programs: Iterable[Program]) -> None:
         """Raises what compiling any of them raised."""
@@ -197,16 +210,18 @@ class Compiler:
 
 
 class ProgramCache:
-    """The programs of one kind of batch. A variant tells apart those made of one function.
+    """Programs whose arguments' shapes follow from a `variant`, which is quick to look up.
 
     Attributes:
-        first_runs: how often it has run a program for the first time.
+        has_rehearsed: whether its first request has started all that it would need compiling.
+        prepared: by any name, the tracing of programs that nothing waits for.
     """
 
     def __init__(self, compiler: Compiler) -> None:
-        self.compiler, self.first_runs = compiler, 0
+        self.compiler, self._lock = compiler, threading.Lock()
         self.programs: dict[tuple[Callable[..., PyTree], Hashable], Program] = {}
-        self._warm_rows, self._lock = 0, threading.Lock()
+        self.has_rehearsed = False
+        self.prepared: dict[Hashable, Future[list[Program]]] = {}
 
     def find(self, function: Callable[..., PyTree], variant: Hashable) -> Program | None:
         program = self.programs.get((function, variant))
@@ -220,8 +235,7 @@ class ProgramCache:
         **static: Hashable,
     ) -> Program:
         if (program := self.find(function, variant)) is None:
-            name = f"{function.__name__}({variant[0] if isinstance(variant, tuple) else variant})"
-            program = self.compiler.precompile(name, function, *examples, **static)
+            program = self.compiler.precompile(function.__name__, function, *examples, **static)
             # Another thread may have traced it too, and be waiting for its own.
             with self._lock:
                 program = self.programs[function, variant] = self.find(function, variant) or program
@@ -237,30 +251,38 @@ class ProgramCache:
         program = self.precompile(function, variant, *arguments, **static)
         if not program.is_ready:
             self.compiler.wait([program])
-        self.first_runs += not program.has_run
+        self.compiler.first_runs += not program.has_run
         return program(*arguments)
 
-    def wait_for_all(self) -> None:
-        self.compiler.wait([one for one in self.programs.copy().values() if not one.is_lost])
 
-    def seconds_for(self, function: Callable[..., PyTree]) -> float:
-        """What the latest variant of `function` took to make, or 0."""
-        times = [one.seconds for (own, _), one in self.programs.copy().items() if own is function]
-        return times[-1] if times else 0.0
+class Rehearsal:
+    """Stands in for `ProgramCache.run`. It only starts compiling, and returns shapes.
 
-    def mark_warm(self, rows: int) -> None:
-        self._warm_rows = max(self._warm_rows, rows)
+    Attributes:
+        programs: all that it was asked to run.
+    """
 
-    def is_warm(self, rows: int) -> bool:
-        """Whether `warmup` has covered such a batch, which then compiles nothing optional."""
-        return rows <= self._warm_rows
+    def __init__(self) -> None:
+        self.programs: list[Program] = []
+
+    def of(self, cache: ProgramCache) -> Run:
+        def run(*arguments: Any, **static: Any) -> PyTree:
+            self.programs.append(cache.precompile(*arguments, **static))
+            return self.programs[-1].results
+
+        return run
 
 
-def _in_thread(work: Callable[[], T]) -> Future[T]:
+def signature_of(arguments: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(Argument.split(arguments))
+    return structure, tuple(map(shape_of, leaves))
+
+
+def _in_thread(work: Callable[[], T], turn: AbstractContextManager[object]) -> Future[T]:
     """A pool's threads would outlive the work, and Python would run all that is queued at exit."""
 
     def run() -> None:
-        with _slots:
+        with turn:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work())
@@ -287,10 +309,9 @@ def _finish_threads() -> None:
 
 
 def shape_of(leaf: object) -> jax.ShapeDtypeStruct:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    kind = jax.typeof(leaf)
-    sharding = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
+    kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    is_placed = kind is leaf or (isinstance(leaf, jax.Array) and leaf.committed)
+    sharding = leaf.sharding if is_placed else None  # type: ignore[attr-defined]
     if sharding is not None and sharding.device_set == {_device.current()}:
         sharding = None  # the same program serves arrays that are pinned there, as Orbax's are
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
@@ -312,7 +333,7 @@ def _jitted(function: Callable[..., PyTree]) -> jax.stages.Wrapped:
     return jax.jit(
         _mesh.partitioned(flat),
         static_argnames=["hollow", *keywords],
-        donate_argnums=DONATED.get(function, ()),
+        donate_argnums=getattr(function, "donated", ()),
         keep_unused=True,  # the weights say which devices to use
     )
 

@@ -1,7 +1,8 @@
-"""Holds a batch's rows to their grammars. That is the host's work, between drafting and scoring."""
+"""Holds requests to their grammars. That is the host's work, between drafting and scoring."""
 
 import heapq
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,9 @@ import jax
 import numpy as np
 
 from jspec.decode.proposal import Proposal
-from jspec.engine import programs
-from jspec.engine.request import Rows, occupied
+from jspec.engine.request import EngineRequest
 from jspec.grammar import GrammarParser
-from jspec.processors import Masks
-from jspec.tree import NO_NODE, NO_TOKEN, ROOT, ResolvedTree
+from jspec.tree import NO_NODE, ROOT, ResolvedTree
 
 _NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, used or unused
 
@@ -25,17 +24,16 @@ class _Candidate(NamedTuple):
     drafted: int | None  # its index in the drafter's tree
 
 
-def fitted(proposal: Proposal, rows: Rows, source: int, branching: bool) -> Proposal:
-    """On the host, without the drafts that grammars forbid, and with the text that they force.
+def fit(trees: Proposal, requests: Sequence[EngineRequest], source: int, branching: bool) -> None:
+    """Takes out of `trees` the drafts that grammars forbid, and puts in the text that they force.
 
-    Forced tokens that nobody guessed count for the drafter `source`.
+    `trees` holds NumPy arrays for all rows. Forced tokens that nobody guessed count for `source`.
     """
-    proposal = jax.tree.map(lambda leaf: np.array(programs.fetch(leaf)), proposal)
-    for row, parser in _parsers(rows):
-        own = jax.tree.map(lambda leaf, row=row: leaf[row], proposal)
-        size = len(own.origins)
-        _overwrite(own, list(itertools.islice(_best_first(own, parser, branching), size)), source)
-    return proposal
+    for request in requests:
+        if parser := _parser(request):
+            own = jax.tree.map(operator.itemgetter(request.row), trees)
+            nodes = itertools.islice(_best_first(own, parser, branching), len(own.origins))
+            _overwrite(own, list(nodes), source)
 
 
 def _best_first(row: Proposal, parser: GrammarParser, branching: bool) -> Iterator[_Candidate]:
@@ -80,31 +78,40 @@ def _overwrite(row: Proposal, nodes: Sequence[_Candidate], source: int) -> None:
             row.origins[index] = origins[node.drafted]
 
 
-def masks(rows: Rows, proposal: Proposal | None, nodes: int, vocab_size: int) -> Masks:
-    """For the first `nodes` of the proposal's tree, or with no proposal for the root."""
-    paths = np.full((len(rows), nodes, nodes), NO_TOKEN, np.int32)
-    bits = np.full((len(rows), nodes, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
-    parsers = dict(_parsers(rows))
-    if parsers and proposal is not None:
-        tree = proposal.tree
-        tokens, parents = (programs.fetch(x).tolist() for x in (tree.tokens, tree.parents))
-    for row, parser in parsers.items():
-        reached: dict[int, tuple[int, ...]] = {ROOT: ()}
-        bits[row, ROOT] = parser.mask(())
-        for node in range(1, nodes):
-            token, parent = tokens[row][node], parents[row][node]
-            if parent in reached and parser.accepts(reached[parent], token):
-                reached[node] = drafts = (*reached[parent], token)
-                paths[row, node, : len(drafts)], bits[row, node] = drafts, parser.mask(drafts)
-    return Masks(paths, bits)  # type: ignore[arg-type]
+def masks(
+    requests: Sequence[EngineRequest],
+    nodes: Sequence[int],
+    trees: Proposal | None,
+    size: int,
+    vocab_size: int,
+) -> np.ndarray:
+    """[size, V / 32] the tokens that may follow each node, for trees that lie end to end."""
+    bits, root = np.full((size, -(-vocab_size // 32)), 2**32 - 1, np.uint32), 0
+    for request, count in zip(requests, nodes, strict=True):
+        if parser := _parser(request):
+            bits[root] = parser.mask(())
+            if trees is not None:
+                tokens, parents = (
+                    x[request.row, :count] for x in (trees.tree.tokens, trees.tree.parents)
+                )
+                for node, drafts in _allowed_paths(parser, tokens.tolist(), parents.tolist()):
+                    bits[root + node] = parser.mask(drafts)
+        root += count
+    return bits
 
 
-def apply_to(rows: Rows) -> bool:
-    return any(request.grammar for _, request in occupied(rows))
+def _allowed_paths(
+    parser: GrammarParser, tokens: list[int], parents: list[int]
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    reached: dict[int, tuple[int, ...]] = {ROOT: ()}
+    for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+        if parent in reached and parser.accepts(reached[parent], token):
+            reached[node] = (*reached[parent], token)
+            yield node, reached[node]
 
 
-def _parsers(rows: Rows) -> Iterator[tuple[int, GrammarParser]]:
-    for row, request in occupied(rows):
-        if request.parser is not None:
-            request.parser.commit(request.text[len(request.prompt) :].tolist())
-            yield row, request.parser
+def _parser(request: EngineRequest) -> GrammarParser | None:
+    """It has read all of the output."""
+    if request.parser is not None:
+        request.parser.commit(request.token_ids[len(request.prompt) :].tolist())
+    return request.parser

@@ -1,21 +1,21 @@
 """The one loop that every request goes through: schedule, run, record."""
 
 import collections
-import dataclasses
+import contextlib
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from jspec import _memory
-from jspec.engine.kv_cache import OutOfPages
+from jspec.engine.launched import LaunchedStep
 from jspec.engine.request import EngineRequest
-from jspec.engine.runner import Output, Runner
-from jspec.engine.scheduler import Batch, Scheduler
+from jspec.engine.runner import Runner
+from jspec.engine.scheduler import Scheduler
 from jspec.engine.stats import Counters, EngineStats
 from jspec.engine.weights import Models
-from jspec.engine.worker import Worker, length_class
+from jspec.engine.worker import Worker
 
 logger = logging.getLogger("jspec")
 
@@ -28,13 +28,16 @@ class Engine:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, self._scheduler, self._counters = worker, Scheduler(), Counters()
+        self.worker, self._counters = worker, Counters()
+        self._scheduler = Scheduler(worker.settings.batch_size)
         self.on_message: Callable[[], None] = lambda: None
         self.is_paused = False
         self._inbox: collections.deque[tuple[Callable[[], Any], Future[None]]] = collections.deque()
+        self._cancelled: collections.deque[EngineRequest] = collections.deque()
         self._unfinished: set[EngineRequest] = set()  # changes at once, ahead of the inbox
-        self._runners: dict[Batch, Runner] = {}  # of the open batches
-        self._grown: dict[EngineRequest, None] = {}  # since their listeners were last called
+        self._runner: Runner | None = None
+        self._in_flight: LaunchedStep | None = None
+        self._suspects: Sequence[EngineRequest] = ()  # should the present work fail; else all
         self._ended: list[EngineRequest] = []
 
     def add(self, requests: Sequence[EngineRequest], models: Models) -> None:
@@ -45,7 +48,8 @@ class Engine:
     def cancel(self, requests: Iterable[EngineRequest]) -> None:
         if cancelled := [request for request in requests if request in self._unfinished]:
             self._unfinished.difference_update(cancelled)
-            self._send(lambda: self._cancel(cancelled))
+            self._cancelled.extend(cancelled)
+            self._send(self._end_cancelled)
 
     def set_params(self, models: Models) -> Future[None]:
         """Running requests go on under these. The future is done once no step uses the old ones."""
@@ -55,10 +59,10 @@ class Engine:
         """The future is done once no step is under way."""
 
         def settle() -> None:
-            self._notify_grown()
+            self._settle()
             if frees_memory:
-                self._close_runners()
-                self.worker.kv_cache.free()
+                self._close_runner()
+                self.worker.free()
 
         self.is_paused = True
         return self._send(settle)
@@ -67,20 +71,20 @@ class Engine:
         self.is_paused = False
         self.on_message()
 
-    def warm_up(self, example: EngineRequest, count: int, models: Models) -> Future[None]:
-        """For up to `count` requests like `example`, or shorter. Cancelling that one ends it."""
+    def warm_up(self, examples: Sequence[EngineRequest], models: Models) -> Future[None]:
+        """For any number of requests like these. Cancelling them ends it."""
 
         def warm_up() -> None:
             self._load(models)
-            self.worker.compiler.is_wanted = lambda: example in self._unfinished
-            try:
-                self.worker.warm_up(example, count)
-            except BaseException:
-                self._close_runners()  # it may have left the pool half written
-                self.worker.forget()
-                raise
+            self._settle()
+            if self._runner and not self.worker.suits(examples):
+                self._close_runner()
+                self.worker.free()
+            self.worker.compiler.is_wanted = lambda: examples[0] in self._unfinished
+            with examples[0].key.jax_settings.applied():
+                self.worker.warm_up(examples)
 
-        self._unfinished.add(example)
+        self._unfinished.add(examples[0])
         return self._send(warm_up)
 
     def reset(self) -> Future[None]:
@@ -90,150 +94,147 @@ class Engine:
         return self._send(self._drop_everything)
 
     def stats(self) -> EngineStats:
-        batches = list(self._scheduler.batches.values())
-        running = sum(one in self._unfinished for batch in batches for one in batch.running)
+        running = sum(one in self._unfinished for one in self._scheduler.running.copy())
         waiting = max(len(self._unfinished) - running, 0)
-        return self._counters.snapshot(running, waiting, self.is_paused, self.worker)
+        owners = self.worker, self._scheduler
+        return self._counters.snapshot(running, waiting, self.is_paused, *owners)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._inbox or (self._scheduler.batches and not self.is_paused))
+        return bool(self._inbox or (self._scheduler.has_requests and not self.is_paused))
 
     def step(self) -> None:
-        """Reads the inbox, and gives one batch its turn: some prefill, and a run of decoding."""
-        self._read_inbox()
-        if not self.is_paused and (batch := self._scheduler.next_batch()):
-            try:
-                with batch.key.jax_settings.applied():
-                    self._advance(batch)
-            except Exception as error:
-                self._recover(batch, error)
+        """Launches the next step, and records the last one while the device works on that."""
+        # Weights that changed often enough would keep a long prompt from ever decoding.
+        if self.is_paused or not self._scheduler.is_starved:
+            self._read_inbox()
+        self._end_cancelled()
+        if not self.is_paused:
+            with self._recovering():
+                self._advance()
         self._wrap_up()
 
     def abort(self, error: BaseException) -> None:
         """After a step that was cut short anywhere: every request fails, and the next one works."""
-        scheduler, self._scheduler, self._runners = self._scheduler, Scheduler(), {}
-        for batch in scheduler.batches.values():
-            while batch.waiting:
-                batch.running.append(batch.waiting.pop())
-            for request in batch.running:
-                request.finish("error", error)
-                self._ended.append(request)
+        self._runner = self._in_flight = None
+        for request in self._scheduler.abandon():
+            request.finish("error", error)
+            self._ended.append(request)
         self._drop_everything()
 
-    def _advance(self, batch: Batch) -> None:
+    def _advance(self) -> None:
+        scheduler = self._scheduler
         self.worker.compiler.is_wanted = lambda: bool(self._unfinished)
-        if self._retire(batch):
+        has_newcomers = scheduler.fill_rows()
+        if not scheduler.running:
             return
-        runner = self._runner_for(batch)
-        self._scheduler.admit(batch, runner.capacity(len(batch)))
-        runner.assign_rows()
-        if batch.prefilling:
-            self._notify_grown()
-            self._within_memory(batch, lambda: runner.prefill(batch.prefill_chunks))
-        self._within_memory(batch, runner.reserve)
-        if batch.lacks_memory:
-            self._close_runner(batch)  # or two batches could deadlock over memory
-        elif not self._retire(batch) and batch.should_decode:
-            run = runner.launch()
-            with run.meanwhile():
-                self._notify_grown()
-            self._record(batch, run.outputs())
-        self._retire(batch)
+        with scheduler.running[0].key.jax_settings.applied():
+            runner = self._runner_for(scheduler.running, has_newcomers)
+            launched, self._suspects = None, ()
+            if plan := scheduler.schedule():
+                is_on_trial = plan.started[0].is_isolated
+                if is_on_trial:  # so that a failure is its own
+                    self._record()
+                self._suspects = plan.started
+                launched = runner.launch(plan, self._record)
+                scheduler.launched(plan)
+            self._record()
+            self._in_flight = launched
+            if launched and (launched.must_be_awaited or is_on_trial):
+                self._record()
+            self._retire()
 
-    def _within_memory(self, batch: Batch, take_pages: Callable[[], None]) -> None:
-        """Preempts the youngest requests until enough pages are free."""
-        while batch.running:
-            try:
-                return take_pages()
-            except OutOfPages:
-                self._notify_grown()  # a stop string may have ended it already
-                youngest = batch.running[-1]
-                self._runners[batch].release(youngest)
-                if youngest.finish_reason:
-                    self._end(youngest)
-                    continue
-                if youngest.is_prefilled:
-                    self._counters.preemptions += 1
-                    youngest.preempt()
-                self._scheduler.pause_youngest(batch)
-
-    def _record(self, batch: Batch, outputs: Iterable[Output]) -> None:
-        for request, step, finish_reason in outputs:
-            if step.tokens:
+    def _record(self) -> None:
+        """Waits for the step in flight, if there is one."""
+        if (step := self._in_flight) is None or self._runner is None:
+            return
+        suspects, self._suspects, self._in_flight = self._suspects, step.plan.started, None
+        for request, new, finish_reason in self._runner.outputs(step):
+            is_wanted = request.finish_reason is None
+            if new is not None:
                 # Even if a stop string has ended it meanwhile, its text must match its KV cache.
-                request.append(step)
-                if request.finish_reason is None:
-                    self._counters.count_step(step, batch.key.scores)
-                    self._grown[request] = None
+                request.append(new)
             if finish_reason:
                 request.finish(finish_reason)
-        # Usually the text is dealt with during the next run. A stop string then takes effect a run
-        # late, which wastes that run if no other row needs it, and could change their drafts.
-        if len(batch.running) == 1 or batch.key.drafts_shape_output:
-            self._notify_grown()
+            if new is not None and is_wanted:
+                self._counters.count_step(new)
+                _notify(request)
+        for request in step.plan.requests:
+            request.steps_in_flight -= 1
+        self._suspects = suspects
 
-    def _retire(self, batch: Batch) -> bool:
-        """Frees the rows of finished requests. Returns whether that closed the batch."""
-        finished = [request for request in batch.running if request.finish_reason]
-        for request in finished:
-            if batch in self._runners:
-                self._runners[batch].release(request)
+    def _retire(self) -> None:
+        scheduler = self._scheduler
+        finished = [one for one in scheduler.running if one.finish_reason]
+        for request in (request for request in finished if not request.steps_in_flight):
+            if request.keeps_notes and request.is_prefilled and request.emitted and self._runner:
+                request.notes = self._runner.pool.read_slots(-1, request)
             self._end(request)
-        if finished:
-            self._scheduler.requeue_if_drained(batch)
-        return not self._scheduler.is_open(batch)
+        if finished and self._runner:
+            self._runner.retain(scheduler.keys)
 
-    def _runner_for(self, batch: Batch) -> Runner:
-        if batch in self._runners and self._runners[batch].length < batch.length:
-            self._runners[batch].keep_prefixes()
-            self._close_runner(batch)
-        if batch not in self._runners:
-            self._runners[batch] = self.worker.open(batch)
-        return self._runners[batch]
+    def _runner_for(self, running: list[EngineRequest], has_newcomers: bool) -> Runner:
+        if self._runner and has_newcomers and not self.worker.suits(running):
+            self._record()
+            self._close_runner()
+        if self._runner is None:
+            self._suspects = [max(running, key=lambda request: request.most_tokens)]
+            self._runner = self.worker.open(running)
+            pool = self._runner.pool
+            self._scheduler.attach(pool.pages, pool.layout, pool.save_state)
+        return self._runner
 
-    def _close_runner(self, batch: Batch) -> None:
-        if runner := self._runners.pop(batch, None):
-            runner.close()
-            for request in batch.running:
-                self._counters.preemptions += request.is_prefilled
-                request.preempt()
+    def _close_runner(self) -> None:
+        """No step may be in flight. The pool must be freed next, if any request had pages."""
+        self._runner = None
+        self._scheduler.detach()
 
-    def _close_runners(self) -> None:
-        for batch in list(self._runners):
-            self._close_runner(batch)
+    def _settle(self) -> None:
+        """Until no step is under way."""
+        if self._scheduler.running:
+            with self._recovering(), self._scheduler.running[0].key.jax_settings.applied():
+                self._record()
+                self._retire()
 
-    def _recover(self, batch: Batch, error: Exception) -> None:
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the KV cache
+            self._recover(error)
+
+    def _recover(self, error: Exception) -> None:
         """A failed step doesn't say which request caused it, so each is retried alone."""
-        traceback.clear_frames(error.__traceback__)  # they hold the KV cache
-        # What was computed from a failed result would fail in turn, and batches share pages.
-        self._close_runners()
+        suspects = [
+            one for one in self._suspects or self._scheduler.running if not one.finish_reason
+        ]
+        is_clear = len(suspects) == 1 and (
+            self._in_flight is None or len(self._scheduler.running) == 1
+        )
+        self._in_flight = None
+        error, given = _memory.as_memory_error(error), error
+        if error is not given and self.worker.shrink(self._scheduler.running):
+            logger.info("the device ran out of memory, so the KV cache shrinks")
+            suspects = []
+        self._close_runner()
         self.worker.forget()
-        self.worker.forget_lengths()  # the cause may be that such rows don't fit
-        is_alone = len(batch) == 1
-        for request in batch.served:
-            length = self.worker.length_for([request])
+        for request in suspects:
             if request not in self._unfinished:
                 request.finish("cancelled")
-            elif request.key.owner is request or (is_alone and length >= batch.length):
-                request.finish("error", _memory.as_memory_error(error))
-            if request.finish_reason:
-                self._end(request)
+            elif is_clear or request.is_isolated:
+                request.finish("error", error)
+                self.worker.regrow()
             else:
                 logger.info("a step failed with %r, so one of its requests goes on alone", error)
-                self._scheduler.remove(request)
-                request.key = dataclasses.replace(request.key, owner=request)
-                self._scheduler.add(request, length)
-            self.worker.forget_lengths()
+                self._scheduler.isolate(request)
+        self._retire()
 
     def _add(self, requests: Sequence[EngineRequest], models: Models) -> None:
         try:
             self._load(models)
-            length = self.worker.length_for(requests)
-            key = requests[0].key
-            if not models.can_page(key.rule):
-                key = dataclasses.replace(key, longest=length_class(length))
-            self._scheduler.batches.get(key)  # comparing a user's processors may raise
+            _ = requests[0].key in self._scheduler.keys  # comparing a user's processors may raise
+            requests = self.worker.in_order(requests)
         except Exception as error:
             for request in requests:
                 request.finish("error", error)
@@ -243,26 +244,26 @@ class Engine:
             if request.finish_reason:
                 self._ended.append(request)
             else:
-                request.key = key
-                self._scheduler.add(request, length)
+                self._scheduler.add(request)
 
-    def _cancel(self, requests: Sequence[EngineRequest]) -> None:
-        """Running requests free their rows in their batch's next turn."""
-        for request in requests:
-            request.finish("cancelled")
-            batch = self._scheduler.batches.get(request.key)
-            if batch and request in batch.waiting:
+    def _end_cancelled(self) -> None:
+        """Running requests free their rows after their last step."""
+        while self._cancelled:
+            (request := self._cancelled.popleft()).finish("cancelled")
+            if request in self._scheduler.waiting:
                 self._end(request)
+        if self.is_paused:
+            self._settle()
 
     def _load(self, models: Models) -> None:
         if self.worker.is_stale(models):
-            self._close_runners()
+            self._settle()
+            self._close_runner()
         self.worker.load(models)
 
     def _drop_everything(self) -> None:
-        self._close_runners()
-        for batch in list(self._scheduler.batches.values()):
-            self._retire(batch)
+        self._settle()
+        self._close_runner()
         self.worker.forget()
         self._wrap_up()
 
@@ -272,25 +273,19 @@ class Engine:
 
     def _wrap_up(self) -> None:
         """Results go out last, so that whoever waits for one finds its memory free again."""
-        for batch in [batch for batch in self._runners if not self._scheduler.is_open(batch)]:
-            self._close_runner(batch)
-        self.worker.compiler.is_wanted = None
-        if not self._scheduler.batches:
+        self.worker.compiler.is_wanted, self._suspects = None, ()
+        if not self._scheduler.has_requests:
+            self._in_flight = None
+            self._close_runner()
             self.worker.rest()
         ended, self._ended = self._ended, []
         self._unfinished.difference_update(ended)
         for request in ended:
             self._counters.count_end(request)
-            self._grown.pop(request, None)
             request.is_done = True
             _notify(request)
             request.listener = None
         self._counters.log_now_and_then(self.stats)
-
-    def _notify_grown(self) -> None:
-        grown, self._grown = self._grown, {}
-        for request in grown:
-            _notify(request)
 
     def _send(self, message: Callable[[], Any]) -> Future[None]:
         self._inbox.append((message, reply := Future[None]()))

@@ -3,13 +3,11 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jspec import _device
-from jspec.drafters.ngram import LONGEST_MATCH, acceptance_after
 from jspec.tree import MAX_NODES
 
 _MEMORY = 0.97  # the weight that evidence keeps after a step
@@ -17,29 +15,24 @@ _NOISE = math.log(1.5)  # the most by which one step's time is expected to stray
 _BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
 # The drafts that each band usually yields without a draft model. One doubles them.
 _USUAL_DRAFTS = np.pad([0.0, 0.35, 0.3, 0.25, 0.15, 0.1], (0, _BANDS - 6), mode="edge")
-_WORTH_COPYING = 96  # tokens of a prompt
-_SLOW_MODEL_BYTES = 2 * 10**9
 
 
 class Shape(NamedTuple):
-    """What a step is compiled for. One node is plain decoding."""
+    """A step's requests, and their mean number of nodes. One node is plain decoding."""
 
     rows: int
     nodes: int
 
-    def __str__(self) -> str:
-        return f"{self.rows} rows, {self.nodes} nodes"
-
 
 @dataclasses.dataclass(frozen=True)
-class RunSummary:
-    """A few steps of one shape. Counts are means over the steps and the rows in use."""
+class StepSummary:
+    """How one step went. Counts are means over its requests."""
 
     shape: Shape
-    steps: int
     hits: np.ndarray  # [N] how often each node was accepted
-    path_probs: np.ndarray | None  # [N or more] what the drafter expected, if that is known
-    seconds: float | None  # a step; None if other work got in the way
+    path_probs: np.ndarray | None  # [N] what the drafter expected, if it ran
+    scored_probs: np.ndarray  # [N] the same, with 0 for the nodes that were left out
+    seconds: float | None  # None if other work got in the way
     draft_seconds: float = 0.0  # if drafting was timed apart from those
     resume_seconds: float = 0.0
 
@@ -58,10 +51,11 @@ class Costs:
     def __getitem__(self, shape: Shape) -> float:
         """Until a shape has run, its cost is guessed from the nearest one that has."""
 
-        def distance(known: Shape) -> tuple[float, bool]:
-            return abs(math.log(math.prod(known) / math.prod(shape))), known != shape
+        def distance(known: Shape) -> float:
+            return abs(math.log(math.prod(known) / math.prod(shape)))
 
-        nearest = min(self._factors, key=distance, default=shape)
+        is_known = shape in self._factors
+        nearest = shape if is_known else min(self._factors, key=distance, default=shape)
         factor = self._factors.get(nearest, 0.0) + math.log(_work(shape) / _work(nearest))
         # Fewer nodes can't cost more, whatever an older measurement says.
         bounds = [
@@ -85,9 +79,6 @@ class Costs:
         self.fade(_MEMORY)
         self.weights[shape] += 1
 
-    def set(self, shape: Shape, seconds: float) -> None:
-        self._factors[shape], self.weights[shape] = math.log(seconds) - self._level, 1.0
-
     def fade(self, kept: float) -> None:
         for shape in self.weights:
             self.weights[shape] *= kept
@@ -95,6 +86,8 @@ class Costs:
 
 def _work(shape: Shape) -> float:
     """A step's cost in reads of the weights, roughly. The first further token costs the most."""
+    if not _device.plan().pays_for_padding:
+        return 1.0 if shape.nodes == 1 else 1.15
     tokens = math.prod(shape)
     return 1.0 if tokens == 1 else 1.15 + tokens / (3 * _device.plan().free_tokens)
 
@@ -117,17 +110,15 @@ class Acceptance:
         expected = self._expected if path_probs is None else _by_band(path_probs)
         return 1 + np.append(0, (record * expected)[1:].cumsum())
 
-    def record(self, run: RunSummary) -> None:
-        assert run.path_probs is not None
-        if run.shape.nodes > 1:
-            kept = _MEMORY**run.steps
-            self._hits = kept * self._hits + run.steps * _by_band(run.hits)
-            scored = _by_band(run.path_probs[: run.shape.nodes])
-            self._promised = kept * self._promised + run.steps * scored
-        drafted = np.arange(_BANDS) <= band(len(run.path_probs))
-        self._weights = self._weights * _MEMORY**run.steps + drafted * run.steps
-        share = np.minimum(drafted * run.steps / (self._weights + self._patience), 1)
-        self._expected += share * (_by_band(run.path_probs) - self._expected)
+    def record(self, step: StepSummary) -> None:
+        assert step.path_probs is not None
+        if step.shape.nodes > 1:
+            self._hits = _MEMORY * self._hits + _by_band(step.hits)
+            self._promised = _MEMORY * self._promised + _by_band(step.scored_probs)
+        drafted = np.arange(_BANDS) <= band(len(step.path_probs))
+        self._weights = self._weights * _MEMORY + drafted
+        share = drafted / (self._weights + self._patience)
+        self._expected += share * (_by_band(step.path_probs) - self._expected)
 
     def fade(self, kept: float) -> None:
         for evidence in (self._hits, self._promised, self._weights):
@@ -143,26 +134,3 @@ def _by_band(values: np.ndarray) -> np.ndarray:
     """Sums of `values` ([N]), without the root's."""
     bands = np.frexp(np.arange(1, len(values)))[1]
     return np.bincount(bands, values[1:], _BANDS).astype(float)
-
-
-def repeat_length(text: np.ndarray) -> int:
-    """How many of the last tokens have occurred before, in a row."""
-    ends = np.arange(len(text) - 1)
-    for length in range(LONGEST_MATCH):
-        ends = ends[ends >= length]
-        if not len(ends) or not len(ends := ends[text[ends - length] == text[-1 - length]]):
-            return length
-    return LONGEST_MATCH
-
-
-def copy_path_probs(texts: Sequence[np.ndarray], nodes: int) -> np.ndarray:
-    """[nodes] rough path probabilities of `Ngram`'s best chain, as a mean over `texts`."""
-    matched = np.array([repeat_length(text) for text in texts])[:, None]
-    each = acceptance_after(matched + np.arange(nodes - 1)[None]) * (matched > 0)
-    return np.append(1.0, each.cumprod(1).mean(0))
-
-
-def too_short_for_drafts(model_bytes: int, prompts: Sequence[np.ndarray]) -> bool:
-    """Short questions to a small model on a CPU are over before drafts repay their compiling."""
-    is_quick = model_bytes < _SLOW_MODEL_BYTES and not _device.plan().launch_bound
-    return is_quick and all(len(ids) < _WORTH_COPYING and repeat_length(ids) < 3 for ids in prompts)

@@ -2,7 +2,6 @@
 
 import atexit
 import threading
-import time
 import weakref
 from concurrent.futures import Future
 from typing import TypeVar
@@ -13,8 +12,6 @@ from jspec import _fork
 from jspec.engine.engine import Engine
 
 T = TypeVar("T")
-
-_GATHERING_SECONDS = 0.05
 
 
 class Loop:
@@ -76,9 +73,6 @@ class Loop:
         while engine.has_work and self._stepping.acquire(blocking=False):
             try:
                 self._threads[:] = filter(threading.Thread.is_alive, self._threads)
-                if engine.worker.compiler.is_cold and not engine.is_paused:
-                    # Threads that start together then share a batch, and so its programs.
-                    time.sleep(_GATHERING_SECONDS)
                 while engine.has_work:
                     engine.step()
             except BaseException as error:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jspec._types import PyTree
-from jspec.engine.kv_cache import PrefixBlock, PrefixLimit
+from jspec.engine.prefixes import PrefixBlock, PrefixLimit
 from jspec.models.paged import FULL, WINDOW
 
 NO_PAGE = 0
 
 Table = list[list[int]]  # a request's pages of each kind, with NO_PAGE for those given back
+_StatePlace = tuple[PrefixBlock, tuple[int, ...]]
 
 
 class Allocator:
@@ -37,6 +38,11 @@ class Allocator:
         self.blocks: dict[int, PrefixBlock] = {}
         self.cached: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._free: list[int] = []
+
+    @property
+    def available(self) -> int:
+        """The pages that are free, or could be evicted."""
+        return self.size - 1 - len(self.holders)
 
     def take_free(self) -> int:
         """NO_PAGE if there is none."""
@@ -68,18 +74,28 @@ class Allocator:
             del self.cached[page]
             heapq.heappush(self._free, page)
 
-    def resize(self, size: int) -> None:
-        """Any pages past the new end must be free."""
-        self.size, self.touched = size, min(self.touched, size)
-        self._free = sorted(page for page in self._free if page < size)
+    def renumber(self, kind: int, size: int) -> list[int]:
+        """Moves the cached pages, which must be all that are in use, to the start of `size`."""
+        before = [NO_PAGE, *self.cached]
+        self.blocks = {page: self.blocks[old] for page, old in enumerate(before) if old}
+        for page, block in self.blocks.items():
+            block.values.pages[kind] = page
+        self.cached = collections.OrderedDict.fromkeys(self.blocks)
+        self.size, self.touched, self._free = size, len(before), []
+        return before + [NO_PAGE] * (size - len(before))
 
 
 @dataclasses.dataclass
 class _Entry:
-    """The pages and recurrent states of one block of the trie."""
+    """One block of the trie.
 
-    pages: list[int]  # one of each kind
-    states: dict[int, PyTree] = dataclasses.field(default_factory=dict)  # by the text's length
+    Attributes:
+        pages: one of each kind.
+        states: of the recurrent layers, by the few tokens after this block that each has read too.
+    """
+
+    pages: list[int]
+    states: dict[tuple[int, ...], PyTree] = dataclasses.field(default_factory=dict)
 
 
 class Hit(NamedTuple):
@@ -88,6 +104,7 @@ class Hit(NamedTuple):
     length: int = 0
     blocks: Sequence[PrefixBlock] = ()
     state: PyTree = None  # of the recurrent layers after it
+    matched: int = 0  # the tokens that have pages, whether or not it can resume there
 
 
 class Pages:
@@ -110,13 +127,11 @@ class Pages:
         window: int = 0,
         state_bytes: int = 0,
     ) -> None:
-        self.page_size, self.window, self._state_bytes = page_size, window, state_bytes
+        self.page_size, self.window, self.state_bytes = page_size, window, state_bytes
         self.kinds, self._limit = [Allocator(size) for size in page_bytes], limit
         self.drafted: dict[int, int] = {}
-        self._root = PrefixBlock((), None, id(self))
-        self._states: collections.OrderedDict[tuple[PrefixBlock, int], None] = (
-            collections.OrderedDict()
-        )
+        self._root = PrefixBlock((), None, id(self), _Entry([]))
+        self._states: collections.OrderedDict[_StatePlace, None] = collections.OrderedDict()
 
     @property
     def held_bytes(self) -> int:
@@ -125,7 +140,7 @@ class Pages:
     @property
     def cached_bytes(self) -> int:
         pages = sum(len(kind.cached) * kind.page_bytes for kind in self.kinds)
-        return pages + len(self._states) * self._state_bytes
+        return pages + len(self._states) * self.state_bytes
 
     def count(self, tokens: int) -> int:
         """The pages for that many tokens."""
@@ -137,19 +152,15 @@ class Pages:
         self._limit.notice_miss(path, tokens, length, self.page_size)
         blocks, last_full = path[1:], length - length % self.page_size
         lengths = [length, *range(last_full, 0, -self.page_size)]
-        if self._state_bytes:
-            kept = (end for block in blocks for end in block.values.states if end <= length)
-            lengths = sorted(kept, reverse=True)
-        for end in filter(None, lengths):
+        places = self._states_along(path, tokens[:length])
+        for end in filter(None, sorted(places, reverse=True) if self.state_bytes else lengths):
             needed = blocks[: self.count(end)]
             if all(all(block.values.pages) for block in needed[self._first_in_window(end) :]):
-                return Hit(end, needed, needed[-1].values.states.get(end))
-        return Hit()
+                return Hit(end, needed, self._use_state(places.get(end)), length)
+        return Hit(matched=length)
 
     def share(self, hit: Hit) -> Table:
         """Holds the pages of `hit`. If the last is partly filled, it must be replaced by a copy."""
-        if hit.state is not None:
-            self._states.move_to_end((hit.blocks[-1], hit.length))
         first = [0, self._first_in_window(hit.length)]
         return [
             [
@@ -173,6 +184,20 @@ class Pages:
                 return False
         return True
 
+    def drafted_length(self, table: Table) -> int:
+        """The leading tokens of a text whose slots a draft model has filled too."""
+        length = 0
+        for page in table[FULL]:
+            length += self.drafted[page]
+            if self.drafted[page] < self.page_size:
+                break
+        return length
+
+    def note_drafted(self, table: Table, length: int) -> None:
+        for index, page in enumerate(table[FULL][: self.count(length)]):
+            filled = min(length - index * self.page_size, self.page_size)
+            self.drafted[page] = max(self.drafted[page], filled)
+
     def give_back(self, table: Table, length: int) -> None:
         """Frees the pages that are behind the sliding window of a text of that length."""
         if self.window:
@@ -185,18 +210,18 @@ class Pages:
 
     def keep(self, table: Table, tokens: np.ndarray, state: PyTree = None) -> None:
         """Lets later texts find the pages that hold `tokens`, and any state after them."""
-        block = self._root
+        path = [self._root]
         for index in range(self.count(len(tokens))):
             own = PrefixBlock.tokens_of(tokens, index, self.page_size)
-            block = self._child(block, own, [pages[index] for pages in table])
+            path.append(self._child(path[-1], own, [pages[index] for pages in table]))
         if state is not None and len(tokens):
-            block.values.states[len(tokens)] = state
-            self._states[block, len(tokens)] = None
-            self._states.move_to_end((block, len(tokens)))
+            full = len(tokens) // self.page_size
+            block, rest = path[full], PrefixBlock.tokens_of(tokens, full, self.page_size)
+            block.values.states[rest], self._states[block, rest] = state, None
+            self._states.move_to_end((block, rest))
             # The newest always stays, for the other samples of its prompt.
-            while len(self._states) > max(self._limit.most_bytes // 2 // self._state_bytes, 1):
-                (oldest, end), _ = self._states.popitem(last=False)
-                del oldest.values.states[end]
+            while len(self._states) > max(self._limit.most_bytes // 2 // self.state_bytes, 1):
+                self._forget_oldest_state()
 
     def release(self, table: Table) -> None:
         """The end of a text is evicted before its beginning."""
@@ -209,26 +234,52 @@ class Pages:
         full = self.kinds[FULL]
         while full.cached and self._limit.is_exceeded(self.cached_bytes, len(full.cached)):
             self._evict(FULL, next(iter(full.cached)))
+        while self._states and not self._root.children:
+            self._forget_oldest_state()
 
-    def clear(self) -> None:
-        for child in list(self._root.children):
-            self._remove(child)
+    def forget_states(self) -> None:
+        """Before it is dropped: blocks refer to each other, and states are large."""
+        while self._states:
+            self._forget_oldest_state()
 
-    def emptied(self) -> "Pages":
-        """An empty replacement. This one may be inconsistent, as after Ctrl-C."""
-        for block, _ in self._states:
-            block.values = None  # blocks refer to each other, and states are large
-        page_bytes = [kind.page_bytes for kind in self.kinds]
-        return Pages(self.page_size, page_bytes, self._limit, self.window, self._state_bytes)
+    def compact(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Keeps the most recently used pages that fit, in the first places. None may be held.
 
-    def resize(self, sizes: Sequence[int]) -> None:
-        """Nobody may hold a page past the new ends."""
+        Returns:
+            For each kind, the page that each new one was before.
+        """
         for kind, (allocator, size) in enumerate(zip(self.kinds, sizes, strict=True)):
-            for page in [page for page in allocator.cached if page >= size]:
-                if page in allocator.cached:
-                    self._evict(kind, page)
+            while len(allocator.cached) >= size:
+                self._evict(kind, next(iter(allocator.cached)))
+        before = [
+            allocator.renumber(kind, size)
+            for kind, (allocator, size) in enumerate(zip(self.kinds, sizes, strict=True))
+        ]
+        self.drafted = {page: self.drafted.get(old, 0) for page, old in enumerate(before[FULL])}
+        return before
+
+    def grow(self, sizes: Sequence[int]) -> None:
         for allocator, size in zip(self.kinds, sizes, strict=True):
-            allocator.resize(size)
+            allocator.size = size
+
+    def _states_along(self, path: list[PrefixBlock], tokens: np.ndarray) -> dict[int, _StatePlace]:
+        """By the length of the prefix of `tokens` that each follows."""
+        return {
+            index * self.page_size + len(rest): (block, rest)
+            for index, block in enumerate(path[: len(tokens) // self.page_size + 1])
+            for rest in block.values.states
+            if rest == PrefixBlock.tokens_of(tokens, index, self.page_size)[: len(rest)]
+        }
+
+    def _use_state(self, place: _StatePlace | None) -> PyTree:
+        if place is None:
+            return None
+        self._states.move_to_end(place)
+        return place[0].values.states[place[1]]
+
+    def _forget_oldest_state(self) -> None:
+        (block, rest), _ = self._states.popitem(last=False)
+        del block.values.states[rest]
 
     def _first_in_window(self, length: int) -> int:
         return max(length - self.window, 0) // self.page_size if self.window else 0
@@ -237,12 +288,9 @@ class Pages:
         """The block that holds `tokens`. If there is none, these `pages` become it."""
         shared, child = parent.closest_child(tokens)
         if child is None or shared < len(tokens):
-            states = {}
             if child is not None and shared == len(child.tokens):  # the new one holds all it does
-                states = dict(child.values.states)
                 self._remove(child)
-            child = parent.add_child(tokens, _Entry([NO_PAGE] * len(pages), states))
-            self._states.update(dict.fromkeys((child, end) for end in states))
+            child = parent.add_child(tokens, _Entry([NO_PAGE] * len(pages)))
         for kind, page in enumerate(pages):
             is_wanted = not child.values.pages[kind] and child.tokens == tokens
             if is_wanted and page:
@@ -269,8 +317,8 @@ class Pages:
         for block in _subtree(top):
             for allocator, page in zip(self.kinds, block.values.pages, strict=True):
                 allocator.forget(page)
-            for end in block.values.states:
-                del self._states[block, end]
+            for rest in block.values.states:
+                del self._states[block, rest]
             block.values = None  # blocks refer to each other, and states are large
         top.detach()
 

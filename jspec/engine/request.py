@@ -8,8 +8,8 @@ import collections
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 from jspec._jax_settings import JaxSettings
 from jspec._types import Notes
 from jspec.decode.logprobs import PER_ROW
+from jspec.engine.pages import Table
 from jspec.grammar import Grammar, GrammarParser, Lexicon
 from jspec.processors import LogitBias, Processors
 from jspec.rules import Coupled, Rule
@@ -31,29 +32,21 @@ def power_of_two(least: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class BatchKey:
-    """What the requests of one batch have in common, because its programs depend on it.
+    """What requests have in common if they take their steps together.
 
     Attributes:
-        end_tokens: the room for them in each row.
-        scores: whether the outputs are given, and only scored.
-        longest: the most tokens in a row. The engine sets it if the KV cache is dense, so that a
-            long request doesn't lengthen the rows of short ones.
-        owner: if not None, the batch is for this call or request alone.
+        owner: if not None, the steps are for this call or request alone.
     """
 
     rule: Rule = dataclasses.field(default=Coupled(), compare=False)
     processors: Processors = dataclasses.field(default=Processors(), compare=False)
-    end_tokens: int = USUAL_END_TOKENS
-    scores: bool = False
-    longest: int = 0
     owner: Hashable = None
     jax_settings: JaxSettings = dataclasses.field(default_factory=JaxSettings.current)
-    _identity: Hashable = None  # of the rule and the processors
+    _identity: Hashable = dataclasses.field(init=False)  # of the rule and the processors
 
     def __post_init__(self) -> None:
-        if self._identity is None:
-            leaves, structure = jax.tree.flatten((self.rule, self.processors))
-            object.__setattr__(self, "_identity", (structure, *map(_identity_of, leaves)))
+        leaves, structure = jax.tree.flatten((self.rule, self.processors))
+        object.__setattr__(self, "_identity", (structure, *map(_identity_of, leaves)))
 
     @property
     def drafts_shape_output(self) -> bool:
@@ -76,6 +69,8 @@ class Features(NamedTuple):
     top_logprobs: int = 0
     biases: int = 0  # the room for them in each row
     grammar: bool = False
+    end_tokens: int = USUAL_END_TOKENS  # likewise the room
+    filters: bool = False  # or penalties: any sampling setting but the temperature
 
     def __or__(self, other: "Features") -> "Features":
         return Features(
@@ -83,6 +78,8 @@ class Features(NamedTuple):
             max(self.top_logprobs, other.top_logprobs),
             max(self.biases, other.biases),
             self.grammar or other.grammar,
+            max(self.end_tokens, other.end_tokens),
+            self.filters or other.filters,
         )
 
 
@@ -96,6 +93,14 @@ class Step(NamedTuple):
     offered: Sequence[str] = ()  # and of each draft that was scored
     depth: int = 0  # of the tree
     weight_version: int = 0
+
+
+class Output(NamedTuple):
+    """What the device reports of one request."""
+
+    request: "EngineRequest"
+    step: Step | None
+    finish_reason: str | None
 
 
 @dataclasses.dataclass
@@ -119,15 +124,23 @@ class EngineRequest:
         noise_key: [2] the words of its random key.
         features: those of its whole call, so that a call's programs don't change midway.
         cache_salt: only requests with the same one share prefixes, or draft from each other's text.
+        resume_at: a place in the prompt up to which a later prompt will probably agree with it.
         keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
         listener: called in the engine's thread when it has grown, and once more when it is done.
         unread: the steps that the listener has yet to take.
         finish_reason: as in `jspec.Completion`; None until it has all its tokens.
         is_done: whether it has also left the engine.
-        is_prefilled: whether the KV cache holds all of its text but the last token.
+        row: its place on the device, from when it leaves the queue.
+        page_table: its pages, or None while it has none.
+        prefilled: the tokens of its text that prefill has been launched for, or can skip.
+        is_prefilled: whether that is all but the last, so that it can decode.
+        drafted: the tokens that a draft model has read.
+        steps_in_flight: those that were launched for it, and have yet to be recorded.
         preemptions: how often it has lost its KV cache since its last token.
         cached_tokens: those of the prompt that its first prefill didn't have to read.
     """
+
+    is_scored: ClassVar[bool] = False  # whether its output is given
 
     prompt: np.ndarray
     budget: int
@@ -143,6 +156,7 @@ class EngineRequest:
     lexicon: Lexicon | None = None  # for the grammar
     features: Features = Features()
     cache_salt: str | None = None
+    resume_at: int = 0
     keeps_notes: bool = False
     listener: Callable[["EngineRequest"], None] | None = None
 
@@ -150,7 +164,12 @@ class EngineRequest:
     finish_reason: str | None = None
     error: BaseException | None = None
     is_done: bool = False
+    row: int = -1
+    page_table: Table | None = None
+    prefilled: int = 0
     is_prefilled: bool = False
+    drafted: int = 0
+    steps_in_flight: int = 0
     preemptions: int = 0
     cached_tokens: int | None = None
     began_at: float | None = None  # its first prefill
@@ -161,7 +180,7 @@ class EngineRequest:
         self._tokens, self.length = np.asarray(self.prompt, np.int32), len(self.prompt)
 
     @property
-    def text(self) -> np.ndarray:
+    def token_ids(self) -> np.ndarray:
         """The prompt and the output."""
         return self._tokens[: self.length]
 
@@ -174,16 +193,14 @@ class EngineRequest:
         return 1 << 61 | int.from_bytes(digest) >> 195
 
     @property
-    def prefix_key(self) -> np.ndarray:
-        """What its text is cached under. With the salt in its first token, no other's matches."""
-        key = self.text.astype(np.int64)
-        key[0] += self.salt_digest
-        return key
+    def is_isolated(self) -> bool:
+        """Whether it takes its steps alone, because one that it shared has failed."""
+        return self.key.owner is self
 
     @property
-    def reusable(self) -> np.ndarray:
-        """What the prefix cache should keep. The last token isn't in the KV cache yet."""
-        return self.prefix_key[:-1]
+    def first_scored(self) -> int:
+        """The first token whose logits are wanted. All before it may come from the prefix cache."""
+        return self.length - 1
 
     @property
     def emitted(self) -> int:
@@ -214,15 +231,3 @@ class EngineRequest:
         """Only the first finish reason counts."""
         if self.finish_reason is None:
             self.error, self.finish_reason = error, reason
-
-    def preempt(self) -> None:
-        """Its KV cache is gone. It goes on from the same text after another prefill."""
-        self.is_prefilled = False
-        self.preemptions += 1
-
-
-Rows = Sequence[EngineRequest | None]  # what each row of a batch holds
-
-
-def occupied(rows: Rows) -> Iterator[tuple[int, EngineRequest]]:
-    return ((row, request) for row, request in enumerate(rows) if request is not None)

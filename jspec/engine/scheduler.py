@@ -1,224 +1,390 @@
-"""Who waits, who runs, and whose turn it is. Nothing here touches the device."""
+"""Who waits, who runs, and what the next step holds. Nothing here touches the device."""
 
 import collections
 import dataclasses
-import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, cast
 
+import numpy as np
+
+from jspec._types import PyTree
+from jspec.engine.layout import Layout
+from jspec.engine.pages import Hit, Pages
+from jspec.engine.prefixes import shared_length
+from jspec.engine.queue import FairQueue, Siblings
 from jspec.engine.request import BatchKey, EngineRequest
+from jspec.models.paged import FULL
 
-MOST_OPEN_BATCHES = 4  # each has a KV cache of its own, and they take steps in turn
-PREFILL_CHUNKS = 2  # between two steps, for each long prompt that joins others
-_REMEMBERED_SIBLINGS = 64
-
-
-class FairQueue:
-    """Calls take turns, so that one with a million prompts holds up no other.
-
-    Attributes:
-        budget: of all its requests together.
-    """
-
-    def __init__(self) -> None:
-        self._by_call: collections.OrderedDict[object, collections.OrderedDict[EngineRequest, None]]
-        self._by_call, self._length, self.budget = collections.OrderedDict(), 0, 0
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __contains__(self, request: EngineRequest) -> bool:
-        return request in self._by_call.get(request.call, ())
-
-    def append(self, request: EngineRequest) -> None:
-        self._by_call.setdefault(request.call, collections.OrderedDict())[request] = None
-        self._length += 1
-        self.budget += request.budget
-
-    def prepend(self, request: EngineRequest) -> None:
-        self.append(request)
-        self._by_call[request.call].move_to_end(request, last=False)
-        self._by_call.move_to_end(request.call, last=False)
-
-    def remove(self, request: EngineRequest) -> None:
-        del self._by_call[request.call][request]
-        if not self._by_call[request.call]:
-            del self._by_call[request.call]
-        self._length -= 1
-        self.budget -= request.budget
-
-    def first(self) -> EngineRequest:
-        return next(iter(next(iter(self._by_call.values()))))
-
-    def pop(self) -> EngineRequest:
-        request = self.first()
-        self._by_call.move_to_end(request.call)
-        self.remove(request)
-        return request
+PREFILL_PASSES = 2  # in a step, for each call that has prompts to read
+_ROOM_TO_GROW = 2048  # tokens for each request, unless its budget or recent outputs are shorter
+_NEIGHBOURS = 8  # the next prompts, which a recurrent state is kept for if they begin alike
 
 
-class Siblings:
-    """The samples of each prompt, which share its prefill and draft from each other's text.
+class RequestTooLong(MemoryError):
+    """Its text doesn't fit in the KV cache, even alone."""
 
-    A finished sample stays until the last of its siblings has finished.
+
+class Chunk(NamedTuple):
+    """A span of a request's text to prefill or score."""
+
+    request: EngineRequest
+    start: int
+    end: int
+
+
+class Join(NamedTuple):
+    """A request that takes up its row."""
+
+    request: EngineRequest
+    state: PyTree  # of its recurrent layers, from the prefix cache
+    copies: list[tuple[int, int]]  # a partly filled page of each kind that it shares, and its own
+    earlier: np.ndarray  # the outputs of its prompt's samples that have ended
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """One step, for requests that have one key.
 
     Attributes:
-        exist: whether any prompt has had two at once.
-    """
-
-    def __init__(self) -> None:
-        self._unfinished: collections.Counter[int] = collections.Counter()
-        self._admitted: dict[int, dict[EngineRequest, None]] = collections.defaultdict(dict)
-        self.exist = False
-
-    def add(self, request: EngineRequest) -> None:
-        self._unfinished[request.prompt_hash] += 1
-        self.exist |= not self.is_alone(request)
-
-    def admit(self, request: EngineRequest) -> None:
-        family = self._admitted[request.prompt_hash]
-        family[request] = None
-        if len(family) > _REMEMBERED_SIBLINGS:
-            del family[next(iter(family))]
-
-    def remove(self, request: EngineRequest) -> None:
-        self._unfinished[request.prompt_hash] -= 1
-        if not self._unfinished[request.prompt_hash]:
-            del self._unfinished[request.prompt_hash]
-            self._admitted.pop(request.prompt_hash, None)
-
-    def is_alone(self, request: EngineRequest) -> bool:
-        return self._unfinished[request.prompt_hash] <= 1
-
-    def of(self, request: EngineRequest) -> list[EngineRequest]:
-        """The samples of its prompt that have started, itself included."""
-        return list(self._admitted[request.prompt_hash])
-
-
-@dataclasses.dataclass(eq=False)
-class Batch:
-    """All the unfinished requests that have one key.
-
-    Attributes:
-        running: those that have a row, oldest first. Some may still be prefilling.
-        length: the tokens that each row has room for.
-        lacks_memory: whether its last turn came to nothing, because other batches held the memory.
-        is_full: whether it has run out of memory since a request last ended.
+        repaged: the requests whose page tables have changed, whatever their key.
+        started: all with this key that have pages.
+        steps_left: in the job at most, were it decoded plainly.
     """
 
     key: BatchKey
-    waiting: FairQueue = dataclasses.field(default_factory=FairQueue)
-    running: list[EngineRequest] = dataclasses.field(default_factory=list)
-    siblings: Siblings = dataclasses.field(default_factory=Siblings)
-    length: int = 0
-    lacks_memory: bool = False
-    is_full: bool = False
-
-    def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+    joins: list[Join]
+    repaged: list[EngineRequest]
+    started: list[EngineRequest]
+    decoding: list[EngineRequest]
+    chunks: list[Chunk]
+    steps_left: float
 
     @property
-    def served(self) -> list[EngineRequest]:
-        """The requests that this batch's turn advances."""
-        return list(self.running) or ([self.waiting.first()] if self.waiting else [])
-
-    @property
-    def prefilling(self) -> list[EngineRequest]:
-        return [request for request in self.running if not request.is_prefilled]
-
-    @property
-    def prefill_chunks(self) -> float:
-        """How much to prefill before the next step."""
-        prefilling = self.prefilling
-        if any(request.preemptions > 1 for request in prefilling):
-            return math.inf  # or weights that change often enough would keep it from ever decoding
-        return max(PREFILL_CHUNKS, len(prefilling))
-
-    @property
-    def should_decode(self) -> bool:
-        """A call waits for its own prefills, since full steps end it sooner. Other calls don't."""
-        prefilling = {request.call for request in self.prefilling}
-        decoding = {request.call for request in self.running if request.is_prefilled}
-        return bool(decoding) and (not prefilling or len(prefilling | decoding) > 1)
+    def requests(self) -> list[EngineRequest]:
+        return [*self.decoding, *(chunk.request for chunk in self.chunks)]
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self.batches: dict[BatchKey, Batch] = {}
-        self._open: list[Batch] = []  # oldest first
-        self._queued: collections.OrderedDict[Batch, None] = collections.OrderedDict()
-        self._turns: collections.deque[Batch] = collections.deque()  # the open ones
+    """A request leaves the queue for a row, and keeps it until it ends. Its pages come and go.
 
-    def add(self, request: EngineRequest, length: int) -> None:
-        """`length` is the room that its row needs."""
-        if (batch := self.batches.get(request.key)) is None:
-            batch = self.batches[request.key] = Batch(request.key)
-            self._queued[batch] = None
-        batch.length = max(batch.length, length)
-        batch.waiting.append(request)
-        batch.siblings.add(request)
+    Attributes:
+        running: those that have a row, oldest first.
+        prompt_tokens: in the prompts that have been started on.
+        cached_tokens: those of them that were not read again.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.prompt_tokens = self.cached_tokens = self.preemptions = 0
+        self._rows, self._usual_output = rows, float(_ROOM_TO_GROW)
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self.waiting, self.running = FairQueue(), list[EngineRequest]()
+        self._free_rows, self._siblings = list(range(self._rows)), Siblings()
+        self._turns: collections.OrderedDict[BatchKey, list[EngineRequest]]
+        self._turns = collections.OrderedDict()  # the running ones by key, next first
+        self._repaged: dict[EngineRequest, None] = {}
+        self._stops: dict[
+            EngineRequest, list[int]
+        ] = {}  # of all that have pages: see `_resume_points`
+
+    def attach(self, pages: Pages, layout: Layout, save_state: Callable[[int], PyTree]) -> None:
+        """To the memory of a runner. `save_state(row)` copies a row's recurrent state."""
+        self._pages, self._layout, self._save_state = pages, layout, save_state
+
+    def add(self, request: EngineRequest) -> None:
+        self.waiting.append(request)
+        self._siblings.add(request)
 
     def remove(self, request: EngineRequest) -> None:
-        batch = self.batches[request.key]
-        (batch.waiting if request in batch.waiting else batch.running).remove(request)
-        batch.siblings.remove(request)
-        for other in self._open:
-            other.is_full = False
-        if not batch:
-            del self.batches[batch.key]
-            self._close(batch)
+        """Its text stays in the prefix cache. No step may be in flight for it."""
+        self._siblings.remove(request)
+        if request in self.waiting:
+            return self.waiting.remove(request)
+        self._release(request)
+        self._leave_turns(request)
+        self.running.remove(request)
+        self._free_rows.append(request.row)
+        if request.finish_reason in ("eos", "stop", "length"):
+            self._usual_output += 0.05 * (request.emitted - self._usual_output)
 
-    def is_open(self, batch: Batch) -> bool:
-        return batch in self._open
+    def fill_rows(self) -> bool:
+        """Returns whether any joined. One under other JAX settings waits for the rest to end."""
+        before = len(self.running)
+        self._free_rows.sort(reverse=True)
+        while self.waiting and self._free_rows:
+            settings = self.waiting.first().key.jax_settings
+            if self.running and settings != self.running[0].key.jax_settings:
+                break
+            request = self.waiting.pop()
+            request.row = self._free_rows.pop()
+            self.running.append(request)
+            self._turns.setdefault(request.key, []).append(request)
+        return len(self.running) > before
 
-    def next_batch(self) -> Batch | None:
-        """The open batch that has waited longest for a turn."""
-        is_short_of_memory = any(batch.lacks_memory for batch in self._open)
-        while self._queued and len(self._open) < MOST_OPEN_BATCHES and not is_short_of_memory:
-            self._open.append(self._queued.popitem(last=False)[0])
-            self._turns.append(self._open[-1])
-        # One that lacks memory tries again once a request has ended, or if nothing else runs.
-        is_any_running = any(batch.running for batch in self._open)
-        for _ in range(len(self._turns)):
-            self._turns.rotate(-1)
-            if not (is_any_running and self._turns[-1].lacks_memory and self._turns[-1].is_full):
-                return self._turns[-1]
+    def isolate(self, request: EngineRequest) -> None:
+        """From now on it takes its steps alone."""
+        self._leave_turns(request)
+        request.key = dataclasses.replace(request.key, owner=request)
+        self._turns[request.key] = [request]
+
+    def detach(self) -> None:
+        """The runner's memory is gone, so every request is to be prefilled again."""
+        for request in self.running:
+            self._note_preempted(request)
+            self._clear(request)
+        self._pages, self._layout, self._save_state = cast(Any, (None, None, None))
+
+    def abandon(self) -> list[EngineRequest]:
+        """Takes out every request, from whatever state an interrupt has left it in."""
+        requests = self.running
+        while self.waiting:
+            requests.append(self.waiting.pop())
+        self._start_anew()
+        return requests
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    @property
+    def keys(self) -> Collection[BatchKey]:
+        return self._turns
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether a request that keeps losing its KV cache has yet to get a token out of it."""
+        return any(one.preemptions > 1 and not one.finish_reason for one in self._stops)
+
+    def schedule(self) -> StepPlan | None:
+        """For the key that has waited longest. None if a step in flight must end first."""
+        for key in list(self._turns):
+            self._turns.move_to_end(key)
+            if (decoding := self._decoding(self._turns[key])) is None:
+                return None
+            joins, chunks = self._prefill(self._turns[key], len(decoding))
+            # One whose whole prompt was cached can decode at once.
+            decoding += [join.request for join in joins if self._has_pages_to_decode(join.request)]
+            if decoding or joins or chunks:
+                return self._plan(key, joins, decoding, chunks)
+        if not any(one.steps_in_flight or one.finish_reason for one in self.running):
+            self._make_room(self.running[0])  # or nothing would ever move
         return None
 
-    def admit(self, batch: Batch, rows: int) -> None:
-        """Fills that many rows. If more are running, the youngest go back to wait."""
-        while len(batch.running) > rows:
-            batch.waiting.prepend(batch.running.pop())
-        batch.lacks_memory = rows == 0
-        batch.is_full |= batch.lacks_memory
-        if (batch.is_full and batch.running) or self._must_make_way(batch):
-            return
-        while batch.waiting and len(batch.running) < rows:
-            batch.running.append(request := batch.waiting.pop())
-            batch.siblings.admit(request)
+    def launched(self, plan: StepPlan) -> None:
+        """The device works in order, so what it is to prefill can be shared from now on."""
+        for request in plan.requests:
+            request.steps_in_flight += 1
+        for request, _, end in plan.chunks:
+            request.prefilled, cached = end, min(end, request.first_scored)
+            request.is_prefilled = end == request.length - 1 and not request.is_scored
+            state = self._save_state(request.row) if end in self._stops[request] else None
+            self._pages.keep(request.page_table or [], self._prefix(request, cached), state)
 
-    def pause_youngest(self, batch: Batch) -> None:
-        """Preempts it for lack of pages. It is the first to be admitted again."""
-        batch.waiting.prepend(batch.running.pop())
-        batch.is_full, batch.lacks_memory = True, not batch.running
+    # Decoding
 
-    def requeue_if_drained(self, batch: Batch) -> None:
-        """A batch that made way for another goes to the back of the line."""
-        if batch and not batch.running and not batch.lacks_memory and self._is_contended():
-            self._close(batch)
-            self._queued[batch] = None
+    def _decoding(self, requests: list[EngineRequest]) -> list[EngineRequest] | None:
+        """Those that have pages for another step. Older ones take them from the youngest."""
+        decoding = []
+        for request in requests:
+            if request.length + request.steps_in_flight >= request.most_tokens:
+                continue
+            while request.is_prefilled and not request.finish_reason:
+                if self._has_pages_to_decode(request):
+                    decoding.append(request)
+                    break
+                if any(one.steps_in_flight or one.finish_reason for one in self.running):
+                    return None
+                self._make_room(request)
+        return [request for request in decoding if request.is_prefilled]
 
-    def _must_make_way(self, batch: Batch) -> bool:
-        """So that no key starves, the oldest batch admits nobody while another can't start.
+    def _has_pages_to_decode(self, request: EngineRequest) -> bool:
+        """Takes those that it lacks, for all that the steps in flight and the next could write."""
+        if not (request.page_table and request.is_prefilled):
+            return False
+        layout = self._layout
+        length = request.length + request.steps_in_flight * layout.most_emitted
+        end = min(length, request.most_tokens - 1, layout.length) - 1 + layout.overhang
+        has_them = end <= len(request.page_table[-1]) * self._pages.page_size
+        return has_them or self._extend(request, request.length - 1, end)
 
-        One that has an owner will end by itself.
+    def _extend(self, request: EngineRequest, start: int, end: int) -> bool:
+        """Pages for the slots up to `end`, less those that nothing from `start` on can see."""
+        table, self._repaged[request] = request.page_table or [], None
+        self._pages.give_back(table, start)
+        return all(self._pages.extend(table, kind, end) for kind in range(len(table)))
+
+    def _make_room(self, request: EngineRequest) -> None:
+        """Preempts the youngest. If `request` has the KV cache to itself, it fails instead."""
+        started = [one for one in self.running if one.page_table]
+        if started and started != [request]:
+            self._note_preempted(started[-1])
+            self._release(started[-1])
+        else:
+            self._refuse(request)
+            self._release(request)
+
+    def _refuse(self, request: EngineRequest) -> None:
+        kinds, tokens = self._pages.kinds, request.length
+        pages = self._pages.count(tokens - 1 + self._layout.overhang) + 1
+        room = sum(kind.size * kind.page_bytes for kind in kinds)
+        needed = room + max(pages - kinds[FULL].size, 1) * max(one.page_bytes for one in kinds)
+        request.finish("error", too_long(request, tokens, needed, room))
+
+    # Prefill
+
+    def _prefill(self, requests: list[EngineRequest], roots: int) -> tuple[list[Join], list[Chunk]]:
+        """Each call gets a share, so that a long prompt holds up no other caller."""
+        joins, chunks, size = [], [], self._layout.scorer.pass_tokens
+        budgets: dict[object, int] = collections.defaultdict(
+            lambda: PREFILL_PASSES * size - roots % size
+        )
+        is_full = False
+        for request in requests:
+            if request.is_prefilled or request.finish_reason or not budgets[request.call]:
+                continue
+            if not request.page_table:
+                if is_full or (is_full := not self._leaves_room_to_grow(request, 0)):
+                    continue
+                prefix = self._prefix(request, request.first_scored)
+                if self._should_wait(prefix, hit := self._pages.find(prefix)):
+                    continue
+                if (join := self._start(request, hit)) is None:
+                    is_full = not request.finish_reason
+                    continue
+                joins.append(join)
+            start = request.prefilled
+            stops = [stop for stop in self._stops[request] if stop > start]
+            end = min([request.length - 1, start + budgets[request.call], *stops])
+            if start < end and self._extend(request, start, end):
+                chunks.append(Chunk(request, start, end))
+                budgets[request.call] -= end - start
+        return joins, chunks
+
+    def _should_wait(self, prefix: np.ndarray, hit: Hit) -> bool:
+        """Whether a prompt that is being prefilled will save it more than a few tokens."""
+        worthwhile = max(min(self._few_tokens, len(prefix) - hit.length), 1)
+        for other in self._stops:
+            if other.prefilled < other.first_scored and not other.is_prefilled:
+                shared = shared_length(self._prefix(other, other.first_scored), prefix)
+                if shared > other.prefilled and shared - hit.length >= worthwhile:
+                    return not other.finish_reason
+        return False
+
+    def _start(self, request: EngineRequest, hit: Hit) -> Join | None:
+        """Takes pages for all of its text, and shares those that are cached."""
+        pages, index = self._pages, hit.length // self._pages.page_size
+        if pages.count(request.length) >= pages.kinds[FULL].size:
+            self._refuse(request)
+            return None
+        table, is_partial = pages.share(hit), hit.length % pages.page_size > 0
+        # A partly filled page is copied, since the request will write to it.
+        sources = [[own.pop()] if is_partial else [] for own in table]
+        has_room = self._leaves_room_to_grow(request, pages.count(request.length) - index)
+        ends = request.length, hit.length
+        has_room = has_room and all(pages.extend(table, n, ends[n]) for n in range(len(table)))
+        pages.release(sources)
+        if not has_room:
+            pages.release(table)
+            # The page to copy from may have been the one that was missing.
+            return self._start(request, Hit()) if is_partial and not self._stops else None
+
+        copies = [
+            (source[0], own[index]) for source, own in zip(sources, table, strict=True) if source
+        ]
+        if copies:
+            source, own = copies[FULL]
+            pages.drafted[own] = min(pages.drafted[source], hit.length % pages.page_size)
+        request.page_table, request.prefilled, self._repaged[request] = table, hit.length, None
+        request.is_prefilled = hit.length == request.length - 1 and not request.is_scored
+        self._stops[request] = self._resume_points(request, hit)
+        if request.cached_tokens is None:  # a prefill after preemption isn't counted
+            request.cached_tokens = hit.length
+            self.prompt_tokens += len(request.prompt)
+            self.cached_tokens += hit.length
+        return Join(request, hit.state, copies, self._siblings.outputs_for(request))
+
+    def _leaves_room_to_grow(self, request: EngineRequest, new_pages: int) -> bool:
+        """Preempting costs a prefill, so a request joins only if the others can go on growing."""
+        full, size = self._pages.kinds[FULL], self._pages.page_size
+        usual = min(self._usual_output, _ROOM_TO_GROW, full.size * size / 8)
+        # Those that have written that much already end about as fast as the rest grow.
+        growth = sum(
+            min(one.most_tokens - one.length, max(usual - one.emitted, usual / 4))
+            for one in [*self._stops, request]
+        )
+        return not self._stops or full.available >= new_pages + growth / size
+
+    def _resume_points(self, request: EngineRequest, hit: Hit) -> list[int]:
+        """Where later texts are likely to part from this one, if only states let them resume."""
+        if not self._pages.state_bytes:
+            return []
+        end, prefix = request.first_scored, self._prefix(request, request.first_scored)
+        unstarted = [one for one in self.running if not one.page_table][:_NEIGHBOURS]
+        shared = [shared_length(self._prefix(one, one.first_scored), prefix) for one in unstarted]
+        worthwhile = hit.length + self._few_tokens
+        common = min((length for length in shared if length >= worthwhile), default=0)
+        points = [
+            point for point in (hit.matched, common, request.resume_at) if point >= worthwhile
+        ]
+        return [end, *(point for point in points if point < end)]
+
+    @property
+    def _few_tokens(self) -> int:
+        return max(self._pages.page_size // 4, 1)
+
+    # Pages
+
+    def _plan(
+        self, key: BatchKey, joins: list[Join], decoding: list[EngineRequest], chunks: list[Chunk]
+    ) -> StepPlan:
+        started = [request for request in self._turns[key] if request.page_table]
+        if len(self._stops) == len(self.running):  # or one may yet want what would be evicted
+            self._pages.trim()
+        repaged, self._repaged = list(self._repaged), {}
+        longest = max((one.most_tokens - one.length for one in decoding), default=0)
+        steps_left = longest + self.waiting.budget / self._layout.rows
+        return StepPlan(key, joins, repaged, started, decoding, chunks, steps_left)
+
+    def _prefix(self, request: EngineRequest, length: int) -> np.ndarray:
+        """What a text is cached under. With a salt in its first token, no other salt's matches.
+
+        Other rules may draft with other weights, which decide their tokens, so they are apart too.
         """
-        shared = (one for one in self._open if one.running and one.key.owner is None)
-        return self._is_contended() and batch is next(shared, None)
+        prefix = request.token_ids[:length].astype(np.int64)
+        is_apart = request.key.drafts_shape_output and self._layout.draft_structure is not None
+        prefix[:1] += request.salt_digest + (is_apart << 40)
+        return prefix
 
-    def _is_contended(self) -> bool:
-        return bool(self._queued) or any(batch.lacks_memory for batch in self._open)
+    def _release(self, request: EngineRequest) -> None:
+        if table := request.page_table:
+            if request.is_prefilled and request.prefilled < request.length - 1:
+                state = self._save_state(request.row) if self._pages.state_bytes else None
+                self._pages.keep(table, self._prefix(request, request.length - 1), state)
+            self._pages.note_drafted(table, min(request.drafted, request.length - 1))
+            self._pages.release(table)
+        self._clear(request)
 
-    def _close(self, batch: Batch) -> None:
-        self._queued.pop(batch, None)
-        if batch in self._open:
-            self._open.remove(batch)
-            self._turns.remove(batch)
+    def _clear(self, request: EngineRequest) -> None:
+        request.page_table, request.is_prefilled = None, False
+        request.prefilled = request.drafted = request.steps_in_flight = 0
+        self._repaged.pop(request, None)
+        self._stops.pop(request, None)
+
+    def _note_preempted(self, request: EngineRequest) -> None:
+        if request.page_table and not request.finish_reason:
+            self.preemptions += request.is_prefilled
+            request.preemptions += 1
+
+    def _leave_turns(self, request: EngineRequest) -> None:
+        self._turns[request.key].remove(request)
+        if not self._turns[request.key]:
+            del self._turns[request.key]
+
+
+def too_long(request: EngineRequest, tokens: int, needed: float, room: float) -> RequestTooLong:
+    return RequestTooLong(
+        f"a request of {tokens:,} tokens ({len(request.prompt):,} in its prompt) needs "
+        f"{int(needed):,} bytes of KV cache, and there is room for {max(int(room), 0):,}: raise "
+        "kv_cache_bytes, lower max_new_tokens, or shorten the prompt"
+    )

@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jspec import _control, _mesh
 from jspec.decode.logprobs import TopLogprobs
-from jspec.engine import programs
-from jspec.engine.request import BatchKey, EngineRequest, Rows, Step, occupied, power_of_two
-from jspec.engine.runner import LaunchedRun, Output, Runner
+from jspec.drafters.ranking import top_tokens
+from jspec.engine.request import BatchKey, EngineRequest, Output
+from jspec.logits import Logits
+from jspec.sampling import Sampling, per_row
 
 
 class Pair(NamedTuple):
@@ -27,30 +31,40 @@ class ScoreRequest(EngineRequest):
     Attributes:
         indices: of the K pairs.
         continuations: [T, K], a column for each.
-        pass_shape: the tokens and columns that a pass of its call should have room for.
         scores: [T, K] the logprobs, filled in as they are computed.
         are_greedy: likewise.
         likeliest: likewise the `top_logprobs` likeliest tokens at each place.
     """
 
+    is_scored = True
+
     indices: list[int]
     continuations: np.ndarray
-    pass_shape: tuple[int, int] = (1, 1)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self._tokens = np.append(self.prompt, self.continuations[:, 0]).astype(np.int32)
+        self.length = len(self._tokens)
         self.scores = np.zeros(self.continuations.shape, np.float32)
         self.are_greedy = np.zeros(self.continuations.shape, bool)
         self.likeliest: list[dict[int, float]] = []
 
     @property
-    def reusable(self) -> np.ndarray:
-        return self.prefix_key[: len(self.prompt) - 1]
+    def first_scored(self) -> int:
+        """It starts again when it is preempted, so that one set of weights gives all of a score."""
+        return len(self.prompt) - 1
 
-    def preempt(self) -> None:
-        """It starts again, so that one set of weights gives all of a score."""
-        super().preempt()
-        self.length = len(self.prompt)
+    def record(self, places: slice, scored: "ScoredTokens") -> Output:
+        """`places` are in its continuations."""
+        columns = self.continuations.shape[1]
+        self.scores[places] = scored.logprobs[:, :columns]
+        self.are_greedy[places] = scored.are_greedy[:, :columns]
+        if scored.top is not None and self.top_logprobs:
+            top = (
+                x[:, : self.top_logprobs].tolist() for x in (scored.top.tokens, scored.top.logprobs)
+            )
+            each = zip(*top, strict=True)
+            self.likeliest[places.start :] = [dict(zip(*one, strict=True)) for one in each]
+        return Output(self, None, "length" if places.stop == self.budget else None)
 
 
 def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRequest]:
@@ -58,7 +72,7 @@ def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRe
     alike = collections.defaultdict(list)
     for index, (prompt, continuation, salt) in enumerate(pairs):
         alike[prompt.tobytes(), salt, len(continuation), continuation[:-1].tobytes()].append(index)
-    key, call, requests = BatchKey(scores=True), object(), []
+    key, call, requests = BatchKey(), object(), []
     prompts = {pair.prompt.tobytes(): pair.prompt for pair in pairs}  # one array, as samples have
     for (name, salt, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
@@ -67,70 +81,37 @@ def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRe
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )
-    if lengths := [request.budget for request in requests if request.budget]:
-        most_columns = max(len(request.indices) for request in requests)
-        shape = power_of_two(int(np.median(lengths))), power_of_two(most_columns)
-        for request in requests:
-            request.pass_shape = shape
     return requests
 
 
-class ScoreRunner(Runner):
-    @property
-    def _tokens_a_step(self) -> int:
-        return self._spec.pass_width(len(self._rows))
+class ScoredTokens(NamedTuple):
+    """For each of a pass's rows of logits, K given tokens."""
 
-    def launch(self) -> LaunchedRun:
-        spec, rows = self._spec, self._active
-        width, columns = np.max([request.pass_shape for _, request in _scored(rows)], axis=0)
-        width = min(width, spec.pass_width(len(rows)))
-        tokens = np.zeros((len(rows), width), np.int32)
-        following = np.zeros((len(rows), width, columns), np.int32)
-        start, ends = np.zeros((2, len(rows)), np.int32)
-        for row, request in _scored(rows):
-            piece = request.continuations[request.emitted :][:width]
-            tokens[row, : len(piece)] = np.append(request.text[-1], piece[:-1, 0])
-            following[row, : len(piece), : piece.shape[1]] = piece
-            start[row], ends[row] = request.length - 1, request.length - 1 + len(piece)
-        arguments = (
-            spec.target_argument,
-            self._cache.arrays,
-            self._cache.tables(rows),
-            tokens,
-            following,
-            start,
-            ends,
-        )
-        top = max(request.top_logprobs for _, request in _scored(rows))
-        top = top and min(power_of_two(top), spec.model.vocab_size)
-        static = {"slots": spec.slots, "backend": spec.backend, "top_logprobs": top}
-        self._cache.arrays, results = spec.programs.run(
-            programs.score, (following.shape, top), *arguments, **static
-        )
-        return _ScoreRun(rows, results)
+    logprobs: Array  # [T, K]; NaN if the logits aren't finite, which fails the pair
+    are_greedy: Array  # [T, K]
+    top: TopLogprobs | None
 
 
-@dataclasses.dataclass
-class _ScoreRun(LaunchedRun):
-    rows: Rows
-    results: tuple[jax.Array, jax.Array, TopLogprobs | None]
+def score(
+    logits: Array, count: Array, following: Array, *, top_logprobs: int, backend: str
+) -> ScoredTokens:
+    """Of the first `count` rows of `logits` ([T, V]), by the very sums that sampling uses."""
 
-    def outputs(self) -> Iterator[Output]:
-        logprobs, are_greedy, top = jax.device_get(self.results)
-        for row, request in _scored(self.rows):
-            places = slice(request.emitted, request.emitted + logprobs.shape[1])
-            count, columns = (piece := request.continuations[places]).shape
-            request.scores[places] = logprobs[row, :count, :columns]
-            request.are_greedy[places] = are_greedy[row, :count, :columns]
-            if request.top_logprobs:
-                own = row, slice(count), slice(request.top_logprobs)
-                each = zip(top.tokens[own].tolist(), top.logprobs[own].tolist(), strict=True)
-                request.likeliest[request.emitted :] = [
-                    dict(zip(*place, strict=True)) for place in each
-                ]
-            is_last = request.emitted + count == request.budget
-            yield Output(request, Step(piece[:, 0].tolist()), "length" if is_last else None)
+    def scored(values: Array, following: Array) -> ScoredTokens:
+        raw = Logits(values[:, None], per_row(Sampling(), len(values)), backend)
+        nodes = jnp.zeros(len(values), jnp.int32)
+        best, normalizer = raw.pick(nodes, jax.random.split(jax.random.key(0), len(values)), nodes)
+        log_total = jnp.where(normalizer.ok, normalizer.log_total, jnp.nan)
 
+        def log_prob(tokens: Array) -> Array:
+            return raw.at(nodes, tokens) - normalizer.peak[:, None] - log_total[:, None]
 
-def _scored(rows: Rows) -> Iterator[tuple[int, ScoreRequest]]:
-    return ((row, request) for row, request in occupied(rows) if isinstance(request, ScoreRequest))
+        logprobs, top = log_prob(following), None
+        if top_logprobs:
+            _, likeliest = top_tokens(values, top_logprobs, backend)
+            top = TopLogprobs(likeliest, log_prob(likeliest))
+        return ScoredTokens(logprobs, (best[:, None] == following) & jnp.isfinite(logprobs), top)
+
+    return _mesh.replicate(
+        _control.map_live(scored, count, logits, following), _mesh.mesh_of(logits)
+    )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from jspec.engine.request import EngineRequest, Step
+from jspec.engine.scheduler import Scheduler
 from jspec.engine.worker import Worker
 
 logger = logging.getLogger("jspec")
@@ -95,16 +96,16 @@ class EngineStats:
 
 class Counters:
     def __init__(self) -> None:
-        self.preemptions = self._tokens = self._steps = 0
+        self._tokens = self._steps = 0
         self._endings: collections.Counter[str | None] = collections.Counter()
         self._drafted: collections.Counter[str] = collections.Counter()
         self._accepted: collections.Counter[str] = collections.Counter()
         self._logged_at = time.monotonic()
 
-    def count_step(self, step: Step, is_scored: bool) -> None:
-        if not is_scored:
-            self._tokens += len(step.tokens)
-            self._steps += 1
+    def count_step(self, step: Step) -> None:
+        self._tokens += len(step.tokens)
+        self._steps += 1
+        if step.offered:
             self._drafted.update(step.offered)
             self._accepted.update(step.guessers)
 
@@ -114,11 +115,12 @@ class Counters:
             "a request ended with %r after %d tokens", request.finish_reason, request.emitted
         )
 
-    def snapshot(self, running: int, waiting: int, paused: bool, worker: Worker) -> EngineStats:
+    def snapshot(
+        self, running: int, waiting: int, paused: bool, worker: Worker, scheduler: Scheduler
+    ) -> EngineStats:
         """From any thread, without waiting for the step that is under way."""
-        endings, kv_cache = collections.Counter(dict(self._endings)), worker.kv_cache
+        endings, usage = collections.Counter(dict(self._endings)), worker.usage()
         cancelled, failed = endings["cancelled"], endings["error"]
-        usage = kv_cache.usage()
         return EngineStats(
             running=running,
             waiting=waiting,
@@ -129,15 +131,15 @@ class Counters:
             weight_version=worker.weight_version,
             generated_tokens=self._tokens,
             steps=self._steps,
-            prompt_tokens=kv_cache.prompt_tokens,
-            cached_tokens=kv_cache.cached_tokens,
-            preemptions=self.preemptions,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            preemptions=scheduler.preemptions,
             kv_cache_bytes=usage.bytes,
             kv_cache_used_bytes=usage.used_bytes,
             prefix_cache_bytes=usage.prefix_bytes,
             drafted=dict(self._drafted),
             accepted=dict(self._accepted),
-            drafting_off=worker.drafting.off_because,
+            drafting_off=worker.experience.off_because,
             compiling=worker.compiler.compiling,
             compilations=worker.compiler.compilations,
             compile_seconds=worker.compiler.waited,

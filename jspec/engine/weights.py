@@ -17,7 +17,6 @@ from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.encoded import Adjusted, flatten
-from jspec.engine.page_tables import can_page
 from jspec.engine.speculation import (
     SELF,
     Speculation,
@@ -78,10 +77,6 @@ class Models:
 
     def require_alive(self) -> None:
         require_alive("the model", (self.target, _drafter_of(self.speculation)))
-
-    def can_page(self, rule: Rule) -> bool:
-        speculation = self.speculation_for(rule)
-        return can_page(self.target, speculation.drafter if speculation else None)
 
     def speculation_for(self, rule: Rule) -> Speculation | None:
         if self.speculation and self.quantized and isinstance(rule, Coupled):

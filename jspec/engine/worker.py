@@ -1,53 +1,52 @@
-"""What outlives any one batch: the weights, the programs, the prefix cache and what was learned."""
+"""What outlives any one job: the programs, the prefix cache and what drafting has taught."""
 
-import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jspec import _device, _memory
-from jspec.engine.batch_spec import BatchSpec
-from jspec.engine.compile import Compiler
-from jspec.engine.decoding import DecodeRunner
-from jspec.engine.draft_state import Drafting
-from jspec.engine.kv_cache import KVCache, PrefixLimit
+from jspec import _device, _memory, _mesh
+from jspec._jax_settings import JaxSettings
+from jspec.engine import pool_size
+from jspec.engine.compile import Compiler, signature_of
+from jspec.engine.drafting import Experience
+from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
+from jspec.engine.pool import Pool, PoolSize, Usage
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
-from jspec.engine.scheduler import Batch
-from jspec.engine.scoring import ScoreRunner
+from jspec.engine.scheduler import too_long
 from jspec.engine.weights import Models
-from jspec.models.protocol import Model, can_branch
+from jspec.models.paged import FULL
+from jspec.models.protocol import can_branch
 from jspec.rules import Coupled
 
-_SHORT = 1024  # tokens; up to here, sharing a batch is cheaper than running another
-_LEAST_PREFIX_BYTES = 2**28
+_SHORT = 1024  # tokens; up to here, longer rows are cheaper than more programs
+_SMALLER = 0.6  # of the pool's size, each time that the device runs out of memory
+_MOST_SHRINKS = 4
 
 
-class _Bounds(NamedTuple):
-    rows: int
+class _Purpose(NamedTuple):
+    """What a pool is made for."""
+
+    shapes: Hashable  # of the models
+    jax_settings: JaxSettings
     length: int
 
 
 class Worker:
-    """Opens a runner for each batch. It holds the weights only while the engine has requests."""
+    """Opens runners. It holds the weights only while the engine has requests."""
 
-    def __init__(
-        self,
-        models: Models,
-        compiler: Compiler,
-        batch_size: int,
-        backend: str = "auto",
-        prefix_bytes: int | None = None,
-        kv_cache_bytes: int | None = None,
-    ) -> None:
-        self.compiler, self.batch_size, self._backend = compiler, batch_size, backend
-        limit = _prefix_limit(models.target, prefix_bytes)
-        self.kv_cache = KVCache(kv_cache_bytes, limit, _device.plan().prefix_block)
-        self.drafting = Drafting(models.speculation_for(Coupled()))
+    def __init__(self, models: Models, compiler: Compiler, settings: EngineSettings) -> None:
+        self.compiler, self.settings = compiler, settings
+        self.experience = Experience(models.speculation_for(Coupled()))
         self.weight_version, self._stamp = models.version, models.stamp
+        self.pool: Pool | None = None
+        self._limit = pool_size.prefix_limit(models.target, settings.prefix_bytes)
         self._models: Models | None = None
-        self._warmups: collections.deque[tuple[EngineRequest, int]] = collections.deque(maxlen=16)
-        self._warmed: set[_Bounds] = set()
-        self._lengths: dict[bool, set[int]] = collections.defaultdict(set)  # by `BatchKey.scores`
+        self._purpose: _Purpose | None = None
+        self._layouts: dict[Hashable, Layout] = {}
+        self._sizes: dict[Layout, PoolSize] = {}  # that have programs
+        self._warm_lengths: set[int] = set()
+        self._shrinks = 0
 
     def is_stale(self, models: Models) -> bool:
         """Whether what is cached was computed with other weights than these."""
@@ -55,90 +54,138 @@ class Worker:
 
     def load(self, models: Models) -> None:
         if self.is_stale(models):
-            self.kv_cache.clear_prefixes()
+            self.free()
         self._models, self._stamp, self.weight_version = models, models.stamp, models.version
 
-    def open(self, batch: Batch) -> Runner:
-        assert self._models is not None
-        spec = BatchSpec(self._models, batch, self.batch_size, self._backend, self.compiler)
-        if batch.key.scores:
-            return ScoreRunner(spec, batch, self.kv_cache)
-        return DecodeRunner(spec, batch, self.kv_cache, self.drafting)
+    def in_order(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
+        """Where a long request lengthens every row, the short ones go first."""
+        if self._models is None or spans_context(self._models):
+            return requests
+        return sorted(requests, key=lambda one: max(power_of_two(one.most_tokens), _SHORT))
 
-    def warm_up(self, example: EngineRequest, count: int) -> None:
-        def warm_sizes() -> list[int]:
-            return [pool.warm_size for pool in self.kv_cache.pools.values() if pool.warm_size]
+    def suits(self, running: Sequence[EngineRequest]) -> bool:
+        """Whether the open runner can take all of these."""
+        wanted = running[0].key.jax_settings, self._length_for(running)
+        return self._purpose is not None and self._purpose[1:] == wanted
 
-        before = warm_sizes()
-        self._warm_up(example, count)
-        if warm_sizes()[: len(before)] != before:  # the earlier programs are for a smaller pool
-            for earlier in self._warmups:
-                self._warm_up(*earlier)
-        self._warmups.append((example, count))
+    def open(self, running: Sequence[EngineRequest]) -> Runner:
+        """Under the JAX settings of these requests."""
+        models = self._loaded
+        weights = models.target, usual_drafter(models)
+        purpose = _Purpose(
+            signature_of(weights), running[0].key.jax_settings, self._length_for(running)
+        )
+        if self.pool is None or purpose != self._purpose:
+            self.free()
+            if purpose not in self._layouts:
+                self._layouts[purpose] = layout_of(models, self.settings, purpose.length)
+            layout = self._layouts[purpose]
+            size = self._size_for(layout, max(running, key=lambda request: request.most_tokens))
+            programs = self.compiler.programs_for(weights, purpose.jax_settings, layout, size)
+            self.pool, self._purpose = Pool(layout, size, self._limit, programs), purpose
+        return Runner(models, self.pool, self.experience)
 
-    def _warm_up(self, example: EngineRequest, count: int) -> None:
-        length = self._rounded_length(example.most_tokens, count)
-        with example.key.jax_settings.applied():
-            runner = self.open(Batch(example.key, length=length))
-            assert isinstance(runner, DecodeRunner)
-            try:
-                runner.warm_up(example, count)
-            finally:
-                runner.close()
-        self._warmed.add(_Bounds(min(power_of_two(count), self.batch_size), length))
+    def warm_up(self, examples: Sequence[EngineRequest]) -> None:
+        self.open(examples).warm_up(examples)
+        self._warm_lengths.add(self._length_for(examples))
 
-    def length_for(self, requests: Sequence[EngineRequest]) -> int:
-        """The room in a row for any of `requests`: if possible, one that has programs already."""
-        assert self._models is not None
-        target, key = self._models.target, requests[0].key
-        needed = max(request.most_tokens for request in requests)
-        needed, rows = min(needed, target.max_length or needed), min(len(requests), self.batch_size)
-        warmed = [one for one in self._warmed if one.rows >= rows and one.length >= needed]
-        if warmed and not key.scores:
-            # The one with the most rows, since others may join.
-            return min(warmed, key=lambda one: (-one.rows, one.length)).length
-        used = self._lengths[key.scores] if can_branch(target) and self._models.remembers else set()
-        known = [length for length in used if needed <= length <= length_class(needed)]
-        used.add(length := min(known, default=self._rounded_length(needed, len(requests))))
-        return length
+    def usage(self) -> Usage:
+        """From any thread."""
+        pool = self.pool
+        return pool.usage() if pool else Usage()
+
+    def free(self) -> None:
+        """No runner may be open."""
+        if self.pool:
+            self.pool.pages.forget_states()
+        self.pool = self._purpose = None
 
     def forget(self) -> None:
-        self.kv_cache.free()
-        self.drafting.memory = ()
+        """After a failure, since what was computed from a failed result would fail in turn."""
+        self.free()
+        self.experience.memory.parts = None
 
-    def forget_lengths(self) -> None:
-        self._lengths.clear()
+    def shrink(self, running: Sequence[EngineRequest]) -> bool:
+        """Makes the next pool smaller, unless that was tried enough or would fail a request."""
+        needed = max((min(2 * one.length, one.most_tokens) for one in running), default=0)
+        pool = self.pool
+        is_roomy = pool is None or _SMALLER * pool.size.pages[FULL] > pool.pages.count(needed) + 2
+        if has_shrunk := is_roomy and self._shrinks < _MOST_SHRINKS:
+            self._resize(self._shrinks + 1)
+        return has_shrunk
+
+    def regrow(self) -> None:
+        """Once the request that ran out of memory has been found."""
+        self._resize(0)
 
     def rest(self) -> None:
         """Lets go of the weights, so that an optimiser can replace them, and of spare memory."""
-        if self._models is None:
+        models, self._models, pool = self._models, None, self.pool
+        if models is None or pool is None or self._purpose is None:
             return
-        if not self._models.keeps_prefixes:
-            self.kv_cache.clear_prefixes()
-        try:
-            for pool in self.kv_cache.pools.values():
-                with pool.jax_settings.applied():
+        if self._shrinks:  # the shortage may have passed
+            self._resize(self._shrinks - 1)
+            return self.free()
+        if not models.remembers:
+            self.experience.memory.parts = None
+        pool.pages.trim()
+        if not (models.keeps_prefixes and pool.pages.cached_bytes):
+            return self.free()
+        # Main memory is plentiful, and slow to copy.
+        is_small = _device.is_cpu() and pool.touched_bytes < _memory.device_bytes() / 10
+        if self.settings.kv_cache_bytes is None and not is_small:
+            try:
+                with self._purpose.jax_settings.applied():
                     pool.rest()
-        except Exception:  # shrinking takes memory too
-            self.kv_cache.free()
-        self._models = None
+            except Exception:  # shrinking takes memory too
+                self.free()
 
-    def _rounded_length(self, needed: int, count: int) -> int:
+    def _resize(self, shrinks: int) -> None:
+        if shrinks != self._shrinks:
+            self._shrinks, self._sizes = shrinks, {}
+
+    @property
+    def _loaded(self) -> Models:
         assert self._models is not None
-        target = self._models.target
+        return self._models
+
+    def _length_for(self, running: Sequence[EngineRequest]) -> int:
+        """The room in a row: the whole context, unless something dense is as long as that."""
+        models = self._loaded
+        limit = models.target.max_length or math.inf
+        if spans_context(models):
+            return int(limit)
+        needed = min(max(request.most_tokens for request in running), limit)
         # Spare slots cost little, unless the model has no cache and computes them all.
-        least = (512 if min(count, self.batch_size) == 1 else 256) if can_branch(target) else 32
-        length = max(least, power_of_two(needed))
-        return min(length, target.max_length or length)
+        least, close = (256, _SHORT) if can_branch(models.target) else (32, 0)
+        fitted = int(min(max(least, power_of_two(int(needed))), limit))
+        current = self._purpose.length if self._purpose else 0
+        is_in_use = any(request.page_table for request in running)
+        if needed <= current and (is_in_use or (current <= close and models.remembers)):
+            return current
+        return min((length for length in self._warm_lengths if length >= needed), default=fitted)
 
-
-def length_class(length: int) -> int:
-    """Requests share a batch only within one."""
-    return max(power_of_two(length), _SHORT)
-
-
-def _prefix_limit(target: Model, most_bytes: int | None) -> PrefixLimit:
-    first = max(_memory.size_of(target) // 4, _LEAST_PREFIX_BYTES)
-    if most_bytes is not None:
-        return PrefixLimit(first, most_bytes, is_fixed=True)
-    return PrefixLimit(first, int(min(_memory.device_bytes() / 10, 2**63)), is_fixed=False)
+    def _size_for(self, layout: Layout, longest: EngineRequest) -> PoolSize:
+        models = self._loaded
+        weights, most = (models.target, usual_drafter(models)), self.settings.kv_cache_bytes
+        _memory.require_room(
+            f"the weights and {layout.rows} rows",
+            weights=_memory.size_of(weights),
+            cache=layout.rows * layout.state_bytes + sum(layout.page_bytes),
+            mesh=_mesh.mesh_of(weights),
+            advice="lower batch_size, or quantise the model",
+        )
+        free = pool_size.free_bytes(layout, weights)
+        most_bytes = pool_size.usual_bytes(layout, weights) if most is None else min(most, free)
+        if not spans_context(models):
+            one_row = layout.table_width * sum(layout.page_bytes) + 4 * layout.rows * layout.length
+            if one_row > free:
+                raise too_long(longest, longest.most_tokens, one_row, free)
+        known = self._sizes.get(layout)
+        if known is None or pool_size.bytes_of(layout, known.pages) > 0.95 * free:
+            known = pool_size.pool_size(layout, weights, self._limit, most_bytes)
+            if self._shrinks:
+                smaller = pool_size.bytes_of(layout, known.pages) * _SMALLER**self._shrinks
+                known = pool_size.pool_size(layout, weights, self._limit, smaller)
+        self._sizes[layout] = known
+        return known

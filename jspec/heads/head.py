@@ -64,6 +64,11 @@ class Head(nnx.Module):
         """The longest chain that it can draft, if there is a limit."""
         return None
 
+    @property
+    def paged_rounds(self) -> int:
+        """As in `jspec.models.observed.paged_rounds`."""
+        return 1
+
     def require_target(self, target: Model) -> None:
         """Raises a ValueError that names the difference, if it was made for another model."""
         target = as_tapped(target)

@@ -38,8 +38,8 @@ class _NodeState(Pytree):
 
 class ShiftedHead(Head):
     @property
-    def _observes_in_order(self) -> bool:
-        return len(self.blocks) > 1  # a second layer's entries depend on the earlier ones
+    def paged_rounds(self) -> int:
+        return len(self.blocks)  # a layer's entries depend on earlier tokens' in the layer below
 
     def init_notes(self, target: TappedModel, batch: int, capacity: int) -> _ShiftedNotes:
         self.require_target(target)

@@ -12,14 +12,16 @@ from jax.typing import DTypeLike
 from jspec import _mesh
 from jspec._flax import nnx
 from jspec._pytree import Pytree
+from jspec._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import rope
+from jspec.models import packed_attention, rope
 from jspec.models.attention import attention_after_drafts, quarantine, tree_attention
 from jspec.models.cache import Path, write_cache
 from jspec.models.config import Config, Layer
 from jspec.models.layers import Linear, Norm, unit_rms
-from jspec.models.paged import map_cache
+from jspec.models.packed import PackedView
+from jspec.models.paged import Paged, map_cache
 from jspec.models.view import View
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
@@ -77,7 +79,9 @@ class Attention(nnx.Module):
         )
         if self.qkv.is_packed and self.kv_matrices == 2 and not is_unusual:
             q_norm, k_norm = (one.as_rms if one else None for one in (self.q_norm, self.k_norm))
-            queries, keys, values = cpu_kernels.split_heads(groups, q_norm, k_norm, rotation)
+            queries, keys, values = cpu_kernels.split_heads(
+                groups, q_norm, k_norm, rotation, self.qkv.live_rows
+            )
             return Projections(queries, None, swapped((keys, values)))
 
         def placed(heads: Array, norm: Norm | None) -> Array:
@@ -105,8 +109,8 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: Array,
-        view: View,
-        cache: KeysAndValues | AttentionPass | None,
+        view: View | PackedView,
+        cache: Cache,
         borrowed: AttentionPass | None,
         norm: Norm,
         residual: Array | None = None,
@@ -118,6 +122,59 @@ class Attention(nnx.Module):
         queries, gates, new = self.project(x, view.rotation, norm)
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
+        attend: Any = self._attend_packed if isinstance(view, PackedView) else self._attend_rows
+        mixed, own = attend(queries, new, view, cache, borrowed)
+        return self.output(mixed, gates, residual), own
+
+    def _attend_packed(
+        self,
+        queries: Array,
+        new: tuple[Array, Array] | None,
+        view: PackedView,
+        cache: tuple[Paged, Paged] | None,
+        borrowed: AttentionPass | None,
+    ) -> tuple[Array, AttentionPass | None]:
+        """All the pass's keys and values are written first, and then read from their pages."""
+        pools: Cache = borrowed.cache if borrowed else cache
+        reach, backend = view.reach(pools[0].table), view.backend
+        # On a mesh, products are split by token too, and pages only by head.
+        mesh, by_token = _mesh.mesh_of(queries), [None, _mesh.DATA, _mesh.MODEL]
+        by_head = [
+            None,
+            None,
+            _mesh.split(mesh, _mesh.HEADS, self.config.kv_heads) if mesh else None,
+        ]
+        queries, new = _mesh.constrain(
+            _mesh.constrain((queries, new), mesh, by_token), mesh, by_head
+        )
+        if new is not None:
+            new = new if backend == CPU_KERNELS else quarantine(*new)
+            pools = tuple(
+                pool.replace(pages=packed_attention.write(pool.pages, reach, values[0], backend))
+                for pool, values in zip(pools, new, strict=True)
+            )
+        mixed = packed_attention.attend(
+            queries[0],
+            (pools[0].pages, pools[1].pages),
+            reach,
+            scale=self.config.attention_scale,
+            window=view.window,
+            cap=self.config.attention_cap,
+            backend=backend,
+        )
+        if self.config.routing:  # or padding would be routed at random, and read more experts
+            mixed = jnp.where(view.inputs.real[:, None, None], mixed, 0)
+        mixed = _mesh.constrain(_mesh.constrain(mixed[None], mesh, by_head), mesh, by_token)
+        return mixed, None if new is None else AttentionPass(pools, swapped(new))
+
+    def _attend_rows(
+        self,
+        queries: Array,
+        new: tuple[Array, Array] | None,
+        view: View,
+        cache: KeysAndValues | AttentionPass | None,
+        borrowed: AttentionPass | None,
+    ) -> tuple[Array, AttentionPass | None]:
         if new is None:
             assert borrowed is not None
             cache, new, own = borrowed.cache, swapped(borrowed.new), None
@@ -129,7 +186,8 @@ class Attention(nnx.Module):
             elif cache is not None and not view.tentative:
                 cache = map_cache(functools.partial(_write_all, view), cache, sound)
             own = AttentionPass(cache, sound)
-        attention: Any = tree_attention if new[0].shape[1] == x.shape[1] else attention_after_drafts
+        follows_drafts = new[0].shape[1] > queries.shape[1]
+        attention: Any = attention_after_drafts if follows_drafts else tree_attention
         mixed = attention(
             *(queries, *new, cache, view.prefix_lengths, view.tree_mask),
             scale=self.config.attention_scale,
@@ -137,7 +195,7 @@ class Attention(nnx.Module):
             cap=self.config.attention_cap,
             backend=view.backend,
         )
-        return self.output(mixed, gates, residual), own
+        return mixed, own
 
 
 def _write_all(view: View, leaf: Array, values: Array) -> Array:

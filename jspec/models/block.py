@@ -8,15 +8,16 @@ from jspec._flax import nnx
 from jspec._types import Cache
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
-from jspec.models.delta_layer import DeltaLayer, DeltaPass, Recurrent
+from jspec.models.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent
 from jspec.models.feed_forward import SideExperts, feed_forward
 from jspec.models.layer_inputs import InputMixer
 from jspec.models.layers import Norm, weight
+from jspec.models.packed import PackedView
 from jspec.models.view import View
 
 # None in a block that borrows its keys and values.
 BlockCache: TypeAlias = KeysAndValues | Recurrent | None
-BlockPass: TypeAlias = AttentionPass | DeltaPass | None
+BlockPass: TypeAlias = AttentionPass | DeltaPass | PackedDeltaPass | None
 
 
 class Block(nnx.Module):
@@ -44,7 +45,7 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Array,
-        view: View,
+        view: View | PackedView,
         cache: Cache,
         borrowed: AttentionPass | None,
         layer_input: Array | None,

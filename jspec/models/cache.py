@@ -170,17 +170,6 @@ def take_row(model: Model, cache: Cache, row: Array, single: Cache) -> Cache:
     return jax.tree.map(leaf, cache, single, axes_of(model, cache))
 
 
-def select_rows(model: Model, cache: Cache, rows: Array) -> Cache:
-    """The cache of a batch that has only `rows`."""
-    if defines(model, "take_row"):
-        raise NotImplementedError("only the model knows where its rows are")
-
-    def leaf(array: Array, axes: CacheAxes) -> Array:
-        return jnp.take(array, rows, axis=axes.batch, mode="clip")
-
-    return _split_by_row(model, jax.tree.map(leaf, cache, axes_of(model, cache)))
-
-
 def has_only_slots(model: Model) -> bool:
     """Whether the first n slots of a row are the whole cache of its first n tokens."""
     named = jax.tree.leaves(named_axes(model))

@@ -1,6 +1,7 @@
 """One configurable transformer decoder, for every supported architecture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -17,11 +18,13 @@ from jspec.encoded import Matrix, as_array
 from jspec.models.attention_layer import AttentionPass
 from jspec.models.block import Block, BlockCache, BlockPass
 from jspec.models.cache import CacheAxes, Path
-from jspec.models.config import Config
+from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
+from jspec.models.packed import PackedInputs, PackedView
+from jspec.models.packing import with_live_rows
 from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
 from jspec.models.quantized_product import with_backend
@@ -150,20 +153,69 @@ class Decoder(nnx.Module):
         inputs = Inputs.after(start, tokens, mask, length, real=real, backend="jnp")
         return self._forward(inputs, [None] * len(self.blocks)).logits
 
+    def score_packed(
+        self,
+        inputs: PackedInputs,
+        cache: list[BlockCache],
+        taps: tuple[int, ...],
+        backend: str,
+    ) -> Scores:
+        """A packed pass over a cache whose leaves are `Paged`, or a recurrent state for each row.
+
+        Returns:
+            [T, V] logits for `inputs.wanted`; the cache with all keys and values written, and a
+            `PackedDeltaPass` in place of each recurrent state; and [T, M, H] taps.
+        """
+        backend = CPU_KERNELS if self.is_packed else backend
+        positions = jnp.clip(inputs.positions, 0, self.max_length - 1)[None]
+        kinds = dict.fromkeys(self.config.layers)
+        views = {layer: PackedView.of(inputs, layer, positions, backend) for layer in kinds}
+        tokens = _mesh.constrain(inputs.tokens[None], _mesh.mesh_of(self), [None, _mesh.DATA])
+        model = with_backend(self, backend)
+        table = with_live_rows(model.tables[1], inputs.wanted_count)
+        model = with_live_rows(model, inputs.live_count)
+        with self._precision():
+            x, after, tapped = model._layers(tokens, positions, views, cache, taps)
+            wanted = _mesh.constrain(x[:, inputs.wanted], _mesh.mesh_of(self), [None, _mesh.DATA])
+            logits = self._logits(wanted, table)
+        return Scores(logits[0], _written(after), None if tapped is None else tapped[0])
+
+    @property
+    def costs_only_live_tokens(self) -> bool:
+        """Whether all its heavy work is in CPU kernels, which skip a packed pass's padding."""
+        has_heavy_jnp = self.config.delta or self.config.logit_cap
+        return self.is_packed and self.compute_dtype == jnp.float32 and not has_heavy_jnp
+
     def _forward(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
+        model = with_backend(self, inputs.backend)
+        views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(self.config.layers)}
+        with self._precision():
+            x, after, taps = model._layers(
+                inputs.tokens, inputs.positions, views, cache, inputs.taps
+            )
+            logits = self._logits(x, model.tables[1])
+        return Scores(logits, after if inputs.tentative else _written(after), taps)
+
+    def _precision(self) -> AbstractContextManager[None]:
         # Rounded float32 products would flip near ties.
         exact = self.compute_dtype == jnp.float32 and _device.plan().rounds_float32
         precision = jax.default_matmul_precision.value or ("highest" if exact else None)
-        with jax.default_matmul_precision(precision):
-            return with_backend(self, inputs.backend)._layers(inputs, cache)
+        return jax.default_matmul_precision(precision)
 
-    def _layers(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
+    def _layers(
+        self,
+        tokens: Array,
+        positions: Array,
+        views: Mapping[Layer, View | PackedView],
+        cache: Sequence[BlockCache],
+        taps: tuple[int, ...],
+    ) -> tuple[Array, list[Any], Array | None]:
+        """The last block's output, each block's `BlockPass`, and the states at `taps`."""
         config, dtype = self.config, self.compute_dtype
-        views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(config.layers)}
-        x = rows_of(self.embedding[...], inputs.tokens).astype(dtype) * config.embedding_scale
+        x = rows_of(self.embedding[...], tokens).astype(dtype) * config.embedding_scale
         if self.positions is not None:
-            x += self.positions[...][inputs.positions].astype(dtype)
-        own_inputs = self.layer_inputs(inputs.tokens, x) if self.layer_inputs else None
+            x += self.positions[...][positions].astype(dtype)
+        own_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         after, states = list[Any](), {0: x}
         for index, (block, layer) in enumerate(zip(self.blocks, config.layers, strict=True)):
             borrowed = None if layer.keys_from is None else after[layer.keys_from]
@@ -171,10 +223,15 @@ class Decoder(nnx.Module):
             x, entry = _run_block(block, x, views[layer], cache[index], borrowed, own_input)
             after.append(entry)
             states[index + 1] = x
-        if not inputs.tentative:  # attention has written its cache already
-            after = [one.cache if isinstance(one, AttentionPass) else one for one in after]
-        with jax.named_scope("logits"):
-            states[FINAL] = self.norm(x)
-            logits = project(x, self.tables[1], norm=self.norm).astype(jnp.float32)
-        taps = jnp.stack([states[tap] for tap in inputs.taps], axis=2) if inputs.taps else None
-        return Scores(soft_cap(logits, config.logit_cap), after, taps)
+        states[FINAL] = self.norm(x)
+        return x, after, jnp.stack([states[tap] for tap in taps], axis=2) if taps else None
+
+    @jax.named_scope("logits")
+    def _logits(self, x: Array, table: Matrix) -> Array:
+        logits = project(x, table, norm=self.norm).astype(jnp.float32)
+        return soft_cap(logits, self.config.logit_cap)
+
+
+def _written(after: Sequence[BlockPass]) -> list[Any]:
+    """For a pass in which attention has written its cache already."""
+    return [one.cache if isinstance(one, AttentionPass) else one for one in after]

@@ -1,6 +1,7 @@
 """The recurrent layer of Qwen3.5: a short convolution, then the gated delta rule."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jspec.models import delta_rule
 from jspec.models.cache import Path
 from jspec.models.config import Config
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, weight
+from jspec.models.packed import PackedInputs, PackedView
 from jspec.models.view import View
 
 _LENGTH_EPSILON = 1e-6
@@ -49,6 +51,26 @@ class DeltaPass(Pytree):
         )
 
 
+class PackedDeltaPass(Pytree):
+    """What each token of a packed pass would add to its row's cache."""
+
+    recent: Array  # [T, conv_size - 1, C] as in `Recurrent`, after each token
+    changes: delta_rule.StateUpdates
+
+    def keep(self, cache: Recurrent, inputs: PackedInputs, kept: Array) -> Recurrent:
+        """`kept` ([T]) are the tokens that stay."""
+        segments = jnp.arange(len(inputs.segment_rows))
+        members = (inputs.segments[None] == segments[:, None]) & kept[None]
+        last = jnp.where(members, jnp.arange(len(kept))[None], -1).max(1)
+        rows = jnp.where(last >= 0, inputs.segment_rows, len(cache.state))
+        before = cache.state.at[rows].get(mode="clip")
+        state = delta_rule.advance_packed(before, self.changes, members)
+        return Recurrent(
+            cache.state.at[rows].set(state, mode="drop"),
+            cache.recent.at[rows].set(self.recent[last].astype(cache.recent.dtype), mode="drop"),
+        )
+
+
 class DeltaLayer(nnx.Module):
     def __init__(self, config: Config) -> None:
         assert config.delta is not None
@@ -76,37 +98,46 @@ class DeltaLayer(nnx.Module):
         )
 
     @jax.named_scope("delta_rule")
-    def __call__(self, x: Array, view: View, cache: Recurrent | None) -> tuple[Array, DeltaPass]:
+    def __call__(
+        self, x: Array, view: View | PackedView, cache: Recurrent | None
+    ) -> tuple[Array, DeltaPass | PackedDeltaPass]:
         batch, length, _ = x.shape
         cache = cache or self.init_cache(batch, 0, x.dtype, None)
-        sees = jnp.broadcast_to(view.tree_mask[..., -length:].astype(bool), (batch, length, length))
-        inputs = self.qkv(x)
         output_gates, rates, decays = self._split(self.gates(x), self.sizes.gate_shares)
-        tokens = self._tokens(self._convolve(inputs, cache.recent, sees), rates, decays)
-        tokens = jax.tree.map(lambda part: jnp.where(view.real[:, None, :, None], part, 0), tokens)
+        read: Any = self._read_packed if isinstance(view, PackedView) else self._read_rows
+        outputs, after = read(self.qkv(x), rates, decays, view, cache)
+        outputs = self.norm(outputs.swapaxes(1, 2)).reshape(batch, length, -1)
+        gated = outputs * jax.nn.silu(output_gates.reshape(outputs.shape))
+        return self.out(gated.astype(x.dtype)), after
 
+    def _read_rows(
+        self, inputs: Array, rates: Array, decays: Array, view: View, cache: Recurrent
+    ) -> tuple[Array, DeltaPass]:
+        batch, length, _ = inputs.shape
+        sees = jnp.broadcast_to(view.tree_mask[..., -length:].astype(bool), (batch, length, length))
+        windows = _windows(inputs, cache.recent[:, None], sees)
+        tokens = self._tokens(windows, rates, decays, view.real)
         if view.tentative or length <= delta_rule.CHUNK:
             outputs, changes = delta_rule.read(cache.state, tokens, sees)
         else:
             outputs, changes = delta_rule.read_text(cache.state, tokens)
             outputs = select(_is_chain(sees, view.real), outputs, jnp.full_like(outputs, jnp.nan))
+        return outputs, DeltaPass(cache, inputs, changes)
 
-        outputs = self.norm(outputs.swapaxes(1, 2)).reshape(batch, length, -1)
-        gated = outputs * jax.nn.silu(output_gates.reshape(outputs.shape))
-        return self.out(gated.astype(x.dtype)), DeltaPass(cache, inputs, changes)
+    def _read_packed(
+        self, inputs: Array, rates: Array, decays: Array, view: PackedView, cache: Recurrent
+    ) -> tuple[Array, PackedDeltaPass]:
+        rows, sees = view.inputs.rows, view.inputs.sees()[None]
+        windows = _windows(inputs, cache.recent[rows][None], sees)
+        tokens = self._tokens(windows, rates, decays, view.inputs.real[None])
+        outputs, changes = delta_rule.read_packed(cache.state, rows, tokens, sees)
+        return outputs, PackedDeltaPass(jnp.stack(windows[:-1][::-1], axis=2)[0], changes)
 
-    def _convolve(self, inputs: Array, recent: Array, sees: Array) -> Array:
-        """Each token with its nearest ancestors, which go on into `recent`."""
-        (batch, length, _), count = inputs.shape, recent.shape[1]
-        history = jnp.concatenate([recent, inputs], axis=1, dtype=jnp.float32)
-        parents = jnp.where(jnp.tril(sees, -1), jnp.arange(length)[None, None], -1).max(-1)
-        before = jnp.hstack([jnp.tile(jnp.arange(count)[None] - 1, (batch, 1)), count + parents])
-
-        places = jnp.tile(count + jnp.arange(length)[None], (batch, 1))
-        total = jnp.zeros(inputs.shape, jnp.float32)
-        for tap in jnp.unstack(self.convolution[...][:, 0].astype(jnp.float32), axis=1)[::-1]:
-            total += tap[None, None] * take(history, places)
-            places = take(before, places)
+    def _convolve(self, windows: list[Array]) -> Array:
+        taps = jnp.unstack(self.convolution[...][:, 0].astype(jnp.float32), axis=1)[::-1]
+        total = jnp.zeros(windows[0].shape, jnp.float32)
+        for tap, inputs in zip(taps, windows, strict=True):
+            total += tap[None, None] * inputs
         return ACTIVATIONS[self.activation](total)
 
     def _split(self, rows: Array, shares: tuple[int, ...]) -> list[Array]:
@@ -115,7 +146,9 @@ class DeltaLayer(nnx.Module):
         unit = groups.shape[-1] // sum(shares)
         return list(lax.split(groups, [unit * share for share in shares], axis=3))
 
-    def _tokens(self, convolved: Array, rates: Array, decays: Array) -> delta_rule.Tokens:
+    def _tokens(
+        self, windows: list[Array], rates: Array, decays: Array, real: Array
+    ) -> delta_rule.Tokens:
         sizes = self.sizes
 
         def by_value_head(array: Array) -> Array:
@@ -125,18 +158,35 @@ class DeltaLayer(nnx.Module):
             array *= lax.rsqrt(jnp.square(array).sum(-1, keepdims=True) + _LENGTH_EPSILON)
             return by_value_head(array.repeat(sizes.value_heads // sizes.key_heads, axis=2))
 
-        queries, keys, values = self._split(convolved, sizes.qkv_shares)
+        queries, keys, values = self._split(self._convolve(windows), sizes.qkv_shares)
         log_speeds, biases = (
             vector[...].astype(jnp.float32).reshape(1, -1, 1, 1)
             for vector in (self.log_decay_speeds, self.decay_biases)
         )
-        return delta_rule.Tokens(
+        tokens = delta_rule.Tokens(
             queries=direction(queries) * sizes.key_size**-0.5,
             keys=direction(keys),
             values=by_value_head(values),
             rates=jax.nn.sigmoid(by_value_head(rates)),
             log_decays=-jnp.exp(log_speeds) * jax.nn.softplus(by_value_head(decays) + biases),
         )
+        return jax.tree.map(lambda part: jnp.where(real[:, None, :, None], part, 0), tokens)
+
+
+def _windows(inputs: Array, recent: Array, sees: Array) -> list[Array]:
+    """[B, T, C] each token's input, then its parent's, and so on into its `recent` ones.
+
+    Those are [B, T or 1, conv_size - 1, C].
+    """
+    length, count = inputs.shape[1], recent.shape[2]
+    inputs, recent = inputs.astype(jnp.float32), recent.astype(jnp.float32)
+    parents = jnp.where(jnp.tril(sees, -1), jnp.arange(length)[None, None], -1).max(-1)
+    windows, older = [inputs], jnp.unstack(recent, axis=2)
+    for back in range(1, count + 1):
+        # A token's window is its parent's, one place further on.
+        before_pass = jnp.broadcast_to(older[count - back], inputs.shape)
+        windows.append(select(parents >= 0, take(windows[-1], parents), before_pass))
+    return windows
 
 
 def _is_chain(sees: Array, real: Array) -> Array:

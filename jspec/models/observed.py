@@ -78,12 +78,23 @@ class Observers(Pytree):
         return tuple(after)
 
 
+def paged_rounds(observer: Observer | None) -> int | None:
+    """How often it must observe a packed pass, with each token as a row, for its notes to settle.
+
+    None unless it says so itself, since it must then be able to read and write `Paged` notes.
+    """
+    if isinstance(observer, Observers):
+        each = list(map(paged_rounds, observer.members))
+        return None if None in each else max(filter(None, each), default=0)
+    return 0 if observer is None else getattr(observer, "paged_rounds", None)
+
+
 class NotedCache(Pytree):
     own: Cache  # the model's
     notes: Notes
 
 
-class _Pass(Pytree):
+class _Unobserved(Pytree):
     """What is left to observe once the path is known."""
 
     cache: NotedCache
@@ -128,10 +139,10 @@ class Observed(Pytree):
         )
         assert scores.taps is not None
         return scores.replace(
-            cache=_Pass(cache.replace(own=scores.cache), inputs.tokens, scores.taps)
+            cache=_Unobserved(cache.replace(own=scores.cache), inputs.tokens, scores.taps)
         )
 
-    def keep_path(self, last: _Pass, path: Path) -> NotedCache:
+    def keep_path(self, last: _Unobserved, path: Path) -> NotedCache:
         kept = Kept(*take((last.tokens, last.taps), path.nodes), path.start, path.lengths)
         with jax.named_scope("observe"):
             notes = self.observer.observe(self.model, last.cache.notes, kept)
@@ -160,11 +171,6 @@ def notes_in(cache: Cache) -> Notes:
 
 def own_cache(cache: Cache) -> Cache:
     return cache.own if isinstance(cache, NotedCache) else cache
-
-
-def only_notes(cache: Cache) -> NotedCache | None:
-    """All that a head needs of `cache`."""
-    return cache.replace(own=None) if isinstance(cache, NotedCache) else None
 
 
 def tapped(model: Model, inputs: Inputs, cache: Cache, taps: tuple[int, ...]) -> Scores:

@@ -16,6 +16,16 @@ def rotation(rope: Rope, positions: Array) -> Rotation:
     return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 
+def placement(rope: Rope | None, positions: Array) -> tuple[Rotation | None, Array | None]:
+    """The rotation for `positions` ([B, T]), and any [B, T, 1, 1] scale of the queries there."""
+    if rope is None:
+        return None, None
+    if not rope.query_growth:
+        return rotation(rope, positions), None
+    spans = (positions // rope.trained_length).astype(jnp.float32)
+    return rotation(rope, positions), 1 + rope.query_growth * jnp.log1p(spans)[..., None, None]
+
+
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
     if (size := 2 * cos.shape[-1]) < x.shape[-1]:
         return jnp.concatenate([rotate(x[..., :size], cos, sin), x[..., size:]], axis=-1)

@@ -27,11 +27,7 @@ class View(Pytree):
 
     @classmethod
     def of(cls, inputs: Inputs, layer: Layer) -> "View":
-        rotation = rope.rotation(layer.rope, inputs.positions) if layer.rope else None
-        query_scale = None
-        if layer.rope and layer.rope.query_growth:
-            spans = (inputs.positions // layer.rope.trained_length).astype(jnp.float32)
-            query_scale = 1 + layer.rope.query_growth * jnp.log1p(spans)[..., None, None]
+        rotation, query_scale = rope.placement(layer.rope, inputs.positions)
         # The barrier keeps XLA from recomputing the sines in every layer.
         slots, lengths, mask, rotation = jax.lax.optimization_barrier(
             (inputs.slots, inputs.prefix_lengths, inputs.tree_mask, rotation)

@@ -20,7 +20,7 @@ from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
     AttentionSettings,
-    Softmax,
+    RunningSoftmax,
     add_values_on_hopper,
     by_query,
     clear_values_on_hopper,
@@ -219,7 +219,9 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         def from_tree() -> None:
             copy(given.tree_keys, given.tree_values, row, head, tree_span(step))
 
-    def absorb(step: Array, softmax: Softmax, visible: Array, filled: Array | None) -> Softmax:
+    def absorb(
+        step: Array, softmax: RunningSoftmax, visible: Array, filled: Array | None
+    ) -> RunningSoftmax:
         """Values past `filled` may be NaN."""
         stage = stage_of(step)
 
@@ -235,7 +237,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         fetch(step + stages)
         return softmax
 
-    def absorb_cache(step: Array, softmax: Softmax) -> Softmax:
+    def absorb_cache(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
         # Counted from the block's start, the slots are constants and take no registers.
         slots = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
         _, first_slot, filled, readers = visit_at(step)
@@ -244,7 +246,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
             starts = jnp.where(query_bits & readers != 0, starts, BLOCK)
         return absorb(step, softmax, (slots >= by_query(starts, slots)) & (slots < filled), filled)
 
-    def absorb_tree(step: Array, softmax: Softmax) -> Softmax:
+    def absorb_tree(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
         visible = load(given.visible.at[row, own_queries, tree_span(step)], plgpu.Layout.WGMMA)
         return absorb(step, softmax, visible != 0, None)
 
@@ -256,7 +258,9 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         query_bits = load(visits.query_bits.at[own_queries], plgpu.Layout.WGMMA.reduce(1))
     plgpu.barrier_wait(queries_ready)
 
-    softmax = lax.fori_loop(jnp.int32(0), cache_steps, absorb_cache, Softmax.empty(BLOCK, columns))
+    softmax = lax.fori_loop(
+        jnp.int32(0), cache_steps, absorb_cache, RunningSoftmax.empty(BLOCK, columns)
+    )
     output, log_total = lax.fori_loop(cache_steps, steps, absorb_tree, softmax).result()
     result = outputs.at[row, head, share, own_queries, own_columns]
     if outputs.dtype == jnp.float32:

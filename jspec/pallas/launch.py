@@ -23,7 +23,7 @@ from jspec._types import Index, PyTree, Ref
 from jspec.pallas.backends import gpu_compiler, has_triton
 
 Program = Callable[..., PyTree]
-Axes = Sequence[str | None]  # the mesh axis over which each leading dimension is split
+Axes = Sequence[_mesh.Axis | None]  # the mesh axis over which each leading dimension is split
 
 LANES = 128  # threads in a Mosaic GPU warpgroup
 RESIDENT_BLOCKS = 2 * 132  # of threads, on an H100: enough of them hide the memory's latency
@@ -106,10 +106,10 @@ def on_each_device(
     if mesh is None:
         return kernel
     sizes = zip(result_axes, operands[0].shape, strict=False)
-    used = {_mesh.split(mesh, axis, size) for axis, size in sizes if axis}
+    used = {axis: _mesh.split(mesh, axis, size) for axis, size in sizes if axis}
 
     def spec(axes: Axes) -> P:
-        return P(*(axis if axis in used else None for axis in axes))
+        return P(*(used.get(axis) if axis else None for axis in axes))
 
     in_specs, out_specs = tuple(map(spec, operand_axes)), spec(result_axes)
     return jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

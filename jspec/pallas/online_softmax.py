@@ -35,7 +35,7 @@ class AttentionSettings:
         return jnp.where(visible, self.scores(products) * math.log2(math.e), -jnp.inf)
 
 
-class Softmax(NamedTuple):
+class RunningSoftmax(NamedTuple):
     """Attention over the keys so far, in base 2. A hidden block changes no bit."""
 
     peak: Array  # [Q] the highest exponent
@@ -43,16 +43,18 @@ class Softmax(NamedTuple):
     output: Array  # [Q, columns] the sum of the weighted values
 
     @classmethod
-    def empty(cls, queries: int, columns: int) -> "Softmax":
+    def empty(cls, queries: int, columns: int) -> "RunningSoftmax":
         zeros = jnp.zeros(queries, jnp.float32)
         return cls(zeros + NO_PEAK, zeros, jnp.zeros((queries, columns), jnp.float32))
 
-    def absorb(self, exponents: Array, add_values: Callable[[Array, Array], Array]) -> "Softmax":
+    def absorb(
+        self, exponents: Array, add_values: Callable[[Array, Array], Array]
+    ) -> "RunningSoftmax":
         """`add_values(weights, output)` is `output + weights @ values`."""
         peak = jnp.maximum(self.peak, exponents.max(1))
         weights, decay = jnp.exp2(exponents - by_query(peak, exponents)), jnp.exp2(self.peak - peak)
         output = add_values(weights, self.output * by_query(decay, self.output))
-        return Softmax(peak, self.total * decay + weights.sum(1), output)
+        return RunningSoftmax(peak, self.total * decay + weights.sum(1), output)
 
     def result(self) -> tuple[Array, Array]:
         """The output, and the logarithm of the total by which it is merged with others."""

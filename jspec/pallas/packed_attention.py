@@ -60,7 +60,7 @@ def attend(
     given: Pass, settings: AttentionSettings, window: int | None, on_triton: bool, interpret: bool
 ) -> Array:
     """[T, H * G, D], with zeros for padding. On a mesh, each device takes its own key heads."""
-    shape, by_head = given.queries.shape, (None, _mesh.MODEL)
+    shape, by_head = given.queries.shape, (None, _mesh.HEADS)
 
     def run(grouped: Array, *rest: Array) -> Array:
         own = Pass(lax.collapse(grouped, 1, 3), *rest)

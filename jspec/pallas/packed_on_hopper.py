@@ -14,7 +14,7 @@ from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
     AttentionSettings,
-    Softmax,
+    RunningSoftmax,
     add_values_on_hopper,
     by_query,
     clear_values_on_hopper,
@@ -48,7 +48,7 @@ class _Rings(NamedTuple):
         ]
 
 
-class _Cursor(NamedTuple):
+class _Place(NamedTuple):
     """The next page to fetch. It runs ahead of the products, into the next job too."""
 
     job: Array
@@ -98,7 +98,7 @@ def _attend_older(
     def next_stage(stage: Array) -> Array:
         return lax.rem(stage + 1, jnp.int32(stages))
 
-    def fetch(cursor: _Cursor) -> _Cursor:
+    def fetch(cursor: _Place) -> _Place:
         (piece, head, part), stage = job_at(cursor.job), cursor.stage
         column = piece.first_page + cursor.page
 
@@ -112,9 +112,9 @@ def _attend_older(
 
         is_last = column + 1 >= piece.end_page
         job = jnp.where(is_last, cursor.job + blocks, cursor.job)
-        return _Cursor(job, jnp.where(is_last, 0, cursor.page + 1), next_stage(stage))
+        return _Place(job, jnp.where(is_last, 0, cursor.page + 1), next_stage(stage))
 
-    def do_job(turn: Array, cursor: _Cursor) -> _Cursor:
+    def do_job(turn: Array, cursor: _Place) -> _Place:
         piece, head, part = job_at(block + turn * blocks)
         tile = pl.ds(piece.first_token * group, BLOCK)
         queries = load(given.queries.at[head, tile], plgpu.Layout.WGMMA)
@@ -137,7 +137,7 @@ def _attend_older(
             visible &= slots < by_query(stops - first, slots)
             return softmax.absorb(settings.exponents(products, visible), add_values), fetch(cursor)
 
-        carry = Softmax.empty(BLOCK, columns), cursor
+        carry = RunningSoftmax.empty(BLOCK, columns), cursor
         softmax, cursor = lax.fori_loop(piece.first_page, piece.end_page, absorb_page, carry)
         output, log_total = softmax.result()
 
@@ -158,7 +158,7 @@ def _attend_older(
 
         return cursor
 
-    cursor = _Cursor(block, jnp.int32(0), jnp.int32(0))
+    cursor = _Place(block, jnp.int32(0), jnp.int32(0))
     for _ in range(stages):
         cursor = fetch(cursor)
     turns = lax.div(jobs - block + (blocks - 1), jnp.int32(blocks))
@@ -239,7 +239,7 @@ def _attend_recent(
         first_query = (token * given.keys.shape[1] + tile * heads) * group
         queries = load(given.queries.at[pl.ds(first_query, BLOCK)], plgpu.Layout.WGMMA)
 
-        def absorb_block(step: Array, softmax: Softmax) -> Softmax:
+        def absorb_block(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             stage = lax.rem(step, jnp.int32(stages))
             swizzle(rings.keys.at[stage], rings.keys_ready.at[stage], keys)
             swizzle(rings.values.at[stage], rings.values_ready.at[stage], values)
@@ -252,7 +252,9 @@ def _attend_recent(
             exponents = settings.exponents(products, visible)
             return softmax.absorb(exponents, functools.partial(add_values_on_hopper, values))
 
-        softmax = lax.fori_loop(jnp.int32(0), steps, absorb_block, Softmax.empty(BLOCK, columns))
+        softmax = lax.fori_loop(
+            jnp.int32(0), steps, absorb_block, RunningSoftmax.empty(BLOCK, columns)
+        )
         output, log_total = softmax.result()
         outputs[token, tile, :, own_columns] = output
 

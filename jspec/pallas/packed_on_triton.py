@@ -12,7 +12,7 @@ from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
     AttentionSettings,
-    Softmax,
+    RunningSoftmax,
     add_values_on_triton,
     multiply_keys_on_triton,
 )
@@ -55,7 +55,7 @@ def _attend_older(
         tile = pl.ds(piece.first_token * group, BLOCK)
         starts, stops = given.starts[tile], given.stops[tile]
 
-        def absorb_page(column: Array, softmax: Softmax) -> Softmax:
+        def absorb_page(column: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             page, slots = given.table[piece.row, column], column * BLOCK + places
             products = multiply_keys_on_triton(
                 lambda span: given.queries[head, tile, span],
@@ -69,7 +69,7 @@ def _attend_older(
             exponents = settings.exponents(products, visible)
             return softmax.absorb(exponents, functools.partial(add_values_on_triton, values))
 
-        empty = Softmax.empty(BLOCK, columns)
+        empty = RunningSoftmax.empty(BLOCK, columns)
         softmax = lax.fori_loop(piece.first_page, piece.end_page, absorb_page, empty)
         output, log_total = softmax.result()
         is_own = places < (piece.end_token - piece.first_token) * group
@@ -110,7 +110,7 @@ def _attend_recent(
     def attend() -> None:
         queries = given.queries[pl.ds((token * heads + head) * group, rows)]
 
-        def absorb_block(step: Array, softmax: Softmax) -> Softmax:
+        def absorb_block(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             distances = step * _RECENT_BLOCK + lax.iota(jnp.int32, _RECENT_BLOCK)
             seen = jnp.minimum(distances, count - 1)
             pages, offsets = given.pages[token, seen], given.offsets[token, seen]
@@ -121,5 +121,5 @@ def _attend_recent(
             return softmax.absorb(exponents, functools.partial(add_values_on_triton, values))
 
         steps = lax.div(count + (_RECENT_BLOCK - 1), jnp.int32(_RECENT_BLOCK))
-        softmax = lax.fori_loop(jnp.int32(0), steps, absorb_block, Softmax.empty(rows, size))
+        softmax = lax.fori_loop(jnp.int32(0), steps, absorb_block, RunningSoftmax.empty(rows, size))
         outputs[token, head, :rows, :size], log_totals[token, head, :rows] = softmax.result()

@@ -21,7 +21,7 @@ from jspec.pallas.online_softmax import (
     BLOCK,
     AttentionSettings,
     Features,
-    Softmax,
+    RunningSoftmax,
     add_values_on_triton,
     multiply_keys_on_triton,
 )
@@ -37,8 +37,8 @@ def attend(
     operands: Operands, table: Array, settings: AttentionSettings, on_triton: bool, interpret: bool
 ) -> Array:
     """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, 64, D], and `table` is [B, W]."""
-    by_row, by_head, pool = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL), (None, _mesh.MODEL)
-    axes = (by_head, by_head, by_head, by_row, pool, pool, by_row, by_row, by_row)
+    by_head = None, _mesh.HEADS
+    axes = (by_head, by_head, by_head, (), by_head, by_head, (), (), ())
 
     def run(*arrays: Array) -> Array:
         own, table = Operands(*arrays[:-1]), arrays[-1]
@@ -135,11 +135,13 @@ def _attend_share(
     def queries(span: Index) -> Array:
         return given.queries[row, head, own_queries, span]
 
-    def absorb(softmax: Softmax, keys: Features, values: Array, visible: Array) -> Softmax:
+    def absorb(
+        softmax: RunningSoftmax, keys: Features, values: Array, visible: Array
+    ) -> RunningSoftmax:
         exponents = settings.exponents(multiply_keys_on_triton(queries, keys, size), visible)
         return softmax.absorb(exponents, functools.partial(add_values_on_triton, values))
 
-    def absorb_page(step: Array, softmax: Softmax) -> Softmax:
+    def absorb_page(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
         visit = visits.at(row, share + step * shares)
         starts = jnp.where(bits & visit.readers != 0, window_starts - visit.first_slot, BLOCK)
         visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
@@ -147,7 +149,7 @@ def _attend_share(
         values = jnp.where((slots < visit.filled)[:, None], values, jnp.zeros_like(values))
         return absorb(softmax, lambda span: given.keys[visit.page, head, :, span], values, visible)
 
-    def absorb_tree(step: Array, softmax: Softmax) -> Softmax:
+    def absorb_tree(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
         nodes = pl.ds(step * BLOCK, BLOCK)
         values = given.tree_values[row, head, nodes, own_columns]
         visible = given.visible[row, own_queries, nodes] != 0
@@ -157,7 +159,9 @@ def _attend_share(
 
     page_steps = lax.div(visits.counts[row] - share + shares - 1, shares)
     tree_steps = (share == shares - 1).astype(jnp.int32) * (given.tree_keys.shape[2] // BLOCK)
-    softmax = lax.fori_loop(jnp.int32(0), page_steps, absorb_page, Softmax.empty(BLOCK, columns))
+    softmax = lax.fori_loop(
+        jnp.int32(0), page_steps, absorb_page, RunningSoftmax.empty(BLOCK, columns)
+    )
     output, log_total = lax.fori_loop(jnp.int32(0), tree_steps, absorb_tree, softmax).result()
     outputs[row, head, share, own_queries, own_columns] = output.astype(outputs.dtype)
 

@@ -16,7 +16,7 @@ from starlette.routing import Route
 from jspec import _checks
 from jspec._types import JsonObject
 from jspec.decode.logprobs import KINDS
-from jspec.engine.kv_cache import RequestTooLong
+from jspec.engine.scheduler import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
 from jspec.server.access import cache_salt_of, guards

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from jspec._types import JsonObject
-from jspec.engine.kv_cache import RequestTooLong
+from jspec.engine.scheduler import RequestTooLong
 from jspec.server.encoding import JSONResponse
 from jspec.text.results import GenerationError
 

@@ -15,7 +15,7 @@ from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
 from jspec.grammar import Grammar, Lexicon
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
-from jspec.sampling import GREEDY, Sampling
+from jspec.sampling import GREEDY, Sampling, is_filtered, is_penalized
 from jspec.text import limits
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.output_text import EndCondition
@@ -157,6 +157,7 @@ class Call:
             top_logprobs=self.top_logprobs and power_of_two(self.top_logprobs),
             biases=0 if self.bias is None else self.bias.ids.shape[1],
             grammar=any(self.grammars),
+            filters=bool(np.any(is_filtered(self._sampling) | is_penalized(self._sampling))),
         )
 
     def require_fit(self, vocab_size: int) -> None:
@@ -177,6 +178,7 @@ class Call:
         key: BatchKey,
         eos_ids: tuple[int, ...],
         lexicon: Lexicon | None = None,
+        resume_at: int = 0,
     ) -> list[EngineRequest]:
         """One for each sample of that prompt."""
         request = functools.partial(
@@ -192,7 +194,9 @@ class Call:
             bias=jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias),
             grammar=self.grammars[index],
             lexicon=lexicon,
-            features=self._features,
+            features=self._features
+            | self._features._replace(end_tokens=power_of_two(len(eos_ids))),
+            resume_at=resume_at,
             cache_salt=self._cache_salts[index],
         )
         return [request(noise_key=words) for words in self._key_data[index]]

@@ -1,7 +1,6 @@
 """An `LLM`'s side of its engine. Any thread may use it."""
 
 import collections
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.loop import Loop
 from jspec.engine.request import EngineRequest
 from jspec.engine.weights import Models, Weights
-from jspec.engine.worker import Worker, length_class
+from jspec.engine.worker import Worker
 
 R = TypeVar("R", bound=EngineRequest)
 
@@ -79,15 +78,15 @@ class Client:
             applied = self.engine.set_params(self.weights.current())
         self.loop.wait(applied)
 
-    def warm_up(self, example: EngineRequest, count: int) -> None:
+    def warm_up(self, examples: Sequence[EngineRequest]) -> None:
         with self.lock:
             models = self.weights.current()
             models.require_alive()
-            warmed = self.engine.warm_up(example, count, models)
+            warmed = self.engine.warm_up(examples, models)
         try:
             self.loop.wait(warmed)
         finally:
-            self.engine.cancel([example])
+            self.engine.cancel(examples)
 
     def as_done(
         self, requests: list[R], listener: Callable[[R], None] = lambda _: None
@@ -118,14 +117,3 @@ class Client:
                     yield request
         finally:
             self.engine.cancel(unfinished)
-
-
-def by_length(requests: Sequence[R], max_length: int | None) -> list[list[R]]:
-    """Groups to run one after another, shortest first, since each has a KV cache of its own."""
-
-    def own_class(request: EngineRequest) -> int:
-        return length_class(min(request.most_tokens, max_length or request.most_tokens))
-
-    return [
-        list(group) for _, group in itertools.groupby(sorted(requests, key=own_class), own_class)
-    ]

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 
 from jspec.decode.stepping import check_options
-from jspec.engine.kv_cache import RequestTooLong
-from jspec.engine.request import USUAL_END_TOKENS, BatchKey, EngineRequest, power_of_two
+from jspec.engine.request import BatchKey, EngineRequest, Features
+from jspec.engine.scheduler import RequestTooLong
+from jspec.engine.scoring import Pair, score_requests
 from jspec.grammar import Lexicon
+from jspec.models.cache import has_only_slots
 from jspec.text import tokenizer as tokenizers
 from jspec.text.call import Call
-from jspec.text.client import Client, by_length
+from jspec.text.client import Client
 from jspec.text.handle import RequestHandle
 from jspec.text.output_text import OutputText
 from jspec.text.padding import Padding
@@ -43,6 +45,7 @@ class Completer:
         models = client.models()
         target = models.target  # which isn't kept, so that a long call doesn't keep old weights
         self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
+        self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
         speculation = models.speculation_for(call.rule)
         drafter = speculation.drafter if speculation else None
@@ -51,9 +54,7 @@ class Completer:
         # Under other rules, a drafter with a state makes a request's tokens depend on its batch.
         chosen = models.speculation
         is_stateless = chosen is None or chosen.automatic or chosen.scheduler == 0
-        runs_apart = self._key.drafts_shape_output and not is_stateless
-        self._shares_pages = models.can_page(call.rule) and not runs_apart
-        if runs_apart:
+        if self._key.drafts_shape_output and not is_stateless:
             self._key = dataclasses.replace(self._key, owner=call.identity)
 
     def submit(self, prompt: Prompt) -> RequestHandle[Any]:
@@ -93,54 +94,42 @@ class Completer:
                 places |= {request: (index, number) for number, request in samples}
 
         finished: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-        is_closed = False  # by `LLM.close`, which also ends the groups that have yet to start
+        transcripts = {one: self._transcript(one, index) for one, (index, _) in places.items()}
+        shortest = min((request.most_tokens for request in places), default=0)
         with progress_bar(len(places) // self.call.samples, "prompt", self.call.progress) as bar:
-            for is_shortest, group in self._groups(places):
-                for request in group if is_closed else ():
-                    request.finish("cancelled")
-                transcripts = {one: self._transcript(one, places[one][0]) for one in group}
-                listener = lambda one, own=transcripts: own[one].catch_up()  # noqa: E731
-                for request in self._client.as_done(group, listener):
-                    (index, number), transcript = places.pop(request), transcripts.pop(request)
-                    is_closed |= request.finish_reason == "cancelled"
-                    try:
-                        finished[index][number] = transcript.result()
-                    except Exception as error:
-                        if strict or not self._is_its_own(error, request, is_shortest):
-                            raise
-                        finished[index][number] = transcript.failure(error)
-                    if len(finished[index]) == self.call.samples:
-                        bar.update()
-                        yield index, [one for _, one in sorted(finished.pop(index).items())]
+            for request in self._client.as_done(list(places), lambda x: transcripts[x].catch_up()):
+                (index, number), transcript = places.pop(request), transcripts.pop(request)
+                try:
+                    finished[index][number] = transcript.result()
+                except Exception as error:
+                    if strict or not self._is_its_own(error, request, shortest):
+                        raise
+                    finished[index][number] = transcript.failure(error)
+                if len(finished[index]) == self.call.samples:
+                    bar.update()
+                    yield index, [one for _, one in sorted(finished.pop(index).items())]
 
-    def warm_up(self, count: int) -> None:
-        (example, *_) = self._requests(0, Encoded(np.zeros(1, np.int32), is_chat=False))
-        self._client.warm_up(example, count * self.call.samples)
+    def warm_up(self) -> None:
+        """For calls with these settings, for those with none, and for both together."""
+        prompt = np.zeros(1, np.int32)
+        (own, *_) = self._requests(0, Encoded(prompt, is_chat=False))
+        each = dict.fromkeys([own.features, Features(), own.features | Features()])
+        examples = [
+            dataclasses.replace(own, features=features, row=0)
+            if features | own.features == features
+            else EngineRequest(prompt=prompt, budget=own.budget, key=own.key, row=0)
+            for features in each
+        ]
+        self._client.warm_up([*examples, *score_requests([Pair(prompt, prompt)])])
 
-    def _is_its_own(self, error: Exception, request: EngineRequest, is_shortest: bool) -> bool:
+    def _is_its_own(self, error: Exception, request: EngineRequest, shortest: int) -> bool:
         """Whether the error concerns only this prompt. One that would fail them all is raised."""
         if isinstance(error, MemoryError):
-            return isinstance(error, RequestTooLong) or not is_shortest
+            return isinstance(error, RequestTooLong) or request.most_tokens > 2 * shortest
         in_a_callback = self.call.processors.members and isinstance(
             error, jax.errors.JaxRuntimeError
         )
         return bool(in_a_callback) or request.error is None  # then it was the tokenizer
-
-    def _groups(
-        self, places: dict[EngineRequest, tuple[int, int]]
-    ) -> list[tuple[bool, list[EngineRequest]]]:
-        """Groups to run one after another, and whether each has the call's shortest prompts."""
-        groups: dict[object, tuple[bool, list[EngineRequest]]] = {}
-        classes = (
-            [list(places)]
-            if self._shares_pages
-            else by_length(list(places), self._limits.max_length)
-        )
-        for rank, requests in enumerate(classes):
-            for request in requests:
-                name = rank, request.key.end_tokens
-                groups.setdefault(name, (rank == 0, []))[1].append(request)
-        return list(groups.values())
 
     def _one_prompt(self, prompt: Prompt) -> list[EngineRequest]:
         requests = self._requests(0, self._encoded(0, prompt))
@@ -169,13 +158,17 @@ class Completer:
         if self.call.grammars[index]:
             size = self._limits.vocab_size
             lexicon = Lexicon(self._tokenizer, size, ends, self.call.skips_special)
-        return self.call.requests(index, prompt.ids, self._key_for(len(ends)), ends, lexicon)
+        resume_at = self._last_turn(prompt.ids) if prompt.is_chat and self._is_recurrent else 0
+        return self.call.requests(index, prompt.ids, self._key, ends, lexicon, resume_at)
 
-    def _key_for(self, end_tokens: int) -> BatchKey:
-        end_tokens = max(USUAL_END_TOKENS, power_of_two(end_tokens))
-        if self._key.end_tokens != end_tokens:
-            self._key = dataclasses.replace(self._key, end_tokens=end_tokens)
-        return self._key
+    def _last_turn(self, ids: np.ndarray) -> int:
+        """Where a chat's last turn begins. A template may write the rest otherwise next time."""
+        marks = np.flatnonzero(np.isin(ids, self._special_ids))
+        return int(marks[-1]) + 1 if len(marks) else 0
+
+    @functools.cached_property
+    def _special_ids(self) -> list[int]:
+        return list(tokenizers.special_tokens(self._tokenizer))
 
     def _ends(self, index: int, is_chat: bool) -> tuple[int, ...]:
         model, stops, given = self._limits, self.call.stops[index], self.call.eos_ids[index]

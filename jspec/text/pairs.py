@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec.engine.kv_cache import shared_length
+from jspec.engine.prefixes import shared_length
 from jspec.engine.scoring import Pair
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts

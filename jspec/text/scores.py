@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
-from jspec.text.client import ChangeSignal, Client, by_length
+from jspec.text.client import ChangeSignal, Client
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
 
@@ -19,11 +19,9 @@ def scores(
 ) -> list[Score]:
     results: dict[int, Score] = {}
     with progress_bar(len(pairs), "pair", progress) as bar:
-        requests = score_requests(pairs, top_logprobs)
-        for group in by_length(requests, client.models().target.max_length):
-            for request in client.as_done(group):
-                results |= dict(_scores_of(request))
-                bar.update(len(request.indices))
+        for request in client.as_done(score_requests(pairs, top_logprobs)):
+            results |= dict(_scores_of(request))
+            bar.update(len(request.indices))
     ordered = [results[index] for index in range(len(pairs))]
     for index, score in enumerate(ordered):
         if any(map(math.isnan, score.logprobs)):

@@ -113,19 +113,18 @@ def turn_ends(tokenizer: Tokenizer, eos_ids: Sequence[int], is_chat: bool) -> tu
     return (end,) if is_chat and end is not None and end not in eos_ids else ()
 
 
-def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, str]:
-    """The special tokens that any of `texts` mentions, by id."""
-    if not texts:
-        return {}
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
     if _is_bare(tokenizer):
         added = tokenizer.get_added_tokens_decoder()
     else:
         added = getattr(tokenizer, "added_tokens_decoder", {})
-    return {
-        index: token.content
-        for index, token in added.items()
-        if token.special and any(token.content in text for text in texts)
-    }
+    return {index: token.content for index, token in added.items() if token.special}
+
+
+def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, str]:
+    """The special tokens that any of `texts` mentions, by id."""
+    known = special_tokens(tokenizer) if texts else {}
+    return {index: own for index, own in known.items() if any(own in text for text in texts)}
 
 
 def detokenizer_after(

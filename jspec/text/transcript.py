@@ -62,15 +62,19 @@ class Transcript:
         self._sources += [*step.guessers, *[TARGET] * (len(step.tokens) - len(step.guessers))]
         self._weight_versions += [step.weight_version] * len(step.tokens)
         self.steps += 1
-        if self._poor_drafts:
-            self._poor_drafts.notice(step.offered, step.guessers)
-        self._offered.update([*step.offered, *range(1, step.depth + 1)])
-        self._accepted.update([*step.guessers, *range(1, len(step.guessers) + 1)])
+        if step.offered:
+            self._count_drafts(step)
         if (end := self._text.stop_at(self.ids)) is not None:
             del self.ids[end:], self._logprobs[end:], self._top_logprobs[end:]
             del self._sources[end:], self._weight_versions[end:]
             self.finish_reason = "stop"
             self.request.finish("stop")
+
+    def _count_drafts(self, step: Step) -> None:
+        if self._poor_drafts:
+            self._poor_drafts.notice(step.offered, step.guessers)
+        self._offered.update([*step.offered, *range(1, step.depth + 1)])
+        self._accepted.update([*step.guessers, *range(1, len(step.guessers) + 1)])
 
     def new_text(self) -> str:
         """The text since the last call, less any end that later tokens could still change."""

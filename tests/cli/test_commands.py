@@ -133,7 +133,8 @@ def test_a_mistake_gets_one_line(arguments, message, command, checkpoint):
 
 
 @pytest.mark.slow
-def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path):
+def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path, monkeypatch):
+    force(monkeypatch, [2])
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("hi")
     status, out, _ = command("bench", checkpoint, "--max-new-tokens", 4, "--prompts", prompts)

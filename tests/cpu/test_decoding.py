@@ -76,7 +76,8 @@ def test_every_product_is_a_kernel_and_the_tokens_are_float32s(draft, programs):
     result = new_llm(draft_model_uri=draft).generate(PROMPT, 24, **SAMPLED)
     assert result.token_ids == tiny.plain(TARGET, PROMPT, 24, KEY, temperature=1.0)
     text = "".join(programs)
-    assert all(f"@{handler}" in text for handler in library._HANDLERS)
+    in_a_pass = "multiply", "split_heads", "write_slots", "attend_packed", "move_slots", "pick"
+    assert all(f"@jspec_{handler}(" in text for handler in (*in_a_pass, "attend", "top_tokens"))
     assert "dot_general" not in text
 
 

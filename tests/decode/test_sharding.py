@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jspec
 from jspec.drafters import Combined, DraftModel, Ngram
-from jspec.engine import programs
+from jspec.engine import scorer
 from jspec.engine.compile import ProgramCache
 from tests import tiny
 
@@ -66,18 +66,16 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
         assert np.isfinite(sharded(PROMPTS)).all()
 
 
-@pytest.mark.parametrize(
-    ("data", "model", "shard"), [(2, 2, (2, 2)), (1, 4, (512, 1))], ids=["rows", "pages"]
-)
+@pytest.mark.parametrize(("data", "model", "heads"), [(1, 2, 2), (2, 2, 1), (1, 4, 1)])
 def test_an_llm_keeps_its_cache_sharded_between_programs(
-    data, model, shard, checkpoint, expected, monkeypatch
+    data, model, heads, checkpoint, expected, monkeypatch
 ):
     shards, run = set(), ProgramCache.run
 
     def watched(self, function, *arguments, **static):
         results = run(self, function, *arguments, **static)
-        if function is programs.step:
-            shards.add(results[0].cache[0][0].addressable_shards[0].data.shape[:2])
+        if function is scorer.forward:
+            shards.add(results[0].pages[0].addressable_shards[0].data.shape[1])
         return results
 
     monkeypatch.setattr(ProgramCache, "run", watched)
@@ -86,7 +84,7 @@ def test_an_llm_keeps_its_cache_sharded_between_programs(
     )
     prompts = [prompt[:length] for prompt, length in zip(PROMPTS, LENGTHS, strict=True)]
     assert llm.complete(prompts, 14, temperature=0.8, seed=0) == expected
-    assert shards == {shard}
+    assert shards == {heads}
 
 
 @pytest.mark.slow

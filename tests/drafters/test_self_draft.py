@@ -8,7 +8,7 @@ import jspec
 from jspec import _memory
 from jspec.cli import main
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, SelfDraft
-from jspec.engine import programs
+from jspec.engine import draft_programs
 from jspec.engine.speculation import drafter_names
 from jspec.models import load, packing, quantize
 from tests import tiny
@@ -47,7 +47,7 @@ def test_an_exact_copy_of_any_architecture_is_never_wrong(name, tmp_path):
     model = load(tmp_path)
     out = generated(model, SelfDraft(model, 4))
     assert out.steps.tolist() == [5, 5]
-    llm = llm_of(model, batch_size=2)
+    llm = llm_of(model, batch_size=2, drafter=SelfDraft(k=3))
     results = llm.generate([PROMPTS[1], PROMPTS[2]], 20, eos_ids=[])
     assert [one.token_ids for one in results] == [tiny.plain(model, x, 20) for x in PROMPTS[1:]]
     assert llm.stats().accepted["SelfDraft"]
@@ -56,7 +56,7 @@ def test_an_exact_copy_of_any_architecture_is_never_wrong(name, tmp_path):
 def test_an_llm_gives_its_own_tokens_and_prefills_only_the_target(either_cache, calls):
     llm, settings = llm_of(batch_size=2), {"temperature": 0.7, "seed": [4, 5, 6]}
     results = llm.generate(PROMPTS, 30, **settings)
-    assert programs.draft in {function for function, *_ in calls}
+    assert draft_programs.draft in {function for function, *_ in calls}
     plain = llm_of(drafter=None).generate(PROMPTS, 30, **settings)
     assert [one.token_ids for one in results] == [one.token_ids for one in plain]
     assert sum(one.stats.steps for one in results) < 60
@@ -93,6 +93,7 @@ def drafters_of(llm, rule=jspec.rules.Coupled()):
 
 def test_a_large_target_drafts_for_itself_unasked_where_that_changes_no_token(counts_as_large):
     llm = llm_of(drafter="auto", tune=True)
+    llm.warmup()
     assert drafters_of(llm, jspec.rules.TargetOnly()) == ["Ngram"]
     result = llm.generate(PROMPTS[1], 20)
     assert result.token_ids == tiny.plain(TARGET, PROMPTS[1], 20) and "SelfDraft" in result.sources

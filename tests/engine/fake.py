@@ -1,6 +1,5 @@
 """An engine with no device. A token is a hash of the text before it and the weights' version."""
 
-import math
 import zlib
 from types import SimpleNamespace
 
@@ -8,14 +7,15 @@ import numpy as np
 
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
-from jspec.engine.kv_cache import OutOfPages
-from jspec.engine.request import BatchKey, EngineRequest, Step
-from jspec.engine.runner import LaunchedRun, Output
+from jspec.engine.layout import EngineSettings
+from jspec.engine.pages import Pages
+from jspec.engine.pool import Usage
+from jspec.engine.request import BatchKey, EngineRequest, Output, Step
 from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
 
-CHUNK, POISON = 4, 999
-KEYS = [BatchKey(end_tokens=n) for n in range(8)]
+PAGE, PASS_TOKENS, POISON = 4, 4, 999
+KEYS = [BatchKey(owner=n) for n in range(8)]
 
 
 def next_token(text, version):
@@ -26,78 +26,90 @@ def models(version=0):
     return Models(SimpleNamespace(max_length=None), version=version, stamp=object())
 
 
-class FakeRunner(LaunchedRun):
-    """Its KV cache is a copy of each row's text, from which it decodes."""
+class FakeRunner:
+    """Its KV cache holds the tokens themselves, and it reads a text only through its page table."""
 
-    def __init__(self, worker, batch):
-        self.worker, self.batch, self.length = worker, batch, batch.length
-        self.version, self.cached, self.rows = worker.weight_version, {}, 0
-        worker.runners.append(self)
+    def __init__(self, worker):
+        self.worker, self.pool, self.version = worker, worker.pool, worker.weight_version
+        self.texts, self.tables = {}, {}
 
-    def capacity(self, wanted):
-        others = sum(runner.rows for runner in self.worker.runners if runner is not self)
-        return min(max(wanted, self.rows), self.worker.batch_size, self.worker.memory - others)
+    def launch(self, plan, drain):
+        slots = self.pool.slots
+        for request, _, copies, _ in plan.joins:
+            self.texts[request.row] = request.token_ids.tolist()
+            for source, target in copies:
+                slots[target] = slots[source]
+        self.tables |= {one.row: list(one.page_table[0]) for one in plan.repaged}
+        for request, start, end in plan.chunks:
+            self._write(request.row, start, end)
+        outputs = [self._decode(request) for request in plan.decoding]
+        self.worker.log.append((plan.decoding, plan.chunks))
+        return SimpleNamespace(plan=plan, outputs=outputs, must_be_awaited=False)
 
-    def assign_rows(self):
-        self.rows = max(self.rows, len(self.batch.running))
-        self.cached = {request: self.cached.get(request, []) for request in self.batch.running}
-        assert all(request.most_tokens <= self.length for request in self.cached)
+    def _write(self, row, start, end):
+        for place in range(start, end):
+            self.pool.slots[self.tables[row][place // PAGE], place % PAGE] = self.texts[row][place]
 
-    def prefill(self, chunks):
-        for request in self.batch.prefilling:
-            cached = self.cached[request]
-            while chunks > 0 and len(cached) < request.length:
-                cached += request.text[len(cached) :][:CHUNK].tolist()
-                chunks -= 1
-                self.worker.log.append(("prefill", [request]))
-            request.is_prefilled = len(cached) == request.length
+    def _decode(self, request):
+        text = self.texts[request.row]
+        self._write(request.row, len(text) - 1, len(text))
+        cached = self.pool.slots[self.tables[request.row]].ravel()[: len(text)]
+        text.append(next_token(cached, self.version))
+        reason = "length" if len(text) == request.most_tokens else None
+        return Output(request, Step(text[-1:], weight_version=self.version), reason)
 
-    def reserve(self):
-        if sum(map(len, self.cached.values())) > self.worker.most_cached:
-            raise OutOfPages
-
-    def launch(self):
-        self.worker.log.append(("decode", [one for one in self.cached if one.is_prefilled]))
-        return self
-
-    def outputs(self):
-        active = [request for request in self.cached if request.is_prefilled]
-        if any(request.prompt[0] == POISON and request.emitted == 1 for request in active):
+    def outputs(self, step):
+        if any(one.prompt[0] == POISON and one.emitted == 1 for one in step.plan.decoding):
             raise RuntimeError("poisoned")
-        for request in active:
-            self.cached[request].append(token := next_token(self.cached[request], self.version))
-            reason = "length" if request.emitted + 1 == request.budget else None
-            yield Output(request, Step([token], weight_version=self.version), reason)
+        return step.outputs
 
-    def release(self, request):
-        self.cached.pop(request, None)
-
-    def keep_prefixes(self):
+    def retain(self, keys):
         pass
-
-    def close(self):
-        self.worker.runners.remove(self)
 
 
 class FakeWorker(Worker):
-    """`memory` is the rows of all batches together, and `most_cached` the tokens of each."""
+    def __init__(self, first, batch_size, pages):
+        super().__init__(first, Compiler(None), EngineSettings(batch_size))
+        self.pages, self.log = pages, []
 
-    most_cached = math.inf
+    def open(self, running):
+        if self.pool is None:
+            pages = Pages(PAGE, [1], self._limit)
+            pages.grow([self.pages + 1])
+            layout = SimpleNamespace(
+                scorer=SimpleNamespace(pass_tokens=PASS_TOKENS),
+                rows=self.settings.batch_size,
+                length=10**6,
+                most_emitted=1,
+                overhang=1,
+                draft_structure=None,
+            )
+            slots = np.full((self.pages + 1, PAGE), -1)
+            self.pool = SimpleNamespace(pages=pages, layout=layout, save_state=None, slots=slots)
+        return FakeRunner(self)
 
-    def __init__(self, first, batch_size, memory):
-        super().__init__(first, Compiler(None), batch_size, prefix_bytes=0)
-        self.memory, self.runners, self.log = memory, [], []
+    def usage(self):
+        return Usage(self.pages, self.pool.pages.held_bytes if self.pool else 0)
 
-    def open(self, batch):
-        return FakeRunner(self, batch)
+    def shrink(self, running):
+        return False
+
+    def suits(self, running):
+        return True
+
+    def in_order(self, requests):
+        return requests
+
+    def rest(self):
+        pass
 
 
 class FakeEngine(Engine):
-    def __init__(self, batch_size=2, memory=99):
+    def __init__(self, batch_size=2, pages=999):
         self.models = models()
-        super().__init__(FakeWorker(self.models, batch_size, memory))
+        super().__init__(FakeWorker(self.models, batch_size, pages))
 
-    def call(self, *budgets, prompt=(1, 2), key=0, listener=None):
+    def call(self, *budgets, prompt=(1,), key=0, listener=None):
         """Adds a request for each budget."""
         shared = {"prompt": np.array(prompt, np.int32), "key": KEYS[key], "call": object()}
         requests = [EngineRequest(**shared, budget=budget, listener=listener) for budget in budgets]
@@ -123,6 +135,6 @@ def versions(request):
 
 def is_right(request):
     """Whether each token follows from the text before it, under the weights that it names."""
-    start, text = len(request.prompt), request.text
+    start, text = len(request.prompt), request.token_ids
     expected = [next_token(text[: start + n], own) for n, own in enumerate(versions(request))]
     return text[start:].tolist() == expected

@@ -2,8 +2,8 @@
 
 import itertools
 
-from jspec.engine import decoding, programs
 from jspec.engine.estimates import Shape
+from jspec.engine.runner import Runner
 from jspec.engine.tuner import Choice, Tuner
 
 
@@ -17,18 +17,15 @@ def compiled(llm, function):
     return [variant for cache in caches for own, variant in cache.programs if own is function]
 
 
-def compiled_steps(llm):
-    return [shape for shape, _ in compiled(llm, programs.step)]
+def wait_for_drafts(monkeypatch):
+    """Steps wait for the drafter's programs, where they would go on plainly."""
+    monkeypatch.setattr(Runner, "_can_draft", lambda *_: True)
 
 
-def force(monkeypatch, nodes, pick_rows=min):
-    """Takes the fewest rows, and each number of `nodes` in turn, waiting for their programs."""
+def force(monkeypatch, nodes):
+    """Takes each number of `nodes` in turn."""
     turns = itertools.cycle(nodes)
-
-    def choose(self, candidates):
-        rows = pick_rows(shape.rows for shape in (*candidates.ready, *candidates.missing))
-        return Choice(Shape(rows, next(turns)))
-
-    monkeypatch.setattr(Tuner, "choose", choose)
-    monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
-    monkeypatch.setattr(decoding, "_SHRINK_PATIENCE", 0)
+    monkeypatch.setattr(
+        Tuner, "choose", lambda _, shapes, *__: Choice(Shape(shapes[0].rows, next(turns)))
+    )
+    wait_for_drafts(monkeypatch)

@@ -3,9 +3,11 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jspec import LLM, _memory
+from jspec.engine.pool import Pool
 from tests import tiny
 from tests.engine.inside import worker
 
@@ -22,17 +24,27 @@ def new_llm(model=MODEL, **settings):
 
 
 def pool_of(llm):
-    (pool,) = worker(llm).kv_cache.pools.values()
-    return pool
+    return worker(llm).pool
 
 
-def with_nan_pages(llm, monkeypatch):
-    """What no token has written must count for nothing. The pool is kept from here on."""
-    pool = pool_of(llm)
-    pool.leaves = [
-        x if k is None else x * np.nan for x, k in zip(pool.leaves, pool.kinds, strict=True)
-    ]
-    monkeypatch.setattr(type(pool), "drop", lambda self: self.pages.clear())
+def pool_bytes(pages, model, **settings):
+    """The `kv_cache_bytes` that give such an `LLM` that many pages of each kind."""
+    probe = new_llm(model, **settings | {"tune": True})
+    probe.score([1, 2, 3], [3])
+    return pages * sum(pool_of(probe).layout.page_bytes)
+
+
+def with_nan_pages(monkeypatch):
+    """What no token has written must count for nothing."""
+    wake = Pool.wake
+
+    def poisoned(pool, *models):
+        is_new = not pool.is_awake and pool._resting is None
+        wake(pool, *models)
+        if is_new:
+            pool._leaves = [jnp.array(np.full(x.shape, np.nan, x.dtype)) for x in pool._leaves]
+
+    monkeypatch.setattr(Pool, "wake", poisoned)
 
 
 def mixed_windows(window=6, **settings):

@@ -6,8 +6,8 @@ import pytest
 
 import jspec
 from jspec.drafters import Recycle
+from jspec.engine.queue import Siblings
 from jspec.engine.request import EngineRequest
-from jspec.engine.scheduler import Siblings
 from tests import tiny
 from tests.engine.small import MODEL, new_llm
 
@@ -37,8 +37,9 @@ def test_samples_draft_only_from_those_with_their_salt():
     requests = [EngineRequest(prompt=prompt, budget=1, key=None, cache_salt=x) for x in "aab"]
     for request in requests:
         siblings.add(request)
-        siblings.admit(request)
-    assert [siblings.of(request) for request in requests[1:]] == [requests[:2], requests[2:]]
+    siblings.remove(requests[0])
+    assert [siblings.outputs_for(one).tolist() for one in requests[1:]] == [[*SECRET[2:], -1], []]
+    assert requests[0].prompt_hash == requests[1].prompt_hash != requests[2].prompt_hash
 
 
 def test_recycled_tokens_stay_within_their_salt():

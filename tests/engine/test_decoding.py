@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import LLM
-from jspec.engine import decoding, estimates, programs
-from jspec.engine.compile import ProgramCache
-from jspec.engine.tuner import Tuner
+from jspec import LLM, _device
+from jspec.engine import draft_programs, scorer
+from jspec.engine.segments import lay_out
+from jspec.models import packing
 from jspec.text.transcript import Transcript
 from tests import tiny
-from tests.engine.inside import compiled, compiled_steps, force, worker
+from tests.engine.inside import compiled, force, wait_for_drafts, worker
 
 MODEL = tiny.decoder(layers=1)
 
@@ -30,17 +30,17 @@ def assert_plain(results, prompts, budgets, **settings):
         assert result.token_ids == tiny.plain(MODEL, prompt, budget, key, **settings)
 
 
-def variants(calls, function):
-    return [variant for called, variant, _ in calls if called is function]
-
-
-def steps(calls):
-    return [shape for shape, _ in variants(calls, programs.step)]
+def passes(calls):
+    """For each pass, its segments' numbers of tokens."""
+    counts = [arrays[0][1] for function, _, arrays in calls if function is lay_out]
+    return [own[own > 0].tolist() for own in counts]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("either_cache")
-def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeypatch, calls):
+@pytest.mark.parametrize("plan", [_device.CPU, _device.ACCELERATOR], ids=["cpu", "accelerator"])
+def test_a_draft_model_sleeps_and_wakes_without_loss(plan, use_plan, monkeypatch):
+    use_plan(plan)
     force(monkeypatch, [4, 1, 1, 4, 4])
     llm = new_llm(draft_model_uri=MODEL, batch_size=2)
     llm.speculative_sampling.drafter.drafters[-1]._set(pass_cost=np.float32(0))
@@ -48,61 +48,90 @@ def test_a_batch_shrinks_and_a_draft_model_sleeps_and_wakes_without_loss(monkeyp
     prompts, budgets = [start + end for end in prompts_of([1, 9, 5, 3])], [5, 20, 9, 90]
     results = llm.generate(prompts, budgets, temperature=0.9, seed=0)
     assert_plain(results, prompts, budgets, temperature=0.9)
-    assert set(steps(calls)) == {(2, 4), (2, 1), (1, 4), (1, 1)}
     # The draft is the target, so only a fault in its cache could make its first guess miss.
     assert min(result.stats.acceptance_by_depth[0] for result in results) > 0.85
 
 
-def test_one_drafting_program_serves_every_size(monkeypatch, calls):
-    force(monkeypatch, [8, 2])
-    prompts = prompts_of([30])
-    assert_plain(new_llm().generate(prompts, 40), prompts, [40])
-    assert set(steps(calls)) == {(1, 8), (1, 2)}
-    assert len(set(variants(calls, programs.draft))) == 1
+@pytest.mark.parametrize("plan", [_device.ACCELERATOR, _device.CPU], ids=["accelerator", "cpu"])
+@pytest.mark.many_cases
+def test_no_number_of_requests_length_budget_or_tree_compiles_anything(plan, use_plan, monkeypatch):
+    use_plan(plan)
+    if plan.pays_for_padding and not packing.has_kernels():
+        pytest.skip("without its kernels a CPU has a few sizes of pass")
+    force(monkeypatch, [8, 1, 2, 32, 1])
+    llm = new_llm(batch_size=5)
+    llm.score([1, 2], [3]), llm.generate([1, 2], 9)
+    compilations = llm.stats().compilations
+    for lengths, budget in ([200], 40), ([1, 70, 9], 3), ([30] * 7, 25):
+        prompts = prompts_of(lengths)
+        results = llm.generate(prompts, budget, temperature=0.5, seed=0)
+        assert_plain(results, prompts, [budget] * len(prompts), temperature=0.5)
+        llm.score(prompts, [result.token_ids for result in results])
+    assert llm.stats().compilations == compilations and llm.stats().accepted
+    assert len(compiled(llm, scorer.forward)) == len(compiled(llm, draft_programs.draft)) == 1
+
+
+def test_nodes_go_to_the_request_whose_guesses_are_best(calls):
+    table = 9 * jax.nn.one_hot((np.arange(64) + 1) % np.where(np.arange(64) < 3, 3, 64), 64)
+    llm = LLM(
+        jspec.models.from_function(lambda own, ids: own[ids], table),
+        tokenizer=tiny.Ids(),
+        tune=False,
+    )
+    repeating, novel = llm.generate([[0, 1, 2] * 4, [5] * 11 + [6]], 30)
+    assert [7, 1] in passes(calls) and repeating.stats.steps < novel.stats.steps / 4
+
+
+def test_drafts_fill_only_the_room_that_an_accelerators_pass_has(use_plan, calls):
+    use_plan(_device.ACCELERATOR)
+    llm, prompts = new_llm(batch_size=6, pass_tokens=16, tune=False), prompts_of([1] * 6)
+    assert_plain(llm.generate(prompts, 12), prompts, [12] * 6)
+    assert passes(calls)[0] == [3, 3, 3, 3, 2, 2] and {sum(own) for own in passes(calls)} == {16}
+
+
+@pytest.mark.usefixtures("either_cache")
+def test_more_requests_than_a_pass_holds_take_more_passes(calls):
+    llm, prompts = new_llm(batch_size=7, pass_tokens=3, drafter=None), prompts_of([1] * 6 + [9])
+    assert_plain(llm.generate(prompts, 6), prompts, [6] * 7)
+    assert max(map(sum, passes(calls))) == 3 and sum(map(sum, passes(calls))) == 7 * 6 + 8
+    with pytest.raises(ValueError, match="pass_tokens"):
+        new_llm(pass_tokens=0)
 
 
 @pytest.mark.slow
-def test_the_tuner_itself_changes_no_token_and_compiles_in_the_background(monkeypatch, calls):
-    monkeypatch.setattr(ProgramCache, "seconds_for", lambda *_: 0.0)
-    monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
+def test_a_grammar_among_more_requests_than_a_pass_holds(checkpoint, use_plan, monkeypatch):
+    use_plan(_device.ACCELERATOR)
+    wait_for_drafts(monkeypatch)
+    job = {"prompt": list("abcdefghijkl"), "max_new_tokens": 6, "regex": ["[xy]+"] + [None] * 11}
+    crowded = LLM(checkpoint, batch_size=12, pass_tokens=8)
+    assert crowded.complete(**job) == LLM(checkpoint, drafter=None).complete(**job)
+
+
+def test_a_models_static_leaves_are_part_of_its_programs():
+    def shifted(params, tokens):
+        return jax.nn.one_hot((tokens + params["shift"]) % 9, 9) * params["scale"]
+
+    params = {"shift": 1, "scale": jax.numpy.ones(())}
+    llm = LLM(jspec.models.from_function(shifted, params), tokenizer=tiny.Ids(), drafter=None)
+    assert llm.complete([0], 3) == [1, 2, 3]
+    llm.model.params["shift"] = 2
+    assert llm.complete([0], 3) == [2, 4, 6]
+
+
+@pytest.mark.slow
+def test_the_tuner_itself_changes_no_token():
     llm, prompts = new_llm(), prompts_of([100])
+    llm.warmup()
     for _ in range(2):
         assert_plain(llm.generate(prompts, 150), prompts, [150])
-    worker(llm).compiler.finish()
-    assert len(compiled_steps(llm)) > 1
+    assert llm.stats().drafted
 
 
-@pytest.mark.parametrize(("prompt", "nodes"), [([1, 2, 3], 1), ([1, 2, 3] * 2, 8)])
-def test_a_short_job_compiles_one_step_with_drafts_if_there_is_text_to_copy(prompt, nodes):
+def test_a_short_job_compiles_no_drafter():
     llm = new_llm()
-    llm.generate(prompt, 8)
-    assert compiled_steps(llm) == [(1, nodes)] and len(compiled(llm, programs.prefill)) == 1
-
-
-def test_plain_decoding_notices_when_the_text_begins_to_repeat(monkeypatch):
-    cycle = jspec.models.from_function(lambda _, tokens: jax.nn.one_hot((tokens + 1) % 3, 4), ())
-    monkeypatch.setattr(Tuner, "_worth_compiling", lambda *_: None)
-    llm = LLM(cycle, tokenizer=tiny.Ids())
-    result = llm.generate([3], 100)
-    assert result.stats.drafted == 0 and worker(llm).drafting.tuner._acceptance.tokens()[3] > 4
-
-
-@pytest.mark.parametrize(
-    ("text", "length"),
-    [([5], 0), ([5, 6], 0), ([5, 5], 1), ([5, 6, 7, 6], 1), ([5, 6, 7, 5, 6], 2), ([5] * 40, 16)],
-)
-def test_repeat_length(text, length):
-    assert estimates.repeat_length(np.array(text)) == length
-
-
-@pytest.mark.usefixtures("dense")
-def test_short_prompts_are_read_together_beside_running_rows(calls):
-    llm = new_llm(drafter=None, batch_size=8, tune=False)
-    prompts = prompts_of([5, 1, 9, 17, 140, 3, 12, 8, 6, 2, 11, 4, 9, 7, 3])
-    budgets = [30] + [4] * 14
-    assert_plain(llm.generate(prompts, budgets), prompts, budgets)
-    reads = variants(calls, programs.prefill)
-    assert reads.count(8) == 2 and reads.count(1) == 1 + 3 + 1
+    llm.generate([1, 2, 3] * 2, 8)
+    worker(llm).compiler.finish()
+    assert compiled(llm, scorer.forward) and not compiled(llm, draft_programs.draft)
 
 
 @pytest.mark.usefixtures("either_cache")
@@ -112,16 +141,17 @@ def test_the_samples_of_a_prompt_share_its_reading(calls):
         prompts_of([9, 5]),
     )
     samples = llm.generate(prompts, 12, temperature=1.0, seed=0, n=3)
-    assert len(variants(calls, programs.prefill)) == 2
+    assert sum(map(sum, passes(calls))) == 8 + 4 + 6 * 12
     assert [one.stats.cached_tokens for one in samples[0]] == [0, 8, 8]
     assert_plain([group[0] for group in samples], prompts, [12, 12], temperature=1.0)
     assert len({tuple(one.token_ids) for group in samples for one in group}) == 6
 
 
-def test_short_prompts_share_the_lanes_of_a_pass(calls):
-    llm, prompts = new_llm(drafter=None, tune=False), prompts_of([5, 1, 9, 17, 3, 18, 8, 6])
+def test_roots_and_prompts_share_a_pass(calls):
+    llm, prompts = new_llm(drafter=None, tune=False), prompts_of([5, 1, 9, 17, 3, 18, 8, 20])
     assert_plain(llm.generate(prompts, 4), prompts, [4] * 8)
-    assert variants(calls, programs.prefill) == [4, 4]
+    assert passes(calls)[:2] == [[1, 4, 8, 16, 2, 17, 7, 9], [10]]
+    assert passes(calls)[2] == [1] * 8
 
 
 def test_a_sample_drafts_from_its_siblings():
@@ -132,30 +162,23 @@ def test_a_sample_drafts_from_its_siblings():
     assert steps([[1, 2, 3], [1, 2, 3]]) <= 12 and steps([[4, 2, 3], [1, 2, 3]]) > 14
 
 
-def test_text_is_handled_while_the_next_step_is_under_way(monkeypatch, calls):
-    monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
+def test_a_step_is_launched_before_the_last_one_is_recorded(monkeypatch, calls):
     ahead, catch_up = [], Transcript.catch_up
 
     def watched(self):
         catch_up(self)
-        ahead.append(len(variants(calls, programs.step)) - self.steps)
+        ahead.append(len(passes(calls)) - self.steps)
 
     monkeypatch.setattr(Transcript, "catch_up", watched)
-    llm, prompts = new_llm(drafter=None), [[1, 2, 3], [4]]
-    llm.generate(prompts, 5, stop="never")
-    assert ahead == [1] * 8 + [0] * 2
-    # Alone, a late stop would waste a run. Under other rules it could change the others' tokens.
-    for settings in {"prompt": prompts[0]}, {"prompt": prompts, "rule": jspec.rules.TargetOnly()}:
-        ahead.clear(), calls.clear()
-        llm.generate(**settings, max_new_tokens=5, stop="never")
-        assert set(ahead) == {0}
+    new_llm(drafter=None).generate([[1], [4]], 5, stop="never")
+    assert ahead == [1] * 8 + [0] * 4
 
 
 @pytest.mark.usefixtures("either_cache")
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
-    llm.warmup(2)
-    force(monkeypatch, [2, 1], pick_rows=max)
+    llm.warmup()
+    force(monkeypatch, [2, 1])
     compilations.clear()
     prompts = [prompts_of([70])[0] + end for end in prompts_of([1, 9, 5])]
     llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3, seed=0)

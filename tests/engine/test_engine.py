@@ -2,44 +2,37 @@
 
 import logging
 
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jspec.engine import stats
-from jspec.engine.scheduler import MOST_OPEN_BATCHES, PREFILL_CHUNKS
-from tests.engine.fake import CHUNK, POISON, FakeEngine, is_right, versions
+from jspec.engine.scheduler import PREFILL_PASSES, RequestTooLong
+from tests.engine.fake import PAGE, PASS_TOKENS, POISON, FakeEngine, is_right, versions
 
 
-def test_a_request_joins_the_next_step_and_a_free_row_is_refilled_at_once():
+def test_a_request_joins_the_next_step_and_a_free_row_is_refilled():
     engine = FakeEngine(batch_size=2)
     (long,) = engine.call(9)
     engine.step()
     short, last = engine.call(2, 1)
     engine.run()
-    decoded = [requests for kind, requests in engine.worker.log if kind == "decode"]
-    assert decoded == [[long], [long, short], [long, short], [long, last], *[[long]] * 5]
-    assert all(map(is_right, (long, short, last))) and not engine.worker.runners
+    decoded = [decoding for decoding, _ in engine.worker.log]
+    assert decoded[:2] == [[long], [long, short]] and [long, last] in decoded[3:5]
+    assert len(decoded) == 9 and all(map(is_right, (long, short, last)))
 
 
-def test_steps_go_on_between_the_chunks_of_another_calls_prefill():
+def test_roots_go_first_and_a_long_prefill_takes_the_rest_of_each_step():
     engine = FakeEngine()
-    engine.call(99)
+    (running,) = engine.call(99)
     engine.step()
     engine.worker.log.clear()
-    (long,) = engine.call(1, prompt=range(10 * PREFILL_CHUNKS * CHUNK))
-    engine.run(until=lambda: long.is_done)
-    assert [kind for kind, _ in engine.worker.log] == (
-        ["prefill"] * PREFILL_CHUNKS + ["decode"]
-    ) * 10
-
-
-def test_a_call_prefills_all_its_rows_before_it_decodes():
-    engine = FakeEngine()
-    engine.call(1, 1, prompt=range(9 * CHUNK))
-    engine.run()
-    assert [kind for kind, _ in engine.worker.log] == ["prefill"] * 18 + ["decode"]
+    share = PREFILL_PASSES * PASS_TOKENS - 1
+    (long,) = engine.call(1, prompt=range(2, 3 + 10 * share))
+    engine.run(until=lambda: long.is_prefilled)
+    assert engine.worker.log == [
+        ([running], [(long, n, n + share)]) for n in range(0, 10 * share, share)
+    ]
 
 
 def test_a_call_with_many_prompts_holds_up_no_other():
@@ -47,45 +40,50 @@ def test_a_call_with_many_prompts_holds_up_no_other():
     engine.call(*[3] * 1000)
     engine.step()
     (late,) = engine.call(1)
-    assert engine.run(until=lambda: late.is_done) <= 4
+    assert engine.run(until=lambda: late.is_done) <= 6
 
 
 def test_a_stream_of_single_requests_starves_no_call():
     engine = FakeEngine(batch_size=1)
     engine.call(1), engine.call(1)
     many = engine.call(*[1] * 5)
-    engine.run(until=lambda: engine.call(1) and many[-1].is_done, most=30)
+    for _ in range(30):
+        engine.call(1), engine.step(), engine.step()
+    assert many[-1].is_done
 
 
-def test_batches_with_other_keys_take_steps_in_turn():
+def test_requests_with_other_keys_take_steps_in_turn():
     engine = FakeEngine()
     (first,), (second,) = engine.call(50), engine.call(3, key=1)
     engine.run(until=lambda: second.is_done)
     assert first.emitted == 3
 
 
-@pytest.mark.parametrize("limit", ["memory", "batches"])
-def test_a_key_that_has_no_room_gets_its_turn_however_busy_the_others_stay(limit):
-    busy, memory = (1, 2) if limit == "memory" else (MOST_OPEN_BATCHES, 99)
-    engine = FakeEngine(batch_size=2, memory=memory)
-    others = [engine.call(*[3, 4] * 500, key=key) for key in range(busy)]
-    for _ in range(busy):
-        engine.step()
-    (late,) = engine.call(2, key=busy)
-    engine.run(until=lambda: late.is_done, most=10 * busy)
+def test_a_key_gets_its_turn_however_busy_the_others_stay():
+    engine = FakeEngine(batch_size=2)
+    others = [engine.call(*[3, 4] * 100, key=key) for key in range(4)]
+    engine.step()
+    (late,) = engine.call(2, key=4)
+    engine.run(until=lambda: late.is_done, most=30)
     engine.run()
     assert all(request.finish_reason == "length" for call in others for request in call)
 
 
-def test_a_longer_request_lengthens_the_rows_and_a_very_long_one_gets_its_own():
-    engine = FakeEngine(batch_size=3)
-    (short,) = engine.call(9)
-    engine.step()
-    (longer,), (longest,) = engine.call(900), engine.call(2000)
-    engine.run(until=lambda: longest.emitted)
-    assert [runner.length for runner in engine.worker.runners] == [1024, 2048]
+def test_requests_whose_budgets_would_not_fit_together_wait_and_none_is_preempted():
+    engine = FakeEngine(batch_size=64, pages=80)
+    requests = [engine.call(31, prompt=[n])[0] for n in range(64)]
     engine.run()
-    assert all(map(is_right, (short, longer, longest))) and engine.stats().preemptions == 1
+    assert all(map(is_right, requests)) and not engine.stats().preemptions
+    assert max(len(decoding) for decoding, _ in engine.worker.log) >= 9
+
+
+def test_the_youngest_gives_way_and_only_what_cannot_fit_alone_fails():
+    engine = FakeEngine(batch_size=3, pages=10)
+    requests = [engine.call(budget, prompt=[n])[0] for n, budget in enumerate((30, 99, 30))]
+    engine.run()
+    assert all(map(is_right, requests)) and engine.stats().preemptions
+    assert [one.emitted for one in requests] == [30, 10 * PAGE, 30]
+    assert isinstance(requests[1].error, RequestTooLong)
 
 
 def test_new_weights_take_effect_between_two_steps():
@@ -100,9 +98,19 @@ def test_new_weights_take_effect_between_two_steps():
 
 def test_weights_that_change_at_every_step_starve_no_long_prompt():
     engine = FakeEngine()
-    (request,) = engine.call(3, prompt=range(50 * CHUNK))
-    engine.run(until=lambda: engine.update() and request.is_done, most=20)
+    (request,) = engine.call(3, prompt=range(50 * PAGE))
+    engine.run(until=lambda: engine.update() and request.is_done, most=100)
     assert is_right(request)
+
+
+def test_a_cancel_does_not_wait_for_a_prompt_that_new_weights_keep_interrupting():
+    engine = FakeEngine()
+    (running,), (long,) = engine.call(999), engine.call(1, prompt=range(200 * PAGE))
+    for _ in range(3):
+        engine.step(), engine.update()
+    engine.step()
+    engine.cancel([running])
+    assert engine.run(until=lambda: running.is_done) <= 2 and not long.is_done
 
 
 def test_a_stream_of_messages_starves_no_step():
@@ -115,16 +123,18 @@ def test_a_stream_of_messages_starves_no_step():
 
     update_again()
     engine.run(until=lambda: request.is_done)
-    assert versions(request) == [1, 2, 3]
+    assert request.emitted == 3 and engine.models.version < 9
 
 
 def test_a_request_that_a_stop_string_has_ended_is_not_preempted():
-    engine = FakeEngine()
-    (older,), (younger,) = engine.call(2), engine.call(9, listener=lambda one: one.finish("stop"))
-    engine.step()
-    engine.worker.most_cached = 4
-    engine.step()
-    assert older.is_done and younger.is_done and not engine.stats().preemptions
+    def stop_at_the_fourth(request):
+        if request.emitted == PAGE:
+            request.finish("stop")
+
+    engine = FakeEngine(pages=3)
+    (older,), (younger,) = engine.call(8), engine.call(8, prompt=[2], listener=stop_at_the_fourth)
+    engine.run()
+    assert (older.emitted, younger.finish_reason) == (8, "stop") and not engine.stats().preemptions
 
 
 def test_a_pause_stops_the_steps_but_not_the_messages():
@@ -172,7 +182,9 @@ def test_after_a_step_that_was_cut_short_every_request_ends_and_the_next_works()
 
 def test_a_result_goes_out_only_once_its_memory_is_free():
     engine, seen = FakeEngine(), []
-    engine.call(2, listener=lambda one: seen.append((one.is_done, len(engine.worker.runners))))
+    engine.call(
+        2, listener=lambda one: seen.append((one.is_done, engine.stats().kv_cache_used_bytes))
+    )
     engine.run()
     assert seen == [(False, 1), (False, 1), (True, 0)]
 
@@ -187,14 +199,14 @@ def test_the_logger_reports_now_and_then(caplog, monkeypatch):
 
 
 class Requests(RuleBasedStateMachine):
-    @initialize(batch_size=st.integers(1, 3), memory=st.sampled_from([1, 3, 99]))
-    def start(self, batch_size, memory):
-        self.engine, self.cancelled = FakeEngine(batch_size, memory), {}
+    @initialize(batch_size=st.integers(1, 3), pages=st.sampled_from([10, 14, 999]))
+    def start(self, batch_size, pages):
+        self.engine, self.cancelled = FakeEngine(batch_size, pages), {}
         self.endings = {}
 
     @rule(
         budgets=st.lists(st.sampled_from([0, 1, 3, 8, 600]), min_size=1, max_size=3),
-        prompt=st.sampled_from([[1], [2] * 30, [POISON]]),
+        prompt=st.sampled_from([[1], [2] * 30, [2] * 17 + [3], [POISON]]),
         key=st.sampled_from([0, 0, 0, 1, 2, 3, 4, 5]),
     )
     def arrive(self, budgets, prompt, key):
@@ -223,8 +235,8 @@ class Requests(RuleBasedStateMachine):
     def close(self):
         self.engine.reset()
         self.cancelled = {one: one.emitted for one in self.endings} | self.cancelled
-        self.engine.step()
-        assert all(self.endings.values()) and not self.engine.worker.runners
+        self.engine.run()
+        assert all(self.endings.values()) and not self.engine.worker.pool
 
     @rule(steps=st.integers(1, 6))
     def step(self, steps):
@@ -232,15 +244,14 @@ class Requests(RuleBasedStateMachine):
         for _ in range(steps):
             self.engine.step()
         for request, emitted in before.items():
-            assert set(versions(request)[emitted:]) <= {self.engine.models.version}
-            assert request.emitted == emitted or not self.engine.is_paused
+            # One step may have been under way.
+            assert request.emitted <= emitted + 1 or not self.engine.is_paused
+            assert versions(request) == sorted(versions(request))
 
     @invariant()
     def limits_hold(self):
-        worker, counts = self.engine.worker, self.engine.stats()
-        assert len(worker.runners) <= MOST_OPEN_BATCHES
-        assert sum(len(runner.cached) for runner in worker.runners) <= worker.memory
-        assert all(len(runner.cached) <= worker.batch_size for runner in worker.runners)
+        counts = self.engine.stats()
+        assert counts.running <= self.engine.worker.settings.batch_size
         unfinished = [one for one in self.endings if not (one.is_done or one in self.cancelled)]
         assert counts.running + counts.waiting == len(unfinished)
 
@@ -252,11 +263,12 @@ class Requests(RuleBasedStateMachine):
         self.cancelled |= {request: request.emitted for request in long}
         self.engine.resume()
         self.engine.run()
-        assert not self.engine.worker.runners and set(self.endings.values()) <= {1}
+        assert not self.engine.stats().kv_cache_used_bytes
+        assert set(self.endings.values()) <= {1}
         for request in self.endings:
             assert is_right(request)
             if request in self.cancelled:
-                assert request.emitted == self.cancelled[request]
+                assert request.emitted <= self.cancelled[request] + 2
             elif request.prompt[0] == POISON and request.budget > 1:
                 assert request.finish_reason == "error"
             else:

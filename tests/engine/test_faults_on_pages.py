@@ -14,7 +14,7 @@ from jspec._pytree import Pytree
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from tests import tiny
 from tests.decode.test_faults import Oracle
-from tests.engine.small import PAGE, mixed_windows, new_llm, pool_of, with_nan_pages
+from tests.engine.small import PAGE, mixed_windows, new_llm, pool_bytes, with_nan_pages
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 
@@ -62,21 +62,20 @@ def knowing(expected, right):
 def cramped(monkeypatch):
     """Makes an `LLM` whose unwritten slots hold NaN, and checks that it gives every page back."""
     made = []
+    with_nan_pages(monkeypatch)
+    monkeypatch.setattr("jspec.engine.scheduler._ROOM_TO_GROW", 0)  # so that some are preempted
 
     def make(drafter, model=TARGET, **settings):
-        probe = new_llm(model, drafter=drafter, **settings)
-        probe.score([1, 2], [3])
-        room = pool_of(probe).bytes_at(POOL_PAGES)
+        room = pool_bytes(POOL_PAGES, model, drafter=drafter, **settings)
         llm = new_llm(model, drafter=drafter, batch_size=3, kv_cache_bytes=room, **settings)
-        llm.warmup(3, CONTEXT)
-        with_nan_pages(llm, monkeypatch)
+        llm.warmup(length=CONTEXT)
         made.append(llm)
         return llm
 
     yield make
     for llm in made:
         llm.pause()
-        assert not any(kind.holders for kind in pool_of(llm).pages.kinds)
+        assert not llm.stats().kv_cache_used_bytes
 
 
 def assert_logprobs_of_one_pass(result, temperature=1.0):

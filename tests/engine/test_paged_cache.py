@@ -7,19 +7,21 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jspec
 from examples.own_model import Transformer
 from jspec import _device, _memory
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram
-from jspec.engine import programs
-from jspec.engine.paged_cache import PagedCache
+from jspec.engine import draft_programs, scorer
+from jspec.engine.runner import Runner
 from tests import tiny
-from tests.engine.inside import force, worker
+from tests.engine.inside import force
 from tests.engine.small import (
     MODEL,
     PAGE,
     mixed_windows,
     new_llm,
     page_bytes,
+    pool_bytes,
     pool_of,
     with_nan_pages,
 )
@@ -39,14 +41,14 @@ def plain(model, prompt, budget, seed=0, **sampling):
 
 def watch_most_held(monkeypatch):
     """The most pages of each kind that are held before any step."""
-    most, reserve = [0, 0], PagedCache.reserve
+    most, launch = [0, 0], Runner.launch
 
-    def watched(cache, tokens):
-        reserve(cache, tokens)
-        for kind, allocator in enumerate(cache._pool.pages.kinds):
+    def watched(runner, plan, drain):
+        for kind, allocator in enumerate(runner.pool.pages.kinds if plan.decoding else ()):
             most[kind] = max(most[kind], len(allocator.holders))
+        return launch(runner, plan, drain)
 
-    monkeypatch.setattr(PagedCache, "reserve", watched)
+    monkeypatch.setattr(Runner, "launch", watched)
     return most
 
 
@@ -74,14 +76,12 @@ asks = st.tuples(
 @pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["windows in jnp", "heads", "recurrent", "windows"])
 def test_any_requests_in_a_small_pool_give_plain_decodings_tokens(name, monkeypatch):
-    force(monkeypatch, [4, 4, 1, 4, 1, 1], pick_rows=max)
+    force(monkeypatch, [4, 4, 1, 4, 1, 1])
     model, own = set_up(name)
-    probe = new_llm(model, **own)
-    probe.score([1, 2], [3])
-    room = pool_of(probe).bytes_at(22)
+    room = pool_bytes(22, model, **own)
     llm, earlier = new_llm(model, **own, tune=True, batch_size=3, kv_cache_bytes=room), [[]]
-    llm.warmup(3, 64)
-    with_nan_pages(llm, monkeypatch)
+    with_nan_pages(monkeypatch)
+    monkeypatch.setattr("jspec.engine.scheduler._ROOM_TO_GROW", 0)  # so that some are preempted
 
     @settings(max_examples=12)
     @given(st.lists(asks, min_size=3, max_size=6))
@@ -121,16 +121,8 @@ def test_memory_follows_the_text_and_not_the_budget(monkeypatch):
     ends = [[tiny.plain(MODEL, [n], 10)[-1]] for n in range(8)]
     results = llm.generate([[n] for n in range(8)], 30_000, eos_ids=ends)
     assert {result.finish_reason for result in results} == {"eos"}
-    assert most[0] <= 8 * (10 // PAGE + 1 + 16 // PAGE)  # a run of steps takes its pages ahead
-    assert pool_of(llm)._largest <= 128 and not llm.stats().kv_cache_bytes
-
-
-def test_the_pool_grows_under_a_long_text():
-    model = tiny.decoder(layers=1, max_length=2**12)
-    llm, expected = new_llm(model, prefix_bytes=0), plain(MODEL, [1], 60, temperature=9.0)
-    stop = tiny.Ids().decode(expected[-9:])
-    assert llm.complete([1], 3000, temperature=9.0, seed=0, stop=stop) == expected
-    assert pool_of(llm)._largest in (16, 64)
+    assert most[0] <= 8 * (10 // PAGE + 2)  # a step takes its pages before the last one's end
+    assert not llm.stats().kv_cache_bytes
 
 
 def test_samples_hold_their_prompt_once(monkeypatch, calls):
@@ -139,13 +131,12 @@ def test_samples_hold_their_prompt_once(monkeypatch, calls):
     assert [one.stats.cached_tokens for one in samples] == [0, *[102] * 7]
     assert samples[0].token_ids == plain(MODEL, TEXT[:103], 2, temperature=1.0)
     assert most[0] == 100 // PAGE + 8
-    assert sum(function is programs.prefill for function, *_ in calls) == -(-102 // 12)
+    assert sum(function is scorer.forward for function, *_ in calls) == -(-102 // 12) + 2
 
 
 def test_window_layers_give_back_what_is_behind_their_window(monkeypatch):
     model, most = mixed_windows(), watch_most_held(monkeypatch)
     llm = new_llm(model)
-    monkeypatch.setattr("jspec.engine.decoding._RUN_SECONDS", 0)
     answer = llm.complete(TEXT[:100], 50)
     assert answer == plain(model, TEXT[:100], 50) and most == [-(-149 // PAGE), 3]
     again = llm.generate([*TEXT[:100], *answer, 1], 5)
@@ -165,9 +156,32 @@ def test_recurrent_layers_resume_at_the_ends_of_prompts_and_answers():
     assert llm.complete(TEXT[40:50], 9) == plain(model, TEXT[40:50], 9)
 
 
+def test_recurrent_layers_resume_after_the_examples_that_prompts_share():
+    model = with_a_recurrent_layer(MODEL)
+    llm, prompts = new_llm(model), [[*TEXT[:41], 20 + n, *TEXT[n : n + 5]] for n in range(4)]
+    results = llm.generate(prompts[:3], 5) + llm.generate(prompts[3:], 5)
+    assert [result.stats.cached_tokens for result in results] == [0, 41, 41, 41]
+    assert [one.token_ids for one in results] == [plain(model, prompt, 5) for prompt in prompts]
+
+
+def test_recurrent_layers_resume_where_a_template_rewrites_the_last_turn(checkpoint):
+    model = with_a_recurrent_layer(jspec.models.load(checkpoint))
+    llm = new_llm(model, tokenizer=checkpoint)
+    llm.tokenizer.chat_template = (
+        "{% for m in messages %}<end>{{ m.role }}:{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<end>assistant:(thought){% endif %}"
+    )
+    chat = [{"role": "user", "content": "Which river is longest?"}]
+    first = llm.generate(chat, 4)
+    chat += [{"role": "assistant", "content": "The Nile."}, {"role": "user", "content": "Why?"}]
+    second = llm.generate(chat, 4)
+    assert second.stats.cached_tokens == len(first.prompt_token_ids) - len("assistant:(thought)")
+    assert second == new_llm(model, tokenizer=llm.tokenizer).generate(chat, 4)
+
+
 def test_a_draft_model_shares_its_pages_too(calls):
     def kept():
-        return [arrays[-1][0] for function, _, arrays in calls if function is programs.catch_up]
+        return [arrays[-1] for function, _, arrays in calls if function is draft_programs.catch_up]
 
     llm = new_llm(drafter=DraftModel(MODEL, 3), batch_size=2)
     first = llm.generate(TEXT[:50], 21)
@@ -183,8 +197,7 @@ def test_a_draft_model_shares_its_pages_too(calls):
     assert kept() == [shared, shared]
 
 
-def test_a_draft_models_tree_has_pages_beyond_the_text(monkeypatch, request):
-    monkeypatch.setattr("jspec.engine.decoding._RUN_SECONDS", 0)  # or later steps' pages would do
+def test_a_draft_models_tree_has_pages_beyond_the_text(request):
     drafter = DraftModel(MODEL, 4, width=4, nodes=17, pass_cost=0)
     paged = new_llm(drafter=drafter).generate(TEXT[:9], 200)
     request.getfixturevalue("dense")
@@ -201,30 +214,29 @@ def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():
     assert "60 tokens" in results[3].error and room in results[3].error and room in results[4].error
     with pytest.raises(MemoryError, match="raise kv_cache_bytes"):
         llm.generate(TEXT[:60], 1)
-    with pytest.raises(MemoryError, match="room for 1:"):
+    with pytest.raises(MemoryError, match="raise kv_cache_bytes"):
         new_llm(kv_cache_bytes=1).generate([1], 1)
     with pytest.raises(ValueError, match="kv_cache_bytes"):
         new_llm(kv_cache_bytes=0)
 
 
-def test_running_requests_keep_their_pages_when_a_longer_one_joins(calls):
+def test_a_longer_request_that_joins_disturbs_no_other_and_compiles_nothing():
     model = tiny.decoder(layers=1, max_length=2048)
     llm = new_llm(model, batch_size=4, prefix_bytes=0)
     llm.pause()
     first = [llm.submit([n, *TEXT[:90]], 400) for n in range(2)]
     llm.resume()
     next(iter(first[1]))
-    llm.pause(), calls.clear()
+    llm.pause()
+    compilations = llm.stats().compilations
     long = llm.submit([5], 1500)
     llm.resume()
     next(iter(long))
     llm.close()
-    assert llm.stats().preemptions >= 2 and not any(
-        function is programs.prefill for function, *_ in calls
-    )
+    assert not llm.stats().preemptions and llm.stats().compilations == compilations
 
 
-def test_two_pools_that_each_need_most_of_the_memory_take_turns():
+def test_requests_under_other_jax_settings_take_turns_at_the_memory():
     llm = new_llm(batch_size=1, kv_cache_bytes=20 * page_bytes(MODEL))
     llm.pause()
     requests = [llm.submit([1], 60)]
@@ -234,7 +246,6 @@ def test_two_pools_that_each_need_most_of_the_memory_take_turns():
     assert [one.result(120).token_ids for one in requests] == [
         plain(MODEL, [n], 60) for n in (1, 2)
     ]
-    assert len(worker(llm).kv_cache.pools) == 2
 
 
 def test_a_dense_row_that_is_too_long_fails_no_shorter_request(dense):
@@ -250,7 +261,7 @@ def test_a_pause_can_give_the_memory_back():
     request = llm.submit(TEXT[:20], 230)
     next(iter(request))
     llm.pause(free_memory=True)
-    assert not llm.stats().kv_cache_bytes and len(pool_of(llm).leaves[0]) == 1
+    assert not llm.stats().kv_cache_bytes and pool_of(llm) is None
     llm.resume()
     assert request.result().token_ids == plain(MODEL, TEXT[:20], 230)
 
@@ -268,12 +279,12 @@ def test_an_idle_pool_shrinks_to_the_prefix_cache(monkeypatch):
         assert llm.stats().kv_cache_bytes == 8 * page_bytes(MODEL)
 
 
-def test_a_users_own_model_keeps_a_dense_cache_within_the_bound():
+def test_a_users_own_model_keeps_its_cache_within_the_bound():
     model = Transformer(8, nnx.Rngs(0))
     row = _memory.size_of(model.init_cache(1, 2 * model.max_length))
     llm = new_llm(model, kv_cache_bytes=4 * row)
     prompts = [[n] for n in range(5)]
     assert llm.complete(prompts, 5) == [plain(model, prompt, 5) for prompt in prompts]
-    assert not worker(llm).kv_cache.pools
+    assert 0 < llm.stats().kv_cache_bytes <= 4 * row
     with pytest.raises(MemoryError, match="raise kv_cache_bytes"):
-        new_llm(model, kv_cache_bytes=row // 4).generate([1], 5)
+        new_llm(model, kv_cache_bytes=row // 64).generate([1], 30)

@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jspec.engine.kv_cache import PrefixLimit
 from jspec.engine.pages import Pages
+from jspec.engine.prefixes import PrefixLimit
 from jspec.models.paged import FULL
 
 SIZE = 3
@@ -15,7 +15,7 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=8)
 
 def test_a_page_that_is_handed_out_again_holds_nothing_of_the_draft_model():
     pages, first, second = Pages(SIZE, [1], PrefixLimit(0, 0, True)), [[]], [[]]
-    pages.resize([2])
+    pages.grow([2])
     pages.extend(first, FULL, SIZE)
     pages.drafted[1] = SIZE
     pages.release(first)
@@ -34,7 +34,7 @@ class Texts(RuleBasedStateMachine):
         kinds = 1 + bool(window)
         self.limit, self.has_state = PrefixLimit(limit, limit, True), state_bytes
         self.pages = Pages(SIZE, [1] * kinds, self.limit, window, state_bytes)
-        self.pages.resize([pages] * kinds)
+        self.pages.grow([pages] * kinds)
         self.slots, self.running, self.ended = {}, [], [[]]
 
     @rule(earlier=st.integers(0, 99), more=tokens)
@@ -85,8 +85,13 @@ class Texts(RuleBasedStateMachine):
     @precondition(lambda self: not self.running)
     @rule(size=st.sampled_from([3, 6, 12]))
     def resize(self, size):
-        self.pages.resize([size] * len(self.pages.kinds))
-        self.slots = {place: text for place, text in self.slots.items() if place[1] < size}
+        before = self.pages.compact([size] * len(self.pages.kinds))
+        moved = {(kind, old): new for kind, own in enumerate(before) for new, old in enumerate(own)}
+        self.slots = {
+            (kind, moved[kind, page], slot): text
+            for (kind, page, slot), text in self.slots.items()
+            if (kind, page) in moved
+        }
 
     @invariant()
     def each_text_sees_only_itself(self):

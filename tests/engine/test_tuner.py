@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from jspec.engine.estimates import RunSummary, Shape
-from jspec.engine.tuner import Candidates, Tuner, nearly_free, sizes_for
+from jspec.engine.estimates import Shape, StepSummary
+from jspec.engine.tuner import Tuner
 
 
 def limited_by_bandwidth(shape):
@@ -28,31 +28,22 @@ class Machine:
 
     cost: object
     noise: float = 0.05
-    compile_seconds: float = 0.0
     resume_seconds: float = 0.0
     promise: float = 0.6
 
     def __post_init__(self):
-        self.tuner, self.rng, self.compiled = Tuner(), np.random.default_rng(0), set()
+        self.tuner, self.rng = Tuner(), np.random.default_rng(0)
 
     def shapes(self, rows):
-        return [Shape(rows, nodes) for nodes in sizes_for(rows, 32)]
+        return [Shape(rows, nodes) for nodes in (1, 2, 4, 8, 16, 32) if rows * nodes <= 32]
 
     def job(self, chance, steps, rows=1, slowdown=1.0, hard_steps=0):
         """Returns the speed as a share of the best shape's, and as a multiple of plain's."""
         self.tuner.begin_job()
-        self.compiled.add(nearly_free(rows, 32))
         self.used, tokens, seconds, paused = [], 0.0, 0.0, False
         for step in range(steps):
-            ready = [shape for shape in self.shapes(rows) if shape in self.compiled]
-            missing = [shape for shape in self.shapes(rows) if shape not in self.compiled]
             resuming = paused * self.resume_seconds
-            choice = self.tuner.choose(
-                Candidates(rows, ready, missing, self.compile_seconds, steps - step, resuming)
-            )
-            if choice.compile:
-                self.compiled.add(choice.compile)
-                seconds += self.compile_seconds
+            choice = self.tuner.choose(self.shapes(rows), steps - step, resuming)
             shape, paused = choice.shape, choice.shape.nodes == 1
             kept = self.rng.geometric(1 - chance * (step >= hard_steps), rows)
             kept = np.minimum(kept, shape.nodes)
@@ -61,9 +52,8 @@ class Machine:
             path_probs, resuming = (
                 (None, 0.0) if paused else (self.promise ** np.arange(32), resuming)
             )
-            self.tuner.record(
-                RunSummary(shape, 1, hits, path_probs, taken, resume_seconds=resuming)
-            )
+            scored = self.promise ** np.arange(shape.nodes)
+            self.tuner.record(StepSummary(shape, hits, path_probs, scored, taken, 0.0, resuming))
             tokens, seconds = tokens + kept.mean(), seconds + taken + resuming
             self.used.append(shape.nodes)
         rates = [sum(chance**n for n in range(s.nodes)) / self.cost(s) for s in self.shapes(rows)]
@@ -108,7 +98,6 @@ def test_answers_that_begin_with_misses_do_not_pause_a_good_draft_model(resume):
         lambda shape: like_a_cpu(shape) + 0.3 * (shape.nodes > 1), resume_seconds=resume
     )
     machine.tuner, machine.promise = Tuner(has_draft_model=True), 0.8
-    machine.compiled.update(machine.shapes(1))
     for _ in range(12):
         machine.job(0.75, 24, hard_steps=2)
         assert machine.used.count(1) <= 4
@@ -124,23 +113,6 @@ def test_a_drafter_that_is_slow_to_wake_is_seldom_woken():
     assert Machine(like_a_cpu, resume_seconds=5).job(0.0, 2000)[1] > 0.95
 
 
-def test_a_short_job_compiles_nothing_more_and_a_long_one_what_pays():
-    machine = Machine(like_a_cpu, compile_seconds=40)
-    machine.job(0.0, 60)
-    assert len(machine.compiled) == 1
-    assert machine.job(0.0, 3000)[1] > 0.94 and len(machine.compiled) <= 3
-
-
-def test_timed_sizes_are_chosen_by_their_cost_from_the_first_step():
-    def first_choice(cost):
-        tuner, shapes = Tuner(), Machine(cost).shapes(1)
-        for shape in shapes:
-            tuner.calibrate(shape, cost(shape))
-        return tuner.choose(Candidates(1, shapes, [], 1.0, 100)).shape.nodes
-
-    assert first_choice(limited_by_arithmetic) == 1 and first_choice(limited_by_bandwidth) >= 16
-
-
 def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
     machine = Machine(like_a_cpu)
     machine.job(0.6, 300)
@@ -149,22 +121,3 @@ def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
         return machine.tuner.revise(machine.shapes(1), chance ** np.arange(32)).nodes
 
     assert nodes(0.02) == 1 and 2 <= nodes(0.6) <= 8 and nodes(0.98) >= 16
-
-
-def test_the_survivors_of_a_batch_move_to_fewer_rows_and_larger_trees():
-    machine = Machine(like_a_cpu)
-    machine.job(0.5, 100, rows=8)
-    ready = [shape for rows in (8, 4, 2, 1) for shape in machine.shapes(rows)]
-    chosen = machine.tuner.choose(Candidates(8, ready, [], 1.0, 100)).shape
-    assert chosen.rows == 1 and chosen.nodes > 1
-
-
-@pytest.mark.parametrize(("chance", "nodes"), [(0.35, 1), (0.7, 4)])
-def test_a_smaller_batchs_first_tree_must_repay_its_drafting_program_too(chance, nodes):
-    tuner, running = Tuner(), Shape(16, 1)
-    candidates = Candidates(16, [running], Machine(like_a_cpu).shapes(8), 10.0, 50)
-    for _ in range(500):
-        if ordered := tuner.choose(candidates).compile:
-            break
-        tuner.record(RunSummary(running, 1, np.ones(1), chance ** np.arange(32), 1.0))
-    assert ordered == Shape(8, nodes)

@@ -1,6 +1,7 @@
 """Heads in the loop and the engine. Tokens can't show a head's faults, so these read its notes."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -10,12 +11,12 @@ from jax.sharding import AxisType
 import jspec
 from jspec import _device
 from jspec.drafters import Combined, DraftHead, Ngram
-from jspec.engine.runner import Runner
+from jspec.engine.engine import Engine
 from jspec.heads.targets import hidden_states
 from jspec.models.cache import read_cache
 from jspec.models.paged import map_cache
 from tests import tiny
-from tests.engine.inside import compiled_steps, force
+from tests.engine.inside import force
 from tests.heads import made
 
 TARGET = tiny.decoder()
@@ -41,24 +42,29 @@ def assert_same_notes(notes, row, expected, length):
 
 
 def watch_leaving(monkeypatch):
-    """A list that gets the text, the batch's notes and the row of each request that ends."""
-    left, release = [], Runner.release
+    """A list that gets the text and the notes of each request that ends."""
+    left, end = [], Engine._end
 
-    def watched(runner, request):
-        cache, rows = runner._cache, runner._active
-        notes = cache.tables(rows).of_whole_text(cache.arrays.notes)
-        slots = np.tile(np.arange(128), (len(rows), 1))
-        notes = map_cache(lambda leaf: np.asarray(read_cache(leaf, slots)), notes)
-        left.append((request.text, notes, rows.index(request)))
-        release(runner, request)
+    def watched(engine, request):
+        pool, rows = engine._runner.pool, jnp.array([request.row])
+        tables, lengths = (
+            [table[rows] for table in pool.rows.tables],
+            jnp.array([request.length - 1]),
+        )
+        notes = pool.layout.scorer.view(
+            engine._runner._model.join(), pool.cache, tables, rows, lengths
+        ).notes
+        notes = map_cache(lambda leaf: np.asarray(read_cache(leaf, np.arange(128)[None])), notes)
+        left.append((request.token_ids, notes))
+        end(engine, request)
 
-    monkeypatch.setattr(Runner, "release", watched)
+    monkeypatch.setattr(Engine, "_end", watched)
     return left
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("either_cache")
-def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_batch(monkeypatch):
+def test_notes_stay_right_through_prefixes_new_rows_and_plain_steps(monkeypatch):
     force(monkeypatch, [4, 1, 1])
     eagle, block = made.head("eagle3", layers=2), made.head("dspark")
     drafter = Combined(DraftHead(eagle, 2, width=2), Ngram(2), DraftHead(block, 2), nodes=4)
@@ -69,14 +75,13 @@ def test_notes_stay_right_through_prefixes_new_rows_plain_steps_and_a_shrinking_
     results = llm.generate(prompts, [9, 5, 7, 4, 20], temperature=5, seed=[0] * 5)
 
     assert [result.stats.cached_tokens for result in results] == [0, 66, 0, 64, 71]
-    assert set(compiled_steps(llm)) == {(2, 1), (2, 4), (1, 1), (1, 4)}
     assert sum(result.stats.accepted for result in results) and len(left) == len(prompts)
     for prompt, result in zip(prompts, results, strict=True):
         count, key = len(result.token_ids), jax.random.fold_in(tiny.KEY, 0)
         assert result.token_ids == tiny.plain(TARGET, prompt, count, key, temperature=5)
-    for text, (_, of_eagle, of_block), row in left:
-        assert_same_notes(of_eagle, row, notes_of(eagle, text), len(text) - 2)
-        assert_same_notes(of_block, row, notes_of(block, text), len(text) - 1)
+    for text, (_, of_eagle, of_block) in left:
+        assert_same_notes(of_eagle, 0, notes_of(eagle, text), len(text) - 2)
+        assert_same_notes(of_block, 0, notes_of(block, text), len(text) - 1)
 
 
 def test_a_head_with_new_weights_drops_the_kept_prefixes():

@@ -123,9 +123,9 @@ def turn(rollout, context=contextlib.nullcontext, **changes):
 def test_calls_of_one_prompt_share_a_batch_whatever_their_meshes(rollout, threads, monkeypatch):
     batches, open_batch = [], Worker.open
 
-    def note(worker, batch):
-        batches.append(batch)
-        return open_batch(worker, batch)
+    def note(worker, running):
+        batches.append(len(running))
+        return open_batch(worker, running)
 
     monkeypatch.setattr(Worker, "open", note)
     mesh, llm = mesh_of(), rollout.llm
@@ -138,7 +138,7 @@ def test_calls_of_one_prompt_share_a_batch_whatever_their_meshes(rollout, thread
     wait_until(lambda: llm.stats().waiting == 4)
     llm.resume()
     assert [len(call.result().tokens[0]) for call in calls] == [5, 6, 7, 8]
-    assert len(batches) == 1
+    assert batches == [4]
 
 
 @pytest.mark.parametrize("seed", [None, 7])

@@ -124,13 +124,14 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     lexicon = Lexicon(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     grammar, prompt = Grammar.from_regex("(axyz|b)[0-9]+"), np.zeros(1, np.int32)
     request = EngineRequest(
-        prompt=prompt, budget=9, key=BatchKey(), grammar=grammar, lexicon=lexicon
+        prompt=prompt, budget=9, key=BatchKey(), grammar=grammar, lexicon=lexicon, row=0
     )
     # c is forbidden, and so is the q after a. Only the x of a's forced text was guessed.
     tree = resolved(Tree(np.array([list(b"?c1aqbx7")]), np.array([[-1, 0, 1, 0, 3, 0, 3, 5]]), 6))
     chances = np.array([[1, 0.9, 0.8, 0.5, 0.4, 0.2, 0.1, 0.1]], np.float32)
     proposal = Proposal(tree, np.arange(8)[None], np.zeros((1, 8), int), chances, None)
-    fitted = constraints.fitted(proposal, [request], 2, branching=True)
+    fitted, chain = (jax.tree.map(np.array, proposal) for _ in range(2))
+    constraints.fit(fitted, [request], 2, branching=True)
     assert bytes(fitted.tree.tokens[0, 1:7].tolist()) == b"axyzb7"
     assert fitted.tree.parents.tolist() == [[-1, 0, 1, 2, 3, 0, 5, -1]]
     assert fitted.sources[0, 1:7].tolist() == [0, 0, 2, 2, 0, 0]
@@ -139,7 +140,7 @@ def test_forbidden_drafts_are_dropped_and_forced_text_is_added():
     anew = resolved(fitted.tree.sanitized())
     np.testing.assert_array_equal(fitted.tree.mask(), anew.mask())
     np.testing.assert_array_equal(fitted.tree.depths(), anew.depths())
-    chain = constraints.fitted(proposal, [request], 2, branching=False)
+    constraints.fit(chain, [request], 2, branching=False)
     assert chain.tree.parents.tolist() == [[-1, 0, 1, 2, 3, -1, -1, -1]]
 
 

@@ -12,7 +12,7 @@ import jspec
 from jspec import LLM, _memory
 from jspec.text.call import Call
 from tests import gpus, tiny
-from tests.engine.inside import compiled_steps, worker
+from tests.engine.inside import worker
 
 PROMPTS = ["abc abc abc", "x", "日本語 <end> ü", "the quick brown fox", "zz", "one two"]
 
@@ -179,14 +179,13 @@ def test_the_default_set_up_shows_its_drafters(checkpoint, draft_checkpoint):
     assert "Ngram + Recycle + DraftModel" in repr(setup) and setup.k is None
 
 
-def test_k_follows_the_schedule_through_a_few_programs(checkpoint):
+def test_k_follows_the_schedule(checkpoint):
     llm = LLM(
         checkpoint, generation_kw_args={"draft_model_uri": checkpoint, "k": 3, "scheduler": 0.5}
     )
     result = llm.generate("zz", 4 + 5 + 7, eos_ids=[259])
     assert (result.stats.steps, result.stats.drafted) == (3, 3 + 4 + 6)
     assert result.token_ids == plain(llm, "zz", 16)
-    assert [shape.nodes for shape in compiled_steps(llm)] == [4, 8]
 
 
 def test_a_missing_k_or_scheduler_gets_its_default(checkpoint):
@@ -268,21 +267,23 @@ def test_a_bad_call_says_what_to_change(arguments, message, llm):
 
 
 @pytest.mark.usefixtures("dense")
-def test_a_batch_has_as_many_rows_as_fit_and_is_refused_if_none_does(checkpoint, monkeypatch):
+def test_a_dense_cache_takes_what_fits_and_is_refused_if_no_row_does(checkpoint, monkeypatch):
     llm = LLM(checkpoint, drafter=None)
     row = _memory.size_of(llm.model.init_cache(1, 192))
+    monkeypatch.setattr(_memory, "bytes_in_use", lambda: 0)
     monkeypatch.setattr(_memory, "device_bytes", lambda: _memory.size_of(llm.model) + 4 * row)
     assert llm.complete(PROMPTS, 9) == [plain(llm, prompt, 9) for prompt in PROMPTS]
-    assert max(compiled_steps(llm)).rows == 2
+    assert 0 < worker(llm).pool.usage().bytes <= 2 * row
+    llm.close()
     monkeypatch.setattr(_memory, "device_bytes", lambda: row)
-    with pytest.raises(MemoryError, match="lower max_new_tokens"):
+    with pytest.raises(MemoryError, match="lower batch_size"):
         llm.generate(PROMPTS)
 
 
 def test_a_prompt_too_long_for_memory_fails_alone(monkeypatch):
     model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))
     monkeypatch.setattr(_memory, "device_bytes", lambda: 100_000)
-    with pytest.raises(jspec.GenerationError, match=r"prompt 0 of 2 failed.* GB") as raised:
+    with pytest.raises(jspec.GenerationError, match=r"prompt 0 of 2 failed.* bytes") as raised:
         LLM(model, tokenizer=tiny.Ids(), drafter=None).complete([[1], [2]], [10**9, 3])
     assert [result.token_ids for result in raised.value.results] == [[], [2, 2, 2]]
     with pytest.raises(MemoryError, match="max_new_tokens"):
@@ -300,7 +301,7 @@ def test_the_table_is_kept_after_a_stop_string(checkpoint):
     llm = LLM(checkpoint, tune=False)
     stop = next(c for c in plain_text(llm, "abc abc abc", 60)[20:] if c.isascii())
     assert llm.generate("abc abc abc", 60, stop=stop).finish_reason == "stop"
-    assert worker(llm).drafting.memory[0].value.popularity.any()
+    assert worker(llm).experience.memory.parts[0].value.popularity.any()
 
 
 def plain_text(llm, prompt, count):

@@ -8,7 +8,8 @@ import scipy.special
 
 import jspec
 from jspec import LLM, _device, _memory
-from jspec.engine import programs
+from jspec.engine.segments import lay_out
+from jspec.models import packing
 from jspec.text.pairs import encode_pairs
 from tests import tiny
 from tests.heads import made
@@ -28,8 +29,9 @@ def ids(count, seed):
     return np.random.default_rng(seed).integers(0, tiny.VOCAB, count).tolist()
 
 
-def given_to(function, calls):
-    return [arrays for called, _, arrays in calls if called is function]
+def tokens_read(calls):
+    """By all passes together."""
+    return sum(arrays[0][1].sum() for function, _, arrays in calls if function is lay_out)
 
 
 @pytest.mark.many_cases
@@ -54,19 +56,23 @@ def test_scores_are_those_of_one_pass_over_each_text(name):
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, None])
-def test_what_is_shared_is_read_once_and_logits_come_in_chunks(prefix_bytes, calls):
+def test_what_is_shared_is_read_once(prefix_bytes, calls):
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=4, prefix_bytes=prefix_bytes)
     questions = [[*ids(80, 0), n, *ids(9, n)] for n in range(3)]
     pairs = [(question, ids(100, choice)) for choice in range(3) for question in questions]
     scores = llm.score(*zip(*pairs, strict=True))
-    read = [
-        np.minimum(ends - start, tokens.shape[1]).sum()
-        for tokens, start, ends in given_to(programs.prefill, calls)
-    ]
-    widths = [tokens.shape[1] for tokens, *_ in given_to(programs.score, calls)]
-    assert sum(read) == 80 + 3 * 9
-    assert sum(89 - score.cached_tokens for score in scores) == sum(read)
-    assert max(widths) <= 32
+    assert tokens_read(calls) == 80 + 3 * 9 + 9 * 100
+    assert sum(89 - score.cached_tokens for score in scores) == 80 + 3 * 9
+
+
+def test_a_score_gives_the_logprobs_of_generate_to_the_bit():
+    if not packing.has_kernels():
+        pytest.skip("the CPU kernels are not built")
+    drafter = jspec.drafters.DraftModel(tiny.perturbed(TARGET), 3, width=2)
+    llm, prompts = LLM(TARGET, tokenizer=tiny.Ids(), drafter=drafter, tune=False), [ids(70, 0), [1]]
+    results = llm.generate(prompts, 60, temperature=0.8, top_p=0.9, seed=0)
+    scores = LLM(TARGET, tokenizer=tiny.Ids()).score(prompts, [one.token_ids for one in results])
+    assert [score.logprobs for score in scores] == [result.logprobs for result in results]
 
 
 def test_choices_that_differ_only_at_the_end_share_a_row(calls):
@@ -74,8 +80,7 @@ def test_choices_that_differ_only_at_the_end_share_a_row(calls):
     stem = tiny.plain(TARGET, prompt, 10)
     choices = [[*first, last] for last in range(tiny.VOCAB) for first in ([], stem)]
     scores = LLM(TARGET, tokenizer=tiny.Ids()).score(prompt, [*choices, [3], np.zeros(0, int)])
-    read = [(ends - start).sum() for *_, start, ends in given_to(programs.score, calls)]
-    assert sum(read) == 1 + 11
+    assert tokens_read(calls) == 8 + 1 + 11
 
     logprobs = scipy.special.log_softmax(tiny.forward(TARGET, [*prompt, *stem])[8:], -1)
     for choice, score in zip([*choices, [3], []], scores, strict=True):
@@ -141,7 +146,7 @@ def test_a_short_prompt_is_read_once_too():
 
 
 def test_prompts_that_begin_alike_are_neighbours_when_few_can_be_kept():
-    one_prompt = _memory.size_of(TARGET.init_cache(1, 2 * _device.plan().prefix_block))
+    one_prompt = _memory.size_of(TARGET.init_cache(1, 2 * _device.plan().page_size))
     llm = LLM(TARGET, tokenizer=tiny.Ids(), batch_size=1, prefix_bytes=one_prompt)
     scores = llm.score([[*ids(100, n % 2), n, 0] for n in range(4)], [5])
     assert [score.cached_tokens for score in scores] == [0, 0, 100, 100]

@@ -46,7 +46,7 @@ def test_an_llms_seed_repeats_a_whole_program(checkpoint):
     def program(seed, warms_up=False):
         llm = LLM(checkpoint, drafter=None, seed=seed, batch_size=1)
         if warms_up:
-            llm.warmup(1, 16)
+            llm.warmup()
         drawn = [llm.complete("abc", **WARM), "".join(llm.stream("abc", **WARM))]
         return [*drawn, llm.complete("abc", **WARM)], llm.complete("abc", seed=0, **WARM)
 

@@ -22,13 +22,10 @@ from flax import nnx
 
 import jspec
 from jspec import LLM, _memory
-from jspec.engine import compile, decoding, programs
+from jspec.engine import compile, draft_programs, runner, scorer
 from jspec.engine.engine import Engine
-from jspec.engine.estimates import Shape
-from jspec.engine.step_programs import StepPrograms
-from jspec.engine.tuner import Choice, Tuner
 from tests import tiny
-from tests.engine.inside import compiled_steps, worker
+from tests.engine.inside import compiled, worker
 from tests.heads import made
 
 MODEL = tiny.decoder(layers=1)
@@ -40,21 +37,24 @@ def new_llm(model=MODEL, **settings):
 
 
 class Gate:
-    """Lets the engine take just so many steps, so that a test decides when requests arrive."""
+    """Lets the engine decode just so many steps, so that a test decides when requests arrive."""
 
     def __init__(self, monkeypatch):
-        self._left, self._has_closed = 0, threading.Event()
-        advance = Engine._advance
+        self._left, self._has_closed = -1, threading.Event()
+        advance, launch = Engine._advance, runner.Runner.launch
 
-        def counted(engine, batch):
-            advance(engine, batch)
-            self._left -= 1
+        def counted(runner, plan, drain):
+            self._left -= bool(plan.decoding or plan.started[0].is_scored)
+            return launch(runner, plan, drain)
+
+        def closing(engine):
+            advance(engine)
             if self._left == 0:
-                engine.is_paused = True
+                engine.is_paused, self._left = True, -1
                 self._has_closed.set()
 
-        monkeypatch.setattr(Engine, "_advance", counted)
-        monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
+        monkeypatch.setattr(runner.Runner, "launch", counted)
+        monkeypatch.setattr(Engine, "_advance", closing)
 
     def allow(self, llm, steps):
         self._left = steps
@@ -139,8 +139,8 @@ def test_tasks_await_and_iterate_and_cancelling_one_cancels_its_request():
     assert result == llm.generate([1], 12) and text == llm.generate([3], 12).text
 
 
-def test_threads_share_one_batch(calls):
-    llm = paused(new_llm(batch_size=4))
+def test_threads_share_their_passes(calls):
+    llm = paused(new_llm(batch_size=5))
     jobs = [
         lambda: llm.complete([1], 9),
         lambda: llm.complete([[2], [3]], 9),
@@ -154,26 +154,17 @@ def test_threads_share_one_batch(calls):
     plain = [tiny.plain(MODEL, [n], 9) for n in range(1, 5)]
     expected = [plain[0], plain[1:3], tiny.Ids().decode(plain[3]), True]
     assert [future.result() for future in futures] == expected
-    assert sum(function is programs.step for function, *_ in calls) == 9
+    assert sum(function is scorer.forward for function, *_ in calls) == 9
 
 
-def test_running_requests_dont_wait_for_the_step_that_a_newcomer_needs(
-    gate, monkeypatch, either_cache
-):
-    llm, may_compile, compile_now = new_llm(batch_size=2), threading.Event(), compile._compile
-    llm.warmup(2, 64)
-    llm.pause()
-    first = llm.submit([1, 2], 30)
-    gate.allow(llm, 2)
-    monkeypatch.setattr(compile, "_compile", lambda *a: may_compile.wait(60) and compile_now(*a))
-    monkeypatch.setattr(compile, "_shared", weakref.WeakKeyDictionary())
-    newcomer = llm.submit([3], 9, logit_bias={5: 99.0})
-    llm.resume()
-    try:
-        assert first.result(30).token_ids == tiny.plain(MODEL, [1, 2], 30) and not newcomer.done()
-    finally:
-        may_compile.set()
-    assert newcomer.result().token_ids == [5] * 9
+def test_a_first_bias_grammar_or_kind_of_logprobs_compiles_no_layer(checkpoint, draft_checkpoint):
+    llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, tune=False)
+    llm.generate("ab", 9)
+    with_layers = scorer.forward, draft_programs.draft, draft_programs.catch_up
+    before = [compiled(llm, function) for function in with_layers]
+    assert llm.complete("ab", 9, logit_bias={5: 99.0}) == [5] * 9
+    assert llm.generate("ab", 9, regex="c{5}", logprobs="tempered", top_logprobs=2).text == "ccccc"
+    assert [compiled(llm, function) for function in with_layers] == before and all(before)
 
 
 def test_deltas_make_up_each_samples_result():
@@ -231,7 +222,6 @@ def test_under_another_rule_neighbours_change_no_token(drafter, gate):
         gate.allow(llm, 2)
     llm.resume()
     assert [request.result() for request in requests] == alone
-    assert max(compiled_steps(llm)).rows == (1 if drafter == "own rows" else 4)
 
 
 @pytest.mark.usefixtures("either_cache")
@@ -278,7 +268,7 @@ def test_a_score_comes_from_one_set_of_weights(gate):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         future = threads.submit(llm.score, [1], continuation)
         eventually(lambda: llm.stats().waiting)
-        gate.allow(llm, 2)
+        gate.allow(llm, 1)
         llm.set_params(OTHER)
         llm.resume()
     np.testing.assert_allclose(
@@ -324,11 +314,10 @@ def test_an_idle_llm_keeps_no_weights_that_were_replaced_in_place():
 @pytest.mark.many_cases
 @pytest.mark.parametrize("draft", [MODEL, None], ids=["draft model", "free drafters"])
 @pytest.mark.usefixtures("either_cache")
-def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations, monkeypatch):
-    monkeypatch.setattr(decoding, "_RUN_SECONDS", 0)
+def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations):
     model = tiny.decoder(layers=1, max_length=2048)
     llm = new_llm(model, drafter="auto", draft_model_uri=draft, tune=True, compile_cache=False)
-    llm.warmup(3, 1500)
+    llm.warmup(length=1500)
     compilations.clear()
     rng, count = np.random.default_rng(0), llm.stats().compilations
 
@@ -344,29 +333,26 @@ def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations, mo
             request.result()
         llm.set_params(model)
         first.result()
+        llm.score(prompt(), [1, 2, 3])
     assert not compilations and llm.stats().compilations == count
 
 
-def test_steps_go_on_while_a_shape_for_the_tuner_is_traced(monkeypatch):
-    llm, may_trace, order = (
-        new_llm(drafter="auto", tune=True),
-        threading.Event(),
-        StepPrograms.precompile,
-    )
-
-    def slow(self, shape, example):
-        assert shape.nodes == 1 or may_trace.wait(120)
-        return order(self, shape, example)
-
-    wanted = iter([Shape(1, 2)])
-    monkeypatch.setattr(StepPrograms, "precompile", slow)
-    monkeypatch.setattr(Tuner, "choose", lambda *_: Choice(Shape(1, 1), compile=next(wanted, None)))
-    assert llm.complete([1], 20) == tiny.plain(MODEL, [1], 20)
-    assert llm.stats().compiling == ("step(1 rows, 2 nodes)",)
-    assert "repay their compiling" in llm.stats().drafting_off
-    may_trace.set()
+def test_steps_go_on_plainly_until_the_drafters_programs_are_ready(monkeypatch):
+    llm, prompt = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 3), tune=True), [1, 2]
+    may_compile, compile_now = threading.Event(), compile._compile
+    llm.complete(prompt, 2), llm.complete(prompt, 2)
+    monkeypatch.setattr(runner, "PLAIN_SECONDS", 0)
+    monkeypatch.setattr(compile, "_compile", lambda *a: may_compile.wait(120) and compile_now(*a))
+    monkeypatch.setattr(compile, "_shared", weakref.WeakKeyDictionary())
+    try:
+        result = llm.generate(prompt, 40)
+        assert (result.token_ids, result.stats.drafted) == (tiny.plain(MODEL, prompt, 40), 0)
+        assert llm.stats().compiling and "not compiled yet" in llm.stats().drafting_off
+    finally:
+        may_compile.set()
     worker(llm).compiler.finish()
-    assert (1, 2) in compiled_steps(llm)
+    compilations, again = llm.stats().compilations, llm.generate(prompt, 40)
+    assert again == result and again.stats.accepted and llm.stats().compilations == compilations
 
 
 def fussy(logits, prefix):
@@ -425,9 +411,10 @@ def test_nothing_is_left_behind_and_the_next_call_works(ending, monkeypatch):
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())
 
-    def slow(engine, batch):
-        advance(engine, batch)
-        if ending == "ctrl-c" and batch.running and batch.running[0].emitted == 3:
+    def slow(engine):
+        advance(engine)
+        running = engine._scheduler.running
+        if ending == "ctrl-c" and running and running[0].emitted == 3:
             os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.05)
 
@@ -435,7 +422,6 @@ def test_nothing_is_left_behind_and_the_next_call_works(ending, monkeypatch):
     before = live_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "_advance", slow)
-        patch.setattr(decoding, "_RUN_SECONDS", 0)
         if ending == "ctrl-c":
             # A shell's background job ignores the signal.
             handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -489,9 +475,9 @@ def test_stats_and_the_logger_say_what_is_going_on(gate, caplog):
         gate.allow(llm, 1)
     stats = llm.stats()
     assert (stats.running, stats.waiting, stats.paused, stats.drafting_off) == (2, 1, True, None)
-    assert stats.kv_cache_used_bytes == 2 * _memory.size_of(MODEL.init_cache(1, 64))
+    assert stats.kv_cache_used_bytes // _memory.size_of(MODEL.init_cache(1, 64)) in (2, 3, 4)
     assert 0 < stats.kv_cache_usage < 1 and stats.kv_cache_bytes
-    assert "compiling step(2 rows, 4 nodes)" in caplog.text
+    assert "compiling forward" in caplog.text
     llm.resume()
     each = [request.result().stats for request in requests]
     stats = llm.stats()

@@ -9,6 +9,7 @@ from jspec import _device, _disk_cache
 from jspec._pytree import Pytree, static
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
+from jspec.engine.layout import EngineSettings
 from jspec.engine.request import EngineRequest
 from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
@@ -17,13 +18,14 @@ from jspec.heads.training.examples import Example, Examples
 from jspec.models.observed import Kept, observed
 from jspec.models.packing import pack
 from jspec.models.protocol import Model, TappedModel
-from jspec.text.client import by_length
 
 
 class _Recorder(Pytree):
     """An `Observer` whose notes are the hidden states themselves."""
 
     taps: tuple[int, ...] = static()
+
+    paged_rounds = 1
 
     def init_notes(self, target: Model, batch: int, capacity: int) -> Array:
         size = len(self.taps) * embedding_of(as_tapped(target)).shape[1]
@@ -39,7 +41,8 @@ class Writer:
         self._models = Models(
             observed(pack(target), _Recorder(taps) if self._keeps_states else None)
         )
-        self._engine = Engine(Worker(self._models, Compiler(_disk_cache.folder_for(True)), rows))
+        compiler = Compiler(_disk_cache.folder_for(True))
+        self._engine = Engine(Worker(self._models, compiler, EngineSettings(rows)))
 
     def write(
         self, requests: Sequence[EngineRequest], examples: Examples, goes_on: Callable[[int], bool]
@@ -48,20 +51,17 @@ class Writer:
 
         `goes_on` is told of new tokens as they come. Once it says no, all end where they are.
         """
-        for group in by_length(requests, self._models.target.max_length):
-            news: list[EngineRequest] = []
-            for request in group:
-                request.listener = news.append
-                request.keeps_notes = self._keeps_states and examples.has_room
-            self._engine.add(group, self._models)
-            while self._engine.has_work:
-                self._engine.step()
-                tokens = sum(self._collect(request, examples) for request in dict.fromkeys(news))
-                news.clear()
-                if not goes_on(tokens):
-                    self._engine.cancel(group)
-            if not goes_on(0):
-                return
+        news: list[EngineRequest] = []
+        for request in requests:
+            request.listener = news.append
+            request.keeps_notes = self._keeps_states and examples.has_room
+        self._engine.add(requests, self._models)
+        while self._engine.has_work:
+            self._engine.step()
+            tokens = sum(self._collect(request, examples) for request in dict.fromkeys(news))
+            news.clear()
+            if not goes_on(tokens):
+                self._engine.cancel(requests)
 
     def _collect(self, request: EngineRequest, examples: Examples) -> int:
         """Returns how many tokens are new."""
@@ -73,7 +73,7 @@ class Writer:
                 states = states.reshape(len(states), len(self._taps), -1)
             has_room = examples.has_room
             examples.append(
-                Example(request.text, len(request.prompt), states if has_room else None)
+                Example(request.token_ids, len(request.prompt), states if has_room else None)
             )
         tokens = sum(len(step.tokens) for step in request.unread)
         request.unread.clear()

@@ -148,7 +148,7 @@ class TimedTraining:
         seeds = [self._recipe.seed * 2**32 + turn for turn in turns]
         call = Call(len(turns), self._recipe.max_new_tokens, temperature=temperatures, seed=seeds)
         ends = tuple(self._recipe.eos_ids)
-        key, prompts = BatchKey(end_tokens=len(ends)), [self._prompts[n % count] for n in turns]
+        key, prompts = BatchKey(), [self._prompts[n % count] for n in turns]
         return [call.requests(index, prompt, key, ends)[0] for index, prompt in enumerate(prompts)]
 
     def _new_head(self) -> Head:

@@ -1,0 +1,240 @@
+"""The drafter's programs. Each takes one block: G neighbouring rows that draft together.
+
+Between programs a block's state is apart from the drafter's `Shared` memory, which all blocks use
+in turn, and from a draft model's pages, which lie in the pool.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import _mesh
+from jspec._types import DrafterState, PyTree
+from jspec.decode import Finish, State, stepping
+from jspec.decode.proposal import Proposal
+from jspec.decode.start import first_request
+from jspec.decode.stepping import StepOptions
+from jspec.drafters import Combined, Ngram
+from jspec.drafters import protocol as drafters
+from jspec.drafters.combined import map_members
+from jspec.drafters.protocol import Drafter, Memory, Outcome, PackedLogits, Shared, is_shared
+from jspec.engine.compile import donating
+from jspec.engine.layout import Layout, paged_draft
+from jspec.engine.paged import as_arrays
+from jspec.engine.queue import LEAD
+from jspec.engine.rows import Rows, RowSettings
+from jspec.engine.scorer import KVCache, Tables
+from jspec.engine.segments import Segments
+from jspec.engine.verify import Judged
+from jspec.models.observed import NotedCache, Observers
+from jspec.models.paged import FULL, Paged
+from jspec.models.protocol import Model
+from jspec.processors import Processors
+from jspec.rules import Rule
+from jspec.tree import NO_TOKEN
+
+_SIBLING_TOKENS = 512  # the last of each running sibling's output, which a row searches
+
+
+class Held(NamedTuple):
+    """All of the drafter's state that a program may change."""
+
+    block: DrafterState
+    memory: Memory
+    pages: list[Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftOptions:
+    layout: Layout
+    block_size: int
+    is_automatic: bool
+
+    def step_options(self, drafter: Drafter) -> StepOptions:
+        return StepOptions(drafter.nodes, self.layout.scorer.backend, "raw")
+
+
+def first_state(
+    model: Model, drafter: Drafter, rows: Rows, settings: RowSettings, *, options: DraftOptions
+) -> tuple[DrafterState, Memory]:
+    """For a block that has seen no text."""
+    nobody = jnp.full(options.block_size, -1, jnp.int32)
+    text = _text(rows, settings, nobody)
+    request = first_request(model, text, drafter, text.running, options.layout.scorer.backend)
+    return _taken_apart(drafter, drafter.init(request))[:2]
+
+
+@donating(2, 3)
+def catch_up(
+    model: Model,
+    drafter: Drafter,
+    held: Held,
+    single: DrafterState,
+    rows: Rows,
+    settings: RowSettings,
+    row: Array,
+    kept: Array,
+    *,
+    options: DraftOptions,
+) -> tuple[Held, DrafterState]:
+    """Reads one row's text, past its first `kept` tokens, into `single` and then into its block."""
+    # The host will take its pages for filled, even if a step in flight has ended the row.
+    rows = rows.replace(finish=jnp.full_like(rows.finish, Finish.RUNNING.value))
+    text = _text(rows, settings, row[None])
+    state = _put_together(drafter, held._replace(block=single), _tables(rows, row[None]), options)
+    if paged_draft(drafter) is not None:
+        state = _with_progress(drafter, state, fed=kept[None])
+    request = first_request(model, text, drafter, text.running, options.layout.scorer.backend)
+    after = _taken_apart(drafter, drafters.catch_up(drafter, state, request, kept[None]))
+    states = (drafters.with_memory(own, held.memory) for own in (held.block, after.block))
+    block = drafters.take_row(drafter, next(states), row % options.block_size, next(states))
+    return Held(_without_memory(block), held.memory, after.pages), after.block
+
+
+@donating(2, 3)
+def draft(
+    model: Model,
+    drafter: Drafter,
+    held: Held,
+    trees: Proposal,
+    cache: KVCache,
+    rows: Rows,
+    settings: RowSettings,
+    rule: Rule,
+    processors: Processors,
+    block: Array,
+    siblings: Array,
+    wanted: Array,
+    *,
+    options: DraftOptions,
+) -> tuple[Held, Proposal, Array]:
+    """Also returns the [G, N] path probabilities, with -1 at padding.
+
+    Args:
+        block: [G] its rows, with -1 for those that take no part.
+        siblings: [G, M] rows with other samples of each one's prompt, or -1.
+        wanted: the nodes that will probably be scored.
+    """
+    text, tables = _text(rows, settings, block), _tables(rows, block)
+    view = options.layout.scorer.view(model, cache, tables, block, text.context.lengths - 1)
+    if isinstance(view, NotedCache) and not isinstance(drafter, Combined):
+        is_last_of_several = isinstance(model.observer, Observers)  # type: ignore[attr-defined]
+        view = view.replace(notes=view.notes[-1]) if is_last_of_several else view
+    if options.is_automatic:
+        corpus = _sibling_corpus(rows, text, block, siblings)
+        drafter = map_members(
+            lambda _, one: one.replace(corpus=corpus) if isinstance(one, Ngram) else one, drafter
+        )
+    state = text.replace(cache=view, drafter_state=_put_together(drafter, held, tables, options))
+    state, proposal = stepping.propose(
+        model, state, drafter, rule, processors, options.step_options(drafter), wanted
+    )
+    if trees.logits is not None and proposal.logits is None:  # which NaN stands for
+        shape = (len(block), *trees.logits.shape[1:])
+        proposal = proposal.replace(logits=jnp.full(shape, jnp.nan, jnp.float32))
+    proposal = proposal if trees.logits is not None else proposal.replace(logits=None)
+    written = jnp.where(block >= 0, block, len(rows.lengths))
+    trees = jax.tree.map(lambda old, new: old.at[written].set(new, mode="drop"), trees, proposal)
+    path_probs = jnp.where(proposal.tree.depths() >= 0, proposal.path_probs, -1.0)
+    shared = _mesh.replicate((trees, path_probs), _mesh.mesh_of(model))
+    return _taken_apart(drafter, state.drafter_state), *shared
+
+
+@donating(2)
+def learn(
+    model: Model,
+    drafter: Drafter,
+    held: Held,
+    trees: Proposal,
+    rows: Rows,
+    settings: RowSettings,
+    rule: Rule,
+    table: Array,
+    logits: Array,
+    judged: Judged,
+    own_segments: Array,
+    *,
+    options: DraftOptions,
+) -> tuple[Held, Array | None]:
+    """Tells a block what became of its drafts. Also returns how much its draft model has read.
+
+    `own_segments` ([G]) are its rows' places in the pass, or -1.
+    """
+    segments, judged = jax.tree.map(lambda leaf: leaf[own_segments], (Segments(*table), judged))
+    active = (own_segments >= 0) & judged.was_running
+    block, counts = jnp.where(active, segments.rows, -1), jnp.where(active, segments.counts, 0)
+    text = _text(rows, settings, block)
+    finish = jnp.where(active, Finish.RUNNING.value, Finish.LENGTH.value)
+    text = text.replace(context=text.context.replace(lengths=judged.lengths), finish=finish)
+    request, _ = stepping.request_for(model, text, drafter, rule, options.step_options(drafter))
+
+    proposal = jax.tree.map(lambda leaf: leaf[block], trees.replace(logits=None))
+    tree = proposal.cut_to(jnp.maximum(counts, 1)).tree
+    offsets = Segments(*table).offsets[own_segments]
+    packed = PackedLogits(logits, offsets, counts, options.layout.sampler)
+    by_node = logits[packed.places(tree.size)]
+    outcome = Outcome(request, tree.sanitized(), proposal.origins, by_node, judged.verdict, packed)
+    tables = tuple(jnp.where(active[:, None], table[block], 0) for table in rows.tables)
+    state = drafter.update(_put_together(drafter, held, tables, options), outcome)
+    fed = None if paged_draft(drafter) is None else _progress(drafter, state).fed
+    return _taken_apart(drafter, state), _mesh.replicate(fed, _mesh.mesh_of(model))
+
+
+def _text(rows: Rows, settings: RowSettings, block: Array) -> State:
+    own, lengths = settings.of(block), jnp.where(block >= 0, rows.lengths[block], 1)
+    finish = jnp.where(block >= 0, rows.finish[block], Finish.LENGTH.value)
+    return State(own.context(rows.tokens[block], lengths), own.budgets, finish, None, None)
+
+
+def _tables(rows: Rows, block: Array) -> Tables:
+    """A draft model writes for every row, so those that aren't running get no pages."""
+    is_running = (block >= 0) & rows.running[block]
+    return tuple(jnp.where(is_running[:, None], table[block], 0) for table in rows.tables)
+
+
+def _sibling_corpus(rows: Rows, text: State, block: Array, siblings: Array) -> Array:
+    """[G, M] the outputs of the other samples of each row's prompt, with -1 around them."""
+    count = min(_SIBLING_TOKENS, rows.tokens.shape[1])
+    places = rows.lengths[siblings][..., None] + jnp.arange(-count, 1)[None, None]
+    first = jnp.maximum(text.context.prompt_lengths - LEAD, 0)[:, None, None]
+    is_output = (siblings >= 0)[..., None] & (places >= first) & (places < places[..., -1:])
+    outputs = jnp.where(is_output, rows.tokens[siblings[..., None], places], NO_TOKEN)
+    return jnp.concatenate([rows.earlier[block], outputs.reshape(len(block), -1)], axis=1)
+
+
+def _put_together(
+    drafter: Drafter, held: Held, tables: Tables, options: DraftOptions
+) -> DrafterState:
+    state = drafters.with_memory(held.block, held.memory)
+    if paged_draft(drafter) is None or (structure := options.layout.draft_structure) is None:
+        return state
+    cache = structure.unflatten(Paged(leaf, tables[FULL]) for leaf in held.pages)
+    return _with_progress(drafter, state, cache=cache)
+
+
+def _taken_apart(drafter: Drafter, state: DrafterState) -> Held:
+    pages = []
+    if paged_draft(drafter) is not None:
+        pages = jax.tree.leaves(as_arrays(_progress(drafter, state).cache))
+        state = _with_progress(drafter, state, cache=None)
+    return Held(_without_memory(state), drafters.memory_of(state), pages)
+
+
+def _without_memory(state: DrafterState) -> DrafterState:
+    return jax.tree.map(lambda x: Shared(None) if is_shared(x) else x, state, is_leaf=is_shared)
+
+
+def _progress(drafter: Drafter, state: DrafterState) -> PyTree:
+    """Of its paged draft model."""
+    return (state[paged_draft(drafter)] if isinstance(drafter, Combined) else state).progress
+
+
+def _with_progress(drafter: Drafter, state: DrafterState, **fields: PyTree) -> DrafterState:
+    progress = _progress(drafter, state).replace(**fields)
+    if not isinstance(drafter, Combined):
+        return state.replace(progress=progress)
+    place = paged_draft(drafter)
+    return tuple(x.replace(progress=progress) if n == place else x for n, x in enumerate(state))

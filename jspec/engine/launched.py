@@ -1,0 +1,135 @@
+"""A step while the device works on it, and what it reports afterwards."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import Array
+
+from jspec.decode import Finish
+from jspec.decode.logprobs import TopLogprobs
+from jspec.engine.draft_state import Block
+from jspec.engine.drafting import Drafts
+from jspec.engine.estimates import StepSummary
+from jspec.engine.request import Output, Step
+from jspec.engine.scheduler import StepPlan
+from jspec.engine.scoring import ScoredTokens, ScoreRequest
+from jspec.engine.segments import PassContents
+from jspec.engine.verify import Report
+
+_FINISH_REASONS = {
+    Finish.RUNNING: None,
+    Finish.EOS: "eos",
+    Finish.LENGTH: "length",
+    Finish.CONTEXT: "context",
+    Finish.BAD_LOGITS: "error",
+}
+
+
+@dataclasses.dataclass
+class LaunchedPass:
+    """
+    Attributes:
+        logits: only to wait for, if the pass reports nothing.
+        fed: for each block that learned, how much of its rows a draft model has read.
+    """
+
+    contents: PassContents
+    logits: Array | None = None
+    report: Report | None = None
+    scored: ScoredTokens | None = None
+    fed: list[tuple[Block, Any]] = dataclasses.field(default_factory=list)
+
+    def start_fetching(self) -> None:
+        jax.copy_to_host_async((self.report, self.scored, [fed for _, fed in self.fed]))
+
+    def fetch(self) -> None:
+        jax.block_until_ready(self.logits)
+        self.report, self.scored = jax.tree.map(np.asarray, (self.report, self.scored))
+        for block, fed in self.fed:
+            lengths = None if fed is None else np.asarray(fed).tolist()
+            for request in block:
+                request.drafted = lengths[request.row % len(lengths)] if lengths else request.length
+
+    def outputs(self, names: Sequence[str], version: int) -> Iterator[Output]:
+        """`names` are those of the sources of drafts, and `version` is that of the weights."""
+        if self.report is not None:
+            yield from self._decoded(self.report, names, version)
+        first = sum(self.contents.nodes)
+        for request, start, end in self.contents.chunks:
+            places = slice(max(start - request.first_scored, 0), end - request.first_scored)
+            if (count := places.stop - places.start) > 0:
+                own = jax.tree.map(lambda leaf: leaf[first : first + count], self.scored)  # noqa: B023
+                yield cast(ScoreRequest, request).record(places, own)
+                first += count
+
+    def _decoded(self, report: Report, names: Sequence[str], version: int) -> Iterator[Output]:
+        requests, nodes = self.contents.decoding, self.contents.nodes
+        emitted, accepted, depths, finish = report.counts[:, : len(requests)].tolist()
+        places = slice(len(requests)), slice(max(emitted))
+        tokens, logprobs = report.tokens[places].tolist(), report.logprobs[places].tolist()
+        paths, sources = report.path[: len(requests)], report.sources[: len(requests)]
+        for index, request in enumerate(requests):
+            count, guessers, offered = emitted[index], (), ()
+            if nodes[index] > 1:
+                own = sources[index, : nodes[index]].tolist()
+                path = paths[index, 1 : accepted[index] + 1].tolist()
+                guessers = tuple(names[own[node]] for node in path)
+                offered = tuple(names[source] for source in own if source >= 0)
+            top = request.top_logprobs and _likeliest(
+                report.top, index, count, request.top_logprobs
+            )
+            own_tokens = tokens[index][:count], logprobs[index][:count], top or ()
+            step = Step(*own_tokens, guessers, offered, depths[index], version)
+            yield Output(request, step if count else None, _FINISH_REASONS[finish[index]])
+
+
+@dataclasses.dataclass
+class LaunchedStep:
+    """
+    Attributes:
+        began: by the compiler's clock, after any drafting that was waited for.
+        is_disturbed: by compiling or a program's first run, and so not worth timing.
+        must_be_awaited: whether the next step will need its tokens on the host.
+    """
+
+    plan: StepPlan
+    passes: list[LaunchedPass]
+    drafts: Drafts
+    sources: Sequence[str]
+    began: float
+    is_disturbed: bool
+    must_be_awaited: bool
+
+    def summary(self, seconds: float) -> StepSummary | None:
+        """For the tuner, once it has been fetched."""
+        if self.drafts.shape is None:
+            return None
+        reports = [(one.report, len(one.contents.nodes)) for one in self.passes if one.report]
+        paths, sources, path_probs = (
+            np.concatenate([getattr(report, field)[:count] for report, count in reports])
+            for field in ("path", "sources", "path_probs")
+        )
+        hits = np.bincount(paths[paths >= 0], minlength=sources.shape[1]) / len(paths)
+        is_clean = not (self.is_disturbed or self.plan.chunks)
+        return StepSummary(
+            shape=self.drafts.shape,
+            hits=hits,
+            path_probs=path_probs.mean(0) if self.drafts.has_drafted else None,
+            scored_probs=np.where(sources >= 0, path_probs, 0).mean(0),
+            seconds=seconds if is_clean else None,
+            draft_seconds=self.drafts.seconds,
+            resume_seconds=self.drafts.resume_seconds,
+        )
+
+
+def _likeliest(
+    top: TopLogprobs | None, row: int, tokens: int, count: int
+) -> list[dict[int, float]]:
+    assert top is not None
+    ids, logprobs = (x[row, :tokens, :count].tolist() for x in (top.tokens, top.logprobs))
+    places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
+    return [{token: p for token, p in place if p > -math.inf} for place in places]

@@ -1,0 +1,184 @@
+"""What is fixed for as long as the models keep their shapes: how they run, and on what sizes."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jspec import _device, _memory, _mesh, _program
+from jspec._types import PyTree
+from jspec.cpu.library import CPU_KERNELS
+from jspec.drafters import Combined, DraftModel
+from jspec.drafters.combined import members
+from jspec.drafters.protocol import Drafter, observer_of
+from jspec.engine import dense, paged
+from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
+from jspec.engine.scorer import KVCache, Scorer
+from jspec.engine.weights import Models
+from jspec.models import cache as caches
+from jspec.models import packing, passes
+from jspec.models.observed import Observed, observed, unobserved
+from jspec.models.paged import FULL, WINDOW
+from jspec.models.protocol import Model, can_branch
+from jspec.pallas.backends import resolve
+from jspec.rules import Coupled
+
+_RECENT = 32  # the least W of `Reach`; more if a drafter's trees are deeper
+_LEAST_TREE = 8  # that a pass must hold, for the drafter that other rules get by default
+
+
+class EngineSettings(NamedTuple):
+    """As given to `LLM`."""
+
+    batch_size: int
+    backend: str = "auto"
+    pass_tokens: int | None = None
+    prefix_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """
+    Attributes:
+        rows: R, which is `batch_size`.
+        length: the tokens of text that a row has room for.
+        recent: W.
+        most_emitted: by one request in one step.
+        overhang: the slots from a text's last token on that a step may write.
+        draft_structure: of the cache of a draft model that shares the target's page tables.
+        page_bytes: of each kind, over all layers.
+        state_bytes: of one row's recurrent layers.
+        shards: the devices that split each page between them.
+        sampler: the backend that reads the logits.
+    """
+
+    scorer: Scorer
+    rows: int
+    length: int
+    recent: int
+    most_emitted: int
+    overhang: int
+    draft_structure: jax.tree_util.PyTreeDef | None
+    page_bytes: tuple[int, ...]
+    state_bytes: int
+    shards: int
+    sampler: str
+
+    @property
+    def segments(self) -> int:
+        """S."""
+        return min(self.rows, self.scorer.pass_tokens)
+
+    @property
+    def table_width(self) -> int:
+        # With a page to spare, `LLM`s that differ only in their drafter share a forward program.
+        overhang = max(self.overhang, self.scorer.page_size)
+        slots = max(self.length + overhang, getattr(self.scorer, "capacity", 0))
+        return -(-slots // self.scorer.page_size)
+
+
+def engine_model(models: Models) -> Model:
+    """The target, with its drafter's observer if that has one."""
+    return observed(models.target, observer_of(usual_drafter(models)))
+
+
+def usual_drafter(models: Models) -> Drafter | None:
+    """That of the default rule. The drafter of any other needs no more room."""
+    speculation = models.speculation_for(Coupled())
+    return speculation.drafter if speculation else None
+
+
+def spans_context(models: Models) -> bool:
+    """Whether rows can be as long as the context, since nothing dense grows with them."""
+    drafter = usual_drafter(models)
+    has_dense_draft = any(isinstance(one, DraftModel) for one in members(drafter))
+    has_dense_draft &= paged_draft(drafter) is None
+    return paged.reads_pages(engine_model(models)) and _is_own(drafter) and not has_dense_draft
+
+
+def paged_draft(drafter: Drafter | None) -> int | None:
+    """The place among the drafters of a model that can share the target's page tables."""
+    places = [place for place, one in enumerate(members(drafter)) if isinstance(one, DraftModel)]
+    if not (_is_own(drafter) and len(places) == 1 and type(drafter) in (Combined, DraftModel)):
+        return None
+    model = member(drafter, places[0]).model
+    return places[0] if paged.reads_pages(model) and model.config.delta is None else None
+
+
+def member(drafter: Drafter | None, place: int) -> Any:
+    return members(drafter)[place]
+
+
+def _is_own(drafter: Drafter | None) -> bool:
+    return all(type(one).__module__.startswith("jspec.") for one in members(drafter))
+
+
+def blank_page(
+    model: Model, drafter: Drafter | None, scorer: Scorer
+) -> tuple[KVCache, PyTree | None]:
+    """One page and one row's states of the target, and one page of any paged draft model."""
+    if (place := paged_draft(drafter)) is None:
+        return scorer.blank(model), None
+    return scorer.blank(model), member(drafter, place).model.init_cache(1, scorer.page_size)
+
+
+def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
+    model, drafter = engine_model(models), usual_drafter(models)
+    nodes, depth = (drafter.nodes, drafter.depth) if drafter else (1, 0)
+    scorer = _scorer(models, settings, length, nodes)
+    cache, draft = _program.shapes_of(functools.partial(blank_page, scorer=scorer), model, drafter)
+
+    overhang = nodes
+    if (place := paged_draft(drafter)) is not None:  # it writes all its lanes in every pass
+        own = member(drafter, place)
+        overhang = max(nodes, (own.k + 1) * own.width + 1)
+    leaves = list(zip(cache.pages, scorer.page_kinds, strict=True))
+    full, window = ([x for x, own in leaves if own == kind] for kind in (FULL, WINDOW))
+    page_bytes = _memory.size_of((full, draft)), _memory.size_of(window)
+    return Layout(
+        scorer=scorer,
+        rows=settings.batch_size,
+        length=length,
+        recent=max(_RECENT, min(depth, nodes - 1)),
+        most_emitted=min(nodes, depth + 1),
+        overhang=overhang,
+        draft_structure=None if draft is None else jax.tree.structure(draft),
+        page_bytes=page_bytes if scorer.window else page_bytes[:1],
+        state_bytes=_memory.size_of(cache.states),
+        shards=_shards(scorer, full + window, _mesh.mesh_of(model)),
+        sampler=CPU_KERNELS if packing.is_packed(unobserved(model)) else scorer.backend,
+    )
+
+
+def _shards(scorer: Scorer, pages: list[PyTree], mesh: AbstractMesh | None) -> int:
+    if mesh is None:
+        return 1
+    if isinstance(scorer, dense.DenseScorer):  # at best
+        return mesh.shape.get(_mesh.MODEL, 1)
+    heads = [leaf.shape[1] for leaf in pages if leaf.ndim == 4]
+    return min((_mesh.shards(mesh, _mesh.split(mesh, _mesh.HEADS, n)) for n in heads), default=1)
+
+
+def _scorer(models: Models, settings: EngineSettings, length: int, nodes: int) -> Scorer:
+    model, target, plan = engine_model(models), unobserved(models.target), _device.plan()
+    tokens = settings.pass_tokens or usual_pass_tokens(target, settings.batch_size)
+    if models.speculation:  # only the default drafter's tree may be cut short to fit
+        tokens = max(tokens, _LEAST_TREE if models.speculation.automatic else nodes)
+    shared = plan.page_size, tokens, resolve(settings.backend)
+
+    if paged.reads_pages(model):
+        cache = _program.shapes_of(lambda model: model.init_cache(1, plan.page_size), model)
+        sizes = (tokens,) if settings.pass_tokens else pass_sizes(target, tokens)
+        leaves = jax.tree.structure(cache), *paged.kinds_of_pages(model, cache)
+        return paged.PagedScorer(*leaves, *shared, sizes, isinstance(model, Observed))
+
+    model, chunk = dense.with_batch_axes(model), min(tokens, length)
+    cache = _program.shapes_of(lambda model: caches.empty_cache(model, 1, plan.page_size), model)
+    capacity = passes.capacity_for(model, 1, length + max(nodes, chunk))
+    row_counts = powers_of_four(min(settings.batch_size, tokens))
+    widths = powers_of_four(min(nodes, tokens) if can_branch(model) else nodes)
+    leaves = jax.tree.structure(cache), dense.kinds_of_leaves(model, cache), 0
+    return dense.DenseScorer(*leaves, *shared, capacity, chunk, row_counts, widths)

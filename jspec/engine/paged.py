@@ -1,0 +1,172 @@
+"""Runs jspec's own decoder, which takes a packed pass as it is and reads its pages in place."""
+
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh
+
+from jspec import _mesh
+from jspec._pytree import Pytree
+from jspec._types import Cache, PyTree
+from jspec.cpu.library import CPU_KERNELS
+from jspec.engine.scorer import KVCache, PassShape, Scorer, Tables
+from jspec.models import packed_attention, packing
+from jspec.models.observed import (
+    Kept,
+    NotedCache,
+    Observed,
+    notes_in,
+    own_cache,
+    paged_rounds,
+    unobserved,
+)
+from jspec.models.packed import PackedInputs
+from jspec.models.paged import FULL, WINDOW, Paged, is_paged, map_cache
+from jspec.models.protocol import Model, defines
+
+T = TypeVar("T")
+
+
+class _Pending(Pytree):
+    """What depends on which tokens are kept."""
+
+    changes: dict[int, PyTree]  # of each recurrent layer
+    taps: Array | None  # for an observer
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedScorer(Scorer):
+    """
+    Attributes:
+        sizes: of its passes, up to T. There are several only where padding costs time.
+        is_observed: whether the cache holds an observer's notes too.
+    """
+
+    sizes: tuple[int, ...]
+    is_observed: bool
+
+    @property
+    def chunk_alone(self) -> None:
+        return None
+
+    @property
+    def always_keeps(self) -> bool:
+        return self.is_observed or None in self.kinds
+
+    def shape_for(self, trees: list[int], text: int) -> PassShape:
+        return PassShape(next(size for size in self.sizes if size >= sum(trees) + text))
+
+    def shapes_for(self, requests: int) -> list[PassShape]:
+        return list(map(PassShape, self.sizes))
+
+    def blank(self, model: Model) -> KVCache:
+        return self.split(model.init_cache(1, self.page_size))
+
+    def forward(
+        self, model: Model, cache: KVCache, tables: Tables, inputs: PackedInputs, shape: PassShape
+    ) -> tuple[KVCache, Array, PyTree]:
+        decoder: Any = unobserved(model)
+        before = self._paged(cache, tables)
+        taps = model.observer.taps if isinstance(model, Observed) else ()
+        inputs = inputs.leading(shape.tokens)
+        scores = decoder.score_packed(inputs, own_cache(before), taps, self.backend)
+        layers = enumerate(decoder.config.layers)
+        changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
+        own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]
+        logits = jnp.pad(scores.logits, ((0, self.pass_tokens - shape.tokens), (0, 0)))
+        return self._stored(own, notes_in(before)), logits, _Pending(changes, scores.taps)
+
+    def keep(
+        self,
+        model: Model,
+        cache: KVCache,
+        tables: Tables,
+        inputs: PackedInputs,
+        pending: _Pending,
+        kept: Array,
+        shape: PassShape,
+    ) -> KVCache:
+        inputs, kept = inputs.leading(shape.tokens), kept[: shape.tokens]
+        before = self._paged(cache, tables)
+        backend = CPU_KERNELS if packing.is_packed(unobserved(model)) else self.backend
+        targets = jnp.where(kept & (inputs.slots != inputs.positions), inputs.positions, -1)
+
+        def compacted(leaf: Paged) -> Paged:
+            moves = inputs.rows, inputs.slots, targets
+            return leaf.replace(
+                pages=packed_attention.move(leaf.pages, leaf.table, *moves, backend)
+            )
+
+        own = [
+            pending.changes[index].keep(entry, inputs, kept)
+            if index in pending.changes
+            else map_cache(compacted, entry)
+            for index, entry in enumerate(own_cache(before))
+        ]
+        notes = notes_in(before)
+        if isinstance(model, Observed):
+            notes = _observed(model, notes, inputs, pending.taps, kept)
+        return self._stored(own, notes)
+
+    def view(
+        self, model: Model, cache: KVCache, tables: Tables, rows: Array, lengths: Array
+    ) -> Cache:
+        return self.joined(cache, lambda x, kind: Paged(x, tables[kind]), lambda x: x[rows])
+
+    def placed(self, leaves: T, mesh: AbstractMesh | None) -> T:
+        def by_head(leaf: Array) -> Array:
+            return _mesh.constrain(leaf, mesh, [None, _mesh.HEADS]) if leaf.ndim == 4 else leaf
+
+        return jax.tree.map(by_head, leaves)
+
+    def _paged(self, cache: KVCache, tables: Tables) -> Cache:
+        return self.joined(cache, lambda x, kind: Paged(x, tables[kind]), lambda x: x)
+
+    def _stored(self, own: Cache, notes: Cache) -> KVCache:
+        return self.split(as_arrays(NotedCache(own, notes)))
+
+
+@jax.named_scope("observe")
+def _observed(model: Observed, notes: Cache, inputs: PackedInputs, taps: Any, kept: Array) -> Cache:
+    """Each token is a row of its own, which has its request's pages."""
+    notes = map_cache(lambda leaf: leaf.replace(table=leaf.table[inputs.rows]), notes)
+    start, lengths = jnp.maximum(inputs.positions, 0), kept.astype(jnp.int32)
+    one_each = Kept(inputs.tokens[:, None], taps[:, None], start, lengths)
+    observer = packing.with_live_rows(model.observer, inputs.live_count)
+    for _ in range(paged_rounds(model.observer) or 0):
+        notes = observer.observe(model.model, notes, one_each)
+    return notes
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    return map_cache(lambda leaf: leaf.pages if is_paged(leaf) else leaf, tree)
+
+
+def reads_pages(model: Model) -> bool:
+    """A user's own layers and observers know only dense caches."""
+    if isinstance(model, Observed):
+        return paged_rounds(model.observer) is not None and reads_pages(model.model)
+    return defines(model, "score_packed") and _has_only_own_layers(jax.tree.structure(model))
+
+
+@functools.lru_cache(maxsize=16)
+def _has_only_own_layers(structure: jax.tree_util.PyTreeDef) -> bool:
+    return packing.has_only_own_layers(structure.unflatten(range(structure.num_leaves)))
+
+
+def kinds_of_pages(model: Model, cache: Cache) -> tuple[tuple[int | None, ...], int]:
+    """`Scorer.kinds` and `Scorer.window`."""
+    config = unobserved(model).config  # type: ignore[attr-defined]
+    kinds, widest = list[int | None](), 0
+    for index, (layer, entry) in enumerate(zip(config.layers, own_cache(cache), strict=True)):
+        readers = [layer, *(other for other in config.layers if other.keys_from == index)]
+        window = max(reader.window or config.max_length for reader in readers)
+        kind = None if layer.recurrent else WINDOW if window < config.max_length else FULL
+        kinds += [kind] * len(jax.tree.leaves(entry))
+        widest = max(widest, window * (kind == WINDOW))
+    of_notes = [FULL] * len(jax.tree.leaves(notes_in(cache)))
+    return (*kinds, *of_notes), widest * (WINDOW in kinds)

@@ -1,0 +1,244 @@
+"""The arrays that an engine keeps on the device: pages, recurrent states, and its rows.
+
+They are made once, at one size, so nothing is compiled or copied as a job grows.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jspec import _mesh
+from jspec._program import Argument
+from jspec._pytree import set_row
+from jspec.cpu import attention as cpu_kernels
+from jspec.drafters.protocol import Drafter
+from jspec.engine import rows as row_programs
+from jspec.engine.compile import ProgramCache, Rehearsal, Run, donating, shape_of
+from jspec.engine.layout import Layout, blank_page
+from jspec.engine.pages import Pages
+from jspec.engine.prefixes import PrefixLimit
+from jspec.engine.request import EngineRequest, power_of_two
+from jspec.engine.rows import TABLES_AT_ONCE, Rows
+from jspec.engine.scheduler import Join
+from jspec.engine.scorer import KVCache
+from jspec.models.paged import FULL
+from jspec.models.protocol import Model
+from jspec.tree import NO_TOKEN
+
+
+class PoolSize(NamedTuple):
+    """
+    Attributes:
+        pages: of each kind.
+        is_lazy: whether a page takes memory only once it is written.
+    """
+
+    pages: tuple[int, ...]
+    is_lazy: bool
+
+
+class Usage(NamedTuple):
+    bytes: int = 0  # allotted
+    used_bytes: int = 0  # by running requests
+    prefix_bytes: int = 0
+
+
+class Pool:
+    """
+    Attributes:
+        cache: the target's.
+        draft_pages: the leaves of a paged draft model's cache.
+        programs: those that depend on these arrays' shapes, and on the target's.
+        run: runs one of them.
+    """
+
+    cache: KVCache
+    draft_pages: list[Array]
+    rows: Rows
+
+    def __init__(
+        self, layout: Layout, size: PoolSize, limit: PrefixLimit, programs: ProgramCache
+    ) -> None:
+        self.layout, self.size, self.programs, scorer = layout, size, programs, layout.scorer
+        self.run: Run = programs.run
+        self._limit = limit
+        self.pages = Pages(
+            scorer.page_size, layout.page_bytes, limit, scorer.window, layout.state_bytes
+        )
+        draft_leaves = layout.draft_structure.num_leaves if layout.draft_structure else 0
+        self._kinds = (*scorer.page_kinds, *[FULL] * draft_leaves)
+        self._blank_state: list[Array] = []
+        self._resting: list[Array] | None = None
+        self.is_awake = False
+
+    def wake(self, model: Argument, drafter: Argument) -> None:
+        if self.is_awake:
+            return
+        arrays = self.run(allocate, (), model, drafter, layout=self.layout, size=self.size)
+        self.cache, self.draft_pages, self._blank_state, self.rows = arrays
+        if self._resting is not None:
+            self._leaves = self._restored(self._resting)
+        self.pages.grow(self.size.pages)
+        self._resting, self.is_awake = None, True
+
+    def rest(self) -> None:
+        """Keeps only the prefix cache, since a trainer may need the memory."""
+        if self.is_awake:
+            kept = self.pages.compact(self._resting_sizes())
+            self._resting, self._blank_state, self.is_awake = self._gathered(kept), [], False
+            del self.cache, self.draft_pages, self.rows
+
+    @property
+    def touched_bytes(self) -> int:
+        kinds = self.pages.kinds
+        return sum((x.touched if self.size.is_lazy else x.size) * x.page_bytes for x in kinds)
+
+    def usage(self) -> Usage:
+        """From any thread."""
+        allotted = sum(kind.size * kind.page_bytes for kind in self.pages.kinds)
+        return Usage(allotted, self.pages.held_bytes, self.pages.cached_bytes)
+
+    def join(self, join: Join) -> None:
+        # A scored text may be one longer, but its last token is never read.
+        tokens, row = join.request.token_ids[: self.layout.length], np.int32(join.request.row)
+        text = np.zeros(self.layout.length, np.int32)
+        text[: len(tokens)] = tokens
+        earlier = np.full(self.rows.earlier.shape[1], NO_TOKEN, np.int32)
+        earlier[: len(join.earlier)] = join.earlier[-len(earlier) :]
+        own = row, text, np.int32(len(tokens)), earlier
+        self.rows = self.run(row_programs.join, (), self.rows, *own)
+        if join.copies and self._kinds:
+            copies = np.array(join.copies, np.int32)
+            self._leaves = self.run(copy_page, (), self._leaves, copies, kinds=self._kinds)
+        if self.cache.states:
+            state = join.state or self._blank_state
+            states = self.run(load_state, (), self.cache.states, row, state)
+            self.cache = self.cache.replace(states=states)
+
+    def write_tables(self, requests: Sequence[EngineRequest]) -> None:
+        for first in range(0, len(requests), TABLES_AT_ONCE):
+            rows = np.full(TABLES_AT_ONCE, self.layout.rows, np.int32)
+            pages = np.zeros((len(self.size.pages), len(rows), self.layout.table_width), np.int32)
+            for place, request in enumerate(requests[first:][: len(rows)]):
+                rows[place] = request.row
+                for kind, own in enumerate(request.page_table or ()):
+                    pages[kind, place, : len(own)] = own
+            tables = self.run(row_programs.set_tables, (), self.rows.tables, rows, pages)
+            self.rows = self.rows.replace(tables=tables)
+
+    def save_state(self, row: int) -> list[Array]:
+        return self.run(copy_state, (), self.cache.states, np.int32(row))
+
+    def read_slots(self, leaf: int, request: EngineRequest) -> np.ndarray:
+        """The request's part of a [pages, slots, ...] leaf, without its last token."""
+        pages = (request.page_table or [[]])[FULL][: self.pages.count(request.length - 1)]
+        each = [self.run(take_page, leaf, self.cache.pages[leaf], np.int32(n)) for n in pages]
+        return np.concatenate(jax.device_get(each))[: request.length - 1]
+
+    def hollow(self, rehearsal: Rehearsal) -> "Pool":
+        """A copy that has shapes for arrays, and compiles what it is asked to run."""
+        hollow = copy.copy(self)
+        hollow.run = rehearsal.of(self.programs)
+        arrays = self.cache, self.draft_pages, self._blank_state, self.rows
+        hollow.cache, hollow.draft_pages, hollow._blank_state, hollow.rows = jax.tree.map(
+            shape_of, arrays
+        )
+        return hollow
+
+    def rehearse(self, request: EngineRequest, rests_too: bool) -> None:
+        """On a `hollow` one: all that a request can need."""
+        copies = [(0, 0)] * len(self.size.pages)
+        self.join(Join(request, None, copies, np.zeros(0, np.int32)))
+        self.write_tables([request])
+        if self.cache.states:
+            self.save_state(0)
+        if rests_too:
+            self._restored(self._gathered([[0] * size for size in self._resting_sizes()]))
+
+    @property
+    def _leaves(self) -> list[Array]:
+        return [*self.cache.pages, *self.draft_pages]
+
+    @_leaves.setter
+    def _leaves(self, leaves: list[Array]) -> None:
+        own = len(self.cache.pages)
+        self.cache, self.draft_pages = self.cache.replace(pages=leaves[:own]), leaves[own:]
+
+    def _resting_sizes(self) -> list[int]:
+        """They follow the prefix cache in large steps, since each has programs of its own."""
+        page_bytes, cached = max(sum(self.layout.page_bytes), 1), len(self.pages.kinds[FULL].cached)
+        wanted = max(self._limit.wanted_blocks(page_bytes), power_of_two(cached + 1))
+        size = max(min(wanted, self._limit.most_blocks(page_bytes)), 2)
+        return [min(size, most) for most in self.size.pages]
+
+    def _gathered(self, pages: list[list[int]]) -> list[Array]:
+        indices = [np.array(own, np.int32) for own in pages]
+        return self.run(gather, len(pages[FULL]), self._leaves, indices, kinds=self._kinds)
+
+    def _restored(self, first_pages: list[Array]) -> list[Array]:
+        variant = tuple(leaf.shape[0] for leaf in first_pages)
+        return self.run(restore, variant, self._leaves, first_pages)
+
+
+def allocate(
+    model: Model, drafter: Drafter | None, *, layout: Layout, size: PoolSize
+) -> tuple[KVCache, list[Array], list[Array], Rows]:
+    """The target's cache, a draft model's pages, one row's blank states, and the rows."""
+    blank, draft = blank_page(model, drafter, layout.scorer)
+
+    def repeated(leaf: Array, count: int) -> Array:
+        return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))
+
+    def pages(leaf: Array, kind: int) -> Array:
+        if size.is_lazy and leaf.dtype == jnp.float32:
+            return cpu_kernels.allocate((size.pages[kind], *leaf.shape[1:]))
+        return repeated(leaf, size.pages[kind])
+
+    cache = KVCache(
+        pages=list(map(pages, blank.pages, layout.scorer.page_kinds)),
+        states=[repeated(leaf, layout.rows) for leaf in blank.states],
+    )
+    rows = Rows.empty(layout.rows, layout.length, layout.table_width, len(size.pages))
+    draft_pages = [pages(leaf, FULL) for leaf in jax.tree.leaves(draft)]
+    mesh = _mesh.mesh_of(model)
+    placed = layout.scorer.placed((cache, draft_pages, blank.states), mesh)
+    return *placed, _mesh.replicate(rows, mesh)
+
+
+@donating(0)
+def copy_page(leaves: list[Array], copies: Array, *, kinds: tuple[int, ...]) -> list[Array]:
+    """`copies` ([kinds, 2]) are a source and a target for each kind."""
+
+    def copied(leaf: Array, kind: int) -> Array:
+        # Fused with the write, the read would make XLA copy the whole pool.
+        page = lax.optimization_barrier(lax.dynamic_slice_in_dim(leaf, copies[kind, 0], 1))
+        return lax.dynamic_update_slice_in_dim(leaf, page, copies[kind, 1], 0)
+
+    return list(map(copied, leaves, kinds))
+
+
+def take_page(leaf: Array, page: Array) -> Array:
+    return _mesh.replicate(leaf[page], _mesh.mesh_of(leaf))
+
+
+def copy_state(states: list[Array], row: Array) -> list[Array]:
+    return [leaf[row][None] for leaf in states]
+
+
+@donating(0)
+def load_state(states: list[Array], row: Array, single: list[Array]) -> list[Array]:
+    return set_row(states, row, single)
+
+
+def gather(leaves: list[Array], pages: list[Array], *, kinds: tuple[int, ...]) -> list[Array]:
+    return [leaf[pages[kind]] for leaf, kind in zip(leaves, kinds, strict=True)]
+
+
+@donating(0)
+def restore(leaves: list[Array], first_pages: list[Array]) -> list[Array]:
+    return jax.tree.map(lambda leaf, own: leaf.at[: len(own)].set(own), leaves, first_pages)

@@ -1,0 +1,85 @@
+"""How much memory the KV cache takes."""
+
+import bisect
+import math
+
+import jax
+
+from jspec import _device, _memory, _mesh
+from jspec._types import PyTree
+from jspec.engine.layout import Layout
+from jspec.engine.pool import PoolSize
+from jspec.engine.prefixes import PrefixLimit
+from jspec.engine.request import power_of_two
+from jspec.engine.scheduler import PREFILL_PASSES
+from jspec.models import packing
+
+_SHARE_OF_FREE_MEMORY = 0.8
+_SHARE_IF_TAKEN_AT_ONCE = 0.1  # of a CPU's memory, where it can't be left untouched
+_LEAST_PREFIX_BYTES = 2**28
+
+
+def prefix_limit(weights: PyTree, most_bytes: int | None) -> PrefixLimit:
+    first = max(_memory.size_of(weights) // 4, _LEAST_PREFIX_BYTES)
+    if most_bytes is not None:
+        return PrefixLimit(first, most_bytes, is_fixed=True)
+    return PrefixLimit(first, int(min(_memory.device_bytes() / 10, 2**63)), is_fixed=False)
+
+
+def free_bytes(layout: Layout, weights: PyTree) -> float:
+    """For pages, over all the devices that split them."""
+    mesh, shards, weight_shards = _mesh.mesh_of(weights), 1, 1
+    if mesh and not _device.is_cpu():  # CPU devices share one memory
+        shards, weight_shards = layout.shards, mesh.shape.get(_mesh.MODEL, 1)
+    # What else is on the device may be a trainer's. Processes must agree, so they can't ask.
+    in_use = _memory.bytes_in_use() if jax.process_count() == 1 else 0
+    taken = max(_memory.size_of(weights) / weight_shards, in_use)
+    return (_memory.device_bytes() - taken) * shards - layout.rows * layout.state_bytes
+
+
+def usual_bytes(layout: Layout, weights: PyTree) -> float:
+    """The bound on the pool if the user gives none."""
+    most = _SHARE_OF_FREE_MEMORY * free_bytes(layout, weights)
+    if layout.scorer.chunk_alone:  # a dense model's pass gathers as much again
+        most /= 2
+    if _device.is_cpu() and not _is_lazy(weights):
+        one_row = layout.table_width * sum(layout.page_bytes)
+        most = min(most, max(_SHARE_IF_TAKEN_AT_ONCE * _memory.device_bytes(), 2 * one_row))
+    # Free memory varies a little from run to run, and each size has its own programs.
+    return most - most % (power_of_two(int(most)) / 32) if 0 < most < math.inf else most
+
+
+def pool_size(layout: Layout, weights: PyTree, limit: PrefixLimit, most_bytes: float) -> PoolSize:
+    """As much as its rows and the prefix cache could ever use, within `most_bytes`."""
+    page_bytes = max(sum(layout.page_bytes), 1)
+    most_windowed = _windowed_pages(layout, most_bytes)
+
+    def pages_at(size: int) -> tuple[int, ...]:
+        return (size, min(size, most_windowed))[: len(layout.page_bytes)]
+
+    wanted = 2 + layout.rows * layout.table_width + limit.most_blocks(page_bytes)
+    fitting = bisect.bisect_right(
+        range(wanted + 1), most_bytes, key=lambda size: bytes_of(layout, pages_at(size))
+    )
+    return PoolSize(pages_at(max(fitting - 1, 1)), _is_lazy(weights))
+
+
+def bytes_of(layout: Layout, pages: tuple[int, ...]) -> int:
+    return sum(count * size for count, size in zip(pages, layout.page_bytes, strict=True))
+
+
+def _windowed_pages(layout: Layout, most_bytes: float) -> int:
+    """A window for each row and as many for the prefix cache, within half of the memory."""
+    scorer = layout.scorer
+    if not scorer.window:
+        return 0
+    in_a_row = -(-(scorer.window + layout.most_emitted + layout.overhang) // scorer.page_size) + 2
+    in_a_prefill = -(-PREFILL_PASSES * scorer.pass_tokens // scorer.page_size) + 1
+    wanted: float = 2 * (layout.rows * in_a_row + in_a_prefill)
+    if layout.page_bytes[0]:
+        wanted = min(wanted, most_bytes / 2 / layout.page_bytes[1])
+    return max(int(wanted), in_a_row + in_a_prefill)
+
+
+def _is_lazy(weights: PyTree) -> bool:
+    return packing.has_kernels() and _mesh.mesh_of(weights) is None

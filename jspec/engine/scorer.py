@@ -1,0 +1,174 @@
+"""How a model runs a packed pass over pages. `paged` and `dense` have the two ways."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh
+
+from jspec import _mesh
+from jspec._pytree import Pytree
+from jspec._types import Cache, PyTree
+from jspec.engine.compile import donating
+from jspec.models.packed import PackedInputs
+from jspec.models.protocol import Model
+
+T = TypeVar("T")
+
+Tables = tuple[Array, ...]  # [R, width] each row's pages, for each kind of page
+
+
+class KVCache(Pytree):
+    """The leaves of a model's cache, as they lie between programs.
+
+    Attributes:
+        pages: those that have slots, with a page in place of each row.
+        states: the recurrent ones, with R rows first.
+    """
+
+    pages: list[Array]
+    states: list[Array]
+
+
+class PassShape(NamedTuple):
+    """What a forward program is compiled for. Only a dense model's has more than `tokens`."""
+
+    tokens: int
+    rows: int = 0
+    width: int = 0
+    has_trees: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer(abc.ABC):
+    """Its methods that take arrays are pure, and it is a static argument of their programs.
+
+    Attributes:
+        structure: of the model's own cache.
+        kinds: for each leaf of that, its kind of page; None for a recurrent state.
+        window: the tokens that layers with pages of the second kind see, or 0 if there are none.
+        pass_tokens: T.
+    """
+
+    structure: jax.tree_util.PyTreeDef
+    kinds: tuple[int | None, ...]
+    window: int
+    page_size: int
+    pass_tokens: int
+    backend: str
+
+    @property
+    def page_kinds(self) -> list[int]:
+        """For each of `KVCache.pages`."""
+        return [kind for kind in self.kinds if kind is not None]
+
+    @property
+    def most_trees(self) -> int:
+        """In one pass."""
+        return self.pass_tokens
+
+    @property
+    @abc.abstractmethod
+    def chunk_alone(self) -> int | None:
+        """The most tokens in a chunk of text, if each needs a pass to itself."""
+
+    @property
+    @abc.abstractmethod
+    def always_keeps(self) -> bool:
+        """Whether `keep` has work to do even after a pass with no drafts."""
+
+    @abc.abstractmethod
+    def shape_for(self, trees: list[int], text: int) -> PassShape:
+        """For trees of these sizes, and that many tokens of text."""
+
+    @abc.abstractmethod
+    def shapes_for(self, requests: int) -> list[PassShape]:
+        """All that a step of that many requests may need, with any drafts."""
+
+    @abc.abstractmethod
+    def blank(self, model: Model) -> KVCache:
+        """One empty page, and one row's states."""
+
+    @abc.abstractmethod
+    def forward(
+        self, model: Model, cache: KVCache, tables: Tables, inputs: PackedInputs, shape: PassShape
+    ) -> tuple[KVCache, Array, PyTree]:
+        """The cache, float32 [T, V] logits for `inputs.wanted`, and what `keep` will need."""
+
+    @abc.abstractmethod
+    def keep(
+        self,
+        model: Model,
+        cache: KVCache,
+        tables: Tables,
+        inputs: PackedInputs,
+        pending: PyTree,
+        kept: Array,
+        shape: PassShape,
+    ) -> KVCache:
+        """The cache in which the `kept` ([T]) tokens of that pass lie at their positions."""
+
+    @abc.abstractmethod
+    def view(
+        self, model: Model, cache: KVCache, tables: Tables, rows: Array, lengths: Array
+    ) -> Cache:
+        """The model's own cache for a drafter's `rows` ([B]), whose `tables` are [B, width]."""
+
+    def placed(self, leaves: T, mesh: AbstractMesh | None) -> T:
+        """Pages or states, split over the mesh as they are to stay."""
+        return leaves
+
+    def joined(
+        self,
+        cache: KVCache,
+        paged: Callable[[Array, int], PyTree],
+        state: Callable[[Array], PyTree],
+    ) -> Cache:
+        """The model's own structure, around `paged(leaf, kind)` and `state(leaf)`."""
+        pages, states = iter(cache.pages), iter(cache.states)
+        return self.structure.unflatten(
+            state(next(states)) if kind is None else paged(next(pages), kind) for kind in self.kinds
+        )
+
+    def split(self, cache: Cache) -> KVCache:
+        leaves = list(zip(jax.tree.leaves(cache), self.kinds, strict=True))
+        return KVCache(
+            pages=[leaf for leaf, kind in leaves if kind is not None],
+            states=[leaf for leaf, kind in leaves if kind is None],
+        )
+
+
+@donating(1)
+def forward(
+    model: Model,
+    cache: KVCache,
+    tables: Tables,
+    inputs: PackedInputs,
+    *,
+    scorer: Scorer,
+    shape: PassShape,
+) -> tuple[KVCache, Array, PyTree]:
+    """All the layers: the same program for prefill, scoring, plain steps and trees."""
+    with jax.named_scope("score"):
+        cache, logits, pending = scorer.forward(model, cache, tables, inputs, shape)
+    return scorer.placed(cache, _mesh.mesh_of(model)), logits, pending
+
+
+@donating(1)
+def keep(
+    model: Model,
+    cache: KVCache,
+    tables: Tables,
+    inputs: PackedInputs,
+    pending: PyTree,
+    kept: Array,
+    *,
+    scorer: Scorer,
+    shape: PassShape,
+) -> KVCache:
+    with jax.named_scope("commit"):
+        cache = scorer.keep(model, cache, tables, inputs, pending, kept & inputs.real, shape)
+    return scorer.placed(cache, _mesh.mesh_of(model))
