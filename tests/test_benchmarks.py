@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jspec
-from benchmarks import common, gpu
+from benchmarks import common, counted_job, gpu
 from jspec.models import packed_attention
 
 
@@ -61,3 +61,10 @@ def test_wrong_tokens_fail_it_and_the_other_parts_still_run(run, monkeypatch):
     status, records = run("--backend", "jnp", "tokens", "drafting")
     assert status == 1 and "below plain decoding's" in records[0]["remark"]
     assert records[-1]["part"] == "drafting" and records[-1]["ms"] > 0
+
+
+def test_the_counted_job_prefills_little_again_and_needs_one_forward_program():
+    counts = counted_job.count(4, 4, kv_cache_bytes=15 * 10**8, shortest=100, longest=1600)
+    assert counts["tokens written"] > 16 * 100 and counts["the most rows in a step"] > 4
+    assert counts["tokens prefilled again, for each one written"] < 0.1
+    assert counts["programs that hold the layers"] == 1
