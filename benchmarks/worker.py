@@ -26,7 +26,10 @@ class Worker:
         self._ask(model=model, **settings)
 
     def generate(self, prompts: list, budgets, **call) -> dict:
-        """The whole call's `seconds`, compiling included, and each sample's `ids` and `stats`."""
+        """The whole call's `seconds`, compiling included, and each sample's `ids` and `stats`.
+
+        `answered_after` leaves out any compiling that goes on after the answer.
+        """
         return self._ask(prompt=prompts, max_new_tokens=budgets, **call)
 
     def _ask(self, **request) -> dict:
@@ -66,13 +69,15 @@ def serve(checkout: str) -> None:
     for request in requests:
         began = time.perf_counter()
         results = llm.generate(progress=False, **request)
+        answered_after = time.perf_counter() - began
         # Compiling that is still going on would slow the rival, so it is finished and counted.
         while llm.stats().compiling:
             time.sleep(0.01)
         seconds = time.perf_counter() - began
         samples = [one for group in results for one in group] if request.get("n") else results
         ids, stats = [one.token_ids for one in samples], [vars(one.stats) for one in samples]
-        print(json.dumps({"seconds": seconds, "ids": ids, "stats": stats}), flush=True)
+        times = {"seconds": seconds, "answered_after": answered_after}
+        print(json.dumps(times | {"ids": ids, "stats": stats}), flush=True)
 
 
 if __name__ == "__main__":

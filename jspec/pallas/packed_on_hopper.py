@@ -48,7 +48,7 @@ class _Rings(NamedTuple):
         ]
 
 
-class _Place(NamedTuple):
+class _RingPlace(NamedTuple):
     """The next page to fetch. It runs ahead of the products, into the next job too."""
 
     job: Array
@@ -98,7 +98,7 @@ def _attend_older(
     def next_stage(stage: Array) -> Array:
         return lax.rem(stage + 1, jnp.int32(stages))
 
-    def fetch(cursor: _Place) -> _Place:
+    def fetch(cursor: _RingPlace) -> _RingPlace:
         (piece, head, part), stage = job_at(cursor.job), cursor.stage
         column = piece.first_page + cursor.page
 
@@ -112,9 +112,9 @@ def _attend_older(
 
         is_last = column + 1 >= piece.end_page
         job = jnp.where(is_last, cursor.job + blocks, cursor.job)
-        return _Place(job, jnp.where(is_last, 0, cursor.page + 1), next_stage(stage))
+        return _RingPlace(job, jnp.where(is_last, 0, cursor.page + 1), next_stage(stage))
 
-    def do_job(turn: Array, cursor: _Place) -> _Place:
+    def do_job(turn: Array, cursor: _RingPlace) -> _RingPlace:
         piece, head, part = job_at(block + turn * blocks)
         tile = pl.ds(piece.first_token * group, BLOCK)
         queries = load(given.queries.at[head, tile], plgpu.Layout.WGMMA)
@@ -158,7 +158,7 @@ def _attend_older(
 
         return cursor
 
-    cursor = _Place(block, jnp.int32(0), jnp.int32(0))
+    cursor = _RingPlace(block, jnp.int32(0), jnp.int32(0))
     for _ in range(stages):
         cursor = fetch(cursor)
     turns = lax.div(jobs - block + (blocks - 1), jnp.int32(blocks))

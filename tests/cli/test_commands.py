@@ -13,6 +13,7 @@ from jspec.cli import check, kernel_cases, shared
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 from jspec.cpu import library
+from tests.engine.inside import force
 
 UNSEEDED = ["--max-new-tokens", "40", "--temperature", "2", "--no-tune", "--batch-size", "2"]
 SAMPLED = [*UNSEEDED, "--seed", "0"]
