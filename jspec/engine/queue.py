@@ -67,7 +67,7 @@ class Siblings:
         if not self._unfinished[family]:
             del self._unfinished[family]
             return
-        own = np.append(request.token_ids[max(len(request.prompt) - LEAD, 0) :], NO_TOKEN)
+        own = np.append(request.token_ids[max(len(request.prompt) - LEAD, 0) :], [NO_TOKEN])
         self._outputs[family] = [*outputs, own][-_REMEMBERED_SIBLINGS:]
 
     def outputs_for(self, request: EngineRequest) -> np.ndarray:
