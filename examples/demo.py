@@ -31,6 +31,13 @@ name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct"
 llm = jspec.LLM(name, dtype="float32")
 plain = jspec.LLM(llm.model, tokenizer=llm.tokenizer, drafter=None)
 
+# Otherwise jspec would answer at once with plain steps, and draft when its programs were ready.
+print("Compiling...", flush=True)
+began = time.perf_counter()
+llm.warmup()
+plain.warmup()
+print(f"That took {time.perf_counter() - began:.1f} s. Programs are kept on disk for the next run.")
+
 for title, text in [
     ("A correction, where drafts gain most", CORRECTION),
     ("A question, where they gain least", QUESTION),
@@ -40,12 +47,6 @@ for title, text in [
     (drafted, _), (undrafted, _) = runs.values()
     print(drafted.text, end="\n\n")
     for label, (result, waited) in runs.items():
-        stats = result.stats
-        print(
-            f"{label:<15} waited {waited:4.1f} s ({stats.compile_seconds:4.1f} s compiling), "
-            f"decoded {stats.tokens_per_second:5.1f} tokens/s"
-        )
+        speed = result.stats.tokens_per_second
+        print(f"{label:<15} waited {waited:4.1f} s, decoded {speed:5.1f} tokens/s")
     print(f"the same tokens: {drafted.token_ids == undrafted.token_ids}")
-
-print("\nPlain decoding went second, and reused the program with which jspec read the prompt.")
-print("Programs are kept on disk, so a second run waits less.")
