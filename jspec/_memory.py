@@ -58,8 +58,9 @@ def _stats() -> dict[str, int]:
 
 
 def as_memory_error(error: Exception) -> Exception:
-    """XLA reports a failed allocation, a kernel's too, as a `JaxRuntimeError`. Others stay."""
-    if not (isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)):
+    """For XLA's report of a failed allocation. A program that has run before gives a ValueError."""
+    is_from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    if not (is_from_xla and "RESOURCE_EXHAUSTED" in str(error)):
         return error
     translated = MemoryError(f"{error}: lower batch_size, or shorten the prompts")
     translated.__cause__ = error

@@ -104,9 +104,10 @@ def test_weights_that_are_loaded_do_not_count_twice(resident, expected, system, 
         _memory.require_room("weights", weights=expected * MB + 1, mesh=None, advice="")
 
 
-def test_an_allocation_that_fails_in_a_step_is_a_memory_error(monkeypatch):
+@pytest.mark.parametrize("kind", [jax.errors.JaxRuntimeError, ValueError])
+def test_an_allocation_that_fails_in_a_step_is_a_memory_error(kind, monkeypatch):
     def launch(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: ran out")
+        raise kind("RESOURCE_EXHAUSTED: ran out")
 
     monkeypatch.setattr(Runner, "launch", launch)
     model = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.eye(10))

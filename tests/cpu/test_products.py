@@ -202,5 +202,7 @@ def test_operands_that_do_not_fit_are_refused_before_they_are_read(instruction_s
     ]
     wrong = [Product(normal(1, 64), matrix), Product(normal(1, 32), matrix, bias=normal(3))]
     for product in [*wrong, *(Product(normal(1, 32), one) for one in claims_more)]:
-        with pytest.raises(jax.errors.JaxRuntimeError, match="operands that don't fit"):
+        with pytest.raises(
+            (jax.errors.JaxRuntimeError, ValueError), match="operands that don't fit"
+        ):
             products.multiply(product).block_until_ready()

@@ -176,5 +176,7 @@ def test_operands_that_do_not_fit_are_refused(instruction_set):
         lambda: kernels.top_tokens(values, 4),
         lambda: kernels.normalize(values[1:], EVERY_NODE),
     ):
-        with pytest.raises(jax.errors.JaxRuntimeError, match="operands that don't fit"):
+        with pytest.raises(
+            (jax.errors.JaxRuntimeError, ValueError), match="operands that don't fit"
+        ):
             jax.block_until_ready(call())

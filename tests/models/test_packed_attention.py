@@ -246,7 +246,7 @@ def test_the_kernels_refuse_places_outside_the_pool(field):
     pools, reach, queries, keys, _ = Text().arguments(MIXED)
     reach = reach.replace(**{field: getattr(reach, field) + 10**6})
     settings = {"scale": 1.0, "window": None, "cap": None, "backend": library.CPU_KERNELS}
-    with pytest.raises(jax.errors.JaxRuntimeError, match="don't fit"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="don't fit"):
         packed_attention.attend(queries, pools, reach, **settings).block_until_ready()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="don't fit"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="don't fit"):
         packed_attention.write(pools[0], reach, keys, library.CPU_KERNELS).block_until_ready()

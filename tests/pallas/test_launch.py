@@ -34,7 +34,8 @@ def test_each_backend_runs_what_it_says(case):
     for gpu in GPUS:
         with gpus.pretend(gpu):
             expected = case.runs_on("auto")
-            is_twin = "paged" in case.name and paged_attention_compiler("auto") == "triton"
+            reads_pages = case.name.startswith(("paged", "packed"))
+            is_twin = reads_pages and paged_attention_compiler("auto") == "triton"
         text = gpus.lowered(gpu, on("auto"), *case.arguments)
         assert (("triton" if is_twin else gpus.CALLS[gpu]) in text and "jspec_" in text) == expected
 
