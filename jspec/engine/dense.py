@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _mesh
-from jspec._pytree import Pytree, align
+from jspec._pytree import align
 from jspec._types import Cache, PyTree
 from jspec.engine.scorer import KVCache, PassShape, Scorer, Tables
 from jspec.models import cache as caches
@@ -23,6 +23,7 @@ from jspec.models.observed import NotedCache
 from jspec.models.packed import PackedInputs
 from jspec.models.paged import FULL
 from jspec.models.protocol import Model, Scores, can_branch, defines
+from jspec.models.wrapper import ModelWrapper
 
 
 class _Grid(NamedTuple):
@@ -202,28 +203,10 @@ def with_batch_axes(model: Model) -> Model:
     return _RowByRow(model) if defines(model, "take_row") else model
 
 
-class _RowByRow(Pytree):
+class _RowByRow(ModelWrapper):
     """A model whose cache is opaque, mapped over caches of one row. Each is a request's state."""
 
-    model: Model
-
     cache_axes = CacheAxes(batch=0, slot=None)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.model.vocab_size
-
-    @property
-    def max_length(self) -> int | None:
-        return self.model.max_length
-
-    @property
-    def eos_ids(self) -> tuple[int, ...]:
-        return self.model.eos_ids
-
-    @property
-    def branching(self) -> bool:
-        return can_branch(self.model)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         single = caches.empty_cache(self.model, 1, capacity)

@@ -205,11 +205,8 @@ class Speculator:
         """The nodes of all trees together. Drafts get only the room that a pass has anyway."""
         plan, tokens = _device.plan(), self._group.pool.layout.scorer.pass_tokens
         is_unbounded = plan.pays_for_padding or self._has_fixed_size
-        return (
-            requests * shape.nodes
-            if is_unbounded
-            else min(requests * shape.nodes, max(tokens, requests))
-        )
+        wanted = requests * shape.nodes
+        return wanted if is_unbounded else min(wanted, max(tokens, requests))
 
     def _shared_equally(self, requests: int, shape: Shape) -> list[int]:
         each, more = divmod(self._budget(requests, shape), requests)

@@ -44,8 +44,8 @@ class Group:
         drafter = self.speculation.drafter if self.speculation else None
         self.vocab_size, self._max_length = target.vocab_size, target.max_length
         self.branching, self.sources = can_branch(target), [*drafter_names(drafter), GRAMMAR]
-        self.drafter, self.rule = _on_device((Argument.split(drafter), Argument.split(key.rule)))
-        self.processors = _on_device(with_bans(key.processors, unobserved(target)))
+        self.drafter, self.rule = on_device((Argument.split(drafter), Argument.split(key.rule)))
+        self.processors = on_device(with_bans(key.processors, unobserved(target)))
         self.programs = pool.programs.compiler.programs_for(
             (self.drafter, self.rule, self.processors), pool.programs
         )
@@ -130,6 +130,6 @@ def _only_roots(rows: int, nodes: int, longest_path: int) -> Proposal:
     return jax.device_put(Proposal(tree, filled(0), filled(-1), filled(0, np.float32), None))  # type: ignore[arg-type]
 
 
-def _on_device(tree: T) -> T:
+def on_device(tree: T) -> T:
     """With any NumPy arrays sent there once, rather than at every step."""
     return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)

@@ -4,14 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-import jax
 import numpy as np
 
 from jspec._program import Argument
 from jspec.engine import segments
 from jspec.engine.compile import Program, Rehearsal
 from jspec.engine.drafting import Drafts, Experience, Speculator
-from jspec.engine.group import Group
+from jspec.engine.group import Group, on_device
 from jspec.engine.launched import LaunchedStep
 from jspec.engine.launcher import Launcher
 from jspec.engine.layout import engine_model, usual_drafter
@@ -29,11 +28,7 @@ class Runner:
     def __init__(self, models: Models, pool: Pool, experience: Experience) -> None:
         self._models, self.pool, self._experience = models, pool, experience
         self._compiler = pool.programs.compiler
-        on_device = jax.tree.map(
-            lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf,
-            Argument.split(engine_model(models)),
-        )
-        self._model: Argument = on_device
+        self._model = on_device(Argument.split(engine_model(models)))
         pool.wake(self._model, Argument.split(usual_drafter(models)))
         self._groups: dict[BatchKey, tuple[Launcher, Speculator | None]] = {}
         self._families = np.arange(pool.layout.rows, dtype=np.int64)  # each row's prompt, hashed

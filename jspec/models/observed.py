@@ -17,7 +17,8 @@ from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
 from jspec.models.inputs import Inputs
-from jspec.models.protocol import Model, Scores, can_branch, defines
+from jspec.models.protocol import Model, Scores, defines
+from jspec.models.wrapper import ModelWrapper
 
 
 class Kept(Pytree):
@@ -102,27 +103,10 @@ class _Unobserved(Pytree):
     taps: Array
 
 
-class Observed(Pytree):
+class Observed(ModelWrapper):
     """A `Model` with the same logits."""
 
-    model: Model
     observer: Observer
-
-    @property
-    def vocab_size(self) -> int:
-        return self.model.vocab_size
-
-    @property
-    def max_length(self) -> int | None:
-        return self.model.max_length
-
-    @property
-    def eos_ids(self) -> tuple[int, ...]:
-        return self.model.eos_ids
-
-    @property
-    def branching(self) -> bool:
-        return can_branch(self.model)
 
     @property
     def cache_axes(self) -> NotedCache:
