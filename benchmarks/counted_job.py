@@ -77,8 +77,8 @@ class StandIn:
         self.counts.update(prefilled=live[~segments.are_trees].sum())
         return size
 
-    def forward(self, model, cache, tables, size, **_):
-        return cache, np.zeros((size, 0)), None
+    def forward(self, model, cache, laid, **_):
+        return cache, np.zeros((laid.inputs, 0)), None
 
     def verify(self, rows, settings, trees, table, *_, **__):
         segments, settings = Segments(*table), jax.device_get(settings)

@@ -233,7 +233,7 @@ class LLM:
                 tune=bool(tune) and not schedule,
                 automatic=automatic and not schedule,
             )
-        weights = Weights(target, speculation, packs, quantize_draft, bool(tune))
+        weights = Weights(target, speculation, packs, quantize_draft)
         engine_settings = batch_size, backend, pass_tokens, prefix_bytes, kv_cache_bytes
         worker = Worker(weights.current(), compiler, EngineSettings(*engine_settings))
         self._client = Client(weights, worker)

@@ -114,9 +114,9 @@ def calls(monkeypatch):
     seen, run = [], ProgramCache.run
 
     def watched(self, function, variant, *arguments, **static):
-        seen.append(
-            (function, variant, [x for x in arguments if isinstance(x, np.ndarray | np.generic)])
-        )
+        if self.rehearsed is None:
+            on_host = [x for x in arguments if isinstance(x, np.ndarray | np.generic)]
+            seen.append((function, variant, on_host))
         return run(self, function, variant, *arguments, **static)
 
     monkeypatch.setattr(ProgramCache, "run", watched)

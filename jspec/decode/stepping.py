@@ -32,7 +32,7 @@ from jspec.models.protocol import Model, can_branch, with_bans
 from jspec.pallas.backends import resolve
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule
-from jspec.tree import NO_TOKEN, Tree
+from jspec.tree import MAX_NODES, NO_TOKEN, Tree
 from jspec.verification import Verdict, checked_rule, verify_rows
 
 
@@ -70,6 +70,7 @@ class StepOptions:
     backend: str
     logprobs: str
     top_logprobs: int = 0
+    depth: int = MAX_NODES  # the most drafts on one path
 
 
 def step(
@@ -223,7 +224,7 @@ def request_for(
 ) -> tuple[Request, int]:
     """What to draft, and the most drafts on one path."""
     branching = can_branch(target)
-    depth = 0 if drafter is None else min(drafter.depth, options.nodes - 1)
+    depth = 0 if drafter is None else min(drafter.depth, options.nodes - 1, options.depth)
     request = Request(
         context=state.context,
         active=state.running,

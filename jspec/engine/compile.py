@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import logging
 import threading
@@ -25,9 +26,8 @@ from jspec._program import Argument
 from jspec._types import PyTree
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., PyTree])
-
-Run: TypeAlias = Callable[..., PyTree]  # `ProgramCache.run`, or a `Rehearsal` of it
+Function: TypeAlias = Callable[..., PyTree]
+F = TypeVar("F", bound=Function)
 
 logger = logging.getLogger("jspec")
 
@@ -49,53 +49,32 @@ def donating(*places: int) -> Callable[[F], F]:
 
 
 class Program:
-    """A function that is being compiled, or has been.
-
-    Attributes:
-        has_run: whether it is past its first run, which is slow.
-    """
+    """A function that is being compiled, or has been."""
 
     def __init__(
         self, name: str, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None
     ) -> None:
-        self.name, self._results, self._is_sharded = name, lowered.out_info, len(devices) > 1
-        self.has_run, self._device = False, devices[0]
+        self._results, self._devices, self.has_run = lowered.out_info, devices, False
         key = _disk_cache.key_for(lowered, devices) if folder else None
-        self._start = functools.partial(_compile, lowered, devices, folder, key)
-        self.future = _in_thread(self._timed_compile, _slots)
-
-    def _timed_compile(self) -> Compiled:
-        logger.info("compiling %s", self.name)
-        began, compiled = time.perf_counter(), self._start()
-        del self._start  # the lowered program is large
-        logger.debug("compiled %s in %.1f s", self.name, time.perf_counter() - began)
-        return compiled
+        self.future = _in_thread(lambda: _compile(name, lowered, devices, folder, key), _slots)
 
     @property
     def results(self) -> PyTree:
         """The shapes of what it returns. On a mesh that waits, since XLA chooses the shardings."""
-        if not self._is_sharded:
-            there = jax.sharding.SingleDeviceSharding(self._device)
+        if len(self._devices) == 1:
+            there = jax.sharding.SingleDeviceSharding(self._devices[0])
             return jax.tree.map(lambda shape: shape.update(sharding=there), self._results)
         shardings = self.future.result().output_shardings
         return jax.tree.map(lambda x, own: x.update(sharding=own), self._results, shardings)
 
     @property
-    def is_lost(self) -> bool:
-        """Whether it failed or was cancelled. The cause, such as a lack of memory, may pass."""
-        return self.future.cancelled() or (self.future.done() and bool(self.future.exception()))
-
-    @property
-    def is_ready(self) -> bool:
-        return self.future.done() and not self.is_lost
-
-    def restart_if_cancelled(self) -> None:
-        if self.future.cancelled():
-            self.future = _in_thread(self._timed_compile, _slots)
+    def has_failed(self) -> bool:
+        """The cause, such as a lack of memory, may pass."""
+        return self.future.done() and bool(self.future.exception())
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         leaves = tuple(Argument.split(argument).traced for argument in arguments)
-        if self._is_sharded:  # one program's results may be sharded unlike the next one's arguments
+        if len(self._devices) > 1:  # the last program may have sharded its results otherwise
             leaves = jax.tree.map(_placed, leaves, self._shardings)
         self.has_run = True
         return self.future.result()(*leaves)
@@ -106,8 +85,9 @@ class Program:
 
 
 def _compile(
-    lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str | None
+    name: str, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str | None
 ) -> Compiled:
+    logger.info("compiling %s", name)
     if not (folder and key):
         return lowered.compile()
     if (compiled := _disk_cache.load(folder, key, lowered, devices)) is None:
@@ -116,24 +96,19 @@ def _compile(
 
 
 class Compiler:
-    """An engine's programs. They are kept in `folder` between processes, if there is one.
+    """Makes an engine's programs. They are kept in `folder` between processes, if there is one.
 
     Attributes:
         waited: the seconds for which it has held up the steps.
         compilations: how many programs it has started on.
-        first_runs: how often it has run a program for the first time.
+        first_runs: how often a program has run for the first time, which is slow.
         is_wanted: asked now and then during a wait, which a no ends with a `CancelledError`.
     """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self.waited, self.compilations, self.first_runs = folder, 0.0, 0, 0
         self.is_wanted: Callable[[], bool] | None = None
-        self._caches: dict[Hashable, ProgramCache] = {}
         self._unfinished: dict[Future[Any], str] = {}
-
-    def programs_for(self, arguments: PyTree, *settings: Hashable) -> "ProgramCache":
-        """The programs for arguments of these shapes, and these settings."""
-        return self._caches.setdefault((signature_of(arguments), settings), ProgramCache(self))
 
     @property
     def compiling(self) -> tuple[str, ...]:
@@ -143,9 +118,7 @@ class Compiler:
         """Seconds, leaving out the time spent tracing and waiting for the compiler."""
         return time.perf_counter() - self.waited
 
-    def precompile(
-        self, name: str, function: Callable[..., PyTree], *examples: PyTree, **static: Hashable
-    ) -> Program:
+    def precompile(self, function: Function, *examples: PyTree, **static: Hashable) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
         with self._waiting():
             split = [Argument.split(example) for example in examples]
@@ -155,10 +128,10 @@ class Compiler:
             shardings = tuple(shape.sharding for leaves in shapes for shape in leaves)
             devices = _devices_of(shardings)
             known, key = _shared.setdefault(traced.jaxpr, {}), (shardings, devices, self._folder)
-            if key not in known or known[key].is_lost:
-                known[key] = Program(name, traced.lower(), devices, self._folder)
+            if key not in known or known[key].has_failed:
+                known[key] = Program(function.__name__, traced.lower(), devices, self._folder)
                 self.compilations += 1
-            self._watch(known[key].future, name)
+            self._watch(known[key].future, function.__name__)
             return known[key]
 
     def in_background(self, name: str, work: Callable[[], T]) -> Future[T]:
@@ -166,35 +139,21 @@ class Compiler:
         self._watch(future := _in_thread(work, contextlib.nullcontext()), name)
         return future
 
-    def wait(self, programs: Iterable[Program]) -> None:
-        """Raises what compiling any of them raised."""
+    def wait(self, program: Program) -> None:
+        """Raises what compiling it raised."""
         with self._waiting():
-            for program in programs:
-                while not concurrent.futures.wait([program.future], _POLL_SECONDS).done:
-                    program.restart_if_cancelled()  # by another `LLM` that shares it
-                    if self.is_wanted and not self.is_wanted():
-                        self._cancel_queued()
-                        raise CancelledError
-                program.restart_if_cancelled()
-                program.future.result()
+            while not concurrent.futures.wait([program.future], _POLL_SECONDS).done:
+                if self.is_wanted and not self.is_wanted():
+                    raise CancelledError
+        program.future.result()
 
     def finish(self) -> None:
-        """Waits until nothing is being compiled."""
-        while unfinished := [future for future in self._unfinished.copy() if not future.done()]:
-            concurrent.futures.wait(unfinished, _POLL_SECONDS)
-
-    def close(self) -> None:
-        """A compilation that has started can't be stopped, so this waits for those."""
+        """Waits until nothing is being compiled, and those threads have ended."""
         while self.compiling:
-            self._cancel_queued()
             time.sleep(_POLL_SECONDS)
         for thread, future in _threads.copy().items():
             if future.done():
-                thread.join(_POLL_SECONDS)
-
-    def _cancel_queued(self) -> None:
-        for future in self._unfinished.copy():
-            future.cancel()
+                thread.join()
 
     def _watch(self, future: Future[Any], name: str) -> None:
         unfinished = self._unfinished
@@ -209,68 +168,46 @@ class Compiler:
             self.waited += time.perf_counter() - began
 
 
+@dataclasses.dataclass(frozen=True)
 class ProgramCache:
     """Programs whose arguments' shapes follow from a `variant`, which is quick to look up.
 
     Attributes:
-        has_rehearsed: whether its first request has started all that it would need compiling.
-        prepared: by any name, the tracing of programs that nothing waits for.
+        rehearsed: if not None, `run` only starts compiling, notes the program here, and returns
+            the shapes of its results.
+        prepared: names for what has been rehearsed already.
     """
 
-    def __init__(self, compiler: Compiler) -> None:
-        self.compiler, self._lock = compiler, threading.Lock()
-        self.programs: dict[tuple[Callable[..., PyTree], Hashable], Program] = {}
-        self.has_rehearsed = False
-        self.prepared: dict[Hashable, Future[list[Program]]] = {}
+    compiler: Compiler
+    rehearsed: list[Program] | None = None
+    prepared: set[Hashable] = dataclasses.field(default_factory=set)
+    programs: dict[tuple[Function, Hashable], Program] = dataclasses.field(default_factory=dict)
+    narrower: dict[Hashable, "ProgramCache"] = dataclasses.field(default_factory=dict)
 
-    def find(self, function: Callable[..., PyTree], variant: Hashable) -> Program | None:
+    def narrowed(self, arguments: PyTree, *settings: Hashable) -> "ProgramCache":
+        """For programs that also depend on the shapes of these arguments, and on these settings."""
+        key = signature_of(arguments), settings
+        cache = self.narrower.setdefault(key, ProgramCache(self.compiler))
+        return dataclasses.replace(cache, rehearsed=self.rehearsed)
+
+    def has(self, function: Function, variant: Hashable) -> bool:
         program = self.programs.get((function, variant))
-        return None if program is None or program.is_lost else program
+        return program is not None and not program.has_failed
 
-    def precompile(
-        self,
-        function: Callable[..., PyTree],
-        variant: Hashable,
-        *examples: PyTree,
-        **static: Hashable,
-    ) -> Program:
-        if (program := self.find(function, variant)) is None:
-            program = self.compiler.precompile(function.__name__, function, *examples, **static)
-            # Another thread may have traced it too, and be waiting for its own.
-            with self._lock:
-                program = self.programs[function, variant] = self.find(function, variant) or program
-        return program
-
-    def run(
-        self,
-        function: Callable[..., PyTree],
-        variant: Hashable,
-        *arguments: PyTree,
-        **static: Hashable,
-    ) -> PyTree:
-        program = self.precompile(function, variant, *arguments, **static)
-        if not program.is_ready:
-            self.compiler.wait([program])
-        self.compiler.first_runs += not program.has_run
-        return program(*arguments)
-
-
-class Rehearsal:
-    """Stands in for `ProgramCache.run`. It only starts compiling, and returns shapes.
-
-    Attributes:
-        programs: all that it was asked to run.
-    """
-
-    def __init__(self) -> None:
-        self.programs: list[Program] = []
-
-    def of(self, cache: ProgramCache) -> Run:
-        def run(*arguments: Any, **static: Any) -> PyTree:
-            self.programs.append(cache.precompile(*arguments, **static))
-            return self.programs[-1].results
-
-        return run
+    def run(self, function: Function, variant: Hashable, *given: PyTree, **static: Any) -> PyTree:
+        if not self.has(function, variant):
+            self.programs.pop((function, variant), None)
+            # If another thread traces it sooner, that one's program stays.
+            made = self.compiler.precompile(function, *given, **static)
+            self.programs.setdefault((function, variant), made)
+        program = self.programs[function, variant]
+        if self.rehearsed is not None:
+            self.rehearsed.append(program)
+            return program.results
+        if not program.has_run:
+            self.compiler.wait(program)
+            self.compiler.first_runs += 1
+        return program(*given)
 
 
 def signature_of(arguments: PyTree) -> Hashable:
@@ -318,7 +255,7 @@ def shape_of(leaf: object) -> jax.ShapeDtypeStruct:
 
 
 @functools.cache
-def _jitted(function: Callable[..., PyTree]) -> jax.stages.Wrapped:
+def _jitted(function: Function) -> jax.stages.Wrapped:
     """`function` over flat lists of arrays, which are the quickest to pass."""
 
     def flat(

@@ -14,7 +14,8 @@ from jax import Array
 from jspec import _mesh
 from jspec._pytree import align
 from jspec._types import Cache, PyTree
-from jspec.engine.scorer import KVCache, PassShape, Scorer, Tables
+from jspec.engine.pass_size import powers_of_four
+from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path
@@ -50,39 +51,24 @@ class DenseScorer(Scorer):
     """
     Attributes:
         capacity: the slots in a row of the dense cache.
-        chunk: the tokens of text that a pass reads.
-        row_counts: those that a pass of trees may have, in rising order.
-        widths: likewise for its nodes.
+        widths: the numbers of nodes that a pass of trees may have, in rising order.
     """
 
     capacity: int
-    chunk: int
-    row_counts: tuple[int, ...]
+    chunk_alone: int
     widths: tuple[int, ...]
-
-    @property
-    def most_trees(self) -> int:
-        return self.row_counts[-1]
-
-    @property
-    def chunk_alone(self) -> int:
-        return self.chunk
-
-    @property
-    def always_keeps(self) -> bool:
-        return True
 
     def shape_for(self, trees: list[int], text: int) -> PassShape:
         if text:
-            return PassShape(self.pass_tokens, 1, self.chunk)
-        rows = next(count for count in self.row_counts if count >= len(trees))
+            return PassShape(self.pass_tokens, 1, self.chunk_alone)
+        rows = next(count for count in powers_of_four(self.most_trees) if count >= len(trees))
         width = next(width for width in self.widths if width >= max(trees))
         return PassShape(self.pass_tokens, rows, width, has_trees=width > 1)
 
     def shapes_for(self, requests: int) -> list[PassShape]:
         requests = min(requests, self.most_trees)
         trees = [self.shape_for([width] * requests, 0) for width in self.widths]
-        return [self.shape_for([], self.chunk), *trees]
+        return [self.shape_for([], 1), *trees]
 
     def blank(self, model: Model) -> KVCache:
         model = with_batch_axes(model)
@@ -92,9 +78,8 @@ class DenseScorer(Scorer):
         )
         return KVCache(page.pages, row.states)
 
-    def forward(
-        self, model: Model, cache: KVCache, tables: Tables, inputs: PackedInputs, shape: PassShape
-    ) -> tuple[KVCache, Array, PyTree]:
+    def forward(self, model: Model, cache: KVCache, laid: LaidOutPass) -> Forwarded:
+        inputs, shape = laid.inputs, laid.shape
         model, grid = with_batch_axes(model), _Grid.of(inputs, shape)
         sees = inputs.sees()[grid.places[..., None], grid.places[:, None]]
         both_real = grid.real[..., None] & grid.real[:, None]
@@ -108,24 +93,17 @@ class DenseScorer(Scorer):
             tentative=shape.has_trees and defines(model, "keep_path"),
             backend=self.backend,
         )
-        dense = self._gathered(model, cache, tables[FULL][grid.rows], grid.rows, grid.start)
+        dense = self._gathered(model, cache, laid.tables[FULL][grid.rows], grid.rows, grid.start)
         scores = passes.score(model, given, dense)
         segments = inputs.segments[inputs.wanted]
         columns = inputs.wanted - inputs.segment_offsets[segments]
         logits = scores.logits.at[segments, columns].get(mode="clip").astype(jnp.float32)
-        return cache, logits, scores.cache
+        return Forwarded(cache, logits, scores.cache)
 
     def keep(
-        self,
-        model: Model,
-        cache: KVCache,
-        tables: Tables,
-        inputs: PackedInputs,
-        pending: PyTree,
-        kept: Array,
-        shape: PassShape,
+        self, model: Model, cache: KVCache, laid: LaidOutPass, pending: PyTree, kept: Array
     ) -> KVCache:
-        model, grid = with_batch_axes(model), _Grid.of(inputs, shape)
+        model, shape, grid = with_batch_axes(model), laid.shape, _Grid.of(laid.inputs, laid.shape)
         stays = kept[grid.places] & grid.real
         lengths = stays.sum(1, dtype=jnp.int32)
         if shape.has_trees and shape.width > 2 and can_branch(model):
@@ -136,7 +114,7 @@ class DenseScorer(Scorer):
 
         place = jnp.arange(shape.width)[None]
         slots, row = grid.start[:, None] + place, jnp.arange(shape.rows)[:, None]
-        pages = tables[FULL][grid.rows[:, None], slots // self.page_size]
+        pages = laid.tables[FULL][grid.rows[:, None], slots // self.page_size]
         pages = jnp.where(place < lengths[:, None], pages, 0)
         rows = jnp.where(lengths > 0, grid.rows, -1)
         return KVCache(

@@ -17,7 +17,7 @@ from jspec.decode import Finish, State, stepping
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import first_request
 from jspec.decode.stepping import StepOptions
-from jspec.drafters import Combined, Ngram
+from jspec.drafters import Combined, DraftModel, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.combined import map_members
 from jspec.drafters.protocol import Drafter, Memory, Outcome, PackedLogits, Shared, is_shared
@@ -47,6 +47,20 @@ class Held(NamedTuple):
     pages: list[Array]
 
 
+class DraftInputs(NamedTuple):
+    """What all of them read."""
+
+    rows: Rows
+    settings: RowSettings
+    rule: Rule
+
+    def text(self, block: Array) -> State:
+        rows, own = self.rows, self.settings.of(block)
+        lengths = jnp.where(block >= 0, rows.lengths[block], 1)
+        finish = jnp.where(block >= 0, rows.finish[block], Finish.LENGTH.value)
+        return State(own.context(rows.tokens[block], lengths), own.budgets, finish, None, None)
+
+
 @dataclasses.dataclass(frozen=True)
 class DraftOptions:
     layout: Layout
@@ -54,27 +68,29 @@ class DraftOptions:
     is_automatic: bool
 
     def step_options(self, drafter: Drafter) -> StepOptions:
-        return StepOptions(drafter.nodes, self.layout.scorer.backend, "raw")
+        nodes, backend = (
+            min(drafter.nodes, self.layout.scorer.pass_tokens),
+            self.layout.scorer.backend,
+        )
+        return StepOptions(nodes, backend, "raw", depth=self.layout.recent)
 
 
 def first_state(
-    model: Model, drafter: Drafter, rows: Rows, settings: RowSettings, *, options: DraftOptions
+    model: Model, drafter: Drafter, given: DraftInputs, *, options: DraftOptions
 ) -> tuple[DrafterState, Memory]:
     """For a block that has seen no text."""
-    nobody = jnp.full(options.block_size, -1, jnp.int32)
-    text = _text(rows, settings, nobody)
+    text = given.text(jnp.full(options.block_size, -1, jnp.int32))
     request = first_request(model, text, drafter, text.running, options.layout.scorer.backend)
     return _taken_apart(drafter, drafter.init(request))[:2]
 
 
-@donating(2, 3)
+@donating(3, 4)
 def catch_up(
     model: Model,
     drafter: Drafter,
+    given: DraftInputs,
     held: Held,
     single: DrafterState,
-    rows: Rows,
-    settings: RowSettings,
     row: Array,
     kept: Array,
     *,
@@ -82,8 +98,8 @@ def catch_up(
 ) -> tuple[Held, DrafterState]:
     """Reads one row's text, past its first `kept` tokens, into `single` and then into its block."""
     # The host will take its pages for filled, even if a step in flight has ended the row.
-    rows = rows.replace(finish=jnp.full_like(rows.finish, Finish.RUNNING.value))
-    text = _text(rows, settings, row[None])
+    rows = given.rows.replace(finish=jnp.full_like(given.rows.finish, Finish.RUNNING.value))
+    text = given._replace(rows=rows).text(row[None])
     state = _put_together(drafter, held._replace(block=single), _tables(rows, row[None]), options)
     if paged_draft(drafter) is not None:
         state = _with_progress(drafter, state, fed=kept[None])
@@ -94,16 +110,14 @@ def catch_up(
     return Held(_without_memory(block), held.memory, after.pages), after.block
 
 
-@donating(2, 3)
+@donating(3, 4)
 def draft(
     model: Model,
     drafter: Drafter,
+    given: DraftInputs,
     held: Held,
     trees: Proposal,
     cache: KVCache,
-    rows: Rows,
-    settings: RowSettings,
-    rule: Rule,
     processors: Processors,
     block: Array,
     siblings: Array,
@@ -118,40 +132,38 @@ def draft(
         siblings: [G, M] rows with other samples of each one's prompt, or -1.
         wanted: the nodes that will probably be scored.
     """
-    text, tables = _text(rows, settings, block), _tables(rows, block)
+    text, tables = given.text(block), _tables(given.rows, block)
     view = options.layout.scorer.view(model, cache, tables, block, text.context.lengths - 1)
     if isinstance(view, NotedCache) and not isinstance(drafter, Combined):
         is_last_of_several = isinstance(model.observer, Observers)  # type: ignore[attr-defined]
         view = view.replace(notes=view.notes[-1]) if is_last_of_several else view
     if options.is_automatic:
-        corpus = _sibling_corpus(rows, text, block, siblings)
+        corpus = _sibling_corpus(given.rows, text, block, siblings)
         drafter = map_members(
             lambda _, one: one.replace(corpus=corpus) if isinstance(one, Ngram) else one, drafter
         )
     state = text.replace(cache=view, drafter_state=_put_together(drafter, held, tables, options))
     state, proposal = stepping.propose(
-        model, state, drafter, rule, processors, options.step_options(drafter), wanted
+        model, state, drafter, given.rule, processors, options.step_options(drafter), wanted
     )
     if trees.logits is not None and proposal.logits is None:  # which NaN stands for
         shape = (len(block), *trees.logits.shape[1:])
         proposal = proposal.replace(logits=jnp.full(shape, jnp.nan, jnp.float32))
     proposal = proposal if trees.logits is not None else proposal.replace(logits=None)
-    written = jnp.where(block >= 0, block, len(rows.lengths))
+    written = jnp.where(block >= 0, block, len(given.rows.lengths))
     trees = jax.tree.map(lambda old, new: old.at[written].set(new, mode="drop"), trees, proposal)
     path_probs = jnp.where(proposal.tree.depths() >= 0, proposal.path_probs, -1.0)
     shared = _mesh.replicate((trees, path_probs), _mesh.mesh_of(model))
     return _taken_apart(drafter, state.drafter_state), *shared
 
 
-@donating(2)
+@donating(3)
 def learn(
     model: Model,
     drafter: Drafter,
+    given: DraftInputs,
     held: Held,
     trees: Proposal,
-    rows: Rows,
-    settings: RowSettings,
-    rule: Rule,
     table: Array,
     logits: Array,
     judged: Judged,
@@ -166,10 +178,12 @@ def learn(
     segments, judged = jax.tree.map(lambda leaf: leaf[own_segments], (Segments(*table), judged))
     active = (own_segments >= 0) & judged.was_running
     block, counts = jnp.where(active, segments.rows, -1), jnp.where(active, segments.counts, 0)
-    text = _text(rows, settings, block)
+    text = given.text(block)
     finish = jnp.where(active, Finish.RUNNING.value, Finish.LENGTH.value)
     text = text.replace(context=text.context.replace(lengths=judged.lengths), finish=finish)
-    request, _ = stepping.request_for(model, text, drafter, rule, options.step_options(drafter))
+    request, _ = stepping.request_for(
+        model, text, drafter, given.rule, options.step_options(drafter)
+    )
 
     proposal = jax.tree.map(lambda leaf: leaf[block], trees.replace(logits=None))
     tree = proposal.cut_to(jnp.maximum(counts, 1)).tree
@@ -177,16 +191,10 @@ def learn(
     packed = PackedLogits(logits, offsets, counts, options.layout.sampler)
     by_node = logits[packed.places(tree.size)]
     outcome = Outcome(request, tree.sanitized(), proposal.origins, by_node, judged.verdict, packed)
-    tables = tuple(jnp.where(active[:, None], table[block], 0) for table in rows.tables)
+    tables = tuple(jnp.where(active[:, None], table[block], 0) for table in given.rows.tables)
     state = drafter.update(_put_together(drafter, held, tables, options), outcome)
     fed = None if paged_draft(drafter) is None else _progress(drafter, state).fed
     return _taken_apart(drafter, state), _mesh.replicate(fed, _mesh.mesh_of(model))
-
-
-def _text(rows: Rows, settings: RowSettings, block: Array) -> State:
-    own, lengths = settings.of(block), jnp.where(block >= 0, rows.lengths[block], 1)
-    finish = jnp.where(block >= 0, rows.finish[block], Finish.LENGTH.value)
-    return State(own.context(rows.tokens[block], lengths), own.budgets, finish, None, None)
 
 
 def _tables(rows: Rows, block: Array) -> Tables:
@@ -229,12 +237,16 @@ def _without_memory(state: DrafterState) -> DrafterState:
 
 def _progress(drafter: Drafter, state: DrafterState) -> PyTree:
     """Of its paged draft model."""
-    return (state[paged_draft(drafter)] if isinstance(drafter, Combined) else state).progress
+    return (state[_draft_place(drafter)] if isinstance(drafter, Combined) else state).progress
 
 
 def _with_progress(drafter: Drafter, state: DrafterState, **fields: PyTree) -> DrafterState:
     progress = _progress(drafter, state).replace(**fields)
     if not isinstance(drafter, Combined):
         return state.replace(progress=progress)
-    place = paged_draft(drafter)
+    place = _draft_place(drafter)
     return tuple(x.replace(progress=progress) if n == place else x for n, x in enumerate(state))
+
+
+def _draft_place(drafter: Combined) -> int:
+    return [isinstance(one, DraftModel) for one in drafter.drafters].index(True)

@@ -1,28 +1,27 @@
 """The drafter's state for a group's rows, and the calls that change it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from jspec._program import Argument
-from jspec._types import DrafterState
+from jspec._types import DrafterState, PyTree
 from jspec.drafters.protocol import Memory, follows_rows
 from jspec.engine import constraints, draft_programs
-from jspec.engine.draft_programs import DraftOptions, Held
+from jspec.engine.draft_programs import DraftInputs, DraftOptions, Held
 from jspec.engine.group import Group
+from jspec.engine.launched import LaunchedPass
 from jspec.engine.prefixes import shared_length
 from jspec.engine.request import EngineRequest
-from jspec.engine.rows import RowSettings, empty_bias, write_bias
-from jspec.engine.verify import Judged
+from jspec.engine.rows import empty_bias, write_bias
+from jspec.engine.segments import Block
 from jspec.processors import Restrictions
 
 _USUAL_BIASES = 32
 _SIBLINGS = 7  # that a row searches, of those that are running
-
-Block = Sequence[EngineRequest]  # those of a block's rows that take part in a step
 
 
 @dataclasses.dataclass
@@ -39,10 +38,8 @@ class DraftState:
         current: the requests whose text it has seen all of.
     """
 
-    def __init__(
-        self, group: Group, model: Argument, options: DraftOptions, memory: SharedMemory
-    ) -> None:
-        self._group, self._model, self.options, self._memory = group, model, options, memory
+    def __init__(self, group: Group, options: DraftOptions, memory: SharedMemory) -> None:
+        self._group, self.options, self._memory = group, options, memory
         self._blocks: dict[int, DrafterState] = {}
         self._unrestricted: dict[int, Restrictions] = {}
         self.current: set[EngineRequest] = set()
@@ -58,62 +55,58 @@ class DraftState:
     def wait(self) -> None:
         jax.block_until_ready(self._single)
 
-    def draft(self, block: Block, families: np.ndarray, wanted: int) -> Array:
-        """Returns [G, N] path probabilities. `families` ([R]) tell each row's prompt."""
-        group, size = self._group, self.options.block_size
-        rows, siblings = np.full(size, -1, np.int32), np.full((size, _SIBLINGS), -1, np.int32)
-        places = [request.row % size for request in block]
-        rows[places] = [request.row for request in block]
-        if self.options.is_automatic:
-            siblings = _siblings_of(rows, families)
+    def draft(self, block: Block, wanted: int) -> Array:
+        """Returns [G, N] path probabilities."""
+        group, rows = self._group, self._by_place(block, [request.row for request in block])
+        siblings = _siblings_of(rows, group.pool.families)
         processors = group.processors.replace(restrictions=self._restrictions(block))
-        held, group.trees, path_probs = group.run(
-            draft_programs.draft,
-            self.variant,
-            *(self._model, group.drafter, self._held(block), group.trees, group.pool.cache),
-            *(group.pool.rows, self._settings, group.rule, processors),
-            *(rows, siblings, np.int32(wanted)),
-            options=self.options,
-        )
-        self._store(block, held)
+        given = group.trees, group.pool.cache, processors, rows, siblings, np.int32(wanted)
+        group.trees, path_probs = self._run(draft_programs.draft, block, *given)
         return path_probs
 
-    def learn(
-        self, block: Block, first: int, segments: np.ndarray, logits: Array, judged: Judged
-    ) -> Array | None:
-        """Its trees were the segments from `first` on. Returns [G] what a draft model has read."""
-        group, size = self._group, self.options.block_size
-        if not jax.tree.leaves(self._held(block)):
-            return None
-        own_segments = np.full(size, -1, np.int32)
-        own_segments[[request.row % size for request in block]] = first + np.arange(len(block))
-        held, fed = group.run(
-            draft_programs.learn,
-            self.variant,
-            *(self._model, group.drafter, self._held(block), group.trees, group.pool.rows),
-            *(self._settings, group.rule, segments, logits, judged, own_segments),
-            options=self.options,
-        )
-        self._store(block, held)
-        return fed
+    def learn(self, launched: LaunchedPass) -> None:
+        """Tells each block of a pass what became of its drafts."""
+        first, outcome = 0, (launched.segments, launched.logits, launched.judged)
+        for block in launched.contents.blocks:
+            fed, segments = None, self._by_place(block, first + np.arange(len(block)))
+            if jax.tree.leaves(self._held(block)):
+                (fed,) = self._run(
+                    draft_programs.learn, block, self._group.trees, *outcome, segments
+                )
+            launched.fed.append((block, fed))
+            first += len(block)
 
     @property
-    def variant(self) -> object:
+    def variant(self) -> Hashable:
         return self.options, self._group.features.end_tokens, self._most_biases
-
-    def hollow(self, group: Group, model: Argument) -> "DraftState":
-        """As `Pool.hollow`. It starts with no state."""
-        return DraftState(group, model, self.options, SharedMemory())
-
-    @property
-    def _settings(self) -> RowSettings:
-        return self._group.settings.replace(bias=None)
 
     @property
     def _most_biases(self) -> int:
         """Under the default rule a bias that is left out costs only speed, and compiles nothing."""
         group = self._group
         return max(_USUAL_BIASES, group.features.biases * group.key.drafts_shape_output)
+
+    @property
+    def _shared_arguments(self) -> tuple[PyTree, ...]:
+        group = self._group
+        inputs = DraftInputs(group.pool.rows, group.settings.replace(bias=None), group.rule)
+        return group.model, group.drafter, inputs
+
+    def _run(self, program: Callable[..., PyTree], block: Block, *given: PyTree) -> list[PyTree]:
+        """One that changes what is held for `block`. Returns its other results."""
+        arguments = *self._shared_arguments, self._held(block), *given
+        held, *rest = self._group.programs.run(
+            program, self.variant, *arguments, options=self.options
+        )
+        index = block[0].row // self.options.block_size
+        self._blocks[index], self._memory.parts, self._group.pool.draft_pages = held
+        return rest
+
+    def _by_place(self, block: Block, values: ArrayLike) -> np.ndarray:
+        """[G] with -1 for the rows that take no part."""
+        placed = np.full(self.options.block_size, -1, np.int32)
+        placed[[request.row % len(placed) for request in block]] = values
+        return placed
 
     def _restrictions(self, block: Block) -> Restrictions:
         restricted = [one for one in block if one.bias is not None or one.parser is not None]
@@ -132,11 +125,9 @@ class DraftState:
         return restrictions
 
     def _first_state(self, size: int) -> DrafterState:
-        group, options = self._group, dataclasses.replace(self.options, block_size=size)
-        arguments = self._model, group.drafter, group.pool.rows, self._settings
-        state, memory = group.run(
-            draft_programs.first_state, (self.variant, size), *arguments, options=options
-        )
+        options, run = dataclasses.replace(self.options, block_size=size), self._group.programs.run
+        arguments = (self.variant, size), *self._shared_arguments
+        state, memory = run(draft_programs.first_state, *arguments, options=options)
         if self._memory.parts is None:
             self._memory.parts = memory
         return state
@@ -147,10 +138,6 @@ class DraftState:
             self._blocks[index] = self._first_state(self.options.block_size)
         return Held(self._blocks[index], self._memory.parts or (), self._group.pool.draft_pages)
 
-    def _store(self, block: Block, held: Held) -> None:
-        index = block[0].row // self.options.block_size
-        self._blocks[index], self._memory.parts, self._group.pool.draft_pages = held
-
     def _catch_up(self, request: EngineRequest) -> None:
         group, pages, table = self._group, self._group.pool.pages, request.page_table
         salt, last_text = self._last
@@ -159,15 +146,9 @@ class DraftState:
             kept = max(pages.drafted_length(table), request.drafted)
             pages.note_drafted(table, request.length - 1)
         single = self._single.pop() if self._single else self._first_state(1)
-        held, single = group.run(
-            draft_programs.catch_up,
-            self.variant,
-            *(self._model, group.drafter, self._held([request]), single, group.pool.rows),
-            *(self._settings, np.int32(request.row), np.int32(min(kept, request.length - 1))),
-            options=self.options,
-        )
-        self._store([request], held)
-        self._single, self._last = [single], (request.salt_digest, request.token_ids)
+        place = np.int32(request.row), np.int32(min(kept, request.length - 1))
+        self._single = self._run(draft_programs.catch_up, [request], single, *place)
+        self._last = request.salt_digest, request.token_ids
         request.drafted = request.length - 1
 
 

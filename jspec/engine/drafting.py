@@ -1,6 +1,7 @@
 """Decides whether a step drafts, and how many nodes each request gets."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -8,16 +9,16 @@ import jax
 import numpy as np
 
 from jspec import _device, _memory
-from jspec._program import Argument
 from jspec.decode.proposal import Proposal
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import observer_of, reads_cache
 from jspec.engine import constraints
 from jspec.engine.draft_programs import DraftOptions
-from jspec.engine.draft_state import Block, DraftState, SharedMemory
+from jspec.engine.draft_state import DraftState, SharedMemory
 from jspec.engine.estimates import Shape
 from jspec.engine.group import Group
+from jspec.engine.launched import Drafts
 from jspec.engine.request import EngineRequest
 from jspec.engine.scheduler import StepPlan
 from jspec.engine.speculation import Speculation
@@ -52,119 +53,85 @@ class Experience:
         self.off_because = reason
 
 
-@dataclasses.dataclass
-class Drafts:
-    """What a step is to score.
-
-    Attributes:
-        blocks: the requests that drafted together, with the nodes of each one's tree.
-        shape: for the tuner, or None if that had no say.
-        has_drafted: whether the drafter ran, even if none of its drafts is to be scored.
-        on_host: the trees, if a grammar needed them there.
-        seconds: that drafting took, if the host waited for it.
-    """
-
-    blocks: list[tuple[Block, list[int]]]
-    shape: Shape | None = None
-    has_drafted: bool = False
-    on_host: Proposal | None = None
-    seconds: float = 0.0
-    resume_seconds: float = 0.0
-
-    @classmethod
-    def none(cls, decoding: Sequence[EngineRequest], size: int, shape: Shape | None) -> "Drafts":
-        runs = (decoding[first : first + size] for first in range(0, len(decoding), size))
-        return cls([(run, [1] * len(run)) for run in runs], shape)
-
-
 class Speculator:
-    """
+    """Drafts for one group.
+
     Attributes:
         is_tuned: whether the clock has a say. Processes have different ones, and must all agree.
     """
 
-    def __init__(
-        self, group: Group, speculation: Speculation, model: Argument, experience: Experience
-    ) -> None:
+    def __init__(self, group: Group, speculation: Speculation, experience: Experience) -> None:
         self._group, self._speculation, self._experience = group, speculation, experience
-        self._clock = group.programs.compiler.clock
+        self._clock, self._tokens = (
+            group.programs.compiler.clock,
+            group.pool.layout.scorer.pass_tokens,
+        )
         self.is_tuned = speculation.tune and jax.process_count() == 1
-        options = DraftOptions(group.pool.layout, self._block_size(), speculation.automatic)
+        self._has_fixed_size = not (self.is_tuned or speculation.automatic)
+        drafters = members(speculation.drafter)
+        widths = [one.width for one in drafters if isinstance(one, NetworkDrafter)]
+        self._is_free = speculation.automatic and not widths
+        # A block's trees fit in one pass, and so does each pass of its draft network.
+        fitting = self._tokens // (group.nodes if self._has_fixed_size else max(widths, default=1))
+        block_size = (
+            1 if _device.plan().pays_for_padding else max(min(fitting, group.most_trees), 1)
+        )
+        options = DraftOptions(group.pool.layout, block_size, speculation.automatic)
         # What it learned in other calls may shape only the speed, never the output.
         memory = SharedMemory() if group.key.drafts_shape_output else experience.memory
-        self.state = DraftState(group, model, options, memory)
+        self.state = DraftState(group, options, memory)
 
-        drafters = members(speculation.drafter)
-        self._is_free = speculation.automatic and not any(
-            isinstance(one, NetworkDrafter) for one in drafters
-        )
         # A head never falls behind, nor does a drafter that reads the target's cache.
         lagging = _memory.size_of([one for one in drafters if not reads_cache(one)])
         lagging -= _memory.size_of(observer_of(speculation.drafter))
-        self._share_of_target = max(lagging, 0) / max(_memory.size_of(model), 1)
+        self._share_of_target = max(lagging, 0) / max(_memory.size_of(group.model), 1)
 
-    def draft(
-        self, plan: StepPlan, families: np.ndarray, is_ready: bool, drain: Callable[[], None]
-    ) -> Drafts:
+    def draft(self, plan: StepPlan, is_ready: bool, drain: Callable[[], None]) -> Drafts:
         """`drain` waits for the steps in flight, so that drafting can be timed by itself."""
         decoding, shapes = plan.decoding, self._shapes(len(plan.decoding))
-        choice = self._choose(plan, shapes) if is_ready else Choice(shapes[0])
+        shape, is_firm = self._choose(plan, shapes) if is_ready else Choice(shapes[0])
         # Where loops are cheap the device is the host's own, and waiting for it costs nothing.
         looks = _device.plan().cheap_loops or bool(self._speculation.scheduler)
         looks |= self._group.features.grammar
-        revises = looks and self.is_tuned and not choice.firm and self._speculation.automatic
-        drafts = Drafts.none(decoding, self._group.most_trees, choice.shape)
-        if choice.shape.nodes > 1 or (revises and self._is_free and len(shapes) > 1):
+        revises = looks and self._speculation.automatic and not is_firm and len(shapes) > 1
+        if shape.nodes > 1 or (revises and self._is_free):
             if looks:
                 drain()
-            drafts = self._drafted(decoding, families, choice.shape, shapes * revises, looks)
-
-        if drafts.shape and drafts.shape.nodes > 1:
-            self._experience.note_step(None)
+            drafts = self._drafted(decoding, shape, shapes if revises else (), looks)
         else:
+            drafts = Drafts(shape)
             self.state.current.clear()
-            self._experience.note_step(self._why_plain(len(decoding), shapes, is_ready))
+        is_plain = drafts.shape == shapes[0]
+        self._experience.note_step(self._why_plain(shapes, is_ready) if is_plain else None)
         return drafts if self.is_tuned else dataclasses.replace(drafts, shape=None)
 
     def _drafted(
-        self,
-        decoding: Sequence[EngineRequest],
-        families: np.ndarray,
-        shape: Shape,
-        alternatives: list[Shape],
-        looks: bool,
+        self, decoding: Sequence[EngineRequest], shape: Shape, others: Sequence[Shape], looks: bool
     ) -> Drafts:
-        group, size, began = self._group, self.state.options.block_size, self._clock()
-        by_index: dict[int, list[EngineRequest]] = {}
-        for request in decoding:
-            by_index.setdefault(request.row // size, []).append(request)
-        blocks = list(by_index.values())
+        """If it `looks` at the drafts, one of the `others` may turn out to suit them better."""
+        size, began = self.state.options.block_size, self._clock()
+        ordered = sorted(decoding, key=lambda request: request.row)
+        blocks = [list(own) for _, own in itertools.groupby(ordered, lambda one: one.row // size)]
         for block in blocks:
             self.state.catch_up(block)
         if looks:
             self.state.wait()
         caught_up = self._clock()
-        found = [self.state.draft(block, families, shape.nodes) for block in blocks]
-        drafts = Drafts([], shape, True, resume_seconds=caught_up - began)
-
-        ordered = [request for block in blocks for request in block]
-        if not looks:
-            counts = self._shared_equally(len(ordered), shape)
-        else:
+        found = [self.state.draft(block, shape.nodes) for block in blocks]
+        drafts = Drafts(shape, blocks, resume_seconds=caught_up - began)
+        if looks:
             each = zip(blocks, jax.device_get(found), strict=True)
             path_probs = np.concatenate([x[[one.row % size for one in own]] for own, x in each])
-            if group.features.grammar:
+            if self._group.features.grammar:
                 drafts.on_host, path_probs = self._held_to_grammars(ordered)
-            if alternatives:
-                # A drafter with a state must learn what became of its draft.
-                sizes = [one for one in alternatives if one.nodes > 1 or self._is_free]
+            if others:
                 drafts.shape = shape = self._experience.tuner.revise(
-                    sizes, path_probs.clip(0).mean(0)
+                    others, path_probs.clip(0).mean(0)
                 )
-            counts = self._likeliest(path_probs, shape)
             drafts.seconds = self._clock() - caught_up
-        nodes = iter(counts)
-        drafts.blocks = [(block, [next(nodes) for _ in block]) for block in blocks]
+        else:  # all get the same share
+            path_probs = np.tile(1 / np.arange(1, shape.nodes + 1), (len(ordered), 1))
+        drafts.nodes = dict(zip(ordered, self._likeliest(path_probs, shape), strict=True))
         return drafts
 
     def _held_to_grammars(self, requests: list[EngineRequest]) -> tuple[Proposal, np.ndarray]:
@@ -191,53 +158,26 @@ class Speculator:
 
     def _shapes(self, requests: int) -> list[Shape]:
         """Those that could pay, from a plain step up."""
-        plan, tokens = _device.plan(), self._group.pool.layout.scorer.pass_tokens
-        most = min(self._group.nodes, tokens)
+        plan, most = _device.plan(), self._group.nodes
         if plan.pays_for_padding:
             sizes = {most, *(2**n for n in range(most.bit_length()))}
             sizes = {size for size in sizes if size <= 2 or requests * size <= 4 * plan.free_tokens}
         else:
-            sizes = {1, min(-(-tokens // requests), most)}
+            sizes = {1, min(-(-self._tokens // requests), most)}
         unit = 1 << (requests // _EXACT_ROWS).bit_length()
         return [Shape(requests // unit * unit, size) for size in sorted(sizes)]
 
-    def _budget(self, requests: int, shape: Shape) -> int:
-        """The nodes of all trees together. Drafts get only the room that a pass has anyway."""
-        plan, tokens = _device.plan(), self._group.pool.layout.scorer.pass_tokens
-        is_unbounded = plan.pays_for_padding or self._has_fixed_size
-        wanted = requests * shape.nodes
-        return wanted if is_unbounded else min(wanted, max(tokens, requests))
-
-    def _shared_equally(self, requests: int, shape: Shape) -> list[int]:
-        each, more = divmod(self._budget(requests, shape), requests)
-        return [each + (place < more) for place in range(requests)]
-
     def _likeliest(self, path_probs: np.ndarray, shape: Shape) -> list[int]:
         """Nodes go to the best guesses of any request. `path_probs` are -1 at padding."""
-        path_probs = path_probs[:, : self._group.pool.layout.scorer.pass_tokens]
+        budget = len(path_probs) * shape.nodes
+        if not (_device.plan().pays_for_padding or self._has_fixed_size):
+            budget = min(budget, max(self._tokens, len(path_probs)))  # what a pass has anyway
         # Each entry becomes the best from there on, so that a tree's leading nodes are chosen.
         ranks = np.maximum.accumulate(path_probs[:, ::-1], axis=1)[:, ::-1].copy()
         ranks[:, 0] = 2.0
-        chosen = np.argsort(-ranks, axis=None, kind="stable")[: self._budget(len(ranks), shape)]
+        chosen = np.argsort(-ranks, axis=None, kind="stable")[:budget]
         chosen = chosen[ranks.ravel()[chosen] >= 0]
         return np.bincount(chosen // ranks.shape[1], minlength=len(ranks)).tolist()
-
-    @property
-    def _has_fixed_size(self) -> bool:
-        return not (self.is_tuned or self._speculation.automatic)
-
-    def _block_size(self) -> int:
-        """A block's trees fit in one pass, and so does each pass of its draft network."""
-        if _device.plan().pays_for_padding:
-            return 1
-        widths = [
-            one.width
-            for one in members(self._speculation.drafter)
-            if isinstance(one, NetworkDrafter)
-        ]
-        tokens_a_row = self._group.nodes if self._has_fixed_size else max(widths, default=1)
-        fitting = self._group.pool.layout.scorer.pass_tokens // tokens_a_row
-        return max(min(fitting, self._group.most_trees), 1)
 
     def _resume_seconds(self, decoding: Sequence[EngineRequest]) -> float:
         """A guess, from the pace at which the target prefilled these prompts."""
@@ -249,9 +189,9 @@ class Speculator:
         read = sum(len(request.prompt) - (request.cached_tokens or 0) for request in decoding)
         return self._share_of_target * missed * seconds / max(read, chunk)
 
-    def _why_plain(self, requests: int, shapes: list[Shape], is_ready: bool) -> str:
+    def _why_plain(self, shapes: list[Shape], is_ready: bool) -> str:
         if not is_ready:
             return "the drafter's programs are not compiled yet; warmup compiles them"
         if len(shapes) == 1 or not self.is_tuned:
-            return f"{requests} rows leave the device no room for drafts"
+            return f"{shapes[0].rows} rows leave the device no room for drafts"
         return f"plain steps have been faster at a batch size of {shapes[0].rows}"

@@ -71,20 +71,19 @@ class Engine:
         self.is_paused = False
         self.on_message()
 
-    def warm_up(self, examples: Sequence[EngineRequest], models: Models) -> Future[None]:
-        """For any number of requests like these. Cancelling them ends it."""
+    def warm_up(self, example: EngineRequest, models: Models) -> Future[None]:
+        """For any number of requests like this one. Cancelling it ends that."""
 
         def warm_up() -> None:
             self._load(models)
             self._settle()
-            if self._runner and not self.worker.suits(examples):
+            if self._runner and not self.worker.suits([example]):
                 self._close_runner()
-                self.worker.free()
-            self.worker.compiler.is_wanted = lambda: examples[0] in self._unfinished
-            with examples[0].key.jax_settings.applied():
-                self.worker.warm_up(examples)
+            self.worker.compiler.is_wanted = lambda: example in self._unfinished
+            with example.key.jax_settings.applied():
+                self.worker.warm_up(example)
 
-        self._unfinished.add(examples[0])
+        self._unfinished.add(example)
         return self._send(warm_up)
 
     def reset(self) -> Future[None]:
@@ -180,8 +179,7 @@ class Engine:
         if self._runner is None:
             self._suspects = [max(running, key=lambda request: request.most_tokens)]
             self._runner = self.worker.open(running)
-            pool = self._runner.pool
-            self._scheduler.attach(pool.pages, pool.layout, pool.save_state)
+            self._scheduler.pool = self._runner.pool
         return self._runner
 
     def _close_runner(self) -> None:

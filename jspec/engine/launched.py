@@ -11,14 +11,13 @@ from jax import Array
 
 from jspec.decode import Finish
 from jspec.decode.logprobs import TopLogprobs
-from jspec.engine.draft_state import Block
-from jspec.engine.drafting import Drafts
-from jspec.engine.estimates import StepSummary
-from jspec.engine.request import Output, Step
+from jspec.decode.proposal import Proposal
+from jspec.engine.estimates import Shape, StepSummary
+from jspec.engine.request import EngineRequest, Output, Step
 from jspec.engine.scheduler import StepPlan
 from jspec.engine.scoring import ScoredTokens, ScoreRequest
-from jspec.engine.segments import PassContents
-from jspec.engine.verify import Report
+from jspec.engine.segments import Block, PassContents
+from jspec.engine.verify import Judged, Report
 
 _FINISH_REASONS = {
     Finish.RUNNING: None,
@@ -30,20 +29,32 @@ _FINISH_REASONS = {
 
 
 @dataclasses.dataclass
+class Drafts:
+    """What a step's drafter did. In a plain step it has no blocks."""
+
+    shape: Shape | None = None  # for the tuner, if that had a say
+    blocks: Sequence[Block] = ()
+    nodes: dict[EngineRequest, int] = dataclasses.field(default_factory=dict)  # to be scored
+    on_host: Proposal | None = None  # the trees, if a grammar needed them there
+    seconds: float = 0.0  # if the host waited for it
+    resume_seconds: float = 0.0
+
+
+@dataclasses.dataclass
 class LaunchedPass:
-    """
-    Attributes:
-        logits: only to wait for, if the pass reports nothing.
-        fed: for each block that learned, how much of its rows a draft model has read.
-    """
+    """`fed` tells, for each block that drafted, how much of its rows a draft model has read."""
 
     contents: PassContents
-    logits: Array | None = None
+    segments: np.ndarray
+    logits: Array | None
     report: Report | None = None
+    judged: Judged | None = None
     scored: ScoredTokens | None = None
     fed: list[tuple[Block, Any]] = dataclasses.field(default_factory=list)
 
     def start_fetching(self) -> None:
+        """The logits are large, so they stay only if there is nothing else to wait for."""
+        self.logits = None if self.report else self.logits
         jax.copy_to_host_async((self.report, self.scored, [fed for _, fed in self.fed]))
 
     def fetch(self) -> None:
@@ -118,7 +129,7 @@ class LaunchedStep:
         return StepSummary(
             shape=self.drafts.shape,
             hits=hits,
-            path_probs=path_probs.mean(0) if self.drafts.has_drafted else None,
+            path_probs=path_probs.mean(0) if self.drafts.blocks else None,
             scored_probs=np.where(sources >= 0, path_probs, 0).mean(0),
             seconds=seconds if is_clean else None,
             draft_seconds=self.drafts.seconds,

@@ -21,12 +21,11 @@ from jspec.models import cache as caches
 from jspec.models import packing, passes
 from jspec.models.observed import Observed, observed, unobserved
 from jspec.models.paged import FULL, WINDOW
-from jspec.models.protocol import Model, can_branch
+from jspec.models.protocol import Model, has_low_precision
 from jspec.pallas.backends import resolve
 from jspec.rules import Coupled
 
-_RECENT = 32  # the least W of `Reach`; more if a drafter's trees are deeper
-_LEAST_TREE = 8  # that a pass must hold, for the drafter that other rules get by default
+_RECENT = 32  # the usual W of `Reach`
 
 
 class EngineSettings(NamedTuple):
@@ -45,7 +44,7 @@ class Layout:
     Attributes:
         rows: R, which is `batch_size`.
         length: the tokens of text that a row has room for.
-        recent: W.
+        recent: W, which is also the most drafts on one path.
         most_emitted: by one request in one step.
         overhang: the slots from a text's last token on that a step may write.
         draft_structure: of the cache of a draft model that shares the target's page tables.
@@ -99,42 +98,39 @@ def spans_context(models: Models) -> bool:
     return paged.reads_pages(engine_model(models)) and _is_own(drafter) and not has_dense_draft
 
 
-def paged_draft(drafter: Drafter | None) -> int | None:
-    """The place among the drafters of a model that can share the target's page tables."""
-    places = [place for place, one in enumerate(members(drafter)) if isinstance(one, DraftModel)]
-    if not (_is_own(drafter) and len(places) == 1 and type(drafter) in (Combined, DraftModel)):
+def paged_draft(drafter: Drafter | None) -> DraftModel | None:
+    """The one among the drafters whose model can share the target's page tables."""
+    drafts = [one for one in members(drafter) if isinstance(one, DraftModel)]
+    if not (_is_own(drafter) and len(drafts) == 1 and type(drafter) in (Combined, DraftModel)):
         return None
-    model = member(drafter, places[0]).model
-    return places[0] if paged.reads_pages(model) and model.config.delta is None else None
-
-
-def member(drafter: Drafter | None, place: int) -> Any:
-    return members(drafter)[place]
+    model: Any = drafts[0].model
+    return drafts[0] if paged.reads_pages(model) and model.config.delta is None else None
 
 
 def _is_own(drafter: Drafter | None) -> bool:
     return all(type(one).__module__.startswith("jspec.") for one in members(drafter))
 
 
-def blank_page(
-    model: Model, drafter: Drafter | None, scorer: Scorer
-) -> tuple[KVCache, PyTree | None]:
+def blank_page(model: Model, drafter: Drafter | None, scorer: Scorer) -> tuple[KVCache, PyTree]:
     """One page and one row's states of the target, and one page of any paged draft model."""
-    if (place := paged_draft(drafter)) is None:
-        return scorer.blank(model), None
-    return scorer.blank(model), member(drafter, place).model.init_cache(1, scorer.page_size)
+    draft = paged_draft(drafter)
+    return scorer.blank(model), draft and draft.model.init_cache(1, scorer.page_size)
 
 
 def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
-    model, drafter = engine_model(models), usual_drafter(models)
-    nodes, depth = (drafter.nodes, drafter.depth) if drafter else (1, 0)
-    scorer = _scorer(models, settings, length, nodes)
+    model, drafter, target = engine_model(models), usual_drafter(models), unobserved(models.target)
+    nodes, depth = (drafter.nodes, min(drafter.depth, drafter.nodes - 1)) if drafter else (1, 0)
+    tokens, recent = usual_pass_tokens(target, settings.batch_size), _RECENT
+    # Both decide how a pass rounds. Unless that is slight, the tree is cut to fit them instead.
+    if not has_low_precision(target):
+        tokens, recent = max(tokens, nodes), max(recent, depth)
+    tokens = settings.pass_tokens or tokens
+    nodes = min(nodes, tokens)
+    scorer = _scorer(model, settings, tokens, length, nodes)
     cache, draft = _program.shapes_of(functools.partial(blank_page, scorer=scorer), model, drafter)
 
-    overhang = nodes
-    if (place := paged_draft(drafter)) is not None:  # it writes all its lanes in every pass
-        own = member(drafter, place)
-        overhang = max(nodes, (own.k + 1) * own.width + 1)
+    own = paged_draft(drafter)  # which writes all its lanes in every pass
+    overhang = max(nodes, (own.k + 1) * own.width + 1) if own else nodes
     leaves = list(zip(cache.pages, scorer.page_kinds, strict=True))
     full, window = ([x for x, own in leaves if own == kind] for kind in (FULL, WINDOW))
     page_bytes = _memory.size_of((full, draft)), _memory.size_of(window)
@@ -142,14 +138,14 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
         scorer=scorer,
         rows=settings.batch_size,
         length=length,
-        recent=max(_RECENT, min(depth, nodes - 1)),
+        recent=recent,
         most_emitted=min(nodes, depth + 1),
         overhang=overhang,
         draft_structure=None if draft is None else jax.tree.structure(draft),
         page_bytes=page_bytes if scorer.window else page_bytes[:1],
         state_bytes=_memory.size_of(cache.states),
         shards=_shards(scorer, full + window, _mesh.mesh_of(model)),
-        sampler=CPU_KERNELS if packing.is_packed(unobserved(model)) else scorer.backend,
+        sampler=CPU_KERNELS if packing.is_packed(target) else scorer.backend,
     )
 
 
@@ -162,23 +158,26 @@ def _shards(scorer: Scorer, pages: list[PyTree], mesh: AbstractMesh | None) -> i
     return min((_mesh.shards(mesh, _mesh.split(mesh, _mesh.HEADS, n)) for n in heads), default=1)
 
 
-def _scorer(models: Models, settings: EngineSettings, length: int, nodes: int) -> Scorer:
-    model, target, plan = engine_model(models), unobserved(models.target), _device.plan()
-    tokens = settings.pass_tokens or usual_pass_tokens(target, settings.batch_size)
-    if models.speculation:  # only the default drafter's tree may be cut short to fit
-        tokens = max(tokens, _LEAST_TREE if models.speculation.automatic else nodes)
-    shared = plan.page_size, tokens, resolve(settings.backend)
-
+def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, nodes: int) -> Scorer:
+    page_size = _device.plan().page_size
+    shared = page_size, tokens, resolve(settings.backend)
     if paged.reads_pages(model):
-        cache = _program.shapes_of(lambda model: model.init_cache(1, plan.page_size), model)
-        sizes = (tokens,) if settings.pass_tokens else pass_sizes(target, tokens)
-        leaves = jax.tree.structure(cache), *paged.kinds_of_pages(model, cache)
-        return paged.PagedScorer(*leaves, *shared, sizes, isinstance(model, Observed))
-
+        cache = _program.shapes_of(lambda model: model.init_cache(1, page_size), model)
+        kinds, window = paged.kinds_of_pages(model, cache)
+        return paged.PagedScorer(
+            *(jax.tree.structure(cache), kinds, window, *shared),
+            most_trees=tokens,
+            chunk_alone=None,
+            always_keeps=isinstance(model, Observed) or None in kinds,
+            sizes=(tokens,) if settings.pass_tokens else pass_sizes(unobserved(model), tokens),
+        )
     model, chunk = dense.with_batch_axes(model), min(tokens, length)
-    cache = _program.shapes_of(lambda model: caches.empty_cache(model, 1, plan.page_size), model)
-    capacity = passes.capacity_for(model, 1, length + max(nodes, chunk))
-    row_counts = powers_of_four(min(settings.batch_size, tokens))
-    widths = powers_of_four(min(nodes, tokens) if can_branch(model) else nodes)
-    leaves = jax.tree.structure(cache), dense.kinds_of_leaves(model, cache), 0
-    return dense.DenseScorer(*leaves, *shared, capacity, chunk, row_counts, widths)
+    cache = _program.shapes_of(lambda model: caches.empty_cache(model, 1, page_size), model)
+    return dense.DenseScorer(
+        *(jax.tree.structure(cache), dense.kinds_of_leaves(model, cache), 0, *shared),
+        most_trees=min(settings.batch_size, tokens),
+        chunk_alone=chunk,
+        always_keeps=True,
+        capacity=passes.capacity_for(model, 1, length + max(nodes, chunk)),
+        widths=powers_of_four(nodes),
+    )

@@ -51,7 +51,7 @@ class Loop:
         self.wait(self._engine.reset())
         if not self._engine.has_work:  # or else another thread has begun to use it again
             self._join()
-            self._engine.worker.compiler.close()
+            self._engine.worker.compiler.finish()
 
     def shut_down(self) -> None:
         """Stops the loop at exit, since a thread that is inside XLA would abort the process."""

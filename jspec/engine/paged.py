@@ -13,7 +13,7 @@ from jspec import _mesh
 from jspec._pytree import Pytree
 from jspec._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
-from jspec.engine.scorer import KVCache, PassShape, Scorer, Tables
+from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models import packed_attention, packing
 from jspec.models.observed import (
     Kept,
@@ -40,22 +40,9 @@ class _Pending(Pytree):
 
 @dataclasses.dataclass(frozen=True)
 class PagedScorer(Scorer):
-    """
-    Attributes:
-        sizes: of its passes, up to T. There are several only where padding costs time.
-        is_observed: whether the cache holds an observer's notes too.
-    """
+    """Its passes have one of `sizes`, up to T. There are several only where padding costs time."""
 
     sizes: tuple[int, ...]
-    is_observed: bool
-
-    @property
-    def chunk_alone(self) -> None:
-        return None
-
-    @property
-    def always_keeps(self) -> bool:
-        return self.is_observed or None in self.kinds
 
     def shape_for(self, trees: list[int], text: int) -> PassShape:
         return PassShape(next(size for size in self.sizes if size >= sum(trees) + text))
@@ -66,32 +53,23 @@ class PagedScorer(Scorer):
     def blank(self, model: Model) -> KVCache:
         return self.split(model.init_cache(1, self.page_size))
 
-    def forward(
-        self, model: Model, cache: KVCache, tables: Tables, inputs: PackedInputs, shape: PassShape
-    ) -> tuple[KVCache, Array, PyTree]:
+    def forward(self, model: Model, cache: KVCache, laid: LaidOutPass) -> Forwarded:
         decoder: Any = unobserved(model)
-        before = self._paged(cache, tables)
+        before, inputs = self._paged(cache, laid.tables), laid.inputs.leading(laid.shape.tokens)
         taps = model.observer.taps if isinstance(model, Observed) else ()
-        inputs = inputs.leading(shape.tokens)
         scores = decoder.score_packed(inputs, own_cache(before), taps, self.backend)
         layers = enumerate(decoder.config.layers)
         changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
         own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]
-        logits = jnp.pad(scores.logits, ((0, self.pass_tokens - shape.tokens), (0, 0)))
-        return self._stored(own, notes_in(before)), logits, _Pending(changes, scores.taps)
+        logits = jnp.pad(scores.logits, ((0, self.pass_tokens - laid.shape.tokens), (0, 0)))
+        pending = _Pending(changes, scores.taps)
+        return Forwarded(self._stored(own, notes_in(before)), logits, pending)
 
     def keep(
-        self,
-        model: Model,
-        cache: KVCache,
-        tables: Tables,
-        inputs: PackedInputs,
-        pending: _Pending,
-        kept: Array,
-        shape: PassShape,
+        self, model: Model, cache: KVCache, laid: LaidOutPass, pending: _Pending, kept: Array
     ) -> KVCache:
-        inputs, kept = inputs.leading(shape.tokens), kept[: shape.tokens]
-        before = self._paged(cache, tables)
+        inputs, kept = laid.inputs.leading(laid.shape.tokens), kept[: laid.shape.tokens]
+        before = self._paged(cache, laid.tables)
         backend = CPU_KERNELS if packing.is_packed(unobserved(model)) else self.backend
         targets = jnp.where(kept & (inputs.slots != inputs.positions), inputs.positions, -1)
 

@@ -214,7 +214,7 @@ class Pages:
         for index in range(self.count(len(tokens))):
             own = PrefixBlock.tokens_of(tokens, index, self.page_size)
             path.append(self._child(path[-1], own, [pages[index] for pages in table]))
-        if state is not None and len(tokens):
+        if state and len(tokens):
             full = len(tokens) // self.page_size
             block, rest = path[full], PrefixBlock.tokens_of(tokens, full, self.page_size)
             block.values.states[rest], self._states[block, rest] = state, None

@@ -13,7 +13,8 @@ def usual_pass_tokens(target: Model, batch_size: int) -> int:
     """About what the device scores for the price of one token."""
     plan = _device.plan()
     if plan.pays_for_padding:
-        return plan.pass_tokens if _may_vary(target) else _ONE_SIZE_ON_A_CPU
+        is_padded = has_low_precision(target) and not packing.is_packed(target)
+        return _ONE_SIZE_ON_A_CPU if is_padded else plan.pass_tokens
     tokens = plan.pass_tokens
     if any(map(is_encoded, flatten(target)[0])):  # narrow weights are read sooner
         tokens //= 2
@@ -26,16 +27,14 @@ def usual_pass_tokens(target: Model, batch_size: int) -> int:
 
 def pass_sizes(target: Model, tokens: int) -> tuple[int, ...]:
     """Smaller passes too, if padding costs time and their rounding is slight."""
-    skips_padding = getattr(target, "costs_only_live_tokens", False)
-    if _device.plan().pays_for_padding and _may_vary(target) and not skips_padding:
-        return powers_of_four(tokens)
-    return (tokens,)
+    has_one_size = packing.is_packed(target) or has_low_precision(target)
+    return (
+        powers_of_four(tokens)
+        if _device.plan().pays_for_padding and not has_one_size
+        else (tokens,)
+    )
 
 
 def powers_of_four(most: int) -> tuple[int, ...]:
     """Those below `most`, and `most` itself."""
     return *(4**n for n in range(most.bit_length()) if 4**n < most), most
-
-
-def _may_vary(target: Model) -> bool:
-    return packing.is_packed(target) or not has_low_precision(target)

@@ -3,7 +3,7 @@
 They are made once, at one size, so nothing is compiled or copied as a job grows.
 """
 
-import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,16 +15,16 @@ from jax import Array, lax
 from jspec import _mesh
 from jspec._program import Argument
 from jspec._pytree import set_row
+from jspec._types import PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.drafters.protocol import Drafter
 from jspec.engine import rows as row_programs
-from jspec.engine.compile import ProgramCache, Rehearsal, Run, donating, shape_of
+from jspec.engine.compile import ProgramCache, donating
 from jspec.engine.layout import Layout, blank_page
 from jspec.engine.pages import Pages
 from jspec.engine.prefixes import PrefixLimit
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.rows import TABLES_AT_ONCE, Rows
-from jspec.engine.scheduler import Join
 from jspec.engine.scorer import KVCache
 from jspec.models.paged import FULL
 from jspec.models.protocol import Model
@@ -42,6 +42,15 @@ class PoolSize(NamedTuple):
     is_lazy: bool
 
 
+class Join(NamedTuple):
+    """A request that takes up its row."""
+
+    request: EngineRequest
+    state: PyTree  # of its recurrent layers, from the prefix cache
+    copies: list[tuple[int, int]]  # a partly filled page of each kind that it shares, and its own
+    earlier: np.ndarray  # the outputs of its prompt's samples that have ended
+
+
 class Usage(NamedTuple):
     bytes: int = 0  # allotted
     used_bytes: int = 0  # by running requests
@@ -54,7 +63,7 @@ class Pool:
         cache: the target's.
         draft_pages: the leaves of a paged draft model's cache.
         programs: those that depend on these arrays' shapes, and on the target's.
-        run: runs one of them.
+        families: [R] the hash of each row's latest prompt.
     """
 
     cache: KVCache
@@ -65,8 +74,8 @@ class Pool:
         self, layout: Layout, size: PoolSize, limit: PrefixLimit, programs: ProgramCache
     ) -> None:
         self.layout, self.size, self.programs, scorer = layout, size, programs, layout.scorer
-        self.run: Run = programs.run
-        self._limit = limit
+        self.run, self._limit = programs.run, limit
+        self.families = np.arange(layout.rows, dtype=np.int64)
         self.pages = Pages(
             scorer.page_size, layout.page_bytes, limit, scorer.window, layout.state_bytes
         )
@@ -76,21 +85,23 @@ class Pool:
         self._resting: list[Array] | None = None
         self.is_awake = False
 
-    def wake(self, model: Argument, drafter: Argument) -> None:
+    def wake(self, model: Argument, drafter: Drafter | None) -> None:
         if self.is_awake:
             return
         arrays = self.run(allocate, (), model, drafter, layout=self.layout, size=self.size)
         self.cache, self.draft_pages, self._blank_state, self.rows = arrays
         if self._resting is not None:
-            self._leaves = self._restored(self._resting)
+            variant = tuple(leaf.shape[0] for leaf in self._resting)
+            self._leaves = self.run(restore, variant, self._leaves, self._resting)
         self.pages.grow(self.size.pages)
         self._resting, self.is_awake = None, True
 
     def rest(self) -> None:
         """Keeps only the prefix cache, since a trainer may need the memory."""
         if self.is_awake:
-            kept = self.pages.compact(self._resting_sizes())
-            self._resting, self._blank_state, self.is_awake = self._gathered(kept), [], False
+            kept = [np.array(own, np.int32) for own in self.pages.compact(self._resting_sizes())]
+            self._resting = self.run(gather, len(kept[FULL]), self._leaves, kept, kinds=self._kinds)
+            self._blank_state, self.is_awake = [], False
             del self.cache, self.draft_pages, self.rows
 
     @property
@@ -110,6 +121,7 @@ class Pool:
         text[: len(tokens)] = tokens
         earlier = np.full(self.rows.earlier.shape[1], NO_TOKEN, np.int32)
         earlier[: len(join.earlier)] = join.earlier[-len(earlier) :]
+        self.families[row] = join.request.prompt_hash
         own = row, text, np.int32(len(tokens)), earlier
         self.rows = self.run(row_programs.join, (), self.rows, *own)
         if join.copies and self._kinds:
@@ -132,7 +144,7 @@ class Pool:
             self.rows = self.rows.replace(tables=tables)
 
     def save_state(self, row: int) -> list[Array]:
-        return self.run(copy_state, (), self.cache.states, np.int32(row))
+        return self.cache.states and self.run(copy_state, (), self.cache.states, np.int32(row))
 
     def read_slots(self, leaf: int, request: EngineRequest) -> np.ndarray:
         """The request's part of a [pages, slots, ...] leaf, without its last token."""
@@ -140,25 +152,10 @@ class Pool:
         each = [self.run(take_page, leaf, self.cache.pages[leaf], np.int32(n)) for n in pages]
         return np.concatenate(jax.device_get(each))[: request.length - 1]
 
-    def hollow(self, rehearsal: Rehearsal) -> "Pool":
-        """A copy that has shapes for arrays, and compiles what it is asked to run."""
-        hollow = copy.copy(self)
-        hollow.run = rehearsal.of(self.programs)
-        arrays = self.cache, self.draft_pages, self._blank_state, self.rows
-        hollow.cache, hollow.draft_pages, hollow._blank_state, hollow.rows = jax.tree.map(
-            shape_of, arrays
-        )
-        return hollow
-
-    def rehearse(self, request: EngineRequest, rests_too: bool) -> None:
-        """On a `hollow` one: all that a request can need."""
-        copies = [(0, 0)] * len(self.size.pages)
-        self.join(Join(request, None, copies, np.zeros(0, np.int32)))
-        self.write_tables([request])
-        if self.cache.states:
-            self.save_state(0)
-        if rests_too:
-            self._restored(self._gathered([[0] * size for size in self._resting_sizes()]))
+    def for_rehearsal(self) -> "Pool":
+        """One that will have shapes for arrays, and only compile what it is asked to run."""
+        programs = dataclasses.replace(self.programs, rehearsed=[])
+        return Pool(self.layout, self.size, self._limit, programs)
 
     @property
     def _leaves(self) -> list[Array]:
@@ -175,14 +172,6 @@ class Pool:
         wanted = max(self._limit.wanted_blocks(page_bytes), power_of_two(cached + 1))
         size = max(min(wanted, self._limit.most_blocks(page_bytes)), 2)
         return [min(size, most) for most in self.size.pages]
-
-    def _gathered(self, pages: list[list[int]]) -> list[Array]:
-        indices = [np.array(own, np.int32) for own in pages]
-        return self.run(gather, len(pages[FULL]), self._leaves, indices, kinds=self._kinds)
-
-    def _restored(self, first_pages: list[Array]) -> list[Array]:
-        variant = tuple(leaf.shape[0] for leaf in first_pages)
-        return self.run(restore, variant, self._leaves, first_pages)
 
 
 def allocate(

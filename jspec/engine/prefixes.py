@@ -3,7 +3,6 @@
 import bisect
 import collections
 import dataclasses
-import math
 
 import numpy as np
 
@@ -27,9 +26,7 @@ class PrefixBlock:
     parent: "PrefixBlock | None"
     path_hash: int  # of all the tokens down to its last
     values: PyTree = None
-    children: list["PrefixBlock"] = dataclasses.field(
-        default_factory=list
-    )  # sorted by their tokens
+    children: list["PrefixBlock"] = dataclasses.field(default_factory=list)  # in order of tokens
 
     @staticmethod
     def tokens_of(text: np.ndarray, index: int, size: int) -> tuple[int, ...]:
@@ -93,9 +90,7 @@ class PrefixLimit:
         return self._ceiling // block_bytes if self._is_fixed else self.wanted_blocks(block_bytes)
 
     def is_exceeded(self, size: int, blocks: int) -> bool:
-        return size > self.most_bytes or blocks > (
-            math.inf if self._is_fixed else self._wanted_blocks
-        )
+        return size > self.most_bytes or (blocks > self._wanted_blocks and not self._is_fixed)
 
     def notice_eviction(self, block: PrefixBlock, size: int) -> None:
         if len(block.tokens) == size:

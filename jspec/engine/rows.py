@@ -104,10 +104,8 @@ class RowSettings(Pytree):
         self.prompt_lengths[row], self.budgets[row] = len(request.prompt), request.budget
         self.logprob_kinds[row] = KINDS.index(request.logprobs)
         _fill(self.eos_ids[row], request.eos_ids, NO_TOKEN)
-        for values, own in zip(
-            *map(jax.tree.leaves, (self.sampling, request.sampling)), strict=True
-        ):
-            values[row] = own
+        for name, values in vars(self.sampling).items():
+            values[row] = getattr(request.sampling, name)
         if self.bias is not None:
             write_bias(self.bias, row, request)
 

@@ -1,23 +1,23 @@
 """Runs the scheduler's plans on the device. It lasts for as long as the engine is busy."""
 
-import copy
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 
 import numpy as np
 
+from jspec import _device
 from jspec._program import Argument
-from jspec.engine import segments
-from jspec.engine.compile import Program, Rehearsal
-from jspec.engine.drafting import Drafts, Experience, Speculator
+from jspec.engine.drafting import Experience, Speculator
 from jspec.engine.group import Group, on_device
-from jspec.engine.launched import LaunchedStep
-from jspec.engine.launcher import Launcher
+from jspec.engine.launched import Drafts, LaunchedStep
 from jspec.engine.layout import engine_model, usual_drafter
-from jspec.engine.pool import Pool
-from jspec.engine.request import BatchKey, EngineRequest, Output
-from jspec.engine.scheduler import StepPlan
-from jspec.engine.segments import PassContents
+from jspec.engine.pool import Join, Pool
+from jspec.engine.request import BatchKey, EngineRequest, Features, Output
+from jspec.engine.rows import join as join_row
+from jspec.engine.scheduler import Chunk, StepPlan
+from jspec.engine.scorer import PassShape
+from jspec.engine.scoring import Pair, score_requests
+from jspec.engine.segments import PassContents, packed
 from jspec.engine.weights import Models
 
 # A job that decodes for less than this is over before a drafter could be compiled.
@@ -27,49 +27,47 @@ PLAIN_SECONDS = 1.0
 class Runner:
     def __init__(self, models: Models, pool: Pool, experience: Experience) -> None:
         self._models, self.pool, self._experience = models, pool, experience
-        self._compiler = pool.programs.compiler
+        self._compiler, self._scorer = pool.programs.compiler, pool.layout.scorer
         self._model = on_device(Argument.split(engine_model(models)))
-        pool.wake(self._model, Argument.split(usual_drafter(models)))
-        self._groups: dict[BatchKey, tuple[Launcher, Speculator | None]] = {}
-        self._families = np.arange(pool.layout.rows, dtype=np.int64)  # each row's prompt, hashed
+        pool.wake(self._model, usual_drafter(models))
+        self._groups: dict[BatchKey, tuple[Group, Speculator | None]] = {}
         self._finished_at, self._waited = 0.0, self._compiler.waited
         experience.tuner.begin_job()
 
     def launch(self, plan: StepPlan, drain: Callable[[], None]) -> LaunchedStep:
         """Queues a step, and doesn't wait for it. `drain` records those that are in flight."""
-        launcher, speculator = self._group_for(plan.key)
-        group, newcomers = launcher.group, [join.request for join in plan.joins]
+        if plan.key not in self._groups:
+            self._groups[plan.key] = self._new_group(plan.key, self.pool, self._experience)
+        group, speculator = self._groups[plan.key]
+        newcomers, first_runs = [join.request for join in plan.joins], self._compiler.first_runs
         group.admit(newcomers, plan.started)
-        if newcomers and not self.pool.programs.has_rehearsed:
-            self._compile_ahead(launcher, plan)
-        first_runs = self._compiler.first_runs
+        if newcomers and not (self.pool.programs.has(join_row, ()) or newcomers[0].is_scored):
+            self._compile_ahead(group, plan)
         for join in plan.joins:
             self.pool.join(join)
-            self._families[join.request.row] = join.request.prompt_hash
         self.pool.write_tables(plan.repaged)
 
-        drafts = Drafts.none(plan.decoding, group.most_trees, None)
-        if speculator and launcher.state:
-            launcher.state.current.difference_update(newcomers)
-            launcher.state.current.intersection_update(plan.started)
-            if plan.decoding:
-                is_ready = not speculator.is_tuned or self._can_draft(launcher, plan)
-                drafts = speculator.draft(plan, self._families, is_ready, drain)
+        drafts, size = Drafts(), group.most_trees
+        if speculator:
+            speculator.state.current &= set(plan.started).difference(newcomers)
+        if speculator and plan.decoding:
+            is_ready = not speculator.is_tuned or self._can_draft(group, speculator, plan)
+            drafts = speculator.draft(plan, is_ready, drain)
+        roots = (plan.decoding[first:][:size] for first in range(0, len(plan.decoding), size))
 
-        began, launched = self._compiler.clock(), []
-        learns = drafts.has_drafted and (drafts.shape is None or drafts.shape.nodes > 1)
-        pack = segments.packed(
-            drafts.blocks, plan.chunks, self.pool.layout.scorer, group.most_trees
-        )
-        for contents, blocks in pack:
-            shape = contents.shape(self.pool.layout.scorer)
-            launched.append(launcher.launch(contents, shape, drafts, blocks * learns))
-            launched[-1].start_fetching()
+        began, passes = self._compiler.clock(), []
+        for contents in packed(
+            drafts.blocks or roots, drafts.nodes, plan.chunks, self._scorer, size
+        ):
+            passes.append(group.launch(contents, contents.shape(self._scorer), drafts.on_host))
+            if speculator and drafts.blocks:
+                speculator.state.learn(passes[-1])
+            passes[-1].start_fetching()
         for request in newcomers:
             request.began_at = request.began_at or began
         is_disturbed = self._compiler.first_runs > first_runs or bool(self._compiler.compiling)
         return LaunchedStep(
-            plan, launched, drafts, group.sources, began, is_disturbed, group.features.grammar
+            plan, passes, drafts, group.sources, began, is_disturbed, group.features.grammar
         )
 
     def outputs(self, step: LaunchedStep) -> list[Output]:
@@ -88,78 +86,85 @@ class Runner:
         """Frees what it holds for any other key."""
         self._groups = {key: self._groups[key] for key in keys if key in self._groups}
 
-    def warm_up(self, examples: Sequence[EngineRequest]) -> None:
-        """Compiles all that any number of such requests could need."""
-        layout, rehearsal = self.pool.layout, Rehearsal()
-        counts = range(1, layout.rows + 1)
-        by_count = {tuple(layout.scorer.shapes_for(count)) for count in counts}
-        shapes = sorted(set().union(*by_count))
-        for example in examples:
-            if example.is_scored:
-                hollow = self._new_group(example.key)[0].hollow(rehearsal)
-                chunk = segments.Chunk(example, 0, example.length - 1)
-                hollow.launch(
-                    PassContents([], [], [chunk]), layout.scorer.shape_for([], 1), Drafts([]), []
-                )
-                continue
-            launcher, _ = self._new_group(example.key)
-            launcher.group.admit([example], [example])
-            hollow = launcher.hollow(rehearsal)
-            hollow.group.pool.rehearse(example, rests_too=True)
-            hollow.rehearse(shapes, example, drafts=launcher.state is not None)
-            if launcher.state:
-                (traced := Future[list[Program]]()).set_result(rehearsal.programs)
-                names = ((launcher.state.variant, own) for own in by_count)
-                launcher.group.programs.prepared |= dict.fromkeys(names, traced)
-        self._compiler.wait(rehearsal.programs)
+    def warm_up(self, example: EngineRequest) -> None:
+        """Compiles all for any number of such requests, of plain ones, and of scores."""
+        counts, own = range(1, self.pool.layout.rows + 1), example.features
+        shapes = sorted({shape for count in counts for shape in self._scorer.shapes_for(count)})
+        pool = self._rehearsal_pool()
+        for features in dict.fromkeys([own, Features(), own | Features()]):
+            self._rehearse(pool, example.key, features, shapes, drafts=True)
+        (scored,) = score_requests([Pair(example.prompt, example.prompt)])
+        contents = PassContents(chunks=[Chunk(scored, 0, 1)])
+        group = Group(scored.key, self._models, self._model, pool)
+        group.launch(contents, contents.shape(self._scorer))
+        pool.rest()
+        pool.wake(self._model, usual_drafter(self._models))
+        for program in pool.programs.rehearsed or ():
+            self._compiler.wait(program)
 
-    def _group_for(self, key: BatchKey) -> tuple[Launcher, Speculator | None]:
-        if key not in self._groups:
-            self._groups[key] = self._new_group(key)
-        return self._groups[key]
+    def _new_group(
+        self, key: BatchKey, pool: Pool, experience: Experience
+    ) -> tuple[Group, Speculator | None]:
+        group = Group(key, self._models, self._model, pool)
+        return group, Speculator(
+            group, group.speculation, experience
+        ) if group.speculation else None
 
-    def _new_group(self, key: BatchKey) -> tuple[Launcher, Speculator | None]:
-        group = Group(key, self._models, self.pool)
-        if group.speculation is None:
-            return Launcher(self._model, group, None), None
-        speculator = Speculator(group, group.speculation, self._model, self._experience)
-        return Launcher(self._model, group, speculator.state), speculator
-
-    def _compile_ahead(self, launcher: Launcher, plan: StepPlan) -> None:
+    def _compile_ahead(self, group: Group, plan: StepPlan) -> None:
         """The largest program first, so that the others are traced while it compiles."""
-        scorer, request = self.pool.layout.scorer, _stand_in(plan.joins[0].request)
-        first = next(segments.packed([], plan.chunks, scorer, 1), None)
-        hollow, decodes = launcher.hollow(Rehearsal()), not request.is_scored
-        shapes = [first[0].shape(scorer)] if first else []
-        if decodes:
-            trees = min(len(plan.started), launcher.group.most_trees)
-            hollow.rehearse([*shapes, scorer.shape_for([1] * trees, 0)], request, drafts=False)
-        hollow.group.pool.rehearse(request, rests_too=False)
-        self.pool.programs.has_rehearsed = True
+        prefill = [one.shape(self._scorer) for one in packed([], {}, plan.chunks, self._scorer, 1)]
+        step = self._scorer.shape_for([1] * min(len(plan.started), group.most_trees), 0)
+        shapes = [*prefill[:1], step]
+        self._rehearse(self._rehearsal_pool(), plan.key, group.features, shapes, drafts=False)
 
-    def _can_draft(self, launcher: Launcher, plan: StepPlan) -> bool:
+    def _can_draft(self, group: Group, speculator: Speculator, plan: StepPlan) -> bool:
         """Whether its programs are ready. If not, they are made while plain steps go on."""
-        assert launcher.state is not None
-        shapes = tuple(self.pool.layout.scorer.shapes_for(len(plan.decoding)))
-        name, prepared = (launcher.state.variant, shapes), launcher.group.programs.prepared
-        if name not in prepared or prepared[name].cancelled():
-            if self._experience.decode_seconds < PLAIN_SECONDS:
-                return False
-            rehearsal, request = Rehearsal(), _stand_in(plan.decoding[0])
-            hollow = launcher.hollow(rehearsal)
+        shapes, features = self._scorer.shapes_for(len(plan.decoding)), group.features
+        names = {(speculator.state.variant, shape) for shape in shapes}
 
-            def prepare() -> list[Program]:
-                with plan.key.jax_settings.applied():
-                    hollow.rehearse(shapes, request, drafts=True)
-                return rehearsal.programs
+        def prepare() -> None:
+            with group.key.jax_settings.applied():
+                self._rehearse(self._rehearsal_pool(), group.key, features, shapes, drafts=True)
 
-            prepared[name] = self._compiler.in_background("the drafter", prepare)
-        if not prepared[name].done():
-            return False
-        # If one has failed, running it will say why.
-        return bool(prepared[name].exception()) or all(
-            program.future.done() for program in prepared[name].result()
+        prepared = group.programs.prepared
+        if not names <= prepared and self._experience.decode_seconds >= PLAIN_SECONDS:
+            prepared.update(names)  # if it fails, drafting will say why
+            self._compiler.in_background("the drafter", prepare)
+        return names <= prepared and not self._compiler.compiling
+
+    def _rehearsal_pool(self) -> Pool:
+        pool = self.pool.for_rehearsal()
+        pool.wake(self._model, usual_drafter(self._models))
+        return pool
+
+    def _rehearse(
+        self,
+        pool: Pool,
+        key: BatchKey,
+        features: Features,
+        shapes: Sequence[PassShape],
+        drafts: bool,
+    ) -> None:
+        """Starts compiling all that such steps run, by launching them on a pool of mere shapes."""
+        request = EngineRequest(
+            prompt=np.zeros(1, np.int32), budget=1, key=key, features=features, row=0
         )
+        group, speculator = self._new_group(key, pool, Experience(None))
+        group.admit([request], [request])
+        if state := speculator.state if speculator and drafts else None:
+            state.catch_up([request])
+            state.draft([request], wanted=1)
+            group.programs.prepared.update((state.variant, shape) for shape in shapes)
+        # No sampling setting may compile anything later.
+        either = dict.fromkeys([group.features.filters, _device.plan().cheap_loops, True])
+        for shape, filters in itertools.product(shapes, either):
+            group.features = group.features._replace(filters=filters)
+            launched = group.launch(PassContents([[request]], [2 if state else 1]), shape)
+            if state:
+                state.learn(launched)
+        pool.join(Join(request, None, [(0, 0)] * len(pool.size.pages), request.prompt))
+        pool.write_tables([request])
+        pool.save_state(request.row)
 
     def _share_out_time(self, step: LaunchedStep, seconds: float) -> None:
         plan, now = step.plan, self._finished_at
@@ -176,10 +181,3 @@ class Runner:
             request.timings.decode_seconds += seconds
             if not request.emitted:
                 request.timings.time_to_first_token = now - (request.began_at or now)
-
-
-def _stand_in(request: EngineRequest) -> EngineRequest:
-    """For a rehearsal, which must change nothing of the real one, nor its pages or its parser."""
-    stand_in = copy.copy(request)
-    stand_in.page_table, stand_in.parser = None, None
-    return stand_in

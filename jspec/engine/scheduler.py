@@ -2,14 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
-from jspec._types import PyTree
-from jspec.engine.layout import Layout
-from jspec.engine.pages import Hit, Pages
+from jspec.engine.pages import Hit
+from jspec.engine.pool import Join, Pool
 from jspec.engine.prefixes import shared_length
 from jspec.engine.queue import FairQueue, Siblings
 from jspec.engine.request import BatchKey, EngineRequest
@@ -30,15 +29,6 @@ class Chunk(NamedTuple):
     request: EngineRequest
     start: int
     end: int
-
-
-class Join(NamedTuple):
-    """A request that takes up its row."""
-
-    request: EngineRequest
-    state: PyTree  # of its recurrent layers, from the prefix cache
-    copies: list[tuple[int, int]]  # a partly filled page of each kind that it shares, and its own
-    earlier: np.ndarray  # the outputs of its prompt's samples that have ended
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +58,13 @@ class Scheduler:
     """A request leaves the queue for a row, and keeps it until it ends. Its pages come and go.
 
     Attributes:
+        pool: that of the engine's runner, while it has one.
         running: those that have a row, oldest first.
         prompt_tokens: in the prompts that have been started on.
         cached_tokens: those of them that were not read again.
     """
+
+    pool: Pool
 
     def __init__(self, rows: int) -> None:
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
@@ -84,13 +77,7 @@ class Scheduler:
         self._turns: collections.OrderedDict[BatchKey, list[EngineRequest]]
         self._turns = collections.OrderedDict()  # the running ones by key, next first
         self._repaged: dict[EngineRequest, None] = {}
-        self._stops: dict[
-            EngineRequest, list[int]
-        ] = {}  # of all that have pages: see `_resume_points`
-
-    def attach(self, pages: Pages, layout: Layout, save_state: Callable[[int], PyTree]) -> None:
-        """To the memory of a runner. `save_state(row)` copies a row's recurrent state."""
-        self._pages, self._layout, self._save_state = pages, layout, save_state
+        self._stops: dict[EngineRequest, list[int]] = {}  # `_resume_points`, of all that have pages
 
     def add(self, request: EngineRequest) -> None:
         self.waiting.append(request)
@@ -133,7 +120,7 @@ class Scheduler:
         for request in self.running:
             self._note_preempted(request)
             self._clear(request)
-        self._pages, self._layout, self._save_state = cast(Any, (None, None, None))
+        vars(self).pop("pool", None)
 
     def abandon(self) -> list[EngineRequest]:
         """Takes out every request, from whatever state an interrupt has left it in."""
@@ -178,8 +165,8 @@ class Scheduler:
         for request, _, end in plan.chunks:
             request.prefilled, cached = end, min(end, request.first_scored)
             request.is_prefilled = end == request.length - 1 and not request.is_scored
-            state = self._save_state(request.row) if end in self._stops[request] else None
-            self._pages.keep(request.page_table or [], self._prefix(request, cached), state)
+            state = self.pool.save_state(request.row) if end in self._stops[request] else None
+            self.pool.pages.keep(request.page_table or [], self._prefix(request, cached), state)
 
     # Decoding
 
@@ -202,17 +189,17 @@ class Scheduler:
         """Takes those that it lacks, for all that the steps in flight and the next could write."""
         if not (request.page_table and request.is_prefilled):
             return False
-        layout = self._layout
+        layout = self.pool.layout
         length = request.length + request.steps_in_flight * layout.most_emitted
         end = min(length, request.most_tokens - 1, layout.length) - 1 + layout.overhang
-        has_them = end <= len(request.page_table[-1]) * self._pages.page_size
+        has_them = end <= len(request.page_table[-1]) * self.pool.pages.page_size
         return has_them or self._extend(request, request.length - 1, end)
 
     def _extend(self, request: EngineRequest, start: int, end: int) -> bool:
         """Pages for the slots up to `end`, less those that nothing from `start` on can see."""
         table, self._repaged[request] = request.page_table or [], None
-        self._pages.give_back(table, start)
-        return all(self._pages.extend(table, kind, end) for kind in range(len(table)))
+        self.pool.pages.give_back(table, start)
+        return all(self.pool.pages.extend(table, kind, end) for kind in range(len(table)))
 
     def _make_room(self, request: EngineRequest) -> None:
         """Preempts the youngest. If `request` has the KV cache to itself, it fails instead."""
@@ -225,8 +212,8 @@ class Scheduler:
             self._release(request)
 
     def _refuse(self, request: EngineRequest) -> None:
-        kinds, tokens = self._pages.kinds, request.length
-        pages = self._pages.count(tokens - 1 + self._layout.overhang) + 1
+        kinds, tokens = self.pool.pages.kinds, request.length
+        pages = self.pool.pages.count(tokens - 1 + self.pool.layout.overhang) + 1
         room = sum(kind.size * kind.page_bytes for kind in kinds)
         needed = room + max(pages - kinds[FULL].size, 1) * max(one.page_bytes for one in kinds)
         request.finish("error", too_long(request, tokens, needed, room))
@@ -235,7 +222,7 @@ class Scheduler:
 
     def _prefill(self, requests: list[EngineRequest], roots: int) -> tuple[list[Join], list[Chunk]]:
         """Each call gets a share, so that a long prompt holds up no other caller."""
-        joins, chunks, size = [], [], self._layout.scorer.pass_tokens
+        joins, chunks, size = [], [], self.pool.layout.scorer.pass_tokens
         budgets: dict[object, int] = collections.defaultdict(
             lambda: PREFILL_PASSES * size - roots % size
         )
@@ -247,7 +234,7 @@ class Scheduler:
                 if is_full or (is_full := not self._leaves_room_to_grow(request, 0)):
                     continue
                 prefix = self._prefix(request, request.first_scored)
-                if self._should_wait(prefix, hit := self._pages.find(prefix)):
+                if self._should_wait(prefix, hit := self.pool.pages.find(prefix)):
                     continue
                 if (join := self._start(request, hit)) is None:
                     is_full = not request.finish_reason
@@ -273,7 +260,7 @@ class Scheduler:
 
     def _start(self, request: EngineRequest, hit: Hit) -> Join | None:
         """Takes pages for all of its text, and shares those that are cached."""
-        pages, index = self._pages, hit.length // self._pages.page_size
+        pages, index = self.pool.pages, hit.length // self.pool.pages.page_size
         if pages.count(request.length) >= pages.kinds[FULL].size:
             self._refuse(request)
             return None
@@ -306,7 +293,7 @@ class Scheduler:
 
     def _leaves_room_to_grow(self, request: EngineRequest, new_pages: int) -> bool:
         """Preempting costs a prefill, so a request joins only if the others can go on growing."""
-        full, size = self._pages.kinds[FULL], self._pages.page_size
+        full, size = self.pool.pages.kinds[FULL], self.pool.pages.page_size
         usual = min(self._usual_output, _ROOM_TO_GROW, full.size * size / 8)
         # Those that have written that much already end about as fast as the rest grow.
         growth = sum(
@@ -317,7 +304,7 @@ class Scheduler:
 
     def _resume_points(self, request: EngineRequest, hit: Hit) -> list[int]:
         """Where later texts are likely to part from this one, if only states let them resume."""
-        if not self._pages.state_bytes:
+        if not self.pool.pages.state_bytes:
             return []
         end, prefix = request.first_scored, self._prefix(request, request.first_scored)
         unstarted = [one for one in self.running if not one.page_table][:_NEIGHBOURS]
@@ -331,7 +318,7 @@ class Scheduler:
 
     @property
     def _few_tokens(self) -> int:
-        return max(self._pages.page_size // 4, 1)
+        return max(self.pool.pages.page_size // 4, 1)
 
     # Pages
 
@@ -340,10 +327,10 @@ class Scheduler:
     ) -> StepPlan:
         started = [request for request in self._turns[key] if request.page_table]
         if len(self._stops) == len(self.running):  # or one may yet want what would be evicted
-            self._pages.trim()
+            self.pool.pages.trim()
         repaged, self._repaged = list(self._repaged), {}
         longest = max((one.most_tokens - one.length for one in decoding), default=0)
-        steps_left = longest + self.waiting.budget / self._layout.rows
+        steps_left = longest + self.waiting.budget / self.pool.layout.rows
         return StepPlan(key, joins, repaged, started, decoding, chunks, steps_left)
 
     def _prefix(self, request: EngineRequest, length: int) -> np.ndarray:
@@ -352,17 +339,17 @@ class Scheduler:
         Other rules may draft with other weights, which decide their tokens, so they are apart too.
         """
         prefix = request.token_ids[:length].astype(np.int64)
-        is_apart = request.key.drafts_shape_output and self._layout.draft_structure is not None
+        is_apart = request.key.drafts_shape_output and self.pool.layout.draft_structure is not None
         prefix[:1] += request.salt_digest + (is_apart << 40)
         return prefix
 
     def _release(self, request: EngineRequest) -> None:
         if table := request.page_table:
             if request.is_prefilled and request.prefilled < request.length - 1:
-                state = self._save_state(request.row) if self._pages.state_bytes else None
-                self._pages.keep(table, self._prefix(request, request.length - 1), state)
-            self._pages.note_drafted(table, min(request.drafted, request.length - 1))
-            self._pages.release(table)
+                state = self.pool.save_state(request.row)
+                self.pool.pages.keep(table, self._prefix(request, request.length - 1), state)
+            self.pool.pages.note_drafted(table, min(request.drafted, request.length - 1))
+            self.pool.pages.release(table)
         self._clear(request)
 
     def _clear(self, request: EngineRequest) -> None:

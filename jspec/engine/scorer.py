@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import AbstractMesh
 
 from jspec import _mesh
-from jspec._pytree import Pytree
+from jspec._pytree import Pytree, static
 from jspec._types import Cache, PyTree
 from jspec.engine.compile import donating
 from jspec.models.packed import PackedInputs
@@ -33,6 +33,12 @@ class KVCache(Pytree):
     states: list[Array]
 
 
+class Forwarded(NamedTuple):
+    cache: KVCache
+    logits: Array  # [T, V] float32, for `inputs.wanted`
+    pending: PyTree  # for `keep`
+
+
 class PassShape(NamedTuple):
     """What a forward program is compiled for. Only a dense model's has more than `tokens`."""
 
@@ -40,6 +46,14 @@ class PassShape(NamedTuple):
     rows: int = 0
     width: int = 0
     has_trees: bool = False
+
+
+class LaidOutPass(Pytree):
+    """A pass's tokens, and where their rows' pages lie."""
+
+    inputs: PackedInputs
+    tables: Tables
+    shape: PassShape = static()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +65,9 @@ class Scorer(abc.ABC):
         kinds: for each leaf of that, its kind of page; None for a recurrent state.
         window: the tokens that layers with pages of the second kind see, or 0 if there are none.
         pass_tokens: T.
+        most_trees: in one pass.
+        chunk_alone: the most tokens in a chunk of text, if each needs a pass to itself.
+        always_keeps: whether `keep` has work to do even after a pass with no drafts.
     """
 
     structure: jax.tree_util.PyTreeDef
@@ -59,26 +76,14 @@ class Scorer(abc.ABC):
     page_size: int
     pass_tokens: int
     backend: str
+    most_trees: int
+    chunk_alone: int | None
+    always_keeps: bool
 
     @property
     def page_kinds(self) -> list[int]:
         """For each of `KVCache.pages`."""
         return [kind for kind in self.kinds if kind is not None]
-
-    @property
-    def most_trees(self) -> int:
-        """In one pass."""
-        return self.pass_tokens
-
-    @property
-    @abc.abstractmethod
-    def chunk_alone(self) -> int | None:
-        """The most tokens in a chunk of text, if each needs a pass to itself."""
-
-    @property
-    @abc.abstractmethod
-    def always_keeps(self) -> bool:
-        """Whether `keep` has work to do even after a pass with no drafts."""
 
     @abc.abstractmethod
     def shape_for(self, trees: list[int], text: int) -> PassShape:
@@ -93,21 +98,12 @@ class Scorer(abc.ABC):
         """One empty page, and one row's states."""
 
     @abc.abstractmethod
-    def forward(
-        self, model: Model, cache: KVCache, tables: Tables, inputs: PackedInputs, shape: PassShape
-    ) -> tuple[KVCache, Array, PyTree]:
-        """The cache, float32 [T, V] logits for `inputs.wanted`, and what `keep` will need."""
+    def forward(self, model: Model, cache: KVCache, laid: LaidOutPass) -> Forwarded:
+        """Writes all the pass's keys and values."""
 
     @abc.abstractmethod
     def keep(
-        self,
-        model: Model,
-        cache: KVCache,
-        tables: Tables,
-        inputs: PackedInputs,
-        pending: PyTree,
-        kept: Array,
-        shape: PassShape,
+        self, model: Model, cache: KVCache, laid: LaidOutPass, pending: PyTree, kept: Array
     ) -> KVCache:
         """The cache in which the `kept` ([T]) tokens of that pass lie at their positions."""
 
@@ -142,33 +138,17 @@ class Scorer(abc.ABC):
 
 
 @donating(1)
-def forward(
-    model: Model,
-    cache: KVCache,
-    tables: Tables,
-    inputs: PackedInputs,
-    *,
-    scorer: Scorer,
-    shape: PassShape,
-) -> tuple[KVCache, Array, PyTree]:
+def forward(model: Model, cache: KVCache, laid: LaidOutPass, *, scorer: Scorer) -> Forwarded:
     """All the layers: the same program for prefill, scoring, plain steps and trees."""
     with jax.named_scope("score"):
-        cache, logits, pending = scorer.forward(model, cache, tables, inputs, shape)
-    return scorer.placed(cache, _mesh.mesh_of(model)), logits, pending
+        after = scorer.forward(model, cache, laid)
+    return after._replace(cache=scorer.placed(after.cache, _mesh.mesh_of(model)))
 
 
 @donating(1)
 def keep(
-    model: Model,
-    cache: KVCache,
-    tables: Tables,
-    inputs: PackedInputs,
-    pending: PyTree,
-    kept: Array,
-    *,
-    scorer: Scorer,
-    shape: PassShape,
+    model: Model, cache: KVCache, laid: LaidOutPass, pending: PyTree, kept: Array, *, scorer: Scorer
 ) -> KVCache:
     with jax.named_scope("commit"):
-        cache = scorer.keep(model, cache, tables, inputs, pending, kept & inputs.real, shape)
+        cache = scorer.keep(model, cache, laid, pending, kept & laid.inputs.real)
     return scorer.placed(cache, _mesh.mesh_of(model))

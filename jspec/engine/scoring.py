@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,12 @@ from jax import Array
 from jspec import _control, _mesh
 from jspec.decode.logprobs import TopLogprobs
 from jspec.drafters.ranking import top_tokens
-from jspec.engine.request import BatchKey, EngineRequest, Output
+from jspec.engine.request import BatchKey, EngineRequest, Output, power_of_two
+from jspec.engine.segments import PassContents
 from jspec.logits import Logits
 from jspec.sampling import Sampling, per_row
+
+_USUAL_COLUMNS = 8  # of a `ScoreRequest`
 
 
 class Pair(NamedTuple):
@@ -90,6 +93,26 @@ class ScoredTokens(NamedTuple):
     logprobs: Array  # [T, K]; NaN if the logits aren't finite, which fails the pair
     are_greedy: Array  # [T, K]
     top: TopLogprobs | None
+
+
+def launch_scoring(
+    contents: PassContents, logits: Array, run: Callable[..., ScoredTokens], backend: str
+) -> ScoredTokens | None:
+    """Runs `score` for the chunks of a pass that have given tokens, if any has."""
+    if not (chunks := [one for one in contents.chunks if one.end > one.request.first_scored]):
+        return None
+    requests = [cast(ScoreRequest, chunk.request) for chunk in chunks]
+    columns = power_of_two(max(_USUAL_COLUMNS, *(len(one.indices) for one in requests)))
+    top = max(request.top_logprobs for request in requests)
+    top = top and min(power_of_two(top), logits.shape[1])
+    following, count = np.zeros((logits.shape[0], columns), np.int32), sum(contents.nodes)
+    for request, (_, start, end) in zip(requests, chunks, strict=True):
+        first = request.first_scored
+        piece = request.continuations[max(start - first, 0) : end - first]
+        following[count : count + len(piece), : piece.shape[1]] = piece
+        count += len(piece)
+    given = logits, np.int32(count), following
+    return run(score, (columns, top), *given, top_logprobs=top, backend=backend)
 
 
 def score(

@@ -1,6 +1,7 @@
 """From a step's trees and chunks of text to passes, and from a pass to its flat list of tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,13 +18,20 @@ from jspec.models.packed import PackedInputs, count_through_last
 
 _AT_ROOT = -1  # a tree's start, which only the device may know yet
 
+Block = Sequence[EngineRequest]  # requests that draft together, and so share a pass
 
-class PassContents(NamedTuple):
+
+@dataclasses.dataclass
+class PassContents:
     """Trees come first, so their logits lie where their tokens do."""
 
-    decoding: list[EngineRequest]
-    nodes: list[int]  # in each one's tree
-    chunks: list[Chunk]
+    blocks: list[Block] = dataclasses.field(default_factory=list)
+    nodes: list[int] = dataclasses.field(default_factory=list)  # in each of their requests' trees
+    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+
+    @property
+    def decoding(self) -> list[EngineRequest]:
+        return [request for block in self.blocks for request in block]
 
     @property
     def text_tokens(self) -> int:
@@ -34,7 +42,7 @@ class PassContents(NamedTuple):
 
     def segments(self, size: int) -> np.ndarray:
         """[4, S] the fields of `Segments`."""
-        table, trees = np.zeros((len(Segments._fields), size), np.int32), len(self.decoding)
+        table, trees = np.zeros((len(Segments._fields), size), np.int32), len(self.nodes)
         table[0, :trees], table[1, :trees] = [one.row for one in self.decoding], self.nodes
         table[2, :trees] = _AT_ROOT
         for place, (request, start, end) in enumerate(self.chunks, trees):
@@ -60,36 +68,29 @@ class Segments(NamedTuple):
 
 
 def packed(
-    blocks: Iterable[tuple[Sequence[EngineRequest], Sequence[int]]],
+    blocks: Iterable[Block],
+    nodes: Mapping[EngineRequest, int],
     chunks: Iterable[Chunk],
     scorer: Scorer,
-    most_trees: float,
-) -> Iterator[tuple[PassContents, list[Sequence[EngineRequest]]]]:
-    """Each pass, and the blocks whose trees it holds. Text fills the room that those leave."""
-    current, held, room = (
-        PassContents([], [], []),
-        list[Sequence[EngineRequest]](),
-        scorer.pass_tokens,
-    )
-    for requests, nodes in blocks:
-        assert min(nodes) >= 1 and sum(nodes) <= scorer.pass_tokens
-        if sum(nodes) > room or len(current.nodes) + len(nodes) > most_trees:
-            yield current, held
-            current, held, room = PassContents([], [], []), [], scorer.pass_tokens
-        current.decoding.extend(requests)
-        current.nodes.extend(nodes)
-        held.append(requests)
-        room -= sum(nodes)
+    most_trees: int,
+) -> list[PassContents]:
+    """A request that isn't in `nodes` has only its root. Text fills the room that trees leave."""
+    passes, room = list[PassContents](), 0
+    for block in blocks:
+        counts = [nodes.get(request, 1) for request in block]
+        if sum(counts) > room or len(passes[-1].nodes) + len(counts) > most_trees:
+            passes, room = [*passes, PassContents()], scorer.pass_tokens
+        passes[-1].blocks.append(block)
+        passes[-1].nodes += counts
+        room -= sum(counts)
     for request, start, end in chunks:
         while start < end:
-            if not room or (scorer.chunk_alone and (current.decoding or current.chunks)):
-                yield current, held
-                current, held, room = PassContents([], [], []), [], scorer.pass_tokens
-            count = min(end - start, scorer.chunk_alone or room)
-            current.chunks.append(Chunk(request, start, start + count))
+            if not room or scorer.chunk_alone:
+                passes, room = [*passes, PassContents()], scorer.chunk_alone or scorer.pass_tokens
+            count = min(end - start, room)
+            passes[-1].chunks.append(Chunk(request, start, start + count))
             start, room = start + count, room - count
-    if current.decoding or current.chunks:
-        yield current, held
+    return passes
 
 
 def lay_out(

@@ -5,7 +5,6 @@ tried again whenever a small share of the time has paid for the try, and a new j
 a little of the last one's evidence.
 """
 
-import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ class Choice(NamedTuple):
 class Tuner:
     def __init__(self, has_draft_model: bool = False) -> None:
         self._costs, self._acceptance = Costs(), Acceptance(has_draft_model)
-        self._drafting: dict[int, float] = collections.defaultdict(float)  # seconds, by rows
+        self._drafting = 0.0  # seconds for each row
         self._savings = 0.0  # seconds that trials may lose
         self._resume_seconds = 0.0  # that it last took to resume the drafter
         self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
@@ -60,7 +59,7 @@ class Tuner:
         if steps_left * (1 / rates[plain] - 1 / self._rate) < resume_seconds:
             best = plain
         # A plain step drafts too, in case of a good guess, if that costs next to nothing.
-        is_costly = self._drafting[best.rows] > _TRIAL_SHARE * self._costs[best]
+        is_costly = self._drafting * best.rows > _TRIAL_SHARE * self._costs[best]
         return Choice(best, firm=best == plain and is_costly)
 
     def revise(self, shapes: Sequence[Shape], path_probs: np.ndarray) -> Shape:
@@ -73,15 +72,15 @@ class Tuner:
             self._account(step, step.seconds + step.draft_seconds)
             self._costs.record(step.shape, step.seconds)
             if step.path_probs is not None:
-                drafting = self._drafting[step.shape.rows]
-                self._drafting[step.shape.rows] += 0.2 * (step.draft_seconds - drafting)
+                surprise = step.draft_seconds / step.shape.rows - self._drafting
+                self._drafting += 0.2 * surprise if self._drafting else surprise
         elif self._on_trial:
             self._savings = 0.0
         if step.path_probs is not None:
             self._acceptance.record(step)
 
     def _seconds(self, shape: Shape) -> float:
-        return self._costs[shape] + (shape.nodes > 1) * self._drafting[shape.rows]
+        return self._costs[shape] + (shape.nodes > 1) * self._drafting * shape.rows
 
     def _affordable_trial(
         self, rates: dict[Shape, float], best: Shape, resume_seconds: float

@@ -27,7 +27,7 @@ from jspec.engine.speculation import (
 )
 from jspec.models import packing
 from jspec.models.finite import nonfinite_weights
-from jspec.models.protocol import Model, has_low_precision, require_alive
+from jspec.models.protocol import Model, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
 from jspec.quantized import Quantized
@@ -52,7 +52,6 @@ class Models:
 
     Attributes:
         quantized: the drafter to use where drafts can't change a token, if it is another.
-        tune: as given to `LLM`.
         version: how many `set_params` came before.
         stamp: the same object for as long as the weights are the same.
     """
@@ -60,20 +59,13 @@ class Models:
     target: Model
     speculation: Speculation | None = None
     quantized: Drafter | None = None
-    tune: bool = True
     version: int = 0
     stamp: object = None
-
-    @functools.cached_property
-    def remembers(self) -> bool:
-        """In 16 bits the shape of a pass can flip a near tie, so repeatable calls start alike."""
-        return self.tune or not has_low_precision(self.target)
 
     @property
     def keeps_prefixes(self) -> bool:
         """While the engine is idle. NumPy's arrays could change unseen."""
-        leaves = jax.tree.leaves(self.target)
-        return self.remembers and not any(isinstance(leaf, np.ndarray) for leaf in leaves)
+        return not any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.target))
 
     def require_alive(self) -> None:
         require_alive("the model", (self.target, _drafter_of(self.speculation)))
@@ -107,14 +99,9 @@ class Weights:
     """
 
     def __init__(
-        self,
-        target: Model,
-        speculation: Speculation | None,
-        packs: bool,
-        quantize: QuantizeDraft,
-        tune: bool,
+        self, target: Model, speculation: Speculation | None, packs: bool, quantize: QuantizeDraft
     ) -> None:
-        self._packs, self._quantize, self._tune, self._is_shown = packs, quantize, tune, False
+        self._packs, self._quantize, self._is_shown = packs, quantize, False
         self._version, self._stamp = 0, Snapshot(None)
         self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
         self._made: dict[Hashable, tuple[Snapshot, PyTree]] = {}
@@ -122,7 +109,7 @@ class Weights:
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
         if any(map(_wants_copy, members(_drafter_of(speculation)))):
             require_quantizable(target, "draft for itself")
-        self._adds_copy = tune and quantize is None and _gains_by_a_copy(self._target, speculation)
+        self._adds_copy = quantize is None and _gains_by_a_copy(self._target, speculation)
         if quantize:
             self._check_quantizable()
         # A user's model may keep a mask of infinities. This also compiles the check, if need be.
@@ -172,9 +159,7 @@ class Weights:
             exact = _with_members(exact, functools.partial(self._with_copy, target, exact))
         if exact is not None and self._packs and packing.has_kernels():
             exact = _with_members(exact, functools.partial(self._exact, target))
-            if self._quantize or (
-                self._quantize is None and Models(target, tune=self._tune).remembers
-            ):
+            if self._quantize is not False:
                 rounded = _with_members(exact, functools.partial(self._rounded, target, exact))
             if self._adds_copy and packing.is_packed(target):
                 own = dataclasses.replace(exact, drafter=choose_drafter(target, SELF, None))
@@ -186,7 +171,7 @@ class Weights:
             lambda leaf: leaf, (target, _drafter_of(speculation), _drafter_of(rounded))
         )
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
-        return Models(target, speculation, quantized, self._tune, self._version, self._stamp)
+        return Models(target, speculation, quantized, self._version, self._stamp)
 
     def _packed(self, model: PyTree) -> PyTree:
         return packing.pack(model) if self._packs else model
@@ -263,7 +248,9 @@ def _wants_copy(drafter: Drafter) -> bool:
 
 def _gains_by_a_copy(target: Model, speculation: Speculation | None) -> bool:
     """Whether a target with no draft should draft for itself. Only a CPU has been measured."""
-    if not (speculation and speculation.automatic and packing.is_packed(target)):
+    if not (
+        speculation and speculation.automatic and speculation.tune and packing.is_packed(target)
+    ):
         return False
     if any(isinstance(one, NetworkDrafter) for one in members(speculation.drafter)):
         return False

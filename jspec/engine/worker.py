@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jspec import _device, _memory, _mesh
 from jspec._jax_settings import JaxSettings
 from jspec.engine import pool_size
-from jspec.engine.compile import Compiler, signature_of
+from jspec.engine.compile import Compiler, ProgramCache, signature_of
 from jspec.engine.drafting import Experience
 from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
 from jspec.engine.pool import Pool, PoolSize, Usage
@@ -36,7 +36,7 @@ class Worker:
     """Opens runners. It holds the weights only while the engine has requests."""
 
     def __init__(self, models: Models, compiler: Compiler, settings: EngineSettings) -> None:
-        self.compiler, self.settings = compiler, settings
+        self.compiler, self.settings, self._programs = compiler, settings, ProgramCache(compiler)
         self.experience = Experience(models.speculation_for(Coupled()))
         self.weight_version, self._stamp = models.version, models.stamp
         self.pool: Pool | None = None
@@ -81,13 +81,13 @@ class Worker:
                 self._layouts[purpose] = layout_of(models, self.settings, purpose.length)
             layout = self._layouts[purpose]
             size = self._size_for(layout, max(running, key=lambda request: request.most_tokens))
-            programs = self.compiler.programs_for(weights, purpose.jax_settings, layout, size)
+            programs = self._programs.narrowed(weights, purpose.jax_settings, layout, size)
             self.pool, self._purpose = Pool(layout, size, self._limit, programs), purpose
         return Runner(models, self.pool, self.experience)
 
-    def warm_up(self, examples: Sequence[EngineRequest]) -> None:
-        self.open(examples).warm_up(examples)
-        self._warm_lengths.add(self._length_for(examples))
+    def warm_up(self, example: EngineRequest) -> None:
+        self.open([example]).warm_up(example)
+        self._warm_lengths.add(self._length_for([example]))
 
     def usage(self) -> Usage:
         """From any thread."""
@@ -126,8 +126,6 @@ class Worker:
         if self._shrinks:  # the shortage may have passed
             self._resize(self._shrinks - 1)
             return self.free()
-        if not models.remembers:
-            self.experience.memory.parts = None
         pool.pages.trim()
         if not (models.keeps_prefixes and pool.pages.cached_bytes):
             return self.free()
@@ -161,7 +159,7 @@ class Worker:
         fitted = int(min(max(least, power_of_two(int(needed))), limit))
         current = self._purpose.length if self._purpose else 0
         is_in_use = any(request.page_table for request in running)
-        if needed <= current and (is_in_use or (current <= close and models.remembers)):
+        if needed <= current and (is_in_use or current <= close):
             return current
         return min((length for length in self._warm_lengths if length >= needed), default=fitted)
 

@@ -24,7 +24,7 @@ from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
 from jspec.models.packed import PackedInputs, PackedView
-from jspec.models.packing import with_live_rows
+from jspec.models.packing import live_rows_of, with_live_rows
 from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
 from jspec.models.quantized_product import with_backend
@@ -180,12 +180,6 @@ class Decoder(nnx.Module):
             logits = self._logits(wanted, table)
         return Scores(logits[0], _written(after), None if tapped is None else tapped[0])
 
-    @property
-    def costs_only_live_tokens(self) -> bool:
-        """Whether all its heavy work is in CPU kernels, which skip a packed pass's padding."""
-        has_heavy_jnp = self.config.delta or self.config.logit_cap
-        return self.is_packed and self.compute_dtype == jnp.float32 and not has_heavy_jnp
-
     def _forward(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
         model = with_backend(self, inputs.backend)
         views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(self.config.layers)}
@@ -229,7 +223,14 @@ class Decoder(nnx.Module):
     @jax.named_scope("logits")
     def _logits(self, x: Array, table: Matrix) -> Array:
         logits = project(x, table, norm=self.norm).astype(jnp.float32)
-        return soft_cap(logits, self.config.logit_cap)
+        cap, live = self.config.logit_cap, live_rows_of(table)
+        if cap is None or live is None:
+            return soft_cap(logits, cap)
+
+        def cap_row(row: Array, logits: Array) -> Array:
+            return logits.at[:, row].set(soft_cap(logits[:, row], cap))
+
+        return jax.lax.fori_loop(0, live, cap_row, logits)  # the kernels skip padding too
 
 
 def _written(after: Sequence[BlockPass]) -> list[Any]:

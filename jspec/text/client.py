@@ -78,15 +78,15 @@ class Client:
             applied = self.engine.set_params(self.weights.current())
         self.loop.wait(applied)
 
-    def warm_up(self, examples: Sequence[EngineRequest]) -> None:
+    def warm_up(self, example: EngineRequest) -> None:
         with self.lock:
             models = self.weights.current()
             models.require_alive()
-            warmed = self.engine.warm_up(examples, models)
+            warmed = self.engine.warm_up(example, models)
         try:
             self.loop.wait(warmed)
         finally:
-            self.engine.cancel(examples)
+            self.engine.cancel([example])
 
     def as_done(
         self, requests: list[R], listener: Callable[[R], None] = lambda _: None

@@ -10,9 +10,8 @@ import jax
 import numpy as np
 
 from jspec.decode.stepping import check_options
-from jspec.engine.request import BatchKey, EngineRequest, Features
+from jspec.engine.request import BatchKey, EngineRequest
 from jspec.engine.scheduler import RequestTooLong
-from jspec.engine.scoring import Pair, score_requests
 from jspec.grammar import Lexicon
 from jspec.models.cache import has_only_slots
 from jspec.text import tokenizer as tokenizers
@@ -111,16 +110,7 @@ class Completer:
 
     def warm_up(self) -> None:
         """For calls with these settings, for those with none, and for both together."""
-        prompt = np.zeros(1, np.int32)
-        (own, *_) = self._requests(0, Encoded(prompt, is_chat=False))
-        each = dict.fromkeys([own.features, Features(), own.features | Features()])
-        examples = [
-            dataclasses.replace(own, features=features, row=0)
-            if features | own.features == features
-            else EngineRequest(prompt=prompt, budget=own.budget, key=own.key, row=0)
-            for features in each
-        ]
-        self._client.warm_up([*examples, *score_requests([Pair(prompt, prompt)])])
+        self._client.warm_up(self._requests(0, Encoded(np.zeros(1, np.int32), is_chat=False))[0])
 
     def _is_its_own(self, error: Exception, request: EngineRequest, shortest: int) -> bool:
         """Whether the error concerns only this prompt. One that would fail them all is raised."""

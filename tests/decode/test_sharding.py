@@ -74,7 +74,7 @@ def test_an_llm_keeps_its_cache_sharded_between_programs(
 
     def watched(self, function, *arguments, **static):
         results = run(self, function, *arguments, **static)
-        if function is scorer.forward:
+        if function is scorer.forward and self.rehearsed is None:
             shards.add(results[0].pages[0].addressable_shards[0].data.shape[1])
         return results
 

@@ -85,7 +85,8 @@ class FakeWorker(Worker):
                 draft_structure=None,
             )
             slots = np.full((self.pages + 1, PAGE), -1)
-            self.pool = SimpleNamespace(pages=pages, layout=layout, save_state=None, slots=slots)
+            self.pool = SimpleNamespace(pages=pages, layout=layout, slots=slots)
+            self.pool.save_state = lambda row: []
         return FakeRunner(self)
 
     def usage(self):

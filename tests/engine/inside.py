@@ -13,8 +13,11 @@ def worker(llm):
 
 def compiled(llm, function):
     """The variants of `function` that are compiled or compiling."""
-    caches = worker(llm).compiler._caches.values()
-    return [variant for cache in caches for own, variant in cache.programs if own is function]
+    caches, found = [worker(llm)._programs], []
+    for cache in caches:
+        caches += cache.narrower.values()
+        found += [variant for own, variant in cache.programs if own is function]
+    return found
 
 
 def wait_for_drafts(monkeypatch):

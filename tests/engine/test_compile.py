@@ -22,7 +22,7 @@ def run(folder, factor=2):
     """As a new process would."""
     jax.clear_caches()
     values = np.arange(3, dtype=np.float32)
-    return Compiler(folder).precompile("scaled", scaled, values, factor=factor)(values).tolist()
+    return Compiler(folder).precompile(scaled, values, factor=factor)(values).tolist()
 
 
 def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations):
@@ -57,16 +57,15 @@ def test_the_programs_that_went_unused_longest_are_removed(tmp_path, monkeypatch
 
 
 def test_of_two_threads_that_trace_one_variant_the_later_gets_the_earliers_program(monkeypatch):
-    cache, trace, earlier = ProgramCache(Compiler(None)), Compiler.precompile, []
+    cache, trace = ProgramCache(Compiler(None)), Compiler.precompile
 
     def overtaken(*arguments, **static):
         monkeypatch.undo()
-        earlier.append(cache.precompile(scaled, "one", np.float32(1), factor=21))
+        cache.run(scaled, "one", np.float32(1), factor=21)
         return trace(*arguments, **static)
 
     monkeypatch.setattr(Compiler, "precompile", overtaken)
-    later = cache.precompile(scaled, "one", np.float32(1), factor=22)
-    assert later is earlier[0] is cache.find(scaled, "one")
+    assert cache.run(scaled, "one", np.float32(1), factor=22) == 21
 
 
 def test_precompiling_does_not_wait_for_the_compiler(monkeypatch):
@@ -74,8 +73,8 @@ def test_precompiling_does_not_wait_for_the_compiler(monkeypatch):
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *args: may_finish.wait(60) and compile_(*args)
     )
-    program = Compiler(None).precompile("scaled", scaled, np.float32(1), factor=7)
-    assert not program.is_ready
+    program = Compiler(None).precompile(scaled, np.float32(1), factor=7)
+    assert not program.future.done()
     may_finish.set()
     assert program(np.float32(2)) == 14
 
@@ -117,7 +116,7 @@ def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
     def run_on(sharding):
         jax.clear_caches()
         values = jax.device_put(np.arange(4, dtype=np.float32), sharding)
-        result = Compiler(tmp_path).precompile("scaled", scaled, values, factor=2)(values)
+        result = Compiler(tmp_path).precompile(scaled, values, factor=2)(values)
         assert result.tolist() == [0, 2, 4, 6] and result.sharding.device_set == values.devices()
 
     first, second, third = jax.devices("cpu")[:3]
@@ -168,24 +167,17 @@ def test_a_compilation_that_failed_is_tried_again(monkeypatch):
     assert llm.complete([1, 2, 3], 5) == tiny.plain(llm.model, [1, 2, 3], 5)
 
 
-def test_no_queued_compilation_starts_once_nobody_wants_it(monkeypatch):
-    started, may_finish, compile_ = [], threading.Event(), jax.stages.Lowered.compile
-
-    def slow(*arguments):
-        started.append(None)
-        return may_finish.wait(60) and compile_(*arguments)
-
-    monkeypatch.setattr(jax.stages.Lowered, "compile", slow)
-    monkeypatch.setattr("jspec.engine.compile._slots", threading.Semaphore(1))
+def test_a_wait_ends_once_nobody_wants_the_program(monkeypatch):
+    may_finish, compile_ = threading.Event(), jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda *args: may_finish.wait(60) and compile_(*args)
+    )
     compiler = Compiler(None)
-    programs = [compiler.precompile(str(n), scaled, np.float32(1), factor=n) for n in (11, 12, 13)]
-    assert compiler.compiling == ("11", "12", "13")
+    program = compiler.precompile(scaled, np.float32(1), factor=13)
     compiler.is_wanted = lambda: False
     with pytest.raises(concurrent.futures.CancelledError):
-        compiler.wait(programs)
+        compiler.wait(program)
+    assert compiler.compiling == ("scaled",)
     may_finish.set()
-    compiler.close()
-    assert len(started) <= 1 and not compiler.compiling
-    compiler.is_wanted = None
-    compiler.wait(programs)
-    assert programs[2](np.float32(2)) == 26
+    compiler.finish()
+    assert not compiler.compiling and program(np.float32(2)) == 26

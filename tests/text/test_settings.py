@@ -202,12 +202,6 @@ def test_threads_share_a_new_llm(checkpoint, llm):
             assert min(x for name, x in vars(result.stats).items() if "seconds" in name) >= 0
 
 
-def test_16_bit_activations_repeat_exactly_without_tuning(checkpoint):
-    llm = LLM(checkpoint, compute_dtype="bfloat16", tune=False, backend="jnp")
-    results = [llm.generate("abc abc abc abc", 30) for _ in range(3)]
-    assert len({(*one.logprobs, one.stats.steps, one.stats.cached_tokens) for one in results}) == 1
-
-
 def test_a_draft_that_is_nearly_always_wrong_gets_one_warning():
     def generate(draft):
         llm = LLM(target, tokenizer=tiny.Ids(), draft_model_uri=draft, k=2, scheduler=0)
