@@ -26,17 +26,25 @@ class Argument(Pytree):
         if isinstance(tree, Argument):
             return tree
         leaves, structure = jax.tree.flatten(tree)
-        is_fixed = [callable(leaf) or isinstance(leaf, int | str) for leaf in leaves]
-        fixed = tuple((place, leaf) for place, leaf in enumerate(leaves) if is_fixed[place])
-        return cls(
-            [x for x, skip in zip(leaves, is_fixed, strict=True) if not skip], fixed, structure
-        )
+        fixed = tuple((place, leaf) for place, leaf in enumerate(leaves) if _is_fixed(leaf))
+        return cls([leaf for leaf in leaves if not _is_fixed(leaf)], fixed, structure)
 
     def join(self) -> PyTree:
         leaves = list(self.traced)
         for place, leaf in self.fixed:
             leaves.insert(place, leaf)
         return self.structure.unflatten(leaves)
+
+
+def traced_leaves(tree: PyTree) -> list[PyTree]:
+    """`Argument.split(tree).traced`, sooner."""
+    if isinstance(tree, Argument):
+        return tree.traced
+    return [leaf for leaf in jax.tree.leaves(tree) if not _is_fixed(leaf)]
+
+
+def _is_fixed(leaf: object) -> bool:
+    return callable(leaf) or isinstance(leaf, (int, str))
 
 
 def program(

@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
 from jspec import _device, _disk_cache, _mesh
-from jspec._program import Argument
+from jspec._program import Argument, traced_leaves
 from jspec._types import PyTree
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class Program:
         return self.future.done() and bool(self.future.exception())
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        leaves = tuple(Argument.split(argument).traced for argument in arguments)
+        leaves = tuple(map(traced_leaves, arguments))
         if len(self._devices) > 1:  # the last program may have sharded its results otherwise
             leaves = jax.tree.map(_placed, leaves, self._shardings)
         self.has_run = True
