@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
-from jspec import _device
+from jspec import _device, models
 from jspec._types import PyTree
-from jspec.cli import cpu_cases
+from jspec.cli import cpu_cases, same_bits
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
 from jspec.cpu import library
@@ -21,6 +21,9 @@ from jspec.pallas.trial import KernelError, agree
 _ON_GPU = [(1, 32, 128_256), (8, 8, 50_257), (256, 16, 32_000)]  # B, N, V
 _ON_CPU = [(1, 8, 1024), (3, 5, 301)]
 _INTERPRETED = [(2, 4, 300)]
+# The hidden size, the vocabulary, and the tokens that prompts share.
+_MODEL_ON_ACCELERATOR, _MODEL_ON_CPU = (2048, 32_000, 1100), (128, 1000, 150)
+_ANSWER_TOKENS = 48
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,8 +40,24 @@ def run(args: argparse.Namespace) -> int:
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
     mismatches += _table(cases, "B, N, V", sizes, backends)
-    print(f"{mismatches} mismatches." if mismatches else "Every kernel agrees with jnp.")
+    mismatches += _check_same_bits(args.model)
+    print(f"{mismatches} mismatches." if mismatches else "Everything agrees.")
     return 1 if mismatches else 0
+
+
+def _check_same_bits(uri: str | None) -> int:
+    """Prints a line for each way to run the same requests, and returns how many differ."""
+    width, vocab_size, shared = _MODEL_ON_CPU if _device.is_cpu() else _MODEL_ON_ACCELERATOR
+    model = models.load(uri) if uri else same_bits.random_decoder(width, vocab_size)
+    prompts = same_bits.random_prompts(model.vocab_size, min(shared, model.max_length // 2))
+    print(f"The same bits as each request alone, from {printable(uri or 'a random model')}:\n")
+    mismatches = 0
+    for way, answers, logprobs in same_bits.compare_ways(model, prompts, _ANSWER_TOKENS):
+        verdict = f"NO: {answers} answers and {logprobs} logprobs differ"
+        mismatches += bool(answers or logprobs)
+        print(f"{way:<60}{verdict if answers or logprobs else 'yes'}", flush=True)
+    print()
+    return mismatches
 
 
 def _check_cpu() -> int:

@@ -125,7 +125,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--kind", choices=("eagle3", "dspark"), default="eagle3", help="(default: %(default)s)")
     add("--seed", type=int, help="for the answers and the head (default: a fresh one)")
 
-    command("check", "Compare the kernels with jnp on this device.")
+    check = command("check", "Try the kernels, and the promise of the same bits, on this device.")
+    check.add_argument("model", nargs="?", help="to try the promise with, in place of a random one")
     return parser
 
 

@@ -4,6 +4,7 @@ They are made once, at one size, so nothing is compiled or copied as a job grows
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -230,4 +231,5 @@ def gather(leaves: list[Array], pages: list[Array], *, kinds: tuple[int, ...]) -
 
 @donating(0)
 def restore(leaves: list[Array], first_pages: list[Array]) -> list[Array]:
-    return jax.tree.map(lambda leaf, own: leaf.at[: len(own)].set(own), leaves, first_pages)
+    write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
+    return jax.tree.map(write, leaves, first_pages)

@@ -22,6 +22,7 @@ from jspec.engine.weights import Models
 
 # A job that decodes for less than this is over before a drafter could be compiled.
 PLAIN_SECONDS = 1.0
+_DRAFTERS_COMPILING = 2  # times as long as the target's
 
 
 class Runner:
@@ -126,11 +127,13 @@ class Runner:
             with group.key.jax_settings.applied():
                 self._rehearse(self._rehearsal_pool(), group.key, features, shapes, drafts=True)
 
-        prepared = group.programs.prepared
-        if not names <= prepared and self._experience.decode_seconds >= PLAIN_SECONDS:
-            prepared.update(names)  # if it fails, drafting will say why
+        # On a CPU compiling slows the steps, so they must first have taken as long as it will.
+        cost = _DRAFTERS_COMPILING * self._compiler.waited if _device.is_cpu() else 0.0
+        is_due = self._experience.decode_seconds >= max(PLAIN_SECONDS, cost)
+        if is_due and not names <= group.programs.prepared:
+            group.programs.prepared.update(names)  # if it fails, drafting will say why
             self._compiler.in_background("the drafter", prepare)
-        return names <= prepared and not self._compiler.compiling
+        return names <= group.programs.prepared and not self._compiler.compiling
 
     def _rehearsal_pool(self) -> Pool:
         pool = self.pool.for_rehearsal()

@@ -130,7 +130,7 @@ class Worker:
         if not (models.keeps_prefixes and pool.pages.cached_bytes):
             return self.free()
         # Main memory is plentiful, and slow to copy.
-        is_small = _device.is_cpu() and pool.touched_bytes < _memory.device_bytes() / 10
+        is_small = _device.is_cpu() and pool.touched_bytes < _memory.device_bytes() / 4
         if self.settings.kv_cache_bytes is None and not is_small:
             try:
                 with self._purpose.jax_settings.applied():

@@ -4,6 +4,7 @@ A pass computes terms for each token and reduces them. The kernel gives each blo
 slice of one row, so a single request fills a GPU, and writes a few numbers a slice.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -87,29 +88,39 @@ def sweep(
     Returns:
         Each reducer's result, shaped like `nodes`.
     """
-    by_slices = _whole_rows if or_jnp(backend) == "jnp" else _slices
-    partial = by_slices(terms, reducers, arrays, nodes, params, backend)
-    return [reducer.merge(part) for reducer, part in zip(reducers, partial, strict=True)]
+    if or_jnp(backend) == "jnp":
+        indices = range(len(reducers))
+        return [
+            _unfused(functools.partial(_whole_rows, terms, reducers, index), arrays, nodes, params)
+            for index in indices
+        ]
+    partial = _slices(terms, reducers, arrays, nodes, params, backend)
+    return [_unfused(one.merge, part) for one, part in zip(reducers, partial, strict=True)]
+
+
+def _unfused(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """XLA chooses a sum's order by what it is fused with. Apart, it is the same in any program."""
+    return lax.optimization_barrier(function(*lax.optimization_barrier(arguments)))
 
 
 def _whole_rows(
     terms: Terms,
     reducers: Sequence[Reducer],
+    index: int,
     arrays: PyTree,
     nodes: Array,
     params: PyTree,
-    backend: str,
-) -> list[PyTree]:
+) -> PyTree:
+    """The result of one of the reducers."""
     ids = jnp.arange(arrays[0].shape[-1], dtype=jnp.int32)
 
-    def row(scalars: PyTree, rows: Sequence[Array]) -> list[PyTree]:
+    def row(scalars: PyTree, rows: Sequence[Array]) -> PyTree:
         vectors = terms(scalars, ids, *(values.astype(jnp.float32) for values in rows))
-        results = [r.reduce(ids, vector) for r, vector in zip(reducers, vectors, strict=True)]
-        return jax.tree.map(lambda result: result[None], results)
+        return jax.tree.map(lambda x: x[None], reducers[index].reduce(ids, vectors[index]))
 
     for _ in nodes.shape:
         row = jax.vmap(row)
-    return row(params, take(arrays, nodes))
+    return reducers[index].merge(row(params, take(arrays, nodes)))
 
 
 class _Slicing(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cli import check, kernel_cases, shared
+from jspec.cli import check, kernel_cases, same_bits, shared
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 from jspec.cpu import library
@@ -153,11 +153,15 @@ def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
     assert status == 0 and re.search("interpreters|Running the kernels on", out)
     if used := library.instruction_set():
         assert f"The CPU kernels use {used}" in out and re.search("KV cache .* cpu +yes", out)
+    ways = re.findall(r"^(?:in one batch|from score|after|with [1-9]).* yes$", out, re.M)
+    assert len(ways) == 5
     monkeypatch.setattr(check, "_ON_CPU", [])
+    differing = [same_bits.Comparison("a way", 0, 3)]
+    monkeypatch.setattr(same_bits, "compare_ways", lambda *_: differing)
     wrong = kernel_cases.Case("wrong", lambda x, backend: x + (backend != "jnp"), (np.ones(2),))
     sound.append(wrong)
     status, out, _ = command("check")
-    assert status == 1 and re.search("wrong .* NO", out)
+    assert status == 1 and re.search("(?s)wrong .* NO.*a way +NO.* 3 logprobs differ", out)
 
 
 def test_help_does_not_wait_for_jax():

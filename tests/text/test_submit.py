@@ -341,7 +341,7 @@ def test_steps_go_on_plainly_until_the_drafters_programs_are_ready(monkeypatch):
     llm, prompt = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 3), tune=True), [1, 2]
     may_compile, compile_now = threading.Event(), compile._compile
     llm.complete(prompt, 2), llm.complete(prompt, 2)
-    monkeypatch.setattr(runner, "PLAIN_SECONDS", 0)
+    worker(llm).experience.decode_seconds = 10**6
     monkeypatch.setattr(compile, "_compile", lambda *a: may_compile.wait(120) and compile_now(*a))
     monkeypatch.setattr(compile, "_shared", weakref.WeakKeyDictionary())
     try:

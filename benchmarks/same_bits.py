@@ -1,0 +1,39 @@
+"""Counts the answers and logprobs of the 135M that depend on how a request is run, in bfloat16.
+
+python -m benchmarks.same_bits GSM8K_TEST [--first 24] [--tokens 24]
+
+It runs in jnp under an accelerator's `Plan`, which is the nearest thing to one that a CPU has.
+"""
+
+import argparse
+from unittest import mock
+
+import jspec
+from benchmarks import common
+from jspec import _device
+from jspec.cli.prompt_file import read_prompts
+from jspec.cli.same_bits import compare_ways
+from jspec.text.tokenizer import load_tokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts")
+    parser.add_argument("--first", type=int, default=24)
+    parser.add_argument("--tokens", type=int, default=24)
+    parser.add_argument("--pass-tokens", type=int, default=32, help="a CPU pays for all of them")
+    args = parser.parse_args()
+    print(common.machine(), end="\n\n")
+    name, questions = common.smol("135M"), read_prompts(args.prompts, "question")[: args.first]
+    tokenizer = load_tokenizer(name)
+    prompts = [common.chat_ids(tokenizer, question) for question in questions]
+    settings = {"backend": "jnp", "pass_tokens": args.pass_tokens, "kv_cache_bytes": 2**28}
+    with mock.patch.object(_device, "plan", lambda: _device.ACCELERATOR):
+        model = jspec.models.load(name, dtype="bfloat16")
+        rows = list(compare_ways(model, prompts, args.tokens, batch_size=8, **settings))
+    logprobs = f"logprobs of {len(prompts) * args.tokens}"
+    common.print_table(["run", f"answers of {len(prompts)} that differ", logprobs], rows)
+
+
+if __name__ == "__main__":
+    main()
