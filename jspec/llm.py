@@ -75,7 +75,7 @@ class LLM:
 
     With no settings it drafts with `Ngram` and `Recycle`, and with the draft model if there is
     one. Otherwise a target of over 2 GB on a CPU drafts for itself too, if memory allows. It tunes
-    the tree's size to the device. In float32 none of that changes a token.
+    the tree's size to the device. None of that changes a token.
 
     Args:
         model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
@@ -95,7 +95,7 @@ class LLM:
         dtype: as in `jspec.models.load`.
         compute_dtype: as in `jspec.models.load`.
         adapter: as in `jspec.models.load`. If it has a tokenizer, that one is used.
-        tune: False fixes the tree's size, which makes bfloat16 runs repeat exactly.
+        tune: False fixes the tree's size, and drafts from the first step.
         batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
         revision: as in `jspec.models.load`.
         mesh: as in `jspec.models.load`.
@@ -113,7 +113,7 @@ class LLM:
         seed: calls that have no seed draw theirs from this one, so that a whole program repeats.
             None is fresh entropy.
         pass_tokens: the tokens in each pass of the model, from any requests. By default about what
-            the device scores for the price of one. It is raised to hold a drafter's whole tree.
+            the device scores for the price of one. A larger tree is cut to fit.
 
     Attributes:
         tokenizer: the tokenizer.

@@ -215,6 +215,8 @@ class Decoder(nnx.Module):
             borrowed = None if layer.keys_from is None else after[layer.keys_from]
             own_input = own_inputs[index] if own_inputs else None
             x, entry = _run_block(block, x, views[layer], cache[index], borrowed, own_input)
+            if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
+                x = jax.lax.optimization_barrier(x)
             after.append(entry)
             states[index + 1] = x
         states[FINAL] = self.norm(x)

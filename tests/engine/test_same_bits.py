@@ -9,7 +9,7 @@ import pytest
 
 import jspec
 from jspec import _device
-from jspec.drafters import Combined, Ngram, Recycle
+from jspec.drafters import Combined, DraftHead, Ngram, Recycle
 from jspec.engine import scorer
 from jspec.engine.engine import Engine
 from jspec.models.config import DeltaRuleConfig
@@ -82,7 +82,7 @@ def preempting(monkeypatch, rng, every):
     monkeypatch.setattr(Engine, "step", step_and_forget)
 
 
-def assert_same_bits(model, job, monkeypatch, seeds, **settings):
+def assert_same_bits(model, job, monkeypatch, seeds, drafters=(Recycle(),), **settings):
     def new_llm(drafter, **own):
         return jspec.LLM(model, tokenizer=tiny.Ids(), drafter=drafter, **own, **settings)
 
@@ -90,7 +90,7 @@ def assert_same_bits(model, job, monkeypatch, seeds, **settings):
     alone = [plain.generate(**request) for request in job]
     # It knows every other answer. Its trees are larger and deeper than a pass can take.
     corpus = [one.token_ids for one in alone[::2]]
-    llm = new_llm(Combined(Ngram(40, width=2, corpus=corpus), Recycle(), nodes=48), batch_size=4)
+    llm = new_llm(Combined(Ngram(40, width=2, corpus=corpus), *drafters, nodes=48), batch_size=4)
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
         with monkeypatch.context() as patch:
@@ -131,3 +131,13 @@ def test_on_a_cpu(backend, monkeypatch):
     )
     job = random_job(np.random.default_rng(1), 6, shared=150, budget=30, settings=SETTINGS[:2])
     assert_same_bits(model, job, monkeypatch, seeds=2, backend=backend)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
+def test_a_head_that_taps_the_layers_changes_no_bit(use_plan, monkeypatch):
+    use_plan(ACCELERATOR)
+    model = decoder(({},) * 3)
+    head = DraftHead(jspec.heads.create(tiny.KEY, model, "dspark"), 2)
+    job = random_job(np.random.default_rng(2), 5, shared=70, budget=16, settings=SETTINGS[:1])
+    assert_same_bits(model, job, monkeypatch, seeds=1, drafters=[head], backend="jnp")
