@@ -20,8 +20,8 @@ from jspec.cli.prompt_file import read_prompts
 from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
 from jspec.cli.train.work_folder import WorkFolder
 from jspec.drafters import Combined, DraftHead
-from jspec.engine.speculation import free_drafters
 from jspec.heads.creating import KINDS
+from jspec.llm.drafter_choice import free_drafters
 from jspec.text.tokenizer import load_tokenizer
 
 NEW_TOKENS, WRITING_ROWS = 128, 32

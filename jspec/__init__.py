@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from jspec.decode import Finish, Generation, State, StepInfo, generate, init, step
     from jspec.engine.stats import EngineStats
     from jspec.llm import LLM
+    from jspec.llm.handle import RequestHandle
     from jspec.noise import gumbel_noise
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
-    from jspec.text.handle import RequestHandle
     from jspec.text.results import Completion, Delta, GenerationError, Score, Stats
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify

@@ -22,8 +22,9 @@ LAYERS = [
     ["heads"],
     ["drafters", "schedules"],
     ["decode"],
+    ["text"],
     ["engine"],
-    ["text", "llm"],
+    ["llm"],
     ["integrations", "server"],
     ["cli", "__main__", "__init__", "__version__"],
 ]

@@ -34,10 +34,10 @@ from jspec.cli.summary import Summary
 from jspec.cli.terminal import colored, printable
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
+from jspec.llm.transcript import TARGET
 from jspec.models.checkpoints.digest import digest
 from jspec.text.results import Completion, GenerationError
 from jspec.text.tokenizer import detokenizer_after
-from jspec.text.transcript import TARGET
 
 _COLORS = {
     TARGET: None,

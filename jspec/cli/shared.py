@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from jspec.engine.speculation import SELF
 from jspec.llm import LLM
+from jspec.llm.call import Call
 from jspec.sampling import Sampling
-from jspec.text.call import Call
 from jspec.text.prompts import Prompt
 from jspec.text.tokenizer import Tokenizer
 

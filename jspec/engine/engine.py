@@ -10,11 +10,11 @@ from typing import Any
 
 from jspec import _memory
 from jspec.engine.launched import LaunchedStep
+from jspec.engine.models import Models
 from jspec.engine.request import EngineRequest
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.stats import Counters, EngineStats
-from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
 
 logger = logging.getLogger("jspec")

@@ -13,6 +13,7 @@ from jspec._program import Argument
 from jspec.decode.proposal import Proposal
 from jspec.engine import constraints
 from jspec.engine.launched import LaunchedPass
+from jspec.engine.models import Models
 from jspec.engine.pool import Pool
 from jspec.engine.request import BatchKey, EngineRequest, Features
 from jspec.engine.rows import RowSettings
@@ -21,7 +22,6 @@ from jspec.engine.scoring import launch_scoring
 from jspec.engine.segments import PassContents, lay_out
 from jspec.engine.speculation import GRAMMAR, drafter_names
 from jspec.engine.verify import VerifyOptions, verify
-from jspec.engine.weights import Models
 from jspec.models.observed import unobserved
 from jspec.models.protocol import can_branch, with_bans
 from jspec.tree import NO_NODE, ROOT, ResolvedTree

@@ -14,9 +14,9 @@ from jspec.drafters import Combined, DraftModel
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import Drafter, observer_of
 from jspec.engine import dense, paged
+from jspec.engine.models import Models
 from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
 from jspec.engine.scorer import KVCache, Scorer
-from jspec.engine.weights import Models
 from jspec.models import cache as caches
 from jspec.models import packing, passes
 from jspec.models.observed import Observed, observed, unobserved

@@ -11,6 +11,7 @@ from jspec.engine.drafting import Experience, Speculator
 from jspec.engine.group import Group, on_device
 from jspec.engine.launched import Drafts, LaunchedStep
 from jspec.engine.layout import engine_model, usual_drafter
+from jspec.engine.models import Models
 from jspec.engine.pool import Join, Pool
 from jspec.engine.request import BatchKey, EngineRequest, Features, Output
 from jspec.engine.rows import join as join_row
@@ -18,7 +19,6 @@ from jspec.engine.scheduler import Chunk, StepPlan
 from jspec.engine.scorer import PassShape
 from jspec.engine.scoring import Pair, score_requests
 from jspec.engine.segments import PassContents, packed
-from jspec.engine.weights import Models
 
 # A job that decodes for less than this is over before a drafter could be compiled.
 PLAIN_SECONDS = 1.0

@@ -10,11 +10,11 @@ from jspec.engine import pool_size
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
 from jspec.engine.drafting import Experience
 from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
+from jspec.engine.models import Models
 from jspec.engine.pool import Pool, PoolSize, Usage
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import too_long
-from jspec.engine.weights import Models
 from jspec.models.paged import FULL
 from jspec.models.protocol import can_branch
 from jspec.rules import Coupled

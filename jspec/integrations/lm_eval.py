@@ -19,9 +19,9 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from jspec._types import HfTokenizer
 from jspec.integrations.lm_eval_arguments import llm_settings
 from jspec.llm import LLM
+from jspec.llm.pairs import split_at_shared, start_token
 from jspec.sampling import Sampling
 from jspec.text import chat
-from jspec.text.pairs import split_at_shared, start_token
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import all_text
 from jspec.text.tokenizer import special_tokens_in

@@ -4,6 +4,7 @@ import numpy as np
 
 from jspec._types import JsonObject
 from jspec.engine.scoring import Pair
+from jspec.llm.scores import ScoreCancelled, ScoreHandle
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody
 from jspec.server.errors import ApiError, shutting_down
@@ -13,7 +14,6 @@ from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
 from jspec.server.token_spans import DecodedSpans, TokenSpan, encoded_spans
 from jspec.text.results import Delta, Score
-from jspec.text.scores import ScoreCancelled, ScoreHandle
 from jspec.text.tokenizer import detokenizer_after
 
 

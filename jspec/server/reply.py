@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from jspec._types import JsonObject
+from jspec.llm.handle import RequestHandle
+from jspec.llm.scores import ScoreHandle
 from jspec.server.bodies import Generating
 from jspec.server.errors import ApiError, bad_logits, shutting_down
 from jspec.server.served import ServedModel
-from jspec.text.handle import RequestHandle
 from jspec.text.prompts import all_text
 from jspec.text.results import Completion, Delta
-from jspec.text.scores import ScoreHandle
 from jspec.text.tokenizer import detokenizer_after
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}

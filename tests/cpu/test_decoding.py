@@ -15,8 +15,8 @@ from jspec.cpu import library
 from jspec.cpu.matrices import Coded, Exact, WeightFormat
 from jspec.drafters import DraftModel
 from jspec.encoded import flatten
-from jspec.engine import weights
 from jspec.engine.compile import Program
+from jspec.llm import weights
 from jspec.models import packing
 from jspec.models.layers import Linear
 from tests import tiny

@@ -8,8 +8,8 @@ import jspec
 from jspec import LLM, _device
 from jspec.engine import draft_programs, scorer
 from jspec.engine.segments import lay_out
+from jspec.llm.transcript import Transcript
 from jspec.models import packing
-from jspec.text.transcript import Transcript
 from tests import tiny
 from tests.engine.inside import compiled, force, wait_for_drafts, worker
 

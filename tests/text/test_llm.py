@@ -10,7 +10,7 @@ import pytest
 
 import jspec
 from jspec import LLM, _memory
-from jspec.text.call import Call
+from jspec.llm.call import Call
 from tests import gpus, tiny
 from tests.engine.inside import worker
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.llm.pairs import encode_pairs
 from jspec.text import prompts
-from jspec.text.pairs import encode_pairs
 from tests import tiny
 
 MODEL = prompts.Limits(vocab_size=9, max_length=9, eos_ids=(2, 8))

@@ -9,8 +9,8 @@ import scipy.special
 import jspec
 from jspec import LLM, _device, _memory
 from jspec.engine.segments import lay_out
+from jspec.llm.pairs import encode_pairs
 from jspec.models import packing
-from jspec.text.pairs import encode_pairs
 from tests import tiny
 from tests.heads import made
 from tests.text import tokenizers_for_tests

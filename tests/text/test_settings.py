@@ -12,7 +12,7 @@ import pytest
 
 import jspec
 from jspec import LLM
-from jspec.text.call import Call
+from jspec.llm.call import Call
 from tests import tiny
 
 WARM = {"temperature": 1.0, "max_new_tokens": 8}

@@ -9,10 +9,10 @@ import pytest
 
 from jspec import Finish
 from jspec.engine.request import EngineRequest, Step
+from jspec.llm.transcript import Transcript
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.output_text import OutputText
 from jspec.text.tokenizer import detokenizer_after, special_tokens_in
-from jspec.text.transcript import Transcript
 from tests.text.tokenizers_for_tests import SPECIALS, byte_fallback, byte_level
 
 both_kinds = pytest.mark.parametrize("kind", [byte_fallback, byte_level])

@@ -10,8 +10,8 @@ from jspec._pytree import Pytree, static
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
 from jspec.engine.layout import EngineSettings
+from jspec.engine.models import Models
 from jspec.engine.request import EngineRequest
-from jspec.engine.weights import Models
 from jspec.engine.worker import Worker
 from jspec.heads.targets import as_tapped, embedding_of
 from jspec.heads.training.examples import Example, Examples

@@ -7,8 +7,8 @@ import numpy as np
 
 from jspec.decode import generate
 from jspec.drafters import Combined, DraftHead
-from jspec.engine.speculation import free_drafters
 from jspec.heads.head import Head
+from jspec.llm.drafter_choice import free_drafters
 from jspec.models.protocol import Model
 
 NODES = 8

@@ -18,9 +18,9 @@ from jspec.engine.request import BatchKey, EngineRequest
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.training.trainer import Trainer, longest_text
+from jspec.llm.call import Call
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import TappedModel
-from jspec.text.call import Call
 
 _TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
 _ANSWERS_A_ROW = 16  # in one batch, which takes its shortest prompts first

@@ -25,7 +25,7 @@ from jspec._types import HfTokenizer
 from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy, Version
 from jspec.llm import LLM
-from jspec.text.handle import RequestHandle
+from jspec.llm.handle import RequestHandle
 from jspec.text.prompts import all_text
 from jspec.text.results import Completion
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
-from jspec.text.client import ChangeSignal, Client
+from jspec.llm.client import ChangeSignal, Client
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
 

@@ -16,10 +16,18 @@ from jspec.drafters.protocol import Drafter
 from jspec.encoded import flatten
 from jspec.engine.compile import Compiler
 from jspec.engine.layout import EngineSettings
-from jspec.engine.speculation import SELF, Speculation, choose_drafter, read_settings
+from jspec.engine.speculation import SELF, Speculation
 from jspec.engine.stats import EngineStats
-from jspec.engine.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.engine.worker import Worker
+from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
+from jspec.llm.client import Client
+from jspec.llm.completer import Completer
+from jspec.llm.drafter_choice import choose_drafter, read_settings
+from jspec.llm.handle import RequestHandle
+from jspec.llm.pairs import encode_pairs
+from jspec.llm.poor_drafts import PoorDrafts
+from jspec.llm.scores import scores
+from jspec.llm.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.models import packing
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
@@ -32,15 +40,8 @@ from jspec.pallas.backends import resolve
 from jspec.quantized import Kind
 from jspec.sampling import GREEDY
 from jspec.text import tokenizer as tokenizers
-from jspec.text.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
-from jspec.text.client import Client
-from jspec.text.completer import Completer
-from jspec.text.handle import RequestHandle
-from jspec.text.pairs import encode_pairs
-from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
 from jspec.text.results import CUT_SHORT, FAILED, Completion, Score, error_in, raise_failures
-from jspec.text.scores import scores
 from jspec.text.seeds import SeedStream
 
 _MOST_PASS_TOKENS = 2**14

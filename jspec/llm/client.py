@@ -11,9 +11,10 @@ from jspec import _fork
 from jspec._types import Params
 from jspec.engine.engine import Engine
 from jspec.engine.loop import Loop
+from jspec.engine.models import Models
 from jspec.engine.request import EngineRequest
-from jspec.engine.weights import Models, Weights
 from jspec.engine.worker import Worker
+from jspec.llm.weights import Weights
 
 R = TypeVar("R", bound=EngineRequest)
 

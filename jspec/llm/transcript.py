@@ -4,8 +4,8 @@ import collections
 import dataclasses
 
 from jspec.engine.request import EngineRequest, Step
+from jspec.llm.poor_drafts import PoorDrafts
 from jspec.text.output_text import OutputText
-from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.results import Completion, Delta, Stats
 
 TARGET = "target"

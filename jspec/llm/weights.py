@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeAlias
 
 import jax
-import numpy as np
 
 from jspec import _memory, _mesh
 from jspec._types import Params, PyTree
@@ -17,21 +16,15 @@ from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.encoded import Adjusted, flatten
-from jspec.engine.speculation import (
-    SELF,
-    Speculation,
-    choose_drafter,
-    for_rule,
-    model_pass_cost,
-    with_head,
-)
+from jspec.engine.models import Models
+from jspec.engine.speculation import SELF, Speculation
+from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
 from jspec.models import packing
 from jspec.models.finite import nonfinite_weights
 from jspec.models.protocol import Model, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
 from jspec.quantized import Quantized
-from jspec.rules import Coupled, Rule
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 
@@ -44,36 +37,6 @@ _ROOM_FOR_A_COPY = 4  # times the target's size, so that its KV cache and a trai
 def check_quantize_draft(value: object) -> None:
     if not (isinstance(value, bool | None) or value in ("int4", "int8")):
         raise ValueError(f'quantize_draft must be True, False, "int4" or "int8", got {value!r}')
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Models:
-    """What the engine decodes with. It shares no container with the user's models.
-
-    Attributes:
-        quantized: the drafter to use where drafts can't change a token, if it is another.
-        version: how many `set_params` came before.
-        stamp: the same object for as long as the weights are the same.
-    """
-
-    target: Model
-    speculation: Speculation | None = None
-    quantized: Drafter | None = None
-    version: int = 0
-    stamp: object = None
-
-    @property
-    def keeps_prefixes(self) -> bool:
-        """While the engine is idle. NumPy's arrays could change unseen."""
-        return not any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.target))
-
-    def require_alive(self) -> None:
-        require_alive("the model", (self.target, _drafter_of(self.speculation)))
-
-    def speculation_for(self, rule: Rule) -> Speculation | None:
-        if self.speculation and self.quantized and isinstance(rule, Coupled):
-            return dataclasses.replace(self.speculation, drafter=self.quantized)
-        return for_rule(self.speculation, rule)
 
 
 class Snapshot:

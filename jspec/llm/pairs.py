@@ -8,9 +8,9 @@ import numpy as np
 
 from jspec.engine.prefixes import shared_length
 from jspec.engine.scoring import Pair
+from jspec.llm.call import checked_cache_salt
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts
-from jspec.text.call import checked_cache_salt
 from jspec.text.chat import checked_template_kwargs
 from jspec.text.padding import Padding
 from jspec.text.tokenizer import Tokenizer

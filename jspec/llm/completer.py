@@ -13,19 +13,19 @@ from jspec.decode.stepping import check_options
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
+from jspec.llm.call import Call
+from jspec.llm.client import Client
+from jspec.llm.handle import RequestHandle
+from jspec.llm.poor_drafts import PoorDrafts
+from jspec.llm.transcript import Transcript, describe
 from jspec.models.cache import has_only_slots
 from jspec.text import tokenizer as tokenizers
-from jspec.text.call import Call
-from jspec.text.client import Client
-from jspec.text.handle import RequestHandle
 from jspec.text.output_text import OutputText
 from jspec.text.padding import Padding
-from jspec.text.poor_drafts import PoorDrafts
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import Encoded, Limits, Prompt, encode, padding_of
 from jspec.text.results import CUT_SHORT, Completion, Stats, raise_failures
 from jspec.text.tokenizer import Tokenizer
-from jspec.text.transcript import Transcript, describe
 
 
 class Completer:

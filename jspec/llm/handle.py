@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar, cast
 
 from jspec import _fork
 from jspec.engine.request import EngineRequest
-from jspec.text.client import ChangeSignal, Client
+from jspec.llm.client import ChangeSignal, Client
+from jspec.llm.transcript import Transcript
 from jspec.text.results import Completion, Delta, raise_failures
-from jspec.text.transcript import Transcript
 
 Result = TypeVar("Result", Completion, list[Completion])
 

@@ -1,0 +1,41 @@
+"""The target and the drafter, as the engine runs them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jspec.drafters import Drafter
+from jspec.engine.speculation import Speculation, for_rule
+from jspec.models.protocol import Model, require_alive
+from jspec.rules import Coupled, Rule
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Models:
+    """What the engine decodes with. It shares no container with the user's models.
+
+    Attributes:
+        quantized: the drafter to use where drafts can't change a token, if it is another.
+        version: how many `set_params` came before.
+        stamp: the same object for as long as the weights are the same.
+    """
+
+    target: Model
+    speculation: Speculation | None = None
+    quantized: Drafter | None = None
+    version: int = 0
+    stamp: object = None
+
+    @property
+    def keeps_prefixes(self) -> bool:
+        """While the engine is idle. NumPy's arrays could change unseen."""
+        return not any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.target))
+
+    def require_alive(self) -> None:
+        require_alive("the model", (self.target, self.speculation and self.speculation.drafter))
+
+    def speculation_for(self, rule: Rule) -> Speculation | None:
+        if self.speculation and self.quantized and isinstance(rule, Coupled):
+            return dataclasses.replace(self.speculation, drafter=self.quantized)
+        return for_rule(self.speculation, rule)
