@@ -10,7 +10,7 @@ from jax import Array
 
 from jspec import _checks, _control
 from jspec._checks import Numbers
-from jspec._pytree import Pytree, select, static, take
+from jspec._pytree import Pytree, put, select, static, take
 
 ROOT = 0
 NO_NODE = -1
@@ -155,6 +155,13 @@ def resolved(tree: Tree, vocab_size: int | None = None) -> ResolvedTree:
     itself = jnp.broadcast_to(jnp.eye(tree.size, dtype=jnp.int8), (*depths.shape, tree.size))
     mask = path_sum(itself, tree.parents, tree.longest_path) > 0
     return ResolvedTree(tree.tokens, tree.parents, tree.longest_path, depths, mask)
+
+
+def path_to(tree: Tree, leaf: Array) -> Array:
+    """[B, D] the nodes from the root down to each row's `leaf`, then -1."""
+    nodes = jnp.broadcast_to(jnp.arange(tree.size, dtype=jnp.int32), tree.tokens.shape)
+    depths = jnp.where(take(tree.mask(), leaf), tree.depths(), -1)
+    return put(jnp.full((len(nodes), tree.longest_path), NO_NODE, jnp.int32), depths, nodes)
 
 
 def first_true(mask: Array) -> Array:

@@ -10,14 +10,14 @@ from jax import Array
 
 from jspec import _checks, _fork, _mesh, noise
 from jspec._checks import Numbers
-from jspec._pytree import Pytree, put, take
+from jspec._pytree import Pytree, take
 from jspec._types import PyTree
 from jspec.logits import Logits
 from jspec.pallas.backends import resolve
 from jspec.rules import Coupled, Rule
 from jspec.rules.base import Ruling, Trial
 from jspec.sampling import Sampling, is_penalized, per_row
-from jspec.tree import NO_NODE, NO_TOKEN, Tree, first_true, resolved
+from jspec.tree import NO_NODE, NO_TOKEN, Tree, first_true, path_to, resolved
 
 
 class Verdict(Pytree):
@@ -169,16 +169,14 @@ def verify_rows(
 def _conclude(trial: Trial, ruling: Ruling, refused: Array | bool = False) -> Verdict:
     tree = trial.tree
     place = jnp.arange(tree.longest_path)[None]
-    nodes = jnp.broadcast_to(jnp.arange(tree.size, dtype=jnp.int32), tree.tokens.shape)
-    path_depths = jnp.where(take(tree.mask(), ruling.leaf), tree.depths(), -1)
-    path = put(jnp.full((len(nodes), tree.longest_path), NO_NODE, jnp.int32), path_depths, nodes)
+    path = path_to(tree, ruling.leaf)
     drafts = take(tree.tokens, jnp.roll(path, -1, axis=1))
     tokens = jnp.where(path == ruling.leaf[:, None], ruling.token[:, None], drafts)
 
     normalizers = take(ruling.normalizers, path)
     first_bad = jnp.where(refused, 0, first_true((path >= 0) & ~normalizers.ok))
     ok = first_bad < 0
-    num_accepted = jnp.where(ok, path_depths.max(1), first_bad)
+    num_accepted = jnp.where(ok, take(tree.depths(), ruling.leaf), first_bad)
     emitted = place < (num_accepted + ok.astype(jnp.int32))[:, None]
     return Verdict(
         indices=jnp.where(place <= num_accepted[:, None], path, NO_NODE),

@@ -17,12 +17,13 @@ from jspec.decode import Finish, State, stepping
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import first_request
 from jspec.decode.stepping import StepOptions
-from jspec.drafters import Combined, DraftModel, Ngram
+from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.combined import map_members
+from jspec.drafters.model_network import Progress
 from jspec.drafters.protocol import Drafter, Memory, Outcome, PackedLogits, Shared, is_shared
 from jspec.engine.compile import donating
-from jspec.engine.layout import Layout, paged_draft
+from jspec.engine.layout import Layout
 from jspec.engine.paged import as_arrays
 from jspec.engine.queue import LEAD
 from jspec.engine.rows import Rows, RowSettings
@@ -81,7 +82,7 @@ def first_state(
     """For a block that has seen no text."""
     text = given.text(jnp.full(options.block_size, -1, jnp.int32))
     request = first_request(model, text, drafter, text.running, options.layout.scorer.backend)
-    return _taken_apart(drafter, drafter.init(request))[:2]
+    return _taken_apart(drafter.init(request), options)[:2]
 
 
 @donating(3, 4)
@@ -100,11 +101,11 @@ def catch_up(
     # The host will take its pages for filled, even if a step in flight has ended the row.
     rows = given.rows.replace(finish=jnp.full_like(given.rows.finish, Finish.RUNNING.value))
     text = given._replace(rows=rows).text(row[None])
-    state = _put_together(drafter, held._replace(block=single), _tables(rows, row[None]), options)
-    if paged_draft(drafter) is not None:
-        state = _with_progress(drafter, state, fed=kept[None])
+    state = _put_together(held._replace(block=single), _tables(rows, row[None]), options)
+    if held.pages:
+        state = _with_progress(state, fed=kept[None])
     request = first_request(model, text, drafter, text.running, options.layout.scorer.backend)
-    after = _taken_apart(drafter, drafters.catch_up(drafter, state, request, kept[None]))
+    after = _taken_apart(drafters.catch_up(drafter, state, request, kept[None]), options)
     states = (drafters.with_memory(own, held.memory) for own in (held.block, after.block))
     block = drafters.take_row(drafter, next(states), row % options.block_size, next(states))
     return Held(_without_memory(block), held.memory, after.pages), after.block
@@ -142,7 +143,7 @@ def draft(
         drafter = map_members(
             lambda _, one: one.replace(corpus=corpus) if isinstance(one, Ngram) else one, drafter
         )
-    state = text.replace(cache=view, drafter_state=_put_together(drafter, held, tables, options))
+    state = text.replace(cache=view, drafter_state=_put_together(held, tables, options))
     state, proposal = stepping.propose(
         model, state, drafter, given.rule, processors, options.step_options(drafter), wanted
     )
@@ -154,7 +155,7 @@ def draft(
     trees = jax.tree.map(lambda old, new: old.at[written].set(new, mode="drop"), trees, proposal)
     path_probs = jnp.where(proposal.tree.depths() >= 0, proposal.path_probs, -1.0)
     shared = _mesh.replicate((trees, path_probs), _mesh.mesh_of(model))
-    return _taken_apart(drafter, state.drafter_state), *shared
+    return _taken_apart(state.drafter_state, options), *shared
 
 
 @donating(3)
@@ -192,9 +193,9 @@ def learn(
     by_node = logits[packed.places(tree.size)]
     outcome = Outcome(request, tree.sanitized(), proposal.origins, by_node, judged.verdict, packed)
     tables = tuple(jnp.where(active[:, None], table[block], 0) for table in given.rows.tables)
-    state = drafter.update(_put_together(drafter, held, tables, options), outcome)
-    fed = None if paged_draft(drafter) is None else _progress(drafter, state).fed
-    return _taken_apart(drafter, state), _mesh.replicate(fed, _mesh.mesh_of(model))
+    state = drafter.update(_put_together(held, tables, options), outcome)
+    fed = _progress(state).fed if held.pages else None
+    return _taken_apart(state, options), _mesh.replicate(fed, _mesh.mesh_of(model))
 
 
 def _tables(rows: Rows, block: Array) -> Tables:
@@ -213,21 +214,19 @@ def _sibling_corpus(rows: Rows, text: State, block: Array, siblings: Array) -> A
     return jnp.concatenate([rows.earlier[block], outputs.reshape(len(block), -1)], axis=1)
 
 
-def _put_together(
-    drafter: Drafter, held: Held, tables: Tables, options: DraftOptions
-) -> DrafterState:
-    state = drafters.with_memory(held.block, held.memory)
-    if paged_draft(drafter) is None or (structure := options.layout.draft_structure) is None:
+def _put_together(held: Held, tables: Tables, options: DraftOptions) -> DrafterState:
+    state, structure = drafters.with_memory(held.block, held.memory), options.layout.draft_structure
+    if structure is None:
         return state
     cache = structure.unflatten(Paged(leaf, tables[FULL]) for leaf in held.pages)
-    return _with_progress(drafter, state, cache=cache)
+    return _with_progress(state, cache=cache)
 
 
-def _taken_apart(drafter: Drafter, state: DrafterState) -> Held:
+def _taken_apart(state: DrafterState, options: DraftOptions) -> Held:
     pages = []
-    if paged_draft(drafter) is not None:
-        pages = jax.tree.leaves(as_arrays(_progress(drafter, state).cache))
-        state = _with_progress(drafter, state, cache=None)
+    if options.layout.draft_structure is not None:
+        pages = jax.tree.leaves(as_arrays(_progress(state).cache))
+        state = _with_progress(state, cache=None)
     return Held(_without_memory(state), drafters.memory_of(state), pages)
 
 
@@ -235,18 +234,15 @@ def _without_memory(state: DrafterState) -> DrafterState:
     return jax.tree.map(lambda x: Shared(None) if is_shared(x) else x, state, is_leaf=is_shared)
 
 
-def _progress(drafter: Drafter, state: DrafterState) -> PyTree:
-    """Of its paged draft model."""
-    return (state[_draft_place(drafter)] if isinstance(drafter, Combined) else state).progress
+def _is_progress(part: PyTree) -> bool:
+    return isinstance(part, Progress)
 
 
-def _with_progress(drafter: Drafter, state: DrafterState, **fields: PyTree) -> DrafterState:
-    progress = _progress(drafter, state).replace(**fields)
-    if not isinstance(drafter, Combined):
-        return state.replace(progress=progress)
-    place = _draft_place(drafter)
-    return tuple(x.replace(progress=progress) if n == place else x for n, x in enumerate(state))
+def _progress(state: DrafterState) -> Progress:
+    """That of the one draft model."""
+    return next(filter(_is_progress, jax.tree.leaves(state, is_leaf=_is_progress)))
 
 
-def _draft_place(drafter: Combined) -> int:
-    return [isinstance(one, DraftModel) for one in drafter.drafters].index(True)
+def _with_progress(state: DrafterState, **fields: PyTree) -> DrafterState:
+    changed = _progress(state).replace(**fields)
+    return jax.tree.map(lambda x: changed if _is_progress(x) else x, state, is_leaf=_is_progress)

@@ -107,9 +107,9 @@ class Runner:
         self, key: BatchKey, pool: Pool, experience: Experience
     ) -> tuple[Group, Speculator | None]:
         group = Group(key, self._models, self._model, pool)
-        return group, Speculator(
-            group, group.speculation, experience
-        ) if group.speculation else None
+        if group.speculation is None:
+            return group, None
+        return group, Speculator(group, group.speculation, experience)
 
     def _compile_ahead(self, group: Group, plan: StepPlan) -> None:
         """The largest program first, so that the others are traced while it compiles."""

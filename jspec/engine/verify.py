@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _control, _mesh
-from jspec._pytree import put, take
+from jspec._pytree import take
 from jspec._types import PyTree
 from jspec.decode import State, commit
 from jspec.decode import logprobs as reported
@@ -25,7 +25,7 @@ from jspec.models.packed import PackedInputs, count_through_last
 from jspec.processors import Processors, masked
 from jspec.rules import Coupled, Rule
 from jspec.sampling import Sampling
-from jspec.tree import NO_NODE, NO_TOKEN, ROOT, Tree
+from jspec.tree import NO_NODE, NO_TOKEN, ROOT, Tree, path_to
 from jspec.verification import Verdict
 
 
@@ -197,14 +197,12 @@ def verify(
 
 def _followed(tree: Tree, by_node: PyTree) -> tuple[Verdict, Array, TopLogprobs | None]:
     """The path on which each draft is its parent's pick, from `each_node`'s [S, N] results."""
-    nodes = jnp.broadcast_to(jnp.arange(tree.size, dtype=jnp.int32), tree.tokens.shape)
-    is_picked = (nodes == ROOT) | (tree.tokens == take(by_node[0], tree.parents))
+    is_picked = (tree.tokens == take(by_node[0], tree.parents)).at[:, ROOT].set(True)
     is_reached = (is_picked[:, None] | ~tree.mask()).all(-1)
     leaf = jnp.where(is_reached, tree.depths(), -1).argmax(1)
-    depths = jnp.where(take(tree.mask(), leaf), tree.depths(), -1)
-    path = put(jnp.full((len(nodes), tree.longest_path), NO_NODE, jnp.int32), depths, nodes)
+    path = path_to(tree, leaf)
     picks, sampled_logprobs, logprobs, top = take(by_node, path)
     tokens = jnp.where(path >= 0, picks, NO_TOKEN)
     sampled_logprobs = jnp.where(tokens >= 0, sampled_logprobs, 0.0)
     ok = take(by_node[0], leaf) >= 0
-    return Verdict(path, tokens, depths.max(1), sampled_logprobs, ok), logprobs, top
+    return Verdict(path, tokens, take(tree.depths(), leaf), sampled_logprobs, ok), logprobs, top
