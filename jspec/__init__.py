@@ -59,7 +59,7 @@ _HOMES = {
     "noise": ("gumbel_noise",),
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
-    "text.handle": ("RequestHandle",),
+    "llm.handle": ("RequestHandle",),
     "text.results": ("Completion", "Delta", "GenerationError", "Score", "Stats"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),
