@@ -60,12 +60,14 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 # What leans on JAX's experimental or private parts, or on its numerics.
 VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/test_pinned.py tests/test_verification.py \
 	tests/models/test_attention.py tests/models/test_quantize.py tests/decode/test_generate.py \
-	tests/engine/test_compile.py tests/text/test_submit.py
+	tests/engine/test_compile.py tests/text/test_submit.py tests/models/test_packed_attention.py
+# Of packed attention's implementations, only these differ with the version.
+ONLY_MOSAIC := -k 'not test_packed_attention.py or hopper or tpu'
 
 # With the newest JAX: compiles for GPUs and a TPU with no device, and runs those quick tests.
 compile-gpu: $(GPU_VENV)/.tpu
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m compile -rsfE
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND)
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND) $(ONLY_MOSAIC)
 
 # Every test that needs neither PyTorch nor a download. CI has no time for it.
 test-newest-jax: $(GPU_VENV)/.tpu

@@ -23,6 +23,7 @@ import numpy as np
 import jspec
 from benchmarks import common, gpu_checks, shapes
 from benchmarks.gpu_timing import Program, Timer
+from benchmarks.shapes import ROLLOUTS
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
 from jspec.models import packed_attention, passes, tree_attention
 from jspec.models.layers import project
@@ -53,7 +54,6 @@ class Scale:
         return Combined(Ngram(min(31, max(self.nodes) - 1)), Recycle(), nodes=max(self.nodes))
 
 
-ROLLOUTS = (1000 * 16 ** np.random.default_rng(0).random(256)).astype(int)
 FULL = Scale(
     shapes.LLAMA_3_8B,
     layers=32,
@@ -114,8 +114,7 @@ class Benchmark:
     @property
     def read_time(self) -> float:
         """Of the weights that a step reads."""
-        weights = sum(leaf.size for leaf in jax.tree.leaves(self.model))
-        return 2 * (weights - self.model.embedding.get_value().size) / self.read_speed
+        return shapes.weight_bytes(self.model) / self.read_speed
 
     def state(self, rows: int, length: int) -> jspec.State:
         """A state in the middle of a random text. No prefill is run, since only times matter."""
@@ -154,23 +153,33 @@ class Benchmark:
         )
 
     def passes(self) -> Iterator[Measurement]:
-        """All that a pass costs but attention: each token sees only itself."""
+        """An `LLM`'s forward program. Its rows are so short that the weights are most of it."""
 
-        def measure(whole: Callable[[], float], logits: Callable[[], float]) -> tuple[float, str]:
-            taken = whole()
+        def arguments(count: int) -> tuple:
+            reach = shapes.Rows(np.full(count, shapes.RECENT)).reach(count, TABLE_WIDTH)
+            return shapes.pass_arguments(self.model, reach, pages=1 + count)
+
+        def measure(count: int, program: Program, logits: Callable[[], float]) -> tuple[float, str]:
+            forward = program.result()
+            model, pools, *rest = shapes.filled(arguments(count))
+
+            def call() -> jax.Array:
+                nonlocal pools
+                pools, scores = forward(model, pools, *rest)
+                return scores
+
+            taken = self.timer.milliseconds(call)
             return taken, f"{taken / self.read_time:.2f} of the read; logits take {logits():.3f}"
 
         def logits(states: jax.Array, matrix: jax.Array) -> jax.Array:
             return project(states, matrix).astype(jnp.float32)
 
         vocab_size, width = self.model.embedding.get_value().shape
+        score = functools.partial(shapes.score_pass, backend=self.backend)
         for count in self.scale.pass_sizes:
-            tokens = np.random.default_rng(0).integers(0, vocab_size, (count, 1), np.int32)
-            timed = (
-                self.timer.prepare(type(self.model).__call__, self.model, tokens),
-                self.timer.prepare(logits, floats(count, 1, width), floats(vocab_size, width)),
-            )
-            yield f"layers and logits, {count} tokens", functools.partial(measure, *timed)
+            whole = self.timer.compile(score, *arguments(count), donate=(1,))
+            alone = self.timer.prepare(logits, floats(count, 1, width), floats(vocab_size, width))
+            yield f"a pass of {count} tokens", functools.partial(measure, count, whole, alone)
 
     def packed(self) -> Iterator[Measurement]:
         """Of one layer's attention, with its share of listing the work."""

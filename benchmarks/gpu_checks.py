@@ -78,7 +78,7 @@ def tokens(is_tiny: bool, backend: str) -> Iterator[Check]:
         remark += f"; {stats.tokens_per_step:.1f} tokens a step"
         return 1e3 * stats.decode_seconds / stats.steps, remark
 
-    for quantize in None, "int4":
+    for quantize in ("int4",) if is_tiny else (None, "int4"):  # int4 takes every kernel
         yield f"tokens of {quantize or 'bfloat16'} weights", functools.partial(compare, quantize)
 
 

@@ -10,9 +10,12 @@ import numpy as np
 
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.decoder import Decoder
+from jspec.models.packed import PackedInputs
+from jspec.models.paged import Paged, is_paged
 from jspec.models.reach import Reach
 
 PAGE, RECENT = 64, 32  # slots
+ROLLOUTS = (1000 * 16 ** np.random.default_rng(0).random(256)).astype(int)  # their tokens
 LLAMA_3_8B = {
     "vocab_size": 128_256,
     "hidden_size": 4096,
@@ -39,6 +42,12 @@ def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     )
     shapes = jax.eval_shape(lambda: Decoder(config))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), shapes)
+
+
+def weight_bytes(model: Decoder) -> int:
+    """That a pass reads: all but the embedding, in bfloat16."""
+    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
+    return 2 * (weights - model.embedding.get_value().size)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -84,7 +93,13 @@ class Rows(NamedTuple):
 
     lengths: np.ndarray
     nodes: int = 1
-    prompt: int = 0  # tokens, which each eight rows share
+    prompt: int = 0  # tokens, which the rows of a group share
+    groups: np.ndarray | None = None  # each row's, ascending; by default eight rows make one
+
+    @property
+    def first_of_group(self) -> np.ndarray:
+        groups = np.arange(len(self.lengths)) // 8 if self.groups is None else self.groups
+        return np.searchsorted(groups, groups)
 
     def table(self) -> np.ndarray:
         """[rows, as wide as the longest]. The pages lie in a random order."""
@@ -93,11 +108,11 @@ class Rows(NamedTuple):
         table = np.zeros(is_used.shape, np.int32)
         table[is_used] = 1 + np.random.default_rng(0).permutation(counts.sum())
         shared = slice(self.prompt // PAGE)
-        table[:, shared] = table[np.arange(len(table)) // 8 * 8, shared]
+        table[:, shared] = table[self.first_of_group, shared]
         return table
 
     def distinct_slots(self) -> int:
-        repeats = len(self.lengths) - -(-len(self.lengths) // 8)
+        repeats = len(self.lengths) - len(np.unique(self.first_of_group))
         return int((self.lengths + self.nodes).sum()) - repeats * (self.prompt // PAGE * PAGE)
 
     def reach(self, tokens: int, width: int) -> Reach:
@@ -118,3 +133,31 @@ def chain_reach(
     )
     recent = positions[:, None] - np.arange(RECENT)
     return Reach(*(array.astype(np.int32) for array in (table, rows, positions, recent)))
+
+
+def pass_arguments(model: Decoder, reach: Reach, pages: int) -> tuple:
+    """For `score_pass`. The pools are only shapes, and every token's logits are wanted."""
+    config, count = model.config, len(reach.rows)
+    pool = jax.ShapeDtypeStruct((pages, config.kv_heads, PAGE, config.head_size), jnp.bfloat16)
+    everyone = np.arange(count, dtype=np.int32)
+    inputs = PackedInputs(
+        tokens=everyone % config.vocab_size,
+        rows=reach.rows,
+        positions=reach.positions,
+        recent=reach.recent,
+        segments=reach.rows,
+        segment_rows=everyone,
+        segment_offsets=everyone,  # only recurrent layers read the segments
+        wanted=everyone,
+        wanted_count=np.int32(count),
+    )
+    return model, [(pool, pool)] * len(config.layers), reach.table, inputs
+
+
+def score_pass(
+    model: Decoder, pools: list, table: jax.Array, inputs: PackedInputs, backend: str = "auto"
+) -> tuple[list, jax.Array]:
+    """The pools and the logits after a pass, as an `LLM`'s forward program runs it."""
+    cache = jax.tree.map(lambda pool: Paged(pool, table), pools)
+    scores = model.score_packed(inputs, cache, (), backend)
+    return jax.tree.map(lambda leaf: leaf.pages, scores.cache, is_leaf=is_paged), scores.logits

@@ -1,6 +1,7 @@
 """The device that the program being traced will run on, and how each op is done there."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ class Plan:
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens, in `jspec.generate` and a draft model's prefill
-    page_size: int  # slots; the GPU's attention kernels take one at a time
+    page_size: int  # slots; the attention kernels take one at a time
     pass_tokens: int  # in an `LLM`'s pass; see `engine/pass_size.py` for what changes it
     pays_for_padding: bool  # if not, a pass costs the same however few of its tokens are live
     free_tokens: int  # roughly how many a pass can score for the price of one
@@ -124,6 +125,12 @@ def attached() -> jax.Device | None:
 
 def is_cpu() -> bool:
     return current().platform == "cpu"
+
+
+def tpu_generation() -> int:
+    """As in "TPU v5 lite" or "TPU7x", and 0 for any other device."""
+    found = re.match(r"TPU ?v?(\d+)", current().device_kind)
+    return int(found[1]) if found else 0
 
 
 def cuda_major() -> int:

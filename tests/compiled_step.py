@@ -1,4 +1,4 @@
-"""One step at Llama-3-8B's widths and 4,096 slots, compiled for a device that isn't there."""
+"""A step or a pass at Llama-3-8B's widths, compiled for a device that isn't there."""
 
 import dataclasses
 
@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jspec
-from benchmarks.shapes import abstract_llama
+from benchmarks import shapes
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
-from jspec.engine.paged import as_arrays
-from jspec.models.paged import Paged
+from jspec.models.paged import Paged, is_paged
 from tests import gpus, hlo, tiny
 
-SLOTS = 4096
+LAYERS, SLOTS = 2, 4096
+POOL = 10_001, 8, 64, 128  # of a pass
 
 
 @dataclasses.dataclass
@@ -23,8 +23,28 @@ class Step:
     cache_copies: list
 
 
-def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **changes):
-    model, own = abstract_llama(layers, **changes), []
+def measured(compiled, leaf):
+    program, memory = hlo.Program(compiled), compiled.memory_analysis()
+    leaf_bytes = leaf.size * leaf.dtype.itemsize
+    assert memory.alias_size_in_bytes >= 2 * LAYERS * leaf_bytes  # it is updated in place
+    return Step(program, memory.temp_size_in_bytes / leaf_bytes, program.copies_of(leaf.size))
+
+
+def pass_arguments():
+    """256 tokens, with a context of 131,072."""
+    reach = shapes.Rows(np.full(256, 100)).reach(256, width=2048)
+    return shapes.pass_arguments(shapes.abstract_llama(LAYERS), reach, pages=POOL[0])
+
+
+def compile_pass(device):
+    """An `LLM`'s forward program."""
+    _, pools, *_ = arguments = pass_arguments()
+    return measured(gpus.compiled(device, shapes.score_pass, *arguments, donate=1), pools[0][0])
+
+
+def compile_step(device, *, rows, nodes=1, head=None, paged=False, filters=False, **changes):
+    """`jspec.step`. With `paged` it runs on pages, as a draft model does in an `LLM`."""
+    model, own = shapes.abstract_llama(LAYERS, **changes), []
     with gpus.pretend("H100"):
         if head:
             settings = {"kind": head, "vocabulary": np.arange(32_000)}
@@ -42,7 +62,8 @@ def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **c
 
     def paged_step(model, state, drafter, table):
         cache = jax.tree.map(lambda pool: Paged(pool, table), state.cache)
-        return as_arrays(step(model, state.replace(cache=cache), drafter))
+        results = step(model, state.replace(cache=cache), drafter)
+        return jax.tree.map(lambda x: x.pages if is_paged(x) else x, results, is_leaf=is_paged)
 
     with gpus.pretend("H100"):
         state = jax.eval_shape(init, model, drafter)
@@ -53,8 +74,6 @@ def compile_step(device, *, rows, nodes=1, layers=2, head=None, paged=False, **c
         pool = leaf.update(shape=(rows * SLOTS // 64, 8, 64, 128))
         state = state.replace(cache=jax.tree.map(lambda _: pool, state.cache))
         arguments = model, state, drafter, np.zeros((rows, SLOTS // 64), np.int32)
-    compiled = gpus.compiled(device, paged_step if paged else step, *arguments, donate=1)
-    program, memory = hlo.Program(compiled), compiled.memory_analysis()
-    leaf_bytes = leaf.size * leaf.dtype.itemsize
-    assert memory.alias_size_in_bytes >= 2 * layers * leaf_bytes  # it is updated in place
-    return Step(program, memory.temp_size_in_bytes / leaf_bytes, program.copies_of(leaf.size))
+    with gpus.filter_sweeps(kept=filters):
+        compiled = gpus.compiled(device, paged_step if paged else step, *arguments, donate=1)
+    return measured(compiled, leaf)

@@ -4,8 +4,11 @@ import contextlib
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jspec.logits import Logits
 
 NAMES = {"H100": "NVIDIA H100 80GB HBM3", "A100": "NVIDIA A100-SXM4-80GB", "B200": "NVIDIA B200"}
 CALLS = {"H100": "mosaic_gpu", "A100": "triton", "B200": "mosaic_gpu"}
@@ -28,16 +31,43 @@ _TARGET = """platform_name: "CUDA" device_description_str: "{}" gpu_device_info 
 
 
 @contextlib.contextmanager
-def pretend(gpu):
-    device = AbstractDevice(NAMES[gpu], None, "cuda")
+def pretend(name):
+    """`name` is one of `NAMES`, or a kind of TPU."""
+    device = AbstractDevice(NAMES.get(name, name), None if name in NAMES else 1, _platform(name))
     with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
         yield
 
 
-def lowered(gpu, function, *arguments):
-    """The text of `function` lowered for `gpu`."""
-    with pretend(gpu):
-        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+@contextlib.contextmanager
+def filter_sweeps(kept):
+    """Top-k and top-p are the same sweeps in every program, and a third of its compiling.
+
+    Traces are forgotten, so that none with the sweeps is taken for one without, or the reverse.
+    """
+
+    def no_sweeps(logits, nodes, *_):
+        return jnp.zeros(nodes.shape)
+
+    if kept:
+        yield
+        return
+    jax.clear_caches()
+    try:
+        with mock.patch.object(Logits, "_highest_floor", no_sweeps):
+            yield
+    finally:
+        jax.clear_caches()
+
+
+def _platform(name):
+    return "cuda" if name in NAMES else "tpu"
+
+
+def lowered(device, function, *arguments):
+    """The text of `function` lowered for `device`."""
+    with pretend(device):
+        traced = jax.jit(function).trace(*arguments)
+        return traced.lower(lowering_platforms=(_platform(device),)).as_text()
 
 
 def devices(name, count=1):

@@ -63,6 +63,17 @@ class Program:
                 launched += self.launches(*conditions, computation=inner) * int(times)
         return launched
 
+    def gathers_from(self, shape):
+        """What gathers from an array with as many elements as `shape`, however it is reshaped."""
+        instructions = {one.name: one for body in self.computations.values() for one in body}
+        return [
+            one.line[:200]
+            for one in instructions.values()
+            if one.opcode == "gather"
+            if instructions[one.attribute(r" gather\(.*?%([\w.-]+)")].largest_result
+            == math.prod(shape)
+        ]
+
     def copies_of(self, size):
         """What makes a new array of `size` elements, as opposed to updating one in place."""
 

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jspec
-from benchmarks import common, counted_job, gpu
+from benchmarks import common, counted_job, gpu, gpu_checks
 from jspec.models import packed_attention
 
 
@@ -16,7 +16,9 @@ def run(tmp_path):
 
 
 @pytest.mark.compile  # for the newest JAX, which has every kernel
-def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run):
+def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run, monkeypatch):
+    few = list(gpu_checks.cases(*gpu.TINY.kernel_size))[-2:]  # the kernels' own tests run the rest
+    monkeypatch.setattr(gpu_checks, "cases", lambda *size: few)
     with jax.numpy_rank_promotion("allow"):
         status, records = run("--backend", "interpret-mosaic", "--minutes", "999")
     assert not [one for one in records if isinstance(one["ms"], str)] and status == 0

@@ -14,7 +14,7 @@ from jspec.cli import cpu_cases
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
 from jspec.cpu import library
-from jspec.pallas.backends import has_triton, resolve
+from jspec.pallas.backends import has_triton, resolve, runs_tpu_kernels
 from jspec.pallas.launch import watch_for_races
 from jspec.pallas.trial import KernelError, agree
 
@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
             "Mosaic GPU interpreters: their times say nothing about a GPU."
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
+        backends.append("pallas" if runs_tpu_kernels("pallas") else "interpret-tpu")
     mismatches += _table(cases, "B, N, V", sizes, backends)
     print(f"{mismatches} mismatches." if mismatches else "Every kernel agrees with jnp.")
     return 1 if mismatches else 0

@@ -15,7 +15,7 @@ from jspec._types import PyTree
 from jspec.models import packed_attention, quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
-from jspec.pallas.backends import paged_attention_compiler, runs_attention
+from jspec.pallas.backends import paged_attention_compiler, runs_attention, runs_tpu_kernels
 from jspec.pallas.examples import random_pass, random_quantized
 from jspec.quantized import Kind, Quantized
 from jspec.sampling import Sampling
@@ -34,12 +34,16 @@ QUANTIZED_FORMS: list[tuple[Kind, int | None, str, bool]] = [
 ]
 
 
+def _runs_gpu_kernels(backend: str) -> bool:
+    return not runs_tpu_kernels(backend)
+
+
 class Case(NamedTuple):
     name: str
     function: Callable[..., PyTree]  # takes `backend`
     arguments: tuple[PyTree, ...]
     tolerance: float = 1e-4
-    runs_on: Callable[[str], bool] = lambda backend: True  # else that backend has no such kernel
+    runs_on: Callable[[str], bool] = _runs_gpu_kernels  # else that backend has no such kernel
 
 
 def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
@@ -113,12 +117,17 @@ def _attention_cases(rng: np.random.Generator, tree: Tree, slots: int) -> Iterat
 
 def _packed_cases(length: int) -> Iterator[Case]:
     def case(heads: int, group: int, size: int, dtype: DTypeLike, **options: Any) -> Case:
-        queries, keys, values, *places = random_pass(length, heads, group, size, dtype)
+        queries, keys, values, *places = given = random_pass(length, heads, group, size, dtype)
         name = ", ".join(["packed attention", f"D={size}", *options])
         settings = {"scale": size**-0.5, "window": None, "cap": None} | options
         arguments = queries, (keys, values), packed_attention.Reach(*places)
         function = functools.partial(packed_attention.attend, **settings)
-        return Case(name, function, arguments, 0.03, _reads_pages)
+
+        def runs_on(backend: str) -> bool:
+            kernels = (x for x in packed_attention.IMPLEMENTATIONS.values() if x.platform)
+            return any(kernel.serves(backend) and kernel.covers(given) for kernel in kernels)
+
+        return Case(name, function, arguments, 0.03, runs_on)
 
     is_small = length < 1000  # an interpreter's time goes by the heads
     yield case(2 if is_small else 8, 4, 128, jnp.bfloat16)

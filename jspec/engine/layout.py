@@ -173,7 +173,8 @@ def _scorer(models: Models, settings: EngineSettings, length: int, nodes: int) -
         cache = _program.shapes_of(lambda model: model.init_cache(1, plan.page_size), model)
         sizes = (tokens,) if settings.pass_tokens else pass_sizes(target, tokens)
         leaves = jax.tree.structure(cache), *paged.kinds_of_pages(model, cache)
-        return paged.PagedScorer(*leaves, *shared, sizes, isinstance(model, Observed))
+        is_observed = isinstance(model, Observed)
+        return paged.PagedScorer(*leaves, *shared, sizes, is_observed, settings.backend)
 
     model, chunk = dense.with_batch_axes(model), min(tokens, length)
     cache = _program.shapes_of(lambda model: caches.empty_cache(model, 1, plan.page_size), model)

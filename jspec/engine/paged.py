@@ -44,10 +44,12 @@ class PagedScorer(Scorer):
     Attributes:
         sizes: of its passes, up to T. There are several only where padding costs time.
         is_observed: whether the cache holds an observer's notes too.
+        chosen_backend: as the user gave it. On a TPU it has a kernel where `backend` has none.
     """
 
     sizes: tuple[int, ...]
     is_observed: bool
+    chosen_backend: str
 
     @property
     def chunk_alone(self) -> None:
@@ -73,7 +75,7 @@ class PagedScorer(Scorer):
         before = self._paged(cache, tables)
         taps = model.observer.taps if isinstance(model, Observed) else ()
         inputs = inputs.leading(shape.tokens)
-        scores = decoder.score_packed(inputs, own_cache(before), taps, self.backend)
+        scores = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
         layers = enumerate(decoder.config.layers)
         changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
         own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]

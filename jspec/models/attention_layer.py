@@ -136,7 +136,7 @@ class Attention(nnx.Module):
     ) -> tuple[Array, AttentionPass | None]:
         """All the pass's keys and values are written first, and then read from their pages."""
         pools: Cache = borrowed.cache if borrowed else cache
-        reach, backend = view.reach(pools[0].table), view.backend
+        reach, backend = view.reach(pools[0].table), view.chosen_backend
         # On a mesh, products are split by token too, and pages only by head.
         mesh, by_token = _mesh.mesh_of(queries), [None, _mesh.DATA, _mesh.MODEL]
         by_head = [

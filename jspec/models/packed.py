@@ -5,9 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, static
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.config import Layer
 from jspec.models.packed_attention import Reach
+from jspec.pallas.backends import resolve
 
 
 class PackedInputs(Pytree):
@@ -68,20 +70,25 @@ def count_through_last(mask: Array) -> Array:
 
 
 class PackedView(Pytree):
-    """As `View`, for a packed pass. Layers take its tokens as a batch of one row."""
+    """As `View`, for a packed pass. Layers take its tokens as a batch of one row.
+
+    `backend` is resolved. Attention has a TPU kernel too, so it takes the one that was chosen.
+    """
 
     inputs: PackedInputs
     rotation: rope.Rotation | None
     query_scale: Array | None
     window: int | None = static()
     backend: str = static()
+    chosen_backend: str = static()
 
     @classmethod
     def of(cls, inputs: PackedInputs, layer: Layer, positions: Array, backend: str) -> "PackedView":
         rotation, query_scale = rope.placement(layer.rope, positions)
         # The barrier keeps XLA from recomputing the sines in every layer.
         rotation = jax.lax.optimization_barrier(rotation)
-        return cls(inputs, rotation, query_scale, layer.window, backend)
+        resolved = backend if backend == CPU_KERNELS else resolve(backend)
+        return cls(inputs, rotation, query_scale, layer.window, resolved, backend)
 
     def reach(self, table: Array) -> Reach:
         inputs = self.inputs

@@ -2,10 +2,12 @@
 
 A layer writes all of the pass's keys and values, and then attends. The order of a token's sums
 depends only on its position, so its result is the same to the bit in a plain step, a tree or a
-prefill, beside any neighbours. `backend` is a resolved backend or `CPU_KERNELS`.
+prefill, beside any neighbours. `backend` is as the user chose it, or `CPU_KERNELS`.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -14,13 +16,66 @@ from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import portable_packed_attention as portable
 from jspec.models.reach import Reach
-from jspec.pallas import backends, examples
-from jspec.pallas import packed_attention as gpu_kernels
-from jspec.pallas.launch import only_on_cuda
-from jspec.pallas.online_softmax import AttentionSettings
+from jspec.pallas import backends, examples, packed_on_gpu, packed_on_tpu
+from jspec.pallas.launch import only_on
+from jspec.pallas.packed_pass import Pass, Scoring
 from jspec.pallas.trial import tried_first
 
-__all__ = ["Reach", "attend", "move", "write"]
+__all__ = ["IMPLEMENTATIONS", "Reach", "attend", "move", "write"]
+
+
+class AttentionImplementation(NamedTuple):
+    """One way to `attend`.
+
+    Attributes:
+        serves: whether a backend asks for it, on the current device.
+        covers: whether it is written for a pass's types and sizes.
+        attend: takes the pass and its `Scoring`. A Pallas kernel also takes `interpret`.
+        platform: that a Pallas kernel is compiled for. There it is first tried against jnp.
+    """
+
+    serves: Callable[[str], bool]
+    covers: Callable[[Pass], bool]
+    attend: Callable[..., Array]
+    platform: str = ""
+
+
+def _attend_on_cpu(given: Pass, scoring: Scoring) -> Array:
+    queries, keys, values, *places = given
+    return cpu_kernels.attend_packed(queries, (keys, values), *places, *scoring)
+
+
+# The first that serves the backend and covers the pass is taken.
+IMPLEMENTATIONS = {
+    "cpu": AttentionImplementation(
+        serves=lambda backend: backend == CPU_KERNELS,
+        covers=lambda given: True,
+        attend=_attend_on_cpu,
+    ),
+    "hopper": AttentionImplementation(
+        serves=lambda backend: backends.paged_attention_compiler(backend) == "mosaic",
+        covers=packed_on_gpu.covers,
+        attend=functools.partial(packed_on_gpu.attend, on_triton=False),
+        platform="cuda",
+    ),
+    "triton": AttentionImplementation(
+        serves=lambda backend: backends.paged_attention_compiler(backend) == "triton",
+        covers=packed_on_gpu.covers,
+        attend=functools.partial(packed_on_gpu.attend, on_triton=True),
+        platform="cuda",
+    ),
+    "tpu": AttentionImplementation(
+        serves=backends.runs_tpu_kernels,
+        covers=packed_on_tpu.covers,
+        attend=packed_on_tpu.attend,
+        platform="tpu",
+    ),
+    "jnp": AttentionImplementation(
+        serves=lambda backend: True,
+        covers=lambda given: True,
+        attend=portable.attend,
+    ),
+}
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -55,37 +110,27 @@ def attend(
         scale: of the scores.
         window: how many positions a token sees, its own included.
         cap: bounds the scores softly, to `cap * tanh(score / cap)`.
-        backend: which implementation to use. The GPU kernels take 16-bit floats, D of 64, 128 or
-            256, and pages of 64 slots. All else takes jnp there.
+        backend: picks one of `IMPLEMENTATIONS`.
     """
-    places = reach.table, reach.rows, reach.positions, reach.recent
-    if backend == CPU_KERNELS:
-        return cpu_kernels.attend_packed(queries, pools, *places, scale, window, cap)
-    given = gpu_kernels.Pass(queries, *pools, *places)
-    has_kernels = backends.paged_attention_compiler(backend) and gpu_kernels.covers(given)
-    return _attend(given, portable.Scoring(scale, window, cap), backend if has_kernels else "jnp")
+    given = Pass(queries, *pools, reach.table, reach.rows, reach.positions, reach.recent)
+    scoring = Scoring(scale, window, cap)
+    chosen = next(x for x in IMPLEMENTATIONS.values() if x.serves(backend) and x.covers(given))
+    if not chosen.platform:
+        return chosen.attend(given, scoring)
+    return _attend_in_pallas(chosen, given, scoring, backend)
 
 
 @tried_first(examples.packed_attention, tolerance=0.03)
-def _attend(given: gpu_kernels.Pass, scoring: portable.Scoring, backend: str) -> Array:
-    in_jnp = functools.partial(_attend_in_jnp, scoring=scoring)
+def _attend_in_pallas(
+    kernel: AttentionImplementation, given: Pass, scoring: Scoring, backend: str
+) -> Array:
+    """The trial calls this with "jnp" for what to expect, and after the kernel has failed."""
+    in_jnp = functools.partial(portable.attend, scoring=scoring)
     if backend == "jnp":
         return in_jnp(given)
-    fused = functools.partial(
-        gpu_kernels.attend,
-        settings=AttentionSettings(scoring.scale, scoring.cap, slot_axis=2),
-        window=scoring.window,
-        on_triton=backends.paged_attention_compiler(backend) == "triton",
-        interpret=backend.startswith("interpret"),
-    )
-    return only_on_cuda(backend, fused, in_jnp)(given)
-
-
-def _attend_in_jnp(given: gpu_kernels.Pass, scoring: portable.Scoring) -> Array:
-    reach = Reach(given.table, given.rows, given.positions, given.recent)
-    arguments = given.queries, (given.keys, given.values), reach, scoring
-    softmax = portable.attend_older(*arguments).merge(portable.attend_recent(*arguments))
-    return softmax.result().astype(given.queries.dtype)
+    interpret = backend.startswith("interpret")
+    fused = functools.partial(kernel.attend, scoring=scoring, interpret=interpret)
+    return only_on(kernel.platform, backend, fused, in_jnp)(given)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

@@ -8,20 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
-from jspec.models.reach import Reach
-
-NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
-
-
-class Scoring(NamedTuple):
-    scale: float
-    window: int | None
-    cap: float | None
-
-    def scores(self, products: Array) -> Array:
-        if self.cap is None:
-            return products * self.scale
-        return self.cap * jnp.tanh(products * (self.scale / self.cap))
+from jspec.pallas.online_softmax import NO_PEAK
+from jspec.pallas.packed_pass import Pass, Scoring
 
 
 class PartialSoftmax(NamedTuple):
@@ -54,9 +42,18 @@ class RoundShape(NamedTuple):
     tokens: int
     slots: int
 
+    @classmethod
+    def of(cls, given: Pass) -> "RoundShape":
+        usual = _SMALL_ROUNDS if _device.plan().cheap_loops else _LARGE_ROUNDS
+        page_size = given.keys.shape[2]
+        slots = max(usual.slots // page_size, 1) * page_size
+        return cls(usual.pieces, min(usual.tokens, len(given.rows)), slots)
 
+
+# Every tile has one shape, or its bits could differ. A larger one would gather less for a prefill,
+# but write more scores for a row that has one token.
 _SMALL_ROUNDS = RoundShape(pieces=1, tokens=8, slots=128)
-_LARGE_ROUNDS = RoundShape(pieces=16, tokens=16, slots=512)  # where one may wait for the host
+_LARGE_ROUNDS = RoundShape(pieces=16, tokens=8, slots=512)  # where one may wait for the host
 
 
 def write_slots(pool: Array, table: Array, rows: Array, slots: Array, values: Array) -> Array:
@@ -78,54 +75,48 @@ def move_slots(pool: Array, table: Array, rows: Array, sources: Array, targets: 
     return write_slots(pool, table, rows, targets, values)
 
 
-def attend_recent(
-    queries: Array, pools: tuple[Array, Array], reach: Reach, scoring: Scoring
-) -> PartialSoftmax:
+def attend(given: Pass, scoring: Scoring) -> Array:
+    softmax = _attend_older(given, scoring).merge(_attend_recent(given, scoring))
+    return softmax.result().astype(given.queries.dtype)
+
+
+def _attend_recent(given: Pass, scoring: Scoring) -> PartialSoftmax:
     """Over each token's last W positions, as one block that is gathered for it."""
-    slots = reach.recent[:, : scoring.window]
-    visible = jnp.arange(slots.shape[1])[None] <= reach.positions[:, None]
-    place = _locate(pools[0], reach.table, reach.rows[:, None], slots)
-    keys, values = (_gather(pool, *place) for pool in pools)
-    softmax = _attend_blocks(queries[:, None], keys, values, visible[:, None], scoring)
+    slots = given.recent[:, : scoring.window]
+    visible = jnp.arange(slots.shape[1])[None] < given.recent_counts(scoring.window)[:, None]
+    place = _locate(given.keys, given.table, given.rows[:, None], slots)
+    keys, values = (_gather(pool, *place) for pool in (given.keys, given.values))
+    softmax = _attend_blocks(given.queries[:, None], keys, values, visible[:, None], scoring)
     return PartialSoftmax(*(part[:, 0] for part in softmax))
 
 
-def attend_older(
-    queries: Array, pools: tuple[Array, Array], reach: Reach, scoring: Scoring
-) -> PartialSoftmax:
+def _attend_older(given: Pass, scoring: Scoring) -> PartialSoftmax:
     """Over the positions before those, in chunks at fixed slots, which merge in ascending order."""
-    (length, recent), page_size = reach.recent.shape, pools[0].shape[2]
+    queries, (length, recent) = given.queries, given.recent.shape
     if scoring.window is not None and scoring.window <= recent:
         return PartialSoftmax.empty(queries)
-    shape = _SMALL_ROUNDS if _device.plan().cheap_loops else _LARGE_ROUNDS
-    tile_size, chunk_pages = min(shape.tokens, length), max(shape.slots // page_size, 1)
-    chunk_size = chunk_pages * page_size
-
-    ends = jnp.maximum(reach.positions + 1 - recent, 0)
-    begins = jnp.zeros_like(ends)
-    if scoring.window is not None:
-        begins = jnp.maximum(reach.positions + 1 - scoring.window, 0)
-    tiles = _TokenTiles.cut(reach.rows, begins, ends, tile_size, chunk_size)
+    shape, (begins, ends) = RoundShape.of(given), given.older_slots(scoring.window)
+    tiles = TokenTiles.cut(given.rows, begins, ends, shape)
+    chunk_pages = shape.slots // given.keys.shape[2]
 
     def absorb_round(index: Array, softmax: PartialSoftmax) -> PartialSoftmax:
         tile, chunk = tiles.pieces(index * shape.pieces + jnp.arange(shape.pieces))
-        starts = jnp.minimum(tile, length - tile_size)
-        tokens = starts[:, None] + jnp.arange(tile_size)[None]
-        slots = (chunk[:, None] * chunk_size + jnp.arange(chunk_size)[None])[:, None]
+        starts = jnp.minimum(tile, length - shape.tokens)
+        tokens = starts[:, None] + jnp.arange(shape.tokens)[None]
+        slots = (chunk[:, None] * shape.slots + jnp.arange(shape.slots)[None])[:, None]
         visible = (begins[tokens][..., None] <= slots) & (slots < ends[tokens][..., None])
         visible &= (tiles.of_token[tokens] == tile[:, None])[..., None]
 
         columns = chunk[:, None] * chunk_pages + jnp.arange(chunk_pages)[None]
-        pages = reach.table.at[tiles.rows[tile][:, None], columns].get(mode="clip")
-        keys, values = (lax.collapse(_gather(pool, pages), 2, 4) for pool in pools)
+        pages = given.table.at[tiles.rows[tile][:, None], columns].get(mode="clip")
+        keys, values = (lax.collapse(_gather(x, pages), 2, 4) for x in (given.keys, given.values))
         pieces = _attend_blocks(queries[tokens], keys, values, visible, scoring)
         return _control.fori_loop(shape.pieces, functools.partial(_absorb, pieces, starts), softmax)
 
-    rounds = -(-tiles.last_pieces[-1] // shape.pieces)
-    return _control.fori_loop(rounds, absorb_round, PartialSoftmax.empty(queries))
+    return _control.fori_loop(tiles.rounds(shape), absorb_round, PartialSoftmax.empty(queries))
 
 
-class _TokenTiles(NamedTuple):
+class TokenTiles(NamedTuple):
     """Runs of a row's tokens that share each gather. A tile has the number of its first token."""
 
     of_token: Array  # [T], or -1 for a token with no older keys
@@ -134,21 +125,22 @@ class _TokenTiles(NamedTuple):
     last_pieces: Array  # [T] how many pieces it and the tiles before it have
 
     @classmethod
-    def cut(
-        cls, rows: Array, begins: Array, ends: Array, size: int, chunk_size: int
-    ) -> "_TokenTiles":
+    def cut(cls, rows: Array, begins: Array, ends: Array, shape: RoundShape) -> "TokenTiles":
         """Each token sees its row's slots from `begins` up to `ends`."""
         tokens, has_keys = jnp.arange(len(rows)), begins < ends
         run_starts = ((rows[:, None] == rows[None]) & has_keys[None]).argmax(1)
-        of_token = jnp.where(has_keys, tokens - (tokens - run_starts) % size, -1)
+        of_token = jnp.where(has_keys, tokens - (tokens - run_starts) % shape.tokens, -1)
         members = tokens[:, None] == of_token[None]
 
         def highest(values: Array) -> Array:
             return jnp.where(members, values[None], 0).max(1)
 
-        end_chunks = highest(-(-ends // chunk_size))
-        first_chunks = jnp.where(members, begins[None] // chunk_size, end_chunks[:, None]).min(1)
+        end_chunks = highest(-(-ends // shape.slots))
+        first_chunks = jnp.where(members, begins[None] // shape.slots, end_chunks[:, None]).min(1)
         return cls(of_token, highest(rows), end_chunks, jnp.cumsum(end_chunks - first_chunks))
+
+    def rounds(self, shape: RoundShape) -> Array:
+        return -(-self.last_pieces[-1] // shape.pieces)
 
     def pieces(self, numbers: Array) -> tuple[Array, Array]:
         """The tile and the chunk of each. Past the last piece, these are chunks that none sees."""
@@ -182,7 +174,7 @@ def _attend_blocks(
     grouped = queries.reshape(blocks, count, len(keys), -1, size)
     product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     products = product("bqhgd,hbsd->hbqgs", grouped, keys.astype(queries.dtype))
-    scores = jnp.where(visible[None, :, :, None], scoring.scores(products), -jnp.inf)
+    scores = jnp.where(visible[None, :, :, None], scoring.settings.scores(products), -jnp.inf)
     peak = jnp.maximum(scores.max(-1), NO_PEAK)
     weights = jnp.exp(scores - peak[..., None])
     values = jnp.where(visible.any(1)[None, :, :, None], values.astype(queries.dtype), 0)

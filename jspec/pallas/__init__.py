@@ -1,1 +1,1 @@
-"""GPU kernels on plain arrays. Internal: users reach them through `backend`."""
+"""GPU and TPU kernels on plain arrays. Internal: users reach them through `backend`."""

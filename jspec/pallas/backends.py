@@ -6,7 +6,7 @@ import jax
 
 from jspec import _device
 
-BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "jnp")
+BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "interpret-tpu", "jnp")
 ON_TRIAL = "on trial"  # a backend too: the compiled kernel, with no trial of its own
 _COMPILED = ("auto", "pallas", ON_TRIAL)
 
@@ -23,9 +23,14 @@ def has_triton() -> bool:
 
 
 def resolve(backend: str) -> str:
-    """Checks `backend`. "auto" stays only where there is a GPU for it to use."""
+    """Checks `backend`, and gives what it means for an op whose kernels are all for GPUs.
+
+    "auto" stays only where there is a GPU for it to use.
+    """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    if backend == "interpret-tpu":
+        return "jnp"
     if backend in ("auto", "pallas") and gpu_compiler() is None:
         if backend == "auto":
             return "jnp"
@@ -34,6 +39,11 @@ def resolve(backend: str) -> str:
             f'{_device.current().device_kind}: use "auto", "jnp" or "interpret"'
         )
     return backend
+
+
+def runs_tpu_kernels(backend: str) -> bool:
+    """Takes a backend that `resolve` hasn't changed. Before v4, scalar memory is too small."""
+    return backend == "interpret-tpu" or (backend in _COMPILED and _device.tpu_generation() >= 4)
 
 
 def runs_attention(backend: str) -> bool:

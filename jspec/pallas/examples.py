@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jspec._types import PyTree
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
-from jspec.pallas.packed_attention import Pass
+from jspec.pallas.packed_pass import Pass, Scoring
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
 _ROWS, _NODES = 8, 7
@@ -101,12 +101,14 @@ def _attention(
     return {"operands": Operands(**small)}
 
 
-def packed_attention(given: Pass, scoring: Any, **_: object) -> Arguments:
-    """The caller's heads and types."""
+def packed_attention(given: Pass, scoring: Scoring, **_: object) -> Arguments:
+    """The caller's heads and types, and its width of table, which must fit a TPU's memory."""
     heads, size, recent = given.keys.shape[1], given.keys.shape[3], given.recent.shape[1]
     small = random_pass(1100, heads, given.group, size, given.queries.dtype, recent)
     queries = small.queries * (size**-0.5 / scoring.scale)
-    return {"given": small._replace(queries=queries.astype(small.queries.dtype))}
+    table = np.pad(small.table, ((0, 0), (0, max(given.table.shape[1] - small.table.shape[1], 0))))
+    changes: Any = {"queries": queries.astype(small.queries.dtype), "table": table}
+    return {"given": small._replace(**changes)}
 
 
 def random_pass(

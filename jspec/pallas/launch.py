@@ -33,9 +33,9 @@ MAX_ELEMENTS = 2**31 - 1  # kernels address an operand with 32 bits
 
 @contextlib.contextmanager
 def watch_for_races() -> Iterator[list[str]]:
-    """On exit, the list holds the data races that the Mosaic GPU interpreter found.
+    """On exit, the list holds the data races that the Mosaic GPU and TPU interpreters found.
 
-    It forgets them after each kernel but prints or logs them, so this takes over standard output.
+    They forget them after each kernel but print or log them, so this takes over standard output.
     """
     found: list[str] = []
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -88,11 +88,14 @@ def _vmap(program: Program, grid: Sequence[int], operands: Sequence[Array]) -> P
     return jax.vmap(request)(*operands)
 
 
-def only_on_cuda(backend: str, kernel: Program, portable: Program) -> Program:
-    """Under "auto", arrays may be committed to the CPU of a machine that has a GPU."""
+def only_on(platform: str, backend: str, kernel: Program, portable: Program) -> Program:
+    """Under "auto", arrays may be committed to the CPU of a machine that has an accelerator."""
     if backend != "auto":
         return kernel
-    return functools.partial(lax.platform_dependent, cuda=kernel, default=portable)
+    return functools.partial(lax.platform_dependent, default=portable, **{platform: kernel})
+
+
+only_on_cuda = functools.partial(only_on, "cuda")
 
 
 def on_each_device(
@@ -199,6 +202,14 @@ def mosaic_kernel(
         interpret=_private.race_detecting_interpreter() if interpret else None,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
     )
+
+
+def tpu_interpreter() -> Any:
+    """It reports races, and memory that was never written holds NaN."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    warn: Any = {"on_race": "warn"} if hasattr(pltpu.InterpretParams, "on_race") else {}
+    return pltpu.InterpretParams(detect_races=True, **warn)
 
 
 class _WideLoads:

@@ -1,4 +1,4 @@
-"""The two kernels of `packed_attention` that read keys, in Mosaic GPU."""
+"""The two kernels of `packed_on_gpu` that read keys, in Mosaic GPU."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from jspec.pallas.online_softmax import (
     multiply_keys_on_hopper,
     ring_stages,
 )
-from jspec.pallas.packed_work import Older, Piece, Recent
+from jspec.pallas.packed_gpu_work import Older, Piece, Recent
 
 _MOST_KEY_HEADS = 8  # in a block of recent keys
 

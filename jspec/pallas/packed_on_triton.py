@@ -16,7 +16,7 @@ from jspec.pallas.online_softmax import (
     add_values_on_triton,
     multiply_keys_on_triton,
 )
-from jspec.pallas.packed_work import Older, Piece, Recent
+from jspec.pallas.packed_gpu_work import Older, Piece, Recent
 
 _LEAST_QUERIES = 16  # in a product
 _RECENT_BLOCK = 32
@@ -101,6 +101,7 @@ def _attend_recent(
 ) -> None:
     """One token's queries for one key head."""
     from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
 
     given, (outputs, log_totals), (token, head) = Recent(*refs[:6]), refs[6:], index
     (_, heads, _, size), count = given.keys.shape, given.counts[token]
@@ -122,4 +123,6 @@ def _attend_recent(
 
         steps = lax.div(count + (_RECENT_BLOCK - 1), jnp.int32(_RECENT_BLOCK))
         softmax = lax.fori_loop(jnp.int32(0), steps, absorb_block, RunningSoftmax.empty(rows, size))
-        outputs[token, head, :rows, :size], log_totals[token, head, :rows] = softmax.result()
+        output, log_totals[token, head, :rows] = softmax.result()
+        is_own = lax.iota(jnp.int32, rows) < group
+        triton.store(outputs.at[token, head, :rows, :size], output, mask=is_own[:, None])

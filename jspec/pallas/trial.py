@@ -1,4 +1,4 @@
-"""Tries each kernel against jnp on the GPU at hand, before anything relies on it."""
+"""Tries each kernel against jnp on the device at hand, before anything relies on it."""
 
 import concurrent.futures
 import functools
@@ -23,7 +23,7 @@ _warned: set[tuple[str, str]] = set()
 
 
 class KernelError(RuntimeError):
-    """A kernel failed to compile on this GPU, or disagreed with jnp."""
+    """A kernel failed to compile on this device, or disagreed with jnp."""
 
 
 def tried_first(*examples: Example, tolerance: float = 1e-3) -> Callable[[Op], Op]:

@@ -48,7 +48,7 @@ def test_a_step_runs_the_kernel_and_has_no_loop_of_unknown_length(family, tmp_pa
 
     with gpus.pretend("H100"):
         state = jax.eval_shape(init, model)
-    with jax.default_matmul_precision(None):
+    with jax.default_matmul_precision(None), gpus.filter_sweeps(kept=False):
         launched = hlo.Program(gpus.compiled("H100", step, model, state, donate=1)).launches()
     scopes = [one.scope for one in launched if "mosaic_gpu" in one.line]
     assert sum("jspec_tree_attention" in scope for scope in scopes) == kernels

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jspec
+from benchmarks import shapes
 from jspec.cli.kernel_cases import cases
-from jspec.pallas import launch
+from jspec.pallas import launch, packed_on_tpu
 from jspec.pallas.backends import has_triton, paged_attention_compiler, resolve
-from tests import backends, gpus, tiny
+from tests import backends, compiled_step, gpus, tiny
 
 CASES = list(cases(2, 5, 2100))
 GPUS = ["H100"] + ["A100"] * has_triton()
@@ -29,7 +30,7 @@ def test_each_backend_runs_what_it_says(case):
         return functools.partial(case.function, backend=backend)
 
     assert kernel_calls(on("jnp"), *case.arguments) == 0
-    for backend in backends.KERNELS:
+    for backend in [*backends.KERNELS, "interpret-tpu"]:
         assert (kernel_calls(on(backend), *case.arguments) > 0) == case.runs_on(backend)
     for gpu in GPUS:
         with gpus.pretend(gpu):
@@ -38,6 +39,37 @@ def test_each_backend_runs_what_it_says(case):
             is_twin = reads_pages and paged_attention_compiler("auto") == "triton"
         text = gpus.lowered(gpu, on("auto"), *case.arguments)
         assert (("triton" if is_twin else gpus.CALLS[gpu]) in text and "jspec_" in text) == expected
+    has_tpu_kernel = case.name.startswith("packed") and "D=64" not in case.name
+    assert ("jspec_" in gpus.lowered(gpus.TPU, on("auto"), *case.arguments)) == has_tpu_kernel
+
+
+def test_a_pass_lowered_for_a_tpu_runs_the_kernel_and_gathers_nothing_from_the_pool():
+    pool = "tensor<{}x{}x{}x{}xbf16>".format(*compiled_step.POOL)
+
+    def lowered(backend):
+        score = functools.partial(shapes.score_pass, backend=backend)
+        text = gpus.lowered(gpus.TPU, score, *compiled_step.pass_arguments())
+        return text, [x for x in text.splitlines() if "stablehlo.gather" in x and pool in x]
+
+    text, gathers = lowered("auto")
+    assert "jspec_packed_attention_tpu" in text and not gathers and lowered("jnp")[1]
+
+
+def test_an_llm_can_run_only_its_attention_in_the_tpu_interpreter(monkeypatch, races):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "mlp_size": 16, "heads": 2, "kv_heads": 1}
+    model = shapes.random_llama(1, sizes | {"head_size": 128})
+    model, interpreted = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), model), []
+    interpreter = packed_on_tpu.tpu_interpreter
+    monkeypatch.setattr(
+        packed_on_tpu, "tpu_interpreter", lambda: interpreted.append(1) or interpreter()
+    )
+
+    def answer(backend):
+        settings = {"tokenizer": tiny.Ids(), "drafter": None, "pass_tokens": 16}
+        with jspec.LLM(model, backend=backend, **settings) as llm:
+            return llm.complete([[3, 1, 4, 1, 5]], 4, progress=False)
+
+    assert answer("interpret-tpu") == answer("jnp") and interpreted
 
 
 @pytest.mark.many_cases
@@ -93,4 +125,26 @@ def test_the_race_detector_can_fail():
     )
     with launch.watch_for_races() as found:
         jax.jit(kernel)().block_until_ready()
+    assert found
+
+
+def test_the_tpus_race_detector_can_fail():
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import tpu as pltpu
+
+    def racing(source, out, arrival):
+        copy = pltpu.make_async_copy(source, out, arrival)
+        copy.start()
+        out[...] = jnp.zeros(out.shape)
+        copy.wait()
+
+    kernel = pl.pallas_call(
+        racing,
+        jax.ShapeDtypeStruct((8, 128), jnp.float32),
+        in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
+        scratch_shapes=[pltpu.SemaphoreType.DMA],
+        interpret=launch.tpu_interpreter(),
+    )
+    with launch.watch_for_races() as found:
+        jax.jit(kernel)(np.ones((8, 128), "f")).block_until_ready()
     assert found

@@ -41,33 +41,53 @@ def build(gpu, tmp_path, monkeypatch, optimized):
     return run
 
 
+# Attention and the default rule in float32 have tests of their own below.
+CASES = [
+    case
+    for case in cases(2, 33, 50_257)
+    if "attention" not in case.name and case.name != "verify, Coupled"
+]
+
+
 @every_gpu
-@pytest.mark.parametrize("case", list(cases(2, 33, 50_257)), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_kernel_compiles(case, gpu, build):
     with gpus.pretend(gpu):
         if not case.runs_on("pallas"):
             pytest.skip("this kernel is Hopper's")
-    build(functools.partial(case.function, backend="pallas"), *case.arguments)
+    with gpus.filter_sweeps(kept="filtered" in case.name):
+        build(functools.partial(case.function, backend="pallas"), *case.arguments)
+
+
+def sixteen_bits(size):
+    """So that the kernels are compiled for both types."""
+    return jnp.float16 if size == 64 else jnp.bfloat16
 
 
 def attention_of(paged, rows, nodes, size):
     """A function and its arguments."""
 
     def floats(*shape):
-        return jax.ShapeDtypeStruct((rows, *shape, size), jnp.bfloat16)
+        return jax.ShapeDtypeStruct((rows, *shape, size), sixteen_bits(size))
 
     new, cache = (floats(nodes, 32), floats(nodes, 8), floats(nodes, 8)), (floats(8, 4096),) * 2
     if paged:
-        pool = jax.ShapeDtypeStruct((4096, 8, 64, size), jnp.bfloat16)
+        pool = jax.ShapeDtypeStruct((4096, 8, 64, size), sixteen_bits(size))
         cache = (Paged(pool, np.zeros((rows, 64), np.int32)),) * 2
     attend = functools.partial(jspec.models.tree_attention, window=1000, cap=30.0)
     return attend, *new, cache, np.zeros(rows, int), np.ones((rows, nodes, nodes), bool)
 
 
+# Each shape at each size. Pages alternate, so that both layouts meet every shape and every size.
+SHAPES_AND_SIZES = [
+    ((row + column) % 2 == 1, *shape, size)
+    for row, shape in enumerate([(1, 1), (64, 1), (1, 64), (64, 64)])
+    for column, size in enumerate([64, 128, 256])
+]
+
+
 @pytest.mark.parametrize("gpu", ["H100"])
-@pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize(("rows", "nodes"), [(1, 1), (64, 1), (1, 64), (64, 64)])
-@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize(("paged", "rows", "nodes", "size"), SHAPES_AND_SIZES)
 def test_attention_spills_no_registers_at_any_size(paged, rows, nodes, size, build):
     _, reports = build(*attention_of(paged, rows, nodes, size))
     assert "jspec_tree_attention" in reports and "0 bytes spill stores" in reports
@@ -83,8 +103,8 @@ def packed_attention_of(heads, group, size, layers=1, window=None, cap=None):
             queries = packed_attention.attend(queries, pool, reach, **settings)
         return queries
 
-    queries = jax.ShapeDtypeStruct((256, heads * group, size), jnp.bfloat16)
-    pool = jax.ShapeDtypeStruct((40_000, heads, 64, size), jnp.bfloat16)
+    queries = jax.ShapeDtypeStruct((256, heads * group, size), sixteen_bits(size))
+    pool = jax.ShapeDtypeStruct((40_000, heads, 64, size), sixteen_bits(size))
     places = (np.zeros(shape, np.int32) for shape in ((256, 2048), 256, 256, (256, 32)))
     return attend, queries, [(pool, pool)] * layers, packed_attention.Reach(*places)
 
@@ -132,9 +152,9 @@ def test_packed_attention_spills_no_registers_on_ampere(heads, tmp_path, optimiz
 
 
 @pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton")
-@pytest.mark.parametrize(("rows", "size"), [(1, 64), (64, 128), (1, 256)])
-def test_paged_attention_spills_no_registers_on_ampere(rows, size, tmp_path, optimized):
-    assert spills_on_ampere(tmp_path, "jspec_paged", *attention_of(True, rows, 1, size)) == ["0"]
+@pytest.mark.parametrize("shape", [(1, 33, 64), (64, 1, 128), (1, 1, 256)], ids=str)
+def test_paged_attention_spills_no_registers_on_ampere(shape, tmp_path, optimized):
+    assert spills_on_ampere(tmp_path, "jspec_paged", *attention_of(True, *shape)) == ["0"]
 
 
 @pytest.mark.parametrize("gpu", ["H100"])
@@ -176,7 +196,8 @@ def test_a_whole_generate_loop_compiles(gpu, build):
         return jspec.generate(tiny.KEY, target, prompts, **arguments)
 
     target = jax.tree.map(lambda w: w.astype(jnp.bfloat16), tiny.decoder(vocab_size=4096))
-    build(generate, target, np.ones((2, 9), np.int32), jspec.Sampling(1.0))
+    with gpus.filter_sweeps(kept=False):
+        build(generate, target, np.ones((2, 9), np.int32), jspec.Sampling(1.0))
 
 
 @every_gpu
@@ -187,7 +208,8 @@ def test_the_default_rule_needs_little_memory_and_loads_widely(gpu, dtype, build
 
     logits = np.zeros((8, 32, 128_256), dtype)
     tree = jspec.Tree.chain(np.zeros((8, 32), int))
-    program, reports = build(verify, tiny.KEY, tree, logits, jspec.Sampling(1.0))
+    with gpus.filter_sweeps(kept=dtype == jnp.bfloat16):  # one of `CASES` has them in float32
+        program, reports = build(verify, tiny.KEY, tree, logits, jspec.Sampling(1.0))
     assert program.memory_analysis().temp_size_in_bytes < 0.05 * logits.nbytes
     if gpu == "H100":
         assert "0 bytes spill stores" in reports

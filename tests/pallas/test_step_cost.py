@@ -1,9 +1,8 @@
-"""What one step launches and allocates on accelerators. These are counts, so they don't flake."""
+"""What a step or a pass launches and allocates on accelerators. Counts don't flake."""
 
 import concurrent.futures
 import functools
 import importlib.util
-import itertools
 import multiprocessing
 
 import jax
@@ -12,11 +11,10 @@ import numpy as np
 import pytest
 
 from tests import gpus, hlo
-from tests.compiled_step import compile_step
+from tests.compiled_step import LAYERS, POOL, compile_pass, compile_step
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("optimized")]
 
-LAYERS = 32
 NEEDS_LIBTPU = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"
 )
@@ -29,24 +27,24 @@ def on_h100(**settings):
 
 
 def launches(*conditions, **settings):
-    return on_h100(rows=1, **settings).program.launches("temperature", *conditions)
+    return on_h100(rows=1, filters=True, **settings).program.launches("temperature", *conditions)
 
 
 def test_the_free_drafters_add_few_launches_and_no_loop_of_unknown_length(record_property):
-    added = len(launches(nodes=32, layers=LAYERS)) - len(launches(layers=LAYERS))
+    added = len(launches(nodes=32)) - len(launches())
     record_property("launches", added)
     assert 0 < added <= 120
 
 
 def test_top_k_with_top_p_adds_few_launches(record_property):
-    added = len(launches("top_k", "top_p", layers=LAYERS)) - len(launches(layers=LAYERS))
+    added = len(launches("top_k", "top_p")) - len(launches())
     record_property("launches", added)
     assert 16 <= added <= 60  # each takes eight sweeps
 
 
 @pytest.mark.parametrize("settings", [{}, {"nodes": 32}], ids=["plain", "tree"])
 def test_each_layer_runs_the_attention_kernel_and_each_part_has_a_name(settings):
-    launched = launches(**settings, layers=LAYERS)
+    launched = launches(**settings)
     kernels = [one.scope for one in launched if "mosaic_gpu" in one.line]
     assert sum("jspec_tree_attention" in scope for scope in kernels) == LAYERS
     parts = {part for one in launched for part in one.scope.split("/")}
@@ -60,23 +58,41 @@ def test_a_large_batch_needs_little_memory_beside_its_cache(record_property):
     assert step.temporaries <= 0.25 and not step.cache_copies
 
 
-def test_pages_add_few_launches(record_property):
-    dense, paged = (
-        on_h100(rows=64, **own).program.launches("temperature") for own in ({}, {"paged": True})
-    )
-    record_property("launches", len(paged) - len(dense))
-    assert len(paged) - len(dense) <= 6  # of two layers; these list the pages of each tile
+def test_a_pass_runs_the_kernels_and_neither_copies_nor_gathers_the_pool():
+    with jax.default_matmul_precision(None):
+        step = compile_pass("H100")
+    kernels = [one.scope for one in step.program.launches() if "mosaic_gpu" in one.line]
+    assert sum("jspec_packed_attention" in scope for scope in kernels) == 3 * LAYERS
+    assert not step.cache_copies and not step.program.gathers_from(POOL)
 
 
+def test_trees_copy_neither_a_dense_cache_nor_pages():
+    assert not on_h100(rows=1, filters=True, nodes=32).cache_copies
+    assert not on_h100(rows=48, nodes=4, paged=True).cache_copies
+
+
+# On GPUs other than Hopper, a dense cache takes the same jnp, so they share its two paths out.
 @pytest.mark.parametrize(
-    "device", ["H100", "A100", "B200", pytest.param(gpus.TPU, marks=NEEDS_LIBTPU)]
+    ("device", "steps"),
+    [
+        ("A100", [{"nodes": 1}]),
+        ("B200", [{"nodes": 4}]),
+        pytest.param(gpus.TPU, [{}, {"nodes": 4}, {"nodes": 4, "paged": True}], marks=NEEDS_LIBTPU),
+    ],
 )
-def test_no_device_copies_the_cache(device):
+def test_no_other_device_copies_the_cache(device, steps):
     # Mosaic GPU assembles for one architecture in a process, and libtpu wants one to itself.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        for nodes, paged in itertools.product((1, 4), (False, True)):
-            step = process.submit(compile_step, device, rows=48, nodes=nodes, paged=paged).result()
-            assert not step.cache_copies, f"{nodes=}, {paged=}"
+        whole_pass = process.submit(compile_pass, device).result()
+        assert not whole_pass.cache_copies and not whole_pass.program.gathers_from(POOL)
+        for settings in steps:
+            step = process.submit(compile_step, device, rows=48, **settings).result()
+            assert not step.cache_copies, settings
+
+
+def test_a_gather_of_the_pool_would_be_seen():
+    pool, pages = jax.ShapeDtypeStruct(POOL, jnp.bfloat16), np.zeros(4, np.int32)
+    assert hlo.Program(gpus.compiled("H100", lambda x, at: x[at], pool, pages)).gathers_from(POOL)
 
 
 def test_a_copy_of_the_cache_would_be_seen():

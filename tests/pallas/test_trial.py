@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec import _device
 from jspec.cli.kernel_cases import cases
+from jspec.models import packed_attention
 from jspec.pallas import attention, examples, paged_attention, sweep, trial
 from jspec.pallas.backends import ON_TRIAL, has_triton, paged_attention_compiler, runs_attention
 from tests import gpus, tiny
@@ -109,6 +111,37 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
 def test_attention_is_tried_through_the_compiler_that_will_run_it(major, monkeypatch):
     monkeypatch.setattr(_device, "cuda_major", lambda: major)
     assert paged_attention_compiler(ON_TRIAL) == paged_attention_compiler("auto") is not None
+
+
+@pytest.fixture
+def attend_on_a_tpu(monkeypatch):
+    monkeypatch.setattr(_device, "cuda_major", lambda: 0)
+    monkeypatch.setattr(_device, "tpu_generation", lambda: 6)
+    queries, keys, values, *places = examples.random_pass(100, 1, 2, 128, jnp.bfloat16)
+    arguments = queries, (keys, values), packed_attention.Reach(*places)
+
+    def trace(backend):
+        settings = {"scale": 0.1, "window": None, "cap": None, "backend": backend}
+        attend = functools.partial(packed_attention.attend, **settings)
+        return str(jax.make_jaxpr(attend)(*arguments))
+
+    return trace
+
+
+def test_a_tpu_kernel_that_fails_its_trial_warns_once_and_leaves_jnp(attend_on_a_tpu):
+    with pytest.warns(UserWarning, match="packed_attention failed.*Using jnp") as caught:
+        assert "pallas_call" not in attend_on_a_tpu("auto")
+        jax.clear_caches()
+        attend_on_a_tpu("auto")
+    assert len(caught) == 1
+    with pytest.raises(jspec.KernelError, match="packed_attention failed"):
+        attend_on_a_tpu("pallas")
+
+
+@pytest.mark.slow
+def test_a_sound_tpu_kernel_passes_its_trial(attend_on_a_tpu, monkeypatch):
+    monkeypatch.setattr(trial, "ON_TRIAL", "interpret-tpu")
+    assert "jspec_packed_attention_tpu" in attend_on_a_tpu("auto") and trial._passed
 
 
 def test_compiling_for_a_gpu_that_is_not_there_tries_nothing():

@@ -1,4 +1,4 @@
-"""Attention for a packed pass, in three launches: older positions, recent ones, and their merge.
+"""Attention for a packed pass on a GPU, in three launches: older keys, recent ones, their merge.
 
 A query's row of a tensor-core product depends on no other row. Its keys come in an order that
 only its position decides, and so do its partial results. So its bits are the same in any pass.
@@ -6,13 +6,11 @@ only its position decides, and so do its partial results. So its bits are the sa
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
 from jspec._types import Carry, Ref
 from jspec.pallas import online_softmax, packed_on_hopper, packed_on_triton
 from jspec.pallas.launch import (
@@ -20,31 +18,15 @@ from jspec.pallas.launch import (
     RESIDENT_BLOCKS,
     call_kernel,
     mosaic_kernel,
-    on_each_device,
     triton_kernel,
 )
-from jspec.pallas.online_softmax import BLOCK, AttentionSettings
-from jspec.pallas.packed_work import Older, Partials, Recent, list_pieces
+from jspec.pallas.online_softmax import BLOCK
+from jspec.pallas.packed_gpu_work import Older, Partials, Recent, list_pieces
+from jspec.pallas.packed_pass import Pass, Scoring, split_by_key_head
 
 _INTERPRETED_BLOCKS = 3  # an interpreter takes them in turn, and an idle one costs as much
 _MERGED_HEADS = 8  # at most, in one block of threads
 _MERGED_SPANS = 4  # at a time, so that their loads overlap
-
-
-class Pass(NamedTuple):
-    """T tokens, with G query heads for each of H key heads. The last four are a `Reach`."""
-
-    queries: Array  # [T, H * G, D]
-    keys: Array  # [N, H, 64, D]
-    values: Array
-    table: Array
-    rows: Array
-    positions: Array
-    recent: Array
-
-    @property
-    def group(self) -> int:
-        return self.queries.shape[1] // self.keys.shape[1]
 
 
 def covers(given: Pass) -> bool:
@@ -56,29 +38,17 @@ def covers(given: Pass) -> bool:
     )
 
 
-def attend(
-    given: Pass, settings: AttentionSettings, window: int | None, on_triton: bool, interpret: bool
-) -> Array:
-    """[T, H * G, D], with zeros for padding. On a mesh, each device takes its own key heads."""
-    shape, by_head = given.queries.shape, (None, _mesh.HEADS)
-
-    def run(grouped: Array, *rest: Array) -> Array:
-        own = Pass(lax.collapse(grouped, 1, 3), *rest)
-        return _attend(own, settings, window, on_triton, interpret).reshape(grouped.shape)
-
-    arrays = given.queries.reshape(shape[0], -1, given.group, shape[2]), *given[1:]
-    axes = [by_head] * 3 + [()] * 4
-    return on_each_device(run, arrays, axes, by_head)(*arrays).reshape(shape)
+def attend(given: Pass, scoring: Scoring, interpret: bool, on_triton: bool) -> Array:
+    """[T, H * G, D], with zeros for padding."""
+    return split_by_key_head(lambda own: _attend(own, scoring, interpret, on_triton), given)
 
 
-def _attend(
-    given: Pass, settings: AttentionSettings, window: int | None, on_triton: bool, interpret: bool
-) -> Array:
+def _attend(given: Pass, scoring: Scoring, interpret: bool, on_triton: bool) -> Array:
     (tokens, heads, size), group = given.queries.shape, given.group
     kernels = packed_on_triton if on_triton else packed_on_hopper
     columns = max(size, LANES)  # the merge's vectors hold one for each thread at least
-    older, partials = _older(given, window)
-    recent = _recent(given, window)
+    older, partials = older_operands(given, scoring.window)
+    recent, settings = _recent_operands(given, scoring.window), scoring.settings
 
     def floats(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -112,12 +82,9 @@ def _with_spare_tile(array: Array, axis: int = 0) -> Array:
     return jnp.pad(array, [(0, BLOCK * (axis == own)) for own in range(array.ndim)])
 
 
-def _older(given: Pass, window: int | None) -> tuple[Older, Partials]:
+def older_operands(given: Pass, window: int | None) -> tuple[Older, Partials]:
     (tokens, _, size), group = given.queries.shape, given.group
-    stops = given.positions + 1 - given.recent.shape[1]
-    starts = jnp.zeros_like(stops)
-    if window is not None:
-        starts = jnp.maximum(given.positions + 1 - window, 0)
+    starts, stops = given.older_slots(window)
     rows = jnp.clip(given.rows, 0, len(given.table) - 1)
     pieces, count, partials = list_pieces(given.table, rows, starts, stops, BLOCK // group)
     by_head = given.queries.reshape(tokens, -1, group, size).swapaxes(0, 1)
@@ -127,9 +94,8 @@ def _older(given: Pass, window: int | None) -> tuple[Older, Partials]:
     return older, partials
 
 
-def _recent(given: Pass, window: int | None) -> Recent:
-    slots = given.recent[:, :window]
-    counts = jnp.clip(given.positions + 1, 0, slots.shape[1])
+def _recent_operands(given: Pass, window: int | None) -> Recent:
+    slots, counts = given.recent[:, :window], given.recent_counts(window)
     pages = given.table.at[given.rows[:, None], slots // BLOCK].get(mode="clip")
     queries = _with_spare_tile(lax.collapse(given.queries, 0, 2))
     return Recent(queries, given.keys, given.values, pages, slots % BLOCK, counts)

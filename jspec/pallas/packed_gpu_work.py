@@ -1,4 +1,4 @@
-"""The work of attention over a packed pass, listed once for all the layers of a kind.
+"""The work of a GPU's attention over a packed pass, listed once for all the layers of a kind.
 
 A token's older positions are cut into *spans* at fixed positions. A *piece* is one span for a run
 of adjacent tokens that find it in the same pages, as many as fill a tile of queries. Each piece
