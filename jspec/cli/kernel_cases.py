@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from jspec import rules, sgl
 from jspec._types import PyTree
-from jspec.models import packed_attention, quantized_product
+from jspec.models import delta_packed, packed_attention, quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
 from jspec.pallas.backends import paged_attention_compiler, runs_attention, runs_tpu_kernels
-from jspec.pallas.examples import random_pass, random_quantized
+from jspec.pallas.examples import random_delta_pass, random_pass, random_quantized
 from jspec.quantized import Kind, Quantized
 from jspec.sampling import Sampling
 from jspec.tree import Tree
@@ -64,6 +64,7 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     yield from _sgl_cases(rng, tree, target)
     yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
     yield from _packed_cases(length=vocab_size // 16 + 560)
+    yield from _delta_cases(is_small=vocab_size < 10_000)
     yield from _product_cases(rng, batch * size, width=4096 if vocab_size > 10_000 else 512)
 
 
@@ -133,6 +134,14 @@ def _packed_cases(length: int) -> Iterator[Case]:
     yield case(2 if is_small else 8, 4, 128, jnp.bfloat16)
     yield case(1 if is_small else 3, 3, 64, jnp.float16, window=100)
     yield case(1 if is_small else 4, 2, 256, jnp.bfloat16, cap=5.0)
+
+
+def _delta_cases(is_small: bool) -> Iterator[Case]:
+    """The large pass has 256 tokens, and more jobs than a GPU's kernels have blocks of threads."""
+    to_read, to_keep = random_delta_pass(1, 1, 5) if is_small else random_delta_pass(32, 24, 224)
+    for op, arguments in ((delta_packed.read, to_read), (delta_packed.keep, to_keep)):
+        name = f"packed delta rule, {op.__name__}"
+        yield Case(name, op, tuple(arguments.values()), runs_on=delta_packed.has_kernels)
 
 
 def _product_cases(rng: np.random.Generator, tokens: int, width: int) -> Iterator[Case]:

@@ -1,6 +1,7 @@
 """The recurrent layer of Qwen3.5: a short convolution, then the gated delta rule."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,15 +10,16 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from jspec import _mesh
+from jspec import _control, _mesh
 from jspec._flax import nnx
-from jspec._pytree import Pytree, select, take
-from jspec.models import delta_rule
+from jspec._pytree import Pytree, select, static, take
+from jspec.models import delta_packed, delta_rule
 from jspec.models.cache import Path
 from jspec.models.config import Config
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, weight
 from jspec.models.packed import PackedInputs, PackedView
 from jspec.models.view import View
+from jspec.pallas.delta_steps import Changes, Paths, Steps
 
 _LENGTH_EPSILON = 1e-6
 
@@ -54,21 +56,25 @@ class DeltaPass(Pytree):
 class PackedDeltaPass(Pytree):
     """What each token of a packed pass would add to its row's cache."""
 
-    recent: Array  # [T, conv_size - 1, C] as in `Recurrent`, after each token
-    changes: delta_rule.StateUpdates
+    inputs: Array  # [T, C] of the convolution
+    changes: Changes
+    backend: str = static()
 
+    @jax.jit  # traced once for all the layers
     def keep(self, cache: Recurrent, inputs: PackedInputs, kept: Array) -> Recurrent:
         """`kept` ([T]) are the tokens that stay."""
-        segments = jnp.arange(len(inputs.segment_rows))
-        members = (inputs.segments[None] == segments[:, None]) & kept[None]
-        last = jnp.where(members, jnp.arange(len(kept))[None], -1).max(1)
-        rows = jnp.where(last >= 0, inputs.segment_rows, len(cache.state))
-        before = cache.state.at[rows].get(mode="clip")
-        state = delta_rule.advance_packed(before, self.changes, members)
+        paths = delta_packed.paths_through(inputs, kept, most=len(inputs.segment_rows))
         return Recurrent(
-            cache.state.at[rows].set(state, mode="drop"),
-            cache.recent.at[rows].set(self.recent[last].astype(cache.recent.dtype), mode="drop"),
+            delta_packed.keep(cache.state, self.changes, paths, self.backend),
+            self._recent_after(cache.recent, paths),
         )
+
+    def _recent_after(self, recent: Array, paths: Paths) -> Array:
+        depths = paths.lengths[:, None] + jnp.arange(-recent.shape[1], 0)[None]
+        tokens = paths.token(jnp.arange(len(depths))[:, None], jnp.maximum(depths, 0))
+        latest = _inputs_at(self.inputs, recent, paths.rows, tokens, depths)
+        rows = jnp.where(paths.lengths > 0, paths.rows, len(recent))
+        return recent.at[rows].set(latest.astype(recent.dtype), mode="drop")
 
 
 class DeltaLayer(nnx.Module):
@@ -101,39 +107,57 @@ class DeltaLayer(nnx.Module):
     def __call__(
         self, x: Array, view: View | PackedView, cache: Recurrent | None
     ) -> tuple[Array, DeltaPass | PackedDeltaPass]:
-        batch, length, _ = x.shape
-        cache = cache or self.init_cache(batch, 0, x.dtype, None)
-        output_gates, rates, decays = self._split(self.gates(x), self.sizes.gate_shares)
+        cache = cache or self.init_cache(len(x), 0, x.dtype, None)
         read: Any = self._read_packed if isinstance(view, PackedView) else self._read_rows
-        outputs, after = read(self.qkv(x), rates, decays, view, cache)
-        outputs = self.norm(outputs.swapaxes(1, 2)).reshape(batch, length, -1)
-        gated = outputs * jax.nn.silu(output_gates.reshape(outputs.shape))
+        gated, after = read(self.qkv(x), self.gates(x), view, cache)
         return self.out(gated.astype(x.dtype)), after
 
     def _read_rows(
-        self, inputs: Array, rates: Array, decays: Array, view: View, cache: Recurrent
+        self, inputs: Array, gates: Array, view: View, cache: Recurrent
     ) -> tuple[Array, DeltaPass]:
         batch, length, _ = inputs.shape
         sees = jnp.broadcast_to(view.tree_mask[..., -length:].astype(bool), (batch, length, length))
-        windows = _windows(inputs, cache.recent[:, None], sees)
-        tokens = self._tokens(windows, rates, decays, view.real)
+        tokens = self._tokens(_windows(inputs, cache.recent, sees), gates)
+        tokens = jax.tree.map(lambda part: jnp.where(view.real[:, None, :, None], part, 0), tokens)
         if view.tentative or length <= delta_rule.CHUNK:
             outputs, changes = delta_rule.read(cache.state, tokens, sees)
         else:
             outputs, changes = delta_rule.read_text(cache.state, tokens)
             outputs = select(_is_chain(sees, view.real), outputs, jnp.full_like(outputs, jnp.nan))
-        return outputs, DeltaPass(cache, inputs, changes)
+        return self._gated(outputs.swapaxes(1, 2), gates), DeltaPass(cache, inputs, changes)
 
     def _read_packed(
-        self, inputs: Array, rates: Array, decays: Array, view: PackedView, cache: Recurrent
+        self, inputs: Array, gates: Array, view: PackedView, cache: Recurrent
     ) -> tuple[Array, PackedDeltaPass]:
-        rows, sees = view.inputs.rows, view.inputs.sees()[None]
-        windows = _windows(inputs, cache.recent[rows][None], sees)
-        tokens = self._tokens(windows, rates, decays, view.inputs.real[None])
-        outputs, changes = delta_rule.read_packed(cache.state, rows, tokens, sees)
-        return outputs, PackedDeltaPass(jnp.stack(windows[:-1][::-1], axis=2)[0], changes)
+        """Before and after the recurrence, each token is a row of its own."""
+        packed, backend = view.inputs, view.chosen_backend
+        inputs, gates, size = inputs[0], gates[0], len(packed.tokens)
 
-    def _convolve(self, windows: list[Array]) -> Array:
+        def steps_of(gates: Array, rows: Array, tokens: Array, depths: Array) -> Steps:
+            windows = _inputs_at(inputs, cache.recent, rows, tokens, depths)
+            return _as_steps(self._tokens(jnp.unstack(windows[:, None], axis=2), gates[:, None]))
+
+        def gated(outputs: Array, gates: Array) -> Array:
+            return self._gated(outputs[:, None], gates[:, None])[:, 0]
+
+        depths = packed.depths[:, None] - jnp.arange(self.sizes.conv_size)[None]
+        windows = packed.rows, packed.ancestors(jnp.arange(size), depths), depths
+        steps = _control.map_live(steps_of, packed.live_count, gates, *windows)
+        # Or XLA might compute the keys again for `keep`, and round them differently.
+        steps = lax.optimization_barrier(steps)
+        paths = delta_packed.paths_through(packed, packed.real, most=size)
+        outputs, updates = delta_packed.read(steps, cache.state, paths, packed.real, backend)
+        outputs = _control.map_live(gated, packed.live_count, outputs, gates)
+        changes = Changes(steps.keys, updates, steps.decays)
+        return outputs[None], PackedDeltaPass(inputs, changes, backend)
+
+    def _gated(self, outputs: Array, gates: Array) -> Array:
+        """[B, T, value_heads * value_size], from [B, T, value_heads, value_size]."""
+        outputs = lax.collapse(self.norm(outputs), 2)
+        output_gates, _, _ = self._split(gates, self.sizes.gate_shares)
+        return outputs * jax.nn.silu(output_gates.reshape(outputs.shape))
+
+    def _convolve(self, windows: Sequence[Array]) -> Array:
         taps = jnp.unstack(self.convolution[...][:, 0].astype(jnp.float32), axis=1)[::-1]
         total = jnp.zeros(windows[0].shape, jnp.float32)
         for tap, inputs in zip(taps, windows, strict=True):
@@ -146,9 +170,7 @@ class DeltaLayer(nnx.Module):
         unit = groups.shape[-1] // sum(shares)
         return list(lax.split(groups, [unit * share for share in shares], axis=3))
 
-    def _tokens(
-        self, windows: list[Array], rates: Array, decays: Array, real: Array
-    ) -> delta_rule.Tokens:
+    def _tokens(self, windows: Sequence[Array], gates: Array) -> delta_rule.Tokens:
         sizes = self.sizes
 
         def by_value_head(array: Array) -> Array:
@@ -159,29 +181,42 @@ class DeltaLayer(nnx.Module):
             return by_value_head(array.repeat(sizes.value_heads // sizes.key_heads, axis=2))
 
         queries, keys, values = self._split(self._convolve(windows), sizes.qkv_shares)
+        _, rates, decays = self._split(gates, sizes.gate_shares)
         log_speeds, biases = (
             vector[...].astype(jnp.float32).reshape(1, -1, 1, 1)
             for vector in (self.log_decay_speeds, self.decay_biases)
         )
-        tokens = delta_rule.Tokens(
+        return delta_rule.Tokens(
             queries=direction(queries) * sizes.key_size**-0.5,
             keys=direction(keys),
             values=by_value_head(values),
             rates=jax.nn.sigmoid(by_value_head(rates)),
             log_decays=-jnp.exp(log_speeds) * jax.nn.softplus(by_value_head(decays) + biases),
         )
-        return jax.tree.map(lambda part: jnp.where(real[:, None, :, None], part, 0), tokens)
+
+
+def _inputs_at(inputs: Array, recent: Array, rows: Array, tokens: Array, depths: Array) -> Array:
+    """[M, N, C] the `inputs` of `tokens`, or the rows' `recent` ones at negative `depths`."""
+    # XLA may skip a cast to 16 bits and back, and then only what was stored would be rounded.
+    own = jnp.finfo(inputs.dtype)
+    in_pass = lax.reduce_precision(inputs[tokens].astype(jnp.float32), own.nexp, own.nmant)
+    before_pass = recent[rows[:, None], recent.shape[1] + jnp.minimum(depths, -1)]
+    return select(depths >= 0, in_pass, before_pass.astype(jnp.float32))
+
+
+def _as_steps(tokens: delta_rule.Tokens) -> Steps:
+    """For rows of one token."""
+    queries, keys, values, rates, log_decays = (field[:, :, 0] for field in tokens)
+    overlaps = (queries * keys).sum(-1)
+    return Steps(queries, keys, values, rates[..., 0], jnp.exp(log_decays[..., 0]), overlaps)
 
 
 def _windows(inputs: Array, recent: Array, sees: Array) -> list[Array]:
-    """[B, T, C] each token's input, then its parent's, and so on into its `recent` ones.
-
-    Those are [B, T or 1, conv_size - 1, C].
-    """
-    length, count = inputs.shape[1], recent.shape[2]
+    """[B, T, C] each token's input, then its parent's, and so on into its row's `recent` ones."""
+    length, count = inputs.shape[1], recent.shape[1]
     inputs, recent = inputs.astype(jnp.float32), recent.astype(jnp.float32)
     parents = jnp.where(jnp.tril(sees, -1), jnp.arange(length)[None, None], -1).max(-1)
-    windows, older = [inputs], jnp.unstack(recent, axis=2)
+    windows, older = [inputs], jnp.unstack(recent[:, None], axis=2)
     for back in range(1, count + 1):
         # A token's window is its parent's, one place further on.
         before_pass = jnp.broadcast_to(older[count - back], inputs.shape)

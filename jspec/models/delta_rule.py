@@ -49,25 +49,7 @@ def read(state: Array, tokens: Tokens, sees: Array) -> tuple[Array, StateUpdates
     """
     both = jnp.concatenate([tokens.queries, tokens.keys], axis=2)
     state_for_query, state_for_key = jnp.split(_dot(both, state), 2, axis=2)
-    return _read_after(state_for_query, state_for_key, tokens, sees)
 
-
-def read_packed(
-    states: Array, rows: Array, tokens: Tokens, sees: Array
-) -> tuple[Array, StateUpdates]:
-    """As `read` with B = 1, where token t follows `states[rows[t]]`."""
-
-    def recalled(vectors: Array) -> Array:
-        # As a sum, not a product, so that XLA fuses the gather and copies no state.
-        by_token = (vectors[0].swapaxes(0, 1)[..., None] * states[rows]).sum(2)
-        return by_token.swapaxes(0, 1)[None]
-
-    return _read_after(recalled(tokens.queries), recalled(tokens.keys), tokens, sees)
-
-
-def _read_after(
-    state_for_query: Array, state_for_key: Array, tokens: Tokens, sees: Array
-) -> tuple[Array, StateUpdates]:
     # A hidden token still meets a weight of 0, and 0 times NaN is NaN. So NaN is taken out first,
     # and given afterwards to the tokens that see it.
     parts = state_for_query, state_for_key, *tokens
@@ -99,20 +81,6 @@ def advance(state: Array, changes: StateUpdates) -> Array:
     following = jnp.pad(log_decays[:, :, 1:], ((0, 0), (0, 0), (0, 1), (0, 0)))
     faded = keys * jnp.exp(lax.cumsum(following, axis=2, reverse=True))
     return jnp.exp(log_decays.sum(2, keepdims=True)) * state + _dot(faded.mT, updates)
-
-
-def advance_packed(states: Array, changes: StateUpdates, members: Array) -> Array:
-    """Each of S `states` after its own chain, which `members` ([S, T]) marks. B is 1."""
-    keys, updates, log_decays = (part[0] for part in changes)
-    is_sound = jnp.isfinite(updates).all((0, 2)) & jnp.isfinite(log_decays).all((0, 2))
-    updates, log_decays = (jnp.where(is_sound[None, :, None], x, 0) for x in (updates, log_decays))
-    members = members.astype(jnp.float32)
-    following = jnp.triu(_dot(members.T, members), 1)
-    faded = keys * jnp.exp(_dot(following[None], log_decays))
-    added = jnp.einsum("st,htk,htv->shkv", members, faded, updates, precision=lax.Precision.HIGHEST)
-    decays = jnp.exp(_dot(members[None], log_decays)).swapaxes(0, 1)[..., None]
-    is_spoilt = (members * ~is_sound[None]).any(1)
-    return jnp.where(is_spoilt[:, None, None, None], jnp.nan, decays * states + added)
 
 
 def read_text(state: Array, tokens: Tokens) -> tuple[Array, StateUpdates]:

@@ -59,6 +59,16 @@ class PackedInputs(Pytree):
         together = (self.rows[:, None] == self.rows[None]) & self.real[None]
         return (together & is_above) | jnp.eye(len(self.tokens), dtype=bool)
 
+    @property
+    def depths(self) -> Array:
+        """[T] how many tokens of this pass each real one follows."""
+        return self.positions - self.positions[self.segment_offsets[self.segments]]
+
+    def ancestors(self, tokens: Array, depths: Array) -> Array:
+        """[M, N] for each of M `tokens`, the one at each of its `depths`, or 0 if there is none."""
+        is_at_depth = self.depths[None, None] == depths[..., None]
+        return (self.sees()[tokens, None] & is_at_depth).argmax(-1)
+
     def leading(self, size: int) -> "PackedInputs":
         """A smaller pass, if the rest is padding."""
         return jax.tree.map(lambda leaf: leaf[:size] if leaf.ndim else leaf, self)
@@ -72,7 +82,7 @@ def count_through_last(mask: Array) -> Array:
 class PackedView(Pytree):
     """As `View`, for a packed pass. Layers take its tokens as a batch of one row.
 
-    `backend` is resolved. Attention has a TPU kernel too, so it takes the one that was chosen.
+    `backend` is resolved. Ops with a TPU kernel too take the one that was chosen.
     """
 
     inputs: PackedInputs

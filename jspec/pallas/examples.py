@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jspec._types import PyTree
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
+from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
 from jspec.pallas.packed_pass import Pass, Scoring
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
@@ -142,6 +143,42 @@ def random_pass(
     queries = rng.standard_normal((len(tokens), heads * group, size), np.float32).astype(dtype)
     places = (array.astype(np.int32) for array in (table, rows, positions, slots))
     return Pass(queries, *pools, *places)  # type: ignore[arg-type]
+
+
+def delta_rule(**_: object) -> Arguments:
+    """More heads than a TPU takes at once."""
+    return random_delta_pass(heads=16, steps=2, text=9)[0]
+
+
+def delta_rule_keep(**_: object) -> Arguments:
+    return random_delta_pass(heads=16, steps=2, text=9)[1]
+
+
+def random_delta_pass(heads: int, steps: int, text: int) -> tuple[Arguments, Arguments]:
+    """To read and to keep: a tree, padding that holds NaN, plain steps and a chunk of text."""
+    rng, first_step = np.random.default_rng(0), _NODES + 1
+    tokens, rows = first_step + steps + text, steps + 2
+    queries, keys, values = rng.standard_normal((3, tokens, heads, HEAD_SIZE), np.float32)
+    queries, keys = queries * HEAD_SIZE**-0.5, keys * HEAD_SIZE**-0.5
+    rates, decays = rng.random((2, tokens, heads), np.float32)
+    real = np.arange(tokens) != _NODES
+    keys[~real] = np.nan
+    states = rng.standard_normal((rows + 1, heads, HEAD_SIZE, HEAD_SIZE), np.float32)
+
+    def listed(paths: list[tuple[int, int, int, list[int]]]) -> Paths:
+        fields = (np.array(field, np.int32).T for field in zip(*paths, strict=True))
+        return Paths(np.array([len(paths)], np.int32), *fields)  # type: ignore[arg-type]
+
+    # A row, a length, the tokens that it shares, and its first ones.
+    tree = [(rows, 4, 0, [0, 1, 4, 6]), (rows, 3, 2, [0, 1, 3, 0]), (rows, 3, 1, [0, 2, 5, 0])]
+    others = [(row, 1, 0, [first_step + row, 0, 0, 0]) for row in range(steps)]
+    others.append((steps, text, 0, list(range(tokens - text, tokens - text + 4))))
+    read = Steps(queries, keys, values, rates, decays, (queries * keys).sum(-1))
+    kept = Changes(keys, values, decays)
+    return (
+        {"steps": read, "states": states, "paths": listed(tree + others), "real": real},
+        {"states": states, "changes": kept, "paths": listed(tree[:1] + others)},
+    )
 
 
 def sweep_slice(arrays: list[Array], params: PyTree, **_: object) -> Arguments:

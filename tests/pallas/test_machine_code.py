@@ -16,10 +16,11 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
-from jspec.models import packed_attention, quantized_product
+from jspec.models import delta_packed, packed_attention, quantized_product
 from jspec.models.paged import Paged
 from jspec.pallas.backends import has_triton
-from jspec.pallas.examples import random_quantized
+from jspec.pallas.delta_steps import Changes
+from jspec.pallas.examples import random_delta_pass, random_quantized
 from tests import gpus, hlo, tiny
 
 pytestmark = pytest.mark.compile
@@ -31,8 +32,8 @@ def build(gpu, tmp_path, monkeypatch, optimized):
     """Compiles, and checks that the kernels are in the program and on H100 spill no registers."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
-    def run(function, *arguments):
-        program = gpus.compiled(gpu, function, *arguments)
+    def run(function, *arguments, donate=()):
+        program = gpus.compiled(gpu, function, *arguments, donate=donate)
         assert gpus.CALLS[gpu] in program.as_text()
         reports = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
         assert set(re.findall(r"(\d+) bytes spill", reports)) <= {"0"}
@@ -155,6 +156,25 @@ def test_packed_attention_spills_no_registers_on_ampere(heads, tmp_path, optimiz
 @pytest.mark.parametrize("shape", [(1, 33, 64), (64, 1, 128), (1, 1, 256)], ids=str)
 def test_paged_attention_spills_no_registers_on_ampere(shape, tmp_path, optimized):
     assert spills_on_ampere(tmp_path, "jspec_paged", *attention_of(True, *shape)) == ["0"]
+
+
+@every_gpu
+def test_the_delta_rule_spills_no_registers_and_copies_no_state(gpu, build, tmp_path):
+    def read_and_keep(states, steps, paths, real):
+        outputs, updates = delta_packed.read(steps, states, paths, real, "auto")
+        changes = Changes(steps.keys, updates, steps.decays)
+        return outputs, delta_packed.keep(states, changes, paths, "auto")
+
+    steps, _, paths, real = random_delta_pass(heads=32, steps=24, text=224)[0].values()
+    states = jax.ShapeDtypeStruct((256, 32, 128, 128), jnp.float32)
+    call = read_and_keep, states, steps, paths, real
+    program, reports = build(*call, donate=0)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * steps.values.nbytes
+    assert len(hlo.Program(program).launches()) <= 4  # two of which clear the padding
+    if gpu == "H100":
+        assert reports.count("0 bytes spill stores") == 2
+    else:
+        assert spills_on_ampere(tmp_path, "jspec_delta_rule", *call) == ["0"] * 2
 
 
 @pytest.mark.parametrize("gpu", ["H100"])

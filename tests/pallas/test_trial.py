@@ -97,10 +97,10 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
         programs, first = trace((2, 5, 300)), len(tried)
         trace((3, 6, 400))
     kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
-    over_pages = {"paged_attention", "packed_attention"}
-    on_tensor_cores = kernels & {"tree_attention", "quantized_product", *over_pages}
-    assert len(kernels - on_tensor_cores) == 7 and len(tried) == first >= len(kernels)
-    assert over_pages <= kernels or runs_attention("auto")
+    with_twins = {"paged_attention", "packed_attention", "delta_rule", "delta_rule_keep"}
+    of_the_model = kernels & {"tree_attention", "quantized_product", *with_twins}
+    assert len(kernels - of_the_model) == 7 and len(tried) == first >= len(kernels)
+    assert with_twins <= kernels or runs_attention("auto")
     assert ({"tree_attention", "quantized_product"} <= kernels) == runs_attention("auto")
     # Results that were all alike would let a broken kernel through.
     assert all(any(len(np.unique(leaf)) > 1 for leaf in leaves) for leaves in tried)
