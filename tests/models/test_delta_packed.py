@@ -198,9 +198,13 @@ def test_a_text_is_the_recurrence_with_the_same_bits_in_any_pass():
 
 
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_bits_hold_in_optimised_programs(dtype, use_plan):
-    use_plan(_device.ACCELERATOR)
+@pytest.mark.parametrize(
+    ("plan", "dtype"),
+    [(_device.ACCELERATOR, "bfloat16"), (_device.CPU, "float32")],
+    ids=["accelerator", "cpu"],
+)
+def test_the_bits_hold_in_optimised_programs(plan, dtype, use_plan):
+    use_plan(plan)
     assert_same_bits(Reader("jnp", dtype))
 
 
