@@ -148,6 +148,8 @@ class DeltaLayer(nnx.Module):
         paths = delta_packed.paths_through(packed, packed.real, most=size)
         outputs, updates = delta_packed.read(steps, cache.state, paths, packed.real, backend)
         outputs = _control.map_live(gated, packed.live_count, outputs, gates)
+        # On a mesh, states are split only by head, and products by token too.
+        outputs = _mesh.constrain(outputs, _mesh.mesh_of(outputs), [_mesh.DATA, _mesh.MODEL])
         changes = Changes(steps.keys, updates, steps.decays)
         return outputs[None], PackedDeltaPass(inputs, changes, backend)
 
