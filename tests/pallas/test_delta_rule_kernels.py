@@ -11,12 +11,12 @@ from jspec.pallas import delta_on_tpu, examples
 from tests import backends, gpus
 from tests.models import test_delta_packed as checks
 
-KERNELS = list(
-    filter(delta_packed.has_kernels, dict.fromkeys([*backends.KERNELS, "interpret-tpu"]))
-)
+# Mosaic GPU's comes last, so that it is the quick case where the newest JAX can interpret it.
+KERNELS = list(filter(delta_packed.has_kernels, ["interpret-tpu", *backends.KERNELS]))
 pytestmark = pytest.mark.usefixtures("races")
 
 
+@pytest.mark.many_cases
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize("backend", KERNELS)
 def test_they_are_the_recurrence_with_the_same_bits_in_any_pass(backend):
@@ -29,6 +29,7 @@ def test_on_a_mesh_each_device_takes_its_own_heads():
     checks.assert_each_device_takes_its_own_heads("interpret")
 
 
+@pytest.mark.slow
 def test_a_tpu_takes_the_heads_in_blocks(monkeypatch):
     monkeypatch.setattr(delta_on_tpu, "_MOST_HEADS", 2)
     given = examples.random_delta_pass(heads=4, steps=1, text=4)
