@@ -14,7 +14,7 @@ from jspec.cli import cpu_cases, same_bits
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
 from jspec.cpu import library
-from jspec.pallas.backends import has_triton, resolve
+from jspec.pallas.backends import has_triton, resolve, runs_tpu_kernels
 from jspec.pallas.launch import watch_for_races
 from jspec.pallas.trial import KernelError, agree
 
@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
             "Mosaic GPU interpreters: their times say nothing about a GPU."
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
+        backends.append("pallas" if runs_tpu_kernels("pallas") else "interpret-tpu")
     mismatches += _table(cases, "B, N, V", sizes, backends)
     mismatches += _check_same_bits(args.model)
     print(f"{mismatches} mismatches." if mismatches else "Everything agrees.")

@@ -170,6 +170,7 @@ def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, no
             chunk_alone=None,
             always_keeps=isinstance(model, Observed) or None in kinds,
             sizes=(tokens,) if settings.pass_tokens else pass_sizes(unobserved(model), tokens),
+            chosen_backend=settings.backend,
         )
     model, chunk = dense.with_batch_axes(model), min(tokens, length)
     cache = _program.shapes_of(lambda model: caches.empty_cache(model, 1, page_size), model)

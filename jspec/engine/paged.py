@@ -43,6 +43,7 @@ class PagedScorer(Scorer):
     """Its passes have one of `sizes`, up to T. There are several only where padding costs time."""
 
     sizes: tuple[int, ...]
+    chosen_backend: str  # as the user gave it: on a TPU it has kernels, where `backend` has none
 
     def shape_for(self, trees: list[int], text: int) -> PassShape:
         return PassShape(next(size for size in self.sizes if size >= sum(trees) + text))
@@ -57,7 +58,7 @@ class PagedScorer(Scorer):
         decoder: Any = unobserved(model)
         before, inputs = self._paged(cache, laid.tables), laid.inputs.leading(laid.shape.tokens)
         taps = model.observer.taps if isinstance(model, Observed) else ()
-        scores = decoder.score_packed(inputs, own_cache(before), taps, self.backend)
+        scores = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
         layers = enumerate(decoder.config.layers)
         changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
         own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, static
+from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.config import Layer
 from jspec.models.packed_attention import Reach
+from jspec.pallas.backends import resolve
 
 
 class PackedInputs(Pytree):
@@ -57,6 +59,16 @@ class PackedInputs(Pytree):
         together = (self.rows[:, None] == self.rows[None]) & self.real[None]
         return (together & is_above) | jnp.eye(len(self.tokens), dtype=bool)
 
+    @property
+    def depths(self) -> Array:
+        """[T] how many tokens of this pass each real one follows."""
+        return self.positions - self.positions[self.segment_offsets[self.segments]]
+
+    def ancestors(self, tokens: Array, depths: Array) -> Array:
+        """[M, N] for each of M `tokens`, the one at each of its `depths`, or 0 if there is none."""
+        is_at_depth = self.depths[None, None] == depths[..., None]
+        return (self.sees()[tokens, None] & is_at_depth).argmax(-1)
+
     def leading(self, size: int) -> "PackedInputs":
         """A smaller pass, if the rest is padding."""
         return jax.tree.map(lambda leaf: leaf[:size] if leaf.ndim else leaf, self)
@@ -68,20 +80,25 @@ def count_through_last(mask: Array) -> Array:
 
 
 class PackedView(Pytree):
-    """As `View`, for a packed pass. Layers take its tokens as a batch of one row."""
+    """As `View`, for a packed pass. Layers take its tokens as a batch of one row.
+
+    `backend` is resolved. Ops with a TPU kernel too take the one that was chosen.
+    """
 
     inputs: PackedInputs
     rotation: rope.Rotation | None
     query_scale: Array | None
     window: int | None = static()
     backend: str = static()
+    chosen_backend: str = static()
 
     @classmethod
     def of(cls, inputs: PackedInputs, layer: Layer, positions: Array, backend: str) -> "PackedView":
         rotation, query_scale = rope.placement(layer.rope, positions)
         # The barrier keeps XLA from recomputing the sines in every layer.
         rotation = jax.lax.optimization_barrier(rotation)
-        return cls(inputs, rotation, query_scale, layer.window, backend)
+        resolved = backend if backend == CPU_KERNELS else resolve(backend)
+        return cls(inputs, rotation, query_scale, layer.window, resolved, backend)
 
     def reach(self, table: Array) -> Reach:
         inputs = self.inputs

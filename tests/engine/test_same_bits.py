@@ -11,20 +11,27 @@ import jspec
 from jspec import _device
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
 from jspec.engine import scorer
+from jspec.engine.compile import Program
 from jspec.engine.engine import Engine
 from jspec.models.config import DeltaRuleConfig
+from jspec.pallas.backends import has_triton
 from tests import tiny
 from tests.engine.inside import compiled, force
 
 VOCAB = 300
 ACCELERATOR = dataclasses.replace(_device.ACCELERATOR, pass_tokens=32)
+INTERPRETERS = [
+    *[pytest.param("interpret", marks=pytest.mark.slow)] * has_triton(),
+    pytest.param("interpret-tpu", marks=pytest.mark.slow),
+    pytest.param("interpret-mosaic", marks=pytest.mark.compile),  # which has the newest JAX
+]
 
 
-def decoder(layers=({}, {}), **changes):
+def decoder(layers=({}, {}), size=64, **changes):
     """With heads of a size that the kernels take, and two for each key head."""
     usual = tiny.decoder(vocab_size=VOCAB, max_length=1024, heads=1)
     layers = tuple(dataclasses.replace(usual.config.layers[0], **own) for own in layers)
-    sizes = {"hidden_size": 64, "mlp_size": 96, "head_size": 64, "attention_scale": 0.125}
+    sizes = {"hidden_size": 64, "mlp_size": 96, "head_size": size, "attention_scale": 0.125}
     blank = usual.blank(dataclasses.replace(usual.config, layers=layers, **sizes, **changes))
     rng = np.random.default_rng(0)
 
@@ -40,7 +47,7 @@ MODELS = {
         ({"window": 50}, {}), attention_cap=5.0, logit_cap=8.0, qk_norm=True, output_norms=True
     ),
     "int4": lambda: jspec.models.quantize(decoder(({},)), "int4"),
-    "recurrent": lambda: decoder(({"recurrent": True}, {}), delta=DeltaRuleConfig(1, 2, 8, 128, 4)),
+    "recurrent": lambda: decoder(({"recurrent": True}, {}), delta=DeltaRuleConfig(1, 2, 8, 8, 4)),
 }
 # Each but the first has a program of its own to verify with, which its neighbours then share.
 SETTINGS = [
@@ -95,7 +102,7 @@ def assert_same_bits(model, job, monkeypatch, seeds, drafters=(Recycle(),), **se
         rng = np.random.default_rng(seed)
         with monkeypatch.context() as patch:
             force(patch, rng.choice([1, 2, 5, 8], 20).tolist())
-            preempting(patch, rng, every=2 * job[0]["max_new_tokens"])
+            preempting(patch, rng, every=job[0]["max_new_tokens"] + 2)
             llm.pause()
             requests = {index: llm.submit(**job[index]) for index in rng.permutation(len(job))}
             llm.resume()
@@ -141,3 +148,24 @@ def test_a_head_that_taps_the_layers_changes_no_bit(use_plan, monkeypatch):
     head = DraftHead(jspec.heads.create(tiny.KEY, model, "dspark"), 2)
     job = random_job(np.random.default_rng(2), 5, shared=70, budget=16, settings=SETTINGS[:1])
     assert_same_bits(model, job, monkeypatch, seeds=1, drafters=[head], backend="jnp")
+
+
+@pytest.mark.usefixtures("races")
+@pytest.mark.parametrize("backend", INTERPRETERS)
+def test_in_the_kernels_interpreters(backend, use_plan, monkeypatch):
+    """An interpreter takes seconds for a pass, so this job is small."""
+    use_plan(ACCELERATOR)
+    model, programs, start = (
+        decoder(({"window": 36},), size=128, attention_cap=5.0),
+        [],
+        Program.__init__,
+    )
+
+    def watched(program, name, lowered, *rest):
+        programs.append(lowered.as_text(debug_info=True))
+        start(program, name, lowered, *rest)
+
+    monkeypatch.setattr(Program, "__init__", watched)
+    job = [{"prompt": [*range(37), n], "max_new_tokens": 4, "seed": 0} for n in range(2)]
+    assert_same_bits(model, job, monkeypatch, seeds=1, backend=backend, pass_tokens=16)
+    assert any("jspec_packed_attention" in text for text in programs)
