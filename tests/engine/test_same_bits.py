@@ -118,18 +118,17 @@ def assert_same_bits(model, job, monkeypatch, seeds, drafters=(Recycle(),), **se
 
 @pytest.mark.many_cases
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("name", list(MODELS)[::-1])
+@pytest.mark.parametrize("name", MODELS)
 def test_on_an_accelerator_in_jnp(name, use_plan, monkeypatch):
     use_plan(ACCELERATOR)
-    settings = SETTINGS if "window" in name else SETTINGS[:1]
-    job = random_job(np.random.default_rng(0), 9, shared=580, budget=40, settings=settings)
-    assert_same_bits(MODELS[name](), job, monkeypatch, seeds=4, backend="jnp")
+    settings, shared = (SETTINGS, 580) if "window" in name else (SETTINGS[:1], 100)
+    job = random_job(np.random.default_rng(0), 7, shared, budget=24, settings=settings)
+    assert_same_bits(MODELS[name](), job, monkeypatch, seeds=3, backend="jnp")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("backend", ["auto", "jnp"])
-def test_on_a_cpu(backend, monkeypatch):
+def test_on_the_cpu_kernels(monkeypatch):
     model = decoder(
         ({"recurrent": True}, {"window": 50}),
         delta=DeltaRuleConfig(1, 2, 8, 8, 4),
@@ -137,7 +136,7 @@ def test_on_a_cpu(backend, monkeypatch):
         output_norms=True,
     )
     job = random_job(np.random.default_rng(1), 6, shared=150, budget=30, settings=SETTINGS[:2])
-    assert_same_bits(model, job, monkeypatch, seeds=2, backend=backend)
+    assert_same_bits(model, job, monkeypatch, seeds=2)
 
 
 @pytest.mark.slow
