@@ -64,12 +64,14 @@ def test_an_llm_can_run_only_its_attention_in_the_tpu_interpreter(monkeypatch, r
         packed_on_tpu, "tpu_interpreter", lambda: interpreted.append(1) or interpreter()
     )
 
-    def answer(backend):
+    def logprobs(backend):
         settings = {"tokenizer": tiny.Ids(), "drafter": None, "pass_tokens": 16}
-        with jspec.LLM(model, backend=backend, **settings) as llm:
-            return llm.complete([[3, 1, 4, 1, 5]], 4, progress=False)
+        # The interpreter copies the whole pool at each call.
+        with jspec.LLM(model, backend=backend, kv_cache_bytes=2**20, **settings) as llm:
+            return llm.score([[3, 1, 4]], [[1, 5, 9, 2]], progress=False)[0].logprobs
 
-    assert answer("interpret-tpu") == answer("jnp") and interpreted
+    np.testing.assert_allclose(logprobs("interpret-tpu"), logprobs("jnp"), atol=1e-4)
+    assert interpreted
 
 
 @pytest.mark.many_cases
