@@ -159,6 +159,19 @@ def races():
     assert not found
 
 
+@pytest.fixture
+def rows_alike(monkeypatch):
+    """Makes the Mosaic GPU interpreter's products sum every row in one order.
+
+    It uses `np.matmul`, whose BLAS on some CPUs rounds a row according to its place in the matrix.
+    """
+
+    def matmul(left, right, dtype=None):
+        return np.einsum("...ik,...kj->...ij", np.asarray(left, dtype), np.asarray(right, dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     from tests import tiny

@@ -16,7 +16,7 @@ def run(tmp_path):
 
 
 @pytest.mark.compile  # for the newest JAX, which has every kernel
-def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run, monkeypatch):
+def test_the_gpu_command_runs_from_end_to_end_in_the_interpreter(run, monkeypatch, rows_alike):
     few = list(gpu_checks.cases(*gpu.TINY.kernel_size))[-2:]  # the kernels' own tests run the rest
     monkeypatch.setattr(gpu_checks, "cases", lambda *size: few)
     with jax.numpy_rank_promotion("allow"):

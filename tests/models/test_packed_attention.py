@@ -241,6 +241,7 @@ def finest(way, **settings):
     return Text("bfloat16" if way.name in GPU else "float32", heads=1, **settings)
 
 
+@pytest.mark.usefixtures("rows_alike")
 @pytest.mark.parametrize("window", [None, 541])
 @through(EVERY)
 def test_a_token_has_the_same_bits_in_a_step_a_tree_and_a_prefill(way, window, request):
