@@ -149,7 +149,7 @@ def test_a_head_that_taps_the_layers_changes_no_bit(use_plan, monkeypatch):
     assert_same_bits(model, job, monkeypatch, seeds=1, drafters=[head], backend="jnp")
 
 
-@pytest.mark.usefixtures("races")
+@pytest.mark.usefixtures("races", "rows_alike")
 @pytest.mark.parametrize("backend", INTERPRETERS)
 def test_in_the_kernels_interpreters(backend, use_plan, monkeypatch):
     """An interpreter takes seconds for a pass, so this job is small."""
