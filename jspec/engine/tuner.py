@@ -14,6 +14,7 @@ from jspec.engine.estimates import Acceptance, Costs, Shape, StepSummary, band
 
 _CARRIED_OVER = 0.2  # the weight that evidence keeps from one job to the next
 _TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
+_DRAFTING_MEMORY = 0.95  # the weight that its measured time keeps after a step
 _MARGIN = 0.1  # estimates of speed are no better than this
 
 
@@ -25,7 +26,7 @@ class Choice(NamedTuple):
 class Tuner:
     def __init__(self, has_draft_model: bool = False) -> None:
         self._costs, self._acceptance = Costs(), Acceptance(has_draft_model)
-        self._drafting = 0.0  # seconds for each row
+        self._drafting, self._drafted_rows = 0.0, 0.0  # seconds for each row, and their weight
         self._savings = 0.0  # seconds that trials may lose
         self._resume_seconds = 0.0  # that it last took to resume the drafter
         self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
@@ -72,8 +73,10 @@ class Tuner:
             self._account(step, step.seconds + step.draft_seconds)
             self._costs.record(step.shape, step.seconds)
             if step.path_probs is not None:
-                surprise = step.draft_seconds / step.shape.rows - self._drafting
-                self._drafting += 0.2 * surprise if self._drafting else surprise
+                # A sure copy takes no time and a network's tree much, so it needs many steps.
+                self._drafted_rows = _DRAFTING_MEMORY * self._drafted_rows + step.shape.rows
+                surprise = step.draft_seconds - self._drafting * step.shape.rows
+                self._drafting += surprise / self._drafted_rows
         elif self._on_trial:
             self._savings = 0.0
         if step.path_probs is not None:

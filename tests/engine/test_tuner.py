@@ -121,3 +121,15 @@ def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
         return machine.tuner.revise(machine.shapes(1), chance ** np.arange(32)).nodes
 
     assert nodes(0.02) == 1 and 2 <= nodes(0.6) <= 8 and nodes(0.98) >= 16
+
+
+def test_what_drafting_costs_one_row_keeps_a_batch_from_trying_it():
+    def first_choice_for_a_batch(draft_seconds):
+        tuner, path_probs = Tuner(has_draft_model=True), 0.9 ** np.arange(32)
+        for step in range(20):
+            seconds = draft_seconds * (step % 2 == 0)  # as when every other draft is a sure copy
+            hits = path_probs[:8]
+            tuner.record(StepSummary(Shape(1, 8), hits, path_probs, hits, 1.0, seconds))
+        return tuner.choose([Shape(16, 1), Shape(16, 2)], 100, 0.0).shape.nodes
+
+    assert first_choice_for_a_batch(0.001) == 2 and first_choice_for_a_batch(0.5) == 1
