@@ -41,8 +41,8 @@ class AttentionImplementation(NamedTuple):
 
 
 def _attend_on_cpu(given: Pass, scoring: Scoring) -> Array:
-    queries, keys, values, *places = given
-    return cpu_kernels.attend_packed(queries, (keys, values), *places, *scoring)
+    places = given.table, given.rows, given.positions, given.recent
+    return cpu_kernels.attend_packed(given.queries, (given.keys, given.values), *places, *scoring)
 
 
 # The first that serves the backend and covers the pass is taken.

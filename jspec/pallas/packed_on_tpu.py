@@ -127,11 +127,18 @@ def _attend(given: Pass, scoring: Scoring, interpret: bool) -> Array:
     (tiles, tokens, _), queries = pages.shape, tile_tokens(group) * group
     recent = pl.cdiv(given.recent.shape[1], _SUBLANES) * _SUBLANES
     slots = packed_tpu_work.recent_slots(given, scoring.window, recent).reshape(tiles, tokens, -1)
-    limits = (x.repeat(group).reshape(tiles, -1, 1) for x in given.older_slots(scoring.window))
+    starts, stops = given.older_slots(scoring.window)
     by_tile = given.queries.reshape(tiles, tokens, heads, group, size)
     by_head = lax.collapse(by_tile.swapaxes(1, 2), 2, 4)
-    pools = given.keys, given.values
-    inputs = _TileInputs(pages, by_head, *limits, slots[..., None], slots[:, :, None], pools)
+    inputs = _TileInputs(
+        pages=pages,
+        queries=by_head,
+        starts=starts.repeat(group).reshape(tiles, queries, 1),
+        stops=stops.repeat(group).reshape(tiles, queries, 1),
+        recent_columns=slots[:, :, :, None],
+        recent_rows=slots[:, :, None, :],
+        pools=(given.keys, given.values),
+    )
 
     def of_tile(array: Array, memory: Any = None) -> pl.BlockSpec:
         rest = (0,) * (array.ndim - 1)
