@@ -36,6 +36,15 @@ def test_the_free_drafters_add_few_launches_and_no_loop_of_unknown_length(record
     assert 0 < added <= 120
 
 
+def test_a_tree_adds_next_to_no_launches_to_each_layer(record_property):
+    plain, tree = (
+        sum(bool({"attention", "mlp"} & {*one.scope.split("/")}) for one in launches(**settings))
+        for settings in ({}, {"nodes": 32})
+    )
+    record_property("launches", (plain, tree))
+    assert 0 < tree <= plain + 2 * LAYERS
+
+
 def test_top_k_with_top_p_adds_few_launches(record_property):
     added = len(launches("top_k", "top_p")) - len(launches())
     record_property("launches", added)
