@@ -218,7 +218,7 @@ CASES = {
         TPU,
     ),
     "windows that start sooner and later than a neighbour's": (
-        Text(window=700, heads=1, shared=(0, LENGTH, LENGTH, LENGTH)),
+        Text("float32", window=700, heads=1, shared=(0, LENGTH, LENGTH, LENGTH)),
         SIBLINGS,
         TPU,
     ),
