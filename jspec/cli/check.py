@@ -34,12 +34,13 @@ def run(args: argparse.Namespace) -> int:
         print(f"Running the kernels on {device}.")
         backends, sizes = ["pallas"], _ON_GPU
     else:
+        on_tpu = runs_tpu_kernels("pallas")
         print(
-            f"No GPU that can run the GPU kernels (the device is {device}). Using the Triton and "
-            "Mosaic GPU interpreters: their times say nothing about a GPU."
+            f"The device is {device}, so the {'GPU' if on_tpu else 'GPU and TPU'} kernels run in "
+            "interpreters, whose times say nothing about hardware."
         )
         backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
-        backends.append("pallas" if runs_tpu_kernels("pallas") else "interpret-tpu")
+        backends.append("pallas" if on_tpu else "interpret-tpu")
     mismatches += _table(cases, "B, N, V", sizes, backends)
     mismatches += _check_same_bits(args.model)
     print(f"{mismatches} mismatches." if mismatches else "Everything agrees.")

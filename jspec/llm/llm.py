@@ -100,7 +100,8 @@ class LLM:
         batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
         revision: as in `jspec.models.load`.
         mesh: as in `jspec.models.load`.
-        backend: as in `jspec.verify`. "jnp" also leaves out the CPU kernels.
+        backend: as in `jspec.verify`. "auto" also uses the kernels for a CPU or a TPU, and
+            "interpret-tpu" runs the latter on a CPU.
         prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
             keeps none. By default a quarter of the weights' size or 256 MiB, and more if
             conversations come back for what it has evicted.
