@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_same_bits(uri: str | None) -> int:
     """Prints a line for each way to run the same requests, and returns how many differ."""
     width, vocab_size, shared = _MODEL_ON_CPU if _device.is_cpu() else _MODEL_ON_ACCELERATOR
-    model = models.load(uri) if uri else same_bits.random_decoder(width, vocab_size)
+    dtype = "bfloat16" if _device.is_cpu() else None  # an accelerator keeps the checkpoint's own
+    model = models.load(uri, dtype=dtype) if uri else same_bits.random_decoder(width, vocab_size)
     prompts = same_bits.random_prompts(model.vocab_size, min(shared, model.max_length // 2))
     print(f"The same bits as each request alone, from {printable(uri or 'a random model')}:\n")
     mismatches = 0

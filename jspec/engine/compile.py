@@ -175,12 +175,12 @@ class ProgramCache:
     Attributes:
         rehearsed: if not None, `run` only starts compiling, notes the program here, and returns
             the shapes of its results.
-        prepared: names for what has been rehearsed already.
+        prepared: by any name, the end of a rehearsal and of its compiling.
     """
 
     compiler: Compiler
     rehearsed: list[Program] | None = None
-    prepared: set[Hashable] = dataclasses.field(default_factory=set)
+    prepared: dict[Hashable, Future[None]] = dataclasses.field(default_factory=dict)
     programs: dict[tuple[Function, Hashable], Program] = dataclasses.field(default_factory=dict)
     narrower: dict[Hashable, "ProgramCache"] = dataclasses.field(default_factory=dict)
 
@@ -195,12 +195,13 @@ class ProgramCache:
         return program is not None and not program.has_failed
 
     def run(self, function: Function, variant: Hashable, *given: PyTree, **static: Any) -> PyTree:
-        if not self.has(function, variant):
-            self.programs.pop((function, variant), None)
+        key = function, variant
+        if (program := self.programs.get(key)) is None:
             # If another thread traces it sooner, that one's program stays.
             made = self.compiler.precompile(function, *given, **static)
-            self.programs.setdefault((function, variant), made)
-        program = self.programs[function, variant]
+            program = self.programs.setdefault(key, made)
+        elif program.has_failed:
+            program = self.programs[key] = self.compiler.precompile(function, *given, **static)
         if self.rehearsed is not None:
             self.rehearsed.append(program)
             return program.results

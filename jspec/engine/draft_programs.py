@@ -69,11 +69,8 @@ class DraftOptions:
     is_automatic: bool
 
     def step_options(self, drafter: Drafter) -> StepOptions:
-        nodes, backend = (
-            min(drafter.nodes, self.layout.scorer.pass_tokens),
-            self.layout.scorer.backend,
-        )
-        return StepOptions(nodes, backend, "raw", depth=self.layout.recent)
+        nodes, depth = self.layout.tree_limits(drafter)
+        return StepOptions(nodes, self.layout.scorer.backend, "raw", depth=depth)
 
 
 def first_state(
@@ -192,7 +189,7 @@ def learn(
     packed = PackedLogits(logits, offsets, counts, options.layout.sampler)
     by_node = logits[packed.places(tree.size)]
     outcome = Outcome(request, tree.sanitized(), proposal.origins, by_node, judged.verdict, packed)
-    tables = tuple(jnp.where(active[:, None], table[block], 0) for table in given.rows.tables)
+    tables = tuple(jnp.where(active[:, None], pages[block], 0) for pages in given.rows.tables)
     state = drafter.update(_put_together(held, tables, options), outcome)
     fed = _progress(state).fed if held.pages else None
     return _taken_apart(state, options), _mesh.replicate(fed, _mesh.mesh_of(model))

@@ -51,8 +51,7 @@ class Group:
         self.processors = on_device(with_bans(key.processors, unobserved(target)))
         self.programs = pool.programs.narrowed((self.drafter, self.rule, self.processors))
 
-        nodes = min(drafter.nodes, layout.scorer.pass_tokens) if drafter else 1
-        depth = min(drafter.depth, nodes - 1, layout.recent) if drafter else 0
+        nodes, depth = layout.tree_limits(drafter) if drafter else (1, 0)
         self.nodes = nodes if self.branching else depth + 1
         self.trees = _only_roots(layout.rows, self.nodes, depth + 1)
         if drafter and key.rule.reads_draft_logits:

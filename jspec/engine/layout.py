@@ -71,6 +71,11 @@ class Layout:
         """S."""
         return min(self.rows, self.scorer.pass_tokens)
 
+    def tree_limits(self, drafter: Drafter) -> tuple[int, int]:
+        """Its most nodes, and drafts on one path, when it is cut to fit a pass."""
+        nodes = min(drafter.nodes, self.scorer.pass_tokens)
+        return nodes, min(drafter.depth, nodes - 1, self.recent)
+
     @property
     def table_width(self) -> int:
         # With a page to spare, `LLM`s that differ only in their drafter share a forward program.

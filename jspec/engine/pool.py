@@ -20,7 +20,7 @@ from jspec._types import PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.drafters.protocol import Drafter
 from jspec.engine import rows as row_programs
-from jspec.engine.compile import ProgramCache, donating
+from jspec.engine.compile import Program, ProgramCache, donating
 from jspec.engine.layout import Layout, blank_page
 from jspec.engine.pages import Pages
 from jspec.engine.prefixes import PrefixLimit
@@ -86,7 +86,7 @@ class Pool:
         self._resting: list[Array] | None = None
         self.is_awake = False
 
-    def wake(self, model: Argument, drafter: Drafter | None) -> None:
+    def wake(self, model: Argument, drafter: Argument) -> None:
         if self.is_awake:
             return
         arrays = self.run(allocate, (), model, drafter, layout=self.layout, size=self.size)
@@ -153,9 +153,9 @@ class Pool:
         each = [self.run(take_page, leaf, self.cache.pages[leaf], np.int32(n)) for n in pages]
         return np.concatenate(jax.device_get(each))[: request.length - 1]
 
-    def for_rehearsal(self) -> "Pool":
+    def for_rehearsal(self, rehearsed: list[Program]) -> "Pool":
         """One that will have shapes for arrays, and only compile what it is asked to run."""
-        programs = dataclasses.replace(self.programs, rehearsed=[])
+        programs = dataclasses.replace(self.programs, rehearsed=rehearsed)
         return Pool(self.layout, self.size, self._limit, programs)
 
     @property

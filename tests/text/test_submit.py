@@ -24,6 +24,7 @@ import jspec
 from jspec import LLM, _memory
 from jspec.engine import compile, draft_programs, runner, scorer
 from jspec.engine.engine import Engine
+from jspec.engine.rehearsal import Rehearsal
 from tests import tiny
 from tests.engine.inside import compiled, worker
 from tests.heads import made
@@ -335,6 +336,26 @@ def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations):
         first.result()
         llm.score(prompt(), [1, 2, 3])
     assert not compilations and llm.stats().compilations == count
+
+
+def test_a_drafter_that_is_being_traced_holds_no_memory_and_stops_no_other(monkeypatch):
+    model = jax.tree.map(lambda leaf: leaf + 0, MODEL)
+    llm, may_trace = new_llm(model, drafter=jspec.drafters.Ngram(), tune=True), threading.Event()
+    llm.warmup()
+    worker(llm).experience.decode_seconds = 10**6
+    monkeypatch.setattr(Rehearsal, "drafts", lambda *_: may_trace.wait(120))
+    try:
+        llm.generate([1, 2] * 4, 9, processors=[lambda logits, prefix: logits])
+        assert llm.generate([1, 2] * 4, 30).stats.drafted and "the drafter" in llm.stats().compiling
+        pool = worker(llm).pool
+        held = [weakref.ref(x) for x in (pool.cache.pages[0], llm._target.norm.weight[...])]
+        del pool, model
+        llm.pause(free_memory=True)
+        llm.set_params(jax.tree.map(lambda leaf: leaf + 0, MODEL))
+        gc.collect()
+        assert [one() for one in held] == [None, None]
+    finally:
+        may_trace.set()
 
 
 def test_steps_go_on_plainly_until_the_drafters_programs_are_ready(monkeypatch):

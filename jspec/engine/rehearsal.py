@@ -1,0 +1,81 @@
+"""Compiles ahead, by launching steps on a pool that has shapes for arrays."""
+
+import concurrent.futures
+import itertools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+
+import jax
+import numpy as np
+
+from jspec import _device
+from jspec._program import Argument
+from jspec.engine.compile import Program, shape_of
+from jspec.engine.drafting import Experience, Speculator
+from jspec.engine.group import Group
+from jspec.engine.layout import usual_drafter
+from jspec.engine.models import Models
+from jspec.engine.pool import Join, Pool
+from jspec.engine.request import BatchKey, EngineRequest, Features
+from jspec.engine.scheduler import Chunk
+from jspec.engine.scorer import PassShape
+from jspec.engine.scoring import Pair, score_requests
+from jspec.engine.segments import PassContents
+
+
+class Rehearsal:
+    """For requests with one key and these features. It holds no weights and no KV cache.
+
+    Attributes:
+        programs: all that it has started compiling.
+    """
+
+    def __init__(
+        self, key: BatchKey, features: Features, models: Models, model: Argument, real: Pool
+    ) -> None:
+        self.programs: list[Program] = []
+        self._pool, prompt = real.for_rehearsal(self.programs), np.zeros(1, np.int32)
+        self._models = jax.tree.map(shape_of, (model, Argument.split(usual_drafter(models))))
+        self._pool.wake(*self._models)
+        self._request = EngineRequest(prompt=prompt, budget=1, key=key, features=features, row=0)
+        group = self._group = Group(key, models, model, self._pool)
+        group.admit([self._request], [self._request])
+        speculation, group.speculation = group.speculation, None
+        self._state = (
+            Speculator(group, speculation, Experience(None)).state if speculation else None
+        )
+        group.model, group.drafter = jax.tree.map(shape_of, (group.model, group.drafter))
+
+    def steps(self, shapes: Sequence[PassShape], drafts: bool) -> None:
+        """Of those shapes, and all that a request needs to join."""
+        group, request, state = self._group, self._request, self._state if drafts else None
+        if state:
+            state.catch_up([request])
+            state.draft([request], wanted=1)
+        # No sampling setting may compile anything later.
+        either = dict.fromkeys([group.features.filters, _device.plan().cheap_loops, True])
+        for shape, filters in itertools.product(shapes, either):
+            group.features = group.features._replace(filters=filters)
+            launched = group.launch(PassContents([[request]], [2 if state else 1]), shape)
+            if state:
+                state.learn(launched)
+        self._pool.join(Join(request, None, [(0, 0)] * len(self._pool.size.pages), request.prompt))
+        self._pool.write_tables([request])
+        self._pool.save_state(request.row)
+
+    def drafts(self, shapes: Sequence[PassShape]) -> None:
+        """For another thread. It waits for the programs; if one fails, drafting will say why."""
+        with self._group.key.jax_settings.applied():
+            self.steps(shapes, drafts=True)
+        concurrent.futures.wait([program.future for program in self.programs])
+
+    def note_prepared(self, shapes: Iterable[PassShape], when: Future[None]) -> None:
+        if self._state:
+            self._group.programs.prepared.update({(self._state.variant, x): when for x in shapes})
+
+    def scores_and_rests(self) -> None:
+        (request,) = score_requests([Pair(self._request.prompt, self._request.prompt)])
+        contents, group = PassContents(chunks=[Chunk(request, 0, 1)]), self._group
+        group.launch(contents, contents.shape(self._pool.layout.scorer))
+        self._pool.rest()
+        self._pool.wake(*self._models)
