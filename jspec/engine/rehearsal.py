@@ -41,9 +41,8 @@ class Rehearsal:
         group = self._group = Group(key, models, model, self._pool)
         group.admit([self._request], [self._request])
         speculation, group.speculation = group.speculation, None
-        self._state = (
-            Speculator(group, speculation, Experience(None)).state if speculation else None
-        )
+        speculator = Speculator(group, speculation, Experience(None)) if speculation else None
+        self._state = speculator.state if speculator else None
         group.model, group.drafter = jax.tree.map(shape_of, (group.model, group.drafter))
 
     def steps(self, shapes: Sequence[PassShape], drafts: bool) -> None:
