@@ -3,9 +3,12 @@
 python -m benchmarks.same_bits GSM8K_TEST [--first 24] [--tokens 24]
 
 It runs in jnp under an accelerator's `Plan`, which is the nearest thing to one that a CPU has.
+Only the operands' order and the cache's width are a CPU's, which is much quicker.
 """
 
 import argparse
+import dataclasses
+import sys
 from unittest import mock
 
 import jspec
@@ -28,9 +31,13 @@ def main() -> None:
     tokenizer = load_tokenizer(name)
     prompts = [common.chat_ids(tokenizer, question) for question in questions]
     settings = {"backend": "jnp", "pass_tokens": args.pass_tokens, "kv_cache_bytes": 2**28}
-    with mock.patch.object(_device, "plan", lambda: _device.ACCELERATOR):
+    plan = dataclasses.replace(_device.ACCELERATOR, weights_left=True, wide_cache=True)
+    with mock.patch.object(_device, "plan", lambda: plan):
         model = jspec.models.load(name, dtype="bfloat16")
-        rows = list(compare_ways(model, prompts, args.tokens, batch_size=8, **settings))
+        rows = []
+        for row in compare_ways(model, prompts, args.tokens, batch_size=8, **settings):
+            print(f"done: {row.way}", file=sys.stderr)
+            rows.append(row)
     logprobs = f"logprobs of {len(prompts) * args.tokens}"
     common.print_table(["run", f"answers of {len(prompts)} that differ", logprobs], rows)
 

@@ -186,7 +186,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
     usual = drafts_with()
     assert usual and usual == drafts_with(draft_model_uri=None, drafter=DraftModel(DRAFT))
     assert not drafts_with(rules.Rejection()) and not drafts_with(quantize_draft=False)
-    assert not drafts_with(model=jax.tree.map(lambda x: x.astype("bfloat16"), TARGET))
+    assert drafts_with(model=jax.tree.map(lambda x: x.astype("bfloat16"), TARGET)) == usual
     assert drafts_with(rules.Rejection(), quantize_draft=True) == usual
     assert drafts_with(quantize_draft="int4") == {WeightFormat.INT4}
     assert drafts_with(quantize_draft="int8") == {WeightFormat.INT8}
