@@ -63,12 +63,12 @@ def _backend_for(states: Array, backend: str) -> str:
     return backend if is_covered and has_kernels(backend) else "jnp"
 
 
-def _kernels(backend: str) -> delta_on_gpu.Kernels | delta_on_tpu.Kernels | None:
+def _kernels(backend: str) -> delta_on_gpu.GpuKernels | delta_on_tpu.TpuKernels | None:
     interpret = backend.startswith("interpret")
     if backends.runs_tpu_kernels(backend):
-        return delta_on_tpu.Kernels(interpret)
+        return delta_on_tpu.TpuKernels(interpret)
     compiler = backends.paged_attention_compiler(backend)
-    return delta_on_gpu.Kernels(compiler == "triton", interpret) if compiler else None
+    return delta_on_gpu.GpuKernels(compiler == "triton", interpret) if compiler else None
 
 
 @tried_first(examples.delta_rule)

@@ -21,14 +21,14 @@ _BLOCKS = 8 * RESIDENT_BLOCKS  # several waves, so that little of the card idles
 _INTERPRETED_BLOCKS = 3
 
 
-class _Job(NamedTuple):
+class _TileJob(NamedTuple):
     path: Array
     head: Array
     columns: Index
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
+class GpuKernels:
     on_triton: bool
     interpret: bool
     platform: ClassVar[str] = "cuda"
@@ -50,7 +50,7 @@ class Kernels:
         return jax.ref.freeze(in_place)
 
     def _read(
-        self, job: _Job, paths: Paths, states: Ref, steps: Steps, outputs: Ref, updates: Ref
+        self, job: _TileJob, paths: Paths, states: Ref, steps: Steps, outputs: Ref, updates: Ref
     ) -> None:
         from jax.experimental import pallas as pl
 
@@ -80,7 +80,7 @@ class Kernels:
         self._follow(job, paths, states, load, step)
 
     def _keep(
-        self, job: _Job, paths: Paths, states: Ref, changes: Changes, alias: Ref | None = None
+        self, job: _TileJob, paths: Paths, states: Ref, changes: Changes, alias: Ref | None = None
     ) -> None:
         def load(token: Array) -> Changes:
             return Changes(
@@ -98,7 +98,7 @@ class Kernels:
 
     def _follow(
         self,
-        job: _Job,
+        job: _TileJob,
         paths: Paths,
         states: Ref,
         load: Callable[[Array], PyTree],
@@ -137,7 +137,7 @@ class Kernels:
 
             def take_turn(turn: Array, _: None) -> None:
                 path, head, tile = unravel(block + turn * blocks, grid)
-                do_job(_Job(path, head, pl.ds(tile * columns, columns)), paths, states, *refs)
+                do_job(_TileJob(path, head, pl.ds(tile * columns, columns)), paths, states, *refs)
 
             jobs = paths.used[0] * (grid[1] * grid[2])
             turns = lax.div(jobs - block + (blocks - 1), jnp.int32(blocks))

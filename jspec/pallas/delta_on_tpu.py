@@ -21,13 +21,13 @@ _MOST_HEADS = 8  # in a block
 _MOST_VECTORS = 2048  # a block's heads times its tokens, which then take 10 MiB of VMEM
 
 
-class _Head(NamedTuple):
+class _HeadIndex(NamedTuple):
     in_block: int  # as vectors are indexed
     among_all: Array  # as scalars are
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
+class TpuKernels:
     interpret: bool
     platform: ClassVar[str] = "tpu"
 
@@ -86,7 +86,7 @@ def _swapped(arrays: PyTree) -> PyTree:
 
 
 def _read(paths: Paths, before: Ref, steps: Steps, outputs: Ref, updates: Ref) -> None:
-    def step(state: Array, head: _Head, token: Array) -> Array:
+    def step(state: Array, head: _HeadIndex, token: Array) -> Array:
         vector, scalar = (head.in_block, token), (head.among_all, token)
         own = Steps(
             queries=_as_columns(steps.queries[vector]),
@@ -103,7 +103,7 @@ def _read(paths: Paths, before: Ref, steps: Steps, outputs: Ref, updates: Ref) -
 
 
 def _keep(paths: Paths, before: Ref, changes: Changes, after: Ref) -> None:
-    def step(state: Array, head: _Head, token: Array) -> Array:
+    def step(state: Array, head: _HeadIndex, token: Array) -> Array:
         own = Changes(
             keys=_as_columns(changes.keys[head.in_block, token]),
             updates=changes.updates[head.in_block, token],
@@ -115,12 +115,14 @@ def _keep(paths: Paths, before: Ref, changes: Changes, after: Ref) -> None:
         after[head] = state
 
 
-def _follow(paths: Paths, before: Ref, step: Callable[[Array, _Head, Array], Array]) -> list[Array]:
+def _follow(
+    paths: Paths, before: Ref, step: Callable[[Array, _HeadIndex, Array], Array]
+) -> list[Array]:
     """Each head's state at the path's end. The heads are unrolled, so that their steps overlap."""
     from jax.experimental import pallas as pl
 
     count, block, path = before.shape[0], pl.program_id(0), pl.program_id(1)
-    heads = [_Head(head, block * count + head) for head in range(count)]
+    heads = [_HeadIndex(head, block * count + head) for head in range(count)]
 
     def step_each(depth: Array, states: list[Array]) -> list[Array]:
         token = paths.token(path, depth)
