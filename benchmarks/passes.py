@@ -51,16 +51,24 @@ def first_answer(prompts: list[list[int]]) -> None:
         with Worker(smol("360M"), **settings) as worker:
             return worker.generate([prompt], 96, min_new_tokens=96)["answered_after"]
 
+    modes = {
+        "plain": {"drafter": None},
+        "with the 135M": {"draft_model_uri": smol("135M")},
+        "by default, as in the demo": {},
+    }
     rounds = [
-        (seconds(prompt, draft_model_uri=smol("135M")), seconds(prompt, drafter=None))
+        {name: seconds(prompt, **settings) for name, settings in modes.items()}
         for prompt in common.short(prompts)[:3]
     ]
-    drafted, plain = map(statistics.median, zip(*rounds, strict=True))
-    ratio = statistics.median(one / other for one, other in rounds)
-    common.print_table(
-        ["with the 135M, s", "plain, s", "ratio"],
-        [[f"{drafted:.1f}", f"{plain:.1f}", f"{ratio:.2f}"]],
-    )
+    rows = [
+        [
+            name,
+            f"{statistics.median(one[name] for one in rounds):.1f}",
+            f"{statistics.median(one[name] / one['plain'] for one in rounds):.2f}",
+        ]
+        for name in modes
+    ]
+    common.print_table(["mode", "seconds", "of plain decoding's time"], rows)
 
 
 def main() -> None:
