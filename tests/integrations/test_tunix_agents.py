@@ -162,6 +162,7 @@ def test_a_running_call_survives_a_release_and_goes_on_under_new_weights(
     pause_midway(monkeypatch, llm)
     call = threads.submit(turn, rollout)
     wait_until(lambda: llm.stats().paused)
+    llm.pause()  # which waits for the step in flight
     early = llm.stats().generated_tokens
     rollout.release_for_training()
     assert llm.stats().kv_cache_used_bytes > 0
