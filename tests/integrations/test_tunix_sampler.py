@@ -170,6 +170,7 @@ async def test_a_partial_rollout_goes_on_under_the_weights_that_a_sync_leaves(co
     pause_midway(monkeypatch, sampler.llm)
     running = asyncio.create_task(manager.generate(episodes(1)))
     await until(lambda: sampler.llm.stats().paused)
+    sampler.llm.pause()  # which waits for the step in flight
     early, load = sampler.llm.stats().generated_tokens, await sampler.get_load_info()
     assert 0 < early < LENGTH and load.num_requests_running == 1 and load.kv_cache_usage_perc > 0
 
