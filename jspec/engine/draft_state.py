@@ -58,7 +58,9 @@ class DraftState:
     def draft(self, block: Block, wanted: int) -> Array:
         """Returns [G, N] path probabilities."""
         group, rows = self._group, self._by_place(block, [request.row for request in block])
-        siblings = _siblings_of(rows, group.pool.families)
+        siblings = np.full((len(rows), _SIBLINGS), -1, np.int32)
+        if self.options.is_automatic:
+            siblings = _siblings_of(rows, group.pool.families)
         processors = group.processors.replace(restrictions=self._restrictions(block))
         given = group.trees, group.pool.cache, processors, rows, siblings, np.int32(wanted)
         group.trees, path_probs = self._run(draft_programs.draft, block, *given)

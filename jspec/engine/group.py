@@ -96,8 +96,9 @@ class Group:
         launched = LaunchedPass(contents, segments, logits)
         kept: ArrayLike = np.ones(scorer.pass_tokens, bool)
         if contents.nodes:
-            bits, trees = None, (contents.decoding, contents.nodes, on_host)
+            bits = None
             if self.features.grammar:
+                trees = contents.decoding, contents.nodes, on_host
                 bits = constraints.masks(*trees, scorer.pass_tokens, self.vocab_size)
             pool.rows, kept, launched.report, launched.judged = run(
                 verify,

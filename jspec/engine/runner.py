@@ -91,12 +91,13 @@ class Runner:
         rehearsals = [self._rehearsal(example.key, features) for features in each]
         for rehearsal in rehearsals:
             rehearsal.steps(shapes, drafts=True)
-        rehearsals.append(scoring := self._rehearsal(BatchKey(), Features()))
+        scoring = self._rehearsal(BatchKey(), Features())
         scoring.scores_and_rests()
-        for program in (program for rehearsal in rehearsals for program in rehearsal.programs):
-            self._compiler.wait(program)
+        for rehearsal in (*rehearsals, scoring):
+            for program in rehearsal.programs:
+                self._compiler.wait(program)
         (now := Future[None]()).set_result(None)
-        for rehearsal in rehearsals[:-1]:
+        for rehearsal in rehearsals:
             rehearsal.note_prepared(shapes, now)
 
     def _add_group(self, key: BatchKey) -> tuple[Group, Speculator | None]:
