@@ -93,7 +93,9 @@ class StandIn:
         tokens, zeros = (settings.keys[own, 1:] + self._lengths[own, None]) % 64, 0 * own
         counts = np.stack([emitted, zeros, zeros, finish])
         one = np.zeros(tokens.shape, np.float32)
-        return rows, None, Report(tokens, one, zeros[:, None], one - 1, one, counts, None), None
+        tree = {"drafts": tokens, "parents": one - 1, "sources": one - 1, "path_probs": one}
+        report = Report(tokens, one, zeros[:, None], **tree, counts=counts, top=None)
+        return rows, None, report, None
 
 
 @dataclasses.dataclass

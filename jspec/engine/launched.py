@@ -13,11 +13,12 @@ from jspec.decode import Finish
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.engine.estimates import Shape, StepSummary
-from jspec.engine.request import EngineRequest, Output, Step
+from jspec.engine.request import EngineRequest, Output, ScoredDraft, Step
 from jspec.engine.scheduler import StepPlan
 from jspec.engine.scoring import ScoredTokens, ScoreRequest
 from jspec.engine.segments import Block, PassContents
 from jspec.engine.verify import Judged, Report
+from jspec.tree import ROOT
 
 _FINISH_REASONS = {
     Finish.RUNNING: None,
@@ -78,15 +79,15 @@ class LaunchedPass:
                 first += count
 
     def _decoded(self, report: Report, names: Sequence[str], version: int) -> Iterator[Output]:
-        requests, nodes = self.contents.decoding, self.contents.nodes
+        requests = self.contents.decoding
         emitted, accepted, depths, finish = report.counts[:, : len(requests)].tolist()
         places = slice(len(requests)), slice(max(emitted))
         tokens, logprobs = report.tokens[places].tolist(), report.logprobs[places].tolist()
         paths, sources = report.path[: len(requests)], report.sources[: len(requests)]
         for index, request in enumerate(requests):
             count, guessers, offered = emitted[index], (), ()
-            if nodes[index] > 1:
-                own = sources[index, : nodes[index]].tolist()
+            if depths[index]:
+                own = sources[index].tolist()
                 path = paths[index, 1 : accepted[index] + 1].tolist()
                 guessers = tuple(names[own[node]] for node in path)
                 offered = tuple(names[source] for source in own if source >= 0)
@@ -94,7 +95,8 @@ class LaunchedPass:
                 report.top, index, count, request.top_logprobs
             )
             own_tokens = tokens[index][:count], logprobs[index][:count], top or ()
-            step = Step(*own_tokens, guessers, offered, depths[index], version)
+            drafts = _scored_drafts(report, index, names) if request.keeps_drafts else ()
+            step = Step(*own_tokens, guessers, offered, depths[index], version, drafts)
             yield Output(request, step if count else None, _FINISH_REASONS[finish[index]])
 
 
@@ -135,6 +137,18 @@ class LaunchedStep:
             draft_seconds=self.drafts.seconds,
             resume_seconds=self.drafts.resume_seconds,
         )
+
+
+def _scored_drafts(report: Report, row: int, names: Sequence[str]) -> list[ScoredDraft]:
+    """The other nodes may be left over from another request, and so must never be shown."""
+    nodes = np.flatnonzero(report.sources[row] >= 0)
+    places = {ROOT: -1} | {node: place for place, node in enumerate(nodes.tolist())}
+    fields = report.drafts, report.parents, report.sources, report.path_probs
+    columns, path = (field[row, nodes].tolist() for field in fields), report.path[row].tolist()
+    return [
+        ScoredDraft(token, places[parent], names[source], path_prob, node in path)
+        for node, token, parent, source, path_prob in zip(nodes.tolist(), *columns, strict=True)
+    ]
 
 
 def _likeliest(

@@ -83,6 +83,16 @@ class Features(NamedTuple):
         )
 
 
+class ScoredDraft(NamedTuple):
+    """A node of a step's tree, below its root."""
+
+    token_id: int
+    parent: int  # among the step's drafts, or -1 for the root
+    source: str
+    path_prob: float
+    is_on_path: bool  # that the rule accepted, before the text's end cut it
+
+
 class Step(NamedTuple):
     """What one step did for one request. Drafters go by name."""
 
@@ -93,6 +103,7 @@ class Step(NamedTuple):
     offered: Sequence[str] = ()  # and of each draft that was scored
     depth: int = 0  # of the tree
     weight_version: int = 0
+    drafts: Sequence[ScoredDraft] = ()  # if they were asked for
 
 
 class Output(NamedTuple):
@@ -126,6 +137,7 @@ class EngineRequest:
         cache_salt: only requests with the same one share prefixes, or draft from each other's text.
         resume_at: a place in the prompt up to which a later prompt will probably agree with it.
         keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
+        keeps_drafts: whether its steps list their drafts.
         listener: called in the engine's thread when it has grown, and once more when it is done.
         unread: the steps that the listener has yet to take.
         finish_reason: as in `jspec.Completion`; None until it has all its tokens.
@@ -158,6 +170,7 @@ class EngineRequest:
     cache_salt: str | None = None
     resume_at: int = 0
     keeps_notes: bool = False
+    keeps_drafts: bool = False
     listener: Callable[["EngineRequest"], None] | None = None
 
     unread: collections.deque[Step] = dataclasses.field(default_factory=collections.deque)

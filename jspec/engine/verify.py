@@ -35,6 +35,8 @@ class Report(NamedTuple):
     tokens: Array  # [S, D]
     logprobs: Array  # [S, D]
     path: Array  # [S, D] the accepted nodes
+    drafts: Array  # [S, N] each node's token. Only those with a source are this step's
+    parents: Array  # [S, N]
     sources: Array  # [S, N] of the drafts that were scored, else -1
     path_probs: Array  # [S, N] of all the drafts
     counts: Array  # [4, S] the tokens emitted, the drafts among them, the depth, and the `Finish`
@@ -189,7 +191,15 @@ def verify(
     accepted = jnp.minimum(verdict.num_accepted, emitted)
     counted = jnp.stack([emitted, accepted, tree.depths().max(1), finish])
     report = Report(
-        verdict.tokens, logprobs, verdict.indices, sources, drafts.path_probs, counted, top
+        tokens=verdict.tokens,
+        logprobs=logprobs,
+        path=verdict.indices,
+        drafts=tree.tokens,
+        parents=tree.parents,
+        sources=sources,
+        path_probs=drafts.path_probs,
+        counts=counted,
+        top=top,
     )
     results = after, kept, report, Judged(verdict, running, lengths)
     return _mesh.replicate(results, _mesh.mesh_of(logits))
