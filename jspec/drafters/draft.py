@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jspec._pytree import Pytree, static
 from jspec._types import PyTree
+from jspec.drafters.calibration import Votes
 from jspec.tree import NO_NODE, ROOT, ResolvedTree, Tree, first_true
 
 Method = TypeVar("Method", bound=Callable[..., PyTree])
@@ -51,6 +52,7 @@ class Draft(Pytree):
         depths: [B, P] each node's distance from the root.
         scores: [B, P] the log-probability that a node's whole path is accepted; -inf if the
             node is unused or too deep.
+        votes: in an `LLM`, what it needs to calibrate the chances that drafters give; else None.
     """
 
     tokens: Array
@@ -64,9 +66,10 @@ class Draft(Pytree):
     ancestors: Array = dataclasses.field(init=False)
     depths: Array = dataclasses.field(init=False)
     scores: Array = dataclasses.field(init=False)
+    votes: Votes | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self._set(ancestors=None, depths=None, scores=None)
+        self._set(ancestors=None, depths=None, scores=None, votes=None)
         self._set(**vars(self._relinked()))
 
     @classmethod
@@ -83,6 +86,8 @@ class Draft(Pytree):
     def replace(self, **fields: PyTree) -> Self:
         """A copy with some fields changed. `ancestors`, `depths` and `scores` follow."""
         changed = self._with(**fields)
+        if "source" in fields and changed.votes:
+            changed = changed._with(votes=changed.votes.next_turn(changed.chances))
         if fields.keys() & {"parents", "depth"}:
             return changed._relinked()
         return changed._rescored() if "chances" in fields else changed
@@ -99,7 +104,7 @@ class Draft(Pytree):
         rooted = (ancestors[:, : tree.longest_path] == ROOT).any(1)
         chances = jnp.where(rooted & (tokens >= 0) & (chances[1:] > 0), chances[1:], 0.0)
         ancestors = jnp.where(ancestors > ROOT, ancestors + self.size - 1, ancestors)
-        return self._append(tokens, chances, ancestors)._deduplicated()
+        return self._append(tokens, chances, ancestors)._deduplicated(self.size)
 
     @_for_each_row
     def reserve(self, count: int) -> Self:
@@ -124,7 +129,22 @@ class Draft(Pytree):
         for name, values in new.items():
             old = getattr(self, name)
             new[name] = old.at[nodes].set(values.astype(old.dtype), mode="drop")
-        return self._with(**new)._rescored()
+        is_new = jnp.zeros(self.size, bool).at[nodes].set(True, mode="drop")
+        return self._with(**new)._voted(is_new, new["chances"])
+
+    @_for_each_row
+    def revise(self, chances: Array, trust: Array) -> Self:
+        """Takes this drafter's opinion of the guesses that earlier ones made.
+
+        Args:
+            chances: [B, P] its own estimates, with NaN where it has none.
+            trust: [B] how far the nodes' chances move towards those, from 0 to 1.
+        """
+        is_voted = (self.chances > 0) & (self.parents >= 0) & ~jnp.isnan(chances)
+        revised = self.chances + trust * (chances - self.chances)
+        return self._with(chances=jnp.where(is_voted, revised, self.chances))._voted(
+            is_voted, chances
+        )
 
     @_for_each_row
     def chain_scores(self) -> Array:
@@ -180,7 +200,17 @@ class Draft(Pytree):
             "depths": _depths(ancestors),
         }
         joined = {name: jnp.concatenate([getattr(self, name), new[name]]) for name in new}
-        return self._with(**joined)._rescored()
+        votes = self.votes and self.votes.with_more_nodes(len(tokens))
+        return self._with(**joined, votes=votes)._rescored()
+
+    def _voted(self, is_voted: Array, own: Array) -> Self:
+        """After the rough chances of some nodes have changed, by a drafter's `own` estimates."""
+        if self.votes is None:
+            return self._rescored()
+        votes = self.votes.cast(is_voted, own, self.chances)
+        votes, chances = votes.counted(self.source, self.tokens, self.parents, self.depths)
+        chances = jnp.where(votes.own > 0, chances, self.chances)
+        return self._with(votes=votes, chances=chances)._rescored()
 
     def _along_paths(self, values: Array) -> Array:
         """[P, depth + 1] the `values` of each node's `ancestors`, then zeros."""
@@ -203,16 +233,20 @@ class Draft(Pytree):
         rooted = (self.ancestors == ROOT).any(1)
         return self._with(scores=jnp.where(rooted, terms[:, 0], -jnp.inf))
 
-    def _deduplicated(self) -> Self:
+    def _deduplicated(self, old: int) -> Self:
+        """Each node after the first `old` gives way to an earlier one that has the same path."""
         # Equal paths have equal hashes. A collision costs speed, never correctness.
         mixed = (self.tokens * 1031 + self.depths).astype(jnp.uint32)
         for multiplier in (0x85EBCA6B, 0xC2B2AE35):
             mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
         hashes, live = self._along_paths(mixed).sum(1), self.scores > -jnp.inf
-        same = (hashes[None] == hashes[:, None]) & live[None] & live[:, None]
-        first = first_true(same)
-        kept = first == jnp.arange(self.size)
-        all_miss = jnp.where(same, 1 - jnp.minimum(self.chances, 1)[None], 1.0).prod(1)
+        node = jnp.arange(self.size, dtype=jnp.int32)
+        same = (hashes[old:, None] == hashes[None]) & live[None]
+        first = jnp.where(live, node.at[old:].set(first_true(same)), NO_NODE)
+        kept, misses = first == node, 1 - jnp.minimum(self.chances, 1)
+        of_first = jnp.ones_like(misses).at[jnp.where(live, first, self.size)[old:]]
+        new_miss = of_first.multiply(misses[old:], mode="drop")
+        all_miss = jnp.where(node < old, misses, 1.0) * new_miss
 
         def renamed(nodes: Array, kept: Array) -> Array:
             return jnp.where(kept & (nodes >= 0), first[nodes], NO_NODE)
@@ -221,7 +255,7 @@ class Draft(Pytree):
             parents=renamed(self.parents, kept),
             ancestors=renamed(self.ancestors, kept[:, None]),
             chances=jnp.where(kept, 1 - all_miss, 0.0),
-        )._rescored()
+        )._voted(kept & (new_miss < 1), 1 - new_miss)
 
 
 def _ancestors(parents: Array, length: int) -> Array:

@@ -106,7 +106,7 @@ class Growth(Pytree):
         if keeps_logits:
             shape = (len(passes), self.most_passes * self.width, request.vocab_size)
             draft = draft.replace(logits=jnp.zeros(shape, jnp.float32))
-        price = self.pass_cost * request.active.sum(dtype=jnp.float32)
+        price = self.pass_cost * request.streams
 
         def plan(progress: PyTree, rows: _GrowingRow) -> tuple[PyTree, _GrowingRow, Array, Array]:
             nodes, gains = jax.vmap(self._choose)(rows)
@@ -145,6 +145,8 @@ class Growth(Pytree):
         wanted = size if self.request.wanted is None else self.request.wanted
         ranked = lax.top_k(scores, min(size, draft.size))[0]
         cut = ranked.at[wanted - 1].get(mode="fill", fill_value=-jnp.inf)
+        if self.request.prices:
+            cut = jnp.maximum(cut, jnp.log(self.request.prices.least_prob))
         unscored = (jnp.arange(draft.size)[:, None] != scored.nodes[None]).all(1)
         eligible = unscored & (scores > cut) & (draft.depths < draft.depth)
         eligible &= row.passes < row.allowed_passes

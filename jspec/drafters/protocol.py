@@ -20,6 +20,19 @@ from jspec.tree import Tree
 from jspec.verification import Verdict
 
 
+class Prices(Pytree):
+    """What drafts cost in this step, as an `LLM` has measured it. Both are scalars.
+
+    Attributes:
+        least_prob: a node whose path is less likely than this won't repay being scored.
+        streams: how many times as fast as one request alone the running ones write, together.
+            Time spent on drafting holds up all of them.
+    """
+
+    least_prob: Array
+    streams: Array
+
+
 class Request(Pytree):
     """What the loop wants drafted.
 
@@ -37,6 +50,7 @@ class Request(Pytree):
         processors: what the target's logits will go through. `apply` does the same to a draft's.
         cache: the target's, for a drafter that `reads_cache`. In an `LLM` it may be in pages, which
             only jspec's own layers read.
+        prices: in an `LLM` that tunes itself, what tells whether more drafting pays.
     """
 
     context: Context
@@ -51,6 +65,12 @@ class Request(Pytree):
     notes: Notes = None
     processors: Processors = Processors()
     cache: Cache = None
+    prices: Prices | None = None
+
+    @property
+    def streams(self) -> Array:
+        """As in `Prices`; without those, the active rows."""
+        return self.prices.streams if self.prices else self.active.sum(dtype=jnp.float32)
 
 
 class PackedLogits(Pytree):

@@ -93,12 +93,11 @@ def best_children(
     lanes = first_true(is_child)
     columns, is_scored = vocabulary.columns(draft.tokens)
     own = jnp.exp(scores[lanes, columns] - log_total[lanes])
-    revised = draft.chances + trust * (own - draft.chances)
-    revised = jnp.where((lanes >= 0) & is_scored & ~jnp.isnan(revised), revised, draft.chances)
+    revised = draft.revise(jnp.where((lanes >= 0) & is_scored, own, jnp.nan), trust)
 
     known = (is_child[..., None] & (draft.tokens[:, None, None] == tokens[None])).any(0)
     chances = jnp.where(known, 0.0, jnp.exp(best - log_total[:, None]))
-    return tokens, chances, draft.replace(chances=revised)
+    return tokens, chances, revised
 
 
 def drawn_children(scores: Array, count: int, vocabulary: Vocabulary) -> tuple[Array, Array]:

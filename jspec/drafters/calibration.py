@@ -1,0 +1,159 @@
+"""Turns drafters' rough chances into the rates at which their guesses are really accepted.
+
+Each drafter has a logistic regression for each depth, which is fitted as the steps go. It sees the
+drafter's own estimate beside what earlier drafters made of the same node, so it also learns what
+their agreement is worth.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jspec import noise
+from jspec._pytree import Pytree
+from jspec.context import Context
+
+FEATURES = 8  # as in `Votes._features`
+_DEPTHS = 4  # deeper guesses share the last regression
+_EXTREME = 1e-3  # chances count as no nearer than this to 0 and 1
+_PRIOR_PRECISION = 4.0
+_REMEMBERED = 2000  # guesses, by each regression
+
+
+class Calibration(Pytree):
+    """The regressions of S drafters at D depths.
+
+    Attributes:
+        weights: [S, D, F].
+        precision: [S, D, F, F] of the weights, without the prior's.
+    """
+
+    weights: Array
+    precision: Array
+
+    @classmethod
+    def unfitted(cls, drafters: int) -> Self:
+        """It leaves the rough chances as they are."""
+        weights = jnp.zeros((drafters, _DEPTHS, FEATURES), jnp.float32).at[..., 1].set(1.0)
+        return cls(weights, jnp.zeros((*weights.shape, FEATURES), jnp.float32))
+
+    def updated(self, evidence: Array, depths: Array, is_known: Array, is_right: Array) -> Self:
+        """After one Newton step on M guesses, of which those that `is_known` count.
+
+        `evidence` is [M, S, F], as in `Votes`, and the other arguments are [M].
+        """
+        at_depth = _depth_index(depths)[:, None] == jnp.arange(_DEPTHS)[None]
+        counts = (is_known[:, None] & (evidence[..., 0] > 0))[..., None] & at_depth[:, None]
+        x = jnp.where(counts[..., None], evidence[:, :, None], 0.0)  # [M, S, D, F]
+        chances = jax.nn.sigmoid((x * self.weights[None]).sum(-1))
+        errors = is_right[:, None, None].astype(jnp.float32) - chances
+        # A sure guess has no curvature, so without the second term its miss would overshoot.
+        curvature = jnp.maximum(chances * (1 - chances), errors**2 / 2)
+
+        kept = _REMEMBERED / (_REMEMBERED + counts.sum(0, dtype=jnp.float32))
+        gained = jnp.einsum("msdf,msdg->sdfg", curvature[..., None] * x, x, precision="highest")
+        precision = kept[..., None, None] * self.precision + gained
+        prior = _PRIOR_PRECISION * jnp.eye(FEATURES, dtype=jnp.float32)[None, None]
+        step = _solved(precision + prior, (errors[..., None] * x).sum(0))
+        return self.replace(weights=self.weights + step, precision=precision)
+
+
+class Votes(Pytree):
+    """What drafters have said of the P nodes of a `Draft`. Its methods take one row.
+
+    Attributes:
+        weights: [B, S, D, F] a `Calibration`'s, for each row.
+        key_words: of each row's noise.
+        position: [B] of the token after the root.
+        temperature: [B].
+        evidence: [B, P, S, F] each drafter's features of a node; zeros if it had no opinion.
+        own: [B, P] the estimates of the drafter whose turn it is, or 0.
+        rough: [B, P] those, pooled with the earlier drafters'.
+        earlier: [B, P] the chances before its turn.
+    """
+
+    weights: Array
+    key_words: tuple[Array, Array]
+    position: Array
+    temperature: Array
+    evidence: Array
+    own: Array
+    rough: Array
+    earlier: Array
+
+    @classmethod
+    def start(cls, calibration: Calibration, context: Context) -> Self:
+        """For a draft that holds only its roots."""
+        batch, drafters = len(context.lengths), len(calibration.weights)
+        return cls(
+            jnp.broadcast_to(calibration.weights, (batch, *calibration.weights.shape)),
+            noise.key_words(context.keys),
+            context.position,
+            context.sampling.temperature,
+            jnp.zeros((batch, 1, drafters, FEATURES), jnp.float32),
+            *jnp.zeros((3, batch, 1), jnp.float32),
+        )
+
+    def next_turn(self, chances: Array) -> Self:
+        return self.replace(own=jnp.zeros_like(chances), earlier=chances)
+
+    def with_more_nodes(self, count: int) -> Self:
+        def longer(name: str) -> Array:
+            values = getattr(self, name)
+            return jnp.pad(values, [(0, count)] + [(0, 0)] * (values.ndim - 1))
+
+        return self.replace(**{x: longer(x) for x in ("evidence", "own", "rough", "earlier")})
+
+    def cast(self, is_voted: Array, own: Array, rough: Array) -> Self:
+        own = jnp.where(is_voted, jnp.maximum(own, _EXTREME**2), self.own)
+        return self.replace(own=own, rough=jnp.where(is_voted, rough, self.rough))
+
+    def counted(
+        self, source: int, tokens: Array, parents: Array, depths: Array
+    ) -> tuple[Self, Array]:
+        """With the evidence of the drafter `source`, and the chances of the nodes it voted on."""
+        features = jnp.where(self.own[:, None] > 0, self._features(tokens, parents, depths), 0.0)
+        chances = jax.nn.sigmoid((features * self.weights[source, _depth_index(depths)]).sum(-1))
+        return self.replace(evidence=self.evidence.at[:, source].set(features)), chances
+
+    def _features(self, tokens: Array, parents: Array, depths: Array) -> Array:
+        by_parent = jnp.zeros_like(self.own).at[parents]
+        orphans_apart = {"mode": "drop", "wrap_negative_indices": False}
+        favorite = by_parent.max(self.own, **orphans_apart)[parents]  # type: ignore[arg-type]
+        rivals = by_parent.add(self.earlier, **orphans_apart)[parents] - self.earlier  # type: ignore[arg-type]
+        is_old = (self.earlier > 0).astype(jnp.float32)
+        # The target's noise for a token is known already, and a lucky one wins more often.
+        luck = noise.gumbel(*self.key_words, self.position + depths - 1, tokens)
+        each = (
+            jnp.ones_like(self.own),
+            _log_odds(self.rough),
+            _log_odds(self.own) / 2,
+            jnp.log(jnp.clip(self.own / favorite, _EXTREME, 1.0)) / 2,
+            is_old,
+            is_old * _log_odds(self.earlier) / 2,
+            jnp.log(jnp.clip(1 - rivals, 0.05, 1.0)),
+            jnp.minimum(self.temperature, 1.0) * jnp.minimum(luck, 2.0),
+        )
+        return jnp.stack(each, axis=-1)
+
+
+def _log_odds(chances: Array) -> Array:
+    return jax.scipy.special.logit(jnp.clip(chances, _EXTREME, 1 - _EXTREME))
+
+
+def _depth_index(depths: Array) -> Array:
+    return jnp.clip(depths, 1, _DEPTHS) - 1
+
+
+def _solved(matrix: Array, vector: Array) -> Array:
+    """For small positive definite matrices. `jnp.linalg` would call a library on each device."""
+    rows = jnp.concatenate([matrix, vector[..., None]], axis=-1)
+
+    def eliminate(pivot: Array, rows: Array) -> Array:
+        row, column = rows[..., pivot, None, :], rows[..., pivot, None]
+        row /= row[..., pivot, None]
+        return (rows - column * row).at[..., pivot, :].set(row[..., 0, :])
+
+    return jax.lax.fori_loop(0, vector.shape[-1], eliminate, rows)[..., -1]
