@@ -129,6 +129,7 @@ class AssistantHead(Head):
         for tap, index in enumerate(self.taps[:-1]):
             block, rotary = gemma.blocks[index], gemma.config.layers[index].rope
             assert block.attention is not None and rotary is not None
+            assert block.attention_norm is not None
             normed = block.attention_norm(taps[:, :, tap])
             projections = block.attention.project(normed, rope.rotation(rotary, positions))
             assert projections.keys_and_values is not None
@@ -143,7 +144,7 @@ class AssistantHead(Head):
         for block, layer in zip(self.blocks, self.config.layer.layers, strict=True):
             assert layer.rope is not None and layer.keys_from is not None
             rotation = rope.rotation(layer.rope, positions)
-            queries = block.attention.project(block.attention_norm(x), rotation).queries
+            queries = block.attention.project(x, rotation, block.attention_norm).queries
             # As in transformers, the window counts the keys before the text's last.
             reach = positions if layer.window is None else layer.window + 1
             mixed = gather(queries, layer.keys_from, jnp.maximum(positions - reach, 0))

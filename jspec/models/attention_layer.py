@@ -55,8 +55,9 @@ class Attention(nnx.Module):
         rows = config.kv_heads * sum(config.qkv_shares(layer)) * size
         self.qkv = Linear(input_size, rows, config.qkv_bias)
         self.out = Linear(config.heads * size, config.hidden_size, config.out_bias)
-        self.q_norm = Norm(size, config) if config.qk_norm else None
-        self.k_norm = Norm(size, config) if config.qk_norm and self.kv_matrices else None
+        spans = (config.heads, config.kv_heads) if config.qk_norm_spans_heads else (1, 1)
+        self.q_norm = Norm(spans[0] * size, config) if config.qk_norm else None
+        self.k_norm = Norm(spans[1] * size, config) if config.qk_norm and self.kv_matrices else None
 
     def init_cache(
         self, batch: int, capacity: int, dtype: DTypeLike, mesh: AbstractMesh | None
@@ -74,13 +75,16 @@ class Attention(nnx.Module):
         groups = self.qkv(x, norm=norm).reshape(
             batch, length, config.kv_heads, -1, config.head_size
         )
+        q_norm, k_norm = self.q_norm, self.k_norm
+        if config.qk_norm_spans_heads:
+            groups, q_norm, k_norm = self._normed_across_heads(groups), None, None
         is_unusual = (
             config.attention_gate or config.value_norm or (config.layer_norm and config.qk_norm)
         )
         if self.qkv.is_packed and self.kv_matrices == 2 and not is_unusual:
-            q_norm, k_norm = (one.as_rms if one else None for one in (self.q_norm, self.k_norm))
+            q_rms, k_rms = (one.as_rms if one else None for one in (q_norm, k_norm))
             queries, keys, values = cpu_kernels.split_heads(
-                groups, q_norm, k_norm, rotation, self.qkv.live_rows
+                groups, q_rms, k_rms, rotation, self.qkv.live_rows
             )
             return Projections(queries, None, swapped((keys, values)))
 
@@ -92,13 +96,22 @@ class Attention(nnx.Module):
         queries, gates = groups[:, :, :, :first_key].reshape(batch, length, config.heads, -1), None
         if config.attention_gate:
             queries, gates = jnp.split(queries, 2, axis=-1)
-        queries = placed(queries, self.q_norm)
+        queries = placed(queries, q_norm)
         if not self.kv_matrices:
             return Projections(queries, gates, None)
         keys, values = groups[:, :, :, first_key], groups[:, :, :, -1]
         if config.value_norm:
             values = unit_rms(values, config.norm_epsilon).astype(values.dtype)
-        return Projections(queries, gates, (placed(keys, self.k_norm), values))
+        return Projections(queries, gates, (placed(keys, k_norm), values))
+
+    def _normed_across_heads(self, groups: Array) -> Array:
+        """`groups` are [B, T, kv_heads, G + 2, D]: each key head's queries, key and value."""
+
+        def normed(heads: Array, norm: Norm | None) -> Array:
+            return norm(heads.reshape(*heads.shape[:2], -1)).reshape(heads.shape) if norm else heads
+
+        parts = jnp.split(groups, [groups.shape[3] - 2, groups.shape[3] - 1], axis=3)
+        return jnp.concatenate(list(map(normed, parts, (self.q_norm, self.k_norm, None))), axis=3)
 
     def output(self, mixed: Array, gates: Array | None, residual: Array | None = None) -> Array:
         """[B, T, H] from what each head has gathered."""
@@ -112,7 +125,7 @@ class Attention(nnx.Module):
         view: View | PackedView,
         cache: Cache,
         borrowed: AttentionPass | None,
-        norm: Norm,
+        norm: Norm | None,
         residual: Array | None = None,
     ) -> tuple[Array, AttentionPass | None]:
         """`borrowed` is the pass of the layer whose keys and values this one reads, if any.

@@ -25,10 +25,11 @@ class Block(nnx.Module):
 
     def __init__(self, config: Config, layer: Layer) -> None:
         config, size = config.sized_for(layer), config.hidden_size
-        self.attention_norm = Norm(size, config)
+        self.attention_norm = Norm(size, config) if config.input_norms else None
         self.attention = None if layer.recurrent else Attention(config, layer=layer)
         self.delta = DeltaLayer(config) if layer.recurrent else None
-        self.mlp_norm, self.mlp = Norm(size, config), feed_forward(config, layer)
+        self.mlp_norm = Norm(size, config) if config.input_norms else None
+        self.mlp = feed_forward(config, layer)
         has_side = layer.routed and config.routing and config.routing.beside_mlp
         self.side = SideExperts(config) if has_side else None
         self.attention_output_norm = Norm(size, config) if config.output_norms else None
@@ -53,7 +54,7 @@ class Block(nnx.Module):
         """`cache` is its `cache_owner`'s, or None in a pass that has no cache."""
         owner, norm = self.cache_owner, self.attention_norm
         if isinstance(owner, DeltaLayer):
-            y, changes = owner(norm(x), view, cache)
+            y, changes = owner(norm(x) if norm else x, view, cache)
             return self.finish(x, y, layer_input), changes
         if self.attention_output_norm:
             y, after = owner(x, view, cache, borrowed, norm)

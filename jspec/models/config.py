@@ -96,8 +96,10 @@ class Config:
     layer_norm: bool = False  # else RMS norm
     norm_offset: float = 0.0  # added to each norm's scale
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # else each head is normalised alone
     value_norm: bool = False  # with no scale
-    output_norms: bool = False  # also normalise what attention and the MLP return
+    input_norms: bool = True  # on what attention and the MLP read
+    output_norms: bool = False  # on what they return
     attention_gate: bool = False  # on each head's output, projected along with its query
     block_scales: bool = False  # a learned factor on all that leaves a block
     layer_input_size: int = 0  # of the embedding that a token has for each block

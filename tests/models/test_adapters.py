@@ -31,6 +31,10 @@ PATTERNS = {
 }
 TIED, UNTIED = "llama", "llama, biases"
 ADAPTERS = {
+    "norms that span heads": (
+        "olmo2",
+        {"target_modules": "all-linear", "modules_to_save": ["q_norm"]},
+    ),
     "plain": (TIED, {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}),
     "patterns": (TIED, PATTERNS),
     "rsLoRA": (TIED, PATTERNS | {"use_rslora": True}),

@@ -10,6 +10,8 @@ import pytest
 
 import jspec
 from jspec.models import passes
+from jspec.models.checkpoints.configs import read_config
+from jspec.models.checkpoints.source import Source
 from tests import tiny
 
 torch = pytest.importorskip("torch")
@@ -76,6 +78,8 @@ ARCHITECTURES = {
         "smollm3",
         {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
     ),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", MIXED | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
     "qwen3 moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
     "qwen3.5": ("qwen3_5_text", QWEN3_5),
     "qwen3.5 moe": (
@@ -114,7 +118,10 @@ def config_of(name, **changes):
     kind, settings = ARCHITECTURES[name]
     settings = settings | {key: x for key, x in changes.items() if key in SMALL | settings}
     require(kind)
-    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(SMALL | settings))
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SMALL | settings))
+    if kind == "olmo3" and "full_attention" not in config.rope_parameters:
+        pytest.skip("this transformers scales RoPE in OLMo 3's sliding layers too")
+    return config
 
 
 def make(name, folder, **changes):
@@ -184,6 +191,25 @@ def test_the_older_spelling_of_rope_settings(tmp_path):
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_logits(jspec.models.load(tmp_path), reference)
+
+
+def test_olmo_3_has_one_rope_base_and_scales_only_full_layers_in_any_spelling(tmp_path):
+    config = config_of("olmo3")
+    for own in config.rope_parameters.values():
+        own["rope_theta"] = 500.0
+    config.save_pretrained(tmp_path)
+    rest = json.loads((tmp_path / "config.json").read_text())
+    expected = read_config(Source(tmp_path))[1].layers
+    assert expected[0].rope.amplitude == 1 < expected[1].rope.amplitude
+    del rest["rope_parameters"]
+    scaling = {"factor": 4.0} | SHORT
+    for spelling in (
+        {"rope_theta": 500, "rope_scaling": scaling | {"rope_type": "yarn"}},
+        {"rope_theta": 500, "rope_scaling": scaling | {"type": "yarn"}},
+        {"rope_parameters": scaling | {"rope_type": "yarn", "rope_theta": 500}},
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(rest | spelling))
+        assert read_config(Source(tmp_path))[1].layers == expected
 
 
 def test_the_text_side_of_multimodal_gemma_3(tmp_path):

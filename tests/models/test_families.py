@@ -75,6 +75,13 @@ def test_a_model_on_a_mesh_splits_its_large_weights_and_gathers_none(name, tmp_p
 
 
 @pytest.mark.slow
+def test_norms_that_span_heads_hold_where_a_mesh_splits_the_heads(tmp_path):
+    reference = make("olmo3", tmp_path)
+    llm = jspec.LLM(tmp_path, tokenizer=tiny.Ids(), mesh=mesh(), drafter=None)
+    assert llm.generate(IDS[:20], 9, eos_ids=[]).token_ids == greedy(reference, IDS[:20], 9)
+
+
+@pytest.mark.slow
 def test_gradients_through_experts_and_a_long_padded_recurrence(tmp_path):
     reference, model = make("qwen3.5 moe", tmp_path), load(tmp_path)
     ids = np.random.default_rng(0).integers(3, 50, 70)

@@ -84,6 +84,7 @@ def test_each_format_gives_its_exact_weights_and_stays_narrow(form, tmp_path):
     [
         *((name, "awq") for name in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3", "smollm3")),
         ("gpt2", "gptq"),
+        ("olmo3", "gptq"),
         ("ministral3", "fp8, one scale"),
         ("gemma4", "gptq"),
         ("gemma4 moe", "fp8, blocks"),

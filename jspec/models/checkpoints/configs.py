@@ -82,7 +82,8 @@ def configure(source: Source, text: JsonObject) -> tuple[Architecture, Config, H
         raise CheckpointError(f"{source} is a {kind}, which needs a newer transformers")
     try:  # transformers fills in the defaults and translates older spellings
         _refuse_changes_by_layer(text, ARCHITECTURES[kind])
-        parsed = transformers.AutoConfig.for_model(**copy.deepcopy(text))
+        settings = ARCHITECTURES[kind].respelled(copy.deepcopy(text))
+        parsed = transformers.AutoConfig.for_model(**settings)
         config = ARCHITECTURES[kind].configure(parsed)
     except Exception as error:  # its validation raises many unrelated types
         reason = " ".join(str(error).split())

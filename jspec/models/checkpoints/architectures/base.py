@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from jspec._types import JsonObject
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Names
 from jspec.models.config import Config
@@ -24,6 +25,7 @@ class Architecture:
         transposed: whether the blocks' matrices are stored [in, out].
         other_names: entries that replace some of `tensors` in other checkpoints of its kind.
         per_layer: the settings that `per_layer_config` may change.
+        respelled: the stored settings, in a form that transformers reads as they were meant.
     """
 
     class_name: str
@@ -33,6 +35,7 @@ class Architecture:
     transposed: bool = False
     other_names: Names = dataclasses.field(default_factory=dict)
     per_layer: tuple[str, ...] = ()
+    respelled: Callable[[JsonObject], JsonObject] = dict
 
     @property
     def spellings(self) -> list[dict[str, tuple[str, ...]]]:
