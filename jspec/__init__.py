@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
     from jspec.text.results import Completion, Delta, GenerationError, Score, Stats
+    from jspec.text.trees import DraftNode, DraftTree, DraftTrees
     from jspec.tree import Tree
     from jspec.verification import Verdict, verify
 
@@ -24,6 +25,9 @@ __all__ = [
     "LLM",
     "Completion",
     "Delta",
+    "DraftNode",
+    "DraftTree",
+    "DraftTrees",
     "EngineStats",
     "Finish",
     "Generation",
@@ -61,6 +65,7 @@ _HOMES = {
     "sampling": ("Sampling",),
     "llm.handle": ("RequestHandle",),
     "text.results": ("Completion", "Delta", "GenerationError", "Score", "Stats"),
+    "text.trees": ("DraftNode", "DraftTree", "DraftTrees"),
     "tree": ("Tree",),
     "verification": ("Verdict", "verify"),
 }

@@ -5,6 +5,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from jspec import _checks
+from jspec.cli import bench_tables
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.seeds import fresh_seed
 from jspec.cli.shared import (
@@ -18,10 +19,12 @@ from jspec.cli.shared import (
 from jspec.cli.terminal import printable
 from jspec.drafters.combined import Combined, members
 from jspec.drafters.protocol import Drafter
+from jspec.engine.step_timer import StepTimer
 from jspec.llm import LLM
 from jspec.text.prompts import Prompt, encode
 from jspec.text.results import Completion
 
+_DEFAULT = "all (the default)"
 _PROMPTS = [
     "Write a Python function that merges two sorted lists, with a docstring.",
     "Explain in a few sentences why the sky is blue.",
@@ -62,38 +65,52 @@ def run(args: argparse.Namespace) -> int:
         )
         for name, drafter in drafters.items()
     }
-    llms["all (the default)"] = default
+    llms[_DEFAULT] = default
 
     for llm in llms.values():
         llm.warmup()
     # A first run is slow, and the machine's speed drifts, so they warm up and then take turns.
+    # Only that run's promises count, since later the drafters have seen these answers.
+    first = {
+        name: _timed(llm, prompts, settings | {"draft_trees": name == _DEFAULT})
+        for name, llm in llms.items()
+    }
     rounds = [
-        {name: _timed(llm, prompts, settings) for name, llm in llms.items()}
-        for _ in range(1 + repeats)
+        {name: _timed(llm, prompts, settings) for name, llm in llms.items()} for _ in range(repeats)
     ]
+    split = {name: _timed(llm, prompts, settings, waits=True).timer for name, llm in llms.items()}
+    runs = {name: [one[name] for one in rounds] for name in llms}
     print(
         f"{'drafter':<20}{'tokens/s':>10}{'speed-up':>10}{'its range':>14}{'tokens/step':>13}"
         f"{'drafts':>8}{'accepted':>10}{'same tokens':>13}"
     )
     for name in llms:
-        print(_row(name, [one[name] for one in rounds[1:]], [one["plain"] for one in rounds[1:]]))
+        print(_row(name, runs[name], runs["plain"]))
     seed = f" Sampled with the seed {settings['seed']}." if may_sample(settings) else ""
     print(
         f"\nDecoding only, without prefill and compiling: medians of {repeats}. With no drafts, a "
-        f"speed-up is only noise.{seed}\nThe last prompt gave:\n"
+        f"speed-up is only noise.{seed}\n"
     )
-    print(printable(rounds[-1]["plain"].results[-1].text))
+    timers = {name: [run.timer for run in own] for name, own in runs.items()}
+    print(bench_tables.step_times(split, timers), end="\n\n")
+    trees = (tree for result in first[_DEFAULT].results for tree in result.draft_trees or ())
+    print(bench_tables.calibration(trees))
+    print(f"\nThe last prompt gave:\n\n{printable(runs['plain'][-1].results[-1].text)}")
     return 0
 
 
 class _Measurement(NamedTuple):
     results: list[Completion]
     tokens_per_second: float
+    timer: StepTimer
 
 
-def _timed(llm: LLM, prompts: list[Prompt], settings: dict[str, Any]) -> _Measurement:
+def _timed(
+    llm: LLM, prompts: list[Prompt], settings: dict[str, Any], waits: bool = False
+) -> _Measurement:
     worker = llm._client.engine.worker
     worker.experience.memory.parts = None  # or `Recycle` would know the answers from the last round
+    worker.compiler.timer = timer = StepTimer(worker.compiler.clock, waits)
     began = worker.compiler.clock()
     results = llm.generate(prompts, **settings, progress=False, on_error="return")
     if errors := [result.error for result in results if result.error]:
@@ -103,7 +120,7 @@ def _timed(llm: LLM, prompts: list[Prompt], settings: dict[str, Any]) -> _Measur
     if not (tokens := sum(result.stats.tokens for result in results)):
         raise ValueError("--max-new-tokens must be at least 1")
     worker.compiler.finish()  # compiling would slow the next run
-    return _Measurement(results, tokens / seconds)
+    return _Measurement(results, tokens / seconds, timer)
 
 
 def _row(name: str, runs: list[_Measurement], plain: list[_Measurement]) -> str:

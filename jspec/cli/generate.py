@@ -31,7 +31,7 @@ from jspec.cli.shared import (
     quantize_draft,
 )
 from jspec.cli.summary import Summary
-from jspec.cli.terminal import colored, printable
+from jspec.cli.terminal import colored, printable, wants_color
 from jspec.engine.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.llm.transcript import TARGET
@@ -150,7 +150,10 @@ def _generate(
     seeds = _seeds(job, records, output, is_sampled)
     if args.show_drafts:
         _note(" ".join(colored(name, code) for name, code in _COLORS.items()))
-    if not (args.prompts or args.n or args.json or args.output or args.show_drafts):
+    if args.draft_trees and not (args.plain or args.alignment < 1):
+        llm.warmup()  # or the first steps would be plain, while the drafter compiles
+    shows_drafts = args.show_drafts or args.draft_trees
+    if not (args.prompts or args.n or args.json or args.output or shows_drafts):
         return _stream(llm.stream(inputs[0], seed=seeds[0], **settings))
 
     summary, done = Summary(), output.done if output else set()
@@ -178,6 +181,8 @@ def _generate(
                 else printable(result.text)
             )
             print(f"[{label}] {text}" if label else text, flush=True)
+            if result.draft_trees:
+                print(f"\n{result.draft_trees.to_text(wants_color())}\n", flush=True)
         summary.add(result)
     if args.prompts or args.n:
         _note(summary.line(llm.stats().compile_seconds))

@@ -58,6 +58,13 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="colour each token by who guessed it (default: off)",
     )
+    add(
+        "--draft-trees",
+        action="store_const",
+        const=True,
+        help="also give each step's tree, with its rejected drafts, as text or in JSON "
+        "(default: off)",
+    )
     add("--n", type=int, help="samples of each prompt (default: one)")
     add(
         "--shard",

@@ -24,6 +24,8 @@ def completion_fields(result: Completion) -> JsonObject:
     fields["stats"]["tokens_per_step"] = result.stats.tokens_per_step
     if not result.top_logprobs:
         del fields["top_logprobs"]
+    if (trees := fields.pop("draft_trees")) is not None:
+        fields["draft_trees"] = list(map(dataclasses.asdict, trees))
     return {name: value for name, value in fields.items() if name not in _LEFT_OUT}
 
 

@@ -45,7 +45,7 @@ def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     sampling = [field.name for field in dataclasses.fields(Sampling)]
     names = ["max_new_tokens", "seed", "alignment", "stop", "chat_template_kwargs", *sampling]
     names += ["logit_bias", "regex", "json_schema", "logprobs", "top_logprobs"]
-    names += ["skip_special_tokens", "generation_config"]
+    names += ["skip_special_tokens", "generation_config", "draft_trees"]
     settings = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     check_settings(settings)
     return settings

@@ -1,6 +1,8 @@
 """Makes a model's text safe to print."""
 
+import os
 import re
+import sys
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -12,3 +14,7 @@ def printable(text: str) -> str:
 
 def colored(text: str, code: int | None) -> str:
     return printable(text) if code is None else f"\x1b[{code}m{printable(text)}\x1b[0m"
+
+
+def wants_color() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")

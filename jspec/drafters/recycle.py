@@ -32,7 +32,8 @@ class Recycle(Pytree):
 
     It keeps the target's likeliest successors of every token that was scored, at rejected nodes
     too, and grows a tree from that table. A token that it hasn't seen is followed by the most
-    popular ones. Pass `Generation.memory` to the next `generate` to keep the table; an `LLM` does.
+    popular ones, unless the row has a `cache_salt`. Pass `Generation.memory` to the next `generate`
+    to keep the table; an `LLM` does.
 
     Attributes:
         k: the tree's depth.
@@ -73,10 +74,12 @@ class Recycle(Pytree):
         def grow(root: Array, salt: Array) -> tuple[Array, Array, Array]:
             levels = [(root[None], jnp.array([NO_NODE]), jnp.ones(1, jnp.float32))]
             frontier, scores, nodes, size = root[None], levels[0][2], jnp.array([ROOT]), 1
+            # They come from unsalted text, and a caller can ask to see its rejected drafts.
+            usual = jnp.where(salt == 0, popular, NO_TOKEN)
             for _ in range(depth):
                 entries = table.entries(frontier, salt)
                 seen = (table.successors[entries] >= 0) & (table.salts[entries] == salt)[:, None]
-                tokens = jnp.where(seen, table.successors[entries], popular[None]).ravel()
+                tokens = jnp.where(seen, table.successors[entries], usual[None]).ravel()
                 chances = _BASE_CHANCE + _CARRIED * table.probs[entries]
                 chances = jnp.where(seen, chances, popular_chances[None])
                 levels.append((tokens, jnp.repeat(nodes, width), chances.ravel()))

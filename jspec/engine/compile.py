@@ -24,6 +24,7 @@ from jax.stages import Compiled, Lowered
 from jspec import _device, _disk_cache, _mesh
 from jspec._program import Argument, traced_leaves
 from jspec._types import PyTree
+from jspec.engine.step_timer import StepTimer
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., PyTree]
@@ -103,11 +104,13 @@ class Compiler:
         compilations: how many programs it has started on.
         first_runs: how often a program has run for the first time, which is slow.
         is_wanted: asked now and then during a wait, which a no ends with a `CancelledError`.
+        timer: while there is one, it is shown each step, and runs each program.
     """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self.waited, self.compilations, self.first_runs = folder, 0.0, 0, 0
         self.is_wanted: Callable[[], bool] | None = None
+        self.timer: StepTimer | None = None
         self._unfinished: dict[Future[Any], str] = {}
 
     @property
@@ -208,6 +211,8 @@ class ProgramCache:
         if not program.has_run:
             self.compiler.wait(program)
             self.compiler.first_runs += 1
+        if timer := self.compiler.timer:
+            return timer.run(function, lambda: program(*given))
         return program(*given)
 
 

@@ -130,16 +130,20 @@ class Engine:
         with scheduler.running[0].key.jax_settings.applied():
             runner = self._runner_for(scheduler.running, has_newcomers)
             launched, self._suspects = None, ()
-            if plan := scheduler.schedule():
-                is_on_trial = plan.started[0].is_isolated
-                if is_on_trial:  # so that a failure is its own
+            plan, timer = scheduler.schedule(), self.worker.compiler.timer
+            if timer:
+                timer.begin_step(is_timed=bool(plan and not plan.chunks))
+            if plan:
+                # So that a failure is its own, or its time.
+                is_alone = plan.started[0].is_isolated or bool(timer and timer.waits)
+                if is_alone:
                     self._record()
                 self._suspects = plan.started
                 launched = runner.launch(plan, self._record)
                 scheduler.launched(plan)
             self._record()
             self._in_flight = launched
-            if launched and (launched.must_be_awaited or is_on_trial):
+            if launched and (launched.must_be_awaited or is_alone):
                 self._record()
             self._retire()
 
@@ -273,6 +277,8 @@ class Engine:
         """Results go out last, so that whoever waits for one finds its memory free again."""
         self.worker.compiler.is_wanted, self._suspects = None, ()
         if not self._scheduler.has_requests:
+            if timer := self.worker.compiler.timer:
+                timer.begin_step(is_timed=False)
             self._in_flight = None
             self._close_runner()
             self.worker.rest()

@@ -70,6 +70,7 @@ class MoreSettings(TypedDict, total=False):
     generation_config: bool
     cache_salt: str | Sequence[str | None] | None
     on_error: OnError
+    draft_trees: bool
 
 
 class CallSettings(MoreSettings, total=False):
@@ -112,6 +113,7 @@ class Call:
         skip_special_tokens: bool = True,
         cache_salt: object = None,
         on_error: OnError = "raise",
+        draft_trees: bool = False,
         new_end_condition: Callable[[], EndCondition] | None = None,  # the server's, one a sample
         **sampling: Any,
     ) -> None:
@@ -126,6 +128,7 @@ class Call:
         if on_error not in ("raise", "return"):
             raise ValueError(f'on_error must be "raise" or "return", got {on_error!r:.60}')
         self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
+        self._keeps_drafts = bool(draft_trees)
         self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
         self.stops, self.new_end_condition = self._stops(stop), new_end_condition
@@ -198,6 +201,7 @@ class Call:
             | self._features._replace(end_tokens=power_of_two(len(eos_ids))),
             resume_at=resume_at,
             cache_salt=self._cache_salts[index],
+            keeps_drafts=self._keeps_drafts,
         )
         return [request(noise_key=words) for words in self._key_data[index]]
 

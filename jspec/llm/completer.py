@@ -41,6 +41,7 @@ class Completer:
         self._specials_in = functools.cache(
             functools.partial(tokenizers.special_tokens_in, tokenizer)
         )
+        self._spell = functools.cache(functools.partial(tokenizers.token_text, tokenizer))
         models = client.models()
         target = models.target  # which isn't kept, so that a long call doesn't keep old weights
         self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
@@ -178,7 +179,7 @@ class Completer:
         )
         new_condition = self.call.new_end_condition
         text = OutputText(detokenizer, stops, inside, new_condition() if new_condition else None)
-        return Transcript(request, text, self.call.seed(index), self._poor_drafts)
+        return Transcript(request, text, self.call.seed(index), self._poor_drafts, self._spell)
 
 
 def _refused(error: Exception) -> Completion:

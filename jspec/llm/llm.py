@@ -422,7 +422,8 @@ class LLM:
                 `skip_special_tokens=False` to keep those in the text; `generation_config` as in
                 `LLM`; `cache_salt`, a string that keeps the prompt from sharing cached text with
                 any that has another; `on_error="return"`, to get the finish reason "error" for a
-                prompt that fails, in place of an exception.
+                prompt that fails, in place of an exception; `draft_trees=True`, to get each step's
+                tree with the result.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.

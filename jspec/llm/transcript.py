@@ -2,17 +2,21 @@
 
 import collections
 import dataclasses
+from collections.abc import Callable
 
 from jspec.engine.request import EngineRequest, Step
 from jspec.llm.poor_drafts import PoorDrafts
+from jspec.llm.step_trees import trees_of
 from jspec.text.output_text import OutputText
 from jspec.text.results import Completion, Delta, Stats
+from jspec.text.trees import DraftTrees
 
 TARGET = "target"
 
 
 class Transcript:
-    """
+    """`spell` gives a token's text in the trees, for a request that keeps its drafts.
+
     Attributes:
         exception: what `result` will raise.
     """
@@ -23,6 +27,7 @@ class Transcript:
         text: OutputText,
         seed: int | None = None,
         poor_drafts: PoorDrafts | None = None,
+        spell: Callable[[int], str] = "<{}>".format,
     ) -> None:
         self.request, self._text, self.seed, self._poor_drafts = request, text, seed, poor_drafts
         self.ids: list[int] = []
@@ -30,7 +35,8 @@ class Transcript:
         self._top_logprobs: list[dict[int, float]] = []
         self._sources: list[str] = []
         self._weight_versions: list[int] = []
-        self.steps = 0
+        self.steps, self._spell = 0, spell
+        self._kept_steps: list[Step] = []
         # Keyed by drafter's name, and by depth.
         self._offered: collections.Counter[str | int] = collections.Counter()
         self._accepted: collections.Counter[str | int] = collections.Counter()
@@ -62,6 +68,8 @@ class Transcript:
         self._sources += [*step.guessers, *[TARGET] * (len(step.tokens) - len(step.guessers))]
         self._weight_versions += [step.weight_version] * len(step.tokens)
         self.steps += 1
+        if self.request.keeps_drafts:
+            self._kept_steps.append(step)
         if step.offered:
             self._count_drafts(step)
         if (end := self._text.stop_at(self.ids)) is not None:
@@ -128,7 +136,13 @@ class Transcript:
             prompt_token_ids=self.request.prompt.tolist(),
             seed=self.seed,
             weight_versions=self._weight_versions,
+            draft_trees=self._trees(),
         )
+
+    def _trees(self) -> DraftTrees | None:
+        if not self.request.keeps_drafts:
+            return None
+        return trees_of(self._kept_steps, int(self.request.prompt[-1]), len(self.ids), self._spell)
 
     def failure(self, error: Exception) -> Completion:
         """In place of the result that raised `error`, with the tokens so far."""
@@ -136,9 +150,8 @@ class Transcript:
         try:
             return dataclasses.replace(self.result(), error=describe(error))
         except Exception:  # the tokenizer is what fails
-            return Completion(
-                "", self.ids, self._logprobs, "error", Stats(), self._sources, describe(error)
-            )
+            so_far = self.ids, self._logprobs, "error", Stats(), self._sources
+            return Completion("", *so_far, describe(error), draft_trees=self._trees())
 
     def _error(self) -> str:
         parser, when = self.request.parser, f"after {len(self.ids)} tokens"

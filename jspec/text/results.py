@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from jspec.text.trees import DraftTrees
+
 FAILED = ("error",)
 CUT_SHORT = (*FAILED, "cancelled")  # for callers that see no finish reason
 
@@ -57,7 +59,8 @@ class Completion:
     """One prompt's output.
 
     Equality leaves out the prompt, the seed, the weights' versions, and what depends on the drafts:
-    `stats`, `sources`, and logprobs, whose rounding varies with a token's place in the tree.
+    `stats`, `sources`, `draft_trees`, and logprobs, whose rounding varies with a token's place in
+    the tree.
 
     Attributes:
         text: the new text, by default without special tokens, and cut before any stop string.
@@ -72,6 +75,7 @@ class Completion:
         seed: the one that the prompt was given, or that was drawn for it. With it, the same call
             gives the same result.
         weight_versions: [T] for each token, how many `set_params` came before it.
+        draft_trees: what each step scored, rejected drafts included, if it was asked for.
     """
 
     text: str
@@ -85,6 +89,7 @@ class Completion:
     prompt_token_ids: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
     seed: int | None = dataclasses.field(default=None, compare=False)
     weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
+    draft_trees: DraftTrees | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

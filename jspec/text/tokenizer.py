@@ -13,7 +13,7 @@ from jspec._transformers import import_transformers
 from jspec._types import HfTokenizer
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.text.detokenizer import Detokenizer
+from jspec.text.detokenizer import BROKEN, Decode, Detokenizer
 
 _TEKKEN = "tekken.json"
 _SETTINGS_FILES = (
@@ -130,12 +130,31 @@ def special_tokens_in(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[int, s
 def detokenizer_after(
     tokenizer: Tokenizer, prompt: np.ndarray, skips_special: bool = True
 ) -> Detokenizer:
+    context = prompt.tolist() if _is_hugging_face(tokenizer) else []
+    return Detokenizer(_decoder(tokenizer, skips_special), context)
+
+
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """One token as it reads inside a text, or `<id>` if it is no text by itself.
+
+    It never raises, since a draft may be any id of the model's, which the tokenizer may not know.
+    """
+    decode = _decoder(tokenizer, skips_special=False)
+    try:
+        once, twice = decode([token]), decode([token, token])
+    except Exception:
+        return f"<{token}>"
+    text = twice.removeprefix(once)  # some tokenizers drop the space that starts a text
+    return text if text and BROKEN not in text else f"<{token}>"
+
+
+def _decoder(tokenizer: Tokenizer, skips_special: bool) -> Decode:
     if not _is_hugging_face(tokenizer):
         asks = {} if skips_special or not _is_bare(tokenizer) else {"skip_special_tokens": False}
-        return Detokenizer(functools.partial(tokenizer.decode, **asks))
+        return functools.partial(tokenizer.decode, **asks)
     # Cleaning up spaces would rewrite text that has already been streamed.
     options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
-    return Detokenizer(functools.partial(tokenizer.decode, **options), prompt.tolist())
+    return functools.partial(tokenizer.decode, **options)
 
 
 def _is_bare(tokenizer: Tokenizer) -> TypeGuard[Any]:

@@ -45,6 +45,17 @@ def test_text_cannot_control_the_terminal_in_any_mode(command, checkpoint, llm):
     assert re.sub(r"\x1b\[\d+m", "", coloured) == command(*greedy)[1]
 
 
+def test_draft_trees_follow_the_text_or_join_the_json(command, checkpoint, monkeypatch):
+    monkeypatch.setattr(jspec.LLM, "warmup", lambda _: None)  # which --no-tune doesn't need
+    greedy = ["generate", checkpoint, "hi", "--no-tune", "--max-new-tokens", 90]
+    out = command(*greedy, "--draft-trees")[1]
+    assert out.startswith(command(*greedy)[1] + "\nstep 0: ") and "\x1b" not in out
+    record = json.loads(command(*greedy, "--draft-trees", "--json")[1])
+    outcomes = [one["outcome"] for tree in record["draft_trees"] for one in tree["drafts"]]
+    assert outcomes.count("accepted") == record["stats"]["accepted"] == out.count("%  accepted") > 0
+    assert "draft_trees" not in json.loads(command(*greedy, "--json")[1])
+
+
 def test_text_with_no_seed_names_the_one_that_repeats_it(command, checkpoint, llm):
     _, out, err = command("generate", checkpoint, "hi", *UNSEEDED)
     seed = int(re.fullmatch(r"drew the seed (\d+)\n", err)[1])
@@ -143,6 +154,11 @@ def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path, monkeyp
     assert re.findall(r"^(\w+).* 1 of 1$", out, re.M) == ["plain", "Ngram", "Recycle", "all"]
     assert re.search(r"^plain .* 1.00x +1.00 to 1.00 +1.00 +0 +0 ", out, re.M)
     assert re.search(r"^Recycle .*x +[\d.]+ to [\d.]+ +[\d.]+ +[1-9]\d* +\d+ ", out, re.M)
+    rows = re.findall(r"^(plain|Recycle)((?: +[\d.]+){7})$", out, re.M)
+    times = {name: list(map(float, cells.split())) for name, cells in rows}
+    assert times["plain"][0] == 0 < min(times["Recycle"])
+    assert sum(times["Recycle"][:5]) == pytest.approx(times["Recycle"][5], abs=0.03)
+    assert re.search(r"^(Ngram|Recycle) +1 +[1-9]\d* +\d+% +\d+%$", out, re.M)
 
 
 def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
