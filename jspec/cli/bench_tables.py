@@ -29,8 +29,8 @@ def step_times(split: Mapping[str, StepTimer], as_run: Mapping[str, Sequence[Ste
         lines.append(f"{name:<20}" + "".join(f"{cell:>11}" for cell in (*cells, usual)))
     return "\n".join(lines) + (
         "\n\nThe parts are from one more run, which waits for each program. As run, the host "
-        "overlaps the device.\nUpkeep lays out a pass and keeps its accepted path. Steps that "
-        "prefill are left out."
+        "overlaps the device.\nUpkeep lays out a pass and keeps its accepted path. Plain steps "
+        "count too, and prefill doesn't."
     )
 
 

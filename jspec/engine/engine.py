@@ -132,7 +132,9 @@ class Engine:
             launched, self._suspects = None, ()
             plan, timer = scheduler.schedule(), self.worker.compiler.timer
             if timer:
-                timer.begin_step(is_timed=bool(plan and not plan.chunks))
+                # A step's time includes the wait for the one before it.
+                waits_for_prefill = self._in_flight and self._in_flight.plan.chunks
+                timer.begin_step(is_timed=bool(plan and not (plan.chunks or waits_for_prefill)))
             if plan:
                 # So that a failure is its own, or its time.
                 is_alone = plan.started[0].is_isolated or bool(timer and timer.waits)
