@@ -22,6 +22,8 @@ from benchmarks.common import smol
 from jspec.cpu import library
 from jspec.text.tokenizer import load_tokenizer
 
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+
 
 class Cases:
     """Each method returns a case's prompts, and its modes with the baseline first."""
@@ -85,6 +87,16 @@ class Cases:
         return self.prompts, {
             "jspec, plain": mode(drafter=None),
             "jspec, drafting for itself": mode(drafter="self"),
+        }
+
+    def another_tokenizer(self):
+        tokenizer, model = load_tokenizer(OLMO), jspec.LLM(OLMO, drafter=None)._target
+        mode = functools.partial(engines.jspec_mode, model, tokenizer)
+        return common.short(common.prompt_ids(tokenizer, self.args.prompts)), {
+            "jspec, free drafters": mode(quantize_draft=False),
+            "jspec, plain": mode(drafter=None),
+            "jspec, drafting for itself": mode(drafter="self"),
+            "jspec, 135M draft": mode(draft_model_uri=self.draft, draft_tokenizer=self.tokenizer),
         }
 
     def alignment(self):

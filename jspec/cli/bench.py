@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
             model,
             tokenizer=tokenizer,
             drafter=drafter,
-            quantize_draft=quantize_draft(args) if name == "DraftModel" else None,
+            quantize_draft=quantize_draft(args) if name.endswith("DraftModel") else None,
             **shared,
         )
         for name, drafter in drafters.items()

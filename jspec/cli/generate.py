@@ -42,6 +42,7 @@ from jspec.text.tokenizer import detokenizer_after
 _COLORS = {
     TARGET: None,
     "DraftModel": 32,
+    "TranslatedDraftModel": 32,
     "SelfDraft": 32,
     "DraftHead": 33,
     "Ngram": 36,

@@ -270,7 +270,7 @@ def _add_draft(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="URI",
-        help="a draft head, a smaller model with the same tokenizer, or self for a 4-bit copy of "
+        help="a draft head, a smaller model of any family, or self for a 4-bit copy of "
         "MODEL (default: none)",
     )
     parser.add_argument(

@@ -9,6 +9,7 @@ from jspec.drafters.ngram import Ngram
 from jspec.drafters.protocol import Drafter, Outcome, Request, Shared
 from jspec.drafters.recycle import Recycle
 from jspec.drafters.self_draft import SelfDraft
+from jspec.drafters.translated import TranslatedDraftModel, Translation
 
 __all__ = [
     "Combined",
@@ -23,4 +24,6 @@ __all__ = [
     "Request",
     "SelfDraft",
     "Shared",
+    "TranslatedDraftModel",
+    "Translation",
 ]

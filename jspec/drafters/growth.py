@@ -6,6 +6,7 @@ a state of the network's choosing.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Protocol
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
-from jspec._pytree import Pytree, static
+from jspec._pytree import Pytree, static, take
 from jspec._types import Carry, PyTree
 from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
@@ -52,6 +53,7 @@ class Traits:
     vocabulary: Vocabulary = Vocabulary()  # the tokens that its logits stand for
     needs_parents: bool = False  # whether a node must wait for the pass after its parent's
     is_small: bool = False  # whether a pass costs an accelerator less than waiting for the host
+    room_taken: Callable[[Array, Array], Array] | None = None  # by nodes with these tokens; else 1
 
 
 class Network(Protocol):
@@ -114,7 +116,7 @@ class Growth(Pytree):
 
         def one_pass(carry: Carry) -> Carry:
             progress, rows, nodes, _ = carry
-            frontier = jax.vmap(_frontier)(rows, nodes, self.network.room(progress))
+            frontier = jax.vmap(_frontier)(rows, nodes, self._fitting(progress, rows, nodes))
             progress, logits, states = self.network.expand(progress, frontier)
             paths = jax.vmap(_drafts_above)(rows.draft, frontier.nodes)
             logits = vocabulary.processed(logits, request, paths)
@@ -136,6 +138,14 @@ class Growth(Pytree):
         else:
             progress, rows, *_ = _control.while_loop(lambda c: c[3], one_pass, carry)
         return progress, rows.draft, rows.scored
+
+    def _fitting(self, progress: PyTree, rows: _GrowingRow, nodes: Array) -> Array:
+        """[B] how many of `nodes` the next pass can take."""
+        room, room_taken = self.network.room(progress), self.network.traits.room_taken
+        if room_taken is None:
+            return room
+        ends = room_taken(nodes, take(rows.draft.tokens, nodes)).cumsum(1)
+        return (ends <= room[:, None]).sum(1, dtype=jnp.int32)
 
     def _choose(self, row: _GrowingRow) -> tuple[Array, Array]:
         """The [W] nodes to expand next, or -1, and the accepted drafts that each should add."""

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh
 from jspec import _device, _memory, _mesh, _program
 from jspec._types import PyTree
 from jspec.cpu.library import CPU_KERNELS
-from jspec.drafters import Combined, DraftModel
+from jspec.drafters import Combined, DraftModel, TranslatedDraftModel
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import Drafter, observer_of
 from jspec.engine import dense, paged
@@ -50,6 +50,7 @@ class Layout:
         draft_structure: of the cache of a draft model that shares the target's page tables.
         page_bytes: of each kind, over all layers.
         state_bytes: of one row's recurrent layers.
+        window_bytes: of one row's caches in draft models that read a window of their own.
         shards: the devices that split each page between them.
         sampler: the backend that reads the logits.
     """
@@ -63,6 +64,7 @@ class Layout:
     draft_structure: jax.tree_util.PyTreeDef | None
     page_bytes: tuple[int, ...]
     state_bytes: int
+    window_bytes: int
     shards: int
     sampler: str
 
@@ -70,6 +72,11 @@ class Layout:
     def segments(self) -> int:
         """S."""
         return min(self.rows, self.scorer.pass_tokens)
+
+    @property
+    def draft_bytes(self) -> int:
+        """Of those windows. One more row than the batch's reads each new text."""
+        return (self.rows + 1) * self.window_bytes
 
     def tree_limits(self, drafter: Drafter) -> tuple[int, int]:
         """Its most nodes, and drafts on one path, when it is cut to fit a pass."""
@@ -98,8 +105,8 @@ def usual_drafter(models: Models) -> Drafter | None:
 def spans_context(models: Models) -> bool:
     """Whether rows can be as long as the context, since nothing dense grows with them."""
     drafter = usual_drafter(models)
-    has_dense_draft = any(isinstance(one, DraftModel) for one in members(drafter))
-    has_dense_draft &= paged_draft(drafter) is None
+    drafts = [one for one in members(drafter) if isinstance(one, DraftModel)]
+    has_dense_draft = len(drafts) > len(_windowed_drafts(drafter)) and paged_draft(drafter) is None
     return paged.reads_pages(engine_model(models)) and _is_own(drafter) and not has_dense_draft
 
 
@@ -108,8 +115,14 @@ def paged_draft(drafter: Drafter | None) -> DraftModel | None:
     drafts = [one for one in members(drafter) if isinstance(one, DraftModel)]
     if not (_is_own(drafter) and len(drafts) == 1 and type(drafter) in (Combined, DraftModel)):
         return None
+    if _windowed_drafts(drafter):  # whose tokens don't lie slot for slot with the target's
+        return None
     model: Any = drafts[0].model
     return drafts[0] if paged.reads_pages(model) and model.config.delta is None else None
+
+
+def _windowed_drafts(drafter: Drafter | None) -> list[TranslatedDraftModel]:
+    return [one for one in members(drafter) if isinstance(one, TranslatedDraftModel)]
 
 
 def _is_own(drafter: Drafter | None) -> bool:
@@ -149,6 +162,7 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
         draft_structure=None if draft is None else jax.tree.structure(draft),
         page_bytes=page_bytes if scorer.window else page_bytes[:1],
         state_bytes=_memory.size_of(cache.states),
+        window_bytes=sum(one.row_bytes for one in _windowed_drafts(drafter)),
         shards=_shards(scorer, full + window, _mesh.mesh_of(model)),
         sampler=CPU_KERNELS if packing.is_packed(target) else scorer.backend,
     )

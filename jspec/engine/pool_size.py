@@ -34,7 +34,8 @@ def free_bytes(layout: Layout, weights: PyTree) -> float:
     # What else is on the device may be a trainer's. Processes must agree, so they can't ask.
     in_use = _memory.bytes_in_use() if jax.process_count() == 1 else 0
     taken = max(_memory.size_of(weights) / weight_shards, in_use)
-    return (_memory.device_bytes() - taken) * shards - layout.rows * layout.state_bytes
+    in_rows = layout.rows * layout.state_bytes + layout.draft_bytes
+    return (_memory.device_bytes() - taken) * shards - in_rows
 
 
 def usual_bytes(layout: Layout, weights: PyTree) -> float:
@@ -47,6 +48,16 @@ def usual_bytes(layout: Layout, weights: PyTree) -> float:
         most = min(most, max(_SHARE_IF_TAKEN_AT_ONCE * _memory.device_bytes(), 2 * one_row))
     # Free memory varies a little from run to run, and each size has its own programs.
     return most - most % (power_of_two(int(most)) / 32) if 0 < most < math.inf else most
+
+
+def stated_bytes(layout: Layout, kv_cache_bytes: int) -> int:
+    """What the user's bound leaves for the pool."""
+    if kv_cache_bytes <= layout.draft_bytes:
+        raise ValueError(
+            f"the draft model's cache alone takes {layout.draft_bytes:,} bytes for {layout.rows} "
+            "rows: raise kv_cache_bytes, or lower batch_size or the drafter's window"
+        )
+    return kv_cache_bytes - layout.draft_bytes
 
 
 def pool_size(layout: Layout, weights: PyTree, limit: PrefixLimit, most_bytes: float) -> PoolSize:

@@ -6,6 +6,7 @@ from typing import Any
 from jspec.drafters import Drafter, DraftHead, DraftModel, Ngram, SelfDraft
 from jspec.drafters.combined import members
 from jspec.drafters.draft_head import is_head
+from jspec.drafters.translated import TranslatedDraftModel, Translation
 from jspec.rules import Coupled, Rule
 
 GRAMMAR = "grammar"  # stands for a drafter where text is forced
@@ -45,11 +46,21 @@ def drafter_names(drafter: Drafter | None) -> list[str]:
     return [type(member).__name__ for member in members(drafter)]
 
 
-def chain_from(draft: Any, k: int, **settings: Any) -> Drafter:
+def model_drafter(model: Any, translation: Translation | None, k: int, **settings: Any) -> Drafter:
+    if translation is None:
+        return DraftModel(model, k, **settings)
+    return TranslatedDraftModel(model, translation, k, **settings)
+
+
+def chain_from(
+    draft: Any, k: int, translation: Translation | None = None, **settings: Any
+) -> Drafter:
     """`draft` is a model, a head or `SELF`."""
     if is_head(draft):
         return DraftHead(draft, min(k, draft.most_drafts or k), width=1, **settings)
-    return SelfDraft(None, k, **settings) if draft is SELF else DraftModel(draft, k, **settings)
+    if draft is SELF:
+        return SelfDraft(None, k, **settings)
+    return model_drafter(draft, translation, k, **settings)
 
 
 def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
@@ -72,7 +83,7 @@ def for_rule(speculation: Speculation | None, rule: Rule) -> Speculation | None:
                 drafter = SelfDraft(last.model, k, **settings)
             else:
                 network = last.head if isinstance(last, DraftHead) else last.model
-                drafter = chain_from(network, k, **settings)
+                drafter = chain_from(network, k, getattr(last, "translation", None), **settings)
         else:
             drafter = Ngram()
     return dataclasses.replace(speculation, drafter=drafter, tune=False, automatic=False)

@@ -169,12 +169,14 @@ class Worker:
         _memory.require_room(
             f"the weights and {layout.rows} rows",
             weights=_memory.size_of(weights),
-            cache=layout.rows * layout.state_bytes + sum(layout.page_bytes),
+            cache=layout.rows * layout.state_bytes + layout.draft_bytes + sum(layout.page_bytes),
             mesh=_mesh.mesh_of(weights),
             advice="lower batch_size, or quantise the model",
         )
         free = pool_size.free_bytes(layout, weights)
-        most_bytes = pool_size.usual_bytes(layout, weights) if most is None else min(most, free)
+        most_bytes = pool_size.usual_bytes(layout, weights)
+        if most is not None:
+            most_bytes = min(pool_size.stated_bytes(layout, most), free)
         if not spans_context(models):
             one_row = layout.table_width * sum(layout.page_bytes) + 4 * layout.rows * layout.length
             if one_row > free:

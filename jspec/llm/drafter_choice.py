@@ -9,11 +9,11 @@ from jax import Array
 
 from jspec import _checks, _device, _memory, _mesh
 from jspec._types import Params
-from jspec.drafters import Combined, Drafter, DraftHead, DraftModel, Ngram, Recycle, SelfDraft
+from jspec.drafters import Combined, Drafter, DraftHead, Ngram, Recycle, SelfDraft, Translation
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
-from jspec.engine.speculation import SELF, Speculation, chain_from
+from jspec.engine.speculation import SELF, Speculation, chain_from, model_drafter
 from jspec.heads.targets import as_tapped
 from jspec.models.packing import is_packed
 from jspec.models.protocol import Model
@@ -60,13 +60,16 @@ def free_drafters() -> tuple[Drafter, ...]:
     return Ngram(_MOST_NODES - 1), Recycle(width=8)
 
 
-def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Drafter:
+def choose_drafter(
+    target: Model, draft: Any, schedule: Schedule | None, translation: Translation | None = None
+) -> Drafter:
     """`draft` is a model, a head, `SELF` or None."""
     free = free_drafters()
     if draft is None:
         return Combined(*free, nodes=_MOST_NODES)
     if schedule is not None:
-        return chain_from(draft, MAX_K if schedule.scheduler else schedule.k, schedule=schedule)
+        k = MAX_K if schedule.scheduler else schedule.k
+        return chain_from(draft, k, translation, schedule=schedule)
     if draft is SELF:
         width = _device.plan().self_draft_width
         return Combined(*free, SelfDraft(None, _SELF_DEPTH, width=width, nodes=_MOST_NODES))
@@ -74,7 +77,8 @@ def choose_drafter(target: Model, draft: Any, schedule: Schedule | None) -> Draf
         share = draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1)
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=_in_tokens(share)))
     width, cost = _device.plan().draft_width, model_pass_cost(draft, target)
-    return Combined(*free, DraftModel(draft, 8, width=width, nodes=_MOST_NODES, pass_cost=cost))
+    own = model_drafter(draft, translation, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
+    return Combined(*free, own)
 
 
 def model_pass_cost(draft: Model, target: Model) -> Array:

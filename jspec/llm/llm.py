@@ -13,6 +13,7 @@ from jspec import _checks, _device, _disk_cache, _fork, _mesh, heads, models
 from jspec._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
+from jspec.drafters.translated import Translation
 from jspec.encoded import flatten
 from jspec.engine.compile import Compiler
 from jspec.engine.layout import EngineSettings
@@ -80,7 +81,7 @@ class LLM:
 
     Args:
         model: a hub name, `name@revision`, a folder, or any `jspec.models.Model`.
-        draft_model_uri: a smaller model with the same tokenizer, given in any of those ways,
+        draft_model_uri: a smaller model with any tokenizer, given in any of those ways,
             or a draft head: its name, its folder, or one from `jspec.heads`. By default the
             checkpoint's own MTP layer, if it has one.
         k: drafts in the first step, from 1 to 32. Giving `k` or `scheduler` means a chain from
@@ -116,6 +117,8 @@ class LLM:
             None is fresh entropy.
         pass_tokens: the tokens in each pass of the model, from any requests. By default about what
             the device scores for the price of one. A larger tree is cut to fit.
+        draft_tokenizer: as `tokenizer`, for the draft model. By default its checkpoint's, and for a
+            `Model` the target's.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -147,6 +150,7 @@ class LLM:
         quantize: Kind | None = None,
         seed: Seed = None,
         pass_tokens: int | None = None,
+        draft_tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
     ) -> None:
         _fork.require_threads()
         uri, schedule = read_settings(
@@ -214,19 +218,27 @@ class LLM:
             from jspec.heads.loading import load_own  # which needs Flax
 
             draft = heads.load(source, target) if schedule else load_own(source, target)
+        if draft_tokenizer is not None and (uri is None or is_head(draft)):
+            raise ValueError(
+                "draft_tokenizer is that of a draft model: give one as draft_model_uri"
+            )
+        translation = None
         if is_head(draft):
             draft.require_target(target)
             draft = _mesh.automatic(draft)
         elif draft is not None:
             draft, source = load("draft_model_uri", draft)
-            if source is not None:
-                drafts_tokenizer = tokenizers.load_tokenizer(source)
-                tokenizers.require_same_vocabulary(tokenizer, drafts_tokenizer, str(uri))
+            own: Any = source if draft_tokenizer is None else draft_tokenizer
+            own = tokenizers.load_tokenizer(own) if _is_uri(own) else own
+            if not tokenizers.share_vocabulary(tokenizer, own):
+                translation = Translation(tokenizer, own)
         speculation = None
         if drafter is not None:
             automatic = isinstance(drafter, str)
             speculation = Speculation(
-                drafter=choose_drafter(target, SELF if drafts_itself else draft, schedule)
+                drafter=choose_drafter(
+                    target, SELF if drafts_itself else draft, schedule, translation
+                )
                 if isinstance(drafter, str)
                 else _mesh.automatic(drafter),
                 draft_model_uri=uri,

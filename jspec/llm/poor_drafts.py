@@ -4,7 +4,7 @@ import collections
 import warnings
 from collections.abc import Collection
 
-_NETWORKS = ("DraftModel", "DraftHead")
+_NETWORKS = ("DraftModel", "TranslatedDraftModel", "DraftHead")
 _FIRST_STEPS = 24
 _LUCKY_STEPS = 1
 

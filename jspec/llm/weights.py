@@ -5,14 +5,14 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 
 from jspec import _memory, _mesh
 from jspec._types import Params, PyTree
 from jspec.cpu.matrices import Coded
-from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft
+from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.encoded import Adjusted, flatten
@@ -140,7 +140,7 @@ class Weights:
         return packing.pack(model) if self._packs else model
 
     def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:
-        if not (type(drafter) is DraftModel or type(drafter) is SelfDraft):
+        if not (_has_draft_model(drafter) or type(drafter) is SelfDraft):
             return drafter
         return drafter.replace(model=self._reusing(place, self._packed, drafter.model))
 
@@ -158,7 +158,7 @@ class Weights:
         return drafter.replace(head=self._reusing(place, _packed_head, drafter.head, target))
 
     def _rounded(self, target: Model, exact: Speculation, place: int, drafter: Drafter) -> Drafter:
-        if not (type(drafter) is DraftModel and packing.is_packed(drafter.model)):
+        if not (_has_draft_model(drafter) and packing.is_packed(drafter.model)):
             return drafter
         if not self._quantize and _memory.size_of(drafter.model) < _WORTH_QUANTIZING:
             return drafter
@@ -203,6 +203,11 @@ def _with_members(
     speculation: Speculation, change: Callable[[int, Drafter], Drafter]
 ) -> Speculation:
     return dataclasses.replace(speculation, drafter=map_members(change, speculation.drafter))
+
+
+def _has_draft_model(drafter: Drafter) -> TypeGuard[DraftModel]:
+    """A user's subclass may read the weights in any way."""
+    return type(drafter) in (DraftModel, TranslatedDraftModel)
 
 
 def _wants_copy(drafter: Drafter) -> bool:

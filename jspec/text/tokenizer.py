@@ -80,17 +80,12 @@ def _from_tekken(path: Path) -> HfTokenizer:
     return tokenizer
 
 
-def require_same_vocabulary(target: HfTokenizer, draft: HfTokenizer, draft_name: str) -> None:
-    """One may have extra tokens, but no id may mean two things."""
-    if not hasattr(target, "get_vocab"):
-        return
+def share_vocabulary(target: HfTokenizer, draft: HfTokenizer) -> bool:
+    """Whether no id means two things. One may have extra tokens, and one that can't tell passes."""
+    if not (hasattr(target, "get_vocab") and hasattr(draft, "get_vocab")):
+        return True
     smaller, larger = sorted((target.get_vocab().items(), draft.get_vocab().items()), key=len)
-    if not smaller <= larger:
-        token, index = min(smaller - larger, key=lambda item: item[1])
-        raise ValueError(
-            f"the draft {draft_name} has another tokenizer than the target (only one of them has "
-            f"{token!r} as id {index}): choose a draft from the target's family"
-        )
+    return smaller <= larger
 
 
 def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Sequence[int]:

@@ -10,9 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jspec
-from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, Recycle, SelfDraft
+from jspec.drafters import (
+    Combined,
+    DraftHead,
+    DraftModel,
+    Ngram,
+    Recycle,
+    SelfDraft,
+    TranslatedDraftModel,
+)
 from jspec.schedules import Schedule
 from tests import tiny
+from tests.drafters.test_translated import TRANSLATION
 from tests.heads import made
 
 TARGET = tiny.decoder(max_length=48)
@@ -25,6 +34,9 @@ DRAFTERS = {
     "dynamic tree": DraftModel(DRAFT, 5, width=3, nodes=9),
     "sampled tree": DraftModel(DRAFT, 3, width=2, sampled=True),
     "itself": Combined(SelfDraft(COPY, 5, width=3, nodes=9), Ngram()),
+    "another tokenizer": Combined(
+        TranslatedDraftModel(DRAFT, TRANSLATION, 3, width=2, nodes=9, window=24), Ngram()
+    ),
     "Ngram": Ngram(),
     "Recycle": Recycle(),
     "Combined": Combined(DraftModel(DRAFT, 4, width=4, nodes=12), Ngram(), Recycle()),

@@ -228,11 +228,8 @@ def test_a_bad_set_up_says_what_to_change(settings, message, checkpoint):
         LLM(checkpoint, **settings)
 
 
-def test_a_draft_needs_the_same_tokenizer(checkpoint, tmp_path):
+def test_a_draft_needs_its_tokenizer(checkpoint, tmp_path):
     draft = shutil.copytree(checkpoint, tmp_path / "draft")
-    tiny.save_tokenizer(draft, reverse=True)
-    with pytest.raises(ValueError, match="another tokenizer"):
-        LLM(checkpoint, draft_model_uri=draft)
     (draft / "tokenizer.json").unlink()
     with pytest.raises(ValueError, match=r"no tokenizer\.json"):
         LLM(checkpoint, draft_model_uri=draft)

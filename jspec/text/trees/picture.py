@@ -26,6 +26,7 @@ _USUAL_COLORS = {
     "Ngram": "#1f74d6",
     "Recycle": "#9a55d4",
     "DraftModel": "#1f883d",
+    "TranslatedDraftModel": "#1f883d",
     "SelfDraft": "#1f883d",
     "DraftHead": "#c4590a",
     "grammar": "#0c8599",
