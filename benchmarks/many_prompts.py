@@ -88,7 +88,7 @@ def throughput(path):
 
 
 def scaling(path):
-    llm = jspec.LLM(smol("135M"), batch_size=ROWS, dtype="float32", tune=False)
+    llm = jspec.LLM(smol("135M"), batch_size=ROWS, dtype="float32", tune=False, history_bytes=0)
     prompts, budgets = job(path, 16, 8, 24)
     llm.complete(prompts, 2)
     rows = []

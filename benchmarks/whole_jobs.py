@@ -87,7 +87,8 @@ def against_plain(args) -> None:
     }
     names = list(jobs)
     order = [0, 0, 1, 2, 3, 0, 1, 3, 2, 0, 2, 1, 0, 3]
-    settings = {"model": smol(args.size or "135M"), "batch_size": 32}
+    # The prompts come round again, and their earlier answers would be an unfair help.
+    settings = {"model": smol(args.size or "135M"), "batch_size": 32, "history_bytes": 0}
     seconds: dict[str, list] = {name: [] for name in names}
     with (
         Worker(**settings, drafter=args.drafter) as default,

@@ -39,6 +39,7 @@ class Plan:
     pays_for_padding: bool  # if not, a pass costs the same however few of its tokens are live
     free_tokens: int  # roughly how many a pass can score for the price of one
     single_lane: bool  # whether a pass of one token is much cheaper than one of two
+    history_tokens: int  # of a prompt's earlier outputs, which each of its rows searches
     # Defaults
     weight_dtype: str | None  # None is the checkpoint's own
     batch_size: int
@@ -69,6 +70,7 @@ CPU = Plan(
     pays_for_padding=True,
     free_tokens=8,
     single_lane=True,
+    history_tokens=2048,
     weight_dtype="float32",
     batch_size=8,
     draft_width=4,
@@ -94,6 +96,7 @@ ACCELERATOR = Plan(
     pays_for_padding=False,
     free_tokens=128,
     single_lane=False,
+    history_tokens=16_384,
     weight_dtype=None,
     batch_size=64,
     draft_width=8,

@@ -23,11 +23,16 @@ def no_varying_checks() -> AbstractContextManager[None]:
 
 
 def compilation_key(lowered: Any, devices: Sequence[jax.Device]) -> str:
-    """JAX's own hash of a program, its devices, the compiler's version and its flags."""
+    """JAX's own hash of a program, its devices, the compiler's version and its flags.
+
+    That leaves out which of its arguments it reads, so those are added.
+    """
     from jax._src import cache_key, compiler
 
     options = compiler.get_compile_options(num_replicas=1, num_partitions=len(devices))
-    return cache_key.get(lowered.compiler_ir(), np.array(devices), options, devices[0].client)
+    key = cache_key.get(lowered.compiler_ir(), np.array(devices), options, devices[0].client)
+    arguments = sorted(lowered._lowering.compile_args["kept_var_idx"]), lowered.in_avals
+    return f"{key} {arguments}"
 
 
 def legacy_mesh() -> jax.sharding.Mesh:

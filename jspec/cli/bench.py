@@ -109,7 +109,8 @@ def _timed(
     llm: LLM, prompts: list[Prompt], settings: dict[str, Any], waits: bool = False
 ) -> _Measurement:
     worker = llm._client.engine.worker
-    worker.experience.memory.parts = None  # or `Recycle` would know the answers from the last round
+    worker.experience.memory.parts = None  # or the drafters would know the last round's answers
+    worker.history.forget()
     worker.compiler.timer = timer = StepTimer(worker.compiler.clock, waits)
     began = worker.compiler.clock()
     results = llm.generate(prompts, **settings, progress=False, on_error="return")

@@ -17,13 +17,15 @@ class Proposal(Pytree):
     sources: Array  # [B, N]
     path_probs: Array  # [B, N] the probability that the whole path to each node is accepted
     logits: Array | None  # [B, N, V]
+    evidence: Array | None = None  # [B, N, S, F] as in `Votes`
 
     @classmethod
     def best_of(cls, draft: Draft, request: Request) -> "Proposal":
         tree, origins = draft.best(request.nodes, request.vocab_size, request.branching)
         sources, scores = take((draft.sources, draft.scores), origins)
         path_probs = jnp.where(tree.depths() >= 0, jnp.exp(scores), 0.0)
-        return cls(tree, origins, sources, path_probs, draft.logits_at(origins))
+        evidence = draft.votes and take(draft.votes.evidence, origins)
+        return cls(tree, origins, sources, path_probs, draft.logits_at(origins), evidence)
 
     def cut_to(self, counts: Array) -> "Proposal":
         """With padding in place of each row's nodes after its first `counts` ([B])."""

@@ -15,10 +15,12 @@ from jspec.decode import logprobs as reported
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.decode.state import State
+from jspec.drafters.calibration import Calibration
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import (
     Drafter,
     Outcome,
+    Prices,
     Request,
     observer_of,
     reads_cache,
@@ -159,12 +161,16 @@ def propose(
     processors: Processors,
     options: StepOptions,
     wanted: Array | None = None,
+    prices: Prices | None = None,
+    calibration: Calibration | None = None,
 ) -> tuple[State, Proposal]:
-    """The first half of a step. `target` comes `observed`, and `wanted` is as in `Request`."""
+    """The first half of a step. `target` comes `observed`, and the rest is an `LLM`'s."""
     request, depth = request_for(target, state, drafter, rule, options)
     draft = Draft.start(state.context.last_token, depth)
+    if calibration is not None:
+        draft = draft.calibrated(calibration, state.context)
     if drafter is not None:
-        request = request.replace(wanted=wanted, processors=processors)
+        request = request.replace(wanted=wanted, prices=prices, processors=processors)
         if observer_of(drafter):  # other drafters may count on every leaf having a batch axis
             request = request.replace(target=unobserved(target), notes=notes_in(state.cache))
         if reads_cache(drafter):

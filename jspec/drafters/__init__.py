@@ -6,7 +6,7 @@ from jspec.drafters.draft import Draft
 from jspec.drafters.draft_head import DraftHead
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.ngram import Ngram
-from jspec.drafters.protocol import Drafter, Outcome, Request, Shared
+from jspec.drafters.protocol import Drafter, Outcome, Prices, Request, Shared
 from jspec.drafters.recycle import Recycle
 from jspec.drafters.self_draft import SelfDraft
 from jspec.drafters.translated import TranslatedDraftModel, Translation
@@ -20,6 +20,7 @@ __all__ = [
     "Drafter",
     "Ngram",
     "Outcome",
+    "Prices",
     "Recycle",
     "Request",
     "SelfDraft",

@@ -9,7 +9,8 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jspec import noise
 from jspec._pytree import Pytree
@@ -36,8 +37,9 @@ class Calibration(Pytree):
     @classmethod
     def unfitted(cls, drafters: int) -> Self:
         """It leaves the rough chances as they are."""
-        weights = jnp.zeros((drafters, _DEPTHS, FEATURES), jnp.float32).at[..., 1].set(1.0)
-        return cls(weights, jnp.zeros((*weights.shape, FEATURES), jnp.float32))
+        weights = np.zeros((drafters, _DEPTHS, FEATURES), np.float32)
+        weights[..., 1] = 1.0
+        return cls(weights, np.zeros((*weights.shape, FEATURES), np.float32))  # type: ignore[arg-type]
 
     def updated(self, evidence: Array, depths: Array, is_known: Array, is_right: Array) -> Self:
         """After one Newton step on M guesses, of which those that `is_known` count.
@@ -114,6 +116,7 @@ class Votes(Pytree):
         self, source: int, tokens: Array, parents: Array, depths: Array
     ) -> tuple[Self, Array]:
         """With the evidence of the drafter `source`, and the chances of the nodes it voted on."""
+        source = min(source, len(self.weights) - 1)  # a user's drafter may hide several
         features = jnp.where(self.own[:, None] > 0, self._features(tokens, parents, depths), 0.0)
         chances = jax.nn.sigmoid((features * self.weights[source, _depth_index(depths)]).sum(-1))
         return self.replace(evidence=self.evidence.at[:, source].set(features)), chances
@@ -148,12 +151,13 @@ def _depth_index(depths: Array) -> Array:
 
 
 def _solved(matrix: Array, vector: Array) -> Array:
-    """For small positive definite matrices. `jnp.linalg` would call a library on each device."""
+    """For [S, D] small positive definite matrices, with no call to a device's own library."""
     rows = jnp.concatenate([matrix, vector[..., None]], axis=-1)
-
-    def eliminate(pivot: Array, rows: Array) -> Array:
-        row, column = rows[..., pivot, None, :], rows[..., pivot, None]
-        row /= row[..., pivot, None]
-        return (rows - column * row).at[..., pivot, :].set(row[..., 0, :])
-
-    return jax.lax.fori_loop(0, vector.shape[-1], eliminate, rows)[..., -1]
+    for pivot in range(vector.shape[-1]):
+        row = rows[..., pivot, None, :] / rows[..., pivot, None, pivot, None]
+        is_pivot = np.arange(vector.shape[-1]).reshape(1, 1, -1, 1) == pivot
+        # Without the barrier, XLA would repeat all earlier rounds inside each one.
+        rows = lax.optimization_barrier(
+            jnp.where(is_pivot, row, rows - rows[..., pivot, None] * row)
+        )
+    return rows[..., -1]

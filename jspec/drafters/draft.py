@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jspec._pytree import Pytree, static
 from jspec._types import PyTree
-from jspec.drafters.calibration import Votes
+from jspec.context import Context
+from jspec.drafters.calibration import Calibration, Votes
 from jspec.tree import NO_NODE, ROOT, ResolvedTree, Tree, first_true
 
 Method = TypeVar("Method", bound=Callable[..., PyTree])
@@ -77,6 +78,10 @@ class Draft(Pytree):
         """A pool that holds only the `roots` ([B]), for paths of up to `depth` drafts."""
         none = jnp.full((len(roots), 1), NO_NODE, jnp.int32)
         return cls(roots[:, None], none, jnp.ones(none.shape, "f"), none, None, none, depth, 0)
+
+    def calibrated(self, calibration: Calibration, context: Context) -> Self:
+        """A pool from `start` whose chances will go through `calibration`. An `LLM` calls it."""
+        return self._with(votes=Votes.start(calibration, context))
 
     @property
     def size(self) -> int:
@@ -224,7 +229,9 @@ class Draft(Pytree):
     @_for_each_row
     def _rescored(self) -> Self:
         logs = jnp.log(jnp.minimum(self.chances, _HIGHEST_CHANCE))
-        terms = self._along_paths(jnp.where(jnp.arange(self.size) == ROOT, 0.0, logs))
+        # XLA would otherwise take each logarithm again for every path that it lies on.
+        logs = lax.optimization_barrier(jnp.where(jnp.arange(self.size) == ROOT, 0.0, logs))
+        terms = self._along_paths(logs)
         # `sum` adds in an order of the device's own. Rounding breaks a sampled tree's ties, and
         # the order of its nodes decides what a seed gives under rules that toss coins.
         while terms.shape[1] > 1:
@@ -242,7 +249,8 @@ class Draft(Pytree):
         hashes, live = self._along_paths(mixed).sum(1), self.scores > -jnp.inf
         node = jnp.arange(self.size, dtype=jnp.int32)
         same = (hashes[old:, None] == hashes[None]) & live[None]
-        first = jnp.where(live, node.at[old:].set(first_true(same)), NO_NODE)
+        twins = jnp.where(same, node[None], self.size).min(1)  # far quicker than `argmax` on a CPU
+        first = jnp.where(live, jnp.append(node[:old], twins), NO_NODE)
         kept, misses = first == node, 1 - jnp.minimum(self.chances, 1)
         of_first = jnp.ones_like(misses).at[jnp.where(live, first, self.size)[old:]]
         new_miss = of_first.multiply(misses[old:], mode="drop")

@@ -20,7 +20,7 @@ from jspec.tree import MAX_NODES, NO_NODE, NO_TOKEN, ROOT, Tree
 T = TypeVar("T")
 
 LONGEST_MATCH = 16
-_SEARCH_WIDTHS = (4096, 32_768)
+_SEARCH_WIDTHS = (1024, 4096, 32_768)
 _HALF_CHANCE_MATCH = 1.8  # an undisputed match this long is continued half of the time
 
 
@@ -141,7 +141,7 @@ def _continuations(
         agrees &= (padded[LONGEST_MATCH - back : -back] == last[-back]) & (back <= length)
         matched += agrees.astype(jnp.int32)
 
-    votes = jnp.where(matched > 0, 4.0**matched, 0.0).astype(jnp.float32)
+    votes = jnp.where(matched > 0, 1 << matched, 0).astype(jnp.float32) ** 2
     branches, chances = [], []
     steps = jnp.arange(depth)
     for _ in range(width):

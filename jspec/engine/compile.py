@@ -127,8 +127,10 @@ class Compiler:
             split = [Argument.split(example) for example in examples]
             shapes = _on_one_mesh([list(map(shape_of, argument.traced)) for argument in split])
             hollow = tuple(jax.tree.structure(argument) for argument in split)
-            traced = _jitted(function).trace(*shapes, hollow=hollow, **static)
             shardings = tuple(shape.sharding for leaves in shapes for shape in leaves)
+            # Unused weights slow each call, but they may be all that says which devices to use.
+            jitted = _jitted(function, keep_unused=any(shardings))
+            traced = jitted.trace(*shapes, hollow=hollow, **static)
             devices = _devices_of(shardings)
             known, key = _shared.setdefault(traced.jaxpr, {}), (shardings, devices, self._folder)
             if key not in known or known[key].has_failed:
@@ -261,7 +263,7 @@ def shape_of(leaf: object) -> jax.ShapeDtypeStruct:
 
 
 @functools.cache
-def _jitted(function: Function) -> jax.stages.Wrapped:
+def _jitted(function: Function, keep_unused: bool) -> jax.stages.Wrapped:
     """`function` over flat lists of arrays, which are the quickest to pass."""
 
     def flat(
@@ -277,7 +279,7 @@ def _jitted(function: Function) -> jax.stages.Wrapped:
         _mesh.partitioned(flat),
         static_argnames=["hollow", *keywords],
         donate_argnums=getattr(function, "donated", ()),
-        keep_unused=True,  # the weights say which devices to use
+        keep_unused=keep_unused,
     )
 
 

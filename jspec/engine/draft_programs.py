@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import _mesh
+from jspec._pytree import take
 from jspec._types import DrafterState, PyTree
 from jspec.decode import Finish, State, stepping
 from jspec.decode.proposal import Proposal
@@ -19,13 +20,22 @@ from jspec.decode.start import first_request
 from jspec.decode.stepping import StepOptions
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
+from jspec.drafters.calibration import Calibration
 from jspec.drafters.combined import map_members
 from jspec.drafters.model_network import Progress
-from jspec.drafters.protocol import Drafter, Memory, Outcome, PackedLogits, Shared, is_shared
+from jspec.drafters.protocol import (
+    Drafter,
+    Memory,
+    Outcome,
+    PackedLogits,
+    Prices,
+    Shared,
+    is_shared,
+)
 from jspec.engine.compile import donating
+from jspec.engine.history import LEAD
 from jspec.engine.layout import Layout
 from jspec.engine.paged import as_arrays
-from jspec.engine.queue import LEAD
 from jspec.engine.rows import Rows, RowSettings
 from jspec.engine.scorer import KVCache, Tables
 from jspec.engine.segments import Segments
@@ -35,9 +45,8 @@ from jspec.models.paged import FULL, Paged
 from jspec.models.protocol import Model
 from jspec.processors import Processors
 from jspec.rules import Rule
-from jspec.tree import NO_TOKEN
-
-_SIBLING_TOKENS = 512  # the last of each running sibling's output, which a row searches
+from jspec.tree import MAX_NODES, NO_TOKEN
+from jspec.verification import Verdict
 
 
 class Held(NamedTuple):
@@ -65,11 +74,13 @@ class DraftInputs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class DraftOptions:
     layout: Layout
-    block_size: int
     is_automatic: bool
+    block_size: int
+    most_depth: int = MAX_NODES
 
     def step_options(self, drafter: Drafter) -> StepOptions:
         nodes, depth = self.layout.tree_limits(drafter)
+        depth = min(depth, self.most_depth)
         return StepOptions(nodes, self.layout.scorer.backend, "raw", depth=depth)
 
 
@@ -120,6 +131,8 @@ def draft(
     block: Array,
     siblings: Array,
     wanted: Array,
+    prices: Prices,
+    calibration: Calibration | None,
     *,
     options: DraftOptions,
 ) -> tuple[Held, Proposal, Array]:
@@ -141,13 +154,15 @@ def draft(
             lambda _, one: one.replace(corpus=corpus) if isinstance(one, Ngram) else one, drafter
         )
     state = text.replace(cache=view, drafter_state=_put_together(held, tables, options))
-    state, proposal = stepping.propose(
-        model, state, drafter, given.rule, processors, options.step_options(drafter), wanted
-    )
+    how = options.step_options(drafter), wanted, prices, calibration
+    state, proposal = stepping.propose(model, state, drafter, given.rule, processors, *how)
+    if calibration is not None and proposal.evidence is None:  # a user's drafter began anew
+        proposal = proposal.replace(evidence=jnp.zeros_like(trees.evidence[block]))  # type: ignore[index]
     if trees.logits is not None and proposal.logits is None:  # which NaN stands for
         shape = (len(block), *trees.logits.shape[1:])
         proposal = proposal.replace(logits=jnp.full(shape, jnp.nan, jnp.float32))
     proposal = proposal if trees.logits is not None else proposal.replace(logits=None)
+    proposal = proposal.replace(tree=proposal.tree.replace(longest_path=trees.tree.longest_path))
     written = jnp.where(block >= 0, block, len(given.rows.lengths))
     trees = jax.tree.map(lambda old, new: old.at[written].set(new, mode="drop"), trees, proposal)
     path_probs = jnp.where(proposal.tree.depths() >= 0, proposal.path_probs, -1.0)
@@ -155,12 +170,13 @@ def draft(
     return _taken_apart(state.drafter_state, options), *shared
 
 
-@donating(3)
+@donating(3, 4)
 def learn(
     model: Model,
     drafter: Drafter,
     given: DraftInputs,
     held: Held,
+    calibration: Calibration | None,
     trees: Proposal,
     table: Array,
     logits: Array,
@@ -168,7 +184,7 @@ def learn(
     own_segments: Array,
     *,
     options: DraftOptions,
-) -> tuple[Held, Array | None]:
+) -> tuple[Held, Calibration | None, Array | None]:
     """Tells a block what became of its drafts. Also returns how much its draft model has read.
 
     `own_segments` ([G]) are its rows' places in the pass, or -1.
@@ -192,7 +208,19 @@ def learn(
     tables = tuple(jnp.where(active[:, None], pages[block], 0) for pages in given.rows.tables)
     state = drafter.update(_put_together(held, tables, options), outcome)
     fed = _progress(state).fed if held.pages else None
-    return _taken_apart(state, options), _mesh.replicate(fed, _mesh.mesh_of(model))
+    calibration = calibration and _calibrated(calibration, proposal, judged.verdict, active)
+    return _taken_apart(state, options), *_mesh.replicate((calibration, fed), _mesh.mesh_of(model))
+
+
+def _calibrated(
+    calibration: Calibration, proposal: Proposal, verdict: Verdict, active: Array
+) -> Calibration:
+    """The target's tokens judge each child of its path, whether that was scored or not."""
+    tree, depths = proposal.tree, proposal.tree.depths()
+    parents, tokens = take((verdict.indices, verdict.tokens), depths - 1)
+    is_known = active[:, None] & (depths > 0) & (parents == tree.parents) & (tokens >= 0)
+    guesses = proposal.evidence, depths, is_known, tokens == tree.tokens
+    return calibration.updated(*jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), guesses))
 
 
 def _tables(rows: Rows, block: Array) -> Tables:
@@ -203,7 +231,7 @@ def _tables(rows: Rows, block: Array) -> Tables:
 
 def _sibling_corpus(rows: Rows, text: State, block: Array, siblings: Array) -> Array:
     """[G, M] the outputs of the other samples of each row's prompt, with -1 around them."""
-    count = min(_SIBLING_TOKENS, rows.tokens.shape[1])
+    count = rows.earlier.shape[1] // (siblings.shape[1] + 1)  # the last of each running one
     places = rows.lengths[siblings][..., None] + jnp.arange(-count, 1)[None, None]
     first = jnp.maximum(text.context.prompt_lengths - LEAD, 0)[:, None, None]
     is_output = (siblings >= 0)[..., None] & (places >= first) & (places < places[..., -1:])

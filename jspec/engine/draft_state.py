@@ -1,7 +1,8 @@
 """The drafter's state for a group's rows, and the calls that change it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -9,15 +10,17 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jspec._types import DrafterState, PyTree
-from jspec.drafters.protocol import Memory, follows_rows
+from jspec.drafters.calibration import Calibration
+from jspec.drafters.protocol import Memory, Prices, follows_rows
 from jspec.engine import constraints, draft_programs
 from jspec.engine.draft_programs import DraftInputs, DraftOptions, Held
-from jspec.engine.group import Group
+from jspec.engine.group import Group, on_device
 from jspec.engine.launched import LaunchedPass
 from jspec.engine.prefixes import shared_length
 from jspec.engine.request import EngineRequest
 from jspec.engine.rows import empty_bias, write_bias
 from jspec.engine.segments import Block
+from jspec.engine.tuner import Budget
 from jspec.processors import Restrictions
 
 _USUAL_BIASES = 32
@@ -26,9 +29,17 @@ _SIBLINGS = 7  # that a row searches, of those that are running
 
 @dataclasses.dataclass
 class SharedMemory:
-    """The drafter's own, such as `Recycle`'s table. Programs write over it, so it has one home."""
+    """What outlives a job. Programs write over it, so it has one home.
+
+    Attributes:
+        parts: the drafter's own, such as `Recycle`'s table.
+    """
 
     parts: Memory | None = None
+    calibration: Calibration | None = None
+
+    def clear(self) -> None:
+        self.parts = self.calibration = None
 
 
 class DraftState:
@@ -46,6 +57,16 @@ class DraftState:
         self._single: list[DrafterState] = []  # a row's own state, once one has caught up
         self._last: tuple[int, np.ndarray] = 0, np.zeros(0, np.int32)  # that one's salt and text
 
+    def blocks_of(self, requests: Sequence[EngineRequest]) -> list[Block]:
+        """`requests` are in the order of their rows."""
+        size = self.options.block_size
+        return [list(own) for _, own in itertools.groupby(requests, lambda one: one.row // size)]
+
+    def by_request(self, blocks: Sequence[Block], by_place: Sequence[Array]) -> np.ndarray:
+        """Waits for an array with G rows for each block, and joins the rows of its requests."""
+        each = zip(blocks, jax.device_get(by_place), strict=True)
+        return np.concatenate([x[[one.row % len(x) for one in block]] for block, x in each])
+
     def catch_up(self, block: Block) -> None:
         for request in block:
             if request not in self.current and follows_rows(self._held(block).block):
@@ -55,28 +76,35 @@ class DraftState:
     def wait(self) -> None:
         jax.block_until_ready(self._single)
 
-    def draft(self, block: Block, wanted: int) -> Array:
+    def draft(self, block: Block, wanted: int | None, budget: Budget) -> Array:
         """Returns [G, N] path probabilities."""
         group, rows = self._group, self._by_place(block, [request.row for request in block])
         siblings = np.full((len(rows), _SIBLINGS), -1, np.int32)
         if self.options.is_automatic:
             siblings = _siblings_of(rows, group.pool.families)
         processors = group.processors.replace(restrictions=self._restrictions(block))
-        given = group.trees, group.pool.cache, processors, rows, siblings, np.int32(wanted)
+        prices = Prices(*np.float32([budget.least_prob, budget.streams or len(block)]))  # type: ignore[arg-type, misc]
+        how = np.int32(wanted or group.nodes), prices, self._calibration()
+        given = group.trees, group.pool.cache, processors, rows, siblings, *how
         group.trees, path_probs = self._run(draft_programs.draft, block, *given)
         return path_probs
 
     def learn(self, launched: LaunchedPass) -> None:
         """Tells each block of a pass what became of its drafts."""
         first, outcome = 0, (launched.segments, launched.logits, launched.judged)
-        for block in launched.contents.blocks:
-            fed, segments = None, self._by_place(block, first + np.arange(len(block)))
-            if jax.tree.leaves(self._held(block)):
-                (fed,) = self._run(
-                    draft_programs.learn, block, self._group.trees, *outcome, segments
-                )
+        for block in self.blocks_of(launched.contents.decoding):
+            segments = self._by_place(block, first + np.arange(len(block)))
+            given = self._calibration(), self._group.trees, *outcome, segments
+            self._memory.calibration, fed = self._run(draft_programs.learn, block, *given)
             launched.fed.append((block, fed))
             first += len(block)
+
+    def _calibration(self) -> Calibration | None:
+        """None where drafts shape the output, which must not depend on other rows or calls."""
+        evidence = self._group.trees.evidence
+        if evidence is not None and self._memory.calibration is None:
+            self._memory.calibration = on_device(Calibration.unfitted(evidence.shape[2]))
+        return self._memory.calibration
 
     @property
     def variant(self) -> Hashable:

@@ -29,7 +29,7 @@ class Engine:
 
     def __init__(self, worker: Worker) -> None:
         self.worker, self._counters = worker, Counters()
-        self._scheduler = Scheduler(worker.settings.batch_size)
+        self._scheduler = Scheduler(worker.settings.batch_size, worker.history)
         self.on_message: Callable[[], None] = lambda: None
         self.is_paused = False
         self._inbox: collections.deque[tuple[Callable[[], Any], Future[None]]] = collections.deque()
@@ -87,7 +87,7 @@ class Engine:
         return self._send(warm_up)
 
     def reset(self) -> Future[None]:
-        """Cancels every request, and empties the KV cache."""
+        """Cancels every request, and empties the KV cache and the history."""
         self.is_paused = False
         self.cancel(list(self._unfinished))
         return self._send(self._drop_everything)
@@ -269,6 +269,7 @@ class Engine:
         self._settle()
         self._close_runner()
         self.worker.forget()
+        self.worker.history.forget()
         self._wrap_up()
 
     def _end(self, request: EngineRequest) -> None:

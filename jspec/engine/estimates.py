@@ -1,136 +1,83 @@
-"""What a step of each shape should cost and yield, from measurements and from the text."""
+"""What a step should cost, from measured times, and what it should yield, from recent drafts."""
 
-import collections
-import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from jspec import _device
-from jspec.tree import MAX_NODES
-
-_MEMORY = 0.97  # the weight that evidence keeps after a step
-_NOISE = math.log(1.5)  # the most by which one step's time is expected to stray
-_BANDS = MAX_NODES.bit_length()  # band b holds the nodes whose index has b bits
-# The drafts that each band usually yields without a draft model. One doubles them.
-_USUAL_DRAFTS = np.pad([0.0, 0.35, 0.3, 0.25, 0.15, 0.1], (0, _BANDS - 6), mode="edge")
-
-
-class Shape(NamedTuple):
-    """A step's requests, and their mean number of nodes. One node is plain decoding."""
-
-    rows: int
-    nodes: int
-
-
-@dataclasses.dataclass(frozen=True)
-class StepSummary:
-    """How one step went. Counts are means over its requests."""
-
-    shape: Shape
-    hits: np.ndarray  # [N] how often each node was accepted
-    path_probs: np.ndarray | None  # [N] what the drafter expected, if it ran
-    scored_probs: np.ndarray  # [N] the same, with 0 for the nodes that were left out
-    seconds: float | None  # None if other work got in the way
-    draft_seconds: float = 0.0  # if drafting was timed apart from those
-    resume_seconds: float = 0.0
+_OCTAVES = np.arange(16)  # of a step's tokens
+_TIMING_NOISE = 0.12  # all spreads are of logarithms
+_LEVEL_DRIFT = 0.03  # in a step
+_USUAL_OVERHEAD, _OVERHEAD_SPREAD = 0.1, 0.15
+_SLOPE_SPREAD, _SLOPE_LIKENESS = 0.2, 0.7  # the latter between neighbouring octaves
+_SHAPE_MEMORY, _SHAKEN_MEMORY = 0.999, 0.8  # after a usual step, and after a great surprise
+_BINS = 64
+_YIELD_MEMORY = 0.97  # the weight that a step's drafts keep after the next
 
 
 class Costs:
-    """The seconds that a step takes: a level that drifts for all shapes, times a factor for each.
+    """The seconds that a step takes: what the device's roofline suggests, times a correction.
 
-    A surprise moves the factor of a shape that has seldom run lately, and otherwise the level.
+    The correction's logarithm is a sum of a level, which drifts as texts grow or the machine gets
+    busy, an overhead for steps that have drafts, and a slope for each doubling of the tokens. A
+    Kalman filter tracks them.
     """
 
     def __init__(self) -> None:
-        self._level = 0.0  # both are logarithms
-        self._factors: dict[Shape, float] = {}
-        self.weights: dict[Shape, float] = collections.defaultdict(float)  # of the evidence
+        self._usual = np.array([0.0, _USUAL_OVERHEAD, *0.0 * _OCTAVES])
+        self._doubt = np.diag([0.0, _OVERHEAD_SPREAD**2, *0.0 * _OCTAVES])
+        self._doubt[2:, 2:] = _SLOPE_SPREAD**2 * _SLOPE_LIKENESS ** abs(
+            _OCTAVES[:, None] - _OCTAVES
+        )
+        self._weights, self._covariance = self._usual.copy(), self._doubt.copy()
+        self.fade(1.0, drift=100.0)
 
-    def __getitem__(self, shape: Shape) -> float:
-        """Until a shape has run, its cost is guessed from the nearest one that has."""
+    def __call__(self, tokens: np.ndarray, work: np.ndarray, has_drafts: bool) -> np.ndarray:
+        """For steps that compute `tokens`, and by the roofline take `work`. Both ascend."""
+        level, overhead, *slopes = self._weights
+        shape = np.interp(np.log2(tokens), _OCTAVES, np.cumsum([0.0, *slopes[:-1]]))
+        return np.maximum.accumulate(work * np.exp(level + max(overhead, 0) * has_drafts + shape))
 
-        def distance(known: Shape) -> float:
-            return abs(math.log(math.prod(known) / math.prod(shape)))
-
-        is_known = shape in self._factors
-        nearest = shape if is_known else min(self._factors, key=distance, default=shape)
-        factor = self._factors.get(nearest, 0.0) + math.log(_work(shape) / _work(nearest))
-        # Fewer nodes can't cost more, whatever an older measurement says.
-        bounds = [
-            own
-            for known, own in self._factors.items()
-            if known.rows == shape.rows and known > shape
-            if self.weights[known] > self.weights[shape]
-        ]
-        return math.exp(self._level + min([factor, *bounds]))
-
-    def record(self, shape: Shape, seconds: float) -> None:
-        if not self._factors:
-            self._level = math.log(seconds)
-        guess = self[shape]
+    def record(self, tokens: int, work: float, has_drafts: bool, seconds: float) -> None:
+        terms = np.append([1.0, has_drafts], np.clip(math.log2(tokens) - _OCTAVES, 0, 1))
+        spread = self._covariance @ terms
+        variance = terms @ spread + _TIMING_NOISE**2
+        surprise, most = math.log(seconds / work) - terms @ self._weights, 3 * math.sqrt(variance)
         # One step that the machine held up must not count for much.
-        surprise = min(math.log(seconds / guess), _NOISE)
-        is_bad_guess = shape not in self._factors and surprise < -_NOISE
-        own = 1.0 if is_bad_guess else 1 / (self.weights[shape] + 2)
-        self._factors[shape] = math.log(guess) - self._level + own * surprise
-        self._level += 0.25 * max(1 - 2 * own, 0) * surprise
-        self.fade(_MEMORY)
-        self.weights[shape] += 1
+        self._weights += spread * min(surprise, most) / variance
+        self._covariance -= np.outer(spread, spread) / variance
+        self.fade(_SHAPE_MEMORY if abs(surprise) < most else _SHAKEN_MEMORY, _LEVEL_DRIFT)
+
+    def fade(self, kept: float, drift: float) -> None:
+        """Trusts what it has measured less, and lets the level have moved by about `drift`."""
+        scale = np.append(1.0, np.full(len(self._weights) - 1, kept))
+        self._weights = self._usual + scale * (self._weights - self._usual)
+        self._covariance = np.outer(scale, scale) * self._covariance + (1 - kept**2) * self._doubt
+        self._covariance[0, 0] += drift**2
+
+
+class Yields:
+    """The drafts that a request has lately been offered in a step, by their paths' probability."""
+
+    def __init__(self, usual_chance: float) -> None:
+        self._mean, self._weight = _histogram(usual_chance ** np.arange(1, 16)), 2.0
+
+    def best_first(self) -> np.ndarray:
+        """[2, M] a request's drafts down to each probability, and how many should be accepted."""
+        return self._mean.cumsum(1)
+
+    def record(self, path_probs: np.ndarray) -> None:
+        """`path_probs` ([B, N]) are those of a step's trees. More rows are more evidence."""
+        weight, seen = math.sqrt(len(path_probs)), _histogram(path_probs[:, 1:].ravel())
+        self._weight = self._weight * _YIELD_MEMORY**weight + weight
+        self._mean += (seen / len(path_probs) - self._mean) * weight / self._weight
 
     def fade(self, kept: float) -> None:
-        for shape in self.weights:
-            self.weights[shape] *= kept
+        """The next steps' drafts count for more."""
+        self._weight *= kept
 
 
-def _work(shape: Shape) -> float:
-    """A step's cost in reads of the weights, roughly. The first further token costs the most."""
-    if not _device.plan().pays_for_padding:
-        return 1.0 if shape.nodes == 1 else 1.15
-    tokens = math.prod(shape)
-    return 1.0 if tokens == 1 else 1.15 + tokens / (3 * _device.plan().free_tokens)
-
-
-class Acceptance:
-    """The drafts that each band of nodes yields: the drafter's estimate, times its hit rate."""
-
-    def __init__(self, has_draft_model: bool) -> None:
-        self._expected = _USUAL_DRAFTS * (2 if has_draft_model else 1)
-        # The weight of the prior, in steps. An answer's first tokens are hard to guess, and
-        # resuming a draft model costs a prefill, so a few misses must not pause it.
-        self._patience = 8 if has_draft_model else 2
-        self._hits, self._promised, self._weights = np.zeros((3, _BANDS))
-
-    def tokens(self, path_probs: np.ndarray | None = None) -> np.ndarray:
-        """For each band, the tokens a step from a tree that ends with it."""
-        patience = self._patience
-        overall = (self._hits.sum() + patience) / (self._promised.sum() + patience)
-        record = (self._hits + patience * overall) / (self._promised + patience)
-        expected = self._expected if path_probs is None else _by_band(path_probs)
-        return 1 + np.append(0, (record * expected)[1:].cumsum())
-
-    def record(self, step: StepSummary) -> None:
-        assert step.path_probs is not None
-        if step.shape.nodes > 1:
-            self._hits = _MEMORY * self._hits + _by_band(step.hits)
-            self._promised = _MEMORY * self._promised + _by_band(step.scored_probs)
-        drafted = np.arange(_BANDS) <= band(len(step.path_probs))
-        self._weights = self._weights * _MEMORY + drafted
-        share = drafted / (self._weights + self._patience)
-        self._expected += share * (_by_band(step.path_probs) - self._expected)
-
-    def fade(self, kept: float) -> None:
-        for evidence in (self._hits, self._promised, self._weights):
-            evidence *= kept
-
-
-def band(nodes: int) -> int:
-    """The band of a tree's last node."""
-    return (nodes - 1).bit_length()
-
-
-def _by_band(values: np.ndarray) -> np.ndarray:
-    """Sums of `values` ([N]), without the root's."""
-    bands = np.frexp(np.arange(1, len(values)))[1]
-    return np.bincount(bands, values[1:], _BANDS).astype(float)
+def _histogram(probs: np.ndarray) -> np.ndarray:
+    """[2, 1 + bins] their count and their sum, likeliest first, after an empty bin."""
+    probs = probs[probs > 0]
+    bins = _BINS - np.minimum(np.sqrt(probs) * _BINS, _BINS - 1).astype(int)
+    return np.stack([np.bincount(bins, weights, _BINS + 1) for weights in (None, probs)]) * 1.0

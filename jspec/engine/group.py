@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 from jspec import _device
 from jspec._program import Argument
 from jspec.decode.proposal import Proposal
+from jspec.drafters.calibration import FEATURES
+from jspec.drafters.combined import members
 from jspec.engine import constraints
-from jspec.engine.launched import LaunchedPass
+from jspec.engine.launched import Drafts, LaunchedPass
 from jspec.engine.models import Models
 from jspec.engine.pool import Pool
 from jspec.engine.request import BatchKey, EngineRequest, Features
@@ -20,6 +22,7 @@ from jspec.engine.rows import RowSettings
 from jspec.engine.scorer import LaidOutPass, PassShape, forward, keep
 from jspec.engine.scoring import launch_scoring
 from jspec.engine.segments import PassContents, lay_out
+from jspec.engine.sharing import share_out
 from jspec.engine.speculation import GRAMMAR, drafter_names
 from jspec.engine.verify import VerifyOptions, verify
 from jspec.models.observed import unobserved
@@ -57,6 +60,9 @@ class Group:
         if drafter and key.rule.reads_draft_logits:
             shape = (layout.rows, self.nodes, self.vocab_size)
             self.trees = self.trees.replace(logits=jnp.zeros(shape, jnp.float32))
+        if drafter and not key.drafts_shape_output:
+            evidence_shape = (layout.rows, self.nodes, len(members(drafter)), FEATURES)
+            self.trees = self.trees.replace(evidence=on_device(np.zeros(evidence_shape, "f")))
         self.most_trees = min(layout.segments, layout.scorer.most_trees)
         if key.drafts_shape_output:  # each tree is verified at its full size
             self.most_trees = min(self.most_trees, layout.scorer.pass_tokens // self.nodes)
@@ -82,12 +88,12 @@ class Group:
         if newcomers:
             self.settings = self._on_host.sent()
 
-    def launch(
-        self, contents: PassContents, shape: PassShape, on_host: Proposal | None = None
-    ) -> LaunchedPass:
-        """The programs of one pass, in their order. A grammar needs any drafts `on_host` too."""
+    def launch(self, contents: PassContents, shape: PassShape, drafts: Drafts) -> LaunchedPass:
+        """The programs of one pass, in their order."""
         pool, layout, run = self.pool, self.pool.layout, self.programs.run
         scorer, segments = layout.scorer, contents.segments(layout.segments)
+        if drafts.are_pooled:
+            segments = run(share_out, (), self.trees, segments, np.int32(shape.width or self.nodes))
         sizes = {"size": scorer.pass_tokens, "recent": layout.recent, "vocab_size": self.vocab_size}
         inputs = run(lay_out, (), pool.rows, self.trees, segments, **sizes)
         given = self.model, pool.cache, LaidOutPass(inputs, pool.rows.tables, shape)
@@ -98,7 +104,7 @@ class Group:
         if contents.nodes:
             bits = None
             if self.features.grammar:
-                trees = contents.decoding, contents.nodes, on_host
+                trees = contents.decoding, contents.nodes, drafts.on_host
                 bits = constraints.masks(*trees, scorer.pass_tokens, self.vocab_size)
             pool.rows, kept, launched.report, launched.judged = run(
                 verify,

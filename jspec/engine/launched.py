@@ -12,11 +12,11 @@ from jax import Array
 from jspec.decode import Finish
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
-from jspec.engine.estimates import Shape, StepSummary
 from jspec.engine.request import EngineRequest, Output, ScoredDraft, Step
 from jspec.engine.scheduler import StepPlan
 from jspec.engine.scoring import ScoredTokens, ScoreRequest
 from jspec.engine.segments import Block, PassContents
+from jspec.engine.tuner import StepSummary
 from jspec.engine.verify import Judged, Report
 from jspec.tree import ROOT
 
@@ -33,9 +33,9 @@ _FINISH_REASONS = {
 class Drafts:
     """What a step's drafter did. In a plain step it has no blocks."""
 
-    shape: Shape | None = None  # for the tuner, if that had a say
     blocks: Sequence[Block] = ()
     nodes: dict[EngineRequest, int] = dataclasses.field(default_factory=dict)  # to be scored
+    are_pooled: bool = False  # whether the device shares each pass's nodes out anew
     on_host: Proposal | None = None  # the trees, if a grammar needed them there
     seconds: float = 0.0  # if the host waited for it
     resume_seconds: float = 0.0
@@ -46,7 +46,7 @@ class LaunchedPass:
     """`fed` tells, for each block that drafted, how much of its rows a draft model has read."""
 
     contents: PassContents
-    segments: np.ndarray
+    segments: np.ndarray | Array
     logits: Array | None
     report: Report | None = None
     judged: Judged | None = None
@@ -104,7 +104,7 @@ class LaunchedPass:
 class LaunchedStep:
     """
     Attributes:
-        began: by the compiler's clock, after any drafting that was waited for.
+        began: by the compiler's clock.
         is_disturbed: by compiling or a program's first run, and so not worth timing.
         must_be_awaited: whether the next step will need its tokens on the host.
     """
@@ -117,25 +117,17 @@ class LaunchedStep:
     is_disturbed: bool
     must_be_awaited: bool
 
-    def summary(self, seconds: float) -> StepSummary | None:
+    def summary(self, seconds: float) -> StepSummary:
         """For the tuner, once it has been fetched."""
-        if self.drafts.shape is None:
-            return None
-        reports = [(one.report, len(one.contents.nodes)) for one in self.passes if one.report]
-        paths, sources, path_probs = (
-            np.concatenate([getattr(report, field)[:count] for report, count in reports])
-            for field in ("path", "sources", "path_probs")
-        )
-        hits = np.bincount(paths[paths >= 0], minlength=sources.shape[1]) / len(paths)
-        is_clean = not (self.is_disturbed or self.plan.chunks)
+        own = [
+            one.report.path_probs[: len(one.contents.nodes)] for one in self.passes if one.report
+        ]
         return StepSummary(
-            shape=self.drafts.shape,
-            hits=hits,
-            path_probs=path_probs.mean(0) if self.drafts.blocks else None,
-            scored_probs=np.where(sources >= 0, path_probs, 0).mean(0),
-            seconds=seconds if is_clean else None,
+            rows=len(self.plan.decoding),
+            tokens=sum(sum(one.contents.nodes) for one in self.passes),
+            path_probs=np.concatenate(own) if self.drafts.blocks else None,
+            seconds=None if self.is_disturbed or self.plan.chunks else seconds,
             draft_seconds=self.drafts.seconds,
-            resume_seconds=self.drafts.resume_seconds,
         )
 
 

@@ -36,6 +36,7 @@ class EngineSettings(NamedTuple):
     pass_tokens: int | None = None
     prefix_bytes: int | None = None
     kv_cache_bytes: int | None = None
+    history_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

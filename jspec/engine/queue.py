@@ -1,14 +1,8 @@
-"""The requests that have no row yet, and which of them are samples of one prompt."""
+"""The requests that have no row yet."""
 
 import collections
 
-import numpy as np
-
 from jspec.engine.request import EngineRequest
-from jspec.tree import NO_TOKEN
-
-LEAD = 8  # of a prompt's last tokens go with an output, so that its first words match too
-_REMEMBERED_SIBLINGS = 16
 
 
 class FairQueue:
@@ -48,28 +42,3 @@ class FairQueue:
         self._by_call.move_to_end(request.call)
         self.remove(request)
         return request
-
-
-class Siblings:
-    """The outputs of a prompt's samples, for later ones to draft from until the last has ended."""
-
-    def __init__(self) -> None:
-        self._unfinished: collections.Counter[int] = collections.Counter()
-        self._outputs: dict[int, list[np.ndarray]] = {}
-
-    def add(self, request: EngineRequest) -> None:
-        self._unfinished[request.prompt_hash] += 1
-
-    def remove(self, request: EngineRequest) -> None:
-        family = request.prompt_hash
-        self._unfinished[family] -= 1
-        outputs = self._outputs.pop(family, [])
-        if not self._unfinished[family]:
-            del self._unfinished[family]
-            return
-        own = np.append(request.token_ids[max(len(request.prompt) - LEAD, 0) :], [NO_TOKEN])
-        self._outputs[family] = [*outputs, own][-_REMEMBERED_SIBLINGS:]
-
-    def outputs_for(self, request: EngineRequest) -> np.ndarray:
-        """One after another, with -1 after each."""
-        return np.concatenate([np.zeros(0, np.int32), *self._outputs.get(request.prompt_hash, [])])

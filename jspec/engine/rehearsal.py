@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import jax
@@ -13,6 +13,7 @@ from jspec._program import Argument
 from jspec.engine.compile import Program, shape_of
 from jspec.engine.drafting import Experience, Speculator
 from jspec.engine.group import Group
+from jspec.engine.launched import Drafts
 from jspec.engine.layout import usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.pool import Join, Pool
@@ -21,6 +22,7 @@ from jspec.engine.scheduler import Chunk
 from jspec.engine.scorer import PassShape
 from jspec.engine.scoring import Pair, score_requests
 from jspec.engine.segments import PassContents
+from jspec.engine.tuner import Budget
 
 
 class Rehearsal:
@@ -42,21 +44,22 @@ class Rehearsal:
         group.admit([self._request], [self._request])
         speculation, group.speculation = group.speculation, None
         speculator = Speculator(group, speculation, Experience(None)) if speculation else None
-        self._state = speculator.state if speculator else None
+        self._states = speculator.states if speculator else []
         group.model, group.drafter = jax.tree.map(shape_of, (group.model, group.drafter))
 
     def steps(self, shapes: Sequence[PassShape], drafts: bool) -> None:
         """Of those shapes, and all that a request needs to join."""
-        group, request, state = self._group, self._request, self._state if drafts else None
-        if state:
+        group, request, states = self._group, self._request, self._states if drafts else []
+        for state in states:
             state.catch_up([request])
-            state.draft([request], wanted=1)
+            state.draft([request], 1, Budget(1))
+        pooled = Drafts(are_pooled=bool(states) and not _device.plan().cheap_loops)
         # No sampling setting may compile anything later.
         either = dict.fromkeys([group.features.filters, _device.plan().cheap_loops, True])
         for shape, filters in itertools.product(shapes, either):
             group.features = group.features._replace(filters=filters)
-            launched = group.launch(PassContents([[request]], [2 if state else 1]), shape)
-            if state:
+            launched = group.launch(PassContents([[request]], [2 if states else 1]), shape, pooled)
+            for state in states:
                 state.learn(launched)
         self._pool.join(Join(request, None, [(0, 0)] * len(self._pool.size.pages), request.prompt))
         self._pool.write_tables([request])
@@ -68,13 +71,13 @@ class Rehearsal:
             self.steps(shapes, drafts=True)
         concurrent.futures.wait([program.future for program in self.programs])
 
-    def note_prepared(self, shapes: Iterable[PassShape], when: Future[None]) -> None:
-        if self._state:
-            self._group.programs.prepared.update({(self._state.variant, x): when for x in shapes})
+    def note_prepared(self, shapes: Sequence[PassShape], when: Future[None]) -> None:
+        for state in self._states:
+            self._group.programs.prepared.update({(state.variant, x): when for x in shapes})
 
     def scores_and_rests(self) -> None:
         (request,) = score_requests([Pair(self._request.prompt, self._request.prompt)])
         contents, group = PassContents(chunks=[Chunk(request, 0, 1)]), self._group
-        group.launch(contents, contents.shape(self._pool.layout.scorer))
+        group.launch(contents, contents.shape(self._pool.layout.scorer), Drafts())
         self._pool.rest()
         self._pool.wake(*self._models)

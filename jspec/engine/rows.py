@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _mesh
+from jspec import _device, _mesh
 from jspec._pytree import Pytree
 from jspec.context import Context
 from jspec.decode import Finish
@@ -20,7 +20,6 @@ from jspec.sampling import Sampling
 from jspec.tree import NO_TOKEN
 
 TABLES_AT_ONCE = 8
-EARLIER_TOKENS = 2048
 
 
 class Rows(Pytree):
@@ -30,7 +29,7 @@ class Rows(Pytree):
         tokens: [R, C] the prompt, then the output.
         lengths: [R].
         finish: [R] a `Finish`. The host may launch a step before it knows that a row has ended.
-        earlier: [R, M] the outputs of samples of its prompt that had ended when it joined, or -1.
+        earlier: [R, M] its prompt's `History` when it joined, then -1.
     """
 
     tokens: Array
@@ -41,11 +40,12 @@ class Rows(Pytree):
 
     @classmethod
     def empty(cls, rows: int, length: int, table_width: int, kinds: int) -> "Rows":
+        earlier = min(_device.plan().history_tokens, 8 * length)
         return cls(
             tokens=jnp.zeros((rows, length), jnp.int32),
             lengths=jnp.ones(rows, jnp.int32),
             finish=jnp.full(rows, Finish.LENGTH.value, jnp.int32),
-            earlier=jnp.full((rows, min(EARLIER_TOKENS, 8 * length)), NO_TOKEN, jnp.int32),
+            earlier=jnp.full((rows, earlier), NO_TOKEN, jnp.int32),
             tables=tuple(jnp.zeros((rows, table_width), jnp.int32) for _ in range(kinds)),
         )
 

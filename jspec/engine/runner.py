@@ -34,6 +34,7 @@ class Runner:
 
     def launch(self, plan: StepPlan, drain: Callable[[], None]) -> LaunchedStep:
         """Queues a step, and doesn't wait for it. `drain` records those that are in flight."""
+        began = self._compiler.clock()
         group, speculator = self._groups.get(plan.key) or self._add_group(plan.key)
         newcomers, first_runs = [join.request for join in plan.joins], self._compiler.first_runs
         group.admit(newcomers, plan.started)
@@ -46,17 +47,17 @@ class Runner:
 
         drafts, size = Drafts(), group.most_trees
         if speculator:
-            speculator.state.current &= set(plan.started).difference(newcomers)
+            speculator.begin_step(plan)
         if speculator and plan.decoding:
             is_ready = not speculator.is_tuned or self._can_draft(group, speculator, plan)
             drafts = speculator.draft(plan, is_ready, drain)
         roots = (plan.decoding[first:][:size] for first in range(0, len(plan.decoding), size))
 
-        began, passes = self._compiler.clock(), []
+        passes = []
         for contents in packed(
             drafts.blocks or roots, drafts.nodes, plan.chunks, self._scorer, size
         ):
-            passes.append(group.launch(contents, contents.shape(self._scorer), drafts.on_host))
+            passes.append(group.launch(contents, contents.shape(self._scorer), drafts))
             if speculator and drafts.blocks:
                 speculator.state.learn(passes[-1])
             passes[-1].start_fetching()
@@ -73,9 +74,10 @@ class Runner:
             launched.fetch()
         now = self._compiler.clock()
         seconds, self._finished_at = now - max(step.began, self._finished_at), now
+        seconds = max(seconds - step.drafts.seconds - step.drafts.resume_seconds, 1e-9)
         self._share_out_time(step, seconds)
-        if (summary := step.summary(max(seconds, 1e-9))) is not None:
-            self._experience.tuner.record(summary)
+        if speculator := self._groups[step.plan.key][1]:
+            speculator.record(step, seconds)
         version = self._models.version
         return [one for own in step.passes for one in own.outputs(step.sources, version)]
 

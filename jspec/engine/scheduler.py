@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jspec.engine.history import History
 from jspec.engine.pages import Hit
 from jspec.engine.pool import Join, Pool
 from jspec.engine.prefixes import shared_length
-from jspec.engine.queue import FairQueue, Siblings
+from jspec.engine.queue import FairQueue
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.models.paged import FULL
 
@@ -66,14 +67,14 @@ class Scheduler:
 
     pool: Pool
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, history: History) -> None:
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
-        self._rows, self._usual_output = rows, float(_ROOM_TO_GROW)
+        self._rows, self._history, self._usual_output = rows, history, float(_ROOM_TO_GROW)
         self._start_anew()
 
     def _start_anew(self) -> None:
         self.waiting, self.running = FairQueue(), list[EngineRequest]()
-        self._free_rows, self._siblings = list(range(self._rows)), Siblings()
+        self._free_rows = list(range(self._rows))
         self._turns: collections.OrderedDict[BatchKey, list[EngineRequest]]
         self._turns = collections.OrderedDict()  # the running ones by key, next first
         self._repaged: dict[EngineRequest, None] = {}
@@ -81,11 +82,11 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         self.waiting.append(request)
-        self._siblings.add(request)
+        self._history.add(request)
 
     def remove(self, request: EngineRequest) -> None:
         """Its text stays in the prefix cache. No step may be in flight for it."""
-        self._siblings.remove(request)
+        self._history.remove(request)
         if request in self.waiting:
             return self.waiting.remove(request)
         self._release(request)
@@ -128,6 +129,7 @@ class Scheduler:
         while self.waiting:
             requests.append(self.waiting.pop())
         self._start_anew()
+        self._history.abandon()
         return requests
 
     @property
@@ -289,7 +291,7 @@ class Scheduler:
             request.cached_tokens = hit.length
             self.prompt_tokens += len(request.prompt)
             self.cached_tokens += hit.length
-        return Join(request, hit.state, copies, self._siblings.outputs_for(request))
+        return Join(request, hit.state, copies, self._history.outputs_for(request))
 
     def _leaves_room_to_grow(self, request: EngineRequest, new_pages: int) -> bool:
         """Preempting costs a prefill, so a request joins only if the others can go on growing."""

@@ -18,7 +18,7 @@ from jspec.models.packed import PackedInputs, count_through_last
 
 _AT_ROOT = -1  # a tree's start, which only the device may know yet
 
-Block = Sequence[EngineRequest]  # requests that draft together, and so share a pass
+Block = Sequence[EngineRequest]  # requests that draft together, or must share a pass
 
 
 @dataclasses.dataclass

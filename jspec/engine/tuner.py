@@ -1,112 +1,141 @@
-"""Chooses how many nodes a step scores, from its measured cost and the acceptance of drafts.
+"""Chooses how many tokens a step scores.
 
-Nothing that it has learned is trusted for long. Plain decoding and the sizes next to the best are
-tried again whenever a small share of the time has paid for the try, and a new job starts with only
-a little of the last one's evidence.
+Drafts come with calibrated probabilities, so the likeliest n of all requests' drafts should yield
+the sum of theirs. The tuner divides that by the measured time of a step of that size, and takes
+the size with the best rate, or a plain step if that is better. A small share of the time pays for
+trying the other kind of step and a larger one, so that no estimate stands for long.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jspec.engine.estimates import Acceptance, Costs, Shape, StepSummary, band
+from jspec.engine.estimates import Costs, Yields
 
-_CARRIED_OVER = 0.2  # the weight that evidence keeps from one job to the next
-_TRIAL_SHARE = 0.02  # of the time, which may be lost on shapes that seem worse
-_DRAFTING_MEMORY = 0.95  # the weight that its measured time keeps after a step
+_TRIAL_SHARE = 0.01  # of the time, which may be lost on steps that seem worse
 _MARGIN = 0.1  # estimates of speed are no better than this
+_LARGER = 1.3  # times the work, for a step to count as larger
+_DRAFTING_MEMORY = 0.9  # the weight that its measured time keeps after a step
+_PAUSED_MEMORY = 0.95  # and that the last drafts keep after a plain step
 
 
-class Choice(NamedTuple):
-    shape: Shape
-    firm: bool = True  # if not, `revise` may still change the number of nodes
+class StepSizes(NamedTuple):
+    """For each number of live tokens from 1, what a step computes.
+
+    Attributes:
+        tokens: with any padding that takes time.
+        work: its cost by the device's roofline, in reads of the weights.
+    """
+
+    tokens: np.ndarray
+    work: np.ndarray
+
+
+class Budget(NamedTuple):
+    """What a step may spend on drafts.
+
+    Attributes:
+        tokens: to score, the requests' roots included.
+        least_prob: as in `Prices`.
+        streams: likewise.
+        is_firm: if not, `Tuner.revise` may change `tokens` once the drafts are known.
+    """
+
+    tokens: int
+    least_prob: float = 0.0
+    streams: float | None = None
+    is_firm: bool = True
+
+
+class StepSummary(NamedTuple):
+    """How one step went."""
+
+    rows: int
+    tokens: int
+    path_probs: np.ndarray | None  # [B, N] of the drafts, if the drafter ran
+    seconds: float | None  # None if other work got in the way
+    draft_seconds: float = 0.0  # if drafting was timed apart from those
 
 
 class Tuner:
-    def __init__(self, has_draft_model: bool = False) -> None:
-        self._costs, self._acceptance = Costs(), Acceptance(has_draft_model)
-        self._drafting, self._drafted_rows = 0.0, 0.0  # seconds for each row, and their weight
-        self._savings = 0.0  # seconds that trials may lose
-        self._resume_seconds = 0.0  # that it last took to resume the drafter
-        self._rate, self._on_trial = 1.0, False  # a row's tokens a second, at the best shape
-        self._could_try = False  # else savings would pile up, for a burst of trials later
+    """It has no clock of its own."""
+
+    def __init__(self, has_network: bool = False) -> None:
+        self._costs, self._yields = Costs(), Yields(0.75 if has_network else 0.45)
+        self._drafting = np.zeros(2)  # seconds, and the rows that they were spent on
+        self._resume_seconds = 0.0  # that a paused drafter last needed
+        self._rate = 0.0  # tokens a second, with the best choice
+        self._savings, self._trials = 0.0, 0  # seconds that trials may lose, and their count
 
     def begin_job(self) -> None:
-        self._costs.fade(_CARRIED_OVER)
-        self._acceptance.fade(_CARRIED_OVER)
-        self._savings = max(self._savings, 0.0)  # a slow job's debt would stop a quick one's trials
+        """Its text and its size may be unlike the last one's."""
+        self._costs.fade(0.6, drift=0.3)
+        self._yields.fade(0.5)
+        self._trials = 0
 
-    def choose(self, shapes: Sequence[Shape], steps_left: float, resume_seconds: float) -> Choice:
-        """One of `shapes`, which rise from a plain step.
+    def choose(
+        self, rows: int, sizes: StepSizes, steps_left: float, resume_seconds: float
+    ) -> Budget | None:
+        """None is a plain step.
 
         Args:
-            shapes: of one number of rows.
+            rows: the requests that decode.
+            sizes: up to the largest step that they may take.
             steps_left: in the job at most, were it decoded plainly.
             resume_seconds: for a paused drafter to prefill the text that it missed.
         """
-        tokens, plain = self._acceptance.tokens(), shapes[0]
-        rates = {shape: tokens[band(shape.nodes)] / self._seconds(shape) for shape in shapes}
-        best = max(shapes, key=rates.__getitem__)
-        self._rate, self._could_try = rates[best], len(shapes) > 1
+        plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)
+        plain_rate, scoring = rows / plain[-1], self._costs(*sizes, has_drafts=True)[rows - 1 :]
+        seconds = scoring + rows * self._drafting[0] / max(self._drafting[1], 1e-9)
+        drafts, accepted = self._yields.best_first()
+        tokens = rows * (1 + np.interp(np.arange(len(seconds)) / rows, drafts, accepted))
+        rates = tokens / seconds
+        best = int(rates.argmax())
+        self._rate = max(rates[best], plain_rate)
         self._resume_seconds = resume_seconds or self._resume_seconds
 
-        trial = self._affordable_trial(rates, best, resume_seconds)
-        self._on_trial = trial is not None
-        if trial is not None:
-            return Choice(trial)
+        def budget(size: int, is_firm: bool) -> Budget:
+            # A further node must beat the time that it takes, or else the node that it displaces.
+            after = min(size + 1, len(tokens) - 1)
+            last_prob = tokens[after] - tokens[after - 1]
+            price = self._rate * (scoring[after] - scoring[after - 1])
+            return Budget(rows + size, min(last_prob, price), plain_rate * plain[0], is_firm)
 
-        # Resuming the drafter must pay for itself in what is left of the job.
-        if steps_left * (1 / rates[plain] - 1 / self._rate) < resume_seconds:
-            best = plain
-        # A plain step drafts too, in case of a good guess, if that costs next to nothing.
-        is_costly = self._drafting * best.rows > _TRIAL_SHARE * self._costs[best]
-        return Choice(best, firm=best == plain and is_costly)
-
-    def revise(self, shapes: Sequence[Shape], path_probs: np.ndarray) -> Shape:
-        """After a choice that wasn't firm: one of `shapes`, given the draft's [N] probabilities."""
-        tokens = self._acceptance.tokens(path_probs)
-        return max(shapes, key=lambda s: tokens[band(s.nodes)] - self._rate * self._costs[s])
-
-    def record(self, step: StepSummary) -> None:
-        if step.seconds is not None:
-            self._account(step, step.seconds + step.draft_seconds)
-            self._costs.record(step.shape, step.seconds)
-            if step.path_probs is not None:
-                # A sure copy takes no time and a network's tree much, so it needs many steps.
-                self._drafted_rows = _DRAFTING_MEMORY * self._drafted_rows + step.shape.rows
-                surprise = step.draft_seconds - self._drafting * step.shape.rows
-                self._drafting += surprise / self._drafted_rows
-        elif self._on_trial:
-            self._savings = 0.0
-        if step.path_probs is not None:
-            self._acceptance.record(step)
-
-    def _seconds(self, shape: Shape) -> float:
-        return self._costs[shape] + (shape.nodes > 1) * self._drafting * shape.rows
-
-    def _affordable_trial(
-        self, rates: dict[Shape, float], best: Shape, resume_seconds: float
-    ) -> Shape | None:
-        """Of plain decoding and the sizes next to the best, the one that is least known."""
-        sizes = list(rates)
-        place = sizes.index(best)
-        if not (others := sorted({sizes[0], *sizes[max(place - 1, 0) : place + 2]} - {best})):
-            return None
-        shape = min(others, key=self._costs.weights.__getitem__)
-        loss = self._seconds(shape) * max(1 - rates[shape] / rates[best], _MARGIN)
-        # A plain step pauses the drafter.
-        loss += resume_seconds if shape.nodes > 1 else self._resume_seconds
-        return shape if self._savings > loss else None
-
-    def _account(self, step: StepSummary, seconds: float) -> None:
-        if not any(self._costs.weights.values()):
-            return  # the estimates had no unit yet
-        if self._on_trial:
-            # A trial that beats the best shape has paid for another.
-            worth = (1 + step.hits[1:].sum()) / self._rate
-            resuming = step.resume_seconds if step.shape.nodes > 1 else self._resume_seconds
-            self._savings += worth - seconds * (1 + _MARGIN) - resuming
+        saved = steps_left * rows * (1 / plain_rate - 1 / rates[best])
+        pays = saved > resume_seconds
+        is_larger = sizes.work[rows - 1 :] >= _LARGER * sizes.work[rows - 1 + best]
+        larger = int((rates * is_larger).argmax()) if is_larger.any() else len(rates) - 1
+        if self._trials % 2:
+            trial, rate, taken = budget(larger, True), rates[larger], seconds[larger]
+        elif pays:
+            trial, rate, taken = None, plain_rate, plain[-1]
         else:
-            saved = self._savings + _TRIAL_SHARE * seconds
-            self._savings = saved if self._could_try else min(saved, 0.0)
+            trial, rate, taken = budget(best, False), rates[best], seconds[best]
+        loss = taken * max(1 - rate / self._rate, _MARGIN)
+        loss += resume_seconds if trial else self._resume_seconds  # a plain step pauses it
+        if self._savings > loss:
+            self._savings, self._trials = 0.0, self._trials + 1
+            return trial
+        return budget(best, False) if pays else None
+
+    def revise(self, sizes: StepSizes, path_probs: np.ndarray) -> int:
+        """The tokens to score, now that the step's drafts ([B, N]) are known."""
+        rows = len(path_probs)
+        seconds = self._costs(*sizes, has_drafts=True)[rows - 1 :]
+        best_first = -np.sort(-path_probs[:, 1:], axis=None)[: len(seconds) - 1]
+        accepted = np.append(0.0, best_first[best_first > 0].cumsum())
+        return rows + int((accepted - self._rate * seconds[: len(accepted)]).argmax())
+
+    def record(self, sizes: StepSizes, step: StepSummary) -> None:
+        has_drafts = step.path_probs is not None
+        if step.path_probs is not None:
+            self._yields.record(step.path_probs)
+        else:
+            self._yields.fade(_PAUSED_MEMORY)
+        if step.seconds is None:
+            return
+        size = min(step.tokens, len(sizes.work)) - 1
+        self._costs.record(sizes.tokens[size], sizes.work[size], has_drafts, step.seconds)
+        self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
+        self._drafting *= _DRAFTING_MEMORY
+        self._drafting += (step.draft_seconds, step.rows * has_drafts)

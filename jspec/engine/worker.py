@@ -1,4 +1,4 @@
-"""What outlives any one job: the programs, the prefix cache and what drafting has taught."""
+"""What outlives any one job: programs, the prefix cache, history, and what drafting has taught."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -9,6 +9,7 @@ from jspec._jax_settings import JaxSettings
 from jspec.engine import pool_size
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
 from jspec.engine.drafting import Experience
+from jspec.engine.history import History
 from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.pool import Pool, PoolSize, Usage
@@ -37,7 +38,10 @@ class Worker:
 
     def __init__(self, models: Models, compiler: Compiler, settings: EngineSettings) -> None:
         self.compiler, self.settings, self._programs = compiler, settings, ProgramCache(compiler)
-        self.experience = Experience(models.speculation_for(Coupled()))
+        speculation = models.speculation_for(Coupled())
+        self.experience = Experience(speculation)
+        drafted_from = _device.plan().history_tokens if speculation and speculation.automatic else 0
+        self.history = History(drafted_from, settings.history_bytes)
         self.weight_version, self._stamp = models.version, models.stamp
         self.pool: Pool | None = None
         self._limit = pool_size.prefix_limit(models.target, settings.prefix_bytes)
@@ -59,6 +63,7 @@ class Worker:
 
     def in_order(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
         """Where a long request lengthens every row, the short ones go first."""
+        requests = self.history.longest_first(requests)
         if self._models is None or spans_context(self._models):
             return requests
         return sorted(requests, key=lambda one: max(power_of_two(one.most_tokens), _SHORT))
@@ -103,7 +108,7 @@ class Worker:
     def forget(self) -> None:
         """After a failure, since what was computed from a failed result would fail in turn."""
         self.free()
-        self.experience.memory.parts = None
+        self.experience.memory.clear()
 
     def shrink(self, running: Sequence[EngineRequest]) -> bool:
         """Makes the next pool smaller, unless that was tried enough or would fail a request."""

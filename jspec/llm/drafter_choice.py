@@ -57,7 +57,7 @@ def read_settings(
 
 
 def free_drafters() -> tuple[Drafter, ...]:
-    return Ngram(_MOST_NODES - 1), Recycle(width=8)
+    return Ngram(_MOST_NODES - 1), Recycle(width=_device.plan().draft_width)
 
 
 def choose_drafter(

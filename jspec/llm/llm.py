@@ -15,6 +15,7 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.drafters.translated import Translation
 from jspec.encoded import flatten
+from jspec.engine import history
 from jspec.engine.compile import Compiler
 from jspec.engine.layout import EngineSettings
 from jspec.engine.speculation import SELF, Speculation
@@ -106,6 +107,8 @@ class LLM:
         prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
             keeps none. By default a quarter of the weights' size or 256 MiB, and more if
             conversations come back for what it has evicted.
+        history_bytes: the most main memory for prompts' earlier outputs, which draft for later
+            calls with the same prompt. By default 256 MiB, or none if `prefix_bytes` is 0.
         compile_cache: where compiled programs are kept between processes. True is
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
         generation_config: whether calls take the sampling settings that they leave out from the
@@ -144,6 +147,7 @@ class LLM:
         mesh: Mesh | None = None,
         backend: str = "auto",
         prefix_bytes: int | None = None,
+        history_bytes: int | None = None,
         compile_cache: bool | str | os.PathLike[str] = True,
         generation_config: bool = False,
         kv_cache_bytes: int | None = None,
@@ -163,6 +167,9 @@ class LLM:
         if quantize is not None:
             check_kind("quantize", quantize)
         packs = backend == "auto"
+        if history_bytes is None:
+            history_bytes = 0 if prefix_bytes == 0 else history.USUAL_BYTES
+        history_bytes = _checks.count("history_bytes", history_bytes, 0, 2**63)
         if prefix_bytes is not None:
             prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
         if kv_cache_bytes is not None:
@@ -248,8 +255,9 @@ class LLM:
                 automatic=automatic and not schedule,
             )
         weights = Weights(target, speculation, packs, quantize_draft)
-        engine_settings = batch_size, backend, pass_tokens, prefix_bytes, kv_cache_bytes
-        worker = Worker(weights.current(), compiler, EngineSettings(*engine_settings))
+        bounds = prefix_bytes, kv_cache_bytes, history_bytes
+        engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds)
+        worker = Worker(weights.current(), compiler, engine_settings)
         self._client = Client(weights, worker)
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
         self._poor_drafts = PoorDrafts()

@@ -69,7 +69,7 @@ class FakeRunner:
 
 class FakeWorker(Worker):
     def __init__(self, first, batch_size, pages):
-        super().__init__(first, Compiler(None), EngineSettings(batch_size))
+        super().__init__(first, Compiler(None), EngineSettings(batch_size, history_bytes=10**6))
         self.pages, self.log = pages, []
 
     def open(self, running):
@@ -99,7 +99,7 @@ class FakeWorker(Worker):
         return True
 
     def in_order(self, requests):
-        return requests
+        return self.history.longest_first(requests)
 
     def rest(self):
         pass

@@ -2,9 +2,8 @@
 
 import itertools
 
-from jspec.engine.estimates import Shape
 from jspec.engine.runner import Runner
-from jspec.engine.tuner import Choice, Tuner
+from jspec.engine.tuner import Budget, Tuner
 
 
 def worker(llm):
@@ -28,7 +27,10 @@ def wait_for_drafts(monkeypatch):
 def force(monkeypatch, nodes):
     """Takes each number of `nodes` in turn."""
     turns = itertools.cycle(nodes)
-    monkeypatch.setattr(
-        Tuner, "choose", lambda _, shapes, *__: Choice(Shape(shapes[0].rows, next(turns)))
-    )
+
+    def choose(_, rows, sizes, *__):
+        tokens = min(rows * next(turns), len(sizes.work))
+        return Budget(tokens) if tokens > rows else None
+
+    monkeypatch.setattr(Tuner, "choose", choose)
     wait_for_drafts(monkeypatch)

@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from jspec.drafters import Recycle
-from jspec.engine.queue import Siblings
+from jspec.engine.history import History
 from jspec.engine.request import EngineRequest
 from tests import tiny
 from tests.engine.small import MODEL, new_llm
@@ -33,12 +33,12 @@ def test_a_prefix_is_shared_only_within_one_salt():
 
 
 def test_samples_draft_only_from_those_with_their_salt():
-    siblings, prompt = Siblings(), np.array(SECRET, np.int32)
+    history, prompt = History(99, 0), np.array(SECRET, np.int32)
     requests = [EngineRequest(prompt=prompt, budget=1, key=None, cache_salt=x) for x in "aab"]
     for request in requests:
-        siblings.add(request)
-    siblings.remove(requests[0])
-    assert [siblings.outputs_for(one).tolist() for one in requests[1:]] == [[*SECRET[2:], -1], []]
+        history.add(request)
+    history.remove(requests[0])
+    assert [history.outputs_for(one).tolist() for one in requests[1:]] == [[*SECRET[2:], -1], []]
     assert requests[0].prompt_hash == requests[1].prompt_hash != requests[2].prompt_hash
 
 

@@ -60,7 +60,7 @@ def test_no_number_of_requests_length_budget_or_tree_compiles_anything(plan, use
         pytest.skip("without its kernels a CPU has a few sizes of pass")
     force(monkeypatch, [8, 1, 2, 32, 1])
     llm = new_llm(batch_size=5)
-    llm.score([1, 2], [3]), llm.generate([1, 2], 9)
+    llm.warmup()
     compilations = llm.stats().compilations
     for lengths, budget in ([200], 40), ([1, 70, 9], 3), ([30] * 7, 25):
         prompts = prompts_of(lengths)
@@ -82,11 +82,30 @@ def test_nodes_go_to_the_request_whose_guesses_are_best(calls):
     assert [7, 1] in passes(calls) and repeating.stats.steps < novel.stats.steps / 4
 
 
-def test_drafts_fill_only_the_room_that_an_accelerators_pass_has(use_plan, calls):
+def test_an_accelerators_spare_room_goes_to_the_likeliest_guesses(use_plan):
     use_plan(_device.ACCELERATOR)
-    llm, prompts = new_llm(batch_size=6, pass_tokens=16, tune=False), prompts_of([1] * 6)
-    assert_plain(llm.generate(prompts, 12), prompts, [12] * 6)
-    assert passes(calls)[0] == [3, 3, 3, 3, 2, 2] and {sum(own) for own in passes(calls)} == {16}
+    llm, prompts = new_llm(batch_size=6, pass_tokens=16, tune=False), [[n] for n in range(6)]
+    llm.generate(prompts[4], 12)  # whose history makes its guesses sure
+    results = llm.generate(prompts, 12, draft_trees=True)
+    assert_plain(results, prompts, [12] * 6)
+    drafts = [len(result.draft_trees[0].drafts) for result in results]
+    assert sum(drafts) == 16 - 6 and drafts[4] >= 4
+
+
+def test_a_boastful_drafter_comes_to_promise_what_it_keeps():
+    @jax.tree_util.register_static
+    class Boastful:
+        nodes, depth, sampled = 2, 1, False
+        init = update = staticmethod(lambda *_: None)
+
+        def propose(self, state, request, draft):
+            tokens = request.context.last_token[:, None].repeat(2, 1)
+            return None, draft.merge(jspec.Tree.chain(tokens), 0.99 + 0 * tokens)
+
+    llm = new_llm(drafter=Boastful(), tune=False)
+    trees = llm.generate([1], 200, temperature=50.0, seed=0, draft_trees=True).draft_trees
+    first, *_, last = (tree.drafts[0].probability for tree in trees)
+    assert first == pytest.approx(0.99) and last < 0.2
 
 
 @pytest.mark.usefixtures("either_cache")
