@@ -84,10 +84,11 @@ class LaunchedPass:
         places = slice(len(requests)), slice(max(emitted))
         tokens, logprobs = report.tokens[places].tolist(), report.logprobs[places].tolist()
         paths, sources = report.path[: len(requests)], report.sources[: len(requests)]
+        sizes = np.where(sources >= 0, np.arange(sources.shape[1])[None] + 1, 1).max(1).tolist()
         for index, request in enumerate(requests):
             count, guessers, offered = emitted[index], (), ()
-            if depths[index]:
-                own = sources[index].tolist()
+            if sizes[index] > 1:
+                own = sources[index, : sizes[index]].tolist()
                 path = paths[index, 1 : accepted[index] + 1].tolist()
                 guessers = tuple(names[own[node]] for node in path)
                 offered = tuple(names[source] for source in own if source >= 0)

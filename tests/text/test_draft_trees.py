@@ -113,7 +113,7 @@ def test_asking_changes_no_token_and_compiles_nothing_through_preemption(monkeyp
     job = {"prompt": [[1, 2, 1, 2], [3]], "max_new_tokens": 200, "n": 2, "temperature": 0.5}
     expected = llm.generate(**job, seed=0)
     before = llm.stats()
-    results = llm.generate(**job, seed=0, draft_trees=True)
+    results = llm.generate(**job, seed=0, draft_trees=True, cache_salt="with no history")
     assert results == expected and llm.stats().compilations == before.compilations
     assert llm.stats().preemptions > before.preemptions
     for result in (result for samples in results for result in samples):
