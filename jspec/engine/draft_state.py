@@ -57,6 +57,9 @@ class DraftState:
         self._single: list[DrafterState] = []  # a row's own state, once one has caught up
         self._last: tuple[int, np.ndarray] = 0, np.zeros(0, np.int32)  # that one's salt and text
 
+    def block_count(self, requests: Sequence[EngineRequest]) -> int:
+        return len({request.row // self.options.block_size for request in requests})
+
     def blocks_of(self, requests: Sequence[EngineRequest]) -> list[Block]:
         """`requests` are in the order of their rows."""
         size = self.options.block_size

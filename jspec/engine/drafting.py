@@ -86,8 +86,7 @@ class Speculator:
         """Picks the state whose blocks serve these requests soonest."""
 
         def cost(state: DraftState) -> float:
-            size = state.options.block_size
-            return len({request.row // size for request in plan.decoding}) * math.sqrt(size)
+            return state.block_count(plan.decoding) * math.sqrt(state.options.block_size)
 
         before, self.state = self.state, min(self.states, key=cost)
         if self.state is not before:
@@ -130,7 +129,8 @@ class Speculator:
         rows = len(plan.decoding)
         if self.is_tuned:
             resume_seconds = self._resume_seconds(plan.decoding)
-            return self._experience.tuner.choose(rows, sizes, plan.steps_left, resume_seconds)
+            job = plan.steps_left, resume_seconds, self.state.block_count(plan.decoding)
+            return self._experience.tuner.choose(rows, sizes, *job)
         if self._has_fixed_size:
             return Budget(rows * self._group.nodes)
         device = _device.plan()
@@ -160,7 +160,8 @@ class Speculator:
         )
         found = [self.state.draft(block, wanted, budget) for block in blocks]
         # A fixed size may decide the output, so nothing about such a block may be done twice.
-        drafts = Drafts(blocks if self._has_fixed_size else [[request] for request in ordered])
+        together = blocks if self._has_fixed_size else [[request] for request in ordered]
+        drafts = Drafts(together, len(blocks))
         if looks:
             path_probs = self.state.by_request(blocks, found)
             if self._group.features.grammar:

@@ -33,7 +33,8 @@ _FINISH_REASONS = {
 class Drafts:
     """What a step's drafter did. In a plain step it has no blocks."""
 
-    blocks: Sequence[Block] = ()
+    together: Sequence[Block] = ()  # the requests, in groups that must each share a pass
+    blocks: int = 0  # in which it drafted
     nodes: dict[EngineRequest, int] = dataclasses.field(default_factory=dict)  # to be scored
     are_pooled: bool = False  # whether the device shares each pass's nodes out anew
     on_host: Proposal | None = None  # the trees, if a grammar needed them there
@@ -129,6 +130,7 @@ class LaunchedStep:
             path_probs=np.concatenate(own) if self.drafts.blocks else None,
             seconds=None if self.is_disturbed or self.plan.chunks else seconds,
             draft_seconds=self.drafts.seconds,
+            blocks=self.drafts.blocks,
         )
 
 

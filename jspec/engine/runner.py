@@ -55,7 +55,7 @@ class Runner:
 
         passes = []
         for contents in packed(
-            drafts.blocks or roots, drafts.nodes, plan.chunks, self._scorer, size
+            drafts.together or roots, drafts.nodes, plan.chunks, self._scorer, size
         ):
             passes.append(group.launch(contents, contents.shape(self._scorer), drafts))
             if speculator and drafts.blocks:

@@ -55,6 +55,7 @@ class StepSummary(NamedTuple):
     path_probs: np.ndarray | None  # [B, N] of the drafts, if the drafter ran
     seconds: float | None  # None if other work got in the way
     draft_seconds: float = 0.0  # if drafting was timed apart from those
+    blocks: int = 1  # of rows that drafted together
 
 
 class Tuner:
@@ -62,7 +63,7 @@ class Tuner:
 
     def __init__(self, has_network: bool = False) -> None:
         self._costs, self._yields = Costs(), Yields(0.75 if has_network else 0.45)
-        self._drafting = np.zeros(2)  # seconds, and the rows that they were spent on
+        self._drafting = np.zeros(2)  # seconds, and the blocks that they were spent on
         self._resume_seconds = 0.0  # that a paused drafter last needed
         self._rate = 0.0  # tokens a second, with the best choice
         self._savings, self._trials = 0.0, 0  # seconds that trials may lose, and their count
@@ -74,7 +75,7 @@ class Tuner:
         self._trials = 0
 
     def choose(
-        self, rows: int, sizes: StepSizes, steps_left: float, resume_seconds: float
+        self, rows: int, sizes: StepSizes, steps_left: float, resume_seconds: float, blocks: int = 1
     ) -> Budget | None:
         """None is a plain step.
 
@@ -83,10 +84,11 @@ class Tuner:
             sizes: up to the largest step that they may take.
             steps_left: in the job at most, were it decoded plainly.
             resume_seconds: for a paused drafter to prefill the text that it missed.
+            blocks: of rows that would draft together.
         """
         plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)
         plain_rate, scoring = rows / plain[-1], self._costs(*sizes, has_drafts=True)[rows - 1 :]
-        seconds = scoring + rows * self._drafting[0] / max(self._drafting[1], 1e-9)
+        seconds = scoring + blocks * self._drafting[0] / max(self._drafting[1], 1e-9)
         drafts, accepted = self._yields.best_first()
         tokens = rows * (1 + np.interp(np.arange(len(seconds)) / rows, drafts, accepted))
         rates = tokens / seconds
@@ -138,4 +140,4 @@ class Tuner:
         self._costs.record(sizes.tokens[size], sizes.work[size], has_drafts, step.seconds)
         self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
         self._drafting *= _DRAFTING_MEMORY
-        self._drafting += (step.draft_seconds, step.rows * has_drafts)
+        self._drafting += (step.draft_seconds, step.blocks * has_drafts)
