@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._pytree import Pytree, take
+from jspec.drafters.calibration import Evidence
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
 from jspec.tree import NO_NODE, ResolvedTree, Tree
@@ -17,7 +18,7 @@ class Proposal(Pytree):
     sources: Array  # [B, N]
     path_probs: Array  # [B, N] the probability that the whole path to each node is accepted
     logits: Array | None  # [B, N, V]
-    evidence: Array | None = None  # [B, N, S, F] as in `Votes`
+    evidence: Evidence | None = None  # [B, N] if the probabilities were calibrated
 
     @classmethod
     def best_of(cls, draft: Draft, request: Request) -> "Proposal":

@@ -2,9 +2,11 @@
 
 Each drafter has a logistic regression for each depth, which is fitted as the steps go. It sees the
 drafter's own estimate beside what earlier drafters made of the same node, so it also learns what
-their agreement is worth.
+their agreement is worth. A node counts for the last drafter that had an opinion of it, since that
+one's regression gives its final chance.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -13,14 +15,30 @@ import numpy as np
 from jax import Array, lax
 
 from jspec import noise
-from jspec._pytree import Pytree
+from jspec._pytree import Pytree, select
 from jspec.context import Context
 
-FEATURES = 8  # as in `Votes._features`
+_FEATURES = 8  # as in `Votes._features`
 _DEPTHS = 4  # deeper guesses share the last regression
 _EXTREME = 1e-3  # chances count as no nearer than this to 0 and 1
 _PRIOR_PRECISION = 4.0
 _REMEMBERED = 2000  # guesses, by each regression
+
+
+class Evidence(Pytree):
+    """What the chances of some nodes were made from.
+
+    Attributes:
+        features: [..., F].
+        voters: [...] the drafter whose regression took them, or -1.
+    """
+
+    features: Array
+    voters: Array
+
+    @classmethod
+    def none(cls, *shape: int) -> Self:
+        return cls(np.zeros((*shape, _FEATURES), np.float32), np.full(shape, -1, np.int32))  # type: ignore[arg-type]
 
 
 class Calibration(Pytree):
@@ -37,28 +55,28 @@ class Calibration(Pytree):
     @classmethod
     def unfitted(cls, drafters: int) -> Self:
         """It leaves the rough chances as they are."""
-        weights = np.zeros((drafters, _DEPTHS, FEATURES), np.float32)
+        weights = np.zeros((drafters, _DEPTHS, _FEATURES), np.float32)
         weights[..., 1] = 1.0
-        return cls(weights, np.zeros((*weights.shape, FEATURES), np.float32))  # type: ignore[arg-type]
+        return cls(weights, np.zeros((*weights.shape, _FEATURES), np.float32))  # type: ignore[arg-type]
 
-    def updated(self, evidence: Array, depths: Array, is_known: Array, is_right: Array) -> Self:
-        """After one Newton step on M guesses, of which those that `is_known` count.
-
-        `evidence` is [M, S, F], as in `Votes`, and the other arguments are [M].
-        """
-        at_depth = _depth_index(depths)[:, None] == jnp.arange(_DEPTHS)[None]
-        counts = (is_known[:, None] & (evidence[..., 0] > 0))[..., None] & at_depth[:, None]
-        x = jnp.where(counts[..., None], evidence[:, :, None], 0.0)  # [M, S, D, F]
-        chances = jax.nn.sigmoid((x * self.weights[None]).sum(-1))
-        errors = is_right[:, None, None].astype(jnp.float32) - chances
+    def updated(self, evidence: Evidence, depths: Array, is_known: Array, is_right: Array) -> Self:
+        """After one Newton step on [M] guesses, of which those that `is_known` count."""
+        x, voters, depths = evidence.features, evidence.voters, _depth_index(depths)
+        by_voter = jnp.where(is_known, voters, -1)[:, None] == jnp.arange(len(self.weights))[None]
+        counts = by_voter[..., None] & (depths[:, None, None] == jnp.arange(_DEPTHS)[None, None])
+        total = functools.partial(
+            jnp.tensordot, counts.astype("f"), axes=(0, 0), precision="highest"
+        )
+        chances = jax.nn.sigmoid((x * self.weights[voters, depths]).sum(-1))
+        errors = is_right.astype(jnp.float32) - chances
         # A sure guess has no curvature, so without the second term its miss would overshoot.
         curvature = jnp.maximum(chances * (1 - chances), errors**2 / 2)
 
         kept = _REMEMBERED / (_REMEMBERED + counts.sum(0, dtype=jnp.float32))
-        gained = jnp.einsum("msdf,msdg->sdfg", curvature[..., None] * x, x, precision="highest")
+        gained = total(curvature[:, None, None] * x[..., None] * x[:, None])
         precision = kept[..., None, None] * self.precision + gained
-        prior = _PRIOR_PRECISION * jnp.eye(FEATURES, dtype=jnp.float32)[None, None]
-        step = _solved(precision + prior, (errors[..., None] * x).sum(0))
+        prior = _PRIOR_PRECISION * jnp.eye(_FEATURES, dtype=jnp.float32)[None, None]
+        step = _solved(precision + prior, total(errors[:, None] * x))
         return self.replace(weights=self.weights + step, precision=precision)
 
 
@@ -70,7 +88,7 @@ class Votes(Pytree):
         key_words: of each row's noise.
         position: [B] of the token after the root.
         temperature: [B].
-        evidence: [B, P, S, F] each drafter's features of a node; zeros if it had no opinion.
+        evidence: [B, P].
         own: [B, P] the estimates of the drafter whose turn it is, or 0.
         rough: [B, P] those, pooled with the earlier drafters'.
         earlier: [B, P] the chances before its turn.
@@ -80,7 +98,7 @@ class Votes(Pytree):
     key_words: tuple[Array, Array]
     position: Array
     temperature: Array
-    evidence: Array
+    evidence: Evidence
     own: Array
     rough: Array
     earlier: Array
@@ -88,13 +106,13 @@ class Votes(Pytree):
     @classmethod
     def start(cls, calibration: Calibration, context: Context) -> Self:
         """For a draft that holds only its roots."""
-        batch, drafters = len(context.lengths), len(calibration.weights)
+        batch = len(context.lengths)
         return cls(
             jnp.broadcast_to(calibration.weights, (batch, *calibration.weights.shape)),
             noise.key_words(context.keys),
             context.position,
             context.sampling.temperature,
-            jnp.zeros((batch, 1, drafters, FEATURES), jnp.float32),
+            jax.tree.map(jnp.asarray, Evidence.none(batch, 1)),
             *jnp.zeros((3, batch, 1), jnp.float32),
         )
 
@@ -102,11 +120,11 @@ class Votes(Pytree):
         return self.replace(own=jnp.zeros_like(chances), earlier=chances)
 
     def with_more_nodes(self, count: int) -> Self:
-        def longer(name: str) -> Array:
-            values = getattr(self, name)
-            return jnp.pad(values, [(0, count)] + [(0, 0)] * (values.ndim - 1))
-
-        return self.replace(**{x: longer(x) for x in ("evidence", "own", "rough", "earlier")})
+        by_node = {name: getattr(self, name) for name in ("evidence", "own", "rough", "earlier")}
+        new = dict.fromkeys(by_node, np.zeros(count, np.float32)) | {
+            "evidence": Evidence.none(count)
+        }
+        return self.replace(**jax.tree.map(lambda *parts: jnp.concatenate(parts), by_node, new))
 
     def cast(self, is_voted: Array, own: Array, rough: Array) -> Self:
         own = jnp.where(is_voted, jnp.maximum(own, _EXTREME**2), self.own)
@@ -117,9 +135,10 @@ class Votes(Pytree):
     ) -> tuple[Self, Array]:
         """With the evidence of the drafter `source`, and the chances of the nodes it voted on."""
         source = min(source, len(self.weights) - 1)  # a user's drafter may hide several
-        features = jnp.where(self.own[:, None] > 0, self._features(tokens, parents, depths), 0.0)
+        features, voters = self._features(tokens, parents, depths), jnp.full_like(depths, source)
         chances = jax.nn.sigmoid((features * self.weights[source, _depth_index(depths)]).sum(-1))
-        return self.replace(evidence=self.evidence.at[:, source].set(features)), chances
+        evidence = select(self.own > 0, Evidence(features, voters), self.evidence)
+        return self.replace(evidence=evidence), chances
 
     def _features(self, tokens: Array, parents: Array, depths: Array) -> Array:
         by_parent = jnp.zeros_like(self.own).at[parents]

@@ -155,10 +155,11 @@ class Growth(Pytree):
         wanted = size if self.request.wanted is None else self.request.wanted
         ranked = lax.top_k(scores, min(size, draft.size))[0]
         cut = ranked.at[wanted - 1].get(mode="fill", fill_value=-jnp.inf)
-        if self.request.prices:
-            cut = jnp.maximum(cut, jnp.log(self.request.prices.least_prob))
+        least = self.request.prices.least_prob if self.request.prices else 0.0
         unscored = (jnp.arange(draft.size)[:, None] != scored.nodes[None]).all(1)
-        eligible = unscored & (scores > cut) & (draft.depths < draft.depth)
+        eligible = (
+            unscored & (scores > jnp.maximum(cut, jnp.log(least))) & (draft.depths < draft.depth)
+        )
         eligible &= row.passes < row.allowed_passes
         if self.network.traits.needs_parents:
             eligible &= (draft.parents < 0) | ~unscored[draft.parents]
@@ -170,7 +171,8 @@ class Growth(Pytree):
 
         # A pass gains its children's probabilities, less those of the nodes that they displace.
         covered = jnp.where(draft.parents[None] == nodes[:, None], draft.chances[None], 0.0).max(1)
-        found = jnp.exp(best) * row.hit_rate * (1 - covered)
+        # It mostly finds a child that is sure or none, so only a sure one's scoring is charged.
+        found = jnp.maximum(jnp.exp(best) - least, 0.0) * row.hit_rate * (1 - covered)
         return nodes, jnp.maximum(found - jnp.exp(cut), 0.0)
 
     def _attach(

@@ -69,9 +69,8 @@ def _overwrite(row: Proposal, nodes: Sequence[_Candidate], source: int) -> None:
     assert isinstance(tree, ResolvedTree)
     tree.parents[1:], tree.known_depths[1:], row.path_probs[1:] = NO_NODE, -1, 0.0
     tree.known_mask[:], row.origins[1:] = np.eye(len(origins)), _NOT_DRAFTED
-    if row.evidence is not None:  # a forced token has none
-        drafted = [node.drafted or ROOT for node in nodes]
-        row.evidence[: len(nodes)] = row.evidence[drafted]
+    for evidence in jax.tree.leaves(row.evidence):  # a forced token has none, like the root
+        evidence[: len(nodes)] = evidence[[node.drafted or ROOT for node in nodes]]
     for index, node in enumerate(nodes[1:], 1):
         tree.tokens[index], tree.parents[index] = node.drafts[-1], node.parent
         tree.known_depths[index], row.path_probs[index] = len(node.drafts), node.path_prob

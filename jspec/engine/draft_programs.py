@@ -20,7 +20,7 @@ from jspec.decode.start import first_request
 from jspec.decode.stepping import StepOptions
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
-from jspec.drafters.calibration import Calibration
+from jspec.drafters.calibration import Calibration, Evidence
 from jspec.drafters.combined import map_members
 from jspec.drafters.model_network import Progress
 from jspec.drafters.protocol import (
@@ -157,7 +157,7 @@ def draft(
     how = options.step_options(drafter), wanted, prices, calibration
     state, proposal = stepping.propose(model, state, drafter, given.rule, processors, *how)
     if calibration is not None and proposal.evidence is None:  # a user's drafter began anew
-        proposal = proposal.replace(evidence=jnp.zeros_like(trees.evidence[block]))  # type: ignore[index]
+        proposal = proposal.replace(evidence=Evidence.none(len(block), trees.tree.size))
     if trees.logits is not None and proposal.logits is None:  # which NaN stands for
         shape = (len(block), *trees.logits.shape[1:])
         proposal = proposal.replace(logits=jnp.full(shape, jnp.nan, jnp.float32))

@@ -104,9 +104,9 @@ class DraftState:
 
     def _calibration(self) -> Calibration | None:
         """None where drafts shape the output, which must not depend on other rows or calls."""
-        evidence = self._group.trees.evidence
-        if evidence is not None and self._memory.calibration is None:
-            self._memory.calibration = on_device(Calibration.unfitted(evidence.shape[2]))
+        if self._memory.calibration is None and self._group.trees.evidence:
+            drafters = len(self._group.sources) - 1  # the last is the grammar
+            self._memory.calibration = on_device(Calibration.unfitted(drafters))
         return self._memory.calibration
 
     @property

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from jspec import _device
 from jspec._program import Argument
 from jspec.decode.proposal import Proposal
-from jspec.drafters.calibration import FEATURES
-from jspec.drafters.combined import members
+from jspec.drafters.calibration import Evidence
 from jspec.engine import constraints
 from jspec.engine.launched import Drafts, LaunchedPass
 from jspec.engine.models import Models
@@ -61,8 +60,9 @@ class Group:
             shape = (layout.rows, self.nodes, self.vocab_size)
             self.trees = self.trees.replace(logits=jnp.zeros(shape, jnp.float32))
         if drafter and not key.drafts_shape_output:
-            evidence_shape = (layout.rows, self.nodes, len(members(drafter)), FEATURES)
-            self.trees = self.trees.replace(evidence=on_device(np.zeros(evidence_shape, "f")))
+            self.trees = self.trees.replace(
+                evidence=on_device(Evidence.none(layout.rows, self.nodes))
+            )
         self.most_trees = min(layout.segments, layout.scorer.most_trees)
         if key.drafts_shape_output:  # each tree is verified at its full size
             self.most_trees = min(self.most_trees, layout.scorer.pass_tokens // self.nodes)

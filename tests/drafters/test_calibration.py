@@ -30,7 +30,9 @@ def pooled(calibration, tokens, chances):
 def step(calibration, tokens, chances, truth):
     draft = pooled(calibration, tokens, chances)
     guesses = draft.votes.evidence, draft.depths, draft.parents == 0, draft.tokens == truth[:, None]
-    return calibration.updated(*(jax.lax.collapse(x, 0, 2) for x in guesses)), draft.chances
+    return calibration.updated(
+        *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), guesses)
+    ), draft.chances
 
 
 def fitted(guess, steps=60, calibration=None):
