@@ -39,11 +39,14 @@ def jspec_side(model, **settings):
     llm.warmup()
 
     def generate(prompts, budget, n, temperature) -> dict:
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), time.process_time()
         groups = llm.generate(prompts, budget, n=n, temperature=temperature, seed=0, progress=False)
-        seconds, results = time.perf_counter() - began, [one for own in groups for one in own]
-        ids, first_token = [one.token_ids for one in results], results[0].stats.time_to_first_token
-        return {"ids": ids, "seconds": seconds, "first_token": first_token}
+        return {
+            "ids": [one.token_ids for own in groups for one in own],
+            "seconds": time.perf_counter() - began,
+            "cpu_seconds": time.process_time() - cpu_began,
+            "first_token": groups[0][0].stats.time_to_first_token,
+        }
 
     return generate
 
@@ -100,7 +103,7 @@ def run(args) -> None:
             mode(warm_up, 8, job.n, job.temperature)
         for prompts in job.calls:
             call = prompts, args.tokens, job.n, job.temperature
-            runs = {label: summarized(mode(*call)) for label, mode in own.items()}
+            runs = {label: summarized(mode(*call), args.cpu_time) for label, mode in own.items()}
             record = {"job": job.name, "is_greedy": not job.temperature, "machine": machine}
             common.append_record(path, record | {"runs": runs})
     for peer in peers:
@@ -108,11 +111,11 @@ def run(args) -> None:
     report(args)
 
 
-def summarized(run: dict) -> dict:
+def summarized(run: dict, by_cpu_time: bool) -> dict:
+    times = ["cpu_seconds"] if by_cpu_time else ["seconds", "first_token"]
     return {
         "tokens": sum(map(len, run["ids"])),
-        "seconds": round(run["seconds"], 3),
-        "first_token": round(run["first_token"], 3),
+        **{name: round(run[name], 3) for name in times},
         "checksums": [zlib.crc32(repr(ids).encode()) for ids in run["ids"]],
     }
 
@@ -130,9 +133,7 @@ def report(args) -> None:
 
 def cells(records: list[dict], label: str) -> list[str]:
     runs = [record["runs"][label] for record in records]
-    tokens, seconds, first = (
-        sum(run[key] for run in runs) for key in ("tokens", "seconds", "first_token")
-    )
+    sums = {key: sum(run[key] for run in runs) for key in runs[0] if key != "checksums"}
     same = [
         ours == reference
         for record, run in zip(records, runs, strict=True)
@@ -140,12 +141,12 @@ def cells(records: list[dict], label: str) -> list[str]:
             run["checksums"], next(iter(record["runs"].values()))["checksums"], strict=True
         )
     ]
-    decoding = (tokens - len(runs)) / (seconds - first)
-    return [
-        f"{tokens / seconds:.1f}",
-        f"{decoding:.1f}" if records[0]["job"] == ONE_STREAM else "",
-        f"{sum(same)} of {len(same)}" if records[0]["is_greedy"] else "",
-    ]
+    agreement = f"{sum(same)} of {len(same)}" if records[0]["is_greedy"] else ""
+    if "cpu_seconds" in sums:
+        return [f"{sums['tokens'] / sums['cpu_seconds']:.1f} (CPU time)", "", agreement]
+    decoding = (sums["tokens"] - len(runs)) / (sums["seconds"] - sums["first_token"])
+    is_alone = records[0]["job"] == ONE_STREAM
+    return [f"{sums['tokens'] / sums['seconds']:.1f}", f"{decoding:.1f}" * is_alone, agreement]
 
 
 def main() -> None:
@@ -158,6 +159,7 @@ def main() -> None:
     add("--questions", help="GSM8K's, for 16 samples and 16 streams")
     add("--tokens", type=int, default=engines.NEW_TOKENS)
     add("--calls", type=int, help="the most in each job")
+    add("--cpu-time", action="store_true", help="count that, as on one core that others use too")
     add("--environment", type=Path, default=Path("build/openvino"))
     add("--converted", type=Path, default=Path("build/openvino-models"))
     add("--results", type=Path, default=Path("build/results/openvino"))

@@ -84,15 +84,19 @@ class Served:
             settings |= {"do_sample": True, "temperature": temperature, "num_return_sequences": n}
         config = genai.GenerationConfig(**settings)
         inputs = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), time.process_time()
         if self._paged:
             results = self._pipeline.generate(inputs, [config] * len(inputs))
             ids = [own for result in results for own in result.m_generation_ids]
         else:
             results = [self._pipeline.generate(one, config) for one in inputs]
             ids = [own for result in results for own in result.tokens]
-        seconds, metrics = time.perf_counter() - began, results[0].perf_metrics
-        return {"ids": ids, "seconds": seconds, "first_token": metrics.get_ttft().mean / 1000}
+        return {
+            "ids": ids,
+            "seconds": time.perf_counter() - began,
+            "cpu_seconds": time.process_time() - cpu_began,
+            "first_token": results[0].perf_metrics.get_ttft().mean / 1000,
+        }
 
 
 def serve() -> None:
