@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
@@ -106,12 +106,17 @@ class Attention(nnx.Module):
 
     def _normed_across_heads(self, groups: Array) -> Array:
         """`groups` are [B, T, kv_heads, G + 2, D]: each key head's queries, key and value."""
-
-        def normed(heads: Array, norm: Norm | None) -> Array:
-            return norm(heads.reshape(*heads.shape[:2], -1)).reshape(heads.shape) if norm else heads
-
-        parts = jnp.split(groups, [groups.shape[3] - 2, groups.shape[3] - 1], axis=3)
-        return jnp.concatenate(list(map(normed, parts, (self.q_norm, self.k_norm, None))), axis=3)
+        assert self.q_norm and self.k_norm
+        wide, (heads, parts, size) = groups.astype(jnp.float32), groups.shape[2:]
+        # Both norms at once, since on a CPU slicing the parts apart costs more than the arithmetic.
+        squares = jnp.square(wide).mean((2, 4), keepdims=True)
+        part = jnp.arange(parts).reshape(1, 1, 1, parts, 1)
+        of_queries = squares[:, :, :, :-2].mean(3, keepdims=True)
+        factors = lax.rsqrt(jnp.where(part < parts - 2, of_queries, squares) + self.q_norm.epsilon)
+        weights = self.q_norm.weight[...], self.k_norm.weight[...], jnp.ones(heads * size)
+        by_head = [one.astype(jnp.float32).reshape(1, 1, heads, -1, size) for one in weights]
+        normed = wide * factors * jnp.concatenate(by_head, axis=3)
+        return jnp.where(part < parts - 1, normed.astype(groups.dtype), groups)
 
     def output(self, mixed: Array, gates: Array | None, residual: Array | None = None) -> Array:
         """[B, T, H] from what each head has gathered."""

@@ -1,5 +1,6 @@
 """Drafts with a model that has another tokenizer."""
 
+import functools
 from typing import Any
 
 import jax
@@ -83,22 +84,19 @@ class TranslatedDraftModel(DraftModel):
 
     def catch_up(self, state: Any, request: Request, kept: Array) -> TranslatedState:
         """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
-        if not caches.has_only_slots(self.model):
-            return self.init(request)
         text = self._text(request)
         fed = jnp.maximum(text.lengths - 1, 0)
         same = jnp.cumprod(text.tokens == state.text.tokens, 1).sum(1, dtype=jnp.int32)
         valid = jnp.minimum(state.progress.fed, state.text.lengths)
-        kept = jnp.where(kept > 0, jnp.minimum(jnp.minimum(same, valid), fed), 0)
-        cache = caches.clear_from(self.model, state.progress.cache, kept)
-        cache = passes.resume(self.model, cache, text.tokens, kept, fed, *self._room(text, request))
+        kept = jnp.where(kept > 0, jnp.minimum(same, valid), 0)
+        cache = self._resumed(state.progress.cache, text, kept, request)
         return self._fresh_with(text, Progress(cache, fed))
 
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[TranslatedState, Draft]:
         text = state.text.following(request, self.translation)
         has_moved = text.dropped != state.text.dropped
         started = PiecesRead(
-            self._read_again(state.progress.cache, text, has_moved, request),
+            self._read_again(state.progress, text, has_moved, request),
             jnp.where(has_moved, text.lengths - 1, state.progress.fed),
             jnp.full_like(state.owners, -1),
         )
@@ -145,13 +143,28 @@ class TranslatedDraftModel(DraftModel):
         owners = jnp.full((len(progress.fed), self.k * self._lanes), -1, jnp.int32)
         return TranslatedState(**vars(self._fresh(progress)), text=text, owners=owners)
 
-    def _read_again(self, cache: Cache, text: OwnText, rows: Array, request: Request) -> Cache:
+    def _resumed(self, cache: Cache, text: OwnText, kept: Array, request: Request) -> Cache:
+        """The cache of all of `text` but its last token, from one that has the first `kept`."""
+        fed, room = jnp.maximum(text.lengths - 1, 0), self._room(text, request)
+        if not caches.has_only_slots(self.model):
+            return passes.prefill(self.model, text.tokens, fed, *room)
+        kept = jnp.minimum(kept, fed)
+        cache = caches.clear_from(self.model, cache, kept)
+        return passes.resume(self.model, cache, text.tokens, kept, fed, *room)
+
+    def _read_again(
+        self, progress: Progress, text: OwnText, rows: Array, request: Request
+    ) -> Cache:
         """Prefills each of `rows` ([B]) alone, since their windows move at different times."""
-        order = jnp.argsort(~rows, stable=True)
+        order, kept = jnp.argsort(~rows, stable=True), jnp.minimum(progress.fed, text.head)
 
         def read(index: Array, cache: Cache) -> Cache:
-            own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, order[index], 1), text)
-            row = passes.prefill(self.model, own.tokens, own.lengths - 1, *self._room(own, request))
-            return caches.take_row(self.model, cache, order[index], row)
+            row = functools.partial(
+                lax.dynamic_slice_in_dim, start_index=order[index], slice_size=1
+            )
+            axes = caches.axes_of(self.model, cache)
+            own = jax.tree.map(lambda leaf, at: row(leaf, axis=at.batch % leaf.ndim), cache, axes)
+            own = self._resumed(own, jax.tree.map(row, text), row(kept), request)
+            return caches.take_row(self.model, cache, order[index], own)
 
-        return _control.fori_loop(rows.sum(), read, cache)
+        return _control.fori_loop(rows.sum(), read, progress.cache)

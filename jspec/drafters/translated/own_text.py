@@ -35,9 +35,14 @@ class OwnText(Pytree):
         return cls(jnp.zeros((batch, window), jnp.int32), none, none + START)
 
     @property
+    def head(self) -> int:
+        """How many leading tokens always stay."""
+        return self.tokens.shape[-1] // 4
+
+    @property
     def dropped(self) -> Array:
         window = self.tokens.shape[-1]
-        stride = (window - self._head) // 2
+        stride = (window - self.head) // 2
         return -(-jnp.maximum(self.count - window, 0) // stride) * stride
 
     @property
@@ -55,10 +60,6 @@ class OwnText(Pytree):
             self,
         )
 
-    @property
-    def _head(self) -> int:
-        return self.tokens.shape[-1] // 4
-
     def _extended(self, translation: Translation, text: Array, prompt: Array, end: Array) -> Self:
         """For one row, by the next few of its `text` before `end`."""
         places = self.read + jnp.arange(_AT_ONCE, dtype=jnp.int32)
@@ -69,7 +70,7 @@ class OwnText(Pytree):
         after = self.replace(count=self.count + lengths.sum(dtype=jnp.int32), read=reach[-1])
 
         slots = jnp.arange(len(self.tokens), dtype=jnp.int32)
-        is_tail = slots >= self._head
+        is_tail = slots >= self.head
         wanted = slots + is_tail * after.dropped
         old = self.tokens.at[wanted - is_tail * self.dropped].get(mode="clip")
         new, _ = translation.spelled(entries, lengths, wanted - self.count)
