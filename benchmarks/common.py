@@ -13,6 +13,7 @@ from jspec.cpu import library
 
 RESULTS = Path(__file__).parent / "results"
 SHORT_TOKENS = 128
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 
 
 def smol(size: str) -> str:

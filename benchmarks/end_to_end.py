@@ -22,8 +22,6 @@ from benchmarks.common import smol
 from jspec.cpu import library
 from jspec.text.tokenizer import load_tokenizer
 
-OLMO = "allenai/OLMo-2-0425-1B-Instruct"
-
 
 class Cases:
     """Each method returns a case's prompts, and its modes with the baseline first."""
@@ -90,7 +88,7 @@ class Cases:
         }
 
     def another_tokenizer(self):
-        tokenizer, model = load_tokenizer(OLMO), jspec.LLM(OLMO, drafter=None)._target
+        tokenizer, model = load_tokenizer(common.OLMO), jspec.LLM(common.OLMO, drafter=None)._target
         mode = functools.partial(engines.jspec_mode, model, tokenizer)
         return common.short(common.prompt_ids(tokenizer, self.args.prompts)), {
             "jspec, free drafters": mode(quantize_draft=False),

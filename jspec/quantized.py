@@ -66,10 +66,12 @@ class Quantized(EncodedMatrix):
         codes = by_group(self.signed_codes().astype(dtype), self.group)
         return codes if self.zeros is None else codes - self.zeros.mT[..., None].astype(dtype)
 
+    def with_rows(self, indices: Array) -> "Quantized":
+        scales, zeros = jax.tree.map(lambda x: x[:, indices], (self.scales, self.zeros))
+        return self.replace(codes=self.codes[indices], scales=scales, zeros=zeros)
+
     def rows(self, indices: Array) -> Array:
-        scales, zeros = jax.tree.map(lambda x: x[:, indices.ravel()], (self.scales, self.zeros))
-        picked = self.replace(codes=self.codes[indices.ravel()], scales=scales, zeros=zeros)
-        return picked.decoded().reshape(*indices.shape, -1)
+        return self.with_rows(indices.ravel()).decoded().reshape(*indices.shape, -1)
 
     def decoded(self) -> Array:
         values = self.in_groups(jnp.float32) * self.scales.mT[..., None].astype(jnp.float32)

@@ -29,8 +29,7 @@ class CopyNetwork(Pytree):
     model: "Decoder"
     request: Request
     width: int = static()
-
-    traits = Traits()
+    traits: Traits = static()
 
     def recurrent_states(self) -> Progress:
         layers = enumerate(self.model.config.layers)

@@ -6,13 +6,16 @@ from jax import Array
 
 from jspec import _device
 from jspec._checks import Numbers
-from jspec._pytree import set_row
+from jspec._pytree import set_row, static
 from jspec.drafters.draft import Draft
+from jspec.drafters.growth import Traits
 from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, node_states
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
+from jspec.drafters.vocabulary import Vocabulary, packed_ids
 from jspec.models import cache as caches
 from jspec.models import passes
+from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model, can_branch, require_model
 from jspec.schedules import Schedule
 
@@ -34,9 +37,12 @@ class DraftModel(NetworkDrafter):
         pass_cost: a pass's time as a share of the time that a token takes. 0.25 for a dynamic tree
             unless given; 0, which always runs k passes, otherwise.
         schedule: varies the depth from step to step, up to `k`.
+        vocabulary: the only token ids that it guesses, as from `jspec.heads.common_tokens`. It then
+            reads just their rows of its output layer, and leaves others' guesses of the rest alone.
     """
 
     model: Model
+    vocabulary: bytes = static()
 
     def __init__(
         self,
@@ -48,8 +54,11 @@ class DraftModel(NetworkDrafter):
         sampled: bool = False,
         pass_cost: Numbers | None = None,
         schedule: Schedule | None = None,
+        vocabulary: Numbers | None = None,
     ) -> None:
         require_model("model", model)
+        self._set(vocabulary=packed_ids(vocabulary))
+        model = with_outputs(model, Vocabulary.unpacked(self.vocabulary).ids)
         self._configure(k, width, nodes, sampled, pass_cost, schedule, usual_cost=0.25, model=model)
         axes = caches.named_axes(model)
         if any(leaf.batch is None for leaf in jax.tree.leaves(axes)):
@@ -92,7 +101,8 @@ class DraftModel(NetworkDrafter):
         width, batch = self.width if request.branching else 1, len(request.active)
         # A second lane carries the text after a fully accepted chain, and saves a pass.
         lanes = width if batch == 1 and _device.plan().single_lane else max(width, 2)
-        network = ModelNetwork(self.model, request, width, lanes, self._capacity(request))
+        traits = Traits(Vocabulary.unpacked(self.vocabulary, request.vocab_size))
+        network = ModelNetwork(self.model, request, width, lanes, self._capacity(request), traits)
         return self._grow(network, state, state.scored.states, request, draft)
 
     def take_row(self, state: NetworkState, row: Array, single: NetworkState) -> NetworkState:

@@ -34,8 +34,7 @@ class ModelNetwork(Pytree):
     width: int = static()
     lanes: int = static()
     capacity: int = static()
-
-    traits = Traits()
+    traits: Traits = static()
 
     def room(self, progress: Progress) -> Array:
         return self.lanes - self._behind(progress)

@@ -3,10 +3,14 @@
 from typing import TYPE_CHECKING
 
 from jspec._checks import Numbers
+from jspec._pytree import static
 from jspec.drafters.copy_network import CopyNetwork
 from jspec.drafters.draft import Draft
+from jspec.drafters.growth import Traits
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
+from jspec.drafters.vocabulary import Vocabulary, packed_ids
+from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model
 from jspec.models.quantizing import require_quantizable
 from jspec.schedules import Schedule
@@ -27,6 +31,7 @@ class SelfDraft(NetworkDrafter):
     """
 
     model: "Decoder | None"
+    vocabulary: bytes = static()
 
     reads_cache = True
 
@@ -40,9 +45,12 @@ class SelfDraft(NetworkDrafter):
         sampled: bool = False,
         pass_cost: Numbers | None = None,
         schedule: Schedule | None = None,
+        vocabulary: Numbers | None = None,
     ) -> None:
+        self._set(vocabulary=packed_ids(vocabulary))
         if model is not None:
             require_quantizable(model, "draft for itself")
+            model = with_outputs(model, Vocabulary.unpacked(self.vocabulary).ids)
         self._configure(k, width, nodes, sampled, pass_cost, schedule, usual_cost=0.45, model=model)
 
     def init(self, request: Request) -> NetworkState:
@@ -53,7 +61,7 @@ class SelfDraft(NetworkDrafter):
     ) -> tuple[NetworkState, Draft]:
         model = self._copy_of(request.target)
         width = self.width if request.branching and model.config.delta is None else 1
-        network = CopyNetwork(model, request, width)
+        network = CopyNetwork(model, request, width, Traits(Vocabulary.unpacked(self.vocabulary)))
         started = state.replace(progress=network.recurrent_states())
         grown, draft = self._grow(network, started, network.blank(self._places), request, draft)
         # The target computes the accepted nodes' keys and values anew, and exactly.

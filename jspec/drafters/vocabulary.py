@@ -6,8 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _control
+from jspec import _checks, _control
+from jspec._checks import Numbers
 from jspec.drafters.protocol import Request
+
+
+def packed_ids(vocabulary: Numbers | None) -> bytes:
+    """A user's token ids, checked, in a form that can be a static field. None is empty."""
+    if vocabulary is None:
+        return b""
+    ids = np.asarray(_checks.integers("vocabulary", vocabulary))
+    if ids.ndim != 1 or not len(ids):
+        raise ValueError(f"vocabulary must be a flat list of token ids, got shape {ids.shape}")
+    _checks.require("vocabulary", ids, lambda ids: ids >= 0, "token ids, from 0")
+    return np.unique(ids).astype(np.int32).tobytes()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,6 +27,14 @@ class Vocabulary:
     """Logits keep the reduced size where they can, since top-k is much of a head's cost."""
 
     ids: np.ndarray | None = None  # ascending; None is every token
+
+    @classmethod
+    def unpacked(cls, packed: bytes, vocab_size: int | None = None) -> "Vocabulary":
+        """From what `packed_ids` gave. It must fit the target's `vocab_size`, if that is known."""
+        ids = np.frombuffer(packed, np.int32) if packed else None
+        if ids is not None and vocab_size is not None and ids[-1] >= vocab_size:
+            raise ValueError(f"vocabulary has the id {ids[-1]}, which the target lacks")
+        return cls(ids)
 
     @property
     def size(self) -> int | None:

@@ -15,12 +15,14 @@ from jspec.cpu.matrices import Coded
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
+from jspec.drafters.vocabulary import Vocabulary
 from jspec.encoded import Adjusted, flatten
 from jspec.engine.models import Models
 from jspec.engine.speculation import SELF, Speculation
 from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
 from jspec.models import packing
 from jspec.models.finite import nonfinite_weights
+from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
 from jspec.models.weights import with_params
@@ -147,7 +149,8 @@ class Weights:
     def _with_copy(self, target: Model, exact: Speculation, place: int, drafter: Any) -> Drafter:
         if not _wants_copy(drafter):
             return drafter
-        copy = self._reusing("copy", _copy_for_drafts, target)
+        make = functools.partial(_copy_for_drafts, Vocabulary.unpacked(drafter.vocabulary))
+        copy = self._reusing(("copy", drafter.vocabulary), make, target)
         if exact.automatic:
             drafter = drafter.replace(pass_cost=model_pass_cost(copy, target))
         return drafter.replace(model=copy)
@@ -229,7 +232,8 @@ def _gains_by_a_copy(target: Model, speculation: Speculation | None) -> bool:
     return not is_quantized and _WORTH_A_COPY <= size <= _memory.device_bytes() / _ROOM_FOR_A_COPY
 
 
-def _copy_for_drafts(target: Model) -> Model:
+def _copy_for_drafts(vocabulary: Vocabulary, target: Model) -> Model:
+    target = with_outputs(target, vocabulary.ids)
     if packing.is_packed(target):
         return packing.for_drafts(target, bits=4)
     return quantize(target, "int4", output_layer=True)

@@ -60,6 +60,11 @@ class Decoder(nnx.Module):
         return self.config.vocab_size
 
     @property
+    def logit_count(self) -> int:
+        """`vocab_size`, but for a draft that `with_outputs` has made."""
+        return len(self.tables[1])
+
+    @property
     def max_length(self) -> int:
         return self.config.max_length
 

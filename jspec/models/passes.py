@@ -24,7 +24,8 @@ def score(model: Model, inputs: Inputs, cache: Cache) -> Scores:
         positions=jnp.clip(inputs.positions, 0, last),
     )
     scores = model.score(safe, cache)
-    expected = (*inputs.tokens.shape, model.vocab_size)
+    is_decoder = defines(model, "logit_count")
+    expected = (*inputs.tokens.shape, model.logit_count if is_decoder else model.vocab_size)  # type: ignore[attr-defined]
     if scores.logits.shape != expected:
         raise ValueError(f"the model's logits must be {expected}, got {scores.logits.shape}")
     return scores

@@ -32,7 +32,7 @@ DRAFTERS = {
     "chain": DraftModel(DRAFT, 4),
     "scheduled chain": DraftModel(DRAFT, 7, schedule=Schedule(2, 1)),
     "dynamic tree": DraftModel(DRAFT, 5, width=3, nodes=9),
-    "sampled tree": DraftModel(DRAFT, 3, width=2, sampled=True),
+    "sampled tree": DraftModel(DRAFT, 3, width=2, sampled=True, vocabulary=range(2, 22)),
     "itself": Combined(SelfDraft(COPY, 5, width=3, nodes=9), Ngram()),
     "another tokenizer": Combined(
         TranslatedDraftModel(DRAFT, TRANSLATION, 3, width=2, nodes=9, window=24), Ngram()

@@ -12,7 +12,6 @@ import tokenizers
 import transformers
 
 import jspec
-from jspec import decode
 from jspec.context import Context
 from jspec.drafters import Combined, Ngram, Request, TranslatedDraftModel, Translation
 from jspec.drafters.translated.own_text import OwnText
@@ -112,7 +111,7 @@ def test_a_long_text_keeps_its_beginning_and_its_end_however_it_arrived():
         assert read == whole[:8] + whole[8:][len(whole) - len(read) :]
 
 
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("width", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_its_cache_is_always_that_of_its_own_text(width):
     """Tokens alone can't show this. The text repeats, so that long paths of words are accepted."""
     model = tiny.decoder(1, vocab_size=len(THEIRS), max_length=64, layers=2)
@@ -121,13 +120,13 @@ def test_its_cache_is_always_that_of_its_own_text(width):
     table = 4.0 * np.eye(24, dtype=np.float32)[np.roll(cycle, -1)][np.argsort(cycle)]
     target = jspec.models.from_function(lambda table, tokens: table[tokens], jnp.asarray(table))
     prompts, sampling = np.stack([cycle, np.roll(cycle, 5)]), jspec.Sampling(np.array([0, 0.8]))
-    state = decode.init(
+    state = jspec.init(
         tiny.KEY, target, prompts, [24, 1], max_new_tokens=200, drafter=drafter, sampling=sampling
     )
     prefill, kept = jax.jit(passes.prefill, static_argnums=(3, 4)), 0
     for _ in range(25):
         before = state.context
-        state, _ = decode.step(target, state, drafter=drafter)
+        state, _ = jspec.step(target, state, drafter=drafter)
         mine, context = state.drafter_state[1], state.context
         texts = [
             own_text(TRANSLATION, np.asarray(before.tokens)[row, : before.lengths[row]], window=40)
@@ -189,5 +188,7 @@ def test_a_bad_translation_says_what_to_change(checkpoint):
         ValueError, match="draft tokenizer has 20 tokens, but that model has only 9"
     ):
         TranslatedDraftModel(tiny.decoder(vocab_size=9), TRANSLATION)
+    with pytest.raises(ValueError, match="takes no vocabulary"):
+        TranslatedDraftModel(TARGET, TRANSLATION, vocabulary=[1])
     with pytest.raises(ValueError, match="give one as draft_model_uri"):
         jspec.LLM(checkpoint, draft_tokenizer=checkpoint)

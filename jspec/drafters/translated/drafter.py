@@ -39,6 +39,7 @@ class TranslatedDraftModel(DraftModel):
 
     It reads the text spelled in its own tokens, and guesses those of the target's that begin one of
     its own. Its drafts and their logits are in the target's vocabulary, so it suits every rule.
+    It takes `DraftModel`'s other settings, but no `vocabulary`.
 
     Attributes:
         translation: between the two tokenizers.
@@ -64,6 +65,8 @@ class TranslatedDraftModel(DraftModel):
                 "translation must be a Translation(target_tokenizer, draft_tokenizer), "
                 f"got a {type(translation).__name__}"
             )
+        if self.vocabulary:
+            raise ValueError("the translation decides what it guesses, so it takes no vocabulary")
         translation.require_fit("draft", model.vocab_size)
         window = _checks.count("window", window, _LEAST_WINDOW)
         if context := model.max_length:  # which must also hold the drafts

@@ -10,7 +10,7 @@ from jax import Array
 
 from jspec._pytree import Pytree, static
 from jspec.drafters.translated.spelling import Speller
-from jspec.drafters.translated.turns import separators
+from jspec.drafters.translated.turns import Turn, separators
 from jspec.drafters.vocabulary import Vocabulary
 
 START = -1  # in a phrase, the place before a text's first token
@@ -20,7 +20,7 @@ Phrases = dict[tuple[int, ...], list[int]]
 
 
 class Translation(Pytree):
-    """Between two tokenizers, for a `TranslatedDraftModel`. Making one takes a second or two.
+    """Between two tokenizers, for a `TranslatedDraftModel`. Making one takes a few seconds.
 
     Tokens are matched by their bytes, so either may be byte-level or SentencePiece. If both have a
     chat template, the draft model reads a prompt's turns in its own.
@@ -44,13 +44,8 @@ class Translation(Pytree):
     def __init__(self, target_tokenizer: Any, draft_tokenizer: Any) -> None:
         target = Speller("target_tokenizer", target_tokenizer)
         draft = Speller("draft_tokenizer", draft_tokenizer)
-        phrases = _openings(target, draft)
-        ours, theirs = separators(target_tokenizer), separators(draft_tokenizer)
-        for turn in filter(theirs.get, ours):
-            # White space before a separator may share a token with the message's last word.
-            phrase = target.encode(ours[turn].lstrip() if turn[0] else ours[turn])
-            if phrase:
-                phrases[(*phrase,) if turn[0] else (START, *phrase)] = draft.encode(theirs[turn])
+        templates = separators(target_tokenizer), separators(draft_tokenizer)
+        phrases = _openings(target, draft) | _turns(target, draft, *templates)
         ordered = sorted(phrases, key=len, reverse=True)
         spellings = _spellings(target, draft) + [phrases[phrase] for phrase in ordered]
 
@@ -117,6 +112,20 @@ def _openings(target: Speller, draft: Speller) -> Phrases:
     """The draft's text begins as its tokenizer would begin it."""
     phrases: Phrases = {(START,): draft.opening}
     return phrases | {(START, *target.opening): draft.opening} if draft.opening else phrases
+
+
+def _turns(
+    target: Speller, draft: Speller, ours: dict[Turn, str], theirs: dict[Turn, str]
+) -> Phrases:
+    """What the target's chat template writes between messages becomes what the draft's does."""
+    phrases: Phrases = {}
+    for turn, text in ours.items():
+        start = (START,) if turn[0] is None else ()
+        if text.strip() and theirs.get(turn):
+            # White space before it may share a token with the message's last word.
+            for form in text, text.lstrip():
+                phrases[(*start, *target.encode(form))] = draft.encode(theirs[turn])
+    return phrases
 
 
 def _spellings(source: Speller, other: Speller) -> list[list[int]]:
