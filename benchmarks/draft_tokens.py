@@ -1,6 +1,6 @@
 """Counts how often a draft model guesses the tokens of a target with another tokenizer.
 
-    python -m benchmarks.draft_tokens PROMPTS [--domain GSM8K_TRAIN GSM8K_TEST]
+    python -m benchmarks.draft_tokens PROMPTS GSM8K_TRAIN GSM8K_TEST
 
 OLMo answers the short prompts once, and the draft models then read those answers. It also counts
 what smaller vocabularies would leave out. Nothing is timed.
@@ -99,16 +99,16 @@ def count_vocabularies(llm, answers, texts, title):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="a prompt file, such as Spec-Bench's questions")
-    parser.add_argument("--domain", nargs=2, help="prompts to choose a vocabulary by, and to try")
+    parser.add_argument("domain", nargs=2, help="GSM8K's training questions, and test questions")
     args = parser.parse_args()
     llm = jspec.LLM(common.OLMO, drafter=None, batch_size=32)
     prompts = common.short(common.prompt_ids(llm.tokenizer, args.prompts))
-    others = common.prompt_ids(llm.tokenizer, args.domain[1])[:12] if args.domain else []
+    known, new = (list(read_prompts(path, "question")) for path in args.domain)
+    others = [common.chat_ids(llm.tokenizer, text) for text in new[:12]]
     answers = llm.generate(prompts + others, NEW_TOKENS)
     count_vocabularies(llm, answers[: len(prompts)], [], "OLMo's first ids")
-    if args.domain:
-        texts = llm.tokenizer(list(read_prompts(args.domain[0]))).input_ids
-        count_vocabularies(llm, answers[len(prompts) :], texts, "the domain's commonest")
+    texts = llm.tokenizer(known).input_ids
+    count_vocabularies(llm, answers[len(prompts) :], texts, "GSM8K's commonest")
     count_guesses(llm.tokenizer, answers[: len(prompts)])
 
 
