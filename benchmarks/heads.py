@@ -1,14 +1,13 @@
-"""Trains both kinds of draft head for the 135M, and measures them beside the free drafters.
+"""Trains a draft head for the 135M, and measures it beside the free drafters.
 
-    python -m benchmarks.heads make PROMPTS [--field NAME] [--writing MINUTES] [--training MINUTES]
-    python -m benchmarks.heads speed PROMPTS [--field NAME] [--temperature T]
-    python -m benchmarks.heads steps PROMPTS [--field NAME] [--temperature T]
+    python -m benchmarks.heads make PROMPTS HEAD [--writing MINUTES] [--training MINUTES]
+    python -m benchmarks.heads speed PROMPTS HEAD... [--samples N] [--temperature T]
+    python -m benchmarks.heads steps PROMPTS HEAD... [--nodes N...] [--temperature T...]
 
-`make` runs what `jspec train` runs, but the two kinds share one set of answers. It can be resumed.
+`make` runs what `jspec train` runs, and can be resumed. `benchmarks.prose_prompts` writes prompts.
 """
 
 import argparse
-import shutil
 import time
 from pathlib import Path
 
@@ -19,86 +18,92 @@ from benchmarks import common
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
 from jspec.cli.train.work_folder import WorkFolder
+from jspec.cpu import library
 from jspec.drafters import Combined, DraftHead
 from jspec.heads.creating import KINDS
 from jspec.llm.drafter_choice import free_drafters
 from jspec.text.tokenizer import load_tokenizer
 
-NEW_TOKENS, WRITING_ROWS = 128, 32
+NEW_TOKENS, WRITING_ROWS = 128, 64
+FREE = "free drafters"
+NO_HISTORY = {"history_bytes": 0}  # or one temperature's answers would draft for the next one's
 
 
 def make(args, target, tokenizer, prompts):
-    minutes = args.writing + args.training
+    (folder,), minutes = args.heads, args.writing + args.training
     split = PromptSplit.split([np.array(ids, np.int32) for ids in prompts])
-
-    def run(kind, folder):
-        settings = NEW_TOKENS, target.eos_ids, WRITING_ROWS
-        recipe = Recipe(kind, 60 * minutes, *settings, writing_share=args.writing / minutes)
-        work = WorkFolder(args.folder / folder, {}, time.monotonic())
-        return TimedTraining(
-            target, split, recipe, work, lambda note: print(folder, note, flush=True)
-        ), work
-
-    run(KINDS[0], "answers")[0].write_answers()
-    for kind in args.kinds:
-        if not (args.folder / kind).exists():
-            shutil.copytree(args.folder / "answers", args.folder / kind)
-        if (args.folder / kind / "unfinished").exists():
-            training, work = run(kind, kind)
-            training.train(args.folder / kind)
-            work.remove()
+    settings = NEW_TOKENS, target.eos_ids, WRITING_ROWS
+    recipe = Recipe(args.kind, 60 * minutes, *settings, writing_share=args.writing / minutes)
+    work = WorkFolder(folder, {}, time.monotonic())
+    training = TimedTraining(target, split, recipe, work, lambda note: print(note, flush=True))
+    training.write_answers()
+    training.train(folder)
+    work.remove()
 
 
 def speed(args, target, tokenizer, prompts):
     """At default settings, one prompt at a time. The modes take turns."""
-    modes = {"plain": {"drafter": None}, "free drafters": {}}
-    modes |= {kind: {"draft_model_uri": args.folder / kind} for kind in args.kinds}
-    llms = {name: jspec.LLM(target, tokenizer=tokenizer, **own) for name, own in modes.items()}
-    results, warmed = {name: [] for name in llms}, set()
-    for seed, prompt in enumerate(prompts):
-        length = max(512, 1 << (len(prompt) + NEW_TOKENS - 1).bit_length())
-        for name, llm in llms.items():
-            if length not in warmed:
-                llm.warmup()
-            result = llm.generate(prompt, NEW_TOKENS, temperature=args.temperature, seed=seed)
-            results[name].append(result)
-        warmed.add(length)
-
-    def total(name, field):
-        return sum(getattr(result.stats, field) for result in results[name])
-
-    rates = {name: total(name, "tokens") / total(name, "decode_seconds") for name in results}
-    rows = [
-        [
-            name,
-            f"{rate:.1f}",
-            f"{rate / rates['plain']:.2f}",
-            f"{rate / rates['free drafters']:.2f}",
-            f"{total(name, 'tokens') / total(name, 'steps'):.2f}",
-            f"{1 + total(name, 'drafted') / total(name, 'steps'):.1f}",
-            sum(a == b for a, b in zip(results[name], results["plain"], strict=True)),
+    modes = {"plain": {"drafter": None}, FREE: {}}
+    modes |= {folder.name: {"draft_model_uri": folder} for folder in args.heads}
+    shared = {"tokenizer": tokenizer, "batch_size": max(args.samples, 8), **NO_HISTORY}
+    llms = {name: jspec.LLM(target, **shared, **own) for name, own in modes.items()}
+    for llm in llms.values():
+        llm.warmup(args.samples, temperature=max(args.temperature))
+    for temperature in args.temperature:
+        results, seconds = {name: [] for name in llms}, dict.fromkeys(llms, 0.0)
+        for seed, prompt in enumerate(prompts):
+            settings = {"temperature": temperature, "seed": seed, "n": args.samples}
+            for name, llm in llms.items():
+                group = llm.generate(prompt, NEW_TOKENS, **settings)
+                results[name] += group
+                seconds[name] += max(result.stats.decode_seconds for result in group)
+        rates = {name: total(results[name], "tokens") / seconds[name] for name in llms}
+        rows = [
+            {
+                "mode": name,
+                "tokens/s": round(rates[name], 1),
+                "against plain": round(rates[name] / rates["plain"], 2),
+                "against free": round(rates[name] / rates[FREE], 2),
+                **counts(own),
+                "same tokens": sum(a == b for a, b in zip(own, results["plain"], strict=True)),
+            }
+            for name, own in results.items()
         ]
-        for name, rate in rates.items()
-    ]
-    header = ["tokens/s", "against plain", "against free", "tokens a step", "nodes", "same tokens"]
-    common.print_table([f"{len(prompts)} prompts", *header], rows)
+        report(args, rows, count=len(prompts), samples=args.samples, temperature=temperature)
 
 
 def steps(args, target, tokenizer, prompts):
-    """Tokens a step with a fixed number of nodes. A head is pooled with the free drafters."""
-    own = {"free drafters": []}
-    for kind in args.kinds:
-        own[kind] = [DraftHead(jspec.heads.load(args.folder / kind, target))]
-    rates = {}
+    """Tokens a step with a fixed number of nodes in each row, pooled with the free drafters."""
+    own = {} if args.heads_only else {FREE: []}
+    own |= {folder.name: [DraftHead(jspec.heads.load(folder, target))] for folder in args.heads}
+    seeds = list(range(len(prompts)))
     for name, drafters in own.items():
-        drafter = Combined(*free_drafters(), *drafters, nodes=args.nodes)
-        llm = jspec.LLM(target, tokenizer=tokenizer, drafter=drafter, tune=False)
-        seeds = list(range(len(prompts)))
-        results = llm.generate(prompts, NEW_TOKENS, temperature=args.temperature, seed=seeds)
-        stats = [result.stats for result in results]
-        rates[name] = sum(one.tokens for one in stats) / sum(one.steps for one in stats)
-    rows = [[name, f"{x:.2f}", f"{x / rates['free drafters']:.2f}"] for name, x in rates.items()]
-    common.print_table([f"{args.nodes} nodes", "tokens a step", "against free"], rows)
+        for nodes in args.nodes:
+            drafter = Combined(*free_drafters(), *drafters, nodes=nodes)
+            llm = jspec.LLM(target, tokenizer=tokenizer, drafter=drafter, tune=False, **NO_HISTORY)
+            for temperature in args.temperature:
+                results = llm.generate(prompts, NEW_TOKENS, temperature=temperature, seed=seeds)
+                row = {"mode": name, **counts(results)}
+                report(args, [row], count=len(prompts), temperature=temperature)
+
+
+def total(results, field):
+    return sum(getattr(result.stats, field) for result in results)
+
+
+def counts(results):
+    return {
+        "tokens a step": round(total(results, "tokens") / total(results, "steps"), 2),
+        "nodes": round(1 + total(results, "drafted") / total(results, "steps"), 1),
+    }
+
+
+def report(args, rows, **settings):
+    settings = {"part": args.part, "prompts": Path(args.prompts).stem, **settings}
+    print(", ".join(f"{name}: {value}" for name, value in settings.items()), end="\n\n")
+    common.print_table(list(rows[0]), [list(row.values()) for row in rows])
+    for row in rows:
+        common.append_record(args.results, {**settings, **row, "machine": common.machine()})
 
 
 PARTS = {"make": make, "speed": speed, "steps": steps}
@@ -109,14 +114,17 @@ def main():
     add = parser.add_argument
     add("part", choices=PARTS)
     add("prompts", help="a prompt file")
-    add("--field", help="its key or column")
+    add("heads", nargs="+", type=Path, help="their folders")
+    add("--field", help="the prompts' key or column")
     add("--first", type=int, help="use only this many of the prompts")
-    add("--folder", type=Path, default=Path("build/heads"))
-    add("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    add("--writing", type=float, default=55, help="minutes for the answers")
-    add("--training", type=float, default=65, help="minutes for each head")
-    add("--temperature", type=float, default=0.0)
-    add("--nodes", type=int, default=8)
+    add("--kind", choices=KINDS, default=KINDS[0])
+    add("--writing", type=float, default=9, help="minutes for the answers")
+    add("--training", type=float, default=11, help="minutes for the head")
+    add("--samples", type=int, default=1, help="of each prompt, at once")
+    add("--temperature", type=float, nargs="+", default=[0.0])
+    add("--nodes", type=int, nargs="+", default=[2, 8])
+    add("--heads-only", action="store_true", help="leave out the free drafters alone")
+    add("--results", type=Path, default=common.RESULTS / f"heads-{library.instruction_set()}.jsonl")
     args = parser.parse_args()
     name = common.smol("135M")
     target, tokenizer = jspec.models.load(name), load_tokenizer(name)

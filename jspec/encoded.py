@@ -44,6 +44,10 @@ class EncodedMatrix(Pytree):
         """The plain array that it represents."""
         raise NotImplementedError
 
+    def times(self, rows: Array) -> Array:
+        """`rows @ matrix.T`, for a kind that `project` doesn't know."""
+        raise NotImplementedError
+
 
 Matrix: TypeAlias = Array | EncodedMatrix
 

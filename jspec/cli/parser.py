@@ -129,7 +129,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = train.add_argument
     add("--output", metavar="FOLDER", required=True, help="for the head; a second run resumes")
     add("--minutes", type=float, default=30, metavar="N", help="in all (default: %(default)s)")
-    add("--kind", choices=("eagle3", "dspark"), default="eagle3", help="(default: %(default)s)")
+    kinds = "eagle3", "dspark", "selector"
+    add("--kind", choices=kinds, default="eagle3", help="(default: %(default)s)")
     add("--seed", type=int, help="for the answers and the head (default: a fresh one)")
 
     check = command("check", "Try the kernels, and the promise of the same bits, on this device.")

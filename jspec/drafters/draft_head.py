@@ -1,5 +1,6 @@
 """Drafts with a head that reads the target's hidden states."""
 
+import functools
 from typing import TYPE_CHECKING, TypeGuard
 
 import jax.numpy as jnp
@@ -9,14 +10,16 @@ from jspec import _checks, _device
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, static
 from jspec._types import PyTree
+from jspec.drafters import lookups
 from jspec.drafters.draft import Draft
-from jspec.drafters.growth import Frontier, Traits
+from jspec.drafters.growth import Frontier, Traits, trust_at
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.vocabulary import Vocabulary
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import as_tapped
 from jspec.schedules import Schedule
+from jspec.tree import ROOT
 
 if TYPE_CHECKING:
     from jspec.heads.head import Head
@@ -32,7 +35,8 @@ class _HeadNetwork(Pytree):
 
     @property
     def traits(self) -> Traits:
-        return Traits(Vocabulary(self.head.vocabulary), needs_parents=True, is_small=True)
+        vocabulary, confidence = Vocabulary(self.head.vocabulary), self.head.confidence_in
+        return Traits(vocabulary, needs_parents=True, is_small=True, confidence=confidence)
 
     def room(self, progress: None) -> Array:
         return jnp.full(len(self.root.tokens), self.width)
@@ -48,7 +52,8 @@ class DraftHead(NetworkDrafter):
     """Guesses with a head from `jspec.heads`. The tree grows as `DraftModel`'s does.
 
     An EAGLE-3 head runs once in each pass. A block head runs once in a step, and a pass only
-    corrects its logits for each node's token.
+    corrects its logits for each node's token. If it has a selector, a tree takes no passes at all:
+    it is the best `width` nodes of each depth, looked up in tables, whatever `pass_cost` is.
 
     Attributes:
         head: the head.
@@ -101,14 +106,37 @@ class DraftHead(NetworkDrafter):
         context = request.context
         place = context.last_token, context.lengths - 1
         root = Root(as_tapped(request.target), request.notes, *place, request.backend)
+        width = self.width if request.branching else 1
+        # Tables hold neither whole logits nor draws from them, and a chain can do without.
+        if self.head.selector and width > 1 and not (self.sampled or request.wants_logits):
+            return self._look_up(state, root, request, draft)
         start, states = self.head.begin(root, self._places)
-        network = _HeadNetwork(self.head, root, start, self.width if request.branching else 1)
+        network = _HeadNetwork(self.head, root, start, width)
         state, draft = self._grow(network, state, states, request, draft)
         # The nodes' states are predictions, so the head's notes take the target's instead.
         return state.replace(scored=state.scored.replace(states=None)), draft
 
     def update(self, state: NetworkState, outcome: Outcome) -> NetworkState:
         return self._learn(state, outcome)[0]
+
+    def _look_up(
+        self, state: NetworkState, root: Root, request: Request, draft: Draft
+    ) -> tuple[NetworkState, Draft]:
+        selector, vocabulary = self.head.selector, Vocabulary(self.head.vocabulary)
+        assert selector is not None
+        slots, logits = self.head.block(root, min(self.k, draft.depth))
+        select = functools.partial(selector.pairs, slots)
+        candidates = lookups.Candidates.choose(logits, select, selector.top_k, request, vocabulary)
+        deepest, trust = state.k * request.active, trust_at(state.hit_rate)
+        draft = lookups.grow(candidates, draft, self.width, deepest, trust, vocabulary)
+
+        # The hit rate is that of its first guess after the root.
+        scored = self._nothing_scored(None, len(root.tokens))
+        scored = scored.replace(
+            nodes=scored.nodes.at[:, 0].set(ROOT),
+            favorites=scored.favorites.at[:, 0].set(candidates.favorites),
+        )
+        return state.replace(scored=scored), draft
 
 
 def is_head(value: object) -> TypeGuard["Head"]:

@@ -53,6 +53,8 @@ class Traits:
     vocabulary: Vocabulary = Vocabulary()  # the tokens that its logits stand for
     needs_parents: bool = False  # whether a node must wait for the pass after its parent's
     is_small: bool = False  # whether a pass costs an accelerator less than waiting for the host
+    # From nodes' states, its own estimate that it can guess what follows each, if it has one.
+    confidence: Callable[[PyTree], Array | None] = lambda states: None
     room_taken: Callable[[Array, Array], Array] | None = None  # by nodes with these tokens; else 1
 
 
@@ -189,9 +191,9 @@ class Growth(Pytree):
         if self.sampled:
             tokens, chances = ranking.drawn_children(scores, self.children, self._vocabulary)
         else:
-            trust = jnp.minimum(row.hit_rate / USUAL_HIT_RATE, _HIGHEST_TRUST)
+            trust, confidence = trust_at(row.hit_rate), self.network.traits.confidence(states)
             tokens, chances, draft = ranking.best_children(
-                scores, nodes, draft, self.children, trust, self._vocabulary
+                scores, nodes, draft, self.children, trust, self._vocabulary, confidence
             )
         new = first_new + row.passes * tokens.size + jnp.arange(tokens.size)
         draft = draft.add(new, tokens.ravel(), jnp.repeat(nodes, self.children), chances.ravel())
@@ -204,6 +206,11 @@ class Growth(Pytree):
         new_ones = Scored(nodes, tokens[:, 0], states, count).replace(count=None)
         scored = _set(old.replace(count=None), places, new_ones).replace(count=old.count + count)
         return row.replace(draft=draft, scored=scored, passes=row.passes + jnp.minimum(count, 1))
+
+
+def trust_at(hit_rate: Array) -> Array:
+    """How far a network's opinion of other drafters' guesses counts."""
+    return jnp.minimum(hit_rate / USUAL_HIT_RATE, _HIGHEST_TRUST)
 
 
 def _set(table: PyTree, index: Array, values: PyTree) -> PyTree:

@@ -16,7 +16,7 @@ from jspec.models.packing import has_kernels
 from jspec.sampling import divisor
 from jspec.tree import first_true
 
-_SPREAD = 0.9  # how far the target's logits stray from the draft's, as a Gumbel scale
+SPREAD = 0.9  # how far the target's logits stray from the draft's, as a Gumbel scale
 _FIRST_DRAW_CHANCE, _LATER_DRAW_CHANCE = 0.7, 0.15
 
 
@@ -39,7 +39,8 @@ def top_tokens(scores: Array, count: int, backend: str = "jnp") -> tuple[Array, 
     return row(scores)
 
 
-def _filtered(logits: Array, request: Request) -> Array:
+def filtered(logits: Array, request: Request) -> Array:
+    """[B, W, V] with -inf at the tokens that top-k, top-p and min-p remove."""
     rows = jnp.broadcast_to(jnp.arange(logits.shape[1], dtype=jnp.int32), logits.shape[:2])
     floor = Logits(logits, request.context.sampling, request.backend).floor(rows)
     return jnp.where(logits >= floor[..., None], logits, -jnp.inf)
@@ -51,21 +52,35 @@ def _has_noise_kernel(logits: Array, backend: str) -> bool:
     return backend == CPU_KERNELS or (backend == "jnp" and not is_on_mesh and has_kernels())
 
 
+def _scaled_noise(logits: Array, depths: Array, request: Request, vocabulary: Vocabulary) -> Array:
+    context = request.context
+    positions = context.position[:, None] + depths
+    ids = vocabulary.tokens(jnp.arange(logits.shape[-1], dtype=jnp.int32))
+    has_kernel = _has_noise_kernel(logits, request.backend)
+    gumbel = (cpu_kernels if has_kernel else noise).gumbel_at(context.keys, positions, ids)
+    return align(context.sampling.temperature, logits) * gumbel
+
+
+def targets_noise(logits: Array, depths: Array, request: Request, vocabulary: Vocabulary) -> Array:
+    """[B, W, V] the very noise that the target will add to its logits at `depths` ([B, W])."""
+    return _control.when(
+        "temperature",
+        request.context.sampling.temperature > 0,
+        lambda: _scaled_noise(logits, depths, request, vocabulary),
+        lambda: jnp.zeros_like(logits),
+    )
+
+
 def with_targets_noise(
     logits: Array, depths: Array, request: Request, vocabulary: Vocabulary
 ) -> Array:
-    """[B, W, V] scores that hold the very noise that the target will use at `depths` ([B, W])."""
-    context = request.context
-    temperature = context.sampling.temperature
+    """[B, W, V] scores: the logits, filtered and with that noise."""
 
     def perturbed() -> Array:
-        positions = context.position[:, None] + depths
-        ids = vocabulary.tokens(jnp.arange(logits.shape[-1], dtype=jnp.int32))
-        has_kernel = _has_noise_kernel(logits, request.backend)
-        gumbel = (cpu_kernels if has_kernel else noise).gumbel_at(context.keys, positions, ids)
-        return _filtered(logits, request) + align(temperature, logits) * gumbel
+        return filtered(logits, request) + _scaled_noise(logits, depths, request, vocabulary)
 
-    return _control.when("temperature", temperature > 0, perturbed, lambda: logits) / _SPREAD
+    is_sampled = request.context.sampling.temperature > 0
+    return _control.when("temperature", is_sampled, perturbed, lambda: logits) / SPREAD
 
 
 def with_fresh_noise(logits: Array, places: Array, request: Request) -> Array:
@@ -74,20 +89,29 @@ def with_fresh_noise(logits: Array, places: Array, request: Request) -> Array:
     keys = noise.step_keys(context.keys, context.position, noise.DRAFTS)
     gumbel = noise.gumbel_noise(keys, places, logits.shape[-1])
     gumbel = jnp.where(align(context.sampling.temperature > 0, gumbel), gumbel, 0.0)
-    return _filtered(logits, request) / align(divisor(context.sampling), logits) + gumbel
+    return filtered(logits, request) / align(divisor(context.sampling), logits) + gumbel
 
 
 def best_children(
-    scores: Array, nodes: Array, draft: Draft, count: int, trust: Array, vocabulary: Vocabulary
+    scores: Array,
+    nodes: Array,
+    draft: Draft,
+    count: int,
+    trust: Array,
+    vocabulary: Vocabulary,
+    confidence: Array | None = None,
 ) -> tuple[Array, Array, Draft]:
     """For one row, the [W, count] best tokens after `nodes` ([W], or -1), and their chances.
 
     A child that a node already has gets the chance 0 here, and a new chance in the returned
-    draft: the network's own, as far as it has earned `trust`.
+    draft: the network's own, as far as it has earned `trust`. The chances below a node add up to
+    its `confidence` ([W]), or to 1.
     """
     best, columns = top_tokens(scores, count)
     tokens = vocabulary.tokens(columns)
     log_total = best[:, 0] + jnp.log(jnp.exp(scores - best[:, :1]).sum(1))
+    if confidence is not None:
+        log_total -= jnp.log(confidence)
 
     is_child = (draft.parents[:, None] == nodes[None]) & (nodes[None] >= 0)  # [P, W]
     lanes = first_true(is_child)

@@ -7,6 +7,7 @@ target's states. A slot's logits don't depend on the drafts before it, but for a
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +16,7 @@ from jspec._flax import nnx
 from jspec._pytree import Pytree, take
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.corrections import Convolution, Markov, Selector
-from jspec.heads.head import Chains, Head
+from jspec.heads.head import BlockPass, Chains, Head
 from jspec.heads.layers import Earlier, HeadLayer, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
@@ -35,6 +36,11 @@ class _Blocks(Pytree):
     slots: Array  # [B, R, K, H] normed
     logits: Array  # [B, R, K, Vd] before any correction
     state: Array  # [B, R, rank] from which DSpark's recurrence starts
+
+
+class _BlockNodeState(Pytree):
+    recurrence: Array  # [B, M, rank]
+    confidence: Array | None  # [B, M] a logit
 
 
 class _BlockHeadLayer(HeadLayer):
@@ -75,7 +81,8 @@ class BlockHead(Head):
         )
         drafts, inputs = self.draft_vocab_size, options.confidence_inputs
         self.markov = Markov(options, size, vocab_size, drafts) if options.markov_rank else None
-        self.selector = Selector(options, size, vocab_size) if options.selector_rank else None
+        shape = size, options.selector_rank, options.selector_top_k, vocab_size
+        self.selector = Selector(*shape) if options.selector_rank else None
         self.confidence = Linear(inputs, 1, bias=True) if inputs else None
 
     @property
@@ -96,15 +103,24 @@ class BlockHead(Head):
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1], dtype=jnp.int32)[None]
         return map_cache(kept.write, notes, self._keys_of(kept.taps, positions))
 
-    def begin(self, root: Root, places: int) -> tuple[_Blocks, Array]:
-        text = {"cache": root.notes, "lengths": root.positions, "backend": root.backend}
-        blocks = self._blocks(root.target, root.tokens[:, None], root.positions[:, None], **text)
-        return blocks, jnp.zeros_like(blocks.state).repeat(places, axis=1)
+    def block(self, root: Root, depth: int) -> BlockPass:
+        blocks = self._block_at(root)
+        return BlockPass(blocks.slots[:, 0, :depth], blocks.logits[:, 0, :depth])
 
-    def expand(self, root: Root, start: _Blocks, nodes: Nodes) -> tuple[Array, Array]:
+    def begin(self, root: Root, places: int) -> tuple[_Blocks, _BlockNodeState]:
+        blocks = self._block_at(root)
+        recurrence = jnp.zeros_like(blocks.state).repeat(places, axis=1)
+        confidence = jnp.zeros(recurrence.shape[:2], jnp.float32) if self.confidence else None
+        return blocks, _BlockNodeState(recurrence, confidence)
+
+    def expand(self, root: Root, start: _Blocks, nodes: Nodes) -> tuple[Array, _BlockNodeState]:
         slots, logits = take((start.slots[:, 0], start.logits[:, 0]), nodes.depths)
-        state = nodes.from_parents(nodes.states, start.state)
-        return self._corrected(logits, slots, nodes.tokens, state)
+        state = nodes.from_parents(nodes.states.recurrence, start.state)
+        logits, state = self._corrected(logits, slots, nodes.tokens, state)
+        return logits, _BlockNodeState(state, self._confidence(slots, nodes.tokens))
+
+    def confidence_in(self, states: _BlockNodeState) -> Array | None:
+        return None if states.confidence is None else jax.nn.sigmoid(states.confidence)
 
     def chains(
         self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
@@ -121,7 +137,13 @@ class BlockHead(Head):
             given = blocks.logits[:, :, k], slots[:, :, k], previous[:, :, k]
             logits, state = self._corrected(*given, state)
             levels.append(logits)
-        return Chains(jnp.stack(levels, axis=2), self._confidence(slots, previous))
+        block_logits = blocks.logits[:, :, :depth] if self.selector else None
+        confidence = self._confidence(slots, previous)
+        return Chains(jnp.stack(levels, axis=2), confidence, block_logits=block_logits)
+
+    def _block_at(self, root: Root) -> _Blocks:
+        text = {"cache": root.notes, "lengths": root.positions, "backend": root.backend}
+        return self._blocks(root.target, root.tokens[:, None], root.positions[:, None], **text)
 
     def _keys_of(self, taps: Array, positions: Array) -> list[KeysAndValues]:
         context = self.state_norm(self.fc(taps.reshape(*taps.shape[:2], -1)))

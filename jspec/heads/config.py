@@ -13,6 +13,13 @@ class EagleOptions:
     norm_output: bool = False  # hands the normed state to a node's children
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelectorOptions(EagleOptions):
+    block_size: int  # its drafts
+    selector_rank: int
+    selector_top_k: int  # candidates at each depth
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockOptions:
     size: int  # slots, the root's among them

@@ -1,4 +1,4 @@
-"""The small parts that DSpark and DFlash 2 add to a block head."""
+"""The small parts that DSpark, DFlash 2 and jspec's own block head add to a block."""
 
 import jax
 import jax.numpy as jnp
@@ -40,23 +40,50 @@ class Markov(nnx.Module):
 
 
 class Selector(nnx.Module):
-    """DFlash 2's scores for a slot's best few tokens, given the token before it."""
+    """Scores a slot's best few tokens, given the token before it.
 
-    def __init__(self, options: BlockOptions, size: int, vocab_size: int) -> None:
-        rank, self.top_k = options.selector_rank, options.selector_top_k
-        self.predecessors, self.successors = weight(vocab_size, rank), weight(vocab_size, rank)
-        self.projection = Linear(size, rank)
+    Its tables have a row for each token of `vocabulary`, as in `HeadConfig`.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        rank: int,
+        top_k: int,
+        vocab_size: int,
+        vocabulary: bytes = b"",
+        bias: bool = False,
+    ) -> None:
+        self.top_k, self.vocab_size, self.vocabulary = top_k, vocab_size, vocabulary
+        rows = len(np.frombuffer(vocabulary, np.int32)) or vocab_size
+        self.predecessors, self.successors = weight(rows, rank), weight(rows, rank)
+        self.projection = Linear(size, rank, bias)
+
+    def pairs(self, slots: Array, previous: Array, tokens: Array) -> Array:
+        """[B, T, A, C] what to add to the logits of C `tokens`, after each of A `previous` ones."""
+        queries = (
+            self._rows(self.predecessors, previous, slots) * self.projection(slots)[:, :, None]
+        )
+        keys = self._rows(self.successors, tokens, slots)
+        return jnp.einsum("btar,btcr->btac", queries, keys, preferred_element_type=jnp.float32)
 
     def __call__(
         self, logits: Array, slots: Array, previous: Array, vocabulary: np.ndarray | None
     ) -> Array:
-        """`logits` ([B, T, Vd]), with -inf for all but those tokens."""
+        """`logits` ([B, T, Vd]) after `previous` ([B, T]), with -inf for all but those tokens."""
         scores, columns = lax.top_k(logits, min(self.top_k, logits.shape[-1]))
         tokens = columns if vocabulary is None else jnp.asarray(vocabulary)[columns]
-        query = _rows(self.predecessors, previous, slots) * self.projection(slots)
-        scores += jnp.einsum("btr,btcr->btc", query, _rows(self.successors, tokens, slots))
+        scores += self.pairs(slots, previous[..., None], tokens)[:, :, 0]
         impossible = jnp.full_like(logits, -jnp.inf)
         return jnp.put_along_axis(impossible, columns, scores, axis=-1, inplace=False)
+
+    def _rows(self, table: nnx.Param, tokens: Array, like: Array) -> Array:
+        """Zeros for -1, and for a token that has no row."""
+        if self.vocabulary:
+            ids, places = np.frombuffer(self.vocabulary, np.int32), np.full(self.vocab_size + 1, -1)
+            places[ids] = np.arange(len(ids))
+            tokens = jnp.asarray(places, jnp.int32).at[tokens].get(mode="clip")
+        return jnp.where(tokens[..., None] >= 0, _rows(table, tokens, like), 0)
 
 
 class Convolution(nnx.Module):

@@ -1,31 +1,28 @@
 """New heads, sized for their target."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _device, _mesh, noise
+from jspec import _checks, _device, noise
 from jspec._checks import Numbers
 from jspec._types import Json
 from jspec.heads import formats
-from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
+from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions
+from jspec.heads.first_weights import first_weights
 from jspec.heads.head import Head
-from jspec.heads.loading import blank
 from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import as_tapped, mesh_under, usual_taps
 from jspec.models.config import Config
 from jspec.models.protocol import Model, TappedModel
 
-KINDS = ("eagle3", "dspark")
+KINDS = ("eagle3", "dspark", "selector")
 _COVERAGE = 0.98  # of a text, by the tokens that a head scores; `Ngram` copies most of the rest
 _MOST_TOKENS, _TOKEN_MULTIPLE = 32_768, 128
 _ROPE_BASE = 1e6
-_FIRST_LOGIT_SPREAD = 2.0
+_CANDIDATES = 16  # of a selector, at each depth
 
 
 def create(
@@ -37,28 +34,31 @@ def create(
     layers: int = 1,
     block_size: int | None = None,
     taps: Sequence[int] | None = None,
+    own_output: bool = True,
 ) -> Head:
     """An untrained head with float32 weights, sharded as `target` is.
 
     Args:
         key: for its first weights.
         target: a model from `jspec.models.load`, or your own if it offers taps.
-        kind: "eagle3" or "dspark".
+        kind: "eagle3", or one of the block heads, "dspark" and "selector".
         vocabulary: the token ids that it scores, as from `common_tokens`. It then has a small
             output layer of its own, and is much faster. By default it uses the target's.
         layers: of the head.
-        block_size: the drafts of a "dspark" head; by default 4 on a CPU and 7 elsewhere.
+        block_size: the drafts of a block head; by default 4 on a CPU and 7 elsewhere.
         taps: the hidden states that it reads, as in `Inputs.taps`; by default an early, a middle
             and a late one.
+        own_output: with False, it borrows the target's rows for its `vocabulary` and never trains
+            them. It then learns sooner.
     """
     target = as_tapped(target)
     if kind not in KINDS:
-        raise ValueError(f'kind must be "eagle3" or "dspark", got {kind!r}')
+        raise ValueError(f'kind must be "eagle3", "dspark" or "selector", got {kind!r}')
     if kind == "eagle3" and block_size is not None:
-        raise ValueError('block_size is for kind="dspark"')
+        raise ValueError('block_size is for the kinds "dspark" and "selector"')
     layers, size = _checks.count("layers", layers), target.embedding_matrix.shape[1]
     layer, layer_json = formats.read_layer(
-        StoredSettings(_layer_settings(target)), layers, qk_norm=True
+        StoredSettings(_layer_settings(target, kind)), layers, qk_norm=True
     )
     chosen = usual_taps(target.layer_count) if taps is None else taps
     if not (chosen := sorted({_checks.count("a tap", n, 0, target.layer_count) for n in chosen})):
@@ -71,13 +71,13 @@ def create(
         target_size=size,
         vocabulary=ids,
         own_embedding=False,
-        own_output=bool(ids),
+        own_output=bool(ids and own_output),
         layer_json=layer_json,
         target_layers=target.layer_count,
         target_name=getattr(getattr(target, "config", None), "name", None),
     )
     matrices = target.embedding_matrix, target.output_matrix
-    head = _first_weights(noise.typed_key(key), *matrices, config=config)
+    head = first_weights(noise.typed_key(key), *matrices, config=config)
     mesh = mesh_under(target)
     return head if mesh is None else formats.layout_of(head).sharded(head, mesh)
 
@@ -120,7 +120,7 @@ def _checked_vocabulary(vocabulary: Numbers | None, vocab_size: int) -> bytes:
     return b"" if len(ids) == vocab_size else ids.tobytes()
 
 
-def _layer_settings(target: TappedModel) -> dict[str, Json]:
+def _layer_settings(target: TappedModel, kind: str) -> dict[str, Json]:
     """The target's own heads if they are known, so that both split over a mesh alike."""
     size, config = target.embedding_matrix.shape[1], getattr(target, "config", None)
     if isinstance(config, Config):
@@ -133,7 +133,8 @@ def _layer_settings(target: TappedModel) -> dict[str, Json]:
         "hidden_size": size,
         "intermediate_size": _device.plan().head_mlp_widths * size,
         "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
+        # Entries copy tokens through their values, which must be wide enough for an embedding.
+        "num_key_value_heads": kv_heads if kind == "dspark" else heads,
         "head_dim": head_size,
         "max_position_embeddings": target.max_length,
         "rope_theta": _ROPE_BASE,
@@ -141,9 +142,18 @@ def _layer_settings(target: TappedModel) -> dict[str, Json]:
 
 
 def _options(kind: str, layer: Config, block_size: int | None) -> EagleOptions | BlockOptions:
-    if kind == "eagle3":  # normed states train sooner, and hold up deeper in a tree
-        return EagleOptions(norm_before_residual=True, fc_norm=True, norm_output=True)
+    # Normed states train sooner, and hold up deeper in a tree.
+    norms = {"norm_before_residual": True, "fc_norm": True, "norm_output": True}
+    if kind == "eagle3":
+        return EagleOptions(**norms)
     size = _device.plan().head_depth + 2 if block_size is None else block_size
+    if kind == "selector":
+        return SelectorOptions(
+            **norms,
+            block_size=_checks.count("block_size", size, 2, 32),
+            selector_rank=min(max(layer.hidden_size // 4, 8), 256),
+            selector_top_k=_CANDIDATES,
+        )
     rank = min(max(layer.hidden_size // 8, 8), 256)
     return BlockOptions(
         size=_checks.count("block_size", size, 1, 32),
@@ -153,32 +163,3 @@ def _options(kind: str, layer: Config, block_size: int | None) -> EagleOptions |
         markov_rank=rank,
         confidence_inputs=layer.hidden_size + rank,
     )
-
-
-@functools.partial(jax.jit, static_argnames="config")
-@_mesh.partitioned
-def _first_weights(key: Array, embedding: Array, output: Array, *, config: HeadConfig) -> Head:
-    shapes = blank(config)
-    rows = (output if shapes.vocabulary is None else output[shapes.vocabulary]).astype(jnp.float32)
-
-    def random(index: int, shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(jax.random.fold_in(key, index), shape) * shape[-1] ** -0.5
-
-    def first(index: int, name: str, shape: tuple[int, ...]) -> Array:
-        if name == "output.value":
-            return rows
-        if name == "norm.weight.value":
-            return jnp.full(shape, _FIRST_LOGIT_SPREAD / jnp.sqrt(rows.var(0).sum() + 1e-12))
-        if name == "markov.table.value":  # so that like tokens start alike
-            table = embedding.astype(jnp.float32) @ random(index, (shape[1], embedding.shape[1])).T
-            return (table - table.mean(0, keepdims=True)) / (table.std() + 1e-12)
-        if name.startswith(("markov.readout", "confidence")):
-            return jnp.zeros(shape)
-        return random(index, shape) if len(shape) == 2 else jnp.ones(shape)
-
-    named, structure = jax.tree.flatten_with_path(shapes)
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named]
-    leaves = [
-        first(n, names[n], leaf.shape).astype(jnp.float32) for n, (_, leaf) in enumerate(named)
-    ]
-    return jax.tree.unflatten(structure, leaves)

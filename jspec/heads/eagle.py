@@ -5,7 +5,7 @@ from jax import Array
 
 from jspec._flax import nnx
 from jspec.heads.config import EagleOptions, HeadConfig
-from jspec.heads.layers import HeadLayer, Scope
+from jspec.heads.layers import ChainScope, HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
@@ -36,7 +36,7 @@ class EagleHead(ShiftedHead):
         return self.fc(joined) if self.fc else joined
 
     def _run(
-        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope | ChainScope
     ) -> tuple[Array, list[KeysAndValues]]:
         embedded = self._embed(target, tokens)
         states = states.astype(embedded.dtype)

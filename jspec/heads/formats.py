@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jspec._types import Json, JsonObject
-from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig
+from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions
 from jspec.heads.head import Head
 from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import usual_taps
@@ -24,6 +24,8 @@ EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 SPARE = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 _BLOCK_KINDS = ("dflash", "dspark", "dflash2")
+_SELECTOR_KIND = "jspec_selector"  # which no other package opens
+_SELECTOR_SIZES = ("block_size", "selector_rank", "selector_top_k")
 _OTHER_HEADS = re.compile(r"\w*(eagle4|medusa|domino|peagle|xpress)\w*", re.IGNORECASE)
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _MUSE = "muse_glimmer_assistant"
@@ -34,6 +36,14 @@ _RENAMED = {
     r"^encoder\.output_norm_enc\.": "hidden_norm.",
     r"(base_kernel|_codebook)$": r"\1.weight",
 }
+_SHARED_NAMES = {
+    "fc": "fc",
+    "output": "lm_head",
+    "later_slots": "later_slots",
+    "selector.predecessors": "candidate_selector.predecessor_codebook",
+    "selector.successors": "candidate_selector.successor_codebook",
+    "selector.projection": "candidate_selector.hidden_projection",
+}
 _BLOCK_NAMES = {
     "state_norm": "hidden_norm",
     "markov.table": "markov_head.markov_w1",
@@ -41,9 +51,6 @@ _BLOCK_NAMES = {
     "markov.gate": "markov_head.gate_proj",
     "markov.joint": "markov_head.joint_proj",
     "confidence": "confidence_head.proj",
-    "selector.predecessors": "candidate_selector.predecessor_codebook",
-    "selector.successors": "candidate_selector.successor_codebook",
-    "selector.projection": "candidate_selector.hidden_projection",
     "attention_conv.kernel": "layers.{}.attention_conv.base_kernel",
     "attention_conv.projection": "layers.{}.attention_conv.kernel_projection",
     "mlp_conv.kernel": "layers.{}.mlp_conv.base_kernel",
@@ -58,7 +65,7 @@ def layout_of(head: Head) -> TensorLayout[Head]:
 
 
 def tensor_names(config: HeadConfig) -> Names:
-    own = {"fc": "fc", "output": "lm_head"}
+    own = dict(_SHARED_NAMES)
     if isinstance(config.options, BlockOptions):
         own |= _BLOCK_NAMES
     else:
@@ -85,7 +92,7 @@ def refuse_other_kinds(settings: StoredSettings) -> None:
         kind = other.group()
     if "medusa_num_heads" in settings:
         kind = "Medusa"
-    if kind not in ("eagle3", *_BLOCK_KINDS):
+    if kind not in ("eagle3", _SELECTOR_KIND, *_BLOCK_KINDS):
         raise CheckpointError(
             f"{kind} is not supported; EAGLE-3, DFlash, DFlash 2, DSpark and JetSpec are"
         )
@@ -120,8 +127,7 @@ def read_config(
         layer = dataclasses.replace(layer, embedding_scale=scale, logit_cap=cap)
         taps = _stated_taps(settings) or _spread_taps(stated_layers or target_layers, count)
     else:
-        flags = [field.name for field in dataclasses.fields(EagleOptions)]
-        options = EagleOptions(**{name: settings.get(name, bool, False) for name in flags})
+        options = _eagle_options(settings)
         taps = _eagle_taps(settings, target_layers)
         if not settings.get("use_aux_hidden_state", bool, True):
             taps = (FINAL,)
@@ -220,6 +226,16 @@ def _spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     return tuple(round(1 + n * (target_layers - 4) / (count - 1)) + 1 for n in range(count))
 
 
+def _eagle_options(settings: StoredSettings) -> EagleOptions:
+    flags = {
+        one.name: settings.get(one.name, bool, False) for one in dataclasses.fields(EagleOptions)
+    }
+    if settings.get("speculators_model_type", str, None) != _SELECTOR_KIND:
+        return EagleOptions(**flags)
+    sizes: JsonObject = {name: settings.size(name) for name in _SELECTOR_SIZES}
+    return SelectorOptions(**flags, **sizes)
+
+
 def _block_options(settings: StoredSettings, layer: Config, shapes: Shapes) -> BlockOptions:
     kind = settings.get("speculators_model_type", str, None)
     is_dspark = "dspark" in str(kind or settings.stored.get("architectures")).lower()
@@ -267,7 +283,8 @@ def speculators_config(config: HeadConfig, draft_vocab_size: int, depth: int) ->
     if isinstance(config.options, EagleOptions):
         if FINAL in config.taps:
             raise ValueError("speculators' format has no way to say use_aux_hidden_state: false")
-        kind, name = "eagle3", "Eagle3"
+        has_selector = isinstance(config.options, SelectorOptions)
+        kind, name = (_SELECTOR_KIND, "JspecSelector") if has_selector else ("eagle3", "Eagle3")
         own = dataclasses.asdict(config.options)
         own["eagle_aux_hidden_state_layer_ids"] = config.taps
     elif isinstance(config.options, BlockOptions):

@@ -12,6 +12,7 @@ from jspec import _device, _memory, _mesh
 from jspec._flax import nnx
 from jspec._types import Notes, PyTree
 from jspec.heads.config import HeadConfig
+from jspec.heads.corrections import Selector
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import as_tapped, compute_dtype, embedding_of, output_of
 from jspec.models.attention_layer import KeysAndValues
@@ -26,6 +27,14 @@ class Chains(NamedTuple):
 
     logits: Array  # [B, R, K, Vd]; `[b, r, k]` scores the token k + 1 after the root
     confidence: Array | None = None  # [B, R, K] the logit of its probability of acceptance
+    block_logits: Array | None = None  # [B, R, K, Vd] from which a selector's candidates came
+
+
+class BlockPass(NamedTuple):
+    """What one pass of a block head says of K depths, whatever the drafts will be."""
+
+    slots: Array  # [B, K, H]
+    logits: Array  # [B, K, Vd]
 
 
 class Head(nnx.Module):
@@ -35,6 +44,7 @@ class Head(nnx.Module):
     """
 
     blocks: nnx.List
+    selector: Selector | None = None  # if it has one, it has a `block` too
     matrices: tuple[str, ...] = ("embedding", "output")
 
     def __init__(self, config: HeadConfig) -> None:
@@ -119,6 +129,14 @@ class Head(nnx.Module):
     @abc.abstractmethod
     def expand(self, root: Root, start: PyTree, nodes: Nodes) -> tuple[Array, PyTree]:
         """[B, W, Vd] logits for the children of `nodes`, and the [B, W, ...] states of `nodes`."""
+
+    def confidence_in(self, states: PyTree) -> Array | None:
+        """[...] from nodes' `states`, its own estimate that it can guess their next tokens."""
+        return None
+
+    def block(self, root: Root, depth: int) -> BlockPass:
+        """The pass whose logits `selector` corrects."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def chains(

@@ -14,9 +14,10 @@ from jspec import _checks
 from jspec._types import Json
 from jspec.heads import built_in, formats
 from jspec.heads.block import BlockHead
-from jspec.heads.config import BlockOptions, HeadConfig
+from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions
 from jspec.heads.eagle import EagleHead
 from jspec.heads.head import Head
+from jspec.heads.selecting import SelectorHead
 from jspec.heads.settings import StoredSettings
 from jspec.heads.targets import as_tapped, embedding_of, mesh_under
 from jspec.models.checkpoints import companions
@@ -30,6 +31,12 @@ from jspec.models.config import Config
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import Model, TappedModel
 
+_CLASSES: dict[type, type[Head]] = {
+    EagleOptions: EagleHead,
+    BlockOptions: BlockHead,
+    SelectorOptions: SelectorHead,
+}
+
 
 def load(
     uri_or_folder: str | os.PathLike[str] | Source,
@@ -41,7 +48,7 @@ def load(
     overrides: Mapping[str, Json] | None = None,
     revision: str | None = None,
 ) -> Head:
-    """Loads an EAGLE-3, DFlash, DFlash 2, DSpark or JetSpec head, or Gemma 4's assistant.
+    """Loads a saved head, one of EAGLE-3, DFlash (2), DSpark or JetSpec, or Gemma 4's assistant.
 
     Of a Qwen3.5 checkpoint it loads the MTP layer.
 
@@ -132,8 +139,7 @@ def _embedding_scale(target: TappedModel) -> float:
 
 def blank(config: HeadConfig) -> Head:
     """A head whose weights are only shapes."""
-    kind = BlockHead if isinstance(config.options, BlockOptions) else EagleHead
-    return jax.eval_shape(lambda: kind(config))
+    return jax.eval_shape(lambda: _CLASSES[type(config.options)](config))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from jax import Array
 
 from jspec._flax import nnx
 from jspec.heads.config import HeadConfig
-from jspec.heads.layers import HeadLayer, Scope
+from jspec.heads.layers import ChainScope, HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead
 from jspec.models.attention_layer import KeysAndValues
 from jspec.models.layers import Linear, Norm
@@ -24,7 +24,7 @@ class MtpHead(ShiftedHead):
         return taps[:, :, 0]
 
     def _run(
-        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope | ChainScope
     ) -> tuple[Array, list[KeysAndValues]]:
         embedded, block = self.embedding_norm(self._embed(target, tokens)), self.blocks[0]
         x = self.fc(jnp.concatenate([embedded, self.state_norm(states.astype(embedded.dtype))], -1))

@@ -68,7 +68,7 @@ def _borrowed(head: Head, target: Model) -> dict[str, np.ndarray]:
     """The target's tables that speculators' own files would hold."""
     target = as_tapped(target)
     head.require_target(target)
-    is_eagle, tables = isinstance(head.config.options, EagleOptions), {}
+    is_eagle, tables = type(head.config.options) is EagleOptions, {}
     if is_eagle:
         tables[formats.EMBEDDING] = np.asarray(target.embedding_matrix)
     if head.vocabulary is not None:

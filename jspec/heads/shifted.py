@@ -13,7 +13,7 @@ from jax import Array
 
 from jspec._pytree import Pytree, take
 from jspec.heads.head import Chains, Head
-from jspec.heads.layers import Earlier, Scope, repeated
+from jspec.heads.layers import ChainScope, Earlier, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
 from jspec.models.attention_layer import KeysAndValues
@@ -85,21 +85,25 @@ class ShiftedHead(Head):
     def chains(
         self, target: TappedModel, tokens: Array, taps: Array, roots: Array, depth: int
     ) -> Chains:
-        (batch, length), states = tokens.shape, self._fuse(taps.astype(compute_dtype(target)))
-        positions = repeated(jnp.arange(length, dtype=jnp.int32), batch)
-        text = Scope(positions, repeated(jnp.tri(length, dtype=bool), batch))
-        _, entries = self._run(target, take(tokens, positions + 1), states, text)
-        earlier = [Earlier(entries, positions, positions[:, None] < roots[..., None] - 1)]
-
-        own_chain = repeated(jnp.eye(roots.shape[1], dtype=bool), batch)
-        states, levels = take(states, roots - 1), []
+        states, scope = self._read_text(target, tokens, taps, roots)
+        levels = []
         for level in range(depth):
-            scope = Scope(roots - 1 + level, own_chain, tuple(earlier))
             outputs, entries = self._run(target, take(tokens, roots + level), states, scope)
+            scope = scope.below(entries)
             logits, states = self._read_out(target, outputs)
-            earlier.append(Earlier(entries, scope.positions, own_chain))
             levels.append(logits)
         return Chains(jnp.stack(levels, axis=2))
+
+    def _read_text(
+        self, target: TappedModel, tokens: Array, taps: Array, roots: Array
+    ) -> tuple[Array, ChainScope]:
+        """For `chains`: the [B, R, H] states before `roots`, and what the roots' entries see."""
+        (batch, length), states = tokens.shape, self._fuse(taps.astype(compute_dtype(target)))
+        positions = repeated(jnp.arange(length, dtype=jnp.int32), batch)
+        scope = Scope(positions, repeated(jnp.tri(length, dtype=bool), batch))
+        _, entries = self._run(target, take(tokens, positions + 1), states, scope)
+        text = Earlier(entries, positions, positions[:, None] < roots[..., None] - 1)
+        return take(states, roots - 1), ChainScope(roots - 1, text)
 
     @abc.abstractmethod
     def _fuse(self, taps: Array) -> Array:
@@ -107,7 +111,7 @@ class ShiftedHead(Head):
 
     @abc.abstractmethod
     def _run(
-        self, target: TappedModel, tokens: Array, states: Array, scope: Scope
+        self, target: TappedModel, tokens: Array, states: Array, scope: Scope | ChainScope
     ) -> tuple[Array, list[KeysAndValues]]:
         """The outputs of some entries, and their keys and values. XLA drops what isn't used."""
 

@@ -122,6 +122,8 @@ def _times(x: Array, matrix: Any) -> Array:
         product = _times(rows if matrix.order is None else rows[:, matrix.order], matrix.base)
         if matrix.low_rank is not None:
             product += _times(_times(rows, matrix.low_rank[1]), matrix.low_rank[0])
+    elif isinstance(matrix, EncodedMatrix):
+        product = matrix.times(rows)
     elif (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16):
         product = _project_in_three_terms(rows, matrix)
     else:

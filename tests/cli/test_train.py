@@ -61,7 +61,8 @@ def test_it_keeps_to_its_time_over_a_kill_and_makes_a_head_that_works(
     target, answers = jspec.models.load(checkpoint), Examples(output / "unfinished" / "answers")
     kept = answers[len(answers) - 1]
     states = states_for(jspec.heads.load(output, target), target, kept.tokens[None])[0, :-1]
-    np.testing.assert_allclose(kept.states.astype("f")[:, -1], states[:, -1], rtol=0.01, atol=1e-3)
+    error = np.linalg.norm(kept.states.astype("f")[:, -1] - states[:, -1])
+    assert error < 0.1 * np.linalg.norm(states[:, -1])  # from an 8-bit copy
 
     status, _, notes = command(*arguments, "--minutes", 4, "--kind", "dspark")
     assert status == 2 and "unfinished training with another kind" in notes

@@ -8,7 +8,7 @@ import numpy as np
 import jspec
 from tests import tiny
 
-KINDS = ("eagle3", "dspark")
+KINDS = ("eagle3", "dspark", "selector")
 VOCABULARY = tuple(token for token in range(tiny.VOCAB) if token % 5)
 
 

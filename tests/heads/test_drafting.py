@@ -22,7 +22,7 @@ from tests.heads import made
 TARGET = tiny.decoder()
 PROMPTS, LENGTHS = tiny.prompts([1, 9])
 PLAIN = {"max_new_tokens": 12, "sampling": jspec.Sampling(0.8)}
-both_kinds = pytest.mark.parametrize("kind", made.KINDS)
+each_kind = pytest.mark.parametrize("kind", made.KINDS)
 
 
 def notes_of(head, text):
@@ -99,12 +99,12 @@ def test_a_head_with_new_weights_drops_the_kept_prefixes():
 
 
 @pytest.mark.many_cases
-@both_kinds
+@each_kind
 def test_a_trees_logits_are_those_of_the_chain_to_each_node(kind, use_plan):
     """On an accelerator's plan too, with its fixed number of passes."""
     if kind == "eagle3":
         use_plan(_device.ACCELERATOR)
-    head = made.head(kind, **{"eagle3": {"layers": 2}, "dspark": {}}[kind])
+    head = made.head(kind, **{} if kind == "dspark" else {"layers": 2})
     drafter, text = DraftHead(head, 3, width=3, nodes=24, pass_cost=0), PROMPTS[1].tolist()
     state = jspec.init(tiny.KEY, TARGET, [text], max_new_tokens=4, drafter=drafter)
 
@@ -149,7 +149,7 @@ def test_sampled_drafts_from_a_small_vocabulary_keep_the_targets_distribution():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "axes"), [("eagle3", AxisType.Auto), ("dspark", AxisType.Explicit)]
+    ("kind", "axes"), [("selector", AxisType.Auto), ("dspark", AxisType.Explicit)]
 )
 def test_a_head_shards_as_its_model_does_in_training_and_decoding(kind, axes, checkpoint, tmp_path):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axes, axes), devices=jax.devices("cpu"))

@@ -56,7 +56,7 @@ def test_a_saved_head_comes_back_whole(kind, vocabulary, tmp_path):
     }
 
 
-@pytest.mark.parametrize("kind", made.KINDS)
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_heads_saved_in_version_1_give_the_logits_that_they_gave(kind):
     head, tokens = jspec.heads.load(STORED / kind, TARGET), tiny.prompts([9])[0]
     taps = hidden_states(TARGET, tokens, taps=head.taps)

@@ -1,5 +1,4 @@
 import itertools
-import pathlib
 
 import jax
 import numpy as np
@@ -8,6 +7,8 @@ import scipy.special
 
 import jspec
 from jspec.drafters import DraftHead
+from jspec.heads.layers import Scope
+from jspec.heads.products import roughened
 from jspec.heads.targets import hidden_states
 from jspec.heads.training import examples, losses
 from jspec.heads.training.trainer import Trainer
@@ -19,7 +20,7 @@ TOKENS, _ = tiny.prompts([12, 12])
 MASK = np.array([[0] * 4 + [1] * 8, [0] * 7 + [1] * 3 + [0] * 2])
 
 
-def test_the_loss_is_the_weighted_divergence_from_the_target_at_the_answers_tokens():
+def test_the_loss_is_the_weighted_divergence_and_chance_of_rejection_at_the_answers_tokens():
     head = made.head("eagle3")
     taps = hidden_states(TARGET, TOKENS, taps=head.taps)
     every_root = np.tile(np.arange(12), (2, 1))
@@ -31,8 +32,11 @@ def test_the_loss_is_the_weighted_divergence_from_the_target_at_the_answers_toke
         if root + level < 11 and MASK[row, root + 1 : root + level + 2].all():
             wanted = tiny.forward(TARGET, TOKENS[row])[root + level, head.vocabulary]
             p, q = map(scipy.special.softmax, (wanted, guesses.logits[row, root, level]))
-            terms.append(scipy.special.rel_entr(p, q).sum())
-            weights.append(0.8**level * (TOKENS[row, root + level + 1] in made.VOCABULARY))
+            is_next = head.vocabulary == TOKENS[row, root + level + 1]
+            y = is_next.argmax()
+            kept = 1 / np.maximum(p, q * p[y] / q[y]).sum()
+            terms.append(scipy.special.rel_entr(p, q).sum() + 1 - kept)
+            weights.append(0.8**level * is_next.any())
     loss, _ = jspec.heads.loss(head, TARGET, TOKENS, MASK)
     assert 0 in weights and loss == pytest.approx(np.average(terms, weights=weights), rel=1e-4)
 
@@ -47,6 +51,33 @@ def test_the_loss_is_the_weighted_divergence_from_the_target_at_the_answers_toke
     mask = MASK * (np.arange(12) >= 7)[None]
     few, all_ = (jspec.heads.loss(head, TARGET, TOKENS, mask, roots=n)[0] for n in (5, 256))
     assert float(few) == pytest.approx(float(all_), rel=1e-4)
+
+
+def test_the_match_probability_is_how_often_the_same_noise_picks_the_same_token():
+    rng = np.random.default_rng(0)
+    p, q = rng.dirichlet(np.full(5, 2), 2)
+    gumbel = rng.gumbel(size=(200_000, 5))
+    picked, drafted = ((np.log(x)[None] + gumbel).argmax(1) for x in (p, q))
+    seen = [np.mean(drafted[picked == token] == token) for token in range(5)]
+    found = losses.match_probability(np.tile(p, (5, 1)), np.tile(q, (5, 1)), np.arange(5))
+    np.testing.assert_allclose(found, seen, atol=0.01)
+
+
+def test_a_new_heads_attention_predicts_the_token_that_it_attends_to():
+    head, tokens = jspec.heads.create(tiny.KEY, TARGET), np.arange(tiny.VOCAB)[:, None]
+    block, alone = head.blocks[0], np.ones((tiny.VOCAB, 1, 1), bool)
+    embedded = block.attention_norm(TARGET.embedding_matrix[tokens])
+    x = np.concatenate([embedded, np.zeros_like(embedded)], axis=-1)
+    attended, _ = jax.jit(type(block).attend)(block, x, Scope(0 * tokens, alone))
+    assert np.mean((attended[:, 0] @ TARGET.output_matrix.T).argmax(1) == tokens[:, 0]) > 0.7
+
+
+def test_rough_products_have_nearly_the_gradients_of_exact_ones():
+    mlp, x = made.head("eagle3").blocks[0].mlp, np.asarray(TARGET.embedding_matrix)[None]
+    exact = jax.jit(jax.grad(lambda mlp, x: (mlp(x) ** 2).sum(), (0, 1)))(mlp, x)
+    rough = jax.jit(jax.grad(lambda mlp, x: (roughened(mlp)(x) ** 2).sum(), (0, 1)))(mlp, x)
+    for ours, theirs in zip(jax.tree.leaves(rough), jax.tree.leaves(exact), strict=True):
+        assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
 
 
 def test_gradients_reach_all_of_the_head_and_none_of_the_target():
@@ -119,14 +150,7 @@ def test_it_reads_no_more_of_an_endless_stream_than_its_steps_can_use():
     assert next(numbers) == 8
 
 
-def train_dflash_2():
-    oracles = pathlib.Path(__file__).with_name("oracles")
-    target = jspec.models.load(oracles / "target")
-    jspec.heads.train(jspec.heads.load(next(oracles.glob("*dflash*2")), target), target, TOKENS)
-
-
 BAD_CALLS = {
-    "DFlash 2 head can't be trained": train_dflash_2,
     "kind must be": lambda: jspec.heads.create(tiny.KEY, TARGET, "medusa"),
     "a tap must be from 0 to 2": lambda: jspec.heads.create(tiny.KEY, TARGET, taps=[3]),
     "vocabulary must be token ids": lambda: jspec.heads.create(tiny.KEY, TARGET, vocabulary=[24]),

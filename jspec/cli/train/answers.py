@@ -16,7 +16,7 @@ from jspec.engine.worker import Worker
 from jspec.heads.targets import as_tapped, embedding_of
 from jspec.heads.training.examples import Example, Examples
 from jspec.models.observed import Kept, observed
-from jspec.models.packing import pack
+from jspec.models.packing import for_drafts, is_packed, pack
 from jspec.models.protocol import Model, TappedModel
 
 
@@ -35,11 +35,17 @@ class _Recorder(Pytree):
         return kept.write(notes, kept.taps.reshape(*kept.tokens.shape, -1))
 
 
+def _quick_copy(target: TappedModel) -> Model:
+    """On the CPU kernels, in 8 bits: twice the answers teach a head more than exact ones would."""
+    packed = pack(target)
+    return for_drafts(packed, bits=8) if is_packed(packed) else packed
+
+
 class Writer:
     def __init__(self, target: TappedModel, taps: tuple[int, ...], rows: int) -> None:
         self._taps, self._keeps_states = taps, _device.plan().keeps_states
         self._models = Models(
-            observed(pack(target), _Recorder(taps) if self._keeps_states else None)
+            observed(_quick_copy(target), _Recorder(taps) if self._keeps_states else None)
         )
         compiler = Compiler(_disk_cache.folder_for(True))
         self._engine = Engine(Worker(self._models, compiler, EngineSettings(rows)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jspec import _device, heads
@@ -25,6 +26,7 @@ from jspec.models.protocol import TappedModel
 _TEMPERATURES = (0.0, 0.7)  # of the answers, in turn, since a head must serve both
 _ANSWERS_A_ROW = 16  # in one batch, which takes its shortest prompts first
 _CHUNKS_AT_ONCE = 128  # of the prompts that fill the rows; time is checked only after those
+_TEXTS = 8  # in a step; with fewer, a CPU spends a third of it on the weights alone
 _FEW_ANSWERS = 200
 _VOCABULARY_SAMPLE = 20_000  # answers
 _HELD_OUT_SHARE = 8  # at most one prompt in this many
@@ -109,13 +111,14 @@ class TimedTraining:
             cut = sum(len(example.tokens) > limit for example in work.examples)
             self._note(f"{cut} of them end past {limit} tokens, and are learned only that far")
 
-    def train(self, output: Path) -> Head:
+    def train(self, output: Path) -> None:
         """Saves the head in `output` whenever it checks it."""
         work, recipe, record = self._work, self._recipe, self._work.record
         assert record.training_began is not None
         if record.free_tokens_per_step is None:
             record.free_tokens_per_step = self._tokens_per_step(None)
-        trainer = Trainer(self._new_head(), self._target, work.examples, seed=recipe.seed)
+        head = self._new_head()
+        trainer = Trainer(head, self._target, work.examples, batch_size=_TEXTS, seed=recipe.seed)
         if work.checkpoint.exists():
             trainer.restore(work.checkpoint)
         checking = self._timed(self._check, trainer.head)  # which also compiles it
@@ -137,9 +140,9 @@ class TimedTraining:
                 heads.save(trainer.head, output)
                 checking = self._timed(self._check, trainer.head)
                 next_check = work.seconds + max(checking / _CHECKING_SHARE, recipe.seconds / 20)
-        heads.save(trainer.head, output, target=self._target)
+        # Drafting then reads half the bytes, in float32 on the CPU kernels too.
+        heads.save(_in_bfloat16(trainer.head), output, target=self._target)
         self._check(trainer.head)
-        return trainer.head
 
     def _requests(self, turns: range) -> list[EngineRequest]:
         count = len(self._prompts)
@@ -155,7 +158,8 @@ class TimedTraining:
         sample = itertools.islice(self._work.examples, _VOCABULARY_SAMPLE)
         vocabulary = heads.common_tokens((one.tokens[one.first :] for one in sample), self._target)
         key = jax.random.key(self._recipe.seed)
-        return heads.create(key, self._target, self._recipe.kind, vocabulary=vocabulary)
+        kind = self._recipe.kind
+        return heads.create(key, self._target, kind, vocabulary=vocabulary, own_output=False)
 
     def _tokens_per_step(self, head: Head | None) -> float:
         budget = min(self._recipe.max_new_tokens, 16 * _device.plan().head_batch)
@@ -182,6 +186,10 @@ class TimedTraining:
         self._work.save()
         self._last_note = self._work.seconds
         self._say(f"[{_clock(self._last_note)} of {_clock(self._recipe.seconds)}] {text}")
+
+
+def _in_bfloat16(head: Head) -> Head:
+    return jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), head)
 
 
 def _describe(trainer: Trainer, recent: Sequence[dict[str, np.ndarray]]) -> str:

@@ -12,6 +12,7 @@ from jspec.heads.training.examples import Examples
 from jspec.models.checkpoints.staging import write_through
 
 _NAME, _VERSION = "unfinished", 1
+_CHECKPOINT = "trainer_2"  # renamed when heads change shape, so that only the answers are reused
 
 
 @dataclasses.dataclass
@@ -33,7 +34,7 @@ class WorkFolder:
         self._origin = began - self.record.seconds
         self._path.mkdir(exist_ok=True)
         self.save()
-        self.examples, self.checkpoint = Examples(self._path / "answers"), self._path / "trainer"
+        self.examples, self.checkpoint = Examples(self._path / "answers"), self._path / _CHECKPOINT
 
     @property
     def seconds(self) -> float:

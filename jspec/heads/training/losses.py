@@ -10,13 +10,16 @@ from jspec import _checks, _device, _program
 from jspec._checks import Numbers
 from jspec._pytree import put, take
 from jspec.heads.head import Head, require_head
+from jspec.heads.products import BothWays, is_rough
 from jspec.heads.targets import as_tapped, hidden_states
 from jspec.models.inputs import FINAL
 from jspec.models.layers import project, soft_cap
 from jspec.models.protocol import Model, TappedModel
 
 _DEPTH_DECAY = 0.8  # a deeper guess counts only if those before it were right
+_BLOCK_WEIGHT = 0.3  # of the logits that choose a selector's candidates
 _USUAL_ROOTS = 256
+_TINY = 1e-18
 
 
 def loss(
@@ -32,8 +35,9 @@ def loss(
     """The head's loss on some texts, and metrics. Pure, and no gradient reaches `target`.
 
     From each root the head drafts a chain along the true text, as it would in decoding. The loss is
-    the KL divergence from the target's distribution over the head's vocabulary, with deeper guesses
-    weighted less. DSpark's confidence is trained too.
+    the KL divergence from the target's distribution over the head's vocabulary, plus the chance
+    that the Coupled rule would reject the draft, with deeper guesses weighted less. A selector is
+    judged among its candidates. DSpark's confidence is trained too.
 
     Args:
         head: the head.
@@ -62,8 +66,6 @@ def loss(
 
 
 def checked_depth(head: Head, depth: int | None) -> int:
-    if getattr(head, "selector", None):
-        raise ValueError("a DFlash 2 head can't be trained here: there is no loss for its selector")
     if getattr(head, "centroids", None):
         raise ValueError("this assistant can't be trained here: there is no loss for its clusters")
     if depth is None:
@@ -110,32 +112,68 @@ def loss_on_states(
     places = roots[..., None] + jnp.arange(depth)[None, None]
     final = states[:, :, -1]
     if places[0].size < tokens.shape[1]:  # whichever makes fewer rows of logits
-        wanted = _target_logprobs(head, target, take(final, places))
+        wanted, entropy = _target_probs(head, target, take(final, places))
     else:
-        wanted = take(_target_logprobs(head, target, final), places)
-    guessed = jax.nn.log_softmax(chains.logits)
+        wanted, entropy = take(_target_probs(head, target, final), places)
+    columns = jnp.asarray(_columns(head))[take(tokens, places + 1)]
 
-    losses = (jnp.exp(wanted) * (wanted - guessed)).sum(-1)
-    overlap = lax.stop_gradient(jnp.exp(jnp.minimum(wanted, guessed)).sum(-1))
+    if chains.block_logits is None:
+        guessed, cross_entropy = _compared(chains.logits, wanted)
+        losses = cross_entropy - entropy
+    else:
+        guessed, losses = _among_candidates(chains.logits, wanted)
+        losses += _BLOCK_WEIGHT * (_compared(chains.block_logits, wanted)[1] - entropy)
+    overlap = lax.stop_gradient(jnp.minimum(wanted, guessed).sum(-1))
     if chains.confidence is not None:
         losses += 0.1 * optax.sigmoid_binary_cross_entropy(chains.confidence, overlap)
+    losses += 1 - match_probability(wanted, guessed, columns)
     # Where the text leaves the head's vocabulary, what is left of the distribution is noise.
-    known = np.ones(target.vocab_size, bool)
-    if head.vocabulary is not None:
-        known = np.isin(np.arange(target.vocab_size), head.vocabulary)
-    reachable = learned & jnp.asarray(known)[take(tokens, places + 1)]
+    reachable = learned & (columns >= 0)
     weights = reachable * _DEPTH_DECAY ** jnp.arange(depth)[None, None]
 
     def mean(values: Array) -> Array:
         return (values * reachable).sum((0, 1)) / jnp.maximum(learned.sum((0, 1)), 1)
 
-    right = (guessed.argmax(-1) == wanted.argmax(-1)) & reachable
+    # An `argmax` would take a CPU longer than all of the above.
+    at_best_guess = jnp.where(guessed == guessed.max(-1, keepdims=True), wanted, 0.0).max(-1)
+    right = (at_best_guess == wanted.max(-1)) & reachable
     metrics = {
         "accuracy": mean(right),
         "overlap": mean(overlap),
         "tokens_per_step": 1 + mean(right.cumprod(-1)).sum(),
     }
     return (weights * losses).sum() / jnp.maximum(weights.sum(), 1), metrics
+
+
+def match_probability(target: Array, draft: Array, tokens: Array) -> Array:
+    """[...] how likely the Coupled rule is to keep a draft, given that the target picks `tokens`.
+
+    Both pick by the same Gumbel noise, from their [..., V] probabilities p and q. Given y, they
+    agree with probability 1 / sum(max(p, q * p[y] / q[y])).
+    """
+    p, q = (jnp.take_along_axis(x, tokens[..., None], -1, mode="clip") for x in (target, draft))
+    return q[..., 0] / (jnp.maximum(target * q, draft * p).sum(-1) + _TINY)
+
+
+def _compared(logits: Array, wanted: Array) -> tuple[Array, Array]:
+    """The probabilities of `logits`, and their cross-entropy with `wanted`."""
+    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return jnp.exp(logits - log_total), log_total[..., 0] - (wanted * logits).sum(-1)
+
+
+def _among_candidates(logits: Array, wanted: Array) -> tuple[Array, Array]:
+    """A selector's probabilities, and their divergence from `wanted` where they aren't 0."""
+    is_candidate, logprobs = logits > -jnp.inf, jax.nn.log_softmax(logits)
+    wanted = jnp.where(is_candidate, wanted, 0.0)
+    shares = jnp.log(wanted / (wanted.sum(-1, keepdims=True) + _TINY) + _TINY)
+    return jnp.exp(logprobs), (wanted * (shares - jnp.where(is_candidate, logprobs, 0.0))).sum(-1)
+
+
+def _columns(head: Head) -> np.ndarray:
+    """[V] each token's place among the head's logits, or -1."""
+    columns = np.full(head.config.layer.vocab_size, -1, np.int32)
+    columns[... if head.vocabulary is None else head.vocabulary] = np.arange(head.draft_vocab_size)
+    return columns
 
 
 def _choose_roots(key: Array, mask: Array, depth: int, most: int) -> tuple[Array, Array]:
@@ -150,9 +188,11 @@ def _choose_roots(key: Array, mask: Array, depth: int, most: int) -> tuple[Array
     return jnp.maximum(roots, 1), (following.cumprod(-1) > 0) & take(usable, roots)[..., None]
 
 
-def _target_logprobs(head: Head, target: TappedModel, final: Array) -> Array:
-    """[..., Vd] from the states after the last norm."""
+def _target_probs(head: Head, target: TappedModel, final: Array) -> tuple[Array, Array]:
+    """[..., Vd] and their [...] entropy, from the states after the last norm."""
     matrix = target.output_matrix
-    logits = project(final, matrix if head.vocabulary is None else matrix[head.vocabulary])
+    matrix = matrix if head.vocabulary is None else matrix[head.vocabulary]
+    logits = project(final, BothWays.of(matrix) if is_rough(head) else matrix)
     cap = getattr(getattr(target, "config", None), "logit_cap", None)
-    return jax.nn.log_softmax(soft_cap(logits.astype(jnp.float32), cap))
+    logprobs = jax.nn.log_softmax(soft_cap(logits.astype(jnp.float32), cap))
+    return jnp.exp(logprobs), -(jnp.exp(logprobs) * logprobs).sum(-1)

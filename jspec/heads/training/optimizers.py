@@ -1,13 +1,18 @@
 """The default optimiser for heads."""
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jspec._types import Params, PyTree
+from jspec.heads.products import rough_product, transposed
 
 _BY_TOKEN = ("embedding", "output", "markov.table", "markov.readout", "selector", "confidence")
-_ROWS_SHARE = 8  # Muon whitens blocks of rows that are this many times shorter than they are wide
+_ROWS_SHARE = 6  # Muon whitens blocks of rows that are this many times shorter than they are wide
+_WHITENING_ROUNDS = 4
+_QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, which lifts small singular values fastest
+_UPDATE_RMS = 0.2  # as Adam's, so that one learning rate serves both
 
 
 def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTransformation:
@@ -20,43 +25,45 @@ def optimizer(learning_rate: optax.ScalarOrSchedule = 3e-3) -> optax.GradientTra
         learning_rate: a number or an Optax schedule. The default suits a hidden size of about 600;
             `train` lowers it with the square root of that.
     """
-
-    def muon_axes(blocks: list[Array]) -> list[PyTree]:
-        axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-        return jax.tree.map(lambda block: axes if block.ndim == 3 else None, blocks)
-
-    muon = optax.contrib.muon(
-        learning_rate,
-        muon_weight_dimension_numbers=muon_axes,
-        consistent_rms=0.2,
-        adam_b2=0.95,
-        beta=0.9,
-    )
-    inner = optax.chain(optax.clip_by_global_norm(1.0), muon)
+    whiten = optax.stateless_with_tree_map(lambda update, _: _whitened(update))
+    parts = {
+        "muon": optax.chain(optax.trace(0.9, nesterov=True), whiten),
+        "adam": optax.scale_by_adam(b2=0.95),
+    }
 
     def init(params: Params) -> optax.OptState:
-        return inner.init(_in_blocks(params))
+        return inner(params).init(jax.tree.leaves(params))
 
     def update(
         gradients: Params, state: optax.OptState, params: Params = None
     ) -> tuple[Params, optax.OptState]:
-        # Muon asks for the weights only to decay them, which is off.
-        blocks, state = inner.update(_in_blocks(gradients), state, _in_blocks(gradients))
-        updates = jax.tree.unflatten(jax.tree.structure(gradients), blocks)
-        return jax.tree.map(lambda new, old: new.reshape(old.shape), updates, gradients), state
+        leaves, structure = jax.tree.flatten(gradients)
+        updates, state = inner(gradients).update(leaves, state)
+        return jax.tree.unflatten(structure, updates), state
+
+    def inner(head: PyTree) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.clip_by_global_norm(1.0),
+            optax.partition(parts, [_part(*named) for named in jax.tree.leaves_with_path(head)]),
+            optax.scale_by_learning_rate(learning_rate),
+        )
 
     return optax.GradientTransformation(init, update)
 
 
-def _in_blocks(head: Params) -> list[Array]:
-    """Its weights, with those that are Muon's as [blocks, rows, columns]."""
+def _part(path: jax.tree_util.KeyPath, weight: Array) -> str:
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return "muon" if weight.ndim == 2 and not name.startswith(_BY_TOKEN) else "adam"
 
-    def leaf(path: jax.tree_util.KeyPath, weight: Array) -> Array:
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if weight.ndim != 2 or name.startswith(_BY_TOKEN):
-            return weight.ravel() if weight.ndim == 3 else weight
-        most = max(min(weight.shape) // _ROWS_SHARE, 1)
-        rows = next(n for n in range(most, 0, -1) if len(weight) % n == 0)
-        return weight.reshape(-1, rows, weight.shape[1])
 
-    return [leaf(*named) for named in jax.tree.leaves_with_path(head)]
+def _whitened(update: Array) -> Array:
+    """Newton-Schulz rounds. Optax's own take transposed products, and a third of a CPU's step."""
+    most = max(min(update.shape) // _ROWS_SHARE, 1)
+    rows = next(n for n in range(most, 0, -1) if len(update) % n == 0)
+    x = update.reshape(-1, rows, update.shape[1]).astype(jnp.float32)
+    x /= jnp.sqrt(jnp.square(x).sum((1, 2), keepdims=True)) + 1e-12
+    a, b, c = _QUINTIC
+    for _ in range(_WHITENING_ROUNDS):
+        gram = rough_product(x, transposed(x))
+        x = rough_product(a * jnp.eye(rows)[None] + b * gram + c * rough_product(gram, gram), x)
+    return (_UPDATE_RMS * update.shape[1] ** 0.5 * x).reshape(update.shape).astype(update.dtype)

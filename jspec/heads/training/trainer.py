@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import safetensors.numpy
-from jax import Array
+from jax import Array, lax
 
 from jspec import _device, _mesh, _program
 from jspec.heads.head import Head
+from jspec.heads.products import roughened
 from jspec.heads.targets import compute_dtype, mesh_under
 from jspec.heads.training import losses
 from jspec.heads.training.examples import Examples
@@ -24,6 +25,7 @@ from jspec.models.protocol import Model, TappedModel
 _LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
 _LENGTH_MULTIPLE = 32
 _SIZING_SAMPLE = 256  # examples
+_FITTING_STEPS = 0.9  # the share in which no text is longer than the usual length
 _MOST_LOGITS = 2**28  # in a step, on one device
 _MOST_ROOTS = 256
 _RATE, _RATE_SIZE = 3e-3, 576  # a learning rate, and the hidden size that it suits
@@ -101,7 +103,8 @@ class Trainer:
         stride = -(-len(self._examples) // _SIZING_SAMPLE)
         sample = map(self._examples.__getitem__, range(0, len(self._examples), stride))
         lengths = np.array([(len(one.tokens), len(one.tokens) - one.first) for one in sample])
-        text, answer = np.quantile(lengths[:, 0], 0.9), np.median(lengths[:, 1])
+        text = np.quantile(lengths[:, 0], _FITTING_STEPS ** (1 / self.batch_size))
+        answer = np.median(lengths[:, 1])
         longest = longest_text(self._target)
         text = min(math.ceil(text / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, longest)
         return text, math.ceil(answer)
@@ -157,6 +160,16 @@ def _fitted(values: np.ndarray, length: int) -> np.ndarray:
     return fitted
 
 
+def _partly_fixed(head: Head) -> Head:
+    """The taps' norms stay as they are: the matrix after them can learn the same for far less."""
+
+    def leaf(path: jax.tree_util.KeyPath, weight: Array) -> Array:
+        is_fixed = jax.tree_util.keystr(path, simple=True).startswith("tap_norms")
+        return lax.stop_gradient(weight) if is_fixed else weight
+
+    return jax.tree.map_with_path(leaf, head)
+
+
 @_program.program(static_argnames=["depth", "roots"], donate_argnums=(0, 1))
 def _step(
     head: Head,
@@ -171,9 +184,12 @@ def _step(
 ) -> tuple[Head, optax.OptState, dict[str, Array]]:
     tokens, mask, states = _mesh.constrain(batch, _mesh.mesh_of(target), [_mesh.DATA])
     given = tokens, mask, states.astype(compute_dtype(target)), jax.random.key(number)
-    (loss, metrics), gradients = jax.value_and_grad(losses.loss_on_states, has_aux=True)(
-        head, target, *given, depth, roots
-    )
+
+    def loss_of(head: Head) -> tuple[Array, dict[str, Array]]:
+        head = roughened(_partly_fixed(head).with_own_output(target))
+        return losses.loss_on_states(head, target, *given, depth, roots)
+
+    (loss, metrics), gradients = jax.value_and_grad(loss_of, has_aux=True)(head)
     # One text on which the target overflows must not end hours of training.
     gradients = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), gradients)
     updates, state = optimizer(rate).update(gradients, state)
