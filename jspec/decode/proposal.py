@@ -25,7 +25,7 @@ class Proposal(Pytree):
         tree, origins = draft.best(request.nodes, request.vocab_size, request.branching)
         sources, scores = take((draft.sources, draft.scores), origins)
         path_probs = jnp.where(tree.depths() >= 0, jnp.exp(scores), 0.0)
-        evidence = draft.votes and take(draft.votes.evidence, origins)
+        evidence = take(draft.votes.evidence, origins) if draft.votes else None
         return cls(tree, origins, sources, path_probs, draft.logits_at(origins), evidence)
 
     def cut_to(self, counts: Array) -> "Proposal":

@@ -24,7 +24,7 @@ def step_sizes(layout: Layout) -> StepSizes:
     if not plan.pays_for_padding:
         in_a_pass = np.full(size, size)
     elif isinstance(scorer, PagedScorer) and layout.sampler != CPU_KERNELS:
-        in_a_pass = np.array([scorer.shape_for([count], 0).tokens for count in live])
+        in_a_pass = np.array([scorer.shape_for([count], 0).tokens for count in live.tolist()])
     else:
         in_a_pass = live
     full_passes = np.arange(2 + -(-2 * layout.rows // size))[:, None]
