@@ -11,7 +11,7 @@ import jax
 
 from jspec import _memory, _mesh
 from jspec._types import Params, PyTree
-from jspec.cpu.matrices import Coded
+from jspec.cpu.matrices import Coded, for_drafts
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
@@ -33,6 +33,7 @@ QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 _BITS = {True: 8, "int4": 4, "int8": 8}
 _WORTH_QUANTIZING = 2**24  # bytes; a smaller draft stays in the CPU's caches as it is
 _WORTH_A_COPY = 2 * 10**9  # bytes of a target; a smaller one's short jobs wouldn't repay compiling
+_SMALL_OUTPUT = 0.1  # of the blocks' bytes; doubling such an output layer costs a pass little
 _ROOM_FOR_A_COPY = 4  # times the target's size, so that its KV cache and a trainer fit too
 
 
@@ -129,6 +130,9 @@ class Weights:
             if self._adds_copy and packing.is_packed(target):
                 own = dataclasses.replace(exact, drafter=choose_drafter(target, SELF, None))
                 rounded = _with_members(own, functools.partial(self._with_copy, target, own))
+            is_own_copy = any(map(_wants_copy, members(_drafter_of(self._speculation))))
+            if rounded and (is_own_copy or self._adds_copy) and packing.is_packed(target):
+                rounded = _with_members(rounded, functools.partial(self._sharpened, target))
         if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._version)):
             self._stamp = Snapshot(weights)
         speculation = rounded if self._quantize and rounded else exact
@@ -170,6 +174,17 @@ class Weights:
         if exact.automatic:
             drafter = drafter.replace(pass_cost=model_pass_cost(model, target))
         return drafter.replace(model=model)
+
+    def _sharpened(self, target: Model, place: int, drafter: Drafter) -> Drafter:
+        """A third of a 4-bit copy's wrong guesses can come from its output layer alone."""
+        if type(drafter) is not SelfDraft or drafter.model is None:
+            return drafter
+        if _memory.size_of(drafter.model.head) > _SMALL_OUTPUT * _memory.size_of(
+            drafter.model.blocks
+        ):
+            return drafter
+        make = functools.partial(_with_int8_output, Vocabulary.unpacked(drafter.vocabulary))
+        return drafter.replace(model=self._reusing((place, "sharp"), make, drafter.model, target))
 
     def _reusing(self, name: Hashable, make: Callable[..., PyTree], *models: PyTree) -> PyTree:
         """`make(*models)`, or what that gave last time if their weights are still the same."""
@@ -237,6 +252,12 @@ def _copy_for_drafts(vocabulary: Vocabulary, target: Model) -> Model:
     if packing.is_packed(target):
         return packing.for_drafts(target, bits=4)
     return quantize(target, "int4", output_layer=True)
+
+
+def _with_int8_output(vocabulary: Vocabulary, copy: Any, target: Any) -> Model:
+    sharper = jax.tree.map(lambda leaf: leaf, copy)
+    sharper.head.set_value(for_drafts(with_outputs(target, vocabulary.ids).tables[1], bits=8))
+    return sharper
 
 
 def _packed_head(head: Any, target: Model) -> Any:

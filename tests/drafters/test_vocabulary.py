@@ -46,6 +46,15 @@ def test_an_llm_makes_its_copy_with_that_vocabulary():
     assert llm.speculative_sampling.drafter.model.output_matrix.shape == (len(IDS), 16)
 
 
+def test_a_copys_small_output_layer_has_8_bits_only_where_drafts_cannot_change_a_token():
+    models = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=SelfDraft())._client.weights.current()
+    if not models.target.is_packed:
+        pytest.skip("it needs the CPU kernels")
+    rules = jspec.rules.Coupled(), jspec.rules.TargetOnly()
+    copies = [models.speculation_for(rule).drafter.model for rule in rules]
+    assert [copy.tables[1].kind for copy in copies] == ["int8", "int4"]
+
+
 @pytest.mark.parametrize(
     ("vocabulary", "message"),
     [([], "flat list"), ([[1]], "flat list"), ([-1], "from 0"), ([24], "below 24")],
