@@ -68,7 +68,8 @@ def test_no_number_of_requests_length_budget_or_tree_compiles_anything(plan, use
         assert_plain(results, prompts, [budget] * len(prompts), temperature=0.5)
         llm.score(prompts, [result.token_ids for result in results])
     assert llm.stats().compilations == compilations and llm.stats().accepted
-    assert len(compiled(llm, scorer.forward)) == len(compiled(llm, draft_programs.draft)) == 1
+    assert len(compiled(llm, scorer.forward)) == 1
+    assert len(compiled(llm, draft_programs.draft)) == 1 + plan.pays_for_padding  # sizes of block
 
 
 def test_nodes_go_to_the_request_whose_guesses_are_best(calls):
