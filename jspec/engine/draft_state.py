@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jspec import _device
 from jspec._types import DrafterState, PyTree
 from jspec.drafters.calibration import Calibration
 from jspec.drafters.protocol import Memory, Prices, follows_rows
@@ -51,14 +53,16 @@ class DraftState:
 
     def __init__(self, group: Group, options: DraftOptions, memory: SharedMemory) -> None:
         self._group, self.options, self._memory = group, options, memory
+        self._block_work = math.sqrt(options.block_size) if _device.plan().pays_for_padding else 1
         self._blocks: dict[int, DrafterState] = {}
         self._unrestricted: dict[int, Restrictions] = {}
         self.current: set[EngineRequest] = set()
         self._single: list[DrafterState] = []  # a row's own state, once one has caught up
         self._last: tuple[int, np.ndarray] = 0, np.zeros(0, np.int32)  # that one's salt and text
 
-    def block_count(self, requests: Sequence[EngineRequest]) -> int:
-        return len({request.row // self.options.block_size for request in requests})
+    def work_for(self, requests: Sequence[EngineRequest]) -> float:
+        """Roughly how many times as long as one row alone they take to draft."""
+        return self._block_work * len({one.row // self.options.block_size for one in requests})
 
     def blocks_of(self, requests: Sequence[EngineRequest]) -> list[Block]:
         """`requests` are in the order of their rows."""
@@ -86,7 +90,8 @@ class DraftState:
         if self.options.is_automatic:
             siblings = _siblings_of(rows, group.pool.families)
         processors = group.processors.replace(restrictions=self._restrictions(block))
-        prices = Prices(*np.float32([budget.least_prob, budget.streams or len(block)]))  # type: ignore[arg-type, misc]
+        streams = budget.streams * self._block_work if budget.streams else len(block)
+        prices = Prices(*np.float32([budget.least_prob, streams]))  # type: ignore[arg-type, misc]
         how = np.int32(wanted or group.nodes), prices, self._calibration()
         given = group.trees, group.pool.cache, processors, rows, siblings, *how
         group.trees, path_probs = self._run(draft_programs.draft, block, *given)

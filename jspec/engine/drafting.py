@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -84,11 +83,7 @@ class Speculator:
 
     def begin_step(self, plan: StepPlan) -> None:
         """Picks the state whose blocks serve these requests soonest."""
-
-        def cost(state: DraftState) -> float:
-            return state.block_count(plan.decoding) * math.sqrt(state.options.block_size)
-
-        before, self.state = self.state, min(self.states, key=cost)
+        before, self.state = self.state, min(self.states, key=lambda x: x.work_for(plan.decoding))
         if self.state is not before:
             before.current.clear()
         self.state.current &= set(plan.started).difference(join.request for join in plan.joins)
@@ -129,7 +124,7 @@ class Speculator:
         rows = len(plan.decoding)
         if self.is_tuned:
             resume_seconds = self._resume_seconds(plan.decoding)
-            job = plan.steps_left, resume_seconds, self.state.block_count(plan.decoding)
+            job = plan.steps_left, resume_seconds, self.state.work_for(plan.decoding)
             return self._experience.tuner.choose(rows, sizes, *job)
         if self._has_fixed_size:
             return Budget(rows * self._group.nodes)
@@ -161,7 +156,7 @@ class Speculator:
         found = [self.state.draft(block, wanted, budget) for block in blocks]
         # A fixed size may decide the output, so nothing about such a block may be done twice.
         together = blocks if self._has_fixed_size else [[request] for request in ordered]
-        drafts = Drafts(together, len(blocks))
+        drafts = Drafts(together, self.state.work_for(ordered))
         if looks:
             path_probs = self.state.by_request(blocks, found)
             if self._group.features.grammar:

@@ -31,10 +31,10 @@ _FINISH_REASONS = {
 
 @dataclasses.dataclass
 class Drafts:
-    """What a step's drafter did. In a plain step it has no blocks."""
+    """What a step's drafter did. In a plain step it has no requests."""
 
     together: Sequence[Block] = ()  # the requests, in groups that must each share a pass
-    blocks: int = 0  # in which it drafted
+    work: float = 0.0  # as in `DraftState.work_for`
     nodes: dict[EngineRequest, int] = dataclasses.field(default_factory=dict)  # to be scored
     are_pooled: bool = False  # whether the device shares each pass's nodes out anew
     on_host: Proposal | None = None  # the trees, if a grammar needed them there
@@ -127,10 +127,10 @@ class LaunchedStep:
         return StepSummary(
             rows=len(self.plan.decoding),
             tokens=sum(sum(one.contents.nodes) for one in self.passes),
-            path_probs=np.concatenate(own) if self.drafts.blocks else None,
+            path_probs=np.concatenate(own) if self.drafts.together else None,
             seconds=None if self.is_disturbed or self.plan.chunks else seconds,
             draft_seconds=self.drafts.seconds,
-            blocks=self.drafts.blocks,
+            draft_work=self.drafts.work,
         )
 
 

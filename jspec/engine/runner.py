@@ -58,7 +58,7 @@ class Runner:
             drafts.together or roots, drafts.nodes, plan.chunks, self._scorer, size
         ):
             passes.append(group.launch(contents, contents.shape(self._scorer), drafts))
-            if speculator and drafts.blocks:
+            if speculator and drafts.together:
                 speculator.state.learn(passes[-1])
             passes[-1].start_fetching()
         for request in newcomers:

@@ -55,7 +55,7 @@ class StepSummary(NamedTuple):
     path_probs: np.ndarray | None  # [B, N] of the drafts, if the drafter ran
     seconds: float | None  # None if other work got in the way
     draft_seconds: float = 0.0  # if drafting was timed apart from those
-    blocks: int = 1  # of rows that drafted together
+    draft_work: float = 1.0  # as in `Tuner.choose`
 
 
 class Tuner:
@@ -63,19 +63,25 @@ class Tuner:
 
     def __init__(self, has_network: bool = False) -> None:
         self._costs, self._yields = Costs(), Yields(0.75 if has_network else 0.45)
-        self._drafting = np.zeros(2)  # seconds, and the blocks that they were spent on
+        self._drafting = np.zeros(2)  # seconds, and the work that they were spent on
         self._resume_seconds = 0.0  # that a paused drafter last needed
-        self._rate = 0.0  # tokens a second, with the best choice
+        self._speedup = 1.0  # of the best choice over a plain step
         self._savings, self._trials = 0.0, 0  # seconds that trials may lose, and their count
 
     def begin_job(self) -> None:
         """Its text and its size may be unlike the last one's."""
         self._costs.fade(0.6, drift=0.3)
         self._yields.fade(0.5)
+        self._drafting *= 0.2
         self._trials = 0
 
     def choose(
-        self, rows: int, sizes: StepSizes, steps_left: float, resume_seconds: float, blocks: int = 1
+        self,
+        rows: int,
+        sizes: StepSizes,
+        steps_left: float,
+        resume_seconds: float,
+        draft_work: float = 1.0,
     ) -> Budget | None:
         """None is a plain step.
 
@@ -84,23 +90,24 @@ class Tuner:
             sizes: up to the largest step that they may take.
             steps_left: in the job at most, were it decoded plainly.
             resume_seconds: for a paused drafter to prefill the text that it missed.
-            blocks: of rows that would draft together.
+            draft_work: how many times as long as one row these would take to draft, roughly.
         """
         plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)
         plain_rate, scoring = rows / plain[-1], self._costs(*sizes, has_drafts=True)[rows - 1 :]
-        seconds = scoring + blocks * self._drafting[0] / max(self._drafting[1], 1e-9)
+        seconds = scoring + draft_work * self._drafting[0] / max(self._drafting[1], 1e-9)
         drafts, accepted = self._yields.best_first()
         tokens = rows * (1 + np.interp(np.arange(len(seconds)) / rows, drafts, accepted))
         rates = tokens / seconds
         best = int(rates.argmax())
-        self._rate = max(rates[best], plain_rate)
+        best_rate = max(rates[best], plain_rate)
+        self._speedup = best_rate / plain_rate
         self._resume_seconds = resume_seconds or self._resume_seconds
 
         def budget(size: int, is_firm: bool) -> Budget:
             # A further node must beat the time that it takes, or else the node that it displaces.
             after = min(size + 1, len(tokens) - 1)
             last_prob = tokens[after] - tokens[after - 1]
-            price = self._rate * (scoring[after] - scoring[after - 1])
+            price = best_rate * (scoring[after] - scoring[after - 1])
             return Budget(rows + size, min(last_prob, price), plain_rate * plain[0], is_firm)
 
         saved = steps_left * rows * (1 / plain_rate - 1 / rates[best])
@@ -113,7 +120,7 @@ class Tuner:
             trial, rate, taken = None, plain_rate, plain[-1]
         else:
             trial, rate, taken = budget(best, False), rates[best], seconds[best]
-        loss = taken * max(1 - rate / self._rate, _MARGIN)
+        loss = taken * max(1 - rate / best_rate, _MARGIN)
         loss += resume_seconds if trial else self._resume_seconds  # a plain step pauses it
         if self._savings > loss:
             self._savings, self._trials = 0.0, self._trials + 1
@@ -126,7 +133,10 @@ class Tuner:
         seconds = self._costs(*sizes, has_drafts=True)[rows - 1 :]
         best_first = -np.sort(-path_probs[:, 1:], axis=None)[: len(seconds) - 1]
         accepted = np.append(0.0, best_first[best_first > 0].cumsum())
-        return rows + int((accepted - self._rate * seconds[: len(accepted)]).argmax())
+        # A step may have been timed since `choose`, so that one's rate is in other units.
+        plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)[-1]
+        rate = self._speedup * rows / plain
+        return rows + int((accepted - rate * seconds[: len(accepted)]).argmax())
 
     def record(self, sizes: StepSizes, step: StepSummary) -> None:
         has_drafts = step.path_probs is not None
@@ -140,4 +150,4 @@ class Tuner:
         self._costs.record(sizes.tokens[size], sizes.work[size], has_drafts, step.seconds)
         self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
         self._drafting *= _DRAFTING_MEMORY
-        self._drafting += (step.draft_seconds, step.blocks * has_drafts)
+        self._drafting += (step.draft_seconds, step.draft_work * has_drafts)

@@ -137,8 +137,8 @@ def test_what_drafting_costs_one_row_keeps_a_batch_from_trying_it():
             seconds = draft_seconds * (step % 2 == 0)  # as when every other draft is a sure copy
             tuner.record(CPU, StepSummary(1, 8, path_probs, 1.0, seconds))
         tuner.begin_job()
-        tuner.choose(6, CPU, 100, 0.0, blocks=6)  # may be a trial
-        return tuner.choose(6, CPU, 100, 0.0, blocks=6) is not None
+        tuner.choose(6, CPU, 100, 0.0, draft_work=6)  # may be a trial
+        return tuner.choose(6, CPU, 100, 0.0, draft_work=6) is not None
 
     assert drafts_for_a_batch(0.001) and not drafts_for_a_batch(2.0)
 
