@@ -192,9 +192,8 @@ class Growth(Pytree):
             tokens, chances = ranking.drawn_children(scores, self.children, self._vocabulary)
         else:
             trust, confidence = trust_at(row.hit_rate), self.network.traits.confidence(states)
-            tokens, chances, draft = ranking.best_children(
-                scores, nodes, draft, self.children, trust, self._vocabulary, confidence
-            )
+            how = self.children, trust, self._vocabulary, confidence, self.request.backend
+            tokens, chances, draft = ranking.best_children(scores, nodes, draft, *how)
         new = first_new + row.passes * tokens.size + jnp.arange(tokens.size)
         draft = draft.add(new, tokens.ravel(), jnp.repeat(nodes, self.children), chances.ravel())
         if logits is not None:

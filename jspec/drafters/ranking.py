@@ -46,8 +46,8 @@ def filtered(logits: Array, request: Request) -> Array:
     return jnp.where(logits >= floor[..., None], logits, -jnp.inf)
 
 
-def _has_noise_kernel(logits: Array, backend: str) -> bool:
-    """It gives jnp's noise, so it serves that backend too, on one device."""
+def _has_kernels(logits: Array, backend: str) -> bool:
+    """They give jnp's noise and order, so they serve that backend too, on one device."""
     is_on_mesh = not jax.sharding.get_abstract_mesh().empty or _mesh.mesh_of(logits) is not None
     return backend == CPU_KERNELS or (backend == "jnp" and not is_on_mesh and has_kernels())
 
@@ -56,7 +56,7 @@ def _scaled_noise(logits: Array, depths: Array, request: Request, vocabulary: Vo
     context = request.context
     positions = context.position[:, None] + depths
     ids = vocabulary.tokens(jnp.arange(logits.shape[-1], dtype=jnp.int32))
-    has_kernel = _has_noise_kernel(logits, request.backend)
+    has_kernel = _has_kernels(logits, request.backend)
     gumbel = (cpu_kernels if has_kernel else noise).gumbel_at(context.keys, positions, ids)
     return align(context.sampling.temperature, logits) * gumbel
 
@@ -100,6 +100,7 @@ def best_children(
     trust: Array,
     vocabulary: Vocabulary,
     confidence: Array | None = None,
+    backend: str = "jnp",
 ) -> tuple[Array, Array, Draft]:
     """For one row, the [W, count] best tokens after `nodes` ([W], or -1), and their chances.
 
@@ -107,7 +108,10 @@ def best_children(
     draft: the network's own, as far as it has earned `trust`. The chances below a node add up to
     its `confidence` ([W]), or to 1.
     """
-    best, columns = top_tokens(scores, count)
+    # Under `vmap`, XLA would sort each row on a CPU.
+    best, columns = top_tokens(
+        scores, count, CPU_KERNELS if _has_kernels(scores, backend) else "jnp"
+    )
     tokens = vocabulary.tokens(columns)
     log_total = best[:, 0] + jnp.log(jnp.exp(scores - best[:, :1]).sum(1))
     if confidence is not None:

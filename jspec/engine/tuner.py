@@ -94,7 +94,7 @@ class Tuner:
         """
         plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)
         plain_rate, scoring = rows / plain[-1], self._costs(*sizes, has_drafts=True)[rows - 1 :]
-        seconds = scoring + draft_work * self._drafting[0] / max(self._drafting[1], 1e-9)
+        seconds = scoring + draft_work * self._seconds_to_draft
         drafts, accepted = self._yields.best_first()
         tokens = rows * (1 + np.interp(np.arange(len(seconds)) / rows, drafts, accepted))
         rates = tokens / seconds
@@ -149,5 +149,12 @@ class Tuner:
         size = min(step.tokens, len(sizes.work)) - 1
         self._costs.record(sizes.tokens[size], sizes.work[size], has_drafts, step.seconds)
         self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
+        # One step that the machine held up must not count for much.
+        most = max(3 * step.draft_work * self._seconds_to_draft, step.seconds)
         self._drafting *= _DRAFTING_MEMORY
-        self._drafting += (step.draft_seconds, step.draft_work * has_drafts)
+        self._drafting += (min(step.draft_seconds, most), step.draft_work * has_drafts)
+
+    @property
+    def _seconds_to_draft(self) -> float:
+        """For one row alone."""
+        return self._drafting[0] / max(self._drafting[1], 1e-9)

@@ -32,6 +32,7 @@ QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
 
 _BITS = {True: 8, "int4": 4, "int8": 8}
 _WORTH_QUANTIZING = 2**24  # bytes; a smaller draft stays in the CPU's caches as it is
+_WORTH_NARROWING = 2**20  # bytes of a head's output layer
 _WORTH_A_COPY = 2 * 10**9  # bytes of a target; a smaller one's short jobs wouldn't repay compiling
 _SMALL_OUTPUT = 0.1  # of the blocks' bytes; doubling such an output layer costs a pass little
 _ROOM_FOR_A_COPY = 4  # times the target's size, so that its KV cache and a trainer fit too
@@ -165,6 +166,9 @@ class Weights:
         return drafter.replace(head=self._reusing(place, _packed_head, drafter.head, target))
 
     def _rounded(self, target: Model, exact: Speculation, place: int, drafter: Drafter) -> Drafter:
+        if type(drafter) is DraftHead and packing.is_packed(target):
+            head = self._reusing((place, "rounded"), _with_narrow_output, drafter.head)
+            return drafter.replace(head=head)
         if not (_has_draft_model(drafter) and packing.is_packed(drafter.model)):
             return drafter
         if not self._quantize and _memory.size_of(drafter.model) < _WORTH_QUANTIZING:
@@ -252,6 +256,15 @@ def _copy_for_drafts(vocabulary: Vocabulary, target: Model) -> Model:
     if packing.is_packed(target):
         return packing.for_drafts(target, bits=4)
     return quantize(target, "int4", output_layer=True)
+
+
+def _with_narrow_output(head: Any) -> Any:
+    """Most of what its pass reads. The rest makes notes, which other rules need exact."""
+    if head.output is None or _memory.size_of(head.output) < _WORTH_NARROWING:
+        return head
+    narrow = jax.tree.map(lambda leaf: leaf, head)
+    narrow.output.set_value(for_drafts(head.output[...], bits=8))
+    return narrow
 
 
 def _with_int8_output(vocabulary: Vocabulary, copy: Any, target: Any) -> Model:
