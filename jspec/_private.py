@@ -31,7 +31,7 @@ def compilation_key(lowered: Any, devices: Sequence[jax.Device]) -> str:
 
     options = compiler.get_compile_options(num_replicas=1, num_partitions=len(devices))
     key = cache_key.get(lowered.compiler_ir(), np.array(devices), options, devices[0].client)
-    arguments = sorted(lowered._lowering.compile_args["kept_var_idx"]), lowered.in_avals
+    arguments = sorted(lowered._lowering.compile_args["kept_var_idx"]), lowered.args_info
     return f"{key} {arguments}"
 
 
