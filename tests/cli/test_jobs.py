@@ -125,7 +125,7 @@ def test_samples_as_text_are_numbered(job, command, checkpoint):
 
 
 def test_the_summary_adds_up_the_results(job, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("abab\nabab\n" + "c" * 200)
+    (prompts := tmp_path / "prompts.txt").write_text("abab\nxyz xyz x\n" + "c" * 200)
     status, out, err = job("--json", "--prompts", prompts, "--temperature", 0)
     stats = [json.loads(line)["stats"] for line in out.splitlines()]
     tokens, steps, accepted, drafted = (

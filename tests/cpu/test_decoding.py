@@ -62,7 +62,8 @@ def programs(monkeypatch):
     texts, start = [], Program.__init__
 
     def watched(self, name, lowered, *arguments):
-        texts.append(lowered.as_text())
+        if name != "learn":  # whose only products are the calibration's
+            texts.append(lowered.as_text())
         start(self, name, lowered, *arguments)
 
     monkeypatch.setattr(Program, "__init__", watched)
