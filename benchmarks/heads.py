@@ -124,7 +124,7 @@ def main():
     add("--temperature", type=float, nargs="+", default=[0.0])
     add("--nodes", type=int, nargs="+", default=[2, 8])
     add("--heads-only", action="store_true", help="leave out the free drafters alone")
-    add("--results", type=Path, default=common.RESULTS / f"heads-{library.instruction_set()}.jsonl")
+    add("--results", type=Path, default=common.RESULTS / f"heads/{library.instruction_set()}.jsonl")
     args = parser.parse_args()
     name = common.smol("135M")
     target, tokenizer = jspec.models.load(name), load_tokenizer(name)
