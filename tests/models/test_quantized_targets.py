@@ -65,5 +65,6 @@ def test_bench_compares_drafting_for_itself(checkpoint, tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("Hi\n")
     flags = ["--draft", "self", "--quantize", "int8", "--repeats", "1", "--max-new-tokens", "8"]
     assert main(["bench", str(checkpoint), "--prompts", str(tmp_path / "prompts.txt"), *flags]) == 0
-    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("SelfDraft"))
+    speeds = capsys.readouterr().out.partition("Decoding only")[0]  # the first of its tables
+    (row,) = (line for line in speeds.splitlines() if line.startswith("SelfDraft"))
     assert row.endswith("1 of 1")
