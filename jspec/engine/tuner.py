@@ -132,7 +132,7 @@ class Tuner:
         rows = len(path_probs)
         seconds = self._costs(*sizes, has_drafts=True)[rows - 1 :]
         best_first = -np.sort(-path_probs[:, 1:], axis=None)[: len(seconds) - 1]
-        accepted = np.append(0.0, best_first[best_first > 0].cumsum())
+        accepted = np.concatenate([[0.0], best_first[best_first > 0].cumsum()])
         # A step may have been timed since `choose`, so that one's rate is in other units.
         plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)[-1]
         rate = self._speedup * rows / plain
