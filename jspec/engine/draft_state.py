@@ -101,9 +101,10 @@ class DraftState:
         """Tells each block of a pass what became of its drafts."""
         first, outcome = 0, (launched.segments, launched.logits, launched.judged)
         for block in self.blocks_of(launched.contents.decoding):
-            segments = self._by_place(block, first + np.arange(len(block)))
-            given = self._calibration(), self._group.trees, *outcome, segments
-            self._memory.calibration, fed = self._run(draft_programs.learn, block, *given)
+            fed, segments = None, self._by_place(block, first + np.arange(len(block)))
+            if (calibration := self._calibration()) or jax.tree.leaves(self._held(block)):
+                given = calibration, self._group.trees, *outcome, segments
+                self._memory.calibration, fed = self._run(draft_programs.learn, block, *given)
             launched.fed.append((block, fed))
             first += len(block)
 
