@@ -73,7 +73,7 @@ def require_room(
     """At best, weights are split over a mesh's model axis, and the cache over all of it."""
     needed: float = weights + cache
     if mesh is not None and not _device.is_cpu():  # CPU devices share one memory
-        needed = weights / mesh.shape.get(_mesh.MODEL, 1) + cache / mesh.size
+        needed = weights / _mesh.shards(mesh, _mesh.MODEL) + cache / mesh.size
     if needed > (available := device_bytes()):
         if _device.current().platform not in ("cpu", "tpu"):
             advice += ". JAX takes 75% of a card's memory, unless XLA_CLIENT_MEM_FRACTION says more"

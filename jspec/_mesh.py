@@ -1,8 +1,12 @@
-"""Sharding by convention: the batch over the mesh's "data" axis, heads over its "model" axis."""
+"""Sharding by convention: the batch over a mesh's data axes, and weights over its model axes.
+
+An axis has its role by its name. `split` gives the names that a mesh has for a role, which are what
+a `PartitionSpec` or a collective takes.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -14,11 +18,36 @@ from jspec._types import PyTree
 
 T = TypeVar("T")
 
-DATA = "data"
-MODEL = "model"
-HEADS = (MODEL, DATA)  # of pages, which have no rows to split
+Axis: TypeAlias = tuple[str, ...]  # a role, or some of a mesh's own names
 
-Axis: TypeAlias = str | tuple[str, ...]
+DATA: Axis = ("data", "dp", "fsdp", "batch", "replica")
+MODEL: Axis = ("model", "tp", "tensor", "expert", "ep")
+HEADS = MODEL + DATA  # of pages, which have no rows to split
+
+_ROLES = {"data": DATA, "model": MODEL}
+
+
+def with_known_axes(mesh: Mesh | None, roles: Mapping[str, str] | None) -> Mesh | None:
+    """The same devices in the same order, where each axis in `roles` is named for its role."""
+    names = list(mesh.axis_names) if mesh else []
+    for name, role in (roles or {}).items():
+        if mesh is None or name not in mesh.axis_names:
+            raise ValueError(f"mesh_axes names {name!r}, but the mesh has the axes {names}")
+        if role not in _ROLES:
+            raise ValueError(f'mesh_axes must map {name!r} to "data" or "model", got {role!r}')
+        if name not in _ROLES[role]:
+            unused = [one for one in _ROLES[role] if one not in names]
+            if not unused:
+                raise ValueError(f"a mesh can have at most {len(_ROLES[role])} {role} axes")
+            names[mesh.axis_names.index(name)] = unused[0]
+    if mesh is None:
+        return None
+    if not set(names) & set(HEADS):
+        raise ValueError(
+            f'mesh must have an axis "data" or "model", got {mesh.axis_names}: say what those '
+            f'mean, as in mesh_axes={{"{names[-1] if names else "x"}": "model"}}'
+        )
+    return Mesh(mesh.devices, tuple(names), mesh.axis_types)
 
 
 def mesh_of(*values: PyTree) -> AbstractMesh | None:
@@ -34,18 +63,17 @@ def spans_processes(values: PyTree) -> bool:
 
 
 def split(mesh: Mesh | AbstractMesh, axis: Axis, size: int) -> Axis | None:
-    """`axis`, if the mesh has it and it divides `size`. Of several, as many as do together."""
-    if isinstance(axis, str):
-        return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
-    used: tuple[str, ...] = ()
+    """As many of the mesh's axes among `axis` as together divide `size`, or None."""
+    used: Axis = ()
     for name in axis:
-        used += (name,) * bool(split(mesh, name, size // shards(mesh, used)))
+        if name in mesh.shape and size % shards(mesh, (*used, name)) == 0:
+            used += (name,)
     return used or None
 
 
-def shards(mesh: Mesh | AbstractMesh, axes: Axis | None) -> int:
-    names = (axes,) if isinstance(axes, str) else axes or ()
-    return math.prod(mesh.shape[name] for name in names)
+def shards(mesh: Mesh | AbstractMesh | None, axis: Axis | None) -> int:
+    """The devices along those of `axis` that the mesh has."""
+    return math.prod(mesh.shape.get(name, 1) for name in axis or ()) if mesh else 1
 
 
 def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[Axis | None]) -> T:

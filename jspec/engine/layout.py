@@ -173,7 +173,7 @@ def _shards(scorer: Scorer, pages: list[PyTree], mesh: AbstractMesh | None) -> i
     if mesh is None:
         return 1
     if isinstance(scorer, dense.DenseScorer):  # at best
-        return mesh.shape.get(_mesh.MODEL, 1)
+        return _mesh.shards(mesh, _mesh.MODEL)
     heads = [leaf.shape[1] for leaf in pages if leaf.ndim == 4]
     return min((_mesh.shards(mesh, _mesh.split(mesh, _mesh.HEADS, n)) for n in heads), default=1)
 

@@ -20,8 +20,7 @@ def usual_pass_tokens(target: Model, batch_size: int) -> int:
         tokens //= 2
     if getattr(getattr(target, "config", None), "routing", None):  # a token uses few of them
         tokens *= 2
-    mesh = _mesh.mesh_of(target)
-    tokens *= mesh.shape.get(_mesh.DATA, 1) if mesh else 1
+    tokens *= _mesh.shards(_mesh.mesh_of(target), _mesh.DATA)
     return min(tokens, max(_TOKENS_A_ROW * batch_size, plan.pass_tokens // 2))
 
 

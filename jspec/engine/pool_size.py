@@ -30,7 +30,7 @@ def free_bytes(layout: Layout, weights: PyTree) -> float:
     """For pages, over all the devices that split them."""
     mesh, shards, weight_shards = _mesh.mesh_of(weights), 1, 1
     if mesh and not _device.is_cpu():  # CPU devices share one memory
-        shards, weight_shards = layout.shards, mesh.shape.get(_mesh.MODEL, 1)
+        shards, weight_shards = layout.shards, _mesh.shards(mesh, _mesh.MODEL)
     # What else is on the device may be a trainer's. Processes must agree, so they can't ask.
     in_use = _memory.bytes_in_use() if jax.process_count() == 1 else 0
     taken = max(_memory.size_of(weights) / weight_shards, in_use)

@@ -122,6 +122,7 @@ class LLM:
             the device scores for the price of one. A larger tree is cut to fit.
         draft_tokenizer: as `tokenizer`, for the draft model. By default its checkpoint's, and for a
             `Model` the target's.
+        mesh_axes: as in `jspec.models.load`.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -155,6 +156,7 @@ class LLM:
         seed: Seed = None,
         pass_tokens: int | None = None,
         draft_tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
+        mesh_axes: Mapping[str, str] | None = None,
     ) -> None:
         _fork.require_threads()
         uri, schedule = read_settings(
@@ -197,6 +199,10 @@ class LLM:
             raise ValueError("revision applies while loading: give the model's name")
         if not (_is_uri(model) or _is_uri(uri)):
             _require_nothing_to_load(model, mesh, dtype=dtype, compute_dtype=compute_dtype)
+            if mesh_axes:
+                raise ValueError("mesh_axes applies while loading: give it to jspec.models.load")
+        else:
+            mesh = _mesh.with_known_axes(mesh, mesh_axes)
         adapted = None if adapter is None else Source(adapter)
         located = as_source(model, revision) if _is_uri(model) else model
         drafts_itself = isinstance(drafter, str) and drafter == SELF

@@ -103,3 +103,29 @@ def test_two_processes(checkpoint, expected):
         for worker in workers:
             worker.kill()
     assert [json.loads(output) for output in outputs] == [[expected, expected, expected[0]]] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "mesh_axes", "spec"),
+    [
+        (("fsdp", "tp"), None, "tp"),
+        (("expert", "tensor"), None, ("tensor", "expert")),
+        (("x", "y"), {"x": "model", "y": "data"}, "model"),
+        (("tp", "y"), {"tp": "data", "y": "model"}, "model"),
+    ],
+)
+def test_a_trainers_names_for_axes(names, mesh_axes, spec, checkpoint):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), names)
+    model = jspec.models.load(checkpoint, mesh=mesh, mesh_axes=mesh_axes)
+    sharding = model.blocks[0].attention.qkv.weight[...].sharding
+    assert sharding.spec == jax.P(spec) and (sharding.mesh.devices == mesh.devices).all()
+    assert (sharding.mesh == mesh) == (mesh_axes is None)
+
+
+@pytest.mark.parametrize(
+    ("mesh_axes", "message"),
+    [(None, "say what those mean"), ({"z": "data"}, "names 'z'"), ({"x": "rows"}, "got 'rows'")],
+)
+def test_axes_that_mean_nothing_are_refused(mesh_axes, message, checkpoint):
+    with pytest.raises(ValueError, match=message):
+        jspec.LLM(checkpoint, mesh=jax.sharding.Mesh(jax.devices(), "x"), mesh_axes=mesh_axes)

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _device, _mesh
+from jspec import _device
 from jspec.cpu import library
 from jspec.models import packed_attention
 from jspec.models.attention import quarantine
@@ -324,9 +324,9 @@ def test_on_a_mesh_each_device_takes_its_own_heads(way):
     if way.backend == "pallas":
         pytest.skip("the mesh is of CPU devices")
     devices = jax.devices("cpu")[: 2 if way.name == "tpu" else 4]
-    text, mesh = Text(heads=4, group=2), Mesh(np.reshape(devices, (2, -1)), _mesh.HEADS)
+    text, mesh = Text(heads=4, group=2), Mesh(np.reshape(devices, (2, -1)), ("model", "data"))
     pools, reach, *new = text.arguments(way, chain(0, 600, 3))
-    pools, new = jax.device_put((pools, new), NamedSharding(mesh, P(None, _mesh.HEADS)))
+    pools, new = jax.device_put((pools, new), NamedSharding(mesh, P(None, mesh.axis_names)))
     path = reach.table, reach.rows, reach.recent[:, 0], reach.positions
     lowered = jax.jit(text.layer(way)).lower(pools, reach, *new)
     assert ("manual_computation" in lowered.as_text()) == way.is_interpreted

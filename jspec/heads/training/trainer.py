@@ -150,8 +150,7 @@ def usual_batch_size(target: TappedModel) -> int:
 
 
 def _data_shards(target: TappedModel) -> int:
-    mesh = mesh_under(target)
-    return mesh.shape.get(_mesh.DATA, 1) if mesh else 1
+    return _mesh.shards(mesh_under(target), _mesh.DATA)
 
 
 def _fitted(values: np.ndarray, length: int) -> np.ndarray:

@@ -151,4 +151,4 @@ def _with_jspecs_axes(mesh: Mesh) -> Mesh:
     devices, ways = mesh.devices, mesh.shape.get(_TENSOR_AXIS, 1)
     if ways > 1:
         devices = np.moveaxis(devices, mesh.axis_names.index(_TENSOR_AXIS), -1)
-    return Mesh(devices.reshape(-1, ways), (_mesh.DATA, _mesh.MODEL))
+    return Mesh(devices.reshape(-1, ways), ("data", "model"))

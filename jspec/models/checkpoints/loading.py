@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
@@ -31,6 +32,7 @@ def load(
     revision: str | None = None,
     mesh: Mesh | None = None,
     quantize: Kind | None = None,
+    mesh_axes: Mapping[str, str] | None = None,
 ) -> "Decoder":
     """Loads a safetensors checkpoint as a Flax NNX module that follows `Model`.
 
@@ -47,14 +49,17 @@ def load(
         adapter: a PEFT LoRA or DoRA adapter, named as a model is. It is merged into plain weights,
             and kept beside quantised ones. By default the one in the model's folder, if any.
         revision: a branch, tag or commit on the hub.
-        mesh: with an axis "model", over which heads and feed-forward layers are split where it
-            divides them, an axis "data" for the batch, or both.
+        mesh: weights are split over its model axes ("model", "tp", "tensor", "expert", "ep"), and
+            the batch over its data axes ("data", "dp", "fsdp", "batch", "replica").
         quantize: "int4", "int8" or "fp8" rounds each matrix as it is read, as `quantize` would
             afterwards. That is lossy.
+        mesh_axes: what the mesh's other names mean, as in `{"x": "data", "y": "model"}`. The
+            weights then lie on a mesh of the same devices, with those axes renamed.
 
     Raises:
         CheckpointError: naming what is missing, damaged or unsupported.
     """
+    mesh = _mesh.with_known_axes(mesh, mesh_axes)
     settings = dtype, compute_dtype, adapter, revision, mesh, quantize
     return load_decoder(uri_or_folder, *settings, packed=False)
 
@@ -75,8 +80,6 @@ def load_decoder(
     dtype, compute_dtype = type_name("dtype", dtype), type_name("compute_dtype", compute_dtype)
     if quantize is not None:
         check_kind("quantize", quantize)
-    if mesh is not None and not {_mesh.DATA, _mesh.MODEL} & set(mesh.axis_names):
-        raise ValueError(f'mesh must have an axis "data" or "model", got {mesh.axis_names}')
     source = as_source(uri_or_folder, revision)
     architecture, config = read_config(source)
     if adapter is None:
