@@ -45,6 +45,10 @@ class Plan:
     batch_size: int
     draft_width: int
     self_draft_width: int
+    # Passes over whole texts
+    text_block: int  # queries and keys that attention takes at a time
+    logit_rows: int  # tokens whose logits a device holds at a time
+    schedules_for_memory: bool  # whether XLA puts off what `jax.checkpoint` computes again
     # Training a head
     keeps_states: (
         bool  # the target's, on disk; an accelerator computes them sooner than it reads them
@@ -75,6 +79,9 @@ CPU = Plan(
     batch_size=8,
     draft_width=4,
     self_draft_width=2,
+    text_block=256,
+    logit_rows=512,
+    schedules_for_memory=False,
     keeps_states=True,
     head_depth=2,
     head_mlp_widths=1,
@@ -101,6 +108,9 @@ ACCELERATOR = Plan(
     batch_size=64,
     draft_width=8,
     self_draft_width=8,
+    text_block=512,
+    logit_rows=1024,
+    schedules_for_memory=True,
     keeps_states=False,
     head_depth=5,
     head_mlp_widths=3,

@@ -22,7 +22,10 @@ from jspec.models.config import Config, Layer
 from jspec.models.layers import Linear, Norm, unit_rms
 from jspec.models.packed import PackedView
 from jspec.models.paged import Paged, map_cache
+from jspec.models.text_attention import attend_texts
+from jspec.models.texts import TextView
 from jspec.models.view import View
+from jspec.pallas.attention import AttentionSettings
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
 
@@ -127,7 +130,7 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: Array,
-        view: View | PackedView,
+        view: View | PackedView | TextView,
         cache: Cache,
         borrowed: AttentionPass | None,
         norm: Norm | None,
@@ -140,9 +143,26 @@ class Attention(nnx.Module):
         queries, gates, new = self.project(x, view.rotation, norm)
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
-        attend: Any = self._attend_packed if isinstance(view, PackedView) else self._attend_rows
-        mixed, own = attend(queries, new, view, cache, borrowed)
+        if isinstance(view, TextView):
+            mixed, own = self._attend_texts(queries, new, view, borrowed)
+        elif isinstance(view, PackedView):
+            mixed, own = self._attend_packed(queries, new, view, cache, borrowed)
+        else:
+            mixed, own = self._attend_rows(queries, new, view, cache, borrowed)
         return self.output(mixed, gates, residual), own
+
+    def _attend_texts(
+        self,
+        queries: Array,
+        new: tuple[Array, Array] | None,
+        view: TextView,
+        borrowed: AttentionPass | None,
+    ) -> tuple[Array, AttentionPass | None]:
+        own = None if new is None else AttentionPass(None, swapped(new))
+        owner = own or borrowed
+        assert owner is not None
+        settings = AttentionSettings(self.config.attention_scale, self.config.attention_cap, 2)
+        return attend_texts(queries, *swapped(owner.new), view.first_seen, settings), own
 
     def _attend_packed(
         self,

@@ -13,6 +13,7 @@ from jspec.models.feed_forward import SideExperts, feed_forward
 from jspec.models.layer_inputs import InputMixer
 from jspec.models.layers import Norm, weight
 from jspec.models.packed import PackedView
+from jspec.models.texts import TextView
 from jspec.models.view import View
 
 # None in a block that borrows its keys and values.
@@ -46,7 +47,7 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Array,
-        view: View | PackedView,
+        view: View | PackedView | TextView,
         cache: Cache,
         borrowed: AttentionPass | None,
         layer_input: Array | None,

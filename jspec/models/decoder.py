@@ -1,6 +1,6 @@
 """One configurable transformer decoder, for every supported architecture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jspec import _device, _mesh
+from jspec import _checks, _device, _mesh
 from jspec._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
 from jspec.cpu.matrices import Packed
 from jspec.encoded import Matrix, as_array
+from jspec.models import training
 from jspec.models.attention_layer import AttentionPass
 from jspec.models.block import Block, BlockCache, BlockPass
 from jspec.models.cache import CacheAxes, Path
@@ -28,15 +29,19 @@ from jspec.models.packing import live_rows_of, with_live_rows
 from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
 from jspec.models.quantized_product import with_backend
+from jspec.models.remat import rematerialised
+from jspec.models.texts import TextView, checked_texts, require_readable
 from jspec.models.view import View
 from jspec.processors import Bans
+from jspec.sampling import Sampling
 
 # Layers are unrolled, since a scan would copy each one's weights. This traces them only once.
 _run_block = jax.jit(Block.__call__)
+_run_block_on_texts = rematerialised(Block.__call__)
 
 
 class Decoder(nnx.Module):
-    """A `Model`, as `jspec.models.load` returns it. Calling it is the forward pass for training."""
+    """A `Model`, as `jspec.models.load` returns it. `logprobs` is its pass for a trainer."""
 
     matrices = ("embedding", "head")
 
@@ -136,27 +141,46 @@ class Decoder(nnx.Module):
             tokens: ids. Padding on the right needs no mask.
             attention_mask: [B, L] non-zero at real tokens, wherever the padding is.
         """
-        tokens = jnp.asarray(tokens)
-        if tokens.ndim != 2 or tokens.shape[1] > self.max_length:
-            raise ValueError(f"tokens must be [B, L <= {self.max_length}], got {tokens.shape}")
-        if attention_mask is not None and np.shape(attention_mask) != tokens.shape:
-            raise ValueError(
-                f"attention_mask must be {tokens.shape}, got {np.shape(attention_mask)}"
-            )
-        real = (
-            jnp.ones(tokens.shape, bool)
-            if attention_mask is None
-            else jnp.asarray(attention_mask) != 0
-        )
-        return _mesh.partitioned(Decoder._uncached)(self, tokens, real)
+        return training.logits(self, checked_texts(self.config, tokens, attention_mask, None))
 
-    def _uncached(self, tokens: Array, real: Array) -> Array:
-        batch, length = tokens.shape
-        causal, itself = jnp.tri(length, dtype=bool)[None], jnp.eye(length, dtype=bool)[None]
-        mask = (causal & real[:, None]) | itself
-        start, tokens = jnp.zeros(batch, jnp.int32), jnp.where(real, tokens, 0)
-        inputs = Inputs.after(start, tokens, mask, length, real=real, backend="jnp")
-        return self._forward(inputs, [None] * len(self.blocks)).logits
+    def logprobs(
+        self,
+        tokens: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+    ) -> Array:
+        """[B, L] float32: entry t is the logprob of token t after those before it.
+
+        It is 0 at a text's first token and at padding. It is differentiable, in memory that grows
+        in line with L.
+
+        Args:
+            tokens: [B, L] ids.
+            attention_mask: [B, L] non-zero at real tokens, wherever the padding is.
+            segment_ids: [B, L] for rows of several texts. A new one begins where the id changes.
+            temperature: divides the logits; a scalar or [B]. 0 counts as 1, as it does in the
+                sampler's "tempered" logprobs.
+        """
+        given = checked_texts(self.config, tokens, attention_mask, segment_ids)
+        require_readable(self.config, *given)
+        temperatures = _checks.per_row(
+            "temperature", Sampling(temperature).temperature, len(given[0])
+        )
+        return training.logprobs(self, given, temperatures)
+
+    def hidden_states(
+        self,
+        tokens: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+    ) -> Array:
+        """[B, L, H] after the last norm, and 0 at padding. Otherwise it is as `logprobs`."""
+        given = checked_texts(self.config, tokens, attention_mask, segment_ids)
+        require_readable(self.config, *given)
+        return training.final_states(self, given)
 
     def score_packed(
         self,
@@ -205,7 +229,7 @@ class Decoder(nnx.Module):
         self,
         tokens: Array,
         positions: Array,
-        views: Mapping[Layer, View | PackedView],
+        views: Mapping[Layer, View | PackedView | TextView],
         cache: Sequence[BlockCache],
         taps: tuple[int, ...],
     ) -> tuple[Array, list[Any], Array | None]:
@@ -219,7 +243,11 @@ class Decoder(nnx.Module):
         for index, (block, layer) in enumerate(zip(self.blocks, config.layers, strict=True)):
             borrowed = None if layer.keys_from is None else after[layer.keys_from]
             own_input = own_inputs[index] if own_inputs else None
-            x, entry = _run_block(block, x, views[layer], cache[index], borrowed, own_input)
+            run: Callable[..., Any] = _run_block
+            if isinstance(views[layer], TextView):
+                # Or weights that are split over a data axis would split the states likewise.
+                x, run = _mesh.constrain(x, _mesh.mesh_of(x), [_mesh.DATA]), _run_block_on_texts
+            x, entry = run(block, x, views[layer], cache[index], borrowed, own_input)
             if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
                 x = jax.lax.optimization_barrier(x)
             after.append(entry)

@@ -18,10 +18,12 @@ from jspec.models.cache import Path
 from jspec.models.config import Config
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, weight
 from jspec.models.packed import PackedInputs, PackedView
+from jspec.models.texts import TextView
 from jspec.models.view import View
 from jspec.pallas.delta_steps import Changes, Paths, Steps
 
 _LENGTH_EPSILON = 1e-6
+_FORGETS_ALL = -1e4  # a log-decay
 
 
 class Recurrent(Pytree):
@@ -105,12 +107,27 @@ class DeltaLayer(nnx.Module):
 
     @jax.named_scope("delta_rule")
     def __call__(
-        self, x: Array, view: View | PackedView, cache: Recurrent | None
-    ) -> tuple[Array, DeltaPass | PackedDeltaPass]:
+        self, x: Array, view: View | PackedView | TextView, cache: Recurrent | None
+    ) -> tuple[Array, DeltaPass | PackedDeltaPass | None]:
         cache = cache or self.init_cache(len(x), 0, x.dtype, None)
-        read: Any = self._read_packed if isinstance(view, PackedView) else self._read_rows
+        readers = {View: self._read_rows, PackedView: self._read_packed, TextView: self._read_texts}
+        read: Any = readers[type(view)]
         gated, after = read(self.qkv(x), self.gates(x), view, cache)
         return self.out(gated.astype(x.dtype)), after
+
+    def _read_texts(
+        self, inputs: Array, gates: Array, view: TextView, blank: Recurrent
+    ) -> tuple[Array, None]:
+        """A text's first token lets the state of the text before it fade to nothing."""
+        wide, positions = inputs.astype(jnp.float32), view.positions
+        windows = [
+            jnp.where(positions[..., None] >= back, jnp.roll(wide, back, axis=1), 0)
+            for back in range(self.sizes.conv_size)
+        ]
+        tokens = self._tokens(windows, gates)
+        log_decays = jnp.where(positions[:, None, :, None] > 0, tokens.log_decays, _FORGETS_ALL)
+        outputs, _ = delta_rule.read_text(blank.state, tokens._replace(log_decays=log_decays))
+        return self._gated(outputs.swapaxes(1, 2), gates), None
 
     def _read_rows(
         self, inputs: Array, gates: Array, view: View, cache: Recurrent

@@ -86,8 +86,8 @@ def _project_in_steps(
     y = _times(norm(x) if norm else x, matrix)
     y = y if bias is None else y + last_axis(bias.astype(y.dtype), y)
     if gate:
-        pairs = y.reshape(*y.shape[:-1], -1, 2)
-        y = ACTIVATIONS[gate](pairs[..., 0]) * pairs[..., 1]
+        gates, values = jnp.unstack(y.reshape(*y.shape[:-1], -1, 2), axis=-1)
+        y = ACTIVATIONS[gate](gates) * values
     return y if residual is None else residual + y
 
 
@@ -132,7 +132,9 @@ def _times(x: Array, matrix: Any) -> Array:
 
 
 def _product(rows: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    if not _device.plan().weights_left:
+    plan = _device.plan()
+    is_long = len(rows) > plan.text_block and rows.dtype == jnp.float32  # transposing costs more
+    if is_long or not plan.weights_left:
         return jnp.einsum("ri,oi->ro", rows, matrix, preferred_element_type=dtype)
     count, wide = len(rows), jnp.promote_types(dtype, jnp.float32)
     if rows.dtype == jnp.bfloat16:
