@@ -159,5 +159,5 @@ def score_pass(
 ) -> tuple[list, jax.Array]:
     """The pools and the logits after a pass, as an `LLM`'s forward program runs it."""
     cache = jax.tree.map(lambda pool: Paged(pool, table), pools)
-    scores = model.score_packed(inputs, cache, (), backend)
+    scores, _ = model.score_packed(inputs, cache, (), backend)
     return jax.tree.map(lambda leaf: leaf.pages, scores.cache, is_leaf=is_paged), scores.logits

@@ -77,10 +77,6 @@ class Adjusted(EncodedMatrix):
     def nbytes(self) -> int:
         return _memory.size_of((self.base, self.order, self.low_rank))
 
-    def of_expert(self, index: Array) -> Self:
-        order, low_rank = jax.tree.map(lambda leaf: leaf[index], (self.order, self.low_rank))
-        return self.replace(base=self.base.of_expert(index), order=order, low_rank=low_rank)
-
     def rows(self, indices: Array) -> Array:
         return self._adjusted(self.base.rows(indices), indices)
 

@@ -10,12 +10,13 @@ from jax import Array
 
 from jspec import noise
 from jspec._types import Cache, PyTree
-from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, shared_pages
+from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, routed_tokens, shared_pages
 from jspec.cpu import matrices, products
 from jspec.cpu import sampling as cpu_sampling
+from jspec.cpu.experts import Mixing, mix
 from jspec.drafters.ranking import top_tokens
 from jspec.logits import Logits
-from jspec.models import packed_attention, packing, passes
+from jspec.models import experts, packed_attention, packing, passes
 from jspec.models.cache import Path
 from jspec.models.config import Config, Layer, Rope
 from jspec.models.paged import is_paged, map_cache
@@ -47,6 +48,11 @@ def cases(batch: int, nodes: int, width: int) -> Iterator[Case]:
         codes = random_quantized(weights.shape, kind, group or width, scales, has_zeros)
         name, exact = form_name(kind, group, has_zeros), matrices.pack_codes(codes)
         yield Case(f"product with {name}", _multiply, (products.Product(x, exact),))
+    stacks = [rng.normal(0, width**-0.5, (9, outputs, width)) for outputs in (2 * width, width)]
+    packed = [matrices.pack(stack.astype(np.float32), np.float32) for stack in stacks]
+    for count in 2, batch * nodes:  # threads share each expert, or take whole ones
+        tokens = routed_tokens(rng, count, width, 9, np.float32)
+        yield Case(f"experts for {count} tokens", _mix, (tokens, *packed))
 
     model = _decoder(rng, width)
     cache = jax.tree.map(lambda leaf: _like(rng, leaf), model.init_cache(batch, _CACHED + nodes))
@@ -124,6 +130,15 @@ def _sampling_cases(
 
 def _multiply(product: products.Product, backend: str) -> Array:
     return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
+
+
+def _mix(
+    tokens: experts.RoutedTokens, up: matrices.Packed, down: matrices.Packed, backend: str
+) -> Array:
+    if backend == "jnp":
+        return experts.mix(tokens, up.decoded(), down.decoded(), activation="silu", backend=backend)
+    given = Mixing(tokens.rows, up, down, tokens.chosen, tokens.gates, None, None, "silu")
+    return mix(given)
 
 
 def _multiply_live_rows(product: products.Product, backend: str) -> Array:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jspec import rules, sgl
 from jspec._types import PyTree
-from jspec.models import delta_packed, packed_attention, quantized_product
+from jspec.models import delta_packed, experts, grouped_product, packed_attention, quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged
 from jspec.pallas.backends import paged_attention_compiler, runs_attention, runs_tpu_kernels
@@ -65,6 +65,7 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
     yield from _attention_cases(rng, tree, slots=4096 if vocab_size > 10_000 else 256)
     yield from _packed_cases(length=vocab_size // 16 + 560)
     yield from _delta_cases(is_small=vocab_size < 10_000)
+    yield from _expert_cases(rng, is_small=vocab_size < 10_000)
     yield from _product_cases(rng, batch * size, width=4096 if vocab_size > 10_000 else 512)
 
 
@@ -142,6 +143,32 @@ def _delta_cases(is_small: bool) -> Iterator[Case]:
     for op, arguments in ((delta_packed.read, to_read), (delta_packed.keep, to_keep)):
         name = f"packed delta rule, {op.__name__}"
         yield Case(name, op, tuple(arguments.values()), runs_on=delta_packed.has_kernels)
+
+
+def routed_tokens(
+    rng: np.random.Generator, count: int, width: int, among: int, dtype: DTypeLike
+) -> experts.RoutedTokens:
+    """Each has the first expert and another, but never the last. The last token is padding."""
+    chosen = np.stack([np.zeros(count), rng.integers(1, among - 1, count)], axis=1)
+    chosen[-1] = -1
+    rows, gates = rng.standard_normal((count, width)), rng.random((count, 2), np.float32)
+    return experts.RoutedTokens(rows.astype(dtype), gates, chosen.astype(np.int32))  # type: ignore[arg-type]
+
+
+def _expert_cases(rng: np.random.Generator, is_small: bool) -> Iterator[Case]:
+    count, among, width = (3, 3, 256) if is_small else (300, 16, 1024)
+    tokens, shapes = routed_tokens(rng, count, width, among, jnp.bfloat16), [2 * width, width]
+
+    def case(name: str, stack: Callable[[tuple[int, ...]], PyTree]) -> Case:
+        def runs_on(backend: str) -> bool:
+            return any(kernel.serves(backend) for kernel in grouped_product.KERNELS.values())
+
+        up, down = (stack((among, outputs, width)) for outputs in shapes)
+        mix = functools.partial(experts.mix, activation="silu")
+        return Case(f"experts, {name}", mix, (tokens, up, down), 0.03, runs_on)
+
+    yield case("bfloat16", lambda shape: (rng.normal(0, width**-0.5, shape)).astype(jnp.bfloat16))
+    yield case("int4", lambda shape: random_quantized(shape, "int4", 32, "float16", True))
 
 
 def _product_cases(rng: np.random.Generator, tokens: int, width: int) -> Iterator[Case]:

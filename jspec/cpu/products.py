@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jspec._pytree import Pytree, static
 from jspec.cpu import library
@@ -33,10 +33,10 @@ class RmsNorm(Pytree):
 
 
 class Product(Pytree):
-    """`residual + gate(norm(x) @ matrix.T + bias)`, summed in float32, in the type of `x`.
+    """`residual + scale * gate(norm(x) @ matrix.T + bias)`, in the type of `x`.
 
-    If the matrix `rounds_inputs`, each group of them is first rounded to bytes. Rows past its
-    `live_rows` hold anything afterwards.
+    Sums are in float32. If the matrix `rounds_inputs`, each group of them is first rounded to
+    bytes. Rows past its `live_rows` hold anything afterwards.
 
     Attributes:
         x: [rows, inputs].
@@ -49,6 +49,7 @@ class Product(Pytree):
     bias: Array | None = None
     residual: Array | None = None
     gate: str | None = static(default=None)
+    scale: float = static(default=1.0)
 
     @property
     def in_bfloat16(self) -> bool:
@@ -57,37 +58,54 @@ class Product(Pytree):
 
 @jax.jit
 def multiply(product: Product) -> Array:
-    x, matrix, norm = product.x, product.matrix, product.norm
-    lower_words = matrix.lower_words if isinstance(matrix, Exact) else None
-    coded = matrix if isinstance(matrix, Coded) else None
-    scales, zeros = (coded.scales, coded.zeros) if coded else (None, None)
-
-    def by_group(values: Array | None, dtype: DTypeLike) -> Array | np.ndarray:
-        return np.zeros((0,) * 4, dtype) if values is None or values.dtype != dtype else values
-
+    x, matrix = product.x, product.matrix
     (y,) = library.call(
         "jspec_multiply",
         [(len(x), matrix.shape[0] // (2 if product.gate else 1))],
         x.astype(jnp.float32),
-        library.floats(norm.weight if norm else None, 1),
-        matrix.words,
-        np.zeros((0,) * 4, np.uint32) if lower_words is None else lower_words,
-        by_group(scales, jnp.bfloat16),
-        by_group(scales, jnp.float32),
-        by_group(zeros, jnp.bfloat16),
-        matrix.format,
-        np.int32(0) if matrix.index is None else matrix.index,
+        library.floats(product.norm.weight if product.norm else None, 1),
         library.count(matrix.live_rows, len(x)),
-        library.floats(product.bias, 1),
         library.floats(product.residual, 2),
-        epsilon=np.float32(norm.epsilon if norm else 0),
-        offset=np.float32(norm.offset if norm else 0),
-        in_bfloat16=np.bool_(product.in_bfloat16),
-        gate=np.int32(GATES[product.gate] if product.gate else 0),
-        group=np.int64(-(-coded.group // GROUP) * GROUP if coded else GROUP),
-        rounds_inputs=np.bool_(coded is not None and coded.rounds_inputs),
+        library.floats(product.bias, 1),
+        np.int32(0) if matrix.index is None else matrix.index,
+        *operands_of(matrix),
+        steps=steps_around(x, product.norm, product.gate, product.scale),
     )
     return y.astype(x.dtype)
+
+
+def operands_of(matrix: Packed) -> list[ArrayLike]:
+    """As `StoredMatrices` in stored_matrices.h reads them."""
+    lower_words = matrix.lower_words if isinstance(matrix, Exact) else None
+    coded = matrix if isinstance(matrix, Coded) else None
+    scales, zeros = (coded.scales, coded.zeros) if coded else (None, None)
+
+    def in_panels(values: Array | None, dtype: DTypeLike) -> ArrayLike:
+        return np.zeros((0,) * 4, dtype) if values is None or values.dtype != dtype else values
+
+    return [
+        matrix.words,
+        in_panels(lower_words, np.uint32),
+        in_panels(scales, jnp.bfloat16),
+        in_panels(scales, jnp.float32),
+        in_panels(zeros, jnp.bfloat16),
+        matrix.format,
+        np.int32(-(-coded.group // GROUP) * GROUP if coded else GROUP),
+        np.int32(coded is not None and coded.rounds_inputs),
+    ]
+
+
+def steps_around(
+    x: Array, norm: RmsNorm | None, gate: str | None, scale: float = 1.0
+) -> dict[str, np.generic]:
+    """The `Steps` of product_handlers.cc."""
+    return {
+        "epsilon": np.float32(norm.epsilon if norm else 0),
+        "offset": np.float32(norm.offset if norm else 0),
+        "in_bfloat16": np.bool_(x.dtype == jnp.bfloat16),
+        "gate": np.int32(GATES[gate] if gate else 0),
+        "scale": np.float32(scale),
+    }
 
 
 @jax.jit
@@ -102,6 +120,7 @@ def multiply_in_jnp(product: Product) -> Array:
     y = jnp.einsum("ri,oi->ro", x, matrix.decoded().astype(jnp.float32), precision="highest")
     y = y if product.bias is None else y + product.bias[None].astype(jnp.float32)
     y = _GATE_FUNCTIONS[GATES[product.gate]](y[:, ::2]) * y[:, 1::2] if product.gate else y
+    y *= product.scale
     y = y if product.residual is None else y + product.residual.astype(jnp.float32)
     return y.astype(product.x.dtype)
 

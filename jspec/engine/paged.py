@@ -58,7 +58,7 @@ class PagedScorer(Scorer):
         decoder: Any = unobserved(model)
         before, inputs = self._paged(cache, laid.tables), laid.inputs.leading(laid.shape.tokens)
         taps = model.observer.taps if isinstance(model, Observed) else ()
-        scores = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
+        scores, _ = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
         layers = enumerate(decoder.config.layers)
         changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
         own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]

@@ -148,7 +148,7 @@ class AssistantHead(Head):
             # As in transformers, the window counts the keys before the text's last.
             reach = positions if layer.window is None else layer.window + 1
             mixed = gather(queries, layer.keys_from, jnp.maximum(positions - reach, 0))
-            x = block.finish(x, block.attention.output(mixed, None))
+            x, _ = block.finish(block.add_attended(x, block.attention.output(mixed, None)))
         normed = self.norm(x)
         logits = self._clustered_logits(normed) if self.centroids else self._logits(target, normed)
         return logits, self.out_of(normed)

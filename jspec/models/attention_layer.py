@@ -57,7 +57,9 @@ class Attention(nnx.Module):
         # Rows are grouped by key head (its queries, key, value), so shards hold whole groups.
         rows = config.kv_heads * sum(config.qkv_shares(layer)) * size
         self.qkv = Linear(input_size, rows, config.qkv_bias)
-        self.out = Linear(config.heads * size, config.hidden_size, config.out_bias)
+        self.out = Linear(
+            config.heads * size, config.hidden_size, config.out_bias, config.residual_scale
+        )
         spans = (config.heads, config.kv_heads) if config.qk_norm_spans_heads else (1, 1)
         self.q_norm = Norm(spans[0] * size, config) if config.qk_norm else None
         self.k_norm = Norm(spans[1] * size, config) if config.qk_norm and self.kv_matrices else None
@@ -200,8 +202,6 @@ class Attention(nnx.Module):
             cap=self.config.attention_cap,
             backend=backend,
         )
-        if self.config.routing:  # or padding would be routed at random, and read more experts
-            mixed = jnp.where(view.inputs.real[:, None, None], mixed, 0)
         mixed = _mesh.constrain(_mesh.constrain(mixed[None], mesh, by_head), mesh, by_token)
         return mixed, None if new is None else AttentionPass(pools, swapped(new))
 

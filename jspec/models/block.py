@@ -9,7 +9,8 @@ from jspec._types import Cache
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent
-from jspec.models.feed_forward import SideExperts, feed_forward
+from jspec.models.experts import RoutingInputs
+from jspec.models.feed_forward import Mixture, SideExperts, feed_forward
 from jspec.models.layer_inputs import InputMixer
 from jspec.models.layers import Norm, weight
 from jspec.models.packed import PackedView
@@ -51,30 +52,43 @@ class Block(nnx.Module):
         cache: Cache,
         borrowed: AttentionPass | None,
         layer_input: Array | None,
-    ) -> tuple[Array, BlockPass]:
-        """`cache` is its `cache_owner`'s, or None in a pass that has no cache."""
+        routed: Array | None = None,
+    ) -> tuple[Array, BlockPass, Array | None]:
+        """The stream after it, what its cache is to keep, and the [B, T, K] experts that it used.
+
+        `cache` is its `cache_owner`'s, or None in a pass that has no cache. `routed` is
+        `RoutingInputs.forced`.
+        """
         owner, norm = self.cache_owner, self.attention_norm
+        after: BlockPass
         if isinstance(owner, DeltaLayer):
-            y, changes = owner(norm(x) if norm else x, view, cache)
-            return self.finish(x, y, layer_input), changes
-        if self.attention_output_norm:
+            y, after = owner(norm(x) if norm else x, view, cache)
+            x = self.add_attended(x, y)
+        elif self.attention_output_norm:
             y, after = owner(x, view, cache, borrowed, norm)
-            return self.finish(x, y, layer_input), after
-        x, after = owner(x, view, cache, borrowed, norm, residual=x)
-        return self._feed_forward(x, layer_input), after
-
-    def finish(self, x: Array, attended: Array, layer_input: Array | None = None) -> Array:
-        """All that follows attention."""
-        x += self.attention_output_norm(attended) if self.attention_output_norm else attended
-        return self._feed_forward(x, layer_input)
-
-    def _feed_forward(self, x: Array, layer_input: Array | None) -> Array:
-        if self.side or self.mlp_output_norm:
-            y = self.mlp(x, self.mlp_norm)
-            y = self.side(x, y) if self.side else y
-            x += self.mlp_output_norm(y) if self.mlp_output_norm else y
+            x = self.add_attended(x, y)
         else:
-            x = self.mlp(x, self.mlp_norm, residual=x)
+            x, after = owner(x, view, cache, borrowed, norm, residual=x)
+        x, chosen = self.finish(x, layer_input, view.routing_inputs(routed))
+        return x, after, chosen
+
+    def add_attended(self, x: Array, attended: Array) -> Array:
+        norm = self.attention_output_norm
+        return x + (norm(attended) if norm else attended)
+
+    def finish(
+        self, x: Array, layer_input: Array | None = None, routing: RoutingInputs = RoutingInputs()
+    ) -> tuple[Array, Array | None]:
+        """All that follows attention, and any experts that it used."""
+        residual = None if self.side or self.mlp_output_norm else x  # which the product then adds
+        if isinstance(self.mlp, Mixture):
+            y, chosen = self.mlp.routed(x, self.mlp_norm, residual, routing)
+        else:
+            y, chosen = self.mlp(x, self.mlp_norm, residual), None
+        if self.side:
+            y, chosen = self.side(x, y, routing)
+        y = self.mlp_output_norm(y) if self.mlp_output_norm else y
+        x = x + y if residual is None else y
         if self.input_mixer and layer_input is not None:
             x += self.input_mixer(x, layer_input)
-        return x if self.scale is None else x * self.scale[...][0].astype(x.dtype)
+        return x if self.scale is None else x * self.scale[...][0].astype(x.dtype), chosen

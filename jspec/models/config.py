@@ -110,6 +110,8 @@ class Config:
     mlp_bias: bool = False
     learned_positions: bool = False
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # on what attention and the MLP add to the stream
+    logit_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
     compute_dtype: str | None = None  # of activations and the cache; None follows the weights
@@ -120,6 +122,11 @@ class Config:
     stored_generation: str = dataclasses.field(default="", compare=False, repr=False)
     # What those two files say, however they spell it. `jit` takes equal configs for each other.
     stored_digest: str = dataclasses.field(default="", repr=False)
+
+    @property
+    def routed_layers(self) -> tuple[int, ...]:
+        """The indices of those that have experts."""
+        return tuple(index for index, layer in enumerate(self.layers) if layer.routed)
 
     def sized_for(self, layer: Layer) -> "Config":
         return dataclasses.replace(

@@ -188,12 +188,13 @@ class Decoder(nnx.Module):
         cache: list[BlockCache],
         taps: tuple[int, ...],
         backend: str,
-    ) -> Scores:
+    ) -> tuple[Scores, Array | None]:
         """A packed pass over a cache whose leaves are `Paged`, or a recurrent state for each row.
 
         Returns:
             [T, V] logits for `inputs.wanted`; the cache with all keys and values written, and a
-            `PackedDeltaPass` in place of each recurrent state; and [T, M, H] taps.
+            `PackedDeltaPass` in place of each recurrent state; and [T, M, H] taps. Beside those,
+            a mixture's [T, routed layers, K] experts.
         """
         backend = CPU_KERNELS if self.is_packed else backend
         positions = jnp.clip(inputs.positions, 0, self.max_length - 1)[None]
@@ -204,16 +205,17 @@ class Decoder(nnx.Module):
         table = with_live_rows(model.tables[1], inputs.wanted_count)
         model = with_live_rows(model, inputs.live_count)
         with self._precision():
-            x, after, tapped = model._layers(tokens, positions, views, cache, taps)
+            x, after, tapped, routes = model._layers(tokens, positions, views, cache, taps)
             wanted = _mesh.constrain(x[:, inputs.wanted], _mesh.mesh_of(self), [None, _mesh.DATA])
             logits = self._logits(wanted, table)
-        return Scores(logits[0], _written(after), None if tapped is None else tapped[0])
+        tapped, routes = jax.tree.map(lambda leaf: leaf[0], (tapped, routes))
+        return Scores(logits[0], _written(after), tapped), routes
 
     def _forward(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
         model = with_backend(self, inputs.backend)
         views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(self.config.layers)}
         with self._precision():
-            x, after, taps = model._layers(
+            x, after, taps, _ = model._layers(
                 inputs.tokens, inputs.positions, views, cache, inputs.taps
             )
             logits = self._logits(x, model.tables[1])
@@ -232,14 +234,14 @@ class Decoder(nnx.Module):
         views: Mapping[Layer, View | PackedView | TextView],
         cache: Sequence[BlockCache],
         taps: tuple[int, ...],
-    ) -> tuple[Array, list[Any], Array | None]:
-        """The last block's output, each block's `BlockPass`, and the states at `taps`."""
+    ) -> tuple[Array, list[Any], Array | None, Array | None]:
+        """The last block's output, each `BlockPass`, the states at `taps`, and any experts used."""
         config, dtype = self.config, self.compute_dtype
         x = rows_of(self.embedding[...], tokens).astype(dtype) * config.embedding_scale
         if self.positions is not None:
             x += self.positions[...][positions].astype(dtype)
         own_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
-        after, states = list[Any](), {0: x}
+        after, states, routes = list[Any](), {0: x}, []
         for index, (block, layer) in enumerate(zip(self.blocks, config.layers, strict=True)):
             borrowed = None if layer.keys_from is None else after[layer.keys_from]
             own_input = own_inputs[index] if own_inputs else None
@@ -247,17 +249,22 @@ class Decoder(nnx.Module):
             if isinstance(views[layer], TextView):
                 # Or weights that are split over a data axis would split the states likewise.
                 x, run = _mesh.constrain(x, _mesh.mesh_of(x), [_mesh.DATA]), _run_block_on_texts
-            x, entry = run(block, x, views[layer], cache[index], borrowed, own_input)
+            x, entry, chosen = run(block, x, views[layer], cache[index], borrowed, own_input)
             if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
                 x = jax.lax.optimization_barrier(x)
             after.append(entry)
             states[index + 1] = x
+            if chosen is not None:
+                routes.append(chosen)
         states[FINAL] = self.norm(x)
-        return x, after, jnp.stack([states[tap] for tap in taps], axis=2) if taps else None
+        tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else None
+        return x, after, tapped, jnp.stack(routes, axis=2) if routes else None
 
     @jax.named_scope("logits")
     def _logits(self, x: Array, table: Matrix) -> Array:
-        logits = project(x, table, norm=self.norm).astype(jnp.float32)
+        logits = project(x, table, norm=self.norm, scale=self.config.logit_scale).astype(
+            jnp.float32
+        )
         cap, live = self.config.logit_cap, live_rows_of(table)
         if cap is None or live is None:
             return soft_cap(logits, cap)

@@ -54,21 +54,23 @@ def project(
     norm: "Norm | None" = None,
     bias: Array | None = None,
     gate: str | None = None,
+    scale: float = 1.0,
     residual: Array | None = None,
 ) -> Array:
-    """`residual + gate(norm(x) @ matrix.T + bias)` in the type of `x`. The matrix is [out, in].
+    """`residual + scale * gate(norm(x) @ matrix.T + bias)` in the type of `x`.
 
-    `gate` names an activation for each even output, which then multiplies the next. With a packed
-    matrix, one kernel does all of that.
+    The matrix is [out, in]. `gate` names an activation for each even output, which then multiplies
+    the next. With a packed matrix, one kernel does all of that.
     """
     if isinstance(matrix, Packed) and (gate is None or gate in products.GATES):
         if norm and not norm.as_rms:
             x, norm = norm(x), None
         rows, added = jax.tree.map(lambda one: one.reshape(-1, one.shape[-1]), (x, residual))
-        product = products.Product(rows, matrix, norm.as_rms if norm else None, bias, added, gate)
+        rms = norm.as_rms if norm else None
+        product = products.Product(rows, matrix, rms, bias, added, gate, scale)
         return products.multiply(product).reshape(*x.shape[:-1], -1)
 
-    steps = functools.partial(_project_in_steps, norm=norm, bias=bias, gate=gate)
+    steps = functools.partial(_project_in_steps, norm=norm, bias=bias, gate=gate, scale=scale)
     if live_rows_of(matrix) is None:
         return steps(x, matrix, residual)
     return _over_live_blocks(steps, x, matrix, residual)
@@ -82,13 +84,19 @@ def _project_in_steps(
     norm: "Norm | None",
     bias: Array | None,
     gate: str | None,
+    scale: float,
 ) -> Array:
     y = _times(norm(x) if norm else x, matrix)
     y = y if bias is None else y + last_axis(bias.astype(y.dtype), y)
-    if gate:
-        gates, values = jnp.unstack(y.reshape(*y.shape[:-1], -1, 2), axis=-1)
-        y = ACTIVATIONS[gate](gates) * values
+    y = gated(y, gate) if gate else y
+    y = y if scale == 1 else y * scale
     return y if residual is None else residual + y
+
+
+def gated(y: Array, activation: str) -> Array:
+    """Each even output is activated, and multiplies the next."""
+    gates, values = jnp.unstack(y.reshape(*y.shape[:-1], -1, 2), axis=-1)
+    return ACTIVATIONS[activation](gates) * values
 
 
 def _over_live_blocks(
@@ -178,7 +186,8 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 class Linear(nnx.Module):
     matrices = ("weight",)  # see `packing`
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, scale: float = 1.0) -> None:
+        self.scale = scale  # of its outputs
         self.weight = weight(outputs, inputs)
         self.bias = weight(outputs) if bias else None
 
@@ -199,7 +208,15 @@ class Linear(nnx.Module):
         residual: Array | None = None,
     ) -> Array:
         bias = None if self.bias is None else self.bias[...]
-        return project(x, self.weight[...], norm=norm, bias=bias, gate=gate, residual=residual)
+        return project(
+            x,
+            self.weight[...],
+            norm=norm,
+            bias=bias,
+            gate=gate,
+            scale=self.scale,
+            residual=residual,
+        )
 
 
 class Norm(nnx.Module):

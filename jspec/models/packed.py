@@ -8,6 +8,7 @@ from jspec._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.config import Layer
+from jspec.models.experts import RoutingInputs
 from jspec.models.packed_attention import Reach
 from jspec.pallas.backends import resolve
 
@@ -105,3 +106,6 @@ class PackedView(Pytree):
         return Reach(
             table=table, rows=inputs.rows, positions=inputs.positions, recent=inputs.recent
         )
+
+    def routing_inputs(self, forced: Array | None) -> RoutingInputs:
+        return RoutingInputs(self.inputs.real[None], forced, self.chosen_backend)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jspec import _mesh
 from jspec.cpu.library import CPU_KERNELS
-from jspec.pallas import backends, examples
+from jspec.pallas import backends, examples, hopper_product
 from jspec.pallas import quantized_product as kernel
 from jspec.pallas.launch import only_on_cuda
 from jspec.pallas.trial import tried_first
@@ -37,7 +37,7 @@ def multiply(rows: Array, matrix: Quantized) -> Array:
     """`rows @ matrix.T`, summed in float32, in the type of `rows` ([R, inputs])."""
     fuses_in_xla = matrix.kind != "int4" and matrix.group == matrix.inputs and matrix.zeros is None
     has_kernel = backends.runs_attention(matrix.backend) and _mesh.mesh_of(rows, matrix) is None
-    if has_kernel and kernel.covers(rows, matrix) and not fuses_in_xla:
+    if has_kernel and hopper_product.covers(rows, matrix) and not fuses_in_xla:
         return _multiply(rows, matrix.replace(backend="jnp"), matrix.backend)
     return multiply_in_jnp(rows, matrix)
 

@@ -10,6 +10,7 @@ from jspec import _checks
 from jspec._pytree import Pytree, select, static, take
 from jspec.models import rope
 from jspec.models.config import Config, Layer
+from jspec.models.experts import RoutingInputs
 
 
 class Texts(Pytree):
@@ -72,6 +73,9 @@ class TextView(Pytree):
         """[B, L] the place in its row of the earliest token that each attends to."""
         reach = self.positions if self.window is None else self.positions.clip(max=self.window - 1)
         return lax.broadcasted_iota(jnp.int32, reach.shape, 1) - reach
+
+    def routing_inputs(self, forced: Array | None) -> RoutingInputs:
+        return RoutingInputs(forced=forced)
 
 
 def checked_texts(

@@ -78,7 +78,7 @@ def _read(model: "Decoder", texts: Texts, taps: tuple[int, ...]) -> tuple[Array,
     )
     views = {layer: TextView.of(positions, layer) for layer in dict.fromkeys(model.config.layers)}
     with model._precision():
-        x, _, states = model._layers(tokens, positions, views, [None] * model.layer_count, taps)
+        x, _, states, _ = model._layers(tokens, positions, views, [None] * model.layer_count, taps)
     return x, states
 
 

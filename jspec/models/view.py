@@ -8,6 +8,7 @@ from jspec._pytree import Pytree, static
 from jspec.models import rope
 from jspec.models.cache import Path
 from jspec.models.config import Layer
+from jspec.models.experts import RoutingInputs
 from jspec.models.inputs import Inputs
 
 
@@ -37,3 +38,6 @@ class View(Pytree):
         everything = everything.replace(backend=inputs.backend)
         settings = layer.window, inputs.tentative, inputs.backend
         return cls(slots, lengths, mask, inputs.real, rotation, query_scale, everything, *settings)
+
+    def routing_inputs(self, forced: Array | None) -> RoutingInputs:
+        return RoutingInputs(self.real, forced, self.backend)

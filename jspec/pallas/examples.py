@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jspec._types import PyTree
+from jspec.encoded import Matrix
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
 from jspec.pallas.packed_pass import Pass, Scoring
@@ -238,12 +239,33 @@ def unsplit_quantized_product(rows: Array, matrix: Quantized, **_: object) -> Ar
 
 
 def _quantized_product(rows: Array, matrix: Quantized, tiles: int) -> Arguments:
-    """The caller's types and tile of tokens. Its groups too, unless they are longer than a tile."""
-    span = 64 * matrix.inputs // matrix.codes.shape[1]
+    """The caller's types and tile of tokens."""
+    small = _like_in_form(matrix, (128,), tiles)
+    x = np.random.default_rng(0).standard_normal((min(len(rows), 70), small.inputs))
+    return {"rows": x.astype(rows.dtype), "matrix": small}
+
+
+def _like_in_form(matrix: Quantized, leading: tuple[int, ...], tiles: int) -> Quantized:
+    """With its groups, unless they are longer than a tile."""
+    span = 64 * matrix.inputs // matrix.codes.shape[-1]
     group = matrix.group if matrix.group <= span else tiles * span
     like = matrix.kind, group, matrix.scales.dtype, matrix.zeros is not None
-    x = np.random.default_rng(0).standard_normal((min(len(rows), 70), tiles * span))
-    return {"rows": x.astype(rows.dtype), "matrix": random_quantized((128, tiles * span), *like)}
+    return random_quantized((*leading, tiles * span), *like)
+
+
+def grouped_product(rows: Array, matrix: Matrix, loads: Array, **_: object) -> Arguments:
+    """The caller's types and tile. One expert has two tiles, one has none, and a tile is spare."""
+    tile, rng = len(rows) // len(loads), np.random.default_rng(0)
+    if isinstance(matrix, Quantized):
+        small: Any = _like_in_form(matrix, (3, 128), tiles=5)
+    else:
+        small = (rng.standard_normal((3, 128, 384)) / 20).astype(matrix.dtype)
+    return {
+        "rows": rng.standard_normal((4 * tile, small.shape[-1])).astype(rows.dtype),
+        "matrix": small,
+        "owners": np.array([0, 0, 2, 2], np.int32),
+        "loads": np.array([tile, 1, 3, 0], np.int32),
+    }
 
 
 def random_quantized(

@@ -1,6 +1,5 @@
 """With a count of live rows, the kernels compute those to the same bits and touch no others."""
 
-import dataclasses
 import functools
 
 import jax
@@ -10,13 +9,10 @@ import pytest
 
 from jspec.cpu import attention, library, matrices
 from jspec.encoded import Adjusted
-from jspec.models import dispatch, packing
-from jspec.models.config import Routing
-from jspec.models.feed_forward import Mixture
+from jspec.models import packing
 from jspec.models.layers import Linear, project
 from jspec.models.packing import with_live_rows
 from jspec.quantized import quantize_matrix
-from tests import tiny
 from tests.cpu.test_products import normal
 
 pytestmark = pytest.mark.skipif(not library.instruction_set(), reason="no CPU kernels")
@@ -74,23 +70,3 @@ def test_a_layer_gives_the_count_only_if_it_is_packed():
     plain = Linear(8, 8)
     assert with_live_rows(packing.pack(plain), 3).live_rows == 3
     assert packing.pack(plain).live_rows is None and with_live_rows(plain, 3).live_rows is None
-
-
-def test_only_live_tokens_go_to_experts(monkeypatch):
-    routing = Routing(experts=4, chosen=2, expert_size=8, normalized=True)
-    mixture = Mixture(dataclasses.replace(tiny.decoder().config, routing=routing))
-    mixture = tiny.perturbed(mixture, 0.3)
-    mixture.experts, x = packing.pack(mixture.experts), normal(1, ROWS, 16)
-    loads, arrange = [], dispatch._arrange
-
-    def watched(*arguments):
-        tiles, places = arrange(*arguments)
-        loads.append(int(tiles.loads[: tiles.used].sum()))
-        return tiles, places
-
-    monkeypatch.setattr(dispatch, "_arrange", watched)
-    whole = mixture(x)
-    for count in 0, 1, 17:
-        got = with_live_rows(mixture, count)(x)
-        np.testing.assert_array_equal(got[:, :count], whole[:, :count])
-    assert loads == [2 * ROWS, 0, 2, 34]

@@ -13,7 +13,7 @@ from jspec.drafters import Combined, DraftHead, Ngram, Recycle
 from jspec.engine import scorer
 from jspec.engine.compile import Program
 from jspec.engine.engine import Engine
-from jspec.models.config import DeltaRuleConfig
+from jspec.models.config import DeltaRuleConfig, Routing
 from jspec.pallas.backends import has_triton
 from tests import tiny
 from tests.engine.inside import compiled, force
@@ -47,6 +47,7 @@ MODELS = {
         ({"window": 50}, {}), attention_cap=5.0, logit_cap=8.0, qk_norm=True, output_norms=True
     ),
     "int4": lambda: jspec.models.quantize(decoder(({},)), "int4"),
+    "experts": lambda: decoder(({"routed": True},) * 2, routing=Routing(8, 3, 64)),
     "recurrent": lambda: decoder(({"recurrent": True}, {}), delta=DeltaRuleConfig(1, 2, 8, 8, 4)),
 }
 # Each but the first has a program of its own to verify with, which its neighbours then share.

@@ -56,6 +56,12 @@ BORROWING = {
 }
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SIDE_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 SHORT = {"original_max_position_embeddings": 64}
 ARCHITECTURES = {
     "gpt2": ("gpt2", {}),
@@ -80,6 +86,8 @@ ARCHITECTURES = {
     ),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", MIXED | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    "granite": ("granite", GRANITE),
+    "granite moe": ("granitemoe", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3 moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
     "qwen3.5": ("qwen3_5_text", QWEN3_5),
     "qwen3.5 moe": (

@@ -69,7 +69,6 @@ def test_a_model_on_a_mesh_splits_its_large_weights_and_gathers_none(name, tmp_p
     program = jax.jit(generate).lower(model).compile()
     assert tiny.rows(program(model)) == [greedy(reference, IDS[n : n + 9], 9) for n in (0, 9)]
     gathers = [line for line in program.as_text().splitlines() if " all-gather(" in line]
-    gathers = [line for line in gathers if "experts/scatter" not in line]  # of tokens, into tiles
     shapes = [f"f32[{','.join(map(str, one.shape))}]" for one in weights]
     assert not [line for line in gathers for shape in shapes if f"= {shape}" in line]
 

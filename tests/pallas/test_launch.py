@@ -35,12 +35,13 @@ def test_each_backend_runs_what_it_says(case):
     for gpu in GPUS:
         with gpus.pretend(gpu):
             expected = case.runs_on("auto")
-            reads_pages = case.name.startswith(("paged", "packed"))
+            reads_pages = case.name.startswith(("paged", "packed", "experts"))
             is_twin = reads_pages and paged_attention_compiler("auto") == "triton"
         text = gpus.lowered(gpu, on("auto"), *case.arguments)
         assert (("triton" if is_twin else gpus.CALLS[gpu]) in text and "jspec_" in text) == expected
-    has_tpu_kernel = case.name.startswith("packed") and "D=64" not in case.name
-    assert ("jspec_" in gpus.lowered(gpus.TPU, on("auto"), *case.arguments)) == has_tpu_kernel
+    has_tpu_kernel = case.name.startswith(("packed", "experts")) and "D=64" not in case.name
+    text = gpus.lowered(gpus.TPU, on("auto"), *case.arguments)
+    assert ("tpu_custom_call" in text) == has_tpu_kernel
 
 
 def test_a_pass_lowered_for_a_tpu_runs_the_kernel_and_gathers_nothing_from_the_pool():

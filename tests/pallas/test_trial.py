@@ -98,6 +98,7 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
         trace((3, 6, 400))
     kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
     with_twins = {"paged_attention", "packed_attention", "delta_rule", "delta_rule_keep"}
+    with_twins.add("grouped_product")
     of_the_model = kernels & {"tree_attention", "quantized_product", *with_twins}
     assert len(kernels - of_the_model) == 7 and len(tried) == first >= len(kernels)
     assert with_twins <= kernels or runs_attention("auto")

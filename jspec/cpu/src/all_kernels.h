@@ -12,7 +12,15 @@
 #include "logits.h"
 // clang-format on
 
-const Kernels kKernels = {multiply_exact,   multiply_exact, multiply_dequantized,
-                          multiply_rounded, split_heads,    attend,
-                          normalize,        softmax,        pick,
-                          top_tokens,       fill_with_noise};
+const Kernels kKernels = {multiply_exact,
+                          multiply_exact,
+                          multiply_dequantized,
+                          multiply_rounded,
+                          add_scaled,
+                          split_heads,
+                          attend,
+                          normalize,
+                          softmax,
+                          pick,
+                          top_tokens,
+                          fill_with_noise};

@@ -1,23 +1,10 @@
-// The handlers of the kernels that make up a layer. An operand that isn't wanted is empty.
+// The handlers of attention and its cache.
 #include "handlers.h"
 
 #include "sights.h"
 
 namespace jspec {
 namespace {
-
-using Panels = ffi::Buffer<ffi::U32, 4>;
-using Bfloat16s = ffi::Buffer<ffi::BF16, 4>;
-
-template <class Buffer>
-bool is_empty_or(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  return buffer.element_count() == 0 || has_shape(buffer, shape);
-}
-
-template <class Buffer>
-auto* or_null(const Buffer& buffer, int64_t offset = 0) {
-  return buffer.element_count() ? buffer.typed_data() + offset : nullptr;
-}
 
 // Whether `table` has that many rows, and names only pages of `cache`.
 bool is_table_of(const Ints<2>& table, int64_t rows, const Floats<4>& cache) {
@@ -27,68 +14,8 @@ bool is_table_of(const Ints<2>& table, int64_t rows, const Floats<4>& cache) {
          std::all_of(pages, pages + table.element_count(), is_inside);
 }
 
-int64_t count_of(const Ints<0>& live, int64_t most) {
-  return std::clamp<int64_t>(*live.typed_data(), 0, most);
-}
-
 PageTable table_of(const Ints<2>& pages, const Floats<4>& cache) {
   return {pages.dimensions()[1], cache.dimensions()[2], pages.typed_data()};
-}
-
-ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Panels words,
-                    Panels lower_words, Bfloat16s scales, Floats<4> wide_scales, Bfloat16s zeros,
-                    Ints<0> stored_format, Ints<0> index, Ints<0> live, Floats<1> bias,
-                    Floats<2> residual, Result<2> y, int32_t instruction_set, float epsilon,
-                    float offset, bool in_bfloat16, int32_t gate, int64_t group,
-                    bool rounds_inputs) {
-  const Format format = Format(*stored_format.typed_data());
-  const bool is_quantized = format >= Format::kInt8;
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
-  const int64_t outputs = gate ? 2 * width : width, panels = ceil_div(outputs, kPanel);
-  if (group <= 0 || group % kGroup) return refuse("product");
-  const int64_t groups = ceil_div(inputs, group), count = words.dimensions()[0];
-  const int64_t depth = round_up(inputs, kGroup) / (format == Format::kInt4 ? 8
-                                                    : is_quantized          ? 4
-                                                                            : 2);
-  const std::initializer_list<int64_t> by_group = {count, panels, groups, kPanel};
-  const bool has_scales =
-      or_null(scales) ? has_shape(scales, by_group) : has_shape(wide_scales, by_group);
-  const bool can_round = is_quantized && format != Format::kFp8 && group == kGroup &&
-                         or_null(scales) && !or_null(zeros);
-  if (!(count > 0 && has_shape(words, {count, panels, depth, kPanel}) &&
-        format >= Format::kBfloat16 && format <= Format::kFp8 &&
-        (format != Format::kFloat32 || has_shape(lower_words, {count, panels, depth, kPanel})) &&
-        (!is_quantized || has_scales) && is_empty_or(zeros, by_group) &&
-        (!rounds_inputs || can_round) && is_empty_or(norm, {inputs}) &&
-        is_empty_or(bias, {outputs}) && is_empty_or(residual, {rows, width}) &&
-        has_shape(*y, {rows, width}))) {
-    return refuse("product");
-  }
-  const int64_t first_panel = std::clamp<int64_t>(*index.typed_data(), 0, count - 1) * panels;
-  const int64_t first_word = first_panel * depth * kPanel,
-                first_group = first_panel * groups * kPanel;
-  const Product product{
-      count_of(live, rows),
-      inputs,
-      outputs,
-      x.typed_data(),
-      {or_null(norm), epsilon, offset},
-      in_bfloat16,
-      format,
-      words.typed_data() + first_word,
-      format == Format::kFloat32 ? lower_words.typed_data() + first_word : nullptr,
-      {groups, group, or_null(scales, first_group), or_null(wide_scales, first_group),
-       or_null(zeros, first_group)},
-      or_null(bias),
-      Gate(gate),
-      or_null(residual),
-      y->typed_data()};
-  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
-    if (rounds_inputs) return kernels.multiply_rounded(product, threads);
-    if (is_quantized) return kernels.multiply_dequantized(product, threads);
-    const bool is_narrow = in_bfloat16 && format == Format::kBfloat16;
-    (is_narrow ? kernels.multiply_bfloat16 : kernels.multiply_exact)(product, threads);
-  });
 }
 
 ffi::Error split_heads(ffi::ThreadPool pool, Floats<5> qkv, Floats<1> query_norm,
@@ -286,7 +213,7 @@ ffi::Error allocate(ffi::Result<ffi::Buffer<ffi::F32>>, int32_t) { return ffi::E
 }  // namespace
 }  // namespace jspec
 
-using jspec::Bfloat16s, jspec::Floats, jspec::Ints, jspec::Panels;
+using jspec::Floats, jspec::Ints;
 namespace ffi = xla::ffi;
 
 #pragma GCC visibility push(default)
@@ -296,30 +223,6 @@ extern "C" const char* jspec_instruction_set(uint32_t index) {
   const auto& sets = jspec::instruction_sets();
   return index < sets.size() ? sets[index].name : nullptr;
 }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
-                              (ffi::Ffi::Bind()
-                                   .Ctx<ffi::ThreadPool>()
-                                   .Arg<Floats<2>>()
-                                   .Arg<Floats<1>>()
-                                   .Arg<Panels>()
-                                   .Arg<Panels>()
-                                   .Arg<Bfloat16s>()
-                                   .Arg<Floats<4>>()
-                                   .Arg<Bfloat16s>()
-                                   .Arg<Ints<0>>()
-                                   .Arg<Ints<0>>()
-                                   .Arg<Ints<0>>()
-                                   .Arg<Floats<1>>()
-                                   .Arg<Floats<2>>()
-                                   .Ret<Floats<2>>()
-                                   .Attr<int32_t>("instruction_set")
-                                   .Attr<float>("epsilon")
-                                   .Attr<float>("offset")
-                                   .Attr<bool>("in_bfloat16")
-                                   .Attr<int32_t>("gate")
-                                   .Attr<int64_t>("group")
-                                   .Attr<bool>("rounds_inputs")));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_split_heads, jspec::split_heads,
                               ffi::Ffi::Bind()

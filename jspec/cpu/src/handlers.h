@@ -1,4 +1,5 @@
 // What the handlers for XLA's FFI share. Each checks its shapes, since a kernel trusts them.
+// An operand that isn't wanted is empty.
 #pragma once
 
 #include <initializer_list>
@@ -23,8 +24,23 @@ bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
   return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
 }
 
-inline ffi::Error refuse(const std::string& kernel) {
-  return ffi::Error::InvalidArgument("jspec's " + kernel + " was given operands that don't fit");
+template <class Buffer>
+bool is_empty_or(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  return buffer.element_count() == 0 || has_shape(buffer, shape);
+}
+
+template <class Buffer>
+auto* or_null(const Buffer& buffer, int64_t offset = 0) {
+  return buffer.element_count() ? buffer.typed_data() + offset : nullptr;
+}
+
+inline int64_t count_of(const Ints<0>& live, int64_t most) {
+  return std::clamp<int64_t>(*live.typed_data(), 0, most);
+}
+
+inline ffi::Error refuse(const std::string& kernel, const std::string& culprit = "") {
+  return ffi::Error::InvalidArgument("jspec's " + kernel + " was given operands that don't fit" +
+                                     (culprit.empty() ? "" : ": " + culprit));
 }
 
 // Runs `kernel(kernels, threads)` with an instruction set's kernels, on XLA's threads.

@@ -53,7 +53,7 @@ struct Groups {
   const uint16_t* zeros;  // bfloat16, or null
 };
 
-// y = residual + gate(norm(x) @ matrix.T + bias). What isn't wanted is null.
+// y = residual + scale * gate(norm(x) @ matrix.T + bias). What isn't wanted is null.
 struct Product {
   int64_t rows, inputs, outputs;
   const float* x;
@@ -65,6 +65,7 @@ struct Product {
   Groups groups;
   const float* bias;
   Gate gate;  // applied to even outputs, each of which multiplies the next
+  float scale;
   const float* residual;
   float* y;
 };
@@ -154,6 +155,7 @@ struct Kernels {
   Multiply* multiply_bfloat16;
   Multiply* multiply_dequantized;
   Multiply* multiply_rounded;
+  void (*add_scaled)(float* totals, const float* values, float factor, int64_t size);
   void (*split_heads)(const HeadSplit&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
   // Each of these takes one row.

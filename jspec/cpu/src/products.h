@@ -62,6 +62,13 @@ void add_tile(int64_t rows, const Cursor& at, const typename Weights::Inputs* in
   }
 }
 
+inline void add_scaled(float* totals, const float* values, float factor, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats added = load_some(values + i, size - i);
+    store_some(totals + i, fma(added, splat(factor), load_some(totals + i, size - i)), size - i);
+  }
+}
+
 inline Floats activate(Gate gate, Floats x) {
   constexpr float kSlope = 1.5957691216f;  // 2 sqrt(2 / pi)
   return x * sigmoid(gate == Gate::kSilu ? x : kSlope * (x + 0.044715f * x * x * x));
@@ -81,6 +88,7 @@ inline void finish(const Product& p, int64_t row, int64_t first, const float* to
       y = activate(p.gate, shuffle<EverySecond<0>>(sums[0], sums[1])) *
           shuffle<EverySecond<1>>(sums[0], sums[1]);
     }
+    y *= p.scale;
     const int64_t column = (first + i) >> (pair - 1), place = row * width + column;
     if (p.residual) y += load_some(p.residual + place, width - column);
     store_some(p.y + place, y, width - column);

@@ -13,6 +13,9 @@ class Threads {
   // `schedule` runs a function on one of the pool's `count` threads.
   Threads(int64_t count, Schedule schedule);
 
+  // For loops within a task, which stay on its thread.
+  static Threads alone() { return Threads(1, nullptr); }
+
   // How many threads are worth waking for `work`, counted in multiplications.
   int64_t worth(int64_t work) const;
 

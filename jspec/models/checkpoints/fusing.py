@@ -17,11 +17,13 @@ class Grouping:
         count: how many there are.
         shares: the relative sizes of the matrices that are fused into it. Each group holds its
             piece of every one of them.
+        stacked: whether it is a stack of experts, which a mesh splits instead.
     """
 
     axis: int
     count: int
     shares: tuple[int, ...] = (1,)
+    stacked: bool = False
 
 
 def grouping_of(module: str, config: Config, layer: Layer) -> Grouping | None:
@@ -38,9 +40,9 @@ def grouping_of(module: str, config: Config, layer: Layer) -> Grouping | None:
         case ["mlp", "down"]:
             return Grouping(1, config.mlp_size)
         case ["experts", "up"] if routing:
-            return Grouping(1, routing.expert_size, (1, 1))
+            return Grouping(1, routing.expert_size, (1, 1), stacked=True)
         case ["experts", "down"] if routing:
-            return Grouping(2, routing.expert_size)
+            return Grouping(2, routing.expert_size, stacked=True)
         case ["shared", "up"] if routing:
             return Grouping(0, routing.shared_size, (1, 1))
         case ["shared", "down"] if routing:

@@ -30,6 +30,9 @@ def shardings_of(value: PyTree, weight: Weight, mesh: Mesh) -> PyTree:
     whole, grouping = NamedSharding(mesh, P()), weight.grouping
     if grouping is None or grouping.axis >= len(weight.shape):  # as in the bias of an output
         return jax.tree.map(lambda _: whole, value)
+    if grouping.stacked:
+        by_expert = NamedSharding(mesh, P(_mesh.split(mesh, _mesh.MODEL, weight.shape[0])))
+        return jax.tree.map(lambda _: by_expert, value)
 
     def along(axis: int, leaf: jax.Array | np.ndarray) -> NamedSharding:
         split = _mesh.split(mesh, _mesh.MODEL, math.gcd(grouping.count, leaf.shape[axis]))
