@@ -363,7 +363,8 @@ def test_codes_and_scales_are_split_over_a_mesh(name, form, tmp_path):
     assert isinstance(down, Quantized) and down.scales.addressable_shards[0].data.shape == (1, 64)
     assert_same_logits(model, opened(wide))
     text = jax.jit(lambda model: model(IDS[None, :4])).lower(model).compile().as_text()
-    assert " all-gather(" not in text
+    gathers = [line for line in text.splitlines() if " all-gather(" in line]
+    assert all(" = s32[" in line for line in gathers)  # of positions
 
 
 def test_weights_that_are_dequantised_for_a_model_on_a_mesh_are_split_as_its_own(tmp_path):
