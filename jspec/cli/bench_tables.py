@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jspec.engine import draft_programs
+from jspec.engine.paged import observe
 from jspec.engine.scorer import forward
 from jspec.engine.step_timer import StepTimer
 from jspec.engine.verify import verify
@@ -35,7 +36,7 @@ def step_times(split: Mapping[str, StepTimer], as_run: Mapping[str, Sequence[Ste
 
 
 def _part_of(function: Callable[..., object]) -> str:
-    if function.__module__ == draft_programs.__name__:
+    if function.__module__ == draft_programs.__name__ or function is observe:
         return "drafting"
     return "target" if function is forward else "verifying" if function is verify else "upkeep"
 

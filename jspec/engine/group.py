@@ -15,6 +15,7 @@ from jspec.drafters.calibration import Evidence
 from jspec.engine import constraints
 from jspec.engine.launched import Drafts, LaunchedPass
 from jspec.engine.models import Models
+from jspec.engine.paged import PagedScorer, observe
 from jspec.engine.pool import Pool
 from jspec.engine.request import BatchKey, EngineRequest, Features
 from jspec.engine.rows import RowSettings
@@ -115,9 +116,13 @@ class Group:
                     self.features, self._max_length, self.most_trees, layout.sampler
                 ),
             )
+        outcome = LaidOutPass(inputs, pool.rows.tables, shape), pending, kept
         if scorer.always_keeps or max(contents.nodes, default=1) > 1:
-            given = self.model, pool.cache, LaidOutPass(inputs, pool.rows.tables, shape)
-            pool.cache = pool.run(keep, shape, *given, pending, kept, scorer=scorer)
+            pool.cache = pool.run(keep, shape, self.model, pool.cache, *outcome, scorer=scorer)
+        if isinstance(scorer, PagedScorer) and (count := scorer.notes_structure.num_leaves):
+            own, notes = pool.cache.pages[:-count], pool.cache.pages[-count:]
+            notes = pool.run(observe, shape, self.model, notes, *outcome, scorer=scorer)
+            pool.cache = pool.cache.replace(pages=own + notes)
         launched.scored = launch_scoring(contents, logits, pool.run, layout.sampler)
         return launched
 

@@ -19,7 +19,7 @@ from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
 from jspec.engine.scorer import KVCache, Scorer
 from jspec.models import cache as caches
 from jspec.models import packing, passes
-from jspec.models.observed import Observed, observed, unobserved
+from jspec.models.observed import notes_in, observed, unobserved
 from jspec.models.paged import FULL, WINDOW
 from jspec.models.protocol import Model, has_low_precision
 from jspec.pallas.backends import resolve
@@ -188,7 +188,8 @@ def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, no
             *(jax.tree.structure(cache), kinds, window, *shared),
             most_trees=tokens,
             chunk_alone=None,
-            always_keeps=isinstance(model, Observed) or None in kinds,
+            always_keeps=None in kinds,
+            notes_structure=jax.tree.structure(notes_in(cache)),
             sizes=(tokens,) if settings.pass_tokens else pass_sizes(unobserved(model), tokens),
             chosen_backend=settings.backend,
         )

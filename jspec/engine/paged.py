@@ -13,6 +13,7 @@ from jspec import _mesh
 from jspec._pytree import Pytree
 from jspec._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
+from jspec.engine.compile import donating
 from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models import packed_attention, packing
 from jspec.models.observed import (
@@ -43,6 +44,7 @@ class PagedScorer(Scorer):
     """Its passes have one of `sizes`, up to T. There are several only where padding costs time."""
 
     sizes: tuple[int, ...]
+    notes_structure: jax.tree_util.PyTreeDef  # an observer's, whose leaves are the last pages
     chosen_backend: str  # as the user gave it: on a TPU it has kernels, where `backend` has none
 
     def shape_for(self, trees: list[int], text: int) -> PassShape:
@@ -86,10 +88,7 @@ class PagedScorer(Scorer):
             else map_cache(compacted, entry)
             for index, entry in enumerate(own_cache(before))
         ]
-        notes = notes_in(before)
-        if isinstance(model, Observed):
-            notes = _observed(model, notes, inputs, pending.taps, kept)
-        return self._stored(own, notes)
+        return self._stored(own, notes_in(before))
 
     def view(
         self, model: Model, cache: KVCache, tables: Tables, rows: Array, lengths: Array
@@ -109,16 +108,32 @@ class PagedScorer(Scorer):
         return self.split(as_arrays(NotedCache(own, notes)))
 
 
-@jax.named_scope("observe")
-def _observed(model: Observed, notes: Cache, inputs: PackedInputs, taps: Any, kept: Array) -> Cache:
-    """Each token is a row of its own, which has its request's pages."""
-    notes = map_cache(lambda leaf: leaf.replace(table=leaf.table[inputs.rows]), notes)
-    start, lengths = jnp.maximum(inputs.positions, 0), kept.astype(jnp.int32)
-    one_each = Kept(inputs.tokens[:, None], taps[:, None], start, lengths)
+@donating(1)
+def observe(
+    model: Observed,
+    pages: list[Array],
+    laid: LaidOutPass,
+    pending: _Pending,
+    kept: Array,
+    *,
+    scorer: PagedScorer,
+) -> list[Array]:
+    """The `pages` of an observer's notes, with those on the `kept` ([T]) tokens of a pass.
+
+    Each token is a row of its own, which has its request's pages.
+    """
+    assert pending.taps is not None
+    inputs = laid.inputs.leading(laid.shape.tokens)
+    table = laid.tables[FULL][inputs.rows]
+    notes = scorer.notes_structure.unflatten(Paged(leaf, table) for leaf in pages)
+    lengths = (kept[: laid.shape.tokens] & inputs.real).astype(jnp.int32)
+    start = jnp.maximum(inputs.positions, 0)
+    one_each = Kept(inputs.tokens[:, None], pending.taps[:, None], start, lengths)
     observer = packing.with_live_rows(model.observer, inputs.live_count)
-    for _ in range(paged_rounds(model.observer) or 0):
-        notes = observer.observe(model.model, notes, one_each)
-    return notes
+    with jax.named_scope("observe"):
+        for _ in range(paged_rounds(model.observer) or 0):
+            notes = observer.observe(model.model, notes, one_each)
+    return scorer.placed(jax.tree.leaves(as_arrays(notes)), _mesh.mesh_of(model))
 
 
 def as_arrays(tree: PyTree) -> PyTree:
