@@ -62,6 +62,9 @@ class Calibration(Pytree):
     def updated(self, evidence: Evidence, depths: Array, is_known: Array, is_right: Array) -> Self:
         """After one Newton step on [M] guesses, of which those that `is_known` count."""
         x, voters, depths = evidence.features, evidence.voters, _depth_index(depths)
+        # One NaN would spread to every weight, and stay for as long as the `LLM` does.
+        is_known &= jnp.isfinite(x).all(-1)
+        x = jnp.where(is_known[:, None], x, 0.0)
         by_voter = jnp.where(is_known, voters, -1)[:, None] == jnp.arange(len(self.weights))[None]
         counts = by_voter[..., None] & (depths[:, None, None] == jnp.arange(_DEPTHS)[None, None])
         total = functools.partial(

@@ -21,7 +21,7 @@ from jspec.decode.stepping import StepOptions
 from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.calibration import Calibration, Evidence
-from jspec.drafters.combined import map_members
+from jspec.drafters.combined import map_members, members
 from jspec.drafters.model_network import Progress
 from jspec.drafters.protocol import (
     Drafter,
@@ -158,6 +158,8 @@ def draft(
     state, proposal = stepping.propose(model, state, drafter, given.rule, processors, *how)
     if calibration is not None and proposal.evidence is None:  # a user's drafter began anew
         proposal = proposal.replace(evidence=Evidence.none(len(block), trees.tree.size))
+    # A user's drafter may hide a `Combined`, which numbers sources that have no name here.
+    proposal = proposal.replace(sources=jnp.minimum(proposal.sources, len(members(drafter)) - 1))
     if trees.logits is not None and proposal.logits is None:  # which NaN stands for
         shape = (len(block), *trees.logits.shape[1:])
         proposal = proposal.replace(logits=jnp.full(shape, jnp.nan, jnp.float32))

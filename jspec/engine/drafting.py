@@ -166,7 +166,7 @@ class Speculator:
         elif self._has_fixed_size:
             nodes = [self._group.nodes] * len(ordered)
         else:
-            nodes = sharing.evenly(len(ordered), budget.tokens, self._tokens)
+            nodes = sharing.evenly(len(ordered), budget.tokens, self._tokens, self._group.nodes)
             drafts.are_pooled = True
         drafts.nodes = dict(zip(ordered, nodes, strict=True))
         return drafts

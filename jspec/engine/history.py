@@ -74,7 +74,12 @@ class History:
         return np.concatenate(np.split(past.outputs, np.flatnonzero(past.outputs < 0) + 1)[::-1])
 
     def longest_first(self, requests: Sequence[EngineRequest]) -> list[EngineRequest]:
-        """A job ends sooner if its long answers start early. A new prompt may be one of them."""
+        """A job ends sooner if its long answers start early. A new prompt may be one of them.
+
+        Where drafts shape the output, so may a request's neighbours, and the order stays.
+        """
+        if requests[0].key.drafts_shape_output:
+            return list(requests)
 
         def expected_length(request: EngineRequest) -> float:
             past = self._open.get(request.prompt_hash) or self._kept.get(request.prompt_hash)

@@ -42,13 +42,18 @@ def likeliest(path_probs: Numbers, tokens: int | Array) -> Numbers:
     return (ranks < tokens).reshape(path_probs.shape[::-1]).sum(0, dtype=xp.int32)
 
 
-def evenly(rows: int, tokens: int, pass_tokens: int) -> list[int]:
-    """Shares that fill each of the fewest passes alike, for `share_out` to improve on."""
+def evenly(rows: int, tokens: int, pass_tokens: int, most_nodes: int) -> list[int]:
+    """Shares that fill each of the fewest passes alike, for `share_out` to improve on.
+
+    None is larger than a tree, so that the device can use up each pass's sum. The host counts on
+    that to find the tokens that follow the trees.
+    """
     passes = min(-(-tokens // pass_tokens), rows)
     pairs = zip(
         _parts(min(tokens, passes * pass_tokens), passes), _parts(rows, passes), strict=True
     )
-    return [max(share, 1) for room, count in pairs for share in _parts(room, count)]
+    shares = [share for room, count in pairs for share in _parts(room, count)]
+    return np.clip(shares, 1, most_nodes).tolist()
 
 
 def _parts(whole: int, count: int) -> list[int]:

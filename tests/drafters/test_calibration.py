@@ -78,3 +78,14 @@ def test_it_learns_what_agreement_is_worth():
     _, chances, tokens, *_ = fitted(guess)
     assert chances[tokens[1] == 0, 1] == pytest.approx(0.95, abs=0.03)
     assert chances[tokens[1] == 1, 2] == pytest.approx(0.0, abs=0.02)
+
+
+def test_one_rows_infinite_estimate_spoils_no_later_draft():
+    tokens, chances = np.stack([ONES, ONES]), np.full((2, ROWS), 0.5)
+    calibration = Calibration.unfitted(2)
+    draft = pooled(calibration, tokens, chances)
+    opinions = jnp.full_like(draft.chances, 0.5).at[0].set(np.inf)
+    draft = draft.revise(opinions, jnp.ones(ROWS))
+    guesses = draft.votes.evidence, draft.depths, draft.parents == 0, draft.tokens == 1
+    calibration = calibration.updated(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), guesses))
+    assert (step(calibration, tokens, chances, ONES)[1][:, 1] > 0.75).all()

@@ -1,11 +1,15 @@
 """Decoding, with its choices forced where the clock would make them."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
 
 import jspec
 from jspec import LLM, _device
+from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine import draft_programs, scorer
 from jspec.engine.segments import lay_out
 from jspec.llm.transcript import Transcript
@@ -203,3 +207,33 @@ def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     prompts = [prompts_of([70])[0] + end for end in prompts_of([1, 9, 5])]
     llm.generate(prompts, [5, 9, 30], temperature=0.5, top_k=3, seed=0)
     assert not compilations
+
+
+def test_scores_beside_full_trees_in_two_passes_are_right(use_plan, monkeypatch):
+    """Half of the 12 tokens is more than the one tree of the second pass has nodes."""
+    use_plan(_device.ACCELERATOR)
+    force(monkeypatch, [4])
+    llm = new_llm(drafter=Ngram(3), batch_size=4, pass_tokens=8)
+    pair = [1], list(range(2, 20))
+    expected = llm.score(*pair)
+    llm.pause()
+    handles = [llm.submit([n], 12) for n in range(3)]
+    with ThreadPoolExecutor(1) as thread:
+        score = thread.submit(llm.score, *pair)
+        while llm.stats().waiting <= len(handles) and not score.done():
+            time.sleep(0.01)
+        llm.resume()
+    assert score.result() == expected
+    llm.close()
+
+
+def test_a_drafter_may_wrap_several():
+    @jax.tree_util.register_static
+    class Wrapper:
+        inner = Combined(Recycle(1, width=1), Recycle(1, width=2), Ngram(3))
+        nodes, depth, sampled = inner.nodes, inner.depth, False
+        init, propose, update = inner.init, inner.propose, inner.update
+
+    result = new_llm(drafter=Wrapper(), tune=False).generate([1, 2, 1, 2], 8, draft_trees=True)
+    assert_plain([result], [[1, 2, 1, 2]], [8])
+    assert {draft.source for tree in result.draft_trees for draft in tree.drafts} == {"Wrapper"}

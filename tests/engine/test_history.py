@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from jspec.engine.history import History
-from jspec.engine.request import EngineRequest, Step
+from jspec.engine.request import BatchKey, EngineRequest, Step
+from jspec.rules import TargetOnly
 from tests.engine.fake import KEYS, FakeEngine
 from tests.engine.small import MODEL, new_llm
 
 
-def request_for(prompt, budget=10**6):
-    return EngineRequest(prompt=np.array([prompt], np.int32), budget=budget, key=KEYS[0])
+def request_for(prompt, budget=10**6, key=KEYS[0]):
+    return EngineRequest(prompt=np.array([prompt], np.int32), budget=budget, key=key)
 
 
 def write(history, prompt, output, reason="eos"):
@@ -58,6 +59,16 @@ def test_prompts_that_ran_longest_start_first_and_new_ones_before_those():
     engine.run()
     started = dict.fromkeys(one for decoding, _ in engine.worker.log for one in decoding)
     assert [requests.index(one) for one in started] == [5, 2, 3, 4, 0, 1]
+
+
+def test_earlier_calls_do_not_reorder_requests_whose_neighbours_may_shape_their_tokens():
+    engine = FakeEngine(batch_size=1)
+    write(engine.worker.history, 0, [1] * 3)
+    requests = [request_for(prompt, 20, BatchKey(TargetOnly())) for prompt in (0, 1)]
+    engine.add(requests, engine.models)
+    engine.run()
+    started = dict.fromkeys(one for decoding, _ in engine.worker.log for one in decoding)
+    assert list(started) == requests
 
 
 def test_an_earlier_call_drafts_for_a_later_one_under_new_weights():

@@ -165,6 +165,6 @@ def test_nodes_go_to_the_likeliest_guesses_of_any_request():
 
 @pytest.mark.parametrize(("rows", "tokens"), [(3, 8), (8, 16), (11, 16), (11, 24), (20, 21)])
 def test_even_shares_fill_whole_passes(rows, tokens):
-    ends = np.cumsum(evenly(rows, tokens, 8))
+    ends = np.cumsum(evenly(rows, tokens, 8, NODES))
     assert len(ends) == rows and ends[-1] == tokens
     assert tokens % 8 or set(range(8, tokens, 8)) <= set(ends.tolist())
