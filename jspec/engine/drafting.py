@@ -163,6 +163,7 @@ class Speculator:
                 drafts.on_host, path_probs = self._held_to_grammars(ordered)
             nodes = self._likeliest(path_probs, budget, sizes)
             drafts.seconds, drafts.resume_seconds = self._clock() - caught_up, caught_up - began
+            self._experience.tuner.record_resume(drafts.resume_seconds)
         elif self._has_fixed_size:
             nodes = [self._group.nodes] * len(ordered)
         else:

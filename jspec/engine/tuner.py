@@ -4,8 +4,10 @@ Drafts come with calibrated probabilities, so the likeliest n of all requests' d
 the sum of theirs. The tuner divides that by the measured time of a step of that size, and takes
 the size with the best rate, or a plain step if that is better. A small share of the time pays for
 trying the other kind of step and a larger one, so that no estimate stands for long.
+Choosing takes time too, so in a long run of plain steps it looks at only one in several.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ _MARGIN = 0.1  # estimates of speed are no better than this
 _LARGER = 1.3  # times the work, for a step to count as larger
 _DRAFTING_MEMORY = 0.9  # the weight that its measured time keeps after a step
 _PAUSED_MEMORY = 0.95  # and that the last drafts keep after a plain step
+_STRIDE = 8  # after this many plain steps in a row, it looks at one in this many
 
 
 class StepSizes(NamedTuple):
@@ -67,13 +70,15 @@ class Tuner:
         self._resume_seconds = 0.0  # that a paused drafter last needed
         self._speedup = 1.0  # of the best choice over a plain step
         self._savings, self._trials = 0.0, 0  # seconds that trials may lose, and their count
+        self._resume_paid = math.inf  # the seconds for which this step's trial has saved
+        self._rows, self._plain_run = 0, 0  # and the steps for which plain ones have suited those
 
     def begin_job(self) -> None:
         """Its text and its size may be unlike the last one's."""
         self._costs.fade(0.6, drift=0.3)
         self._yields.fade(0.5)
         self._drafting *= 0.2
-        self._trials = 0
+        self._trials = self._plain_run = 0
 
     def choose(
         self,
@@ -92,6 +97,10 @@ class Tuner:
             resume_seconds: for a paused drafter to prefill the text that it missed.
             draft_work: how many times as long as one row these would take to draft, roughly.
         """
+        self._plain_run = self._plain_run + 1 if rows == self._rows else 0
+        self._rows, self._resume_paid = rows, math.inf
+        if self._is_coasting:
+            return None
         plain = self._costs(sizes.tokens[:rows], sizes.work[:rows], has_drafts=False)
         plain_rate, scoring = rows / plain[-1], self._costs(*sizes, has_drafts=True)[rows - 1 :]
         seconds = scoring + draft_work * self._seconds_to_draft
@@ -111,7 +120,8 @@ class Tuner:
             return Budget(rows + size, min(last_prob, price), plain_rate * plain[0], is_firm)
 
         saved = steps_left * rows * (1 / plain_rate - 1 / rates[best])
-        pays = saved > resume_seconds
+        if pays := saved > resume_seconds:
+            self._plain_run = 0
         is_larger = sizes.work[rows - 1 :] >= _LARGER * sizes.work[rows - 1 + best]
         larger = int((rates * is_larger).argmax()) if is_larger.any() else len(rates) - 1
         if self._trials % 2:
@@ -124,8 +134,13 @@ class Tuner:
         loss += resume_seconds if trial else self._resume_seconds  # a plain step pauses it
         if self._savings > loss:
             self._savings, self._trials = 0.0, self._trials + 1
+            self._resume_paid = resume_seconds
             return trial
         return budget(best, False) if pays else None
+
+    def record_resume(self, seconds: float) -> None:
+        """What catching up took for the step just chosen. Later trials wait for what one overran."""
+        self._savings -= max(seconds - self._resume_paid, 0.0)
 
     def revise(self, sizes: StepSizes, path_probs: np.ndarray) -> int:
         """The tokens to score, now that the step's drafts ([B, N]) are known."""
@@ -146,13 +161,19 @@ class Tuner:
             self._yields.fade(_PAUSED_MEMORY)
         if step.seconds is None:
             return
+        self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
+        if self._is_coasting and not has_drafts:
+            return
         size = min(step.tokens, len(sizes.work)) - 1
         self._costs.record(sizes.tokens[size], sizes.work[size], has_drafts, step.seconds)
-        self._savings += _TRIAL_SHARE * (step.seconds + step.draft_seconds)
         # One step that the machine held up must not count for much.
         most = max(3 * step.draft_work * self._seconds_to_draft, step.seconds)
         self._drafting *= _DRAFTING_MEMORY
         self._drafting += (min(step.draft_seconds, most), step.draft_work * has_drafts)
+
+    @property
+    def _is_coasting(self) -> bool:
+        return self._plain_run > _STRIDE and self._plain_run % _STRIDE > 0
 
     @property
     def _seconds_to_draft(self) -> float:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from jspec.engine.estimates import Costs
 from jspec.engine.sharing import evenly, likeliest
 from jspec.engine.tuner import StepSizes, StepSummary, Tuner
 
@@ -37,6 +38,7 @@ class Machine:
     drafting: float = 0.05  # of the time for one token
     resume_seconds: float = 0.0
     sizes: StepSizes = CPU
+    foresees_resume: bool = True
 
     def __post_init__(self):
         self.tuner, self.rng = Tuner(), np.random.default_rng(0)
@@ -51,7 +53,9 @@ class Machine:
         self.used, tokens, seconds, paused = [], 0.0, 0.0, False
         for step in range(steps):
             resuming = paused * self.resume_seconds
-            budget = self.tuner.choose(rows, sizes, steps - step, resuming)
+            budget = self.tuner.choose(rows, sizes, steps - step, resuming * self.foresees_resume)
+            if budget:
+                self.tuner.record_resume(resuming)
             probs = self.path_probs(chance if step >= hard_steps else 0.1, rows) if budget else None
             size, paused = budget.tokens if budget else rows, not budget
             if budget and not budget.is_firm and self.sizes is CPU:
@@ -116,8 +120,18 @@ def test_plain_steps_are_timed_again_however_well_drafts_do():
     assert 0 < machine.used[500:].count(0) < 15
 
 
-def test_a_drafter_that_is_slow_to_wake_is_seldom_woken():
-    assert Machine(like_a_cpu, drafting=0.3, resume_seconds=5).job(0.0, 2000)[1] > 0.975
+@pytest.mark.parametrize("foresees_resume", [True, False])
+def test_a_drafter_that_is_slow_to_wake_is_seldom_woken(foresees_resume):
+    machine = Machine(like_a_cpu, drafting=0.3, resume_seconds=5, foresees_resume=foresees_resume)
+    assert machine.job(0.0, 2000)[1] > 0.975
+
+
+def test_a_long_run_of_plain_steps_is_seldom_looked_at(monkeypatch):
+    looks, record = [], Costs.record
+    monkeypatch.setattr(Costs, "record", lambda *given: looks.append(record(*given)))
+    machine = Machine(limited_by_arithmetic)
+    machine.job(0.1, 800, rows=16)
+    assert 100 <= len(looks) < 140 and any(machine.used[400:])
 
 
 def test_a_confident_draft_gets_a_wider_tree_than_an_unsure_one():
