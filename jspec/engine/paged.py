@@ -25,7 +25,6 @@ from jspec.models.observed import (
     paged_rounds,
     unobserved,
 )
-from jspec.models.packed import PackedInputs
 from jspec.models.paged import FULL, WINDOW, Paged, is_paged, map_cache
 from jspec.models.protocol import Model, defines
 

@@ -139,7 +139,7 @@ class Tuner:
         return budget(best, False) if pays else None
 
     def record_resume(self, seconds: float) -> None:
-        """What catching up took for the step just chosen. Later trials wait for what one overran."""
+        """What catching up took for the step just chosen. If a trial overran, the next waits."""
         self._savings -= max(seconds - self._resume_paid, 0.0)
 
     def revise(self, sizes: StepSizes, path_probs: np.ndarray) -> int:
