@@ -233,7 +233,7 @@ def _tables(rows: Rows, block: Array) -> Tables:
 
 def _sibling_corpus(rows: Rows, text: State, block: Array, siblings: Array) -> Array:
     """[G, M] the outputs of the other samples of each row's prompt, with -1 around them."""
-    count = rows.earlier.shape[1] // (siblings.shape[1] + 1)  # the last of each running one
+    count = rows.earlier.shape[1] // (siblings.shape[1] + 1)  # of each sibling's last tokens
     places = rows.lengths[siblings][..., None] + jnp.arange(-count, 1)[None, None]
     first = jnp.maximum(text.context.prompt_lengths - LEAD, 0)[:, None, None]
     is_output = (siblings >= 0)[..., None] & (places >= first) & (places < places[..., -1:])

@@ -63,10 +63,8 @@ class Speculator:
 
     def __init__(self, group: Group, speculation: Speculation, experience: Experience) -> None:
         self._group, self._speculation, self._experience = group, speculation, experience
-        self._clock, self._tokens = (
-            group.programs.compiler.clock,
-            group.pool.layout.scorer.pass_tokens,
-        )
+        self._clock = group.programs.compiler.clock
+        self._tokens = group.pool.layout.scorer.pass_tokens
         self.is_tuned = speculation.tune and jax.process_count() == 1
         self._has_fixed_size = not (self.is_tuned or speculation.automatic)
         drafters = members(speculation.drafter)
@@ -140,14 +138,14 @@ class Speculator:
         drain: Callable[[], None],
     ) -> Drafts:
         # Where loops are cheap the device is the host's own, and waiting for it costs nothing.
-        looks = _device.plan().cheap_loops or bool(self._speculation.scheduler)
-        if looks := looks or self._group.features.grammar:
+        must_wait = bool(self._speculation.scheduler) or self._group.features.grammar
+        if waits := must_wait or _device.plan().cheap_loops:
             drain()
         began, ordered = self._clock(), sorted(decoding, key=lambda request: request.row)
         blocks = self.state.blocks_of(ordered)
         for block in blocks:
             self.state.catch_up(block)
-        if looks:
+        if waits:
             self.state.wait()
         caught_up = self._clock()
         wanted = (
@@ -157,7 +155,7 @@ class Speculator:
         # A fixed size may decide the output, so nothing about such a block may be done twice.
         together = blocks if self._has_fixed_size else [[request] for request in ordered]
         drafts = Drafts(together, self.state.work_for(ordered))
-        if looks:
+        if waits:
             path_probs = self.state.by_request(blocks, found)
             if self._group.features.grammar:
                 drafts.on_host, path_probs = self._held_to_grammars(ordered)

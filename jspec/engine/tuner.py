@@ -70,8 +70,9 @@ class Tuner:
         self._resume_seconds = 0.0  # that a paused drafter last needed
         self._speedup = 1.0  # of the best choice over a plain step
         self._savings, self._trials = 0.0, 0  # seconds that trials may lose, and their count
-        self._resume_paid = math.inf  # the seconds for which this step's trial has saved
-        self._rows, self._plain_run = 0, 0  # and the steps for which plain ones have suited those
+        self._resume_paid = math.inf  # seconds that the latest step, if a trial, has saved up for
+        self._rows = 0  # in the latest step
+        self._plain_run = 0  # steps in a row, with that many, for which drafts would not have paid
 
     def begin_job(self) -> None:
         """Its text and its size may be unlike the last one's."""
