@@ -11,12 +11,13 @@ from jax.sharding import AxisType
 import jspec
 from jspec import _device
 from jspec.drafters import Combined, DraftHead, Ngram
+from jspec.engine import paged, scorer
 from jspec.engine.engine import Engine
 from jspec.heads.targets import hidden_states
 from jspec.models.cache import read_cache
 from jspec.models.paged import map_cache
 from tests import tiny
-from tests.engine.inside import force
+from tests.engine.inside import compiled, force
 from tests.heads import made
 
 TARGET = tiny.decoder()
@@ -82,6 +83,13 @@ def test_notes_stay_right_through_prefixes_new_rows_and_plain_steps(monkeypatch)
     for text, (_, of_eagle, of_block) in left:
         assert_same_notes(of_eagle, 0, notes_of(eagle, text), len(text) - 2)
         assert_same_notes(of_block, 0, notes_of(block, text), len(text) - 1)
+
+
+def test_a_plain_step_lets_a_head_observe_and_moves_nothing(monkeypatch):
+    force(monkeypatch, [1])
+    llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), draft_model_uri=made.head("dspark"))
+    llm.generate([1, 2, 3, 4], 2)
+    assert compiled(llm, paged.observe) and not compiled(llm, scorer.keep)
 
 
 def test_a_head_with_new_weights_drops_the_kept_prefixes():
