@@ -1,5 +1,6 @@
 """Tiny random models, and plain decoding written the slow and obvious way."""
 
+import dataclasses
 import functools
 import json
 
@@ -12,7 +13,7 @@ import tokenizers
 import jspec
 from jspec._pytree import Pytree
 from jspec.models.checkpoints import rope_scaling
-from jspec.models.config import Config, Layer
+from jspec.models.config import Config, Layer, Routing
 from jspec.models.decoder import Decoder
 
 VOCAB = 24
@@ -44,6 +45,16 @@ def decoder(seed=0, *, vocab_size=VOCAB, max_length=256, window=None, heads=4, l
         return jax.device_put(values.astype(np.float32))
 
     return jax.tree.map(random, jax.eval_shape(lambda: Decoder(config)))
+
+
+@functools.cache
+def mixture():
+    """Its first layer is dense."""
+    config = decoder().config
+    layers = config.layers[0], *[dataclasses.replace(config.layers[0], routed=True)] * 2
+    blank = Decoder.blank(dataclasses.replace(config, layers=layers, routing=Routing(8, 2, 12)))
+    ones = jax.tree.map(lambda leaf: np.full(leaf.shape, leaf.ndim == 1, np.float32), blank)
+    return perturbed(ones, 0.4)
 
 
 class Ids:

@@ -187,6 +187,11 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         help="say in usage how many prompt tokens hit the prefix cache (default: off)",
     )
     add(
+        "--enable-return-routed-experts",
+        action="store_true",
+        help="give a mixture's routed experts with every whole answer (default: only if asked)",
+    )
+    add(
         "--seed",
         type=int,
         help="makes a series of requests that have no seed repeat (default: fresh noise)",

@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
             allowed_origins=args.allowed_origins or (),
             allowed_hosts=[args.host, *(args.allowed_hosts or ())],
             report_cached_tokens=args.report_cached_tokens,
+            return_routed_experts=args.enable_return_routed_experts,
         )
         if args.warmup:
             print("compiling", file=sys.stderr, flush=True)

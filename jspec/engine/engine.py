@@ -199,6 +199,8 @@ class Engine:
             with self._recovering(), self._scheduler.running[0].key.jax_settings.applied():
                 self._record()
                 self._retire()
+                for request in self._scheduler.running:
+                    self._scheduler.save_routes(request)
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:

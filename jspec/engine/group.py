@@ -98,7 +98,7 @@ class Group:
         sizes = {"size": scorer.pass_tokens, "recent": layout.recent, "vocab_size": self.vocab_size}
         inputs = run(lay_out, (), pool.rows, self.trees, segments, **sizes)
         given = self.model, pool.cache, LaidOutPass(inputs, pool.rows.tables, shape)
-        pool.cache, logits, pending = pool.run(forward, shape, *given, scorer=scorer)
+        pool.cache, logits, pending, routes = pool.run(forward, shape, *given, scorer=scorer)
 
         launched = LaunchedPass(contents, segments, logits)
         kept: ArrayLike = np.ones(scorer.pass_tokens, bool)
@@ -123,6 +123,8 @@ class Group:
             own, notes = pool.cache.pages[:-count], pool.cache.pages[-count:]
             notes = pool.run(observe, shape, self.model, notes, *outcome, scorer=scorer)
             pool.cache = pool.cache.replace(pages=own + notes)
+        if routes is not None:
+            pool.write_routes(LaidOutPass(inputs, pool.rows.tables, shape), routes, kept)
         launched.scored = launch_scoring(contents, logits, pool.run, layout.sampler)
         return launched
 

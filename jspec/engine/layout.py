@@ -16,6 +16,7 @@ from jspec.drafters.protocol import Drafter, observer_of
 from jspec.engine import dense, paged
 from jspec.engine.models import Models
 from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
+from jspec.engine.routes import RoutedLayers
 from jspec.engine.scorer import KVCache, Scorer
 from jspec.models import cache as caches
 from jspec.models import packing, passes
@@ -54,6 +55,7 @@ class Layout:
         window_bytes: of one row's caches in draft models that read a window of their own.
         shards: the devices that split each page between them.
         sampler: the backend that reads the logits.
+        routed: None unless the target is a mixture that runs on pages.
     """
 
     scorer: Scorer
@@ -68,6 +70,7 @@ class Layout:
     window_bytes: int
     shards: int
     sampler: str
+    routed: RoutedLayers | None
 
     @property
     def segments(self) -> int:
@@ -101,6 +104,10 @@ def usual_drafter(models: Models) -> Drafter | None:
     """That of the default rule. The drafter of any other needs no more room."""
     speculation = models.speculation_for(Coupled())
     return speculation.drafter if speculation else None
+
+
+def routed_layers(models: Models) -> RoutedLayers | None:
+    return RoutedLayers.of(models.target) if paged.reads_pages(engine_model(models)) else None
 
 
 def spans_context(models: Models) -> bool:
@@ -152,7 +159,9 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
     overhang = max(nodes, (own.k + 1) * own.width + 1) if own else nodes
     leaves = list(zip(cache.pages, scorer.page_kinds, strict=True))
     full, window = ([x for x, own in leaves if own == kind] for kind in (FULL, WINDOW))
-    page_bytes = _memory.size_of((full, draft)), _memory.size_of(window)
+    routed = routed_layers(models)
+    routes = routed and jax.eval_shape(lambda: routed.blank_page(scorer.page_size))
+    page_bytes = _memory.size_of((full, draft, routes)), _memory.size_of(window)
     return Layout(
         scorer=scorer,
         rows=settings.batch_size,
@@ -166,6 +175,7 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
         window_bytes=sum(one.row_bytes for one in _windowed_drafts(drafter)),
         shards=_shards(scorer, full + window, _mesh.mesh_of(model)),
         sampler=CPU_KERNELS if packing.is_packed(target) else scorer.backend,
+        routed=routed,
     )
 
 

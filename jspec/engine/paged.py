@@ -59,13 +59,13 @@ class PagedScorer(Scorer):
         decoder: Any = unobserved(model)
         before, inputs = self._paged(cache, laid.tables), laid.inputs.leading(laid.shape.tokens)
         taps = model.observer.taps if isinstance(model, Observed) else ()
-        scores, _ = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
+        scores, routes = decoder.score_packed(inputs, own_cache(before), taps, self.chosen_backend)
         layers = enumerate(decoder.config.layers)
         changes = {index: scores.cache[index] for index, layer in layers if layer.recurrent}
         own = [own_cache(before)[n] if n in changes else x for n, x in enumerate(scores.cache)]
         logits = jnp.pad(scores.logits, ((0, self.pass_tokens - laid.shape.tokens), (0, 0)))
         pending = _Pending(changes, scores.taps)
-        return Forwarded(self._stored(own, notes_in(before)), logits, pending)
+        return Forwarded(self._stored(own, notes_in(before)), logits, pending, routes)
 
     def keep(
         self, model: Model, cache: KVCache, laid: LaidOutPass, pending: _Pending, kept: Array

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jspec import _mesh
 from jspec._program import Argument
@@ -25,10 +26,12 @@ from jspec.engine.layout import Layout, blank_page
 from jspec.engine.pages import Pages
 from jspec.engine.prefixes import PrefixLimit
 from jspec.engine.request import EngineRequest, power_of_two
+from jspec.engine.routes import PAGES_AT_ONCE, take_pages, write_routes
 from jspec.engine.rows import TABLES_AT_ONCE, Rows
-from jspec.engine.scorer import KVCache
+from jspec.engine.scorer import KVCache, LaidOutPass
 from jspec.models.paged import FULL
 from jspec.models.protocol import Model
+from jspec.quantized import by_group
 from jspec.tree import NO_TOKEN
 
 
@@ -63,12 +66,14 @@ class Pool:
     Attributes:
         cache: the target's.
         draft_pages: the leaves of a paged draft model's cache.
+        route_pages: one array for a mixture's routes, or none.
         programs: those that depend on these arrays' shapes, and on the target's.
         families: [R] the hash of each row's latest prompt.
     """
 
     cache: KVCache
     draft_pages: list[Array]
+    route_pages: list[Array]
     rows: Rows
 
     def __init__(
@@ -81,7 +86,7 @@ class Pool:
             scorer.page_size, layout.page_bytes, limit, scorer.window, layout.state_bytes
         )
         draft_leaves = layout.draft_structure.num_leaves if layout.draft_structure else 0
-        self._kinds = (*scorer.page_kinds, *[FULL] * draft_leaves)
+        self._kinds = (*scorer.page_kinds, *[FULL] * (draft_leaves + bool(layout.routed)))
         self._blank_state: list[Array] = []
         self._resting: list[Array] | None = None
         self.is_awake = False
@@ -90,7 +95,7 @@ class Pool:
         if self.is_awake:
             return
         arrays = self.run(allocate, (), model, drafter, layout=self.layout, size=self.size)
-        self.cache, self.draft_pages, self._blank_state, self.rows = arrays
+        self.cache, self.draft_pages, self._blank_state, self.rows, self.route_pages = arrays
         if self._resting is not None:
             variant = tuple(leaf.shape[0] for leaf in self._resting)
             self._leaves = self.run(restore, variant, self._leaves, self._resting)
@@ -103,7 +108,7 @@ class Pool:
             kept = [np.array(own, np.int32) for own in self.pages.compact(self._resting_sizes())]
             self._resting = self.run(gather, len(kept[FULL]), self._leaves, kept, kinds=self._kinds)
             self._blank_state, self.is_awake = [], False
-            del self.cache, self.draft_pages, self.rows
+            del self.cache, self.draft_pages, self.rows, self.route_pages
 
     @property
     def touched_bytes(self) -> int:
@@ -153,6 +158,21 @@ class Pool:
         each = [self.run(take_page, leaf, self.cache.pages[leaf], np.int32(n)) for n in pages]
         return np.concatenate(jax.device_get(each))[: request.length - 1]
 
+    def write_routes(self, laid: LaidOutPass, routes: Array, kept: ArrayLike) -> None:
+        (pages,) = self.route_pages
+        self.route_pages = [self.run(write_routes, laid.shape, pages, laid, routes, kept)]
+
+    def read_routes(self, table: Sequence[int], start: int, end: int) -> np.ndarray:
+        """Those of a text's tokens from `start` up to `end`."""
+        size = self.pages.page_size
+        own = np.array(table[start // size : self.pages.count(end)], np.int32)
+        each = [self.take_routes(pages) for pages in by_group(own, PAGES_AT_ONCE)]
+        slots = np.concatenate(jax.device_get(each))
+        return slots.reshape(-1, slots.shape[-1])[start % size :][: end - start]
+
+    def take_routes(self, pages: np.ndarray) -> Array:
+        return self.run(take_pages, (), *self.route_pages, pages)
+
     def for_rehearsal(self, rehearsed: list[Program]) -> "Pool":
         """One that will have shapes for arrays, and only compile what it is asked to run."""
         programs = dataclasses.replace(self.programs, rehearsed=rehearsed)
@@ -160,12 +180,13 @@ class Pool:
 
     @property
     def _leaves(self) -> list[Array]:
-        return [*self.cache.pages, *self.draft_pages]
+        return [*self.cache.pages, *self.draft_pages, *self.route_pages]
 
     @_leaves.setter
     def _leaves(self, leaves: list[Array]) -> None:
-        own = len(self.cache.pages)
-        self.cache, self.draft_pages = self.cache.replace(pages=leaves[:own]), leaves[own:]
+        own, end = len(self.cache.pages), len(leaves) - len(self.route_pages)
+        self.cache = self.cache.replace(pages=leaves[:own])
+        self.draft_pages, self.route_pages = leaves[own:end], leaves[end:]
 
     def _resting_sizes(self) -> list[int]:
         """They follow the prefix cache in large steps, since each has programs of its own."""
@@ -177,8 +198,8 @@ class Pool:
 
 def allocate(
     model: Model, drafter: Drafter | None, *, layout: Layout, size: PoolSize
-) -> tuple[KVCache, list[Array], list[Array], Rows]:
-    """The target's cache, a draft model's pages, one row's blank states, and the rows."""
+) -> tuple[KVCache, list[Array], list[Array], Rows, list[Array]]:
+    """The target's cache, a draft model's pages, one row's blank states, the rows, any routes."""
     blank, draft = blank_page(model, drafter, layout.scorer)
 
     def repeated(leaf: Array, count: int) -> Array:
@@ -197,7 +218,8 @@ def allocate(
     draft_pages = [pages(leaf, FULL) for leaf in jax.tree.leaves(draft)]
     mesh = _mesh.mesh_of(model)
     placed = layout.scorer.placed((cache, draft_pages, blank.states), mesh)
-    return *placed, _mesh.replicate(rows, mesh)
+    routes = [layout.routed.blank_page(layout.scorer.page_size)] if layout.routed else []
+    return *placed, *_mesh.replicate((rows, [pages(leaf, FULL) for leaf in routes]), mesh)
 
 
 @donating(0)

@@ -18,6 +18,7 @@ from jspec.engine.layout import usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.pool import Join, Pool
 from jspec.engine.request import BatchKey, EngineRequest, Features
+from jspec.engine.routes import PAGES_AT_ONCE
 from jspec.engine.scheduler import Chunk
 from jspec.engine.scorer import PassShape
 from jspec.engine.scoring import Pair, score_requests
@@ -64,6 +65,8 @@ class Rehearsal:
         self._pool.join(Join(request, None, [(0, 0)] * len(self._pool.size.pages), request.prompt))
         self._pool.write_tables([request])
         self._pool.save_state(request.row)
+        if self._pool.route_pages:
+            self._pool.take_routes(np.zeros(PAGES_AT_ONCE, np.int32))
 
     def drafts(self, shapes: Sequence[PassShape]) -> None:
         """For another thread. It waits for the programs; if one fails, drafting will say why."""

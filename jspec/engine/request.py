@@ -18,6 +18,7 @@ from jspec._jax_settings import JaxSettings
 from jspec._types import Notes
 from jspec.decode.logprobs import PER_ROW
 from jspec.engine.pages import Table
+from jspec.engine.routes import RouteLog
 from jspec.grammar import Grammar, GrammarParser, Lexicon
 from jspec.processors import LogitBias, Processors
 from jspec.rules import Coupled, Rule
@@ -138,6 +139,7 @@ class EngineRequest:
         resume_at: a place in the prompt up to which a later prompt will probably agree with it.
         keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
         keeps_drafts: whether its steps list their drafts.
+        routes: where to keep the experts that its tokens went to, if they are wanted.
         listener: called in the engine's thread when it has grown, and once more when it is done.
         unread: the steps that the listener has yet to take.
         finish_reason: as in `jspec.Completion`; None until it has all its tokens.
@@ -171,6 +173,7 @@ class EngineRequest:
     resume_at: int = 0
     keeps_notes: bool = False
     keeps_drafts: bool = False
+    routes: RouteLog | None = None
     listener: Callable[["EngineRequest"], None] | None = None
 
     unread: collections.deque[Step] = dataclasses.field(default_factory=collections.deque)

@@ -123,6 +123,12 @@ class Scheduler:
             self._clear(request)
         vars(self).pop("pool", None)
 
+    def save_routes(self, request: EngineRequest) -> None:
+        """While it has its pages, since a later prefill may be under other weights."""
+        end = request.length - 1 if request.is_prefilled else request.prefilled
+        if (log := request.routes) and request.page_table and log.length < end:
+            log.add(self.pool.read_routes(request.page_table[FULL], log.length, end))
+
     def abandon(self) -> list[EngineRequest]:
         """Takes out every request, from whatever state an interrupt has left it in."""
         requests = self.running
@@ -346,6 +352,7 @@ class Scheduler:
         return prefix
 
     def _release(self, request: EngineRequest) -> None:
+        self.save_routes(request)
         if table := request.page_table:
             if request.is_prefilled and request.prefilled < request.length - 1:
                 state = self.pool.save_state(request.row)

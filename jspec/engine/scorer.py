@@ -37,6 +37,7 @@ class Forwarded(NamedTuple):
     cache: KVCache
     logits: Array  # [T, V] float32, for `inputs.wanted`
     pending: PyTree  # for `keep`
+    routes: Array | None = None  # [tokens, routed layers, K]
 
 
 class PassShape(NamedTuple):

@@ -28,7 +28,10 @@ def step_sizes(layout: Layout) -> StepSizes:
     else:
         in_a_pass = live
     full_passes = np.arange(2 + -(-2 * layout.rows // size))[:, None]
-    work = np.hypot(1, in_a_pass / plan.free_tokens)
+    reads = layout.routed.reads(live) if layout.routed else 1
+    work = np.hypot(reads, in_a_pass / plan.free_tokens)
+    if layout.routed and not plan.pays_for_padding:  # its experts skip the padding
+        in_a_pass = live
     return StepSizes(*((full_passes * x[-1] + x[None]).ravel() for x in (in_a_pass, work)))
 
 

@@ -71,6 +71,7 @@ class MoreSettings(TypedDict, total=False):
     cache_salt: str | Sequence[str | None] | None
     on_error: OnError
     draft_trees: bool
+    return_routed_experts: bool
 
 
 class CallSettings(MoreSettings, total=False):
@@ -114,6 +115,7 @@ class Call:
         cache_salt: object = None,
         on_error: OnError = "raise",
         draft_trees: bool = False,
+        return_routed_experts: bool = False,
         new_end_condition: Callable[[], EndCondition] | None = None,  # the server's, one a sample
         **sampling: Any,
     ) -> None:
@@ -128,7 +130,7 @@ class Call:
         if on_error not in ("raise", "return"):
             raise ValueError(f'on_error must be "raise" or "return", got {on_error!r:.60}')
         self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
-        self._keeps_drafts = bool(draft_trees)
+        self._keeps_drafts, self.returns_routes = bool(draft_trees), bool(return_routed_experts)
         self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
         self.stops, self.new_end_condition = self._stops(stop), new_end_condition

@@ -10,7 +10,10 @@ import jax
 import numpy as np
 
 from jspec.decode.stepping import check_options
+from jspec.engine.layout import routed_layers
+from jspec.engine.models import Models
 from jspec.engine.request import BatchKey, EngineRequest
+from jspec.engine.routes import RoutedLayers, RouteLog
 from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
 from jspec.llm.call import Call
@@ -47,6 +50,7 @@ class Completer:
         self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
         self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
+        self._routed = require_routed_layers(models) if call.returns_routes else None
         speculation = models.speculation_for(call.rule)
         drafter = speculation.drafter if speculation else None
         check_options(target, drafter, call.rule, 1, call.logprobs, call.top_logprobs, "jnp")
@@ -150,7 +154,10 @@ class Completer:
             size = self._limits.vocab_size
             lexicon = Lexicon(self._tokenizer, size, ends, self.call.skips_special)
         resume_at = self._last_turn(prompt.ids) if prompt.is_chat and self._is_recurrent else 0
-        return self.call.requests(index, prompt.ids, self._key, ends, lexicon, resume_at)
+        requests = self.call.requests(index, prompt.ids, self._key, ends, lexicon, resume_at)
+        for request in requests:
+            request.routes = self._routed and RouteLog(self._routed)
+        return requests
 
     def _last_turn(self, ids: np.ndarray) -> int:
         """Where a chat's last turn begins. A template may write the rest otherwise next time."""
@@ -180,6 +187,15 @@ class Completer:
         new_condition = self.call.new_end_condition
         text = OutputText(detokenizer, stops, inside, new_condition() if new_condition else None)
         return Transcript(request, text, self.call.seed(index), self._poor_drafts, self._spell)
+
+
+def require_routed_layers(models: Models) -> RoutedLayers:
+    if (routed := routed_layers(models)) is None:
+        raise ValueError(
+            "return_routed_experts needs a mixture of experts from jspec.models.load, with no "
+            "layer or observer of your own"
+        )
+    return routed
 
 
 def _refused(error: Exception) -> Completion:

@@ -55,7 +55,8 @@ class RequestHandle(Generic[Result]):
                 return False
             for request in unfinished:
                 self._transcripts[request].cancel()
-            self._unfinished.clear()
+            # Routes come from the device, so the engine must end those requests first.
+            self._unfinished = {request for request in unfinished if request.routes}
             self._announce()
         self._client.engine.cancel(unfinished)
         return True

@@ -449,7 +449,7 @@ class LLM:
                 `LLM`; `cache_salt`, a string that keeps the prompt from sharing cached text with
                 any that has another; `on_error="return"`, to get the finish reason "error" for a
                 prompt that fails, in place of an exception; `draft_trees=True`, to get each step's
-                tree with the result.
+                tree with the result; `return_routed_experts=True`, to get a mixture's routes.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
+import numpy as np
+
 from jspec.engine.request import EngineRequest, Step
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.step_trees import trees_of
@@ -137,7 +139,12 @@ class Transcript:
             seed=self.seed,
             weight_versions=self._weight_versions,
             draft_trees=self._trees(),
+            routed_experts=self._routed_experts(),
         )
+
+    def _routed_experts(self) -> np.ndarray | None:
+        log, fed = self.request.routes, len(self.request.prompt) + len(self.ids) - 1
+        return log.first(fed if self.ids else 0) if log else None
 
     def _trees(self) -> DraftTrees | None:
         if not self.request.keeps_drafts:

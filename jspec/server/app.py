@@ -48,6 +48,7 @@ def create_app(
     allowed_origins: Sequence[str] = (),
     allowed_hosts: Sequence[str] = (),
     report_cached_tokens: bool = False,
+    return_routed_experts: bool = False,
 ) -> Starlette:
     """An ASGI app that serves `llm` over OpenAI's protocol.
 
@@ -67,6 +68,7 @@ def create_app(
         allowed_hosts: names besides localhost that it answers to on loopback, as behind a proxy.
         report_cached_tokens: whether usage and metrics count hits of the prefix cache. They tell a
             client what others with its key have sent.
+        return_routed_experts: whether a mixture's whole answers have them without being asked.
     """
     if jax.process_count() > 1:
         raise ValueError("the server runs in one process: start a server for each host")
@@ -75,7 +77,8 @@ def create_app(
     if max_model_len is not None:
         _checks.count("max_model_len", max_model_len, 2)
     name = model_name or getattr(getattr(llm._target, "config", None), "name", None) or "default"
-    served = ServedModel(llm, name, max_model_len, logprobs, bool(report_cached_tokens))
+    reports = bool(report_cached_tokens), bool(return_routed_experts)
+    served = ServedModel(llm, name, max_model_len, logprobs, *reports)
     template = ChatTemplate(llm.tokenizer, dict(chat_template_kwargs or {}))
     endpoints = _Endpoints(served, template, _checks.count("max_queue", max_queue))
     return Starlette(

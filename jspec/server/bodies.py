@@ -116,6 +116,10 @@ class Generating(ForModel):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=limits.MOST_SALT_CHARACTERS)
+    routed_experts_prompt_start: Count = 0
+
+    # SGLang's
+    return_routed_experts: bool | None = None
 
     # Clients send these with the value at which they do nothing.
     best_of: Literal[1] = 1

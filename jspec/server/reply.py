@@ -2,8 +2,10 @@
 
 import abc
 import asyncio
+import base64
 import collections
 import contextlib
+import io
 import secrets
 import threading
 import time
@@ -76,10 +78,14 @@ class Reply(abc.ABC):
             handle.cancel()
 
     async def whole(self) -> JsonObject:
-        for generation in self._generations:
-            await generation  # then each sample has just one delta
+        # Once they have ended, each sample has just one delta.
+        samples = [one for generation in self._generations for one in await generation]
         choices = [choice async for choice in self._additions()]
         choices.sort(key=lambda choice: choice["index"])
+        for choice, sample in zip(choices, samples, strict=True):
+            if (routes := sample.routed_experts) is not None:
+                wanted = routes[self.body.routed_experts_prompt_start :]
+                choice["routed_experts"] = await asyncio.to_thread(_as_npy_in_base64, wanted)
         return self._header | self._first_only | {"choices": choices, "usage": self._usage(True)}
 
     async def chunks(self) -> AsyncGenerator[JsonObject, None]:
@@ -107,6 +113,9 @@ class Reply(abc.ABC):
     def _submit(self, prompt: np.ndarray, budget: int, settings: dict[str, Any]) -> None:
         if (self.body.min_tokens or 0) > budget:
             raise ApiError(400, f"min_tokens is more than the {budget} allowed", "min_tokens")
+        if self.body.routed_experts_prompt_start > len(prompt):
+            message = f"routed_experts_prompt_start is past the prompt's {len(prompt)} tokens"
+            raise ApiError(400, message, "routed_experts_prompt_start")
         self._prompts.append(prompt)
         generation = self._served.llm.submit(all_text(prompt), budget, **settings)
         self._generations.append(generation)
@@ -187,3 +196,9 @@ class Reply(abc.ABC):
             cached = sum(min(one.stats.cached_tokens for one in own) for own in samples)
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return usage
+
+
+def _as_npy_in_base64(routes: np.ndarray) -> str:
+    """As vLLM sends them, in the narrowest unsigned type."""
+    np.save(file := io.BytesIO(), routes.astype(np.min_scalar_type(routes.max(initial=0))))
+    return base64.b64encode(file.getvalue()).decode()

@@ -7,6 +7,7 @@ import numpy as np
 
 from jspec._jax_settings import JaxSettings
 from jspec._transformers import import_transformers
+from jspec.engine.routes import RoutedLayers
 from jspec.grammar import Lexicon
 from jspec.llm import LLM
 from jspec.models.checkpoints.generation import sampling_defaults
@@ -35,10 +36,13 @@ class ServedModel:
         max_model_len: int | None,
         logprobs: str,
         reports_cached_tokens: bool,
+        returns_routes: bool,
     ) -> None:
         target = llm._target  # which isn't kept, since its weights will be replaced
         self.llm, self.tokenizer, self.name, self.logprobs = llm, llm.tokenizer, name, logprobs
-        self.reports_cached_tokens = reports_cached_tokens
+        self.reports_cached_tokens, self.returns_routes = reports_cached_tokens, returns_routes
+        if returns_routes and not RoutedLayers.of(target):
+            raise ValueError(f"{name} has no experts, so it has no routed experts to return")
         self.limits = prompts.Limits(target.vocab_size, target.max_length, target.eos_ids)
         self.context = max_model_len or target.max_length or _USUAL_CONTEXT
         if self.context > (target.max_length or self.context):

@@ -46,7 +46,16 @@ def settings_of(
         "skip_special_tokens": body.skip_special_tokens,
         "generation_config": False,
         "cache_salt": body.cache_salt,
+        "return_routed_experts": _returns_routes(body, served),
     }
+
+
+def _returns_routes(body: Generating, served: ServedModel) -> bool:
+    if body.return_routed_experts is None:
+        return served.returns_routes and not body.stream
+    if body.return_routed_experts and body.stream:
+        raise ApiError(400, "routed experts can't be streamed: leave out one of the two", "stream")
+    return body.return_routed_experts
 
 
 def constraint_of(body: Generating) -> dict[str, Any]:

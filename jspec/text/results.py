@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jspec.text.trees import DraftTrees
 
 FAILED = ("error",)
@@ -76,6 +78,8 @@ class Completion:
             gives the same result.
         weight_versions: [T] for each token, how many `set_params` came before it.
         draft_trees: what each step scored, rejected drafts included, if it was asked for.
+        routed_experts: [tokens fed, routed layers, K] in int16, if they were asked for. Every token
+            of the prompt and the output is fed but the last, and none if there is no output.
     """
 
     text: str
@@ -90,6 +94,7 @@ class Completion:
     seed: int | None = dataclasses.field(default=None, compare=False)
     weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
     draft_trees: DraftTrees | None = dataclasses.field(default=None, compare=False, repr=False)
+    routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,8 @@ from tunix.models.gemma3 import model as gemma3
 from tunix.models.llama3 import model as llama3
 from tunix.models.qwen2 import model as qwen2
 from tunix.models.qwen3 import model as qwen3
+from tunix.models.qwen3p5 import model as qwen3p5
+from tunix.rl.common import align_routed_experts
 
 from jspec.integrations.tunix import SpeculativeRollout
 
@@ -44,10 +46,22 @@ GEMMA3 = GEMMA | {
     ),
     "param_dtype": jnp.float32,
 }
+QWEN3_5 = LLAMA | {
+    "full_attention_interval": 2,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "dtype": jnp.float32,
+    "param_dtype": jnp.float32,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama3": (llama3.Llama3, llama3.ModelConfig, LLAMA),
     "qwen2": (qwen2.Qwen2, qwen2.ModelConfig, LLAMA),
     "qwen3": (qwen3.Qwen3, qwen3.ModelConfig, LLAMA),
+    "qwen3.5": (qwen3p5.Qwen3p5, qwen3p5.ModelConfig, QWEN3_5),
     "gemma": (gemma.Gemma, gemma.ModelConfig, GEMMA2),
     "gemma3": (gemma3.Gemma3, gemma3.ModelConfig, GEMMA3),
 }
@@ -151,6 +165,8 @@ def assert_same_logits(rollout, model, tolerance=1e-4):
         ("qwen2", {"use_tied_embedding": True}),
         ("qwen3", {}),
         ("qwen3", {"use_tied_embedding": True}),
+        ("qwen3", EXPERTS),
+        ("qwen3.5", {}),
         ("gemma", {}),
         ("gemma", {"use_post_attn_norm": False, "use_post_ffw_norm": False, "num_kv_heads": 4}),
         ("gemma3", {}),
@@ -163,7 +179,7 @@ def test_logits_equal_tunixs(family, changes):
     assert_same_logits(rollout_of(model), model, 5e-4 if family == "gemma3" else 1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3.5", "gemma"])
 def test_each_adapter_is_merged_at_the_scale_of_its_own_rule(family):
     base = tiny(family)
     first = qwix.LoraRule(module_path="layers/0/.*_(proj|einsum)", rank=3, alpha=1.0)
@@ -211,6 +227,26 @@ def test_heads_are_split_over_the_axis_tp_wherever_it_stands():
     assert sharding.mesh.devices.tolist() == mesh.devices.T.tolist()
 
 
+def test_a_mixtures_routes_line_up_with_the_tokens_that_tunix_trains_on():
+    model, config = tiny(**EXPERTS), RolloutConfig(max_tokens_to_generate=5, max_prompt_length=8)
+    config.return_routed_experts = True
+    rollout = rollout_of(model, mesh_of(tp=2), config, drafter=None)
+    assert rollout.llm.model.blocks[0].mlp.experts.up[...].sharding.spec == P("model")
+    output = rollout.generate(["abc", "de_fg"], config)
+    aligned = align_routed_experts(output.routed_experts, list(map(len, output.tokens)), 8, 5)
+
+    for prompt, tokens, routes in zip(
+        output.left_padded_prompt_tokens, output.tokens, aligned, strict=True
+    ):
+        text = np.append(prompt, tokens)[:12]
+        layer, real = model.layers[0], text[text != PAD][None]
+        x, causal = model.embedder.encode(real), jnp.tri(real.size, dtype=bool)[None]
+        x += layer.attn(layer.input_layernorm(x), jnp.arange(real.size)[None], None, causal)[1]
+        _, chosen = jax.lax.top_k(layer.mlp.router(layer.post_attention_layernorm(x)), 2)
+        np.testing.assert_array_equal(routes[: len(text)][text != PAD, 0], chosen[0])
+        assert (routes[:8][prompt == PAD] == -1).all() and (routes[12] == -1).all()
+
+
 def test_an_empty_mesh_means_one_device():
     model = tiny()
     rollout = rollout_of(model, Mesh(np.empty((), object), ()))
@@ -239,8 +275,7 @@ def quantised():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (subclassed, r"a \S+\.Mine\. It supports Tunix's own Llama3, Qwen2, Qwen3, Gemma, Gemma3"),
-        (lambda: tiny(num_experts=4, num_experts_per_tok=2), "mixture of experts"),
+        (subclassed, r"a \S+\.Mine\. It supports Tunix's own Llama3, Qwen2, Qwen3, Qwen3p5, Gemma"),
         (lambda: tiny("gemma", use_post_ffw_norm=False), "use_post_ffw_norm"),
         (with_own_adapter, "adapter layers/0/mlp/up_proj/lora/lora_a"),
         (quantised, "quantised"),

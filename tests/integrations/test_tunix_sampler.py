@@ -291,7 +291,6 @@ async def test_a_bad_request_is_refused_by_name_and_takes_its_calls_others_along
     for bad, cause in [
         (request(beam_size=2), "beam_size=None, got 2"),
         (request(return_logits=True), "return_logits=False"),
-        (request(return_routed_experts=True), "return_routed_experts=False"),
         (SamplingRequest(prompt="x", images=np.zeros((2, 2))), "images=None"),
         (SamplingRequest(prompt="x", audios=np.zeros(2)), "audios=None"),
         (request([{"role": "user", "content": "x"}]), "text or a row of token ids"),

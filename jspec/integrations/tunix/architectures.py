@@ -1,5 +1,6 @@
 """The `Config` under which jspec's decoder computes what a Tunix model does."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ from tunix.models.gemma3.model import Gemma3
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
+from tunix.models.qwen3p5.model import LayerType, Qwen3p5
 
 from jspec._types import TunixModule
 from jspec.integrations.tunix import lora
-from jspec.models.config import Config, Layer, Rope
+from jspec.models.config import Config, DeltaRuleConfig, Layer, Rope, Routing
 
 _MAX_LENGTH = 2**20  # Tunix's models state no limit
 # These two don't take the base of their rotary frequencies from a config, even if it has one.
@@ -42,9 +44,35 @@ def _qwen2(model: Qwen2) -> Config:
 
 def _qwen3(model: Qwen3) -> Config:
     own = model.config
-    if own.num_experts is not None:
-        raise ValueError(f"jspec can't roll out a mixture of experts ({own.num_experts} of them)")
-    return _llama_like(own, own.rope_theta, tied_head=own.use_tied_embedding, qk_norm=True)
+    config = _llama_like(own, own.rope_theta, tied_head=own.use_tied_embedding, qk_norm=True)
+    if own.num_experts is None:
+        return config
+    return dataclasses.replace(
+        config,
+        layers=tuple(dataclasses.replace(layer, routed=True) for layer in config.layers),
+        routing=Routing(own.num_experts, own.num_experts_per_tok, own.hidden_dim),
+    )
+
+
+def _qwen3_5(model: Qwen3p5) -> Config:
+    own = model.config
+    by_kind = {
+        LayerType.FULL_ATTENTION: Layer(_rope(own.rotary_dim, own.rope_theta)),
+        LayerType.LINEAR_ATTENTION: Layer(recurrent=True),
+    }
+    return dataclasses.replace(
+        _llama_like(own, own.rope_theta, tied_head=own.use_tied_embedding, qk_norm=True),
+        layers=tuple(by_kind[kind] for kind in own.layer_types),
+        norm_offset=float(own.use_norm_offset),
+        attention_gate=own.attn_output_gate,
+        delta=DeltaRuleConfig(
+            key_heads=own.linear_num_key_heads,
+            value_heads=own.linear_num_value_heads,
+            key_size=own.linear_key_head_dim,
+            value_size=own.linear_value_head_dim,
+            conv_size=own.linear_conv_kernel_dim,
+        ),
+    )
 
 
 def _gemma(model: Gemma) -> Config:
@@ -126,6 +154,7 @@ _FAMILIES: dict[type, Callable[[TunixModule], Config]] = {
     Llama3: _llama,
     Qwen2: _qwen2,
     Qwen3: _qwen3,
+    Qwen3p5: _qwen3_5,
     Gemma: _gemma,
     Gemma3: _gemma3,
 }

@@ -70,14 +70,49 @@ class Conversion:
         return weights
 
     def _block(self, layer: TunixModule) -> Weights:
-        units, mlp = self._config.mlp_size, layer.mlp
-        gate_and_up = self._merged(mlp.gate_proj, mlp.up_proj)
+        weights = self._norms(layer, _BLOCK_NORMS)
+        if hasattr(layer, "linear_attn"):
+            weights["delta"] = self._delta(layer.linear_attn)
+        else:
+            weights["attention"] = self._attention(layer.attn)
+        return weights | {"mlp": (self._mixture if self._config.routing else self._mlp)(layer.mlp)}
+
+    def _mlp(self, mlp: TunixModule) -> Weights:
+        units, gate_and_up = self._config.mlp_size, self._merged(mlp.gate_proj, mlp.up_proj)
         up = self._fused(gate_and_up, inputs=(0,), groups=units)
         down = self._fused(self._merged(mlp.down_proj), inputs=(0,), input_groups=units)
+        return {"up": {"weight": up}, "down": {"weight": down}}
+
+    def _mixture(self, mlp: TunixModule) -> Weights:
+        """Each of Tunix's stacks is [experts, inputs, outputs]."""
+        experts, _, units = mlp.gate_proj.shape
+        by_expert = NamedSharding(self.mesh, P(_mesh.split(self.mesh, _mesh.MODEL, experts)))
+
+        def stack(parts: list[nnx.Param], groups: int) -> Array:
+            fuse = functools.partial(_interleave, inputs=(0,), groups=groups, dtype=self._dtype)
+            return jax.device_put(jax.vmap(fuse)([part[...] for part in parts]), by_expert)
+
+        router = {"weight": self._fused(self._merged(mlp.router), inputs=(0,))}
+        up, down = stack([mlp.gate_proj, mlp.up_proj], units), stack([mlp.down_proj], 1)
+        return {"experts": {"router": router, "up": up, "down": down}}
+
+    def _delta(self, layer: TunixModule) -> Weights:
+        def by_key_head(parts: Sequence[Array]) -> Array:
+            return self._fused(parts, inputs=(0,), groups=layer.num_k_heads)
+
+        def apart(qkv: Array) -> list[Array]:
+            return jnp.split(qkv, [layer.key_dim, 2 * layer.key_dim], axis=-1)
+
+        gates = self._merged(layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
+        out = self._fused(self._merged(layer.out_proj), (0,), input_groups=layer.num_k_heads)
         return {
-            "attention": self._attention(layer.attn),
-            "mlp": {"up": {"weight": up}, "down": {"weight": down}},
-            **self._norms(layer, _BLOCK_NORMS),
+            "qkv": {"weight": by_key_head(apart(*self._merged(layer.in_proj_qkv)))},
+            "convolution": by_key_head(apart(layer.conv1d.kernel[...][:, 0]))[:, None],
+            "gates": {"weight": by_key_head(gates)},
+            "log_decay_speeds": self._copy(layer.A_log),
+            "decay_biases": self._copy(layer.dt_bias),
+            "out": {"weight": out},
+            **self._norms(layer, {"norm": ("norm",)}),
         }
 
     def _attention(self, attention: TunixModule) -> Weights:

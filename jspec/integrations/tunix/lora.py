@@ -15,7 +15,7 @@ from jax import Array
 
 from jspec._types import TunixModule
 
-_PROJECTION = re.compile(r"lm_head|layers/\d+/(attn|mlp)/\w+_(proj|einsum)")
+_PROJECTION = re.compile(r"lm_head|layers/\d+/(attn|linear_attn|mlp)/\w+_(proj\w*|einsum)")
 
 
 def base_class(model: nnx.Module) -> type:

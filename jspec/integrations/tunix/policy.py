@@ -16,6 +16,7 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jspec._private import legacy_mesh
 from jspec._types import HfTokenizer, TunixModule
+from jspec.engine.routes import RoutedLayers
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
 
@@ -56,7 +57,7 @@ class Policy:
         with _without_meshes():
             self._weights: Weights | None = self._conversion.weights(self.actor)
             decoder = self._conversion.decoder(self._weights, (self.tokenizer.eos_id(),))
-            mesh = self._conversion.mesh
+            mesh, self._routed = self._conversion.mesh, RoutedLayers.of(decoder)
             self._llm = LLM(decoder, tokenizer=self.tokenizer, mesh=mesh, **settings)
 
     @property
@@ -79,6 +80,10 @@ class Policy:
         finally:
             with self._lock:
                 self._calls -= 1
+
+    def routes_for(self, *settings: Any) -> RoutedLayers | None:
+        """Those of a mixture, if any of Tunix's `settings` asks for its routes."""
+        return self._routed if any(one.return_routed_experts for one in settings) else None
 
     def encode(self, text: str) -> list[int]:
         start = self.tokenizer.bos_id()  # 0 and None both mean that there is none

@@ -26,7 +26,7 @@ class SpeculativeRollout(BaseRollout):
     Calls from any number of threads share one batch, and weights may change while they run.
 
     Args:
-        rollout_actor: Tunix's Llama3, Qwen2, Qwen3, Gemma or Gemma3, with or without LoRA.
+        rollout_actor: Tunix's Llama3, Qwen2, Qwen3, Qwen3p5, Gemma or Gemma3, with or without LoRA.
         tokenizer: any that Tunix takes.
         mesh: the rollout's. Heads are split over its axis "tp", and the batch over the others.
         rollout_config: the one for training, whose `data_type` is the type to compute in.
@@ -66,13 +66,15 @@ class SpeculativeRollout(BaseRollout):
         sampling.require_supported(rollout_config)
         given = utils.resolve_prompt_tokens(prompts, prompt_token_ids, self._policy.encode)
         # Tunix's trainer takes the padding id in a text for padding, wherever it stands.
-        read = given if prompts is None else [ids[ids != self.pad_id()] for ids in given]
+        are_read = [(np.asarray(ids) != self.pad_id()) | (prompts is None) for ids in given]
+        read = [np.asarray(ids)[is_read] for ids, is_read in zip(given, are_read, strict=True)]
         completions = self._complete(read, rollout_config)
 
         ends = [len(one.token_ids) - (one.finish_reason == "eos") for one in completions]
         kept = list(zip(completions, ends, strict=True))
         tokens = [np.array(one.token_ids[:end], np.int32) for one, end in kept]
         logprobs = [np.array(one.logprobs[:end], np.float32) for one, end in kept]
+        routes = list(map(sampling.routes_of, completions, are_read, ends))
         room = rollout_config.kv_cache_size - rollout_config.max_tokens_to_generate
         padded, lengths, _ = utils.left_pad_prompt_tokens(
             given, rollout_config.max_prompt_length, self.pad_id(), max_allowed_length=room
@@ -84,6 +86,7 @@ class SpeculativeRollout(BaseRollout):
             left_padded_prompt_tokens=padded,
             logprobs=logprobs if rollout_config.return_logprobs else None,
             prompt_lengths=lengths,
+            routed_experts=routes if self._policy.routes_for(rollout_config) else None,
         )
 
     def get_per_token_logps(self, prompt_tokens: Array, completion_tokens: Array) -> Array:
@@ -122,6 +125,7 @@ class SpeculativeRollout(BaseRollout):
         temperature, eos_ids = sampling.temperature_of(config), config.eos_tokens or [self.eos_id()]
         settings = sampling.llm_settings(temperature, config.top_p, config.top_k, eos_ids)
         settings |= {"seed": self._seed(config, len(prompts)), "progress": False}
+        settings["return_routed_experts"] = bool(self._policy.routes_for(config))
         with self._policy.serving() as llm:
             unpadded = [all_text(ids) for ids in prompts]
             results = llm.generate(unpadded, config.max_tokens_to_generate, **settings)

@@ -44,7 +44,7 @@ class SpeculativeSampler:
     Args:
         server_id: a name for it.
         config: gives the end tokens and the seed, and the settings of requests that have none.
-        transformer: Tunix's Llama3, Qwen2, Qwen3, Gemma or Gemma3, with or without LoRA.
+        transformer: Tunix's Llama3, Qwen2, Qwen3, Qwen3p5, Gemma or Gemma3, with or without LoRA.
         tokenizer: any that Tunix takes.
         mesh: as for `SpeculativeRollout`. By default the one that the transformer lies on.
         **settings: for `jspec.LLM`, such as `draft_model_uri` or `batch_size`.
@@ -64,7 +64,7 @@ class SpeculativeSampler:
         mesh: Mesh | None = None,
         **settings: Any,
     ) -> None:
-        sampling.require_supported(config, return_routed_experts=False)
+        sampling.require_supported(config)
         if config.weight_sync_mode not in _SYNC_MODES:
             raise ValueError(
                 f"jspec's sampler needs a weight_sync_mode in {_SYNC_MODES}, "
@@ -134,8 +134,10 @@ class SpeculativeSampler:
     async def get_mesh(self) -> Mesh:
         return self._policy.mesh
 
-    def routed_experts_shape(self) -> None:
-        """Its models have no experts."""
+    def routed_experts_shape(self) -> tuple[int, int] | None:
+        """The layers and the experts that each chooses, if the config asks for routes."""
+        routed = self._policy.routes_for(self.config)
+        return (routed.count, routed.chosen) if routed else None
 
     def get_target_state(self) -> nnx.State:
         """The shapes and types of the weights that `weight_sync` takes."""
@@ -185,7 +187,7 @@ class SpeculativeSampler:
 
     async def _sample(self, request: SamplingRequest, changes: dict[str, Any]) -> SamplingResponse:
         params = dataclasses.replace(self._params_of(request), **changes)
-        sampling.require_supported(params, return_routed_experts=False)
+        sampling.require_supported(params)
         sampling.require_supported(request, images=None, audios=None)
         submitted = self._thread.submit(self._submit, request.prompt, params)
         try:
@@ -195,6 +197,8 @@ class SpeculativeSampler:
             raise
         has_logprobs = params.return_logprobs or self.config.return_logprobs
         text_ids = completion.token_ids[: -1 if completion.finish_reason == "eos" else None]
+        start = max(params.routed_experts_prompt_start, request.routed_experts_prompt_start)
+        routes = completion.routed_experts
         return SamplingResponse(
             request_id=request.request_id,
             text=self._policy.tokenizer.decode(text_ids),
@@ -202,6 +206,7 @@ class SpeculativeSampler:
             token_ids=np.array(completion.token_ids, np.int32),
             logprobs=np.array(completion.logprobs, np.float32) if has_logprobs else None,
             finish_reason=_FINISH_REASONS.get(completion.finish_reason, completion.finish_reason),
+            routed_experts=None if routes is None else routes[start:],
         )
 
     def _params_of(self, request: SamplingRequest) -> SamplingParams:
@@ -229,6 +234,7 @@ class SpeculativeSampler:
         eos_ids = self.config.eos_tokens or [self._policy.tokenizer.eos_id()]
         settings = sampling.llm_settings(params.temperature, params.top_p, params.top_k, eos_ids)
         settings |= {"seed": seed, "cache_salt": params.cache_salt}
+        settings["return_routed_experts"] = bool(self._policy.routes_for(params, self.config))
         with self._policy.serving() as llm:
             return llm.submit(all_text(ids), params.max_tokens, **settings)
 

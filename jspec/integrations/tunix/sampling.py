@@ -5,8 +5,10 @@ import itertools
 from typing import Any
 
 import numpy as np
+from tunix.rl.common import UNSET_ROUTED_EXPERT
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
+from jspec.text.results import Completion
 from jspec.text.seeds import seed_words
 
 # Fields of Tunix's settings, each with the only value that is supported.
@@ -36,6 +38,19 @@ def llm_settings(
         "eos_ids": eos_ids,
         "logprobs": "tempered",
     }
+
+
+def routes_of(result: Completion, is_read: np.ndarray, tokens: int) -> np.ndarray | None:
+    """As Tunix's learners align them: a row for each place of the prompt, and for `tokens` more.
+
+    Those that were not fed, such as the places that aren't `is_read`, are Tunix's unset expert.
+    """
+    if (fed := result.routed_experts) is None:
+        return None
+    places = np.flatnonzero(np.append(is_read, np.ones(tokens, bool)))[: len(fed)]
+    routes = np.full((len(is_read) + tokens, *fed.shape[1:]), UNSET_ROUTED_EXPERT, fed.dtype)
+    routes[places] = fed[: len(places)]
+    return routes
 
 
 def child_seed(seed: object, index: int) -> np.ndarray:
