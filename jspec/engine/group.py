@@ -116,7 +116,8 @@ class Group:
                     self.features, self._max_length, self.most_trees, layout.sampler
                 ),
             )
-        outcome = LaidOutPass(inputs, pool.rows.tables, shape), pending, kept
+        laid = LaidOutPass(inputs, pool.rows.tables, shape)
+        outcome = laid, pending, kept
         if scorer.always_keeps or max(contents.nodes, default=1) > 1:
             pool.cache = pool.run(keep, shape, self.model, pool.cache, *outcome, scorer=scorer)
         if isinstance(scorer, PagedScorer) and (count := scorer.notes_structure.num_leaves):
@@ -124,7 +125,7 @@ class Group:
             notes = pool.run(observe, shape, self.model, notes, *outcome, scorer=scorer)
             pool.cache = pool.cache.replace(pages=own + notes)
         if routes is not None:
-            pool.write_routes(LaidOutPass(inputs, pool.rows.tables, shape), routes, kept)
+            pool.write_routes(laid, routes, kept)
         launched.scored = launch_scoring(contents, logits, pool.run, layout.sampler)
         return launched
 

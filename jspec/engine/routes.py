@@ -24,13 +24,13 @@ class RoutedLayers(NamedTuple):
     """What the engine must know of a mixture.
 
     Attributes:
-        count: of those layers.
+        layers: how many have experts.
         experts: in each.
         chosen: of them, by a token.
         share: of the bytes that a pass of one token reads, the part that is experts'.
     """
 
-    count: int
+    layers: int
     experts: int
     chosen: int
     share: float
@@ -52,7 +52,7 @@ class RoutedLayers(NamedTuple):
 
     def blank_page(self, page_size: int) -> Array:
         dtype = np.min_scalar_type(self.experts - 1)
-        return jnp.zeros((1, page_size, self.count * self.chosen), dtype)
+        return jnp.zeros((1, page_size, self.layers * self.chosen), dtype)
 
     def reads(self, tokens: np.ndarray) -> np.ndarray:
         """The bytes that passes of `tokens` read, against one token's, if each chose at random."""
@@ -81,8 +81,8 @@ class RouteLog:
         length: the leading tokens that it has them for.
     """
 
-    def __init__(self, layers: RoutedLayers) -> None:
-        self._parts, self.length = [np.zeros((0, layers.count, layers.chosen), np.int16)], 0
+    def __init__(self, routed: RoutedLayers) -> None:
+        self._parts, self.length = [np.zeros((0, routed.layers, routed.chosen), np.int16)], 0
 
     def add(self, routes: np.ndarray) -> None:
         self._parts.append(routes.reshape(-1, *self._parts[0].shape[1:]).astype(np.int16))

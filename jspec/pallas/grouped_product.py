@@ -14,7 +14,7 @@ from jax import Array, lax
 from jspec._types import Ref
 from jspec.encoded import Matrix, is_encoded
 from jspec.pallas import hopper_product
-from jspec.pallas.hopper_product import BLOCK, Rings
+from jspec.pallas.hopper_product import BLOCK, ProductRings
 from jspec.pallas.launch import call_kernel, mosaic_kernel, tpu_interpreter, triton_kernel
 from jspec.pallas.weight_words import Coding, Words
 
@@ -31,7 +31,7 @@ def multiply_on_hopper(
     words, outputs, size = Words.of(rows, matrix), matrix.shape[1], len(rows) // len(loads)
     result = jax.ShapeDtypeStruct((outputs, len(rows)), rows.dtype)
     body = functools.partial(_multiply_tile_on_hopper, Coding.of(matrix))
-    scratch = [plgpu.SMEM((BLOCK, size), rows.dtype), *Rings.types(words, size)]
+    scratch = [plgpu.SMEM((BLOCK, size), rows.dtype), *ProductRings.types(words, size)]
     grid = len(loads), outputs // BLOCK
     kernel = mosaic_kernel(body, grid, [result], _NAME, interpret, scratch)
     return call_kernel(kernel, [owners, loads, *jax.tree.leaves(words)])[0].T
@@ -42,7 +42,7 @@ def _multiply_tile_on_hopper(coding: Coding, index: Sequence[Array], refs: Seque
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     owners, loads, *operands, result, staged, weight_ring, input_ring, ready = refs
-    words, rings = Words(*operands), Rings(weight_ring, input_ring, ready)
+    words, rings = Words(*operands), ProductRings(weight_ring, input_ring, ready)
     (tile, block), size = index, input_ring.shape[2]
 
     @pl.when(loads[tile] > 0)

@@ -38,7 +38,7 @@ def covers(rows: Array, matrix: Matrix) -> bool:
     )
 
 
-class Rings(NamedTuple):
+class ProductRings(NamedTuple):
     """In shared memory."""
 
     weights: Ref
@@ -60,7 +60,7 @@ class Rings(NamedTuple):
 def sum_tile(
     words: Words,
     coding: Coding,
-    rings: Rings,
+    rings: ProductRings,
     tokens: Index,
     outputs: tuple[Index, ...],
     first_step: Array | int,

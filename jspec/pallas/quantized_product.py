@@ -13,7 +13,7 @@ from jax import Array
 
 from jspec._types import Ref
 from jspec.pallas import hopper_product
-from jspec.pallas.hopper_product import BLOCK, MOST_TOKENS, Rings
+from jspec.pallas.hopper_product import BLOCK, MOST_TOKENS, ProductRings
 from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel
 from jspec.pallas.weight_words import Coding, Words
 from jspec.quantized import Quantized
@@ -38,7 +38,7 @@ def multiply(rows: Array, matrix: Quantized, interpret: bool) -> Array:
     grid = len(padded) // tokens, outputs // BLOCK, shares
     sums = jax.ShapeDtypeStruct((shares, outputs, len(padded)), jnp.float32)
     body = functools.partial(_multiply_share, Coding.of(matrix))
-    rings = Rings.types(words, tokens)
+    rings = ProductRings.types(words, tokens)
     kernel = mosaic_kernel(body, grid, [sums], "jspec_quantized_product", interpret, rings)
     (result,) = call_kernel(kernel, jax.tree.leaves(words))
     return result[:, :, :count].sum(0).T.astype(rows.dtype)
@@ -48,7 +48,7 @@ def _multiply_share(coding: Coding, index: Sequence[Array], refs: Sequence[Ref])
     from jax.experimental import pallas as pl
 
     *operands, sums, weight_ring, input_ring, ready = refs
-    words, rings = Words(*operands), Rings(weight_ring, input_ring, ready)
+    words, rings = Words(*operands), ProductRings(weight_ring, input_ring, ready)
     (token_tile, output_tile, share), tokens = index, input_ring.shape[2]
     own_tokens, own_outputs = pl.ds(token_tile * tokens, tokens), pl.ds(output_tile * BLOCK, BLOCK)
     steps = words.weights.shape[1] // BLOCK // sums.shape[0]

@@ -137,7 +137,7 @@ class SpeculativeSampler:
     def routed_experts_shape(self) -> tuple[int, int] | None:
         """The layers and the experts that each chooses, if the config asks for routes."""
         routed = self._policy.routes_for(self.config)
-        return (routed.count, routed.chosen) if routed else None
+        return (routed.layers, routed.chosen) if routed else None
 
     def get_target_state(self) -> nnx.State:
         """The shapes and types of the weights that `weight_sync` takes."""
