@@ -25,7 +25,7 @@ from benchmarks import common, gpu_checks, shapes
 from benchmarks.gpu_timing import Program, Timer
 from benchmarks.shapes import ROLLOUTS
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
-from jspec.models import packed_attention, passes, tree_attention
+from jspec.models import experts, packed_attention, passes, tree_attention
 from jspec.models.layers import project
 from jspec.models.paged import Paged
 from jspec.models.quantized_product import with_backend
@@ -370,6 +370,24 @@ class Benchmark:
                 name = f"product with {kind} by {group or 'row'}, {tokens} tokens"
                 yield name, compared(prepared(tokens, narrow, self.backend), peers, parts=2 * pairs)
 
+    def experts(self) -> Iterator[Measurement]:
+        """One layer of Qwen3-30B-A3B's, with routes at random."""
+        count, each, width, size = (4, 2, 64, 64) if self.scale is TINY else (128, 8, 2048, 768)
+        stacks = floats(count, 2 * size, width), floats(count, width, size)
+        mix, rng = functools.partial(experts.mix, activation="silu"), np.random.default_rng(0)
+
+        def measure(timed: Callable[[], float], chosen: np.ndarray) -> tuple[float, str]:
+            taken, read = timed(), len(np.unique(chosen)) * 3 * width * size * 2 / self.read_speed
+            return taken, f"{taken / read:.2f} of the read of the chosen experts"
+
+        for tokens in sorted(self.scale.pass_sizes)[::2]:
+            chosen = rng.random((tokens, count)).argsort(1)[:, :each].astype(np.int32)
+            routed = experts.RoutedTokens(floats(tokens, width), floats(tokens, each), chosen)
+            timed = self.timer.prepare(
+                functools.partial(mix, backend=self.backend), routed, *stacks
+            )
+            yield f"experts, {tokens} tokens", functools.partial(measure, timed, chosen)
+
 
 def compared(
     ours: Callable[[], float], peers: dict[str, Callable[[], float]], parts: int = 1
@@ -389,7 +407,8 @@ def binary_tree(rows: int, nodes: int) -> jspec.Tree:
 
 
 PARTS = (
-    *("headline", "passes", "packed", "attention", "products", "verification", "drafting", "sizes"),
+    *("headline", "passes", "packed", "experts", "attention", "products"),
+    *("verification", "drafting", "sizes"),
     *("bits", "tokens", "kernels"),  # the checks, which compile as they go
 )
 

@@ -16,7 +16,7 @@ CONTEXT = 1024
 
 
 def convert(name: str, dtype: str, folder: Path) -> Path:
-    """Writes a Llama checkpoint as GGUF, in a type such as "F16". It needs no vocabulary."""
+    """Writes a Llama or Granite mixture as GGUF, in a type such as "F16", with no vocabulary."""
     path = folder / f"{name.rpartition('/')[2]}-{dtype}.gguf"
     if path.exists():
         return path
@@ -24,7 +24,8 @@ def convert(name: str, dtype: str, folder: Path) -> Path:
     config, tensors = json.loads(source.find("config.json").read_text()), Tensors(source)
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     folder.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama", use_temp_file=True)
+    family = config["model_type"]
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), family, use_temp_file=True)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -35,14 +36,28 @@ def convert(name: str, dtype: str, folder: Path) -> Path:
     writer.add_head_count_kv(heads["k_proj"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    if family == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    architecture = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+    names = gguf.get_tensor_name_map(architecture[family], config["num_hidden_layers"])
     for stored, shape in tensors.shapes.items():
         values = tensors.read(stored).astype("float32")
         if count := heads.get(stored.split(".")[-2]):  # llama.cpp rotates adjacent pairs
             values = values.reshape(count, 2, -1, shape[1]).swapaxes(1, 2).reshape(shape)
-        kind = gguf.GGMLQuantizationType[dtype if len(shape) == 2 else "F32"]
-        own_name = names.get_name(f"model.{stored}", try_suffixes=[".weight"])
-        writer.add_tensor(own_name, gguf.quantize(values, kind), raw_dtype=kind)
+        is_wide = len(shape) == 1 or "router" in stored
+        kind = gguf.GGMLQuantizationType["F32" if is_wide else dtype]
+        if "input_linear" in stored:
+            own = (f"blk.{stored.split('.')[1]}.ffn_{part}_exps.weight" for part in ("gate", "up"))
+            parts = dict(zip(own, np.split(values, 2, axis=1), strict=True))
+        else:
+            parts = {names.get_name(f"model.{stored}", try_suffixes=[".weight"]): values}
+        for own_name, part in parts.items():
+            writer.add_tensor(own_name, gguf.quantize(part, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

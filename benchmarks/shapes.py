@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.models.config import Config, Layer, Rope
+from jspec.models.config import Config, Layer, Rope, Routing
 from jspec.models.decoder import Decoder
 from jspec.models.packed import PackedInputs
 from jspec.models.paged import Paged, is_paged
@@ -25,6 +25,14 @@ LLAMA_3_8B = {
     "head_size": 128,
 }
 
+QWEN3_30B_A3B = LLAMA_3_8B | {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "kv_heads": 4,
+    "qk_norm": True,
+    "routing": Routing(experts=128, chosen=8, expert_size=768),
+}
+
 
 def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     """Its weights are bfloat16 shapes."""
@@ -33,7 +41,7 @@ def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     config = Config(
         **sizes,
         max_length=131_072,
-        layers=(Layer(rope),) * layers,
+        layers=(Layer(rope, routed="routing" in sizes),) * layers,
         activation="silu",
         norm_epsilon=1e-5,
         attention_scale=sizes["head_size"] ** -0.5,

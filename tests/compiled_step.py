@@ -36,6 +36,13 @@ def pass_arguments():
     return shapes.pass_arguments(shapes.abstract_llama(LAYERS), reach, pages=POOL[0])
 
 
+def mixture_pass_arguments():
+    """512 tokens, at Qwen3-30B-A3B's widths."""
+    reach = shapes.Rows(np.full(512, 100)).reach(512, width=2048)
+    model = shapes.abstract_llama(LAYERS, shapes.QWEN3_30B_A3B)
+    return shapes.pass_arguments(model, reach, pages=POOL[0])
+
+
 def compile_pass(device):
     """An `LLM`'s forward program."""
     _, pools, *_ = arguments = pass_arguments()

@@ -4,6 +4,7 @@ XLA has a ragged product only for TPUs. Elsewhere it would multiply every row by
 there a loop takes a tile at a time.
 """
 
+import functools
 from typing import TypeAlias
 
 import jax
@@ -16,7 +17,7 @@ from jspec.models.layers import project, rows_of
 from jspec.models.packing import with_live_rows
 from jspec.pallas.grouped_product import group_sizes
 
-_BY_TRANSPOSED_STACK = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
+_BY_STACK = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 
 
 def multiply(rows: Array, matrix: Matrix, owners: Array, loads: Array) -> Array:
@@ -30,7 +31,12 @@ def multiply(rows: Array, matrix: Matrix, owners: Array, loads: Array) -> Array:
 
 def multiply_ragged(rows: Array, matrix: Matrix, owners: Array, loads: Array) -> Array:
     sizes, stack = group_sizes(len(rows), len(matrix), owners, loads), as_array(matrix)
-    return lax.ragged_dot_general(rows, stack.astype(rows.dtype), sizes, _BY_TRANSPOSED_STACK)
+    ragged = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=_BY_STACK)
+    meshes = (jax.typeof(operand).sharding.mesh for operand in (rows, stack))
+    # JAX infers no sharding for it, even on one device.
+    if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+        ragged = jax.sharding.auto_axes(ragged, out_sharding=jax.NamedSharding(mesh, jax.P()))
+    return ragged(rows, stack.astype(rows.dtype), sizes)
 
 
 def _of_expert(matrix: Matrix, owner: Array) -> Matrix:

@@ -100,6 +100,8 @@ def test_gradients_are_those_of_the_plain_sum(way, monkeypatch):
     if way == "ragged":
         monkeypatch.setattr(_device, "tpu_generation", lambda: 6)
         assert "ragged_dot" in str(jax.make_jaxpr(mixed)(tokens, *weights))
+        one_device = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Explicit,))
+        weights = jax.device_put(weights, NamedSharding(one_device, PartitionSpec()))
     if way == "mesh":
         weights = jax.device_put(weights, NamedSharding(mesh(), PartitionSpec("model")))
     for got, wanted in zip(gradients(mixed, tokens, *weights), expected, strict=True):

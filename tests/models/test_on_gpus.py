@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import jspec
+from benchmarks import shapes
 from jspec.drafters import Combined, Ngram, Recycle
 from jspec.models.checkpoints import configs
 from jspec.models.checkpoints.source import Source
 from jspec.models.decoder import Decoder
-from tests import gpus, hlo, tiny
+from jspec.pallas.backends import has_triton
+from tests import compiled_step, gpus, hlo, tiny
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("optimized")]
 
@@ -52,3 +54,15 @@ def test_a_step_runs_the_kernel_and_has_no_loop_of_unknown_length(family, tmp_pa
         launched = hlo.Program(gpus.compiled("H100", step, model, state, donate=1)).launches()
     scopes = [one.scope for one in launched if "mosaic_gpu" in one.line]
     assert sum("jspec_tree_attention" in scope for scope in scopes) == kernels
+
+
+@pytest.mark.parametrize("gpu", ["H100"] + ["A100"] * has_triton())
+def test_a_mixtures_pass_is_two_kernels_a_layer_that_read_the_experts_in_place(gpu):
+    arguments = compiled_step.mixture_pass_arguments()
+    with jax.default_matmul_precision(None):
+        compiled = gpus.compiled(gpu, shapes.score_pass, *arguments, donate=1)
+    scopes = [one.scope for one in hlo.Program(compiled).launches() if gpus.CALLS[gpu] in one.line]
+    assert sum("jspec_grouped_product" in scope for scope in scopes) == 2 * compiled_step.LAYERS
+    assert " while(" not in compiled.as_text()
+    experts = arguments[0].blocks[0].mlp.experts
+    assert not any(hlo.Program(compiled).copies_of(x.size) for x in (experts.up, experts.down))

@@ -56,6 +56,15 @@ def test_a_pass_lowered_for_a_tpu_runs_the_kernel_and_gathers_nothing_from_the_p
     assert "jspec_packed_attention_tpu" in text and not gathers and lowered("jnp")[1]
 
 
+def test_a_mixtures_pass_lowered_for_a_tpu_loops_only_to_search_for_tiles():
+    with gpus.pretend(gpus.TPU):
+        traced = jax.jit(shapes.score_pass).trace(*compiled_step.mixture_pass_arguments())
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    loops = [function for function in text.split("func.func ") if "stablehlo.while" in function]
+    assert text.count("call @gmm") == 2  # which the layers share
+    assert all("searchsorted" in function.partition("(")[0] for function in loops)
+
+
 def test_an_llm_can_run_only_its_attention_in_the_tpu_interpreter(monkeypatch, races):
     sizes = {"vocab_size": 64, "hidden_size": 16, "mlp_size": 16, "heads": 2, "kv_heads": 1}
     model = shapes.random_llama(1, sizes | {"head_size": 128})
