@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jspec import _private
 
 # `jax.default_device`, `jax.default_matmul_precision` and the like.
 _SWITCHES = [one for one in vars(jax).values() if isinstance(one, type(jax.default_device))]
+_NO_MESH = Mesh(np.empty((), object), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,12 @@ class JaxSettings:
     def current(cls) -> "JaxSettings":
         values = tuple(switch.value for switch in _SWITCHES)
         return cls(values, jax.sharding.get_mesh(), _private.legacy_mesh(), repr(jax.config.values))
+
+    def on(self, device: jax.Device) -> "JaxSettings":
+        """With that default device, and no mesh."""
+        pairs = zip(_SWITCHES, self.values, strict=True)
+        values = tuple(device if one is jax.default_device else value for one, value in pairs)
+        return dataclasses.replace(self, values=values, mesh=_NO_MESH, legacy_mesh=_NO_MESH)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Refuses work that plainly can't fit, before it swaps or is killed."""
 
+import functools
+import logging
 import math
 import os
 from typing import Any
@@ -10,6 +12,11 @@ from jax.sharding import AbstractMesh, Mesh
 from jspec import _cgroup, _device, _mesh
 from jspec._pytree import Pytree
 from jspec._types import PyTree
+
+logger = logging.getLogger("jspec")
+
+_FRACTION_ADVICE = "JAX takes 75% of a card's memory, unless XLA_CLIENT_MEM_FRACTION says more"
+_FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def size_of(values: PyTree) -> int:
@@ -24,6 +31,17 @@ def size_of(values: PyTree) -> int:
         return isinstance(node, Pytree) and hasattr(type(node), "nbytes")
 
     return sum(map(size, jax.tree.leaves(values, is_leaf=knows_its_size)))
+
+
+def size_on_a_device(values: PyTree) -> int:
+    """The bytes of one shard of each array or shape."""
+
+    def shard(leaf: Any) -> Any:
+        if (sharding := getattr(leaf, "sharding", None)) is None:
+            return leaf
+        return jax.ShapeDtypeStruct(sharding.shard_shape(leaf.shape), leaf.dtype)
+
+    return size_of(list(map(shard, jax.tree.leaves(values))))
 
 
 def device_bytes() -> float:
@@ -75,9 +93,20 @@ def require_room(
     if mesh is not None and not _device.is_cpu():  # CPU devices share one memory
         needed = weights / _mesh.shards(mesh, _mesh.MODEL) + cache / mesh.size
     if needed > (available := device_bytes()):
-        if _device.current().platform not in ("cpu", "tpu"):
-            advice += ". JAX takes 75% of a card's memory, unless XLA_CLIENT_MEM_FRACTION says more"
+        advice += f". {_FRACTION_ADVICE}" if _has_usual_fraction() else ""
         raise MemoryError(
             f"{what} need {needed / 1e9:.1f} GB on a device that has {available / 1e9:.1f} GB: "
             f"{advice}"
         )
+
+
+@functools.cache  # once in a process
+def note_full_kv_cache() -> None:
+    """For one that has taken what the device had free."""
+    if _has_usual_fraction():
+        logger.warning("requests are waiting for room in the KV cache. %s", _FRACTION_ADVICE)
+
+
+def _has_usual_fraction() -> bool:
+    is_gpu = _device.current().platform not in ("cpu", "tpu")
+    return is_gpu and not any(map(os.environ.get, _FRACTION_VARIABLES))

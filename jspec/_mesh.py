@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -58,6 +60,11 @@ def mesh_of(*values: PyTree) -> AbstractMesh | None:
     return None if mesh is None or mesh.size == 1 or mesh.manual_axes else mesh
 
 
+def is_on_a_mesh(values: PyTree) -> bool:
+    """Whether any of these arrays lies on several devices."""
+    return any(isinstance(x, Array) and x.sharding.num_devices > 1 for x in jax.tree.leaves(values))
+
+
 def spans_processes(values: PyTree) -> bool:
     return not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(values))
 
@@ -88,6 +95,48 @@ def constrain(values: T, mesh: AbstractMesh | None, axes: Sequence[Axis | None])
         return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
     return jax.tree.map(leaf, values)
+
+
+def by_vocabulary(function: Callable[..., T], axis: int, logits: PyTree, *rest: PyTree) -> T:
+    """`function(first_id, logits, *rest)` on each device's own tokens, so that no logits cross.
+
+    Args:
+        function: gives arrays of one shape. `first_id` is None if nothing is split.
+        axis: along which the devices' results are joined.
+        logits: arrays with the vocabulary last.
+        *rest: more arrays, with the same rows first.
+    """
+    mesh, shape = mesh_of(logits), jax.tree.leaves(logits)[0].shape
+    tokens = split(mesh, MODEL, shape[-1]) if mesh else None
+    if mesh is None or mesh.explicit_axes or (count := shards(mesh, tokens)) == 1:
+        return function(None, logits, *rest)
+    rows = split(mesh, DATA, shape[0])
+    joined = jax.shard_map(
+        lambda first_ids, *own: function(first_ids[0], *own),
+        mesh=mesh,
+        in_specs=(P(tokens), P(rows, *[None] * (len(shape) - 2), tokens), *[P(rows)] * len(rest)),
+        out_specs=P(rows, *[None] * (axis - 1), tokens),
+        check_vma=False,
+    )(np.arange(count, dtype=np.int32) * (shape[-1] // count), logits, *rest)
+    return _gathered_by_type(joined, NamedSharding(mesh, P(None, rows)))
+
+
+def blank_logits(shape: tuple[int, ...], beside: Array) -> Array:
+    """Zeros on the mesh of `beside`, if it has one, split by vocabulary."""
+    if not isinstance(sharding := beside.sharding, NamedSharding):
+        return jnp.zeros(shape, jnp.float32)
+    spec = P(*[None] * (len(shape) - 1), split(sharding.mesh, MODEL, shape[-1]))
+    return jnp.zeros(shape, jnp.float32, device=NamedSharding(sharding.mesh, spec))
+
+
+def _gathered_by_type(values: T, sharding: NamedSharding) -> T:
+    """Arrays of one type are stacked, so that one collective serves them all."""
+    leaves, structure = jax.tree.flatten(values)
+    gathered = {}
+    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
+        stack = jnp.stack([leaf for leaf in leaves if leaf.dtype == dtype])
+        gathered[dtype] = iter(jnp.unstack(jax.lax.with_sharding_constraint(stack, sharding)))
+    return structure.unflatten(next(gathered[leaf.dtype]) for leaf in leaves)
 
 
 def partitioned(function: Callable[..., T]) -> Callable[..., T]:

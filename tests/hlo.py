@@ -5,6 +5,7 @@ import math
 import re
 
 _LAUNCHES = ("fusion", "custom-call", "copy", "sort")
+_COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\(")
 
 
@@ -24,9 +25,14 @@ class Instruction:
         return self.attribute(r'op_name="([^"]*)"') or ""
 
     @property
+    def shapes(self):
+        """Of its results, but for scalars."""
+        found = re.findall(r"\w\[([\d,]+)\]", self.result)
+        return [tuple(map(int, shape.split(","))) for shape in found]
+
+    @property
     def largest_result(self):
-        shapes = re.findall(r"\w\[([\d,]+)\]", self.result)
-        return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=1)
+        return max(map(math.prod, self.shapes), default=1)
 
 
 class Program:
@@ -62,6 +68,11 @@ class Program:
             if inner:
                 launched += self.launches(*conditions, computation=inner) * int(times)
         return launched
+
+    def collectives(self):
+        """All that moves data between devices."""
+        instructions = (one for body in self.computations.values() for one in body)
+        return [one for one in instructions if one.opcode.startswith(_COLLECTIVES)]
 
     def gathers_from(self, shape):
         """What gathers from an array with as many elements as `shape`, however it is reshaped."""

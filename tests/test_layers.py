@@ -11,7 +11,7 @@ PACKAGE = Path(jspec.__file__).parent
 LAYERS = [
     ["_types", "_cgroup"],
     ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
-    ["_private", "_flax"],
+    ["_private", "_flax", "_resharding"],
     ["_disk_cache", "_fork", "_jax_settings"],
     ["tree", "sampling", "noise", "context", "encoded", "quantized"],
     ["processors", "grammar"],

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control, _program
+from jspec import _checks, _control, _mesh, _program
 from jspec._checks import Numbers
 from jspec._pytree import Pytree, take
 from jspec._types import Carry
@@ -15,6 +15,7 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import CheckedPrompts, check_prompts, start
 from jspec.decode.stepping import StepOptions, advance, check_options
 from jspec.drafters.protocol import Drafter, Memory
+from jspec.models.kv_copies import is_own_decoder, with_kv_copies
 from jspec.models.protocol import Model, with_bans
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule
@@ -120,6 +121,8 @@ def _generate(
     options: StepOptions,
 ) -> Generation:
     prompts, rule, memory = jax.lax.stop_gradient((prompts, rule, memory))
+    if _mesh.mesh_of(target) and is_own_decoder(target):
+        target, drafter = with_kv_copies((target, drafter))
 
     def one_step(carry: Carry) -> Carry:
         before, reported, counts = carry

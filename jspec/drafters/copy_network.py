@@ -38,7 +38,8 @@ class CopyNetwork(Pytree):
     def blank(self, places: int) -> Array:
         """Zeroed states for that many nodes."""
         size = 2 * sum(map(math.prod, self._heads.values()))
-        return jnp.zeros((len(self.request.active), places, size), self.model.compute_dtype)
+        shape = len(self.request.active), places, self._groups, size // self._groups
+        return jnp.zeros(shape, self.model.compute_dtype)
 
     def room(self, progress: Progress) -> Array:
         return jnp.full(len(self.request.active), self.width)
@@ -58,29 +59,35 @@ class CopyNetwork(Pytree):
         chain = Path.leading(inputs.slots[:, 0], inputs.real.sum(1, dtype=jnp.int32), self.width)
         progress = {index: scores.cache[index].keep(chain) for index in progress}
         new = [part[:, :, -self.width :] for index in earlier for part in scores.cache[index].new]
-        by_node = [part.swapaxes(1, 2).reshape(*inputs.tokens.shape, -1) for part in new]
-        states = jnp.concatenate(by_node, axis=2) if by_node else self.blank(self.width)
+        shape = *inputs.tokens.shape, self._groups, -1
+        by_node = [part.swapaxes(1, 2).reshape(shape) for part in new]
+        states = jnp.concatenate(by_node, axis=3) if by_node else self.blank(self.width)
         return progress, scores.logits, states
 
     @property
     def _heads(self) -> dict[int, tuple[int, int]]:
         """The number and size of the key heads, in each layer that has keys of its own."""
-        config = self.model.config
+        layers = enumerate(block.attention for block in self.model.blocks)
         return {
-            index: (config.sized_for(layer).kv_heads, config.sized_for(layer).head_size)
-            for index, layer in enumerate(config.layers)
-            if layer.kv_matrices and not layer.recurrent
+            index: (attention.config.kv_heads, attention.config.head_size)
+            for index, attention in layers
+            if attention and attention.kv_matrices
         }
+
+    @property
+    def _groups(self) -> int:
+        """Of key heads. States keep them as an axis, so that a mesh can split it."""
+        return math.gcd(*(count for count, _ in self._heads.values())) or 1
 
     def _by_layer(self, states: Array) -> dict[int, tuple[Array, Array]]:
         """Keys and values, [B, heads, M, size] each."""
-        heads = self._heads
-        ends = np.cumsum([2 * math.prod(shape) for shape in heads.values()], dtype=int)
-        pairs = {
-            index: part.reshape(*states.shape[:2], 2, *heads[index]).transpose(2, 0, 3, 1, 4)
-            for index, part in zip(heads, jnp.split(states, ends, axis=2), strict=False)
-        }
-        return {index: (pair[0], pair[1]) for index, pair in pairs.items()}
+        shapes = [shape for shape in self._heads.values() for _ in range(2)]
+        ends = np.cumsum([math.prod(shape) // self._groups for shape in shapes], dtype=int)
+        parts = (
+            part.reshape(*states.shape[:2], *shape).swapaxes(1, 2)
+            for shape, part in zip(shapes, jnp.split(states, ends, axis=3), strict=False)
+        )
+        return {index: (next(parts), next(parts)) for index in self._heads}
 
     def _inputs(self, frontier: Frontier) -> Inputs:
         context, real = self.request.context, frontier.nodes >= 0

@@ -24,6 +24,19 @@ def top_tokens(scores: Array, count: int, backend: str = "jnp") -> tuple[Array, 
     """`lax.top_k` over a vocabulary, looking closely only at the blocks with the highest peaks."""
     if backend == CPU_KERNELS:
         return cpu_kernels.top_tokens(scores, count)
+
+    def of_own_tokens(first_id: Array | None, rows: Array) -> tuple[Array, Array]:
+        best, columns = _top_by_blocks(rows, min(count, rows.shape[-1]))
+        return best, columns if first_id is None else first_id + columns
+
+    best, tokens = _mesh.by_vocabulary(of_own_tokens, 1, scores.reshape(-1, scores.shape[-1]))
+    if best.shape[1] > count:  # each device of a mesh has given its own best
+        best, places = lax.top_k(best, count)
+        tokens = jnp.take_along_axis(tokens, places, axis=1)
+    return best.reshape(*scores.shape[:-1], count), tokens.reshape(*scores.shape[:-1], count)
+
+
+def _top_by_blocks(scores: Array, count: int) -> tuple[Array, Array]:
     block, size = 128, scores.shape[-1]
     if size <= 4 * block * count:
         return tuple(lax.top_k(scores, count))  # type: ignore[return-value]
@@ -34,9 +47,7 @@ def top_tokens(scores: Array, count: int, backend: str = "jnp") -> tuple[Array, 
         values, places = lax.top_k(blocks[chosen].ravel(), count)
         return values, chosen[places // block] * block + places % block
 
-    for _ in scores.shape[:-1]:
-        row = jax.vmap(row)
-    return row(scores)
+    return jax.vmap(row)(scores)
 
 
 def filtered(logits: Array, request: Request) -> Array:

@@ -168,8 +168,10 @@ def draft(
     written = jnp.where(block >= 0, block, len(given.rows.lengths))
     trees = jax.tree.map(lambda old, new: old.at[written].set(new, mode="drop"), trees, proposal)
     path_probs = jnp.where(proposal.tree.depths() >= 0, proposal.path_probs, -1.0)
-    shared = _mesh.replicate((trees, path_probs), _mesh.mesh_of(model))
-    return _taken_apart(state.drafter_state, options), *shared
+    mesh = _mesh.mesh_of(model)
+    logits = _mesh.constrain(trees.logits, mesh, [None, None, _mesh.MODEL])
+    trees, path_probs = _mesh.replicate((trees.replace(logits=None), path_probs), mesh)
+    return _taken_apart(state.drafter_state, options), trees.replace(logits=logits), path_probs
 
 
 @donating(3, 4)

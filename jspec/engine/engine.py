@@ -99,6 +99,11 @@ class Engine:
         return self._counters.snapshot(running, waiting, self.is_paused, *owners)
 
     @property
+    def load(self) -> int:
+        """How many requests are unfinished."""
+        return len(self._unfinished)
+
+    @property
     def has_work(self) -> bool:
         return bool(self._inbox or (self._scheduler.has_requests and not self.is_paused))
 
@@ -131,6 +136,8 @@ class Engine:
             runner = self._runner_for(scheduler.running, has_newcomers)
             launched, self._suspects = None, ()
             plan, timer = scheduler.schedule(), self.worker.compiler.timer
+            if scheduler.has_lacked_pages and self.worker.settings.kv_cache_bytes is None:
+                _memory.note_full_kv_cache()
             if timer:
                 # A step's time includes the wait for the one before it.
                 waits_for_prefill = self._in_flight and self._in_flight.plan.chunks

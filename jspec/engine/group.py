@@ -4,11 +4,10 @@ import functools
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jspec import _device
+from jspec import _device, _mesh
 from jspec._program import Argument
 from jspec.decode.proposal import Proposal
 from jspec.drafters.calibration import Evidence
@@ -59,7 +58,7 @@ class Group:
         self.trees = _only_roots(layout.rows, self.nodes, depth + 1)
         if drafter and key.rule.reads_draft_logits:
             shape = (layout.rows, self.nodes, self.vocab_size)
-            self.trees = self.trees.replace(logits=jnp.zeros(shape, jnp.float32))
+            self.trees = self.trees.replace(logits=_mesh.blank_logits(shape, pool.rows.lengths))
         if drafter and not key.drafts_shape_output:
             self.trees = self.trees.replace(
                 evidence=on_device(Evidence.none(layout.rows, self.nodes))

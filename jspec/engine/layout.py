@@ -5,9 +5,8 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh
 
-from jspec import _device, _memory, _mesh, _program
+from jspec import _device, _memory, _program
 from jspec._types import PyTree
 from jspec.cpu.library import CPU_KERNELS
 from jspec.drafters import Combined, DraftModel, TranslatedDraftModel
@@ -30,7 +29,7 @@ _RECENT = 32  # the usual W of `Reach`
 
 
 class EngineSettings(NamedTuple):
-    """As given to `LLM`."""
+    """As given to `LLM`, or one replica's share of that."""
 
     batch_size: int
     backend: str = "auto"
@@ -38,6 +37,14 @@ class EngineSettings(NamedTuple):
     prefix_bytes: int | None = None
     kv_cache_bytes: int | None = None
     history_bytes: int = 0
+
+    def shared_by(self, replicas: int) -> "EngineSettings":
+        return self._replace(
+            batch_size=-(-self.batch_size // replicas),
+            prefix_bytes=self.prefix_bytes and self.prefix_bytes // replicas,
+            kv_cache_bytes=self.kv_cache_bytes and max(self.kv_cache_bytes // replicas, 1),
+            history_bytes=self.history_bytes // replicas,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +60,6 @@ class Layout:
         page_bytes: of each kind, over all layers.
         state_bytes: of one row's recurrent layers.
         window_bytes: of one row's caches in draft models that read a window of their own.
-        shards: the devices that split each page between them.
         sampler: the backend that reads the logits.
         routed: None unless the target is a mixture that runs on pages.
     """
@@ -68,7 +74,6 @@ class Layout:
     page_bytes: tuple[int, ...]
     state_bytes: int
     window_bytes: int
-    shards: int
     sampler: str
     routed: RoutedLayers | None
 
@@ -173,19 +178,9 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
         page_bytes=page_bytes if scorer.window else page_bytes[:1],
         state_bytes=_memory.size_of(cache.states),
         window_bytes=sum(one.row_bytes for one in _windowed_drafts(drafter)),
-        shards=_shards(scorer, full + window, _mesh.mesh_of(model)),
         sampler=CPU_KERNELS if packing.is_packed(target) else scorer.backend,
         routed=routed,
     )
-
-
-def _shards(scorer: Scorer, pages: list[PyTree], mesh: AbstractMesh | None) -> int:
-    if mesh is None:
-        return 1
-    if isinstance(scorer, dense.DenseScorer):  # at best
-        return _mesh.shards(mesh, _mesh.MODEL)
-    heads = [leaf.shape[1] for leaf in pages if leaf.ndim == 4]
-    return min((_mesh.shards(mesh, _mesh.split(mesh, _mesh.HEADS, n)) for n in heads), default=1)
 
 
 def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, nodes: int) -> Scorer:

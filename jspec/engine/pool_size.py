@@ -2,13 +2,16 @@
 
 import bisect
 import math
+from typing import NamedTuple
 
 import jax
 
 from jspec import _device, _memory, _mesh
 from jspec._types import PyTree
-from jspec.engine.layout import Layout
-from jspec.engine.pool import PoolSize
+from jspec.engine.compile import Compiler
+from jspec.engine.layout import Layout, engine_model, usual_drafter
+from jspec.engine.models import Models
+from jspec.engine.pool import PoolSize, allocate
 from jspec.engine.prefixes import PrefixLimit
 from jspec.engine.request import power_of_two
 from jspec.engine.scheduler import PREFILL_PASSES
@@ -26,21 +29,45 @@ def prefix_limit(weights: PyTree, most_bytes: int | None) -> PrefixLimit:
     return PrefixLimit(first, int(min(_memory.device_bytes() / 10, 2**63)), is_fixed=False)
 
 
-def free_bytes(layout: Layout, weights: PyTree) -> float:
-    """For pages, over all the devices that split them."""
-    mesh, shards, weight_shards = _mesh.mesh_of(weights), 1, 1
-    if mesh and not _device.is_cpu():  # CPU devices share one memory
-        shards, weight_shards = layout.shards, _mesh.shards(mesh, _mesh.MODEL)
-    # What else is on the device may be a trainer's. Processes must agree, so they can't ask.
-    in_use = _memory.bytes_in_use() if jax.process_count() == 1 else 0
-    taken = max(_memory.size_of(weights) / weight_shards, in_use)
-    in_rows = layout.rows * layout.state_bytes + layout.draft_bytes
-    return (_memory.device_bytes() - taken) * shards - in_rows
+class Footprint(NamedTuple):
+    """What one device holds.
+
+    Attributes:
+        weights: bytes.
+        rows: the bytes that don't depend on the number of pages.
+        page_share: of each page's bytes.
+    """
+
+    weights: int
+    rows: int
+    page_share: float = 1.0
+
+    def free_bytes(self) -> float:
+        """For pages, over all the devices that split them."""
+        # What else is on the device may be a trainer's. Processes must agree, so they can't ask.
+        in_use = _memory.bytes_in_use() if jax.process_count() == 1 else 0
+        return (_memory.device_bytes() - max(self.weights, in_use) - self.rows) / self.page_share
 
 
-def usual_bytes(layout: Layout, weights: PyTree) -> float:
+def footprint_of(layout: Layout, models: Models, compiler: Compiler) -> Footprint:
+    """On a mesh, by the shardings that XLA gives a pool of one page."""
+    model, drafter = engine_model(models), usual_drafter(models)
+    weights = models.target, drafter
+    if _mesh.mesh_of(weights) is None or _device.is_cpu():  # CPU devices share one memory
+        in_rows = layout.rows * layout.state_bytes + layout.draft_bytes
+        return Footprint(_memory.size_of(weights), in_rows)
+    size = PoolSize((1,) * len(layout.page_bytes), is_lazy=False)
+    program = compiler.precompile(allocate, model, drafter, layout=layout, size=size)
+    cache, draft_pages, _, rows = program.results
+    on_a_device, pages = _memory.size_on_a_device, (cache.pages, draft_pages)
+    page_share = on_a_device(pages) / _memory.size_of(pages) if sum(layout.page_bytes) else 1.0
+    in_rows = on_a_device((cache.states, rows)) + layout.draft_bytes
+    return Footprint(on_a_device(weights), in_rows, page_share)
+
+
+def usual_bytes(layout: Layout, weights: PyTree, free_bytes: float) -> float:
     """The bound on the pool if the user gives none."""
-    most = _SHARE_OF_FREE_MEMORY * free_bytes(layout, weights)
+    most = _SHARE_OF_FREE_MEMORY * free_bytes
     if layout.scorer.chunk_alone:  # a dense model's pass gathers as much again
         most /= 2
     if _device.is_cpu() and not _is_lazy(weights):

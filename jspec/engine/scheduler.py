@@ -63,12 +63,14 @@ class Scheduler:
         running: those that have a row, oldest first.
         prompt_tokens: in the prompts that have been started on.
         cached_tokens: those of them that were not read again.
+        has_lacked_pages: whether a request has had to wait for pages, or to give its own up.
     """
 
     pool: Pool
 
     def __init__(self, rows: int, history: History) -> None:
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
+        self.has_lacked_pages = False
         self._rows, self._history, self._usual_output = rows, history, float(_ROOM_TO_GROW)
         self._start_anew()
 
@@ -211,7 +213,7 @@ class Scheduler:
 
     def _make_room(self, request: EngineRequest) -> None:
         """Preempts the youngest. If `request` has the KV cache to itself, it fails instead."""
-        started = [one for one in self.running if one.page_table]
+        started, self.has_lacked_pages = [one for one in self.running if one.page_table], True
         if started and started != [request]:
             self._note_preempted(started[-1])
             self._release(started[-1])
@@ -254,6 +256,7 @@ class Scheduler:
             if start < end and self._extend(request, start, end):
                 chunks.append(Chunk(request, start, end))
                 budgets[request.call] -= end - start
+        self.has_lacked_pages |= is_full
         return joins, chunks
 
     def _should_wait(self, prefix: np.ndarray, hit: Hit) -> bool:

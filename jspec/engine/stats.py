@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jspec.engine.request import EngineRequest, Step
 from jspec.engine.scheduler import Scheduler
@@ -92,6 +94,27 @@ class EngineStats:
             self.compiling and f"compiling {', '.join(self.compiling)}",
         ]
         return "; ".join(part for part in parts if isinstance(part, str))
+
+
+def combined(replicas: Sequence[EngineStats]) -> EngineStats:
+    """Counts add up, and drafting is off if it is off on them all."""
+    fields = (field.name for field in dataclasses.fields(EngineStats))
+    each = {name: [getattr(one, name) for one in replicas] for name in fields}
+
+    def by_drafter(counts: list[dict[str, int]]) -> dict[str, int]:
+        names = dict.fromkeys(name for own in counts for name in own)
+        return {name: sum(own.get(name, 0) for own in counts) for name in names}
+
+    combine: dict[str, Callable[[list[Any]], Any]] = {
+        "paused": all,
+        "weight_version": min,
+        "drafted": by_drafter,
+        "accepted": by_drafter,
+        "drafting_off": lambda reasons: reasons[0] if all(reasons) else None,
+        "compiling": lambda names: tuple(itertools.chain(*names)),
+        "compile_seconds": max,
+    }
+    return EngineStats(**{name: combine.get(name, sum)(values) for name, values in each.items()})
 
 
 class Counters:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jspec import _device, _memory, _mesh
+from jax.sharding import Mesh
+
+from jspec import _device, _memory
 from jspec._jax_settings import JaxSettings
 from jspec.engine import pool_size
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
@@ -12,6 +14,7 @@ from jspec.engine.drafting import Experience
 from jspec.engine.history import History
 from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
 from jspec.engine.models import Models
+from jspec.engine.placement import placed
 from jspec.engine.pool import Pool, PoolSize, Usage
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
@@ -34,9 +37,16 @@ class _Purpose(NamedTuple):
 
 
 class Worker:
-    """Opens runners. It holds the weights only while the engine has requests."""
+    """Opens runners. It holds the weights only while the engine has requests.
 
-    def __init__(self, models: Models, compiler: Compiler, settings: EngineSettings) -> None:
+    Attributes:
+        mesh: its own devices, or None for wherever the weights lie.
+    """
+
+    def __init__(
+        self, models: Models, compiler: Compiler, settings: EngineSettings, mesh: Mesh | None = None
+    ) -> None:
+        self.mesh = mesh
         self.compiler, self.settings, self._programs = compiler, settings, ProgramCache(compiler)
         speculation = models.speculation_for(Coupled())
         self.experience = Experience(speculation)
@@ -75,7 +85,7 @@ class Worker:
 
     def open(self, running: Sequence[EngineRequest]) -> Runner:
         """Under the JAX settings of these requests."""
-        models = self._loaded
+        models = placed(self._loaded, self.mesh)
         weights = models.target, usual_drafter(models)
         purpose = _Purpose(
             signature_of(weights), running[0].key.jax_settings, self._length_for(running)
@@ -85,7 +95,8 @@ class Worker:
             if purpose not in self._layouts:
                 self._layouts[purpose] = layout_of(models, self.settings, purpose.length)
             layout = self._layouts[purpose]
-            size = self._size_for(layout, max(running, key=lambda request: request.most_tokens))
+            longest = max(running, key=lambda request: request.most_tokens)
+            size = self._size_for(models, layout, longest)
             programs = self._programs.narrowed(weights, purpose.jax_settings, layout, size)
             self.pool, self._purpose = Pool(layout, size, self._limit, programs), purpose
         return Runner(models, self.pool, self.experience)
@@ -168,18 +179,18 @@ class Worker:
             return current
         return min((length for length in self._warm_lengths if length >= needed), default=fitted)
 
-    def _size_for(self, layout: Layout, longest: EngineRequest) -> PoolSize:
-        models = self._loaded
+    def _size_for(self, models: Models, layout: Layout, longest: EngineRequest) -> PoolSize:
         weights, most = (models.target, usual_drafter(models)), self.settings.kv_cache_bytes
+        footprint = pool_size.footprint_of(layout, models, self.compiler)
         _memory.require_room(
             f"the weights and {layout.rows} rows",
-            weights=_memory.size_of(weights),
-            cache=layout.rows * layout.state_bytes + layout.draft_bytes + sum(layout.page_bytes),
-            mesh=_mesh.mesh_of(weights),
+            weights=footprint.weights,
+            cache=footprint.rows + int(footprint.page_share * sum(layout.page_bytes)),
+            mesh=None,
             advice="lower batch_size, or quantise the model",
         )
-        free = pool_size.free_bytes(layout, weights)
-        most_bytes = pool_size.usual_bytes(layout, weights)
+        free = footprint.free_bytes()
+        most_bytes = pool_size.usual_bytes(layout, weights, free)
         if most is not None:
             most_bytes = min(pool_size.stated_bytes(layout, most), free)
         if not spans_context(models):

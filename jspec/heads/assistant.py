@@ -75,7 +75,7 @@ class AssistantHead(Head):
         self.require_target(target)
         dtype, own = self._notes_dtype(target), target.init_cache(batch, capacity)
         states = jnp.zeros((batch, capacity, self.config.target_size), dtype)
-        return _AssistantNotes(states, {index: own[index] for index in self.taps[:-1]})
+        return _AssistantNotes(states, {n: _once_each(target, n, own[n]) for n in self.taps[:-1]})
 
     def observe(self, target: TappedModel, notes: _AssistantNotes, kept: Kept) -> _AssistantNotes:
         positions = kept.start[:, None] + jnp.arange(kept.tokens.shape[1])[None]
@@ -133,7 +133,7 @@ class AssistantHead(Head):
             normed = block.attention_norm(taps[:, :, tap])
             projections = block.attention.project(normed, rope.rotation(rotary, positions))
             assert projections.keys_and_values is not None
-            lent[index] = swapped(projections.keys_and_values)
+            lent[index] = _once_each(target, index, swapped(projections.keys_and_values))
         return lent
 
     def _run(
@@ -164,6 +164,13 @@ class AssistantHead(Head):
         scores = jnp.einsum("nch,nh->nc", vectors, rows, preferred_element_type=jnp.float32)
         logits = put(jnp.full((len(rows), members.size), -jnp.inf, jnp.float32), tokens, scores)
         return logits.reshape(*normed.shape[:-1], -1)
+
+
+def _once_each(target: Model, layer: int, pair: KeysAndValues) -> KeysAndValues:
+    """Without the copies of key heads that a mesh has, which may outnumber its own query heads."""
+    config = as_gemma4(target).config
+    copies = pair[0].shape[1] // config.sized_for(config.layers[layer]).kv_heads
+    return pair[0][:, ::copies], pair[1][:, ::copies]
 
 
 def as_gemma4(target: Model) -> Decoder:

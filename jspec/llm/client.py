@@ -9,11 +9,9 @@ from typing import Any, TypeVar
 
 from jspec import _fork
 from jspec._types import Params
-from jspec.engine.engine import Engine
-from jspec.engine.loop import Loop
 from jspec.engine.models import Models
+from jspec.engine.replicas import Replicas
 from jspec.engine.request import EngineRequest
-from jspec.engine.worker import Worker
 from jspec.llm.weights import Weights
 
 R = TypeVar("R", bound=EngineRequest)
@@ -40,9 +38,9 @@ def _uncancellable() -> Future[None]:
 class Client:
     """The weights as the user holds them, and the engine that runs them."""
 
-    def __init__(self, weights: Weights, worker: Worker) -> None:
-        self.weights, self.engine, self._lock = weights, Engine(worker), threading.RLock()
-        self.loop = Loop(self.engine)
+    def __init__(self, weights: Weights, engine: Replicas) -> None:
+        self.weights, self.engine, self._lock = weights, engine, threading.RLock()
+        self.loop = engine.loops[0]  # for waiting, which any of them can do
 
     @property
     def lock(self) -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jspec import _checks, _device, _memory, _mesh
+from jspec import _checks, _device, _memory
 from jspec._types import Params
 from jspec.drafters import Combined, Drafter, DraftHead, Ngram, Recycle, SelfDraft, Translation
 from jspec.drafters.combined import map_members, members
@@ -17,7 +17,7 @@ from jspec.engine.speculation import SELF, Speculation, chain_from, model_drafte
 from jspec.heads.targets import as_tapped
 from jspec.models.packing import is_packed
 from jspec.models.protocol import Model
-from jspec.models.weights import with_params
+from jspec.models.weights import placed_like, with_params
 from jspec.schedules import MAX_K, Schedule
 
 _KEYS = ("draft_model_uri", "k", "scheduler")
@@ -112,7 +112,7 @@ def with_head(speculation: Speculation | None, params: Params) -> Speculation:
         old.head.config.vocabulary,
     ):
         raise ValueError("that head has other taps or another vocabulary: make a new LLM for it")
-    new = old.replace(head=_mesh.automatic(with_params(old.head, params)))
+    new = old.replace(head=placed_like(with_params(old.head, params), old.head))
     uri = speculation.draft_model_uri
     return dataclasses.replace(
         speculation,

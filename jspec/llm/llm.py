@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _checks, _device, _disk_cache, _fork, _mesh, heads, models
+from jspec import _checks, _device, _disk_cache, _fork, _mesh, _resharding, heads, models
 from jspec._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.drafters.translated import Translation
 from jspec.encoded import flatten
 from jspec.engine import history
-from jspec.engine.compile import Compiler
 from jspec.engine.layout import EngineSettings
+from jspec.engine.placement import replica_meshes
+from jspec.engine.replicas import Replicas
 from jspec.engine.speculation import SELF, Speculation
 from jspec.engine.stats import EngineStats
-from jspec.engine.worker import Worker
 from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
 from jspec.llm.client import Client
 from jspec.llm.completer import Completer
@@ -36,6 +36,7 @@ from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder, type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
+from jspec.models.kv_copies import is_own_decoder
 from jspec.models.protocol import Model, require_model
 from jspec.models.quantizing import check_kind
 from jspec.pallas.backends import resolve
@@ -99,9 +100,11 @@ class LLM:
         compute_dtype: as in `jspec.models.load`.
         adapter: as in `jspec.models.load`. If it has a tokenizer, that one is used.
         tune: False fixes the tree's size, and drafts from the first step.
-        batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default.
+        batch_size: the most prompts decoded together: 8 on a CPU and 64 elsewhere by default, for
+            each replica.
         revision: as in `jspec.models.load`.
-        mesh: as in `jspec.models.load`.
+        mesh: as in `jspec.models.load`. Each place along its data axes is a replica, with an equal
+            share of `batch_size` and of the bounds on memory.
         backend: as in `jspec.verify`. "auto" also uses the kernels for a CPU or a TPU, and
             "interpret-tpu" runs the latter on a CPU.
         prefix_bytes: the most memory for the cache of text that later prompts may begin with; 0
@@ -162,8 +165,8 @@ class LLM:
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
         )
-        batch_size = _device.plan().batch_size if batch_size is None else batch_size
-        batch_size = _checks.count("batch_size", batch_size)
+        if batch_size is not None:
+            batch_size = _checks.count("batch_size", batch_size)
         resolve(backend)
         check_quantize_draft(quantize_draft)
         if quantize is not None:
@@ -178,7 +181,7 @@ class LLM:
             kv_cache_bytes = _checks.count("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
         if pass_tokens is not None:
             pass_tokens = _checks.count("pass_tokens", pass_tokens, 1, _MOST_PASS_TOKENS)
-        compiler = Compiler(_disk_cache.folder_for(compile_cache))
+        program_folder = _disk_cache.folder_for(compile_cache)
 
         def load(
             name: str, given: Any, adapter: Source | None = None, kind: Kind | None = None
@@ -191,6 +194,8 @@ class LLM:
                 given = models.quantize(given, kind)
             require_model(name, given)
             given = _mesh.automatic(given)
+            if _mesh.mesh_of(given) and is_own_decoder(given):
+                given = _resharding.only_split_by_model(given)
             return packing.pack(given) if packs else given, source
 
         if adapter is not None and not _is_uri(model):
@@ -262,9 +267,9 @@ class LLM:
             )
         weights = Weights(target, speculation, packs, quantize_draft)
         bounds = prefix_bytes, kv_cache_bytes, history_bytes
+        batch_size = batch_size or _device.plan().batch_size * len(replica_meshes(target))
         engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds)
-        worker = Worker(weights.current(), compiler, engine_settings)
-        self._client = Client(weights, worker)
+        self._client = Client(weights, Replicas(weights.current(), engine_settings, program_folder))
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
         self._poor_drafts = PoorDrafts()
         self._generation_config = bool(generation_config)
@@ -321,7 +326,7 @@ class LLM:
 
         It can be used again afterwards.
         """
-        self._client.loop.close()
+        self._client.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 
-from jspec import _memory, _mesh
+from jspec import _memory
 from jspec._types import Params, PyTree
 from jspec.cpu.matrices import Coded, for_drafts
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
@@ -25,7 +25,7 @@ from jspec.models.finite import nonfinite_weights
 from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model, require_alive
 from jspec.models.quantizing import quantize, require_quantizable
-from jspec.models.weights import with_params
+from jspec.models.weights import placed_like, with_params
 from jspec.quantized import Quantized
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
@@ -101,7 +101,7 @@ class Weights:
 
     def set_params(self, params: Params, head: Params) -> None:
         """If it raises, nothing has changed."""
-        target = _mesh.automatic(with_params(self._target, params))
+        target = placed_like(with_params(self._target, params), self._target)
         speculation = self._speculation if head is None else with_head(self._speculation, head)
         given = _replaceable(target, None if head is None else speculation)
         if broken := nonfinite_weights(given) - self._never_finite:

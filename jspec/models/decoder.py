@@ -265,6 +265,7 @@ class Decoder(nnx.Module):
         logits = project(x, table, norm=self.norm, scale=self.config.logit_scale).astype(
             jnp.float32
         )
+        logits = _mesh.constrain(logits, _mesh.mesh_of(self), [None, None, _mesh.MODEL])
         cap, live = self.config.logit_cap, live_rows_of(table)
         if cap is None or live is None:
             return soft_cap(logits, cap)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
+from jspec.models.paged import gather_by_head
 from jspec.models.portable_attention import CHUNK, KVBlock, OnlineSoftmax
 from jspec.pallas.attention import AttentionSettings, Operands
 
@@ -66,9 +67,7 @@ def _shared_pages(table: Array, leader: Array, lengths: Array, page_size: int) -
 
 def _gathered(pool: Array, pages: Array) -> Array:
     """[B, H, M * P, D] from each row's `pages` ([B, M])."""
-    heads, size = pool.shape[1], pool.shape[3]
-    by_head = pool.at[pages[:, None], jnp.arange(heads)[None, :, None]].get(mode="clip")
-    return by_head.reshape(len(pages), heads, -1, size)
+    return lax.collapse(gather_by_head(pool, pages), 2, 4).swapaxes(0, 1)
 
 
 def _as_one_row(array: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec import _control, _device
+from jspec.models.paged import gather_by_head, scatter_by_head
 from jspec.pallas.online_softmax import NO_PEAK
 from jspec.pallas.packed_pass import Pass, Scoring
 
@@ -59,19 +60,12 @@ _LARGE_ROUNDS = RoundShape(pieces=16, tokens=8, slots=512)  # where one may wait
 def write_slots(pool: Array, table: Array, rows: Array, slots: Array, values: Array) -> Array:
     """Puts `values` ([M, H, D]) in those of `slots` ([M]) that aren't negative."""
     pages, offsets = _locate(pool, table, rows, slots)
-    index = _for_each_head(pool, jnp.where(slots >= 0, pages, len(pool)), offsets)
-    axes = lax.ScatterDimensionNumbers(
-        update_window_dims=(2,),
-        inserted_window_dims=(0, 2),
-        scatter_dims_to_operand_dims=(0, 2),
-        operand_batching_dims=(1,),
-        scatter_indices_batching_dims=(0,),
-    )
-    return lax.scatter(pool, index, values.swapaxes(0, 1).astype(pool.dtype), axes, mode="drop")
+    pages = jnp.where(slots >= 0, pages, len(pool))
+    return scatter_by_head(pool, pages, offsets, values.swapaxes(0, 1), "drop")
 
 
 def move_slots(pool: Array, table: Array, rows: Array, sources: Array, targets: Array) -> Array:
-    values = _gather(pool, *_locate(pool, table, rows, sources)).swapaxes(0, 1)
+    values = gather_by_head(pool, *_locate(pool, table, rows, sources)).swapaxes(0, 1)
     return write_slots(pool, table, rows, targets, values)
 
 
@@ -85,7 +79,7 @@ def _attend_recent(given: Pass, scoring: Scoring) -> PartialSoftmax:
     slots = given.recent[:, : scoring.window]
     visible = jnp.arange(slots.shape[1])[None] < given.recent_counts(scoring.window)[:, None]
     place = _locate(given.keys, given.table, given.rows[:, None], slots)
-    keys, values = (_gather(pool, *place) for pool in (given.keys, given.values))
+    keys, values = (gather_by_head(pool, *place) for pool in (given.keys, given.values))
     softmax = _attend_blocks(given.queries[:, None], keys, values, visible[:, None], scoring)
     return PartialSoftmax(*(part[:, 0] for part in softmax))
 
@@ -109,7 +103,9 @@ def _attend_older(given: Pass, scoring: Scoring) -> PartialSoftmax:
 
         columns = chunk[:, None] * chunk_pages + jnp.arange(chunk_pages)[None]
         pages = given.table.at[tiles.rows[tile][:, None], columns].get(mode="clip")
-        keys, values = (lax.collapse(_gather(x, pages), 2, 4) for x in (given.keys, given.values))
+        keys, values = (
+            lax.collapse(gather_by_head(x, pages), 2, 4) for x in (given.keys, given.values)
+        )
         pieces = _attend_blocks(queries[tokens], keys, values, visible, scoring)
         return _control.fori_loop(shape.pieces, functools.partial(_absorb, pieces, starts), softmax)
 
@@ -187,27 +183,3 @@ def _locate(pool: Array, table: Array, rows: Array, slots: Array) -> tuple[Array
     """The page of each slot, and its offset there."""
     columns, offsets = jnp.divmod(jnp.maximum(slots, 0), pool.shape[2])
     return table.at[rows, columns].get(mode="clip"), offsets
-
-
-def _gather(pool: Array, *place: Array) -> Array:
-    """[H, ...] at some pages, or at some pages and offsets."""
-    index, indexed = _for_each_head(pool, *place), (0, 2)[: len(place)]
-    whole = pool.shape[1 + len(place) :]
-    axes = lax.GatherDimensionNumbers(
-        offset_dims=tuple(index.ndim - 1 + axis for axis in range(len(whole))),
-        collapsed_slice_dims=indexed,
-        start_index_map=indexed,
-        operand_batching_dims=(1,),
-        start_indices_batching_dims=(0,),
-    )
-    return lax.gather(pool, index, axes, (1,) * (1 + len(place)) + whole, mode="clip")
-
-
-def _for_each_head(pool: Array, *place: Array) -> Array:
-    """An index of [H, ..., len(place)], in which the heads are a batch axis.
-
-    Then nothing crosses a mesh that splits them. `vmap` would transpose the pool to the same end,
-    and an index that the heads shared would make a TPU change its layout.
-    """
-    index = jnp.stack(place, axis=-1)
-    return jnp.broadcast_to(index, (pool.shape[1], *index.shape))

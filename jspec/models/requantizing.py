@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jspec import _resharding
 from jspec.cpu.matrices import Coded
 from jspec.encoded import Adjusted
 from jspec.quantized import Quantized, quantize_matrix
@@ -49,7 +50,7 @@ def quantized_like(old: Any, values: Array) -> Quantized | Adjusted:
     )
     is_concrete = isinstance(old, Quantized) and not isinstance(old.codes, jax.core.Tracer)
     if is_concrete and getattr(old.codes, "committed", False):
-        return jax.device_put(new, jax.tree.map(lambda leaf: leaf.sharding, old))
+        return jax.tree.map(lambda leaf, like: _resharding.moved(leaf, like.sharding), new, old)
     return new
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from jspec import _mesh, _resharding
 from jspec._types import Params, PyTree
 from jspec.cpu.matrices import Exact, is_packed
 from jspec.encoded import as_array, flatten, is_encoded
@@ -64,6 +65,23 @@ def with_params(model: M, params: Params) -> M:
     for old, new in _pairs(_weights(model), _weights(params)):
         leaves[old.place] = _fitted(old, new)
     return jax.tree.unflatten(structure, leaves)
+
+
+def placed_like(model: M, old: M) -> M:
+    """`model` from `with_params`, with each weight where and as it lay in `old`."""
+
+    def leaf(new: PyTree, stored: PyTree) -> PyTree:
+        if not (_is_on_devices(new) and _is_on_devices(stored)):
+            return new
+        is_on_a_mesh = _mesh.is_on_a_mesh((new, stored))
+        return _resharding.moved(new, stored.sharding) if is_on_a_mesh else new
+
+    def weight(new: PyTree, stored: PyTree) -> PyTree:
+        if is_packed(stored):
+            return jax.tree.map(lambda array: leaf(array, jax.tree.leaves(stored)[0]), new)
+        return jax.tree.map(leaf, new, stored) if is_encoded(new) else leaf(new, stored)
+
+    return jax.tree.map(weight, model, old, is_leaf=is_encoded)
 
 
 def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
@@ -180,7 +198,7 @@ def _fitted(old: _NamedLeaf, new: _NamedLeaf) -> PyTree:
     if not _is_on_devices(stored):
         return value
     if given_form and stored is old.value and stored.committed:  # decoding may have gathered it
-        return jax.device_put(value, stored.sharding)
+        return _resharding.moved(value, stored.sharding)
     return _placed_like(stored, value)
 
 

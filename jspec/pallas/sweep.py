@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jspec._mesh import by_vocabulary
 from jspec._pytree import take
 from jspec._types import PyTree, Ref
 from jspec.cpu.library import or_jnp
@@ -88,14 +89,24 @@ def sweep(
     Returns:
         Each reducer's result, shaped like `nodes`.
     """
-    if or_jnp(backend) == "jnp":
-        indices = range(len(reducers))
-        return [
-            _unfused(functools.partial(_whole_rows, terms, reducers, index), arrays, nodes, params)
-            for index in indices
-        ]
-    partial = _slices(terms, reducers, arrays, nodes, params, backend)
+
+    def own_slices(first_id: Array | None, arrays: PyTree, nodes: Array, params: PyTree) -> PyTree:
+        given = arrays, nodes, _with_first_id(first_id, nodes, params)
+        if or_jnp(backend) != "jnp":
+            return _slices(terms, reducers, *given, backend)
+        each = (functools.partial(_whole_rows, terms, reducers, n) for n in range(len(reducers)))
+        return [_unfused(one, *given) for one in each]
+
+    partial = by_vocabulary(own_slices, nodes.ndim, arrays, nodes, params)
     return [_unfused(one.merge, part) for one, part in zip(reducers, partial, strict=True)]
+
+
+def _with_first_id(first_id: Array | None, nodes: Array, params: PyTree) -> PyTree:
+    return None if first_id is None else jnp.broadcast_to(first_id, nodes.shape), params
+
+
+def _token_ids(columns: Array, first_id: Array | None) -> Array:
+    return columns if first_id is None else first_id + columns
 
 
 def _unfused(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -111,16 +122,17 @@ def _whole_rows(
     nodes: Array,
     params: PyTree,
 ) -> PyTree:
-    """The result of one of the reducers."""
-    ids = jnp.arange(arrays[0].shape[-1], dtype=jnp.int32)
+    """The result of one of the reducers, for each row as one slice."""
+    columns = jnp.arange(arrays[0].shape[-1], dtype=jnp.int32)
 
     def row(scalars: PyTree, rows: Sequence[Array]) -> PyTree:
-        vectors = terms(scalars, ids, *(values.astype(jnp.float32) for values in rows))
+        ids = _token_ids(columns, scalars[0])
+        vectors = terms(scalars[1], ids, *(values.astype(jnp.float32) for values in rows))
         return jax.tree.map(lambda x: x[None], reducers[index].reduce(ids, vectors[index]))
 
     for _ in nodes.shape:
         row = jax.vmap(row)
-    return reducers[index].merge(row(params, take(arrays, nodes)))
+    return row(params, take(arrays, nodes))
 
 
 class _Slicing(NamedTuple):
@@ -167,8 +179,9 @@ def _slices(
     def sweep_slice(index: tuple[Array, ...], *refs: Ref) -> list[PyTree]:
         request, row, part = index
         loaded = [ref[request, row] for ref in refs[len(arrays) :]]
-        node, own_params = jax.tree.unflatten(structure, loaded)
-        ids, own, values = slicing.load(refs[: len(arrays)], request, node, part)
+        node, (first_id, own_params) = jax.tree.unflatten(structure, loaded)
+        columns, own, values = slicing.load(refs[: len(arrays)], request, node, part)
+        ids = _token_ids(columns, first_id)
         return [
             reducer.reduce(ids, _masked(own, vectors, reducer.identity))
             for reducer, vectors in zip(reducers, terms(own_params, ids, *values), strict=True)
@@ -196,16 +209,27 @@ def draw(
     A sweep finds the slice, so only that slice needs a cumulative sum. `nodes` and `coins`
     are [B]. Returns the tokens, and the total weights.
     """
-    slicing, backend = _Slicing(arrays[0].shape[-1]), or_jnp(backend)
-    (sums,) = _slices(lambda *args: [weights(*args)], [SUM], arrays, nodes, params, backend)
 
-    def request(rows: PyTree, node: Array, scalars: PyTree, sums: Array, coin: Array) -> Array:
-        part, remainder = _invert(sums, coin * sums.sum())
-        ids, own, values = slicing.load([slicing.pad(row[None]) for row in rows], 0, node, part)
-        place, _ = _invert(jnp.where(own, weights(scalars, ids, *values), 0.0), remainder)
-        return ids[place]
+    def own_sums(first_id: Array | None, arrays: PyTree, nodes: Array, params: PyTree) -> Array:
+        given = arrays, nodes, _with_first_id(first_id, nodes, params), or_jnp(backend)
+        return _slices(lambda *args: [weights(*args)], [SUM], *given)[0]
 
-    return jax.vmap(request)(arrays, nodes, params, sums, coins), sums.sum(-1)
+    def own_tokens(first_id: Array | None, arrays: PyTree, *by_request: PyTree) -> Array:
+        slicing = _Slicing(arrays[0].shape[-1])
+
+        def request(rows: PyTree, node: Array, scalars: PyTree, part: Array, goal: Array) -> Array:
+            padded = [slicing.pad(row[None]) for row in rows]
+            columns, own, values = slicing.load(padded, 0, node, part % slicing.parts)
+            ids = _token_ids(columns, first_id)
+            return ids[_invert(jnp.where(own, weights(scalars, ids, *values), 0.0), goal)[0], None]
+
+        return jax.vmap(request)(arrays, *by_request)
+
+    sums = by_vocabulary(own_sums, 1, arrays, nodes, params)
+    parts, goals = jax.vmap(_invert)(sums, coins * sums.sum(-1))
+    # Each device of a mesh draws from its own slice of that number, and the slice's owner counts.
+    tokens = by_vocabulary(own_tokens, 1, arrays, nodes, params, parts, goals)
+    return take(tokens, parts * tokens.shape[1] // sums.shape[1]), sums.sum(-1)
 
 
 def _invert(weights: Array, goal: Array) -> tuple[Array, Array]:

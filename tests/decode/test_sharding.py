@@ -66,7 +66,7 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
         assert np.isfinite(sharded(PROMPTS)).all()
 
 
-@pytest.mark.parametrize(("data", "model", "heads"), [(1, 2, 2), (2, 2, 1), (1, 4, 1)])
+@pytest.mark.parametrize(("data", "model", "heads"), [(2, 2, 2), (4, 1, 4)])
 def test_an_llm_keeps_its_cache_sharded_between_programs(
     data, model, heads, checkpoint, expected, monkeypatch
 ):

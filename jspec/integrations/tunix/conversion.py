@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jspec import _mesh
+from jspec import _mesh, _resharding
 from jspec._types import PyTree, TunixModule
 from jspec.integrations.tunix import architectures, lora
 from jspec.models.decoder import Decoder
@@ -61,12 +61,14 @@ class Conversion:
     def weights(self, model: TunixModule) -> Weights:
         """New arrays, which share no memory with the model's."""
         weights = {
-            "embedding": self._copy(model.embedder.input_embedding),
+            "embedding": self._copy(model.embedder.input_embedding, self._config.vocab_size),
             "blocks": dict(enumerate(map(self._block, model.layers))),
             **self._norms(model, {"norm": ("final_norm",)}),
         }
         if not self._config.tied_head:
-            weights["head"] = self._fused(self._merged(model.lm_head), inputs=(0,))
+            weights["head"] = self._fused(
+                self._merged(model.lm_head), inputs=(0,), groups=self._config.vocab_size
+            )
         return weights
 
     def _block(self, layer: TunixModule) -> Weights:
@@ -127,7 +129,7 @@ class Conversion:
         if self._config.qkv_bias:
             biases = [bias[...] for bias in (attention.q_bias, attention.k_bias, attention.v_bias)]
             qkv["bias"] = self._fused(biases, inputs=(), groups=groups)
-        out = {"weight": self._fused(output, inputs=(0, 1), input_groups=groups)}
+        out = {"weight": self._fused(output, inputs=(0, 1), input_groups=self._config.heads)}
         return {"qkv": qkv, "out": out, **self._norms(attention, _ATTENTION_NORMS)}
 
     def _gemmas_qkv(self, attention: TunixModule) -> list[Array]:
@@ -148,9 +150,15 @@ class Conversion:
     def _merged(self, *modules: TunixModule) -> list[Array]:
         return [lora.merged(module, self._rules) for module in modules]
 
-    def _copy(self, weight: nnx.Param) -> Array:
-        copy = jnp.array(weight[...], self._dtype, copy=True)
-        return jax.device_put(copy, NamedSharding(self.mesh, P()))
+    def _copy(self, weight: nnx.Param, groups: int = 1) -> Array:
+        return self._placed(jnp.array(weight[...], self._dtype, copy=True), groups)
+
+    def _placed(self, array: Array, *groups: int) -> Array:
+        """Each device has whole groups, of which the leading axes have so many."""
+        spec = [
+            _mesh.split(self.mesh, _mesh.MODEL, count) if count > 1 else None for count in groups
+        ]
+        return _resharding.moved(array, NamedSharding(self.mesh, P(*spec)))
 
     def _fused(
         self,
@@ -160,12 +168,8 @@ class Conversion:
         input_groups: int = 1,
     ) -> Array:
         """As `_interleave` makes it, and sharded so that each device has whole groups."""
-        spec = [
-            _mesh.split(self.mesh, _mesh.MODEL, count) if count > 1 else None
-            for count in ((groups, input_groups) if inputs else (groups,))
-        ]
         fused = _interleave(parts, inputs, groups, self._dtype)
-        return jax.device_put(fused, NamedSharding(self.mesh, P(*spec)))
+        return self._placed(fused, *((groups, input_groups) if inputs else (groups,)))
 
 
 @functools.partial(jax.jit, static_argnames=["inputs", "groups", "dtype"])

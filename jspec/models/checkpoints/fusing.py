@@ -18,12 +18,14 @@ class Grouping:
         shares: the relative sizes of the matrices that are fused into it. Each group holds its
             piece of every one of them.
         stacked: whether it is a stack of experts, which a mesh splits instead.
+        parts: into how many a mesh may cut each group.
     """
 
     axis: int
     count: int
     shares: tuple[int, ...] = (1,)
     stacked: bool = False
+    parts: int = 1
 
 
 def grouping_of(module: str, config: Config, layer: Layer) -> Grouping | None:
@@ -31,10 +33,13 @@ def grouping_of(module: str, config: Config, layer: Layer) -> Grouping | None:
     config = config.sized_for(layer)
     routing, delta = config.routing, config.delta
     match module.split(".")[-2:]:
-        case ["attention", "qkv"]:
-            return Grouping(0, config.kv_heads, config.qkv_shares(layer))
+        case [*_, "embedding"] | ["head" | "output"]:
+            return Grouping(0, config.vocab_size)
+        case ["attention", "qkv"]:  # whose key heads `kv_copies` repeats where a mesh cuts them
+            queries = config.heads // config.kv_heads
+            return Grouping(0, config.kv_heads, config.qkv_shares(layer), parts=queries)
         case ["attention", "out"]:
-            return Grouping(1, config.kv_heads)
+            return Grouping(1, config.heads)
         case ["mlp", "up"]:
             return Grouping(0, config.mlp_size, (1, 1) if config.gated_mlp else (1,))
         case ["mlp", "down"]:

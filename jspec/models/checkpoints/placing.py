@@ -35,7 +35,8 @@ def shardings_of(value: PyTree, weight: Weight, mesh: Mesh) -> PyTree:
         return jax.tree.map(lambda _: by_expert, value)
 
     def along(axis: int, leaf: jax.Array | np.ndarray) -> NamedSharding:
-        split = _mesh.split(mesh, _mesh.MODEL, math.gcd(grouping.count, leaf.shape[axis]))
+        parts = math.gcd(grouping.count * grouping.parts, leaf.shape[axis])
+        split = _mesh.split(mesh, _mesh.MODEL, parts)
         return NamedSharding(mesh, P(*[None] * axis, split))
 
     if isinstance(value, Adjusted):
