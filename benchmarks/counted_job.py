@@ -1,10 +1,13 @@
 """Counts what the engine does for an RL job on an accelerator, with no accelerator.
 
-    python -m benchmarks.counted_job [--prompts 32] [--samples 8] [--gigabytes 38]
+    python -m benchmarks.counted_job [--prompts 32] [--samples 8] [--gigabytes 38] [--chips 8]
 
 The scheduler, the pages and all the host's bookkeeping are the real ones, under an accelerator's
 `Plan`. The model has the KV cache of Qwen3-8B, and NumPy stands in for every compiled program. So
 these are counts, and the only time among them is the host's own.
+
+With `--chips`, the model is Qwen3-30B-A3B, split over that many chips of 32 GB, and the engine
+sizes its KV cache by itself.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 import jspec
 from benchmarks import common, shapes
@@ -31,11 +35,14 @@ from jspec.engine.runner import Runner
 from jspec.engine.scorer import KVCache
 from jspec.engine.segments import Segments
 from jspec.engine.verify import Report
+from jspec.models.checkpoints.placing import shardings_of
+from jspec.models.decoder import Decoder
 
 # Only the KV cache has its real size.
 SIZES = {"vocab_size": 64, "hidden_size": 8, "mlp_size": 8, "heads": 8, "kv_heads": 8}
 LAYERS, HEAD_SIZE, CONTEXT = 36, 128, 40_960
 PROMPT_TOKENS, SHORTEST, LONGEST = 500, 1000, 16_000
+QWEN3_30B_LAYERS, CHIP_BYTES = 48, 32 * 10**9
 
 
 class StandIn:
@@ -133,15 +140,56 @@ def timing_the_host(device: StandIn) -> Iterator[list[HostStep]]:
         yield steps
 
 
-def count(prompts: int, samples: int, kv_cache_bytes: int, shortest: int, longest: int) -> dict:
-    rows, rng = prompts * samples, np.random.default_rng(0)
-    abstract = shapes.abstract_llama(LAYERS, SIZES | {"head_size": HEAD_SIZE})
+def small_model(layers: int, sizes: dict) -> Decoder:
+    abstract = shapes.abstract_llama(layers, sizes | {"head_size": HEAD_SIZE})
     abstract.config = dataclasses.replace(abstract.config, max_length=CONTEXT)
-    model = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), abstract)
+    return jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), abstract)
+
+
+def weights_on_a_chip(mesh: Mesh) -> int:
+    """The 30B's bytes as `load` places them, and those of the engine's copies of key heads."""
+    sizes = shapes.QWEN3_30B_A3B
+    model = shapes.abstract_llama(QWEN3_30B_LAYERS, sizes)
+    pairs = zip(jax.tree.leaves(model), shapes.layout_of(model).weights, strict=True)
+    placed = [leaf.update(sharding=shardings_of(leaf, weight, mesh)) for leaf, weight in pairs]
+    rows = (sizes["heads"] + 2 * mesh.size) * HEAD_SIZE // mesh.size
+    copies = QWEN3_30B_LAYERS * rows * sizes["hidden_size"] * 2 * (mesh.size > sizes["kv_heads"])
+    return _memory.size_on_a_device(placed) + copies
+
+
+def count_on_chips(chips: int, prompts: int, samples: int, shortest: int, longest: int) -> dict:
+    mesh = Mesh(jax.devices()[:chips], "model")
+    model = small_model(QWEN3_30B_LAYERS, SIZES | {"heads": 32, "kv_heads": 4})
+    model, weights = shapes.layout_of(model).sharded(model, mesh), weights_on_a_chip(mesh)
+    with (
+        mock.patch.object(_device, "is_cpu", lambda: False),
+        mock.patch.object(_memory, "bytes_in_use", lambda: weights),
+    ):
+        counts = count(prompts, samples, None, shortest, longest, model, CHIP_BYTES)
+    own_heads = -(-shapes.QWEN3_30B_A3B["kv_heads"] // chips)
+    pages = counts["tokens that the KV cache holds"] * QWEN3_30B_LAYERS * own_heads * HEAD_SIZE * 4
+    return counts | {
+        "GB of weights on a chip": round(weights / 1e9, 2),
+        "GB of pages on a chip": round(pages / 1e9, 2),
+        "the pages' share of the free memory": round(pages / (CHIP_BYTES - weights), 3),
+    }
+
+
+def count(
+    prompts: int,
+    samples: int,
+    kv_cache_bytes: int | None,
+    shortest: int,
+    longest: int,
+    model: Decoder | None = None,
+    device_bytes: float = math.inf,
+) -> dict:
+    rows, rng = prompts * samples, np.random.default_rng(0)
+    model = model or small_model(LAYERS, SIZES)
     device = StandIn(rows, shortest, longest)
     with (
         mock.patch.object(_device, "plan", lambda: _device.ACCELERATOR),
-        mock.patch.object(_memory, "device_bytes", lambda: math.inf),
+        mock.patch.object(_memory, "device_bytes", lambda: device_bytes),
         mock.patch.object(
             ProgramCache, "run", lambda _, *call, **static: device.run(*call, **static)
         ),
@@ -180,9 +228,15 @@ def main(argv: list[str] | None = None) -> None:
     # 80% of what JAX's share of an H100 leaves beside 16.4 GB of weights.
     parser.add_argument("--gigabytes", type=float, default=38, help="of KV cache")
     parser.add_argument("--tokens", type=int, nargs=2, default=(SHORTEST, LONGEST))
+    parser.add_argument("--chips", type=int, help="for the 30B, in place of --gigabytes")
     args = parser.parse_args(argv)
+    if args.chips:
+        jax.config.update("jax_num_cpu_devices", args.chips)
     print(common.machine(), end="\n\n")
-    counts = count(args.prompts, args.samples, int(args.gigabytes * 1e9), *args.tokens)
+    if args.chips:
+        counts = count_on_chips(args.chips, args.prompts, args.samples, *args.tokens)
+    else:
+        counts = count(args.prompts, args.samples, int(args.gigabytes * 1e9), *args.tokens)
     common.print_table(["what", "count"], [list(row) for row in counts.items()])
 
 

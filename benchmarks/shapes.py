@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jspec.models.checkpoints.architectures import llama, qwen3_moe
+from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.config import Config, Layer, Rope, Routing
 from jspec.models.decoder import Decoder
 from jspec.models.packed import PackedInputs
@@ -50,6 +52,11 @@ def abstract_llama(layers: int, sizes: dict = LLAMA_3_8B, **changes) -> Decoder:
     )
     shapes = jax.eval_shape(lambda: Decoder(config))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), shapes)
+
+
+def layout_of(model: Decoder) -> TensorLayout[Decoder]:
+    """Which says how `load` would split it over a mesh."""
+    return TensorLayout(model, model.config, {**llama.TENSORS, **qwen3_moe.QWEN3_MOE.tensors})
 
 
 def weight_bytes(model: Decoder) -> int:

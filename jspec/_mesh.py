@@ -136,7 +136,7 @@ def _gathered_by_type(values: T, sharding: NamedSharding) -> T:
     for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
         stack = jnp.stack([leaf for leaf in leaves if leaf.dtype == dtype])
         gathered[dtype] = iter(jnp.unstack(jax.lax.with_sharding_constraint(stack, sharding)))
-    return structure.unflatten(next(gathered[leaf.dtype]) for leaf in leaves)
+    return jax.tree.unflatten(structure, [next(gathered[leaf.dtype]) for leaf in leaves])
 
 
 def partitioned(function: Callable[..., T]) -> Callable[..., T]:

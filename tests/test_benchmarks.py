@@ -65,6 +65,12 @@ def test_wrong_tokens_fail_it_and_the_other_parts_still_run(run, monkeypatch):
     assert records[-1]["part"] == "drafting" and records[-1]["ms"] > 0
 
 
+@pytest.mark.slow
+def test_the_counted_job_fills_most_of_each_chips_free_memory_with_pages():
+    counts = counted_job.count_on_chips(4, 16, 4, shortest=2, longest=4)
+    assert 0.8 <= counts["the pages' share of the free memory"] <= 0.85
+
+
 def test_the_counted_job_prefills_little_again_and_needs_one_forward_program():
     counts = counted_job.count(4, 4, kv_cache_bytes=15 * 10**8, shortest=100, longest=1600)
     assert counts["tokens written"] > 16 * 100 and counts["the most rows in a step"] > 4

@@ -260,7 +260,7 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-bytes",
         type=int,
         metavar="N",
-        help="the most memory for the KV cache (default: up to 80%% of what the device has free)",
+        help="the most memory for the KV cache (default: 80 to 85%% of what the device has free)",
     )
 
 

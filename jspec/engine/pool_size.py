@@ -73,8 +73,8 @@ def usual_bytes(layout: Layout, weights: PyTree, free_bytes: float) -> float:
     if _device.is_cpu() and not _is_lazy(weights):
         one_row = layout.table_width * sum(layout.page_bytes)
         most = min(most, max(_SHARE_IF_TAKEN_AT_ONCE * _memory.device_bytes(), 2 * one_row))
-    # Free memory varies a little from run to run, and each size has its own programs.
-    return most - most % (power_of_two(int(most)) / 32) if 0 < most < math.inf else most
+    # Rounded up, since free memory varies from run to run, and each size has its own programs.
+    return most + -most % (power_of_two(int(most)) / 32) if 0 < most < math.inf else most
 
 
 def stated_bytes(layout: Layout, kv_cache_bytes: int) -> int:

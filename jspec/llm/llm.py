@@ -116,8 +116,8 @@ class LLM:
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
         generation_config: whether calls take the sampling settings that they leave out from the
             checkpoint's generation_config.json, as in transformers. A call can say so too.
-        kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default up
-            to 80% of what the device has free, for as long as there are requests.
+        kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default 80
+            to 85% of what the device has free, for as long as there are requests.
         quantize: as in `jspec.models.load`, for the target. It changes what the model says.
         seed: calls that have no seed draw theirs from this one, so that a whole program repeats.
             None is fresh entropy.

@@ -262,10 +262,9 @@ class Decoder(nnx.Module):
 
     @jax.named_scope("logits")
     def _logits(self, x: Array, table: Matrix) -> Array:
-        logits = project(x, table, norm=self.norm, scale=self.config.logit_scale).astype(
-            jnp.float32
-        )
-        logits = _mesh.constrain(logits, _mesh.mesh_of(self), [None, None, _mesh.MODEL])
+        logits = project(x, table, norm=self.norm, scale=self.config.logit_scale)
+        by_vocabulary = [None, None, _mesh.MODEL]
+        logits = _mesh.constrain(logits.astype(jnp.float32), _mesh.mesh_of(self), by_vocabulary)
         cap, live = self.config.logit_cap, live_rows_of(table)
         if cap is None or live is None:
             return soft_cap(logits, cap)

@@ -37,7 +37,7 @@ def with_kv_copies(models: T) -> T:
 def _decoder(model: Any) -> Any:
     if not hasattr(model, "score_packed") or (mesh := _mesh.mesh_of(model)) is None:
         return model
-    if mesh.explicit_axes or not is_own_decoder(model):
+    if mesh.explicit_axes or not is_own_decoder(model) or model.is_packed:
         return model
     model = jax.tree.map(lambda leaf: leaf, model)
     for attention in filter(None, (block.attention for block in model.blocks)):

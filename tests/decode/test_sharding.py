@@ -47,7 +47,7 @@ def test_the_same_tokens_with_no_gathering_of_weights_or_cache(
     assert block.mlp.down.weight[...].addressable_shards[0].data.shape == (16, 24 // model)
 
     lowered = jax.jit(generate, static_argnums=1).lower(sharded, backend)
-    assert ("manual_computation" in lowered.as_text()) == (backend == "interpret")
+    assert ("jspec_sweep_slice" in lowered.as_text(debug_info=True)) == (backend == "interpret")
     program = lowered.compile()
     assert tiny.rows(program(sharded)) == expected
     text = program.as_text()

@@ -114,14 +114,13 @@ def test_recurrent_states_and_a_copys_keys_stay_where_they_are():
 
 @pytest.mark.slow
 def test_a_rule_that_reads_the_drafts_logits_gathers_neither_models():
-    def complete(model):
-        llm = jspec.LLM(
-            model, drafter=DraftModel(tiny.perturbed(model), 2, sampled=True), **SETTINGS
-        )
+    def complete(mesh):
+        target, draft = (sharded(one, mesh) for one in (decoder(), tiny.perturbed(decoder())))
+        llm = jspec.LLM(target, drafter=DraftModel(draft, 2, sampled=True), **SETTINGS)
         return llm, llm.complete(PROMPT, 8, temperature=1.5, seed=0, rule=jspec.rules.Rejection())
 
-    llm, tokens = complete(sharded(decoder(), mesh_of(model=4)))
-    assert tokens == complete(decoder())[1]
+    llm, tokens = complete(mesh_of(model=4))
+    assert tokens == complete(mesh_of(model=1))[1]
     assert_only_activations_cross(llm)
 
 

@@ -88,11 +88,10 @@ class Conversion:
     def _mixture(self, mlp: TunixModule) -> Weights:
         """Each of Tunix's stacks is [experts, inputs, outputs]."""
         experts, _, units = mlp.gate_proj.shape
-        by_expert = NamedSharding(self.mesh, P(_mesh.split(self.mesh, _mesh.MODEL, experts)))
 
         def stack(parts: list[nnx.Param], groups: int) -> Array:
             fuse = functools.partial(_interleave, inputs=(0,), groups=groups, dtype=self._dtype)
-            return jax.device_put(jax.vmap(fuse)([part[...] for part in parts]), by_expert)
+            return self._placed(jax.vmap(fuse)([part[...] for part in parts]), experts)
 
         router = {"weight": self._fused(self._merged(mlp.router), inputs=(0,))}
         up, down = stack([mlp.gate_proj, mlp.up_proj], units), stack([mlp.down_proj], 1)
