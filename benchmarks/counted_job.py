@@ -66,7 +66,7 @@ class StandIn:
         rows = SimpleNamespace(tables=(), earlier=np.zeros((1, 2048)))
         rows.replace = lambda **_: rows
         self.counts["pages"] = size.pages[0]
-        return KVCache([], []), [], [], rows
+        return KVCache([], []), [], [], rows, []
 
     def join(self, rows, row, tokens, length, earlier):
         self._lengths[row], self._is_running[row] = length, True

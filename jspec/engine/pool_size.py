@@ -58,8 +58,8 @@ def footprint_of(layout: Layout, models: Models, compiler: Compiler) -> Footprin
         return Footprint(_memory.size_of(weights), in_rows)
     size = PoolSize((1,) * len(layout.page_bytes), is_lazy=False)
     program = compiler.precompile(allocate, model, drafter, layout=layout, size=size)
-    cache, draft_pages, _, rows = program.results
-    on_a_device, pages = _memory.size_on_a_device, (cache.pages, draft_pages)
+    cache, draft_pages, _, rows, route_pages = program.results
+    on_a_device, pages = _memory.size_on_a_device, (cache.pages, draft_pages, route_pages)
     page_share = on_a_device(pages) / _memory.size_of(pages) if sum(layout.page_bytes) else 1.0
     in_rows = on_a_device((cache.states, rows)) + layout.draft_bytes
     return Footprint(on_a_device(weights), in_rows, page_share)
