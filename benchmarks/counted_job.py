@@ -85,7 +85,7 @@ class StandIn:
         return size
 
     def forward(self, model, cache, laid, **_):
-        return cache, np.zeros((laid.inputs, 0)), None
+        return cache, np.zeros((laid.inputs, 0)), None, None
 
     def verify(self, rows, settings, trees, table, *_, **__):
         segments, settings = Segments(*table), jax.device_get(settings)

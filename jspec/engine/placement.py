@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jspec import _mesh, _resharding
 from jspec._types import PyTree
@@ -42,7 +42,7 @@ def on_replica(values: T, mesh: Mesh) -> T:
         if not isinstance(array, jax.Array):
             return array
         if mesh.size == 1:
-            return _resharding.moved(array, SingleDeviceSharding(mesh.devices.item()))
+            return _resharding.moved(array, jax.sharding.SingleDeviceSharding(mesh.devices.item()))
         return _resharding.moved(array, NamedSharding(mesh, _resharding.model_spec(array)))
 
     return jax.tree.map(leaf, values)

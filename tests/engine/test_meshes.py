@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 import jspec
 from jspec import _device, _memory, _resharding
@@ -179,7 +179,7 @@ def test_an_array_moves_between_any_shardings_without_the_host(assembled):
         NamedSharding(Mesh(devices[::-1], "model"), jax.P(None, "model")),
         NamedSharding(Mesh(devices[2:], "model"), jax.P("model")),
         NamedSharding(Mesh(devices[:3], "model"), jax.P("model")),
-        SingleDeviceSharding(devices[1]),
+        jax.sharding.SingleDeviceSharding(devices[1]),
     ]
     for source in shardings:
         for target in shardings:
@@ -215,6 +215,23 @@ def test_each_place_along_a_data_axis_is_a_replica(assembled):
     assert not assembled
     assert llm.complete(prompts, 4) == [tiny.plain(other, prompt, 4) for prompt in prompts]
     assert (llm.stats().weight_version, llm.stats().compilations) == (1, compilations)
+
+
+@pytest.mark.slow
+def test_replicas_warm_up_pause_and_cancel_together():
+    llm = jspec.LLM(sharded(decoder(), mesh_of(data=2)), drafter=None, batch_size=2, **SETTINGS)
+    llm.warmup()
+    compilations = llm.stats().compilations
+    llm.pause()
+    kept, dropped, last = (llm.submit(PROMPT[first:], 4) for first in range(3))
+    assert [engine.load for engine in llm._client.engine.engines] == [2, 1]
+    assert dropped.cancel() and llm.stats().paused
+    llm.resume()
+    for request, first in (kept, 0), (last, 2):
+        assert request.result().token_ids == tiny.plain(decoder(), PROMPT[first:], 4)
+    llm.close()
+    stats = llm.stats()
+    assert (stats.finished, stats.cancelled, stats.compilations) == (2, 1, compilations)
 
 
 @pytest.mark.parametrize("axes", [{"tp": 2, "data": 2}, {"data": 4}])

@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -156,6 +157,21 @@ def test_the_assistant_equals_the_oracle(name, settings, compare, tmp_path):
     logits = assistant_logits(model, assistant_for(name, folder, **settings))
     llm = jspec.LLM(tmp_path, tokenizer=tiny.Ids(), draft_model_uri=folder)
     compare(logits, llm.speculative_sampling.drafter.drafters[-1].head, llm.model)
+
+
+@pytest.mark.slow
+def test_an_assistant_drafts_alike_where_a_mesh_repeats_the_key_heads(tmp_path):
+    made.make("gemma4", tmp_path)
+    assistant_for("gemma4", folder := tmp_path / "assistant")
+
+    def drafts(mesh):
+        settings = {"draft_model_uri": folder, "k": 2, "scheduler": 0, "backend": "jnp"}
+        llm = jspec.LLM(tmp_path, tokenizer=tiny.Ids(), mesh=mesh, **settings)
+        result = llm.generate(TEXT[:9], 6, eos_ids=[], draft_trees=True)
+        assert mesh is None or llm.model.config.kv_heads < mesh.size <= llm.model.config.heads
+        return result.token_ids, str(result.draft_trees)
+
+    assert drafts(jax.sharding.Mesh(jax.devices(), "model")) == drafts(None)
 
 
 def test_an_assistant_that_does_not_suit_its_target_is_refused(tmp_path):

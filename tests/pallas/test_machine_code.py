@@ -14,13 +14,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jspec
+from benchmarks import shapes
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
+from jspec.logits import Logits
 from jspec.models import delta_packed, packed_attention, quantized_product
+from jspec.models.checkpoints.placing import shardings_of
+from jspec.models.kv_copies import with_kv_copies
 from jspec.models.paged import Paged
 from jspec.pallas.backends import has_triton
 from jspec.pallas.delta_steps import Changes
 from jspec.pallas.examples import random_delta_pass, random_quantized
+from jspec.sampling import per_row
 from tests import gpus, hlo, tiny
 
 pytestmark = pytest.mark.compile
@@ -206,6 +211,33 @@ def test_attention_compiles_for_a_mesh_of_four_cards_with_no_traffic_between_the
         text = jax.jit(jspec.models.tree_attention).lower(*new, cache, *rows).compile().as_text()
     assert "mosaic_gpu" in text and "bf16[2,4,1024,128]" in text
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
+
+
+def test_a_pass_and_its_sampling_compile_for_more_cards_than_key_heads(optimized):
+    mesh = Mesh(gpus.devices("H100", 8), "tp")
+    model = shapes.abstract_llama(2, shapes.QWEN3_30B_A3B)
+    pairs = zip(jax.tree.leaves(model), shapes.layout_of(model).weights, strict=True)
+    placed = [leaf.update(sharding=shardings_of(leaf, weight, mesh)) for leaf, weight in pairs]
+    reach = shapes.Rows(np.full(64, 500)).reach(64, 16)
+    _, _, table, inputs = shapes.pass_arguments(model, reach, pages=0)
+    by_head = NamedSharding(mesh, P(None, "tp"))
+    pool = jax.ShapeDtypeStruct((999, 8, 64, 128), jnp.bfloat16, sharding=by_head)
+
+    def step(model, pools, temperature):
+        pools, logits = shapes.score_pass(model, pools, table, inputs)
+        sampling = per_row(jspec.Sampling(), 64).replace(temperature=temperature)
+        roots, keys = jnp.zeros(64, jnp.int32), jax.random.split(tiny.KEY, 64)
+        return pools, Logits(logits[:, None], sampling, "auto").pick(roots, keys, roots)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        copying = jax.jit(with_kv_copies).lower(jax.tree.structure(model).unflatten(placed))
+        shardings = copying.compile().output_shardings
+        model = jax.tree.map(lambda x, own: x.update(sharding=own), copying.out_info, shardings)
+        given = model, [(pool, pool)] * 2, np.ones(64, np.float32)
+        compiled = jax.jit(step, donate_argnums=1).lower(*given).compile()
+    assert "jspec_sweep_slice" in compiled.as_text()
+    crossing = hlo.Program(compiled).collectives()
+    assert max(one.largest_result for one in crossing) == 64 * 2048  # the pass's activations
 
 
 @every_gpu
