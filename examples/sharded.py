@@ -21,7 +21,7 @@ print(f"each device holds {share:.0%} of the weights")
 
 
 def as_a_trainer_holds(weight):
-    spec = jax.P(*[None] * (weight.ndim - 1), ("fsdp", "tp"))
+    spec = jax.P("fsdp" if len(weight) % mesh.shape["fsdp"] == 0 else None)
     return jax.device_put(weight, jax.NamedSharding(mesh, spec))
 
 

@@ -73,8 +73,9 @@ def _has_shards_for(array: Array, sharding: Sharding) -> bool:
 
 
 def _resharded(array: Array, sharding: NamedSharding) -> Array:
+    """It waits, since CPU devices deadlock behind a long queue of collectives."""
     with jax.set_mesh(None):  # the caller's may have other axes
-        return _identity(sharding)(array)
+        return jax.block_until_ready(_identity(sharding)(array))
 
 
 @functools.lru_cache(maxsize=64)

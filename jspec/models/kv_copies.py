@@ -56,7 +56,8 @@ def _repeat_heads(attention: Any, mesh: AbstractMesh) -> None:
     def repeat(param: Any, shared: int) -> None:
         value = param.get_value()
         rows = _rows(len(value), config.kv_heads, shared, kv_heads // config.kv_heads)
-        param.set_value(_take_rows(value, rows, mesh=mesh, axis=axis))
+        # CPU devices deadlock behind a long queue of collectives.
+        param.set_value(jax.block_until_ready(_take_rows(value, rows, mesh=mesh, axis=axis)))
 
     repeat(attention.qkv.weight, attention.kv_matrices * config.head_size)
     if attention.qkv.bias is not None:

@@ -191,6 +191,14 @@ def test_an_array_moves_between_any_shardings_without_the_host(assembled):
     assert assembled  # so the watch works
 
 
+def test_a_long_queue_of_moves_ends():
+    """Without a wait for each, CPU devices deadlock and XLA aborts the process."""
+    mesh, values = mesh_of(fsdp=2, tp=2), np.ones((512, 512), np.float32)
+    array = jax.device_put(values, NamedSharding(mesh, jax.P(None, ("fsdp", "tp"))))
+    arrays = [_resharding.moved(array, NamedSharding(mesh, jax.P("tp"))) for _ in range(40)]
+    assert all(one.is_ready() for one in arrays)
+
+
 # Replicas
 
 
