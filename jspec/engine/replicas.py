@@ -19,8 +19,8 @@ from jspec.engine.layout import EngineSettings
 from jspec.engine.loop import Loop
 from jspec.engine.models import Models
 from jspec.engine.placement import on_replica, replica_meshes
+from jspec.engine.replica_choice import ReplicaChooser
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.engine.routing import ReplicaChooser
 from jspec.engine.stats import EngineStats, combined
 from jspec.engine.worker import Worker
 

@@ -19,8 +19,8 @@ from jspec.engine.compile import Compiler
 from jspec.engine.layout import EngineSettings, layout_of
 from jspec.engine.models import Models
 from jspec.engine.placement import placed, replica_meshes
+from jspec.engine.replica_choice import ReplicaChooser
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.engine.routing import ReplicaChooser
 from jspec.models.checkpoints.architectures.llama import TENSORS
 from jspec.models.checkpoints.architectures.qwen3_5 import QWEN3_5
 from jspec.models.checkpoints.layout import TensorLayout

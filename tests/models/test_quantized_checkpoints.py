@@ -14,7 +14,7 @@ from jspec._memory import size_of
 from jspec.encoded import Adjusted, flatten, is_encoded
 from jspec.models import CheckpointError, dequantize, load, quantize, with_params
 from jspec.quantized import Quantized
-from tests import tiny
+from tests import hlo, tiny
 from tests.models.quantized_files import awq, fp8, gptq, write
 from tests.models.test_loading import configure
 
@@ -362,9 +362,8 @@ def test_codes_and_scales_are_split_over_a_mesh(name, form, tmp_path):
     down = model.blocks[0].mlp.down.weight[...]
     assert isinstance(down, Quantized) and down.scales.addressable_shards[0].data.shape == (1, 64)
     assert_same_logits(model, opened(wide))
-    text = jax.jit(lambda model: model(IDS[None, :4])).lower(model).compile().as_text()
-    gathers = [line for line in text.splitlines() if " all-gather(" in line]
-    assert all(" = s32[" in line for line in gathers)  # of positions
+    program = hlo.Program(jax.jit(lambda model: model(IDS[None, :4])).lower(model).compile())
+    assert max(one.largest_result for one in program.collectives()) <= 4 * 64  # the activations
 
 
 def test_weights_that_are_dequantised_for_a_model_on_a_mesh_are_split_as_its_own(tmp_path):
