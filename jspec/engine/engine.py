@@ -271,8 +271,22 @@ class Engine:
     def _load(self, models: Models) -> None:
         if self.worker.is_stale(models):
             self._settle()
-            self._close_runner()
+            if self._runner and self._scheduler.running and self.worker.is_continued_by(models):
+                self._go_on_under(models)
+            else:
+                self._close_runner()
         self.worker.load(models)
+
+    def _go_on_under(self, models: Models) -> None:
+        """A new runner takes over the pool, with the KV cache that older weights have written."""
+        scheduler, pool = self._scheduler, self.worker.pool
+        self.worker.load(models, keeps_pool=True)
+        scheduler.outdate_cache()
+        with self._recovering(), scheduler.running[0].key.jax_settings.applied():
+            self._runner = self.worker.open(scheduler.running)
+            if self._runner.pool is not pool:  # the new weights are laid out otherwise
+                scheduler.detach()
+                scheduler.pool = self._runner.pool
 
     def _drop_everything(self) -> None:
         self._settle()

@@ -74,6 +74,7 @@ class Group:
 
     def admit(self, newcomers: list[EngineRequest], started: list[EngineRequest]) -> None:
         """Features that nobody needs any more stay, unless there is a program without them."""
+        newcomers = newcomers if self._members else started  # who may have begun under another
         if newcomers or len(started) != self._members:
             self._members = len(started)
             wanted = functools.reduce(Features.__or__, {one.features for one in started})

@@ -17,8 +17,9 @@ class Models:
 
     Attributes:
         quantized: the drafter to use where drafts can't change a token, if it is another.
-        version: how many `set_params` came before.
+        version: of the weights, as `set_params` gave it.
         stamp: the same object for as long as the weights are the same.
+        lineage: if not None, the same object for as long as running requests keep their KV cache.
     """
 
     target: Model
@@ -26,6 +27,7 @@ class Models:
     quantized: Drafter | None = None
     version: int = 0
     stamp: object = None
+    lineage: object = None
 
     @property
     def keeps_prefixes(self) -> bool:

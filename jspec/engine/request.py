@@ -146,6 +146,7 @@ class EngineRequest:
         is_done: whether it has also left the engine.
         row: its place on the device, from when it leaves the queue.
         page_table: its pages, or None while it has none.
+        cache_tag: stands for the weights under which it took those.
         prefilled: the tokens of its text that prefill has been launched for, or can skip.
         is_prefilled: whether that is all but the last, so that it can decode.
         drafted: the tokens that a draft model has read.
@@ -182,6 +183,7 @@ class EngineRequest:
     is_done: bool = False
     row: int = -1
     page_table: Table | None = None
+    cache_tag: int = 0
     prefilled: int = 0
     is_prefilled: bool = False
     drafted: int = 0

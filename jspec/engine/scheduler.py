@@ -72,6 +72,7 @@ class Scheduler:
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self.has_lacked_pages = False
         self._rows, self._history, self._usual_output = rows, history, float(_ROOM_TO_GROW)
+        self._cache_epoch = 0
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -130,6 +131,20 @@ class Scheduler:
         end = request.length - 1 if request.is_prefilled else request.prefilled
         if (log := request.routes) and request.page_table and log.length < end:
             log.add(self.pool.read_routes(request.page_table[FULL], log.length, end))
+
+    def outdate_cache(self) -> None:
+        """Requests keep their pages, but none that starts later shares them, or any cached ones.
+
+        Scores start again, so that one set of weights gives all of each. No step may be in flight.
+        """
+        self._cache_epoch += 1
+        self.restart([request for request in self.running if request.is_scored])
+
+    def restart(self, requests: Collection[EngineRequest]) -> None:
+        """They are to be prefilled again. No step may be in flight for them."""
+        for request in requests:
+            self._note_preempted(request)
+            self._release(request)
 
     def abandon(self) -> list[EngineRequest]:
         """Takes out every request, from whatever state an interrupt has left it in."""
@@ -215,8 +230,7 @@ class Scheduler:
         """Preempts the youngest. If `request` has the KV cache to itself, it fails instead."""
         started, self.has_lacked_pages = [one for one in self.running if one.page_table], True
         if started and started != [request]:
-            self._note_preempted(started[-1])
-            self._release(started[-1])
+            self.restart(started[-1:])
         else:
             self._refuse(request)
             self._release(request)
@@ -293,6 +307,7 @@ class Scheduler:
         if copies:
             source, own = copies[FULL]
             pages.drafted[own] = min(pages.drafted[source], hit.length % pages.page_size)
+        request.cache_tag = self._cache_tag(request)
         request.page_table, request.prefilled, self._repaged[request] = table, hit.length, None
         request.is_prefilled = hit.length == request.length - 1 and not request.is_scored
         self._stops[request] = self._resume_points(request, hit)
@@ -351,8 +366,13 @@ class Scheduler:
         """
         prefix = request.token_ids[:length].astype(np.int64)
         is_apart = request.key.drafts_shape_output and self.pool.layout.draft_structure is not None
-        prefix[:1] += request.salt_digest + (is_apart << 40)
+        tag = request.cache_tag if request.page_table else self._cache_tag(request)
+        prefix[:1] += request.salt_digest + (is_apart << 40) + tag
         return prefix
+
+    def _cache_tag(self, request: EngineRequest) -> int:
+        """60 bits that stand for the weights under which it would start now."""
+        return hash((self._cache_epoch, 0)) % 2**60
 
     def _release(self, request: EngineRequest) -> None:
         self.save_routes(request)

@@ -66,8 +66,13 @@ class Worker:
         """Whether what is cached was computed with other weights than these."""
         return models.stamp is not self._stamp
 
-    def load(self, models: Models) -> None:
-        if self.is_stale(models):
+    def is_continued_by(self, models: Models) -> bool:
+        """Whether running requests are to keep their KV cache under these."""
+        lineage = self._models and self._models.lineage
+        return lineage is not None and lineage is models.lineage
+
+    def load(self, models: Models, keeps_pool: bool = False) -> None:
+        if self.is_stale(models) and not keeps_pool:
             self.free()
         self._models, self._stamp, self.weight_version = models, models.stamp, models.version
 

@@ -59,9 +59,11 @@ class Client:
                 models.require_alive()
             self.engine.add(requests, models)
 
-    def set_params(self, params: Params, head: Params) -> None:
+    def set_params(
+        self, params: Params, head: Params, version: int | None, keeps_kv_cache: bool
+    ) -> None:
         with self.lock:
-            self.weights.set_params(params, head)
+            self.weights.set_params(params, head, version, keeps_kv_cache)
         self._send_weights()
 
     def resume(self) -> None:

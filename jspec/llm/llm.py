@@ -36,6 +36,7 @@ from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder, type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
+from jspec.models.checkpoints.updating import read_params
 from jspec.models.kv_copies import is_own_decoder
 from jspec.models.protocol import Model, require_model
 from jspec.models.quantizing import check_kind
@@ -289,21 +290,36 @@ class LLM:
         with self._client.lock:
             return self._client.weights.speculation
 
-    def set_params(self, params: Params, *, head: Params = None) -> None:
+    def set_params(
+        self,
+        params: Params,
+        version: int | None = None,
+        *,
+        head: Params = None,
+        keep_kv_cache: bool = False,
+    ) -> None:
         """Gives the target new weights, as `jspec.models.with_params` does. Compiles nothing.
 
         It waits for the step that is under way. Running requests keep their text, are prefilled
         again, and go on under the new weights; see `Completion.weight_versions`.
 
         Args:
-            params: the target's.
-            head: new weights for the draft head too, in any of the same forms.
+            params: the target's, in a form that `with_params` takes, such as a dict of any of the
+                checkpoint's own tensors. Or a folder: a checkpoint, or just safetensors files.
+            version: what `weight_versions` is to say of them; by default one more than the last.
+            head: new weights for the draft head too, as `with_params` takes them.
+            keep_kv_cache: whether running requests go on from the keys and values that the old
+                weights gave, with no prefill. Their tokens then follow neither set exactly.
 
         Raises:
             ValueError: if they hold NaN or infinity, were donated, or are quantised otherwise than
                 the model. The old weights then stay.
         """
-        self._client.set_params(params, head)
+        if version is not None:
+            version = _checks.count("version", version, 0, 2**63)
+        if isinstance(params, str | os.PathLike):
+            params = read_params(params, self._target)
+        self._client.set_params(params, head, version, bool(keep_kv_cache))
 
     def pause(self, *, free_memory: bool = False) -> None:
         """Waits for the step that is under way. No other runs until `resume`, and requests wait.

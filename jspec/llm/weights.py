@@ -70,6 +70,8 @@ class Weights:
     ) -> None:
         self._packs, self._quantize, self._is_shown = packs, quantize, False
         self._version, self._stamp = 0, Snapshot(None)
+        # Each is replaced by `set_params`, the lineage only if the KV cache is to be dropped.
+        self._update, self._stamped_update, self._lineage = object(), object(), object()
         self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
         self._made: dict[Hashable, tuple[Snapshot, PyTree]] = {}
         self._target = self._packed(target)
@@ -99,7 +101,9 @@ class Weights:
             return dataclasses.replace(held, drafter=packing.unpack(with_copy.drafter))
         return held
 
-    def set_params(self, params: Params, head: Params) -> None:
+    def set_params(
+        self, params: Params, head: Params, version: int | None, keeps_kv_cache: bool
+    ) -> None:
         """If it raises, nothing has changed."""
         target = placed_like(with_params(self._target, params), self._target)
         speculation = self._speculation if head is None else with_head(self._speculation, head)
@@ -108,11 +112,12 @@ class Weights:
             raise ValueError(f"the new weight {min(broken)} holds NaN or infinity")
         self._target = target if self._is_shown else self._packed(target)
         self._speculation = speculation
-        self._version += 1
+        self._version = self._version + 1 if version is None else version
+        self._update, self._lineage = object(), self._lineage if keeps_kv_cache else object()
 
     def current(self) -> Models:
         """Only a weak reference stays here, so that an update in place frees the old weights."""
-        held = self._target, _drafter_of(self._speculation), self._version, packing.has_kernels()
+        held = self._target, _drafter_of(self._speculation), self._update, packing.has_kernels()
         if self._latest and self._latest[0].is_of(held) and (models := self._latest[1]()):
             return models
         models = self._for_engine()
@@ -134,14 +139,16 @@ class Weights:
             is_own_copy = any(map(_wants_copy, members(_drafter_of(self._speculation))))
             if rounded and (is_own_copy or self._adds_copy) and packing.is_packed(target):
                 rounded = _with_members(rounded, functools.partial(self._sharpened, target))
-        if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._version)):
-            self._stamp = Snapshot(weights)
+        if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._update)):
+            if self._stamped_update is self._update:  # the user has changed them in place
+                self._lineage = object()
+            self._stamp, self._stamped_update = Snapshot(weights), self._update
         speculation = rounded if self._quantize and rounded else exact
         target, drafter, quantized = jax.tree.map(
             lambda leaf: leaf, (target, _drafter_of(speculation), _drafter_of(rounded))
         )
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
-        return Models(target, speculation, quantized, self._version, self._stamp)
+        return Models(target, speculation, quantized, self._version, self._stamp, self._lineage)
 
     def _packed(self, model: PyTree) -> PyTree:
         return packing.pack(model) if self._packs else model

@@ -4,6 +4,7 @@ import itertools
 import numbers
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -49,7 +50,8 @@ def with_params(model: M, params: Params) -> M:
     Args:
         model: any `Model`.
         params: the `params` of `from_function`, a model of the same kind, its `nnx.State`, or
-            their weights in nested or flat dicts, as Orbax and safetensors restore them.
+            their weights in nested or flat dicts, as Orbax and safetensors restore them. Or, for
+            a model from `load`, a dict of any of its checkpoint's tensors, by their names there.
 
     Raises:
         ValueError: naming a weight that is missing, unknown, donated, of another shape or kind, or
@@ -62,7 +64,7 @@ def with_params(model: M, params: Params) -> M:
         )
     require_alive("params", params)
     leaves, structure = flatten(model)
-    for old, new in _pairs(_weights(model), _weights(params)):
+    for old, new in _changes(model, params):
         leaves[old.place] = _fitted(old, new)
     return jax.tree.unflatten(structure, leaves)
 
@@ -91,6 +93,16 @@ def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
         for problem, names in (("lacks", missing), ("has the unknown", unknown))
         if names
     )
+
+
+def _changes(model: PyTree, params: Params) -> Iterable[tuple[_NamedLeaf, _NamedLeaf]]:
+    from jspec.models.checkpoints import updating  # which imports this module
+
+    olds = _weights(model)
+    if not updating.has_stored_names(model, params):
+        return _pairs(olds, _weights(params))
+    fused = updating.fused(model, params)
+    return ((olds[place], olds[place]._replace(value=value)) for place, value in fused)
 
 
 def _weights(tree: PyTree) -> list[_NamedLeaf]:

@@ -1,29 +1,22 @@
 """The routes by which a trainer pauses the engine and gives it new weights."""
 
 import asyncio
-import dataclasses
 import os
 import threading
 from pathlib import Path
 from typing import Any
 
-import jax
-from jax.sharding import Mesh
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jspec import models
 from jspec.models.checkpoints.configs import MERGED_ADAPTER
-from jspec.models.protocol import Model
+from jspec.models.checkpoints.updating import architecture_of, read_checkpoint
 from jspec.server.bodies import UpdateBody
 from jspec.server.encoding import JSONResponse
 from jspec.server.errors import ApiError
 from jspec.server.reading import read_body
 from jspec.server.served import ServedModel
-
-# A trainer's checkpoints may differ in these, and the server keeps its own.
-_KEPT = {"eos_ids", "bans", "max_length", "compute_dtype", "stored_digest"}
 
 
 class Updates:
@@ -81,10 +74,11 @@ class Updates:
         """The old weights serve until the new ones have been read and checked."""
         llm = self._served.llm
         with self._lock, self._served.jax_settings.applied():
-            new = models.load(folder, mesh=_mesh_under(llm._target))
-            old: Any = getattr(llm._target, "config", None)
-            _require_same_architecture(old, new.config)
-            if old.has_adapter and not new.config.has_adapter:
+            old: Any = llm._target
+            if architecture_of(old) is None:
+                raise ValueError("this server's model was not loaded from a checkpoint")
+            new = read_checkpoint(folder, old)
+            if old.config.has_adapter and not new.config.has_adapter:
                 raise ValueError(
                     "the model has an adapter, and the new weights came with none: put an "
                     "adapter's files beside them. If they have it merged in, add "
@@ -99,18 +93,3 @@ def _folder_in(root: Path, name: str) -> Path:
     if not (folder.is_relative_to(root) and folder.is_dir()):
         raise ValueError("model_path must be a folder inside that of --allow-weight-updates")
     return folder
-
-
-def _mesh_under(model: Model) -> Mesh | None:
-    first = jax.tree.leaves(model)[0]
-    return getattr(getattr(first, "sharding", None), "mesh", None)
-
-
-def _require_same_architecture(old: Any, new: Any) -> None:
-    """Weights of the right shapes could still be for another RoPE, say."""
-    if type(old) is not type(new):
-        raise ValueError("this server's model was not loaded from a checkpoint")
-    for field in dataclasses.fields(new):
-        is_compared = field.compare and field.name not in _KEPT
-        if is_compared and getattr(old, field.name) != getattr(new, field.name):
-            raise ValueError(f"the new checkpoint's config differs in its {field.name}")

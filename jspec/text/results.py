@@ -76,7 +76,8 @@ class Completion:
         prompt_token_ids: the prompt's ids, after any chat template.
         seed: the one that the prompt was given, or that was drawn for it. With it, the same call
             gives the same result.
-        weight_versions: [T] for each token, how many `set_params` came before it.
+        weight_versions: [T] for each token, the `version` of the latest `set_params`, which by
+            default counts them.
         draft_trees: what each step scored, rejected drafts included, if it was asked for.
         routed_experts: [tokens fed, routed layers, K] in int16, if they were asked for. Every token
             of the prompt and the output is fed but the last, and none if there is no output.

@@ -22,8 +22,9 @@ def next_token(text, version):
     return zlib.crc32(np.asarray(text, np.int32).tobytes(), version) % 100
 
 
-def models(version=0):
-    return Models(SimpleNamespace(max_length=None), version=version, stamp=object())
+def models(version=0, lineage=None):
+    target = SimpleNamespace(max_length=None)
+    return Models(target, version=version, stamp=object(), lineage=lineage or object())
 
 
 class FakeRunner:
@@ -31,7 +32,7 @@ class FakeRunner:
 
     def __init__(self, worker):
         self.worker, self.pool, self.version = worker, worker.pool, worker.weight_version
-        self.texts, self.tables = {}, {}
+        self.texts, self.tables = self.pool.texts, self.pool.tables
 
     def launch(self, plan, drain):
         slots = self.pool.slots
@@ -85,7 +86,9 @@ class FakeWorker(Worker):
                 draft_structure=None,
             )
             slots = np.full((self.pages + 1, PAGE), -1)
-            self.pool = SimpleNamespace(pages=pages, layout=layout, slots=slots)
+            self.pool = SimpleNamespace(
+                pages=pages, layout=layout, slots=slots, texts={}, tables={}
+            )
             self.pool.save_state = lambda row: []
         return FakeRunner(self)
 
@@ -117,8 +120,8 @@ class FakeEngine(Engine):
         self.add(requests, self.models)
         return requests
 
-    def update(self):
-        self.models = models(self.models.version + 1)
+    def update(self, keeps_kv_cache=False):
+        self.models = models(self.models.version + 1, keeps_kv_cache and self.models.lineage)
         return self.set_params(self.models)
 
     def run(self, until=lambda: False, most=10_000):

@@ -22,6 +22,20 @@ def test_a_request_joins_the_next_step_and_a_free_row_is_refilled():
     assert len(decoded) == 9 and all(map(is_right, (long, short, last)))
 
 
+def test_an_update_may_keep_running_requests_pages_which_no_later_one_shares():
+    engine, prompt = FakeEngine(batch_size=3), range(1, 4 * PAGE)
+    (early,) = engine.call(20, prompt=prompt)
+    engine.run(until=lambda: early.emitted == 3)
+    engine.update(keeps_kv_cache=True)
+    (late,) = engine.call(2, prompt=prompt)
+    engine.run()
+    (next_turn,) = engine.call(1, prompt=early.token_ids)
+    engine.run()
+    read = sum(x.end - x.start for _, each in engine.worker.log for x in each if x.request is early)
+    assert read == len(prompt) - 1 and {*versions(early)} == {0, 1} and is_right(early)
+    assert late.cached_tokens == 0 and next_turn.cached_tokens <= late.length
+
+
 def test_roots_go_first_and_a_long_prefill_takes_the_rest_of_each_step():
     engine = FakeEngine()
     (running,) = engine.call(99)
@@ -223,9 +237,9 @@ class Requests(RuleBasedStateMachine):
         self.engine.cancel([request])
         self.cancelled.setdefault(request, request.emitted)
 
-    @rule()
-    def update(self):
-        self.engine.update()
+    @rule(keeps_kv_cache=st.booleans())
+    def update(self, keeps_kv_cache):
+        self.engine.update(keeps_kv_cache)
 
     @rule(paused=st.sampled_from([True, False, False]))
     def pause_or_resume(self, paused):

@@ -127,7 +127,7 @@ def test_an_llm_refuses_unusable_weights_and_keeps_its_own():
         ),
         (other, jax.tree.map(lambda weight: weight * np.nan, head), r"weight head\..* holds NaN"),
         (donated(other), None, "of params were deleted, most likely by being donated"),
-        ("runs/step-7", None, "not the name or folder 'runs/step-7': load it first"),
+        ("runs/step-7", None, "not the name or folder 'runs/step-7', since this model was not"),
         (other, "runs/head", "not the name or folder 'runs/head'"),
     ]
     for params, head_params, message in refusals:

@@ -2,10 +2,14 @@
 
 import dataclasses
 import math
+from typing import TypeVar
 
 import numpy as np
+from jax import Array
 
 from jspec.models.config import Config, Layer
+
+Tensor = TypeVar("Tensor", np.ndarray, Array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,31 +96,37 @@ class Weight:
         shapes = [shape[::-1] if self.transposed else shape for shape in shapes]
         return dict(zip(self.sources, shapes, strict=True))
 
-    def joined(self, tensors: list[np.ndarray]) -> np.ndarray:
+    @property
+    def is_fused(self) -> bool:
+        return self._fusion is not None
+
+    def joined(self, tensors: list[Tensor]) -> Tensor:
         """The weight, from the tensors at `sources`."""
+        xp = tensors[0].__array_namespace__()
         parts = [tensor.T if self.transposed else tensor for tensor in tensors]
         if count := self.experts:
             parts = [
-                np.stack(parts[first : first + count]) for first in range(0, len(parts), count)
+                xp.stack(parts[first : first + count]) for first in range(0, len(parts), count)
             ]
         if (grouping := self._fusion) is None:
             return parts[0]
         if not self._is_stored_apart:
             parts = _split(parts[0], grouping.shares, grouping.axis)
         grouped = [_by_group(part, grouping) for part in parts]
-        return np.concatenate(grouped, axis=-1).reshape(self.shape)
+        return xp.concatenate(grouped, axis=-1).reshape(self.shape)
 
-    def separated(self, weight: np.ndarray) -> list[np.ndarray]:
+    def separated(self, weight: Tensor) -> list[Tensor]:
         """The inverse of `joined`."""
-        parts = [weight]
+        parts, xp = [weight], weight.__array_namespace__()
         if grouping := self._fusion:
             grouped = _split(_by_group(weight, grouping), grouping.shares, axis=-1)
-            parts = list(map(np.reshape, grouped, self._matrix_shapes()))
+            parts = list(map(xp.reshape, grouped, self._matrix_shapes()))
             if not self._is_stored_apart:
-                parts = [np.concatenate(parts, grouping.axis)]
+                parts = [xp.concatenate(parts, grouping.axis)]
         if self.experts:
             parts = [matrix for part in parts for matrix in part]
-        return [np.ascontiguousarray(part.T if self.transposed else part) for part in parts]
+        parts = [part.T if self.transposed else part for part in parts]
+        return [np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x for x in parts]
 
     @property
     def _is_stored_apart(self) -> bool:
@@ -134,9 +144,10 @@ class Weight:
         return [(*before, unit * share, *after) for share in grouping.shares]
 
 
-def _by_group(array: np.ndarray, grouping: Grouping) -> np.ndarray:
+def _by_group(array: Tensor, grouping: Grouping) -> Tensor:
     return array.reshape(*array.shape[: grouping.axis], grouping.count, -1)
 
 
-def _split(array: np.ndarray, shares: tuple[int, ...], axis: int) -> list[np.ndarray]:
-    return np.split(array, np.cumsum(shares[:-1]) * (array.shape[axis] // sum(shares)), axis)
+def _split(array: Tensor, shares: tuple[int, ...], axis: int) -> list[Tensor]:
+    ends = np.cumsum(shares[:-1]) * (array.shape[axis] // sum(shares))
+    return array.__array_namespace__().split(array, ends, axis)

@@ -65,9 +65,12 @@ class Tensors:
         source: the checkpoint.
         is_head: whether a draft head is expected.
         part: gives only the tensors under this prefix, without it, in place of the text model's.
+        is_partial: whether they may be just some of a model's, and so all begin alike.
     """
 
-    def __init__(self, source: Source, is_head: bool = False, part: str = "") -> None:
+    def __init__(
+        self, source: Source, is_head: bool = False, part: str = "", is_partial: bool = False
+    ) -> None:
         self.source = source
         self._entries = {path: entries_of(source, path) for path in weight_files(source)}
         headers = {
@@ -75,7 +78,7 @@ class Tensors:
             for path, entries in self._entries.items()
             for stored, entry in entries.items()
         }
-        names = plain_names(list(headers))
+        names = list(map(plain_name, headers)) if is_partial else plain_names(list(headers))
         if _DRAFT_HEAD_TENSORS & set(names) and not is_head:
             raise companions.draft_head_error(source)
         self._stored: dict[str, tuple[Path, str]] = {}
