@@ -53,7 +53,7 @@ Matrix: TypeAlias = Array | EncodedMatrix
 
 
 class Adjusted(EncodedMatrix):
-    """A quantised matrix, with corrections that can't be merged into its codes.
+    """A matrix with corrections that aren't merged into it, as codes would round them away.
 
     Attributes:
         base: whose columns are the inputs in `order`.
@@ -61,7 +61,7 @@ class Adjusted(EncodedMatrix):
         low_rank: an adapter's factors, [..., outputs, rank] and [..., rank, inputs], or None.
     """
 
-    base: EncodedMatrix
+    base: Matrix
     order: Array | None
     low_rank: tuple[Array, Array] | None
 
@@ -78,10 +78,12 @@ class Adjusted(EncodedMatrix):
         return _memory.size_of((self.base, self.order, self.low_rank))
 
     def rows(self, indices: Array) -> Array:
-        return self._adjusted(self.base.rows(indices), indices)
+        base = self.base
+        rows = base.rows(indices) if isinstance(base, EncodedMatrix) else base[indices]
+        return self._adjusted(rows, indices)
 
     def decoded(self) -> Array:
-        return self._adjusted(self.base.decoded(), ...)
+        return self._adjusted(as_array(self.base), ...)
 
     def _adjusted(self, rows: Array, indices: Index) -> Array:
         if self.order is not None:

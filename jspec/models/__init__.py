@@ -1,8 +1,10 @@
 """Models: the protocol, checkpoints from Hugging Face, and wrappers for your own."""
 
+from jspec.models.adapter import Adapter, create_adapter, with_adapter
 from jspec.models.attention import tree_attention
 from jspec.models.cache import CacheAxes, Path, write_cache
 from jspec.models.checking import check
+from jspec.models.checkpoints.adapter_files import load_adapter, save_adapter
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.loading import load
 from jspec.models.checkpoints.saving import save
@@ -14,6 +16,7 @@ from jspec.models.quantizing import dequantize, quantize
 from jspec.models.weights import with_params
 
 __all__ = [
+    "Adapter",
     "CacheAxes",
     "CheckpointError",
     "Inputs",
@@ -24,12 +27,16 @@ __all__ = [
     "Scores",
     "TappedModel",
     "check",
+    "create_adapter",
     "dequantize",
     "from_function",
     "load",
+    "load_adapter",
     "quantize",
     "save",
+    "save_adapter",
     "tree_attention",
+    "with_adapter",
     "with_params",
     "write_cache",
 ]

@@ -9,7 +9,7 @@ from jax import Array
 
 from jspec import _resharding
 from jspec.cpu.matrices import Coded
-from jspec.encoded import Adjusted
+from jspec.encoded import Adjusted, Matrix, as_array
 from jspec.quantized import Quantized, quantize_matrix
 
 
@@ -20,7 +20,7 @@ def form_of(matrix: object) -> str | None:
         rank = (
             f", with an adapter of rank {matrix.low_rank[0].shape[-1]}" if matrix.low_rank else ""
         )
-        return f"{form_of(matrix.base)}{order}{rank}"
+        return f"{form_of(matrix.base) or 'plain'}{order}{rank}"
     if not isinstance(matrix, Quantized | Coded):
         return None
     zeros = "" if matrix.zeros is None else " and a zero point"
@@ -29,19 +29,27 @@ def form_of(matrix: object) -> str | None:
     )
 
 
+def is_quantized_matrix(matrix: object) -> bool:
+    return isinstance(matrix.base if isinstance(matrix, Adjusted) else matrix, Quantized | Coded)
+
+
 def with_dtype(matrix: Any, dtype: np.dtype) -> Any:
     """The same quantised matrix, standing for an array of `dtype`."""
+    if matrix.dtype == dtype:
+        return matrix
     if not isinstance(matrix, Adjusted):
-        return matrix.replace(dtype=dtype)
+        return matrix.replace(dtype=dtype) if form_of(matrix) else as_array(matrix).astype(dtype)
     low_rank = jax.tree.map(lambda factor: factor.astype(dtype), matrix.low_rank)
     return matrix.replace(base=with_dtype(matrix.base, dtype), low_rank=low_rank)
 
 
-def quantized_like(old: Any, values: Array) -> Quantized | Adjusted:
+def quantized_like(old: Any, values: Array) -> Matrix:
     """`values` in the form of `old`. Its adapter and order stay, and the codes hold the rest."""
     if isinstance(old, Adjusted):
         rest = _unadjusted(values, old.order, old.low_rank)
         return old.replace(base=quantized_like(old.base, rest))
+    if not form_of(old):
+        return values.astype(old.dtype)
     new = quantize_matrix(values, old.kind, old.group)
     new = new.replace(
         scales=new.scales.astype(_scale_dtype(old)),

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,20 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)?([AB])|magnitude_vector)(?:\.w
 _BASE_COPY = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _EXPERTS = re.compile(r"(.+\.experts)((?:\.base_layer)*)\.weight")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?=\.)")
+
+
+def adapter_weights(source: Source) -> Path:
+    if (path := source.find(ADAPTER_WEIGHTS)) is None:
+        missing = (
+            f"{source} has an adapter's config but no {ADAPTER_WEIGHTS}, and jspec never "
+            "unpickles adapter_model.bin"
+        )
+        raise source.why_missing(ADAPTER_WEIGHTS, missing)
+    return path
+
+
+def without_peft_wrappers(stored: str) -> str:
+    return _ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", unwrapped(stored)))
 
 
 @dataclasses.dataclass
@@ -62,12 +77,7 @@ class Adapted:
         self, base: Tensors, source: Source, tied: tuple[str, ...], transposed: bool
     ) -> None:
         self._base, self._source, self._config = base, source, AdapterConfig(source)
-        if (path := source.find(ADAPTER_WEIGHTS)) is None:
-            missing = (
-                f"{source} has an adapter's config but no {ADAPTER_WEIGHTS}, and jspec never "
-                "unpickles adapter_model.bin"
-            )
-            raise source.why_missing(ADAPTER_WEIGHTS, missing)
+        path = adapter_weights(source)
         self._path, self._tied = path, tied
         self._top_modules = {name.partition(".")[0] for name in (*base.shapes, *tied)}
         self._stored_shapes = {name: one.shape for name, one in entries_of(source, path).items()}
@@ -160,7 +170,7 @@ class Adapted:
 
     def _without_wrappers(self, stored: str) -> str:
         """Wrappers may stand before PEFT's own prefix, and between that and the model."""
-        key = _ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", unwrapped(stored)))
+        key = without_peft_wrappers(stored)
         parts = key.split(".")
         endings = (".".join(parts[first:]) for first in range(len(parts)))
 

@@ -47,7 +47,7 @@ class TensorLayout(Generic[Module]):
         self._blank = module
         named, self._structure = jax.tree.flatten_with_path(module)
         self.weights = [
-            _describe(path, leaf.shape, config, names, transposed) for path, leaf in named
+            describe(_parts_of(path), leaf.shape, config, names, transposed) for path, leaf in named
         ]
 
     @property
@@ -150,10 +150,14 @@ def closest(layouts: Iterable[TensorLayout[Module]], tensors: Readable) -> Tenso
     return max(layouts, key=lambda one: len(one.stored_shapes.keys() & tensors.shapes.keys()))
 
 
-def _describe(
-    path: KeyPath, shape: tuple[int, ...], config: Config, names: Names, transposed: bool
+def _parts_of(path: KeyPath) -> list[str]:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".").split(".")
+
+
+def describe(
+    parts: list[str], shape: tuple[int, ...], config: Config, names: Names, transposed: bool
 ) -> Weight:
-    parts = jax.tree_util.keystr(path[:-1], simple=True, separator=".").split(".")
+    """The weight at a path such as ["blocks", "0", "mlp", "up", "weight"]."""
     index, layer = None, Layer()
     if parts[0] == "blocks":
         _, index, *parts = parts

@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 
 from jspec import _checks
 from jspec._types import HfTokenizer, JsonObject
-from jspec.cpu.matrices import Exact
 from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import overwriting, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES
@@ -33,6 +32,7 @@ from jspec.models.checkpoints.stored import as_stored, quantization_config
 from jspec.models.checkpoints.tensors import plain_name
 from jspec.models.config import Config
 from jspec.models.protocol import Model, require_alive
+from jspec.models.requantizing import is_quantized_matrix
 from jspec.models.weights import mismatch
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def save(
                 (new / name).write_text(json.dumps(content, indent=2) + "\n")
             shards.write_shards(new, [one.headers for one in stored], values, shard_bytes)
 
-    _in_first_process(write, (one.tensors() for one in stored))
+    in_first_process(write, (one.tensors() for one in stored))
 
 
 def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
@@ -130,7 +130,7 @@ def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
         raise OSError(int(code[1]), os.strerror(int(code[1])), name) from error
 
 
-def _in_first_process(write: Callable[[Iterator[T]], None], values: Iterator[T]) -> None:
+def in_first_process(write: Callable[[Iterator[T]], None], values: Iterator[T]) -> None:
     """Fetching an array is a collective, so every process fetches all, even if writing fails."""
     is_written = False
     try:
@@ -164,7 +164,7 @@ def _named_weights(model: "Decoder", architecture: Architecture) -> list[Weight]
         missing, unknown = sorted(expected - given), sorted(given - expected)
         raise ValueError(f"to suit its config, the model {mismatch('weight', missing, unknown)}")
     # compressed-tensors has no stacks of experts.
-    is_quantized = any(is_encoded(x) and not isinstance(x, Exact) for x in flatten(model)[0])
+    is_quantized = any(map(is_quantized_matrix, flatten(model)[0]))
     apart = [names for names in architecture.spellings if is_quantized and "{expert}" in str(names)]
     layout = TensorLayout(
         blank, model.config, [*apart, architecture.tensors][0], architecture.transposed

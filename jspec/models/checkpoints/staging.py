@@ -15,12 +15,12 @@ from pathlib import Path
 
 _WRITING, _WRITTEN = ".jspec-writing", ".jspec-written"
 _NEW, _STALE = "new", "stale"  # in either: the files, and an empty one for each that is to go
-_CONFIG = "config.json"
+_CONFIGS = "config.json", "adapter_config.json"
 
 
 @contextlib.contextmanager
 def replacing(folder: Path, earlier: Callable[[], Iterable[str]] = tuple) -> Iterator[Path]:
-    """Gives an empty folder for the new files, config.json among them.
+    """Gives an empty folder for the new files, one of `_CONFIGS` among them.
 
     Args:
         folder: made if need be. What is neither written nor named by `earlier` stays.
@@ -78,12 +78,11 @@ def _flush(path: Path) -> None:
 
 def _move_in(folder: Path) -> None:
     stage = folder / _WRITTEN
-    config = stage / _NEW / _CONFIG
-    if config.exists():
+    if config := next(filter(Path.exists, (stage / _NEW / name for name in _CONFIGS)), None):
         stale = [folder / marker.name for marker in (stage / _STALE).iterdir()]
         changed = [new for new in config.parent.iterdir() if not _same(new, folder / new.name)]
         if len(changed) + len(stale) > 1:
-            _remove(folder / _CONFIG)  # so that other programs fail, rather than read a mixture
+            _remove(folder / config.name)  # so that other programs fail, rather than read a mixture
         for path in stale:
             _remove(path)
         for new in changed:
@@ -91,7 +90,7 @@ def _move_in(folder: Path) -> None:
                 _remove(folder / new.name)
             if new != config:
                 new.replace(folder / new.name)
-        config.replace(folder / _CONFIG)
+        config.replace(folder / config.name)
     _remove(stage)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from jspec._types import JsonObject
 from jspec.cpu.matrices import Coded
-from jspec.encoded import Adjusted, Matrix, as_array
+from jspec.encoded import Matrix, as_array
 from jspec.models.checkpoints import narrow, shards
 from jspec.models.checkpoints.architectures.base import HEAD
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats.compressed_tensors import Scheme, config_for
 from jspec.models.checkpoints.fusing import Weight
+from jspec.models.requantizing import is_quantized_matrix
 from jspec.quantized import Quantized
 
 
@@ -32,7 +33,7 @@ class Stored:
     @property
     def is_widened(self) -> bool:
         """Whether it is quantised in a way that compressed-tensors can't hold."""
-        return self.scheme is None and isinstance(self.value, Quantized | Coded | Adjusted)
+        return self.scheme is None and is_quantized_matrix(self.value)
 
     @property
     def headers(self) -> shards.Headers:
