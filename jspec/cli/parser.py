@@ -211,6 +211,20 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         help="the most samples that run or wait; more get a 429 (default: %(default)s)",
     )
     add(
+        "--adapter-slots",
+        type=int,
+        default=0,
+        metavar="N",
+        help="keep room for this many adapters, so that loading one compiles nothing",
+    )
+    add(
+        "--adapter-rank",
+        type=int,
+        default=16,
+        metavar="R",
+        help="the highest rank that fits that room (default: %(default)s)",
+    )
+    add(
         "--warmup",
         type=int,
         nargs="?",

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
                 f"anyone who can reach {address} could use this server: give --api-key, or "
                 "--allow-no-api-key if that is meant"
             )
-        llm = load_llm(args, generation_config=args.generation_config, seed=args.seed)
+        room = {"adapter_slots": args.adapter_slots, "adapter_rank": args.adapter_rank}
+        llm = load_llm(args, generation_config=args.generation_config, seed=args.seed, **room)
         app = create_app(
             llm,
             model_name=args.served_model_name or args.model,

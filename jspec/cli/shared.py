@@ -21,6 +21,7 @@ def load_llm(
     tune: bool = True,
     generation_config: bool = False,
     seed: int | None = None,
+    **settings: Any,
 ) -> LLM:
     drafts: dict[str, Any] = draft_settings(args) | ({"drafter": None} if args.plain else {})
     return LLM(
@@ -37,6 +38,7 @@ def load_llm(
         generation_config=generation_config,
         kv_cache_bytes=args.kv_cache_bytes,
         seed=seed,
+        **settings,
     )
 
 

@@ -21,6 +21,7 @@ PATH = Path(__file__).with_name("libkernels.so")
 _HANDLERS = (
     "jspec_multiply",
     "jspec_mix_experts",
+    "jspec_add_low_rank",
     "jspec_split_heads",
     "jspec_attend",
     "jspec_attend_packed",

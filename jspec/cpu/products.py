@@ -40,6 +40,7 @@ class Product(Pytree):
 
     Attributes:
         x: [rows, inputs].
+        bias: [outputs], or [rows, outputs].
         gate: one of `GATES`. It acts on each even output, which then multiplies the next.
     """
 
@@ -66,12 +67,16 @@ def multiply(product: Product) -> Array:
         library.floats(product.norm.weight if product.norm else None, 1),
         library.count(matrix.live_rows, len(x)),
         library.floats(product.residual, 2),
-        library.floats(product.bias, 1),
+        bias_rows(product.bias),
         np.int32(0) if matrix.index is None else matrix.index,
         *operands_of(matrix),
         steps=steps_around(x, product.norm, product.gate, product.scale),
     )
     return y.astype(x.dtype)
+
+
+def bias_rows(bias: Array | None) -> ArrayLike:
+    return library.floats(None if bias is None else jnp.atleast_2d(bias), 2)
 
 
 def operands_of(matrix: Packed) -> list[ArrayLike]:
@@ -118,7 +123,7 @@ def multiply_in_jnp(product: Product) -> Array:
         x = _rounded(x, _HIGHEST_INPUT[matrix.kind]) if matrix.rounds_inputs else x
         matrix = matrix.replace(dtype=np.dtype(np.float32))  # its weights aren't rounded to 16 bits
     y = jnp.einsum("ri,oi->ro", x, matrix.decoded().astype(jnp.float32), precision="highest")
-    y = y if product.bias is None else y + product.bias[None].astype(jnp.float32)
+    y = y if product.bias is None else y + bias_rows(product.bias)
     y = _GATE_FUNCTIONS[GATES[product.gate]](y[:, ::2]) * y[:, 1::2] if product.gate else y
     y *= product.scale
     y = y if product.residual is None else y + product.residual.astype(jnp.float32)

@@ -100,6 +100,10 @@ class DenseScorer(Scorer):
         logits = scores.logits.at[segments, columns].get(mode="clip").astype(jnp.float32)
         return Forwarded(cache, logits, scores.cache)
 
+    def in_model_order(self, laid: LaidOutPass, values: Array) -> tuple[Array, Array]:
+        own = values[_Grid.of(laid.inputs, laid.shape).places].ravel()
+        return own, own
+
     def keep(
         self, model: Model, cache: KVCache, laid: LaidOutPass, pending: PyTree, kept: Array
     ) -> KVCache:

@@ -39,6 +39,7 @@ class Engine:
         self._in_flight: LaunchedStep | None = None
         self._suspects: Sequence[EngineRequest] = ()  # should the present work fail; else all
         self._ended: list[EngineRequest] = []
+        self._adapters: object = None  # the `Models.adapters` that the worker holds
 
     def add(self, requests: Sequence[EngineRequest], models: Models) -> None:
         """`requests` have one key. `models` come along, since an idle engine holds no weights."""
@@ -245,7 +246,7 @@ class Engine:
 
     def _add(self, requests: Sequence[EngineRequest], models: Models) -> None:
         try:
-            self._load(models)
+            self._load(models, requests)
             _ = requests[0].key in self._scheduler.keys  # comparing a user's processors may raise
             requests = self.worker.in_order(requests)
         except Exception as error:
@@ -268,7 +269,7 @@ class Engine:
         if self.is_paused:
             self._settle()
 
-    def _load(self, models: Models) -> None:
+    def _load(self, models: Models, newcomers: Sequence[EngineRequest] = ()) -> None:
         if self.worker.is_stale(models):
             self._settle()
             if self._runner and self._scheduler.running and self.worker.is_continued_by(models):
@@ -276,6 +277,27 @@ class Engine:
             else:
                 self._close_runner()
         self.worker.load(models)
+        self._load_adapters(models, newcomers)
+
+    def _load_adapters(self, models: Models, newcomers: Sequence[EngineRequest]) -> None:
+        """Requests move on to their adapter's latest version, and keep one that was removed."""
+        scheduler, requests = self._scheduler, newcomers
+        held = dict(models.adapters)
+        has_stray = any(one.adapter and one.adapter.identity not in held for one in newcomers)
+        if models.adapters is not self._adapters or has_stray:
+            requests = [*scheduler.running, *scheduler.waiting, *newcomers]
+            for adapter in filter(None, (request.adapter for request in requests)):
+                held.setdefault(adapter.identity, adapter)
+            self._adapters = None
+            self.worker.adapters.hold(held.values(), models.target)
+            self._adapters = models.adapters
+        for request in requests:
+            if (old := request.adapter) and (new := held[old.identity]) is not old:
+                if request.page_table:
+                    self._settle()
+                if request.page_table and (new.lineage != old.lineage or request.is_scored):
+                    scheduler.restart([request])
+                request.adapter = new
 
     def _go_on_under(self, models: Models) -> None:
         """A new runner takes over the pool, with the KV cache that older weights have written."""

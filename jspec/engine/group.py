@@ -98,7 +98,12 @@ class Group:
         sizes = {"size": scorer.pass_tokens, "recent": layout.recent, "vocab_size": self.vocab_size}
         inputs = run(lay_out, (), pool.rows, self.trees, segments, **sizes)
         given = self.model, pool.cache, LaidOutPass(inputs, pool.rows.tables, shape)
-        pool.cache, logits, pending, routes = pool.run(forward, shape, *given, scorer=scorer)
+        requests = [*contents.decoding, *(chunk.request for chunk in contents.chunks)]
+        bank_shape, adapters = pool.adapters.for_pass(requests, layout.rows)
+        variant = (shape, bank_shape) if adapters else shape
+        pool.cache, logits, pending, routes = pool.run(
+            forward, variant, *given, *adapters, scorer=scorer
+        )
 
         launched = LaunchedPass(contents, segments, logits)
         kept: ArrayLike = np.ones(scorer.pass_tokens, bool)

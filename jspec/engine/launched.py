@@ -98,7 +98,8 @@ class LaunchedPass:
             )
             own_tokens = tokens[index][:count], logprobs[index][:count], top or ()
             drafts = _scored_drafts(report, index, names) if request.keeps_drafts else ()
-            step = Step(*own_tokens, guessers, offered, depths[index], version, drafts)
+            own_version = request.adapter.version if request.adapter else version
+            step = Step(*own_tokens, guessers, offered, depths[index], own_version, drafts)
             yield Output(request, step if count else None, _FINISH_REASONS[finish[index]])
 
 

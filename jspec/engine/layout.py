@@ -13,6 +13,7 @@ from jspec.drafters import Combined, DraftModel, TranslatedDraftModel
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import Drafter, observer_of
 from jspec.engine import dense, paged
+from jspec.engine.adapters import AdapterRoom
 from jspec.engine.models import Models
 from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
 from jspec.engine.routes import RoutedLayers
@@ -37,6 +38,7 @@ class EngineSettings(NamedTuple):
     prefix_bytes: int | None = None
     kv_cache_bytes: int | None = None
     history_bytes: int = 0
+    adapter_room: AdapterRoom = AdapterRoom()
 
     def shared_by(self, replicas: int) -> "EngineSettings":
         return self._replace(

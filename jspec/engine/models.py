@@ -1,11 +1,13 @@
 """The target and the drafter, as the engine runs them."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 
 from jspec.drafters import Drafter
+from jspec.engine.adapters import HeldAdapter
 from jspec.engine.speculation import Speculation, for_rule
 from jspec.models.protocol import Model, require_alive
 from jspec.rules import Coupled, Rule
@@ -20,6 +22,7 @@ class Models:
         version: of the weights, as `set_params` gave it.
         stamp: the same object for as long as the weights are the same.
         lineage: if not None, the same object for as long as running requests keep their KV cache.
+        adapters: by identity. It is the same object for as long as they are the same.
     """
 
     target: Model
@@ -28,6 +31,7 @@ class Models:
     version: int = 0
     stamp: object = None
     lineage: object = None
+    adapters: Mapping[int, HeldAdapter] = dataclasses.field(default_factory=dict)
 
     @property
     def keeps_prefixes(self) -> bool:

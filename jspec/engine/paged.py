@@ -67,6 +67,9 @@ class PagedScorer(Scorer):
         pending = _Pending(changes, scores.taps)
         return Forwarded(self._stored(own, notes_in(before)), logits, pending, routes)
 
+    def in_model_order(self, laid: LaidOutPass, values: Array) -> tuple[Array, Array]:
+        return values[: laid.shape.tokens], values[laid.inputs.wanted[: laid.shape.tokens]]
+
     def keep(
         self, model: Model, cache: KVCache, laid: LaidOutPass, pending: _Pending, kept: Array
     ) -> KVCache:

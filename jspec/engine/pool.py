@@ -21,6 +21,7 @@ from jspec._types import PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.drafters.protocol import Drafter
 from jspec.engine import rows as row_programs
+from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Program, ProgramCache, donating
 from jspec.engine.layout import Layout, blank_page
 from jspec.engine.pages import Pages
@@ -68,6 +69,7 @@ class Pool:
         draft_pages: the leaves of a paged draft model's cache.
         route_pages: one array for a mixture's routes, or none.
         programs: those that depend on these arrays' shapes, and on the target's.
+        adapters: which outlive it.
         families: [R] the hash of each row's latest prompt.
     """
 
@@ -77,8 +79,14 @@ class Pool:
     rows: Rows
 
     def __init__(
-        self, layout: Layout, size: PoolSize, limit: PrefixLimit, programs: ProgramCache
+        self,
+        layout: Layout,
+        size: PoolSize,
+        limit: PrefixLimit,
+        programs: ProgramCache,
+        adapters: AdapterSlots,
     ) -> None:
+        self.adapters = adapters
         self.layout, self.size, self.programs, scorer = layout, size, programs, layout.scorer
         self.run, self._limit = programs.run, limit
         self.families = np.arange(layout.rows, dtype=np.int64)
@@ -176,7 +184,7 @@ class Pool:
     def for_rehearsal(self, rehearsed: list[Program]) -> "Pool":
         """One that will have shapes for arrays, and only compile what it is asked to run."""
         programs = dataclasses.replace(self.programs, rehearsed=rehearsed)
-        return Pool(self.layout, self.size, self._limit, programs)
+        return Pool(self.layout, self.size, self._limit, programs, self.adapters)
 
     @property
     def _leaves(self) -> list[Array]:

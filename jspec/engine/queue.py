@@ -1,6 +1,7 @@
 """The requests that have no row yet."""
 
 import collections
+from collections.abc import Iterator
 
 from jspec.engine.request import EngineRequest
 
@@ -18,6 +19,9 @@ class FairQueue:
 
     def __len__(self) -> int:
         return self._length
+
+    def __iter__(self) -> Iterator[EngineRequest]:
+        return (request for own in self._by_call.values() for request in own)
 
     def __contains__(self, request: EngineRequest) -> bool:
         return request in self._by_call.get(request.call, ())

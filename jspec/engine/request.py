@@ -17,6 +17,7 @@ import numpy as np
 from jspec._jax_settings import JaxSettings
 from jspec._types import Notes
 from jspec.decode.logprobs import PER_ROW
+from jspec.engine.adapters import HeldAdapter
 from jspec.engine.pages import Table
 from jspec.engine.routes import RouteLog
 from jspec.grammar import Grammar, GrammarParser, Lexicon
@@ -136,6 +137,7 @@ class EngineRequest:
         noise_key: [2] the words of its random key.
         features: those of its whole call, so that a call's programs don't change midway.
         cache_salt: only requests with the same one share prefixes, or draft from each other's text.
+        adapter: the latest version of the one that it uses, if any.
         resume_at: a place in the prompt up to which a later prompt will probably agree with it.
         keeps_notes: whether to copy its row of an observer's notes to `notes` as it ends.
         keeps_drafts: whether its steps list their drafts.
@@ -171,6 +173,7 @@ class EngineRequest:
     lexicon: Lexicon | None = None  # for the grammar
     features: Features = Features()
     cache_salt: str | None = None
+    adapter: HeldAdapter | None = None
     resume_at: int = 0
     keeps_notes: bool = False
     keeps_drafts: bool = False

@@ -372,7 +372,7 @@ class Scheduler:
 
     def _cache_tag(self, request: EngineRequest) -> int:
         """60 bits that stand for the weights under which it would start now."""
-        return hash((self._cache_epoch, 0)) % 2**60
+        return hash((self._cache_epoch, request.adapter.serial if request.adapter else 0)) % 2**60
 
     def _release(self, request: EngineRequest) -> None:
         self.save_routes(request)

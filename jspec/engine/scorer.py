@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
@@ -13,6 +14,8 @@ from jspec import _mesh
 from jspec._pytree import Pytree, static
 from jspec._types import Cache, PyTree
 from jspec.engine.compile import donating
+from jspec.models.adapter_bank import AdapterBank
+from jspec.models.observed import Observed, unobserved
 from jspec.models.packed import PackedInputs
 from jspec.models.protocol import Model
 
@@ -103,6 +106,10 @@ class Scorer(abc.ABC):
         """Writes all the pass's keys and values."""
 
     @abc.abstractmethod
+    def in_model_order(self, laid: LaidOutPass, values: Array) -> tuple[Array, Array]:
+        """[T] `values`, for the rows that its layers take, and for those of its logits."""
+
+    @abc.abstractmethod
     def keep(
         self, model: Model, cache: KVCache, laid: LaidOutPass, pending: PyTree, kept: Array
     ) -> KVCache:
@@ -139,8 +146,23 @@ class Scorer(abc.ABC):
 
 
 @donating(1)
-def forward(model: Model, cache: KVCache, laid: LaidOutPass, *, scorer: Scorer) -> Forwarded:
-    """All the layers: the same program for prefill, scoring, plain steps and trees."""
+def forward(
+    model: Model,
+    cache: KVCache,
+    laid: LaidOutPass,
+    bank: AdapterBank | None = None,
+    slots: Array | None = None,
+    *,
+    scorer: Scorer,
+) -> Forwarded:
+    """All the layers: the same program for prefill, scoring, plain steps and trees.
+
+    `slots` ([R]) are each row's in `bank`, or -1.
+    """
+    if bank is not None and slots is not None:
+        by_token = jnp.where(laid.inputs.real, slots[laid.inputs.rows], -1)
+        adapted = bank.attached(unobserved(model), *scorer.in_model_order(laid, by_token))
+        model = model.replace(model=adapted) if isinstance(model, Observed) else adapted
     with jax.named_scope("score"):
         after = scorer.forward(model, cache, laid)
     return after._replace(cache=scorer.placed(after.cache, _mesh.mesh_of(model)))

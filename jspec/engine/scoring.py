@@ -13,6 +13,7 @@ from jax import Array
 from jspec import _control, _mesh
 from jspec.decode.logprobs import TopLogprobs
 from jspec.drafters.ranking import top_tokens
+from jspec.engine.adapters import HeldAdapter
 from jspec.engine.request import BatchKey, EngineRequest, Output, power_of_two
 from jspec.engine.segments import PassContents
 from jspec.logits import Logits
@@ -25,6 +26,7 @@ class Pair(NamedTuple):
     prompt: np.ndarray
     continuation: np.ndarray
     cache_salt: str | None = None
+    adapter: HeldAdapter | None = None
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -73,14 +75,15 @@ class ScoreRequest(EngineRequest):
 def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRequest]:
     """In an order that makes neighbours of prompts that begin alike, so their prefix is cached."""
     alike = collections.defaultdict(list)
-    for index, (prompt, continuation, salt) in enumerate(pairs):
-        alike[prompt.tobytes(), salt, len(continuation), continuation[:-1].tobytes()].append(index)
+    for index, (prompt, continuation, salt, adapter) in enumerate(pairs):
+        read = len(continuation), continuation[:-1].tobytes()
+        alike[prompt.tobytes(), salt, adapter, read].append(index)
     key, call, requests = BatchKey(), object(), []
     prompts = {pair.prompt.tobytes(): pair.prompt for pair in pairs}  # one array, as samples have
-    for (name, salt, *_), indices in sorted(alike.items(), key=lambda item: item[0][0]):
+    for (name, salt, adapter, _), indices in sorted(alike.items(), key=lambda item: item[0][0]):
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
         shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[name]}
-        shared |= {"top_logprobs": top_logprobs, "cache_salt": salt}
+        shared |= {"top_logprobs": top_logprobs, "cache_salt": salt, "adapter": adapter}
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )

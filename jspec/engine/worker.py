@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jspec import _device, _memory
 from jspec._jax_settings import JaxSettings
 from jspec.engine import pool_size
+from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
 from jspec.engine.drafting import Experience
 from jspec.engine.history import History
@@ -54,6 +55,7 @@ class Worker:
         self.history = History(drafted_from, settings.history_bytes)
         self.weight_version, self._stamp = models.version, models.stamp
         self.pool: Pool | None = None
+        self.adapters = AdapterSlots(settings.adapter_room, mesh)
         self._limit = pool_size.prefix_limit(models.target, settings.prefix_bytes)
         self._models: Models | None = None
         self._purpose: _Purpose | None = None
@@ -103,7 +105,10 @@ class Worker:
             longest = max(running, key=lambda request: request.most_tokens)
             size = self._size_for(models, layout, longest)
             programs = self._programs.narrowed(weights, purpose.jax_settings, layout, size)
-            self.pool, self._purpose = Pool(layout, size, self._limit, programs), purpose
+            self.pool, self._purpose = (
+                Pool(layout, size, self._limit, programs, self.adapters),
+                purpose,
+            )
         return Runner(models, self.pool, self.experience)
 
     def warm_up(self, example: EngineRequest) -> None:

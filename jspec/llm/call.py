@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jspec import _checks
 from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
 from jspec.grammar import Grammar, Lexicon
+from jspec.llm.adapters import NamedAdapters
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
 from jspec.sampling import GREEDY, Sampling, is_filtered, is_penalized
@@ -34,6 +35,7 @@ OTHER_SPELLINGS = {
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "ignore_eos": "eos_ids=[]",
+    "lora_request": "adapter, with a name from set_adapter",
     "max_completion_tokens": "max_new_tokens",
     "max_length": "max_new_tokens, which doesn't count the prompt",
     "max_tokens": "max_new_tokens",
@@ -69,6 +71,7 @@ class MoreSettings(TypedDict, total=False):
     skip_special_tokens: bool
     generation_config: bool
     cache_salt: str | Sequence[str | None] | None
+    adapter: str | Sequence[str | None] | None
     on_error: OnError
     draft_trees: bool
     return_routed_experts: bool
@@ -86,7 +89,8 @@ class CallSettings(MoreSettings, total=False):
 class Call:
     """The settings for `count` prompts.
 
-    `defaults` are for the sampling settings that are left out, and `draw_seed` for seeds.
+    `defaults` are for the sampling settings that are left out, `draw_seed` for seeds, and
+    `adapters` for the names in `adapter`.
     """
 
     def __init__(
@@ -95,6 +99,7 @@ class Call:
         max_new_tokens: PerPrompt,
         defaults: Mapping[str, Any] | None = None,
         draw_seed: Callable[[], int] = fresh_seed,
+        adapters: NamedAdapters = NamedAdapters(),
         /,
         *,
         alignment: float = 1.0,
@@ -113,6 +118,7 @@ class Call:
         chat_template_kwargs: Any = None,
         skip_special_tokens: bool = True,
         cache_salt: object = None,
+        adapter: object = ...,
         on_error: OnError = "raise",
         draft_trees: bool = False,
         return_routed_experts: bool = False,
@@ -132,6 +138,8 @@ class Call:
         self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
         self._keeps_drafts, self.returns_routes = bool(draft_trees), bool(return_routed_experts)
         self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
+        adapter = adapters.default if adapter is ... else adapter
+        self._adapters = self._each("adapter", adapter, adapters.find)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
         self.stops, self.new_end_condition = self._stops(stop), new_end_condition
         self.processors = Processors.of(processors)
@@ -203,6 +211,7 @@ class Call:
             | self._features._replace(end_tokens=power_of_two(len(eos_ids))),
             resume_at=resume_at,
             cache_salt=self._cache_salts[index],
+            adapter=self._adapters[index],
             keeps_drafts=self._keeps_drafts,
         )
         return [request(noise_key=words) for words in self._key_data[index]]

@@ -12,6 +12,7 @@ from jspec._types import Params
 from jspec.engine.models import Models
 from jspec.engine.replicas import Replicas
 from jspec.engine.request import EngineRequest
+from jspec.llm.adapters import NamedAdapters
 from jspec.llm.weights import Weights
 
 R = TypeVar("R", bound=EngineRequest)
@@ -65,6 +66,20 @@ class Client:
         with self.lock:
             self.weights.set_params(params, head, version, keeps_kv_cache)
         self._send_weights()
+
+    def change_adapters(self, change: Callable[[NamedAdapters], NamedAdapters]) -> None:
+        """If the device can't take the new ones, as for lack of memory, the old ones stay."""
+        with self.lock:
+            before = self.weights.adapters
+            after = self.weights.adapters = change(before)
+        try:
+            self._send_weights()
+        except Exception:
+            with self.lock:
+                if self.weights.adapters is after:
+                    self.weights.adapters = before
+            self._send_weights()
+            raise
 
     def resume(self) -> None:
         """A trainer may have replaced the weights in place meanwhile, and donated the old ones."""

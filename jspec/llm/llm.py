@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, Literal, Self, TypeGuard, Unpack, overload
 
 import jax.numpy as jnp
@@ -16,11 +17,13 @@ from jspec.drafters.protocol import Drafter
 from jspec.drafters.translated import Translation
 from jspec.encoded import flatten
 from jspec.engine import history
+from jspec.engine.adapters import AdapterRoom
 from jspec.engine.layout import EngineSettings
 from jspec.engine.placement import replica_meshes
 from jspec.engine.replicas import Replicas
 from jspec.engine.speculation import SELF, Speculation
 from jspec.engine.stats import EngineStats
+from jspec.llm.adapters import checked_copy
 from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
 from jspec.llm.client import Client
 from jspec.llm.completer import Completer
@@ -28,9 +31,10 @@ from jspec.llm.drafter_choice import choose_drafter, read_settings
 from jspec.llm.handle import RequestHandle
 from jspec.llm.pairs import encode_pairs
 from jspec.llm.poor_drafts import PoorDrafts
-from jspec.llm.scores import scores
+from jspec.llm.scores import ScoreSettings, scores, with_adapters
 from jspec.llm.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.models import packing
+from jspec.models.adapter import Adapter, sites_of
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder, type_name
@@ -127,6 +131,9 @@ class LLM:
         draft_tokenizer: as `tokenizer`, for the draft model. By default its checkpoint's, and for a
             `Model` the target's.
         mesh_axes: as in `jspec.models.load`.
+        adapter_slots: how many adapters to keep room for from the start. `set_adapter` makes more
+            room when it must, and only then does a call compile again.
+        adapter_rank: the highest rank that fits those slots.
 
     Attributes:
         tokenizer: the tokenizer.
@@ -161,8 +168,15 @@ class LLM:
         pass_tokens: int | None = None,
         draft_tokenizer: str | os.PathLike[str] | tokenizers.Tokenizer | None = None,
         mesh_axes: Mapping[str, str] | None = None,
+        adapter_slots: int = 0,
+        adapter_rank: int = 16,
     ) -> None:
         _fork.require_threads()
+        slots, rank = (
+            _checks.count("adapter_slots", adapter_slots, 0),
+            _checks.count("adapter_rank", adapter_rank),
+        )
+        room = AdapterRoom(slots, rank) if slots else AdapterRoom()
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
         )
@@ -218,6 +232,8 @@ class LLM:
                 "k and scheduler set a chain from a draft model: give draft_model_uri too"
             )
         target, source = load("model", located, adapted, quantize)
+        if room.slots:
+            sites_of(target)  # which refuses a model that takes no adapters
         if tokenizer is None and source is not None:
             tokenizer = tokenizers.load_tokenizer(tokenizer_source(source, adapted))
         elif _is_uri(tokenizer):
@@ -269,7 +285,7 @@ class LLM:
         weights = Weights(target, speculation, packs, quantize_draft)
         bounds = prefix_bytes, kv_cache_bytes, history_bytes
         batch_size = batch_size or _device.plan().batch_size * len(replica_meshes(target))
-        engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds)
+        engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds, room)
         self._client = Client(weights, Replicas(weights.current(), engine_settings, program_folder))
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
         self._poor_drafts = PoorDrafts()
@@ -321,6 +337,50 @@ class LLM:
             params = read_params(params, self._target)
         self._client.set_params(params, head, version, bool(keep_kv_cache))
 
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names from `set_adapter`."""
+        return tuple(self._client.weights.adapters.by_name)
+
+    def set_adapter(
+        self,
+        name: str,
+        adapter: Adapter | str | os.PathLike[str],
+        version: int | None = None,
+        *,
+        keep_kv_cache: bool = False,
+        default: bool = False,
+    ) -> None:
+        """Adds or replaces a LoRA adapter, which calls then choose with `adapter=name`.
+
+        It copies the adapter, and no weight of the model. Only the requests that use it notice,
+        as they would `set_params`.
+
+        Args:
+            name: any text.
+            adapter: an `Adapter`, or what `jspec.models.load_adapter` reads.
+            version: what `weight_versions` is to say under it: by default 0, and then one more.
+            keep_kv_cache: as in `set_params`.
+            default: whether from now on it also serves calls that give no `adapter`.
+
+        Raises:
+            ValueError: if it is for another model, or holds NaN or infinity. Nothing then changes.
+        """
+        if not (isinstance(name, str) and name):
+            raise ValueError(f"an adapter's name must be text, not empty; got {name!r:.60}")
+        if version is not None:
+            version = _checks.count("version", version, 0, 2**63)
+        target = self._target
+        weights = checked_copy(
+            models.load_adapter(adapter, target) if _is_uri(adapter) else adapter, target
+        )
+        settings = version, bool(keep_kv_cache), bool(default)
+        self._client.change_adapters(lambda old: old.with_one(name, weights, *settings))
+
+    def remove_adapter(self, name: str) -> None:
+        """New calls can't use it. Unfinished requests keep it until they end."""
+        self._client.change_adapters(lambda old: old.without(name))
+
     def pause(self, *, free_memory: bool = False) -> None:
         """Waits for the step that is under way. No other runs until `resume`, and requests wait.
 
@@ -351,8 +411,14 @@ class LLM:
         self.close()
 
     def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
-        """Writes the target and its tokenizer, as `jspec.models.save` does."""
-        models.save(self._target, folder, dtype=dtype, tokenizer=self.tokenizer)
+        """Writes the target and its tokenizer, as `jspec.models.save` does.
+
+        A default adapter is merged in.
+        """
+        target, adapters = self._target, self._client.weights.adapters
+        if adapters.default is not None:
+            target = models.with_adapter(target, adapters.find(adapters.default).weights)
+        models.save(target, folder, dtype=dtype, tokenizer=self.tokenizer)
 
     @overload
     def submit(
@@ -446,8 +512,8 @@ class LLM:
         """Continues a prompt, or each of a list of prompts.
 
         `max_new_tokens`, `seed`, the sampling settings, `eos_ids`, `logit_bias`, `regex`,
-        `json_schema`, `chat_template_kwargs` and `cache_salt` may be lists, with a value for each
-        prompt.
+        `json_schema`, `chat_template_kwargs`, `cache_salt` and `adapter` may be lists, with a value
+        for each prompt.
 
         Args:
             prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
@@ -468,9 +534,10 @@ class LLM:
                 `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template;
                 `skip_special_tokens=False` to keep those in the text; `generation_config` as in
                 `LLM`; `cache_salt`, a string that keeps the prompt from sharing cached text with
-                any that has another; `on_error="return"`, to get the finish reason "error" for a
-                prompt that fails, in place of an exception; `draft_trees=True`, to get each step's
-                tree with the result; `return_routed_experts=True`, to get a mixture's routes.
+                any that has another; `adapter`, a name from `set_adapter`, or None for the base
+                model; `on_error="return"`, to get the finish reason "error" for a prompt that
+                fails, in place of an exception; `draft_trees=True`, to get each step's tree with
+                the result; `return_routed_experts=True`, to get a mixture's routes.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.
@@ -629,44 +696,28 @@ class LLM:
         self,
         prompt: OnePrompt,
         continuation: str | Sequence[int],
-        *,
-        progress: bool | None = ...,
-        chat_template_kwargs: Mapping[str, Any] | None = ...,
-        top_logprobs: int = ...,
-        cache_salt: str | None = ...,
+        **settings: Unpack[ScoreSettings],
     ) -> Score: ...
     @overload
     def score(
         self,
         prompt: Tokenized,
         continuation: Prompt | Iterable[Prompt],
-        *,
-        progress: bool | None = ...,
-        chat_template_kwargs: Mapping[str, Any] | None = ...,
-        top_logprobs: int = ...,
-        cache_salt: str | None = ...,
+        **settings: Unpack[ScoreSettings],
     ) -> Any: ...
     @overload
     def score(
         self,
         prompt: OnePrompt,
         continuation: Tokenized,
-        *,
-        progress: bool | None = ...,
-        chat_template_kwargs: Mapping[str, Any] | None = ...,
-        top_logprobs: int = ...,
-        cache_salt: str | None = ...,
+        **settings: Unpack[ScoreSettings],
     ) -> Any: ...
     @overload
     def score(
         self,
         prompt: OnePrompt | Iterable[Prompt],
         continuation: Prompt | Iterable[Prompt],
-        *,
-        progress: bool | None = ...,
-        chat_template_kwargs: Mapping[str, Any] | None = ...,
-        top_logprobs: int = ...,
-        cache_salt: str | None = ...,
+        **settings: Unpack[ScoreSettings],
     ) -> list[Score]: ...
     def score(
         self,
@@ -677,6 +728,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         top_logprobs: int = 0,
         cache_salt: str | None = None,
+        adapter: str | Sequence[str | None] | EllipsisType | None = ...,
     ) -> Any:
         """The log-probability of a continuation. A shared prefix is prefilled once.
 
@@ -691,6 +743,7 @@ class LLM:
             chat_template_kwargs: as in `generate`.
             top_logprobs: also gives this many of the likeliest tokens at each place.
             cache_salt: as in `generate`, for all the pairs.
+            adapter: as in `generate`; a list has one for each pair.
 
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
@@ -702,6 +755,7 @@ class LLM:
         pairs, alone = encode_pairs(
             self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
         )
+        pairs = with_adapters(pairs, adapter, self._client.weights.adapters)
         results = scores(self._client, pairs, top_logprobs, progress)
         return results[0] if alone else results
 
@@ -744,5 +798,6 @@ class LLM:
         if settings.pop("generation_config", self._generation_config):
             has_temperature = settings.get("temperature", GREEDY) is not GREEDY
             defaults = sampling_defaults(self._target, has_temperature)
-        call = Call(count, max_new_tokens, defaults, self._seeds.draw, **settings)
+        adapters = self._client.weights.adapters
+        call = Call(count, max_new_tokens, defaults, self._seeds.draw, adapters, **settings)
         return Completer(self._client, self.tokenizer, call, self._poor_drafts)

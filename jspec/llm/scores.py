@@ -2,9 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
+from jspec.llm.adapters import NamedAdapters
 from jspec.llm.client import ChangeSignal, Client
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
@@ -12,6 +14,28 @@ from jspec.text.results import GenerationError, Score
 
 class ScoreCancelled(RuntimeError):
     """A score has no partial result."""
+
+
+class ScoreSettings(TypedDict, total=False):
+    """The keywords of `LLM.score`."""
+
+    progress: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    top_logprobs: int
+    cache_salt: str | None
+    adapter: str | Sequence[str | None] | None
+
+
+def with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters) -> list[Pair]:
+    """`names` are as the keyword `adapter`, or `...` if that wasn't given."""
+    names = adapters.default if names is ... else names
+    each = names if isinstance(names, list | tuple) else [names] * len(pairs)
+    if len(each) != len(pairs):
+        raise ValueError(
+            f"adapter must be one name, or one for each of the {len(pairs)} pairs; got {len(each)}"
+        )
+    found = [None if name is None else adapters.find(name) for name in each]
+    return [pair._replace(adapter=own) for pair, own in zip(pairs, found, strict=True)]
 
 
 def scores(

@@ -19,6 +19,7 @@ from jspec.drafters.vocabulary import Vocabulary
 from jspec.encoded import Adjusted, flatten
 from jspec.engine.models import Models
 from jspec.engine.speculation import SELF, Speculation
+from jspec.llm.adapters import NamedAdapters
 from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
 from jspec.models import packing
 from jspec.models.finite import nonfinite_weights
@@ -74,6 +75,7 @@ class Weights:
         self._update, self._stamped_update, self._lineage = object(), object(), object()
         self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
         self._made: dict[Hashable, tuple[Snapshot, PyTree]] = {}
+        self.adapters = NamedAdapters()
         self._target = self._packed(target)
         self._speculation = speculation and _with_members(speculation, self._with_packed_model)
         if any(map(_wants_copy, members(_drafter_of(speculation)))):
@@ -117,7 +119,13 @@ class Weights:
 
     def current(self) -> Models:
         """Only a weak reference stays here, so that an update in place frees the old weights."""
-        held = self._target, _drafter_of(self._speculation), self._update, packing.has_kernels()
+        held = (
+            self._target,
+            _drafter_of(self._speculation),
+            self._update,
+            self.adapters,
+            packing.has_kernels(),
+        )
         if self._latest and self._latest[0].is_of(held) and (models := self._latest[1]()):
             return models
         models = self._for_engine()
@@ -148,7 +156,8 @@ class Weights:
             lambda leaf: leaf, (target, _drafter_of(speculation), _drafter_of(rounded))
         )
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
-        return Models(target, speculation, quantized, self._version, self._stamp, self._lineage)
+        marks = self._version, self._stamp, self._lineage
+        return Models(target, speculation, quantized, *marks, self.adapters.by_identity)
 
     def _packed(self, model: PyTree) -> PyTree:
         return packing.pack(model) if self._packs else model

@@ -53,6 +53,10 @@ class AdapterSettings:
     transposed: bool
     base_model: str | None = dataclasses.field(default=None, compare=False)
 
+    @functools.cached_property
+    def alpha_of(self) -> dict[str, float]:
+        return dict(self.alphas)
+
 
 class Adapter(Pytree):
     """A LoRA adapter: a pytree of only its trainable arrays.
@@ -71,16 +75,15 @@ class Adapter(Pytree):
         """The highest of its modules'."""
         return max(len(a) for a, _ in self.factors.values())
 
-    @property
-    def scales(self) -> dict[str, float]:
-        """What each module's `b @ a` is multiplied by."""
-        return {name: alpha / len(self.factors[name].a) for name, alpha in self.settings.alphas}
+    def scale(self, module: str) -> float:
+        """What that module's `b @ a` is multiplied by."""
+        return self.settings.alpha_of[module] / len(self.factors[module].a)
 
 
 class Site(NamedTuple):
     """A matrix of the decoder that can be adapted. It may fuse several of PEFT's modules."""
 
-    path: tuple[str | int, ...]  # to its `Linear`; empty for the output layer
+    path: tuple[Any, ...]  # to its `Linear`; empty for the output layer
     weight: Weight
 
     @property
@@ -149,11 +152,10 @@ def with_adapter(model: M, adapter: Adapter) -> M:
     if OUTPUT_LAYER in adapter.factors and copy.head is None:  # PEFT adapts only that use of it
         copy.head = nnx.data(nnx.Param(copy.embedding[...]))
         copy.config = dataclasses.replace(copy.config, tied_head=False)
-    scales = adapter.scales
     for site in sites_of(copy):
         if adapter.factors.keys() & site.modules.keys():
             param = site.layer_in(copy).weight if site.path else copy.head
-            param.set_value(_beside(param[...], *_fused_factors(site, adapter, scales)))
+            param.set_value(_beside(param[...], *_fused_factors(site, adapter)))
     return copy
 
 
@@ -245,13 +247,13 @@ def _targeted(modules: Collection[str], targets: object, prefix: str) -> list[st
     return [name for name in modules if name in chosen]
 
 
-def _fused_factors(site: Site, adapter: Adapter, scales: dict[str, float]) -> tuple[Array, Array]:
+def _fused_factors(site: Site, adapter: Adapter) -> tuple[Array, Array]:
     """[outputs, R] and [R, inputs]. Each module has its own part of R."""
     own = {name: adapter.factors[name] for name in site.modules if name in adapter.factors}
 
     def up(module: str, outputs: int) -> Array:
         blocks = [
-            b * scales[name] if name == module else jnp.zeros((outputs, len(a)), b.dtype)
+            b * adapter.scale(name) if name == module else jnp.zeros((outputs, len(a)), b.dtype)
             for name, (a, b) in own.items()
         ]
         return jnp.concatenate(blocks, axis=1)

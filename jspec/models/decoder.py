@@ -24,6 +24,7 @@ from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
 from jspec.models.layer_inputs import LayerInputs
 from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
+from jspec.models.low_rank import TokenAdapters
 from jspec.models.packed import PackedInputs, PackedView
 from jspec.models.packing import live_rows_of, with_live_rows
 from jspec.models.paged import map_cache
@@ -44,6 +45,7 @@ class Decoder(nnx.Module):
     """A `Model`, as `jspec.models.load` returns it. `logprobs` is its pass for a trainer."""
 
     matrices = ("embedding", "head")
+    adapters: TokenAdapters | None = None  # of the output layer, as in `Linear`
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -262,10 +264,11 @@ class Decoder(nnx.Module):
 
     @jax.named_scope("logits")
     def _logits(self, x: Array, table: Matrix) -> Array:
-        logits = project(x, table, norm=self.norm, scale=self.config.logit_scale)
-        by_vocabulary = [None, None, _mesh.MODEL]
-        logits = _mesh.constrain(logits.astype(jnp.float32), _mesh.mesh_of(self), by_vocabulary)
         cap, live = self.config.logit_cap, live_rows_of(table)
+        bias = self.adapters.biases(x, self.norm, None, live) if self.adapters else None
+        logits = project(x, table, norm=self.norm, bias=bias, scale=self.config.logit_scale)
+        logits = logits.astype(jnp.float32)
+        logits = _mesh.constrain(logits, _mesh.mesh_of(self), [None, None, _mesh.MODEL])
         if cap is None or live is None:
             return soft_cap(logits, cap)
 

@@ -66,6 +66,16 @@ def _repeat_heads(attention: Any, mesh: AbstractMesh) -> None:
         repeat(attention.k_norm.weight, config.head_size)
 
 
+def repeated_rows(model: Any, block: int) -> np.ndarray | None:
+    """For each output of a block's q, k and v, which it was before. None if it has no copies."""
+    layer, attention = model.config.layers[block], model.blocks[block].attention
+    config = model.config.sized_for(layer)
+    if (copies := attention.config.kv_heads // config.kv_heads) == 1:
+        return None
+    count = config.kv_heads * sum(config.qkv_shares(layer)) * config.head_size
+    return _rows(count, config.kv_heads, layer.kv_matrices * config.head_size, copies)
+
+
 def _rows(count: int, heads: int, shared: int, copies: int) -> np.ndarray:
     """Each head's last `shared` rows go to all its copies, which share out the rest."""
     by_head = np.arange(count, dtype=np.int32).reshape(heads, -1)

@@ -16,6 +16,7 @@ from jspec.cpu.matrices import Packed
 from jspec.encoded import Adjusted, EncodedMatrix, Matrix
 from jspec.models import quantized_product
 from jspec.models.config import Config
+from jspec.models.low_rank import TokenAdapters
 from jspec.models.packing import live_rows_of, with_live_rows
 from jspec.quantized import Quantized
 
@@ -59,35 +60,40 @@ def project(
 ) -> Array:
     """`residual + scale * gate(norm(x) @ matrix.T + bias)` in the type of `x`.
 
-    The matrix is [out, in]. `gate` names an activation for each even output, which then multiplies
-    the next. With a packed matrix, one kernel does all of that.
+    The matrix is [out, in], and `bias` is [out] or has a row for each of `x`'s. `gate` names an
+    activation for each even output, which then multiplies the next. With a packed matrix, one
+    kernel does all of that.
     """
     if isinstance(matrix, Packed) and (gate is None or gate in products.GATES):
         if norm and not norm.as_rms:
             x, norm = norm(x), None
-        rows, added = jax.tree.map(lambda one: one.reshape(-1, one.shape[-1]), (x, residual))
+        rows, bias, added = jax.tree.map(_as_rows, (x, bias, residual))
         rms = norm.as_rms if norm else None
         product = products.Product(rows, matrix, rms, bias, added, gate, scale)
         return products.multiply(product).reshape(*x.shape[:-1], -1)
 
-    steps = functools.partial(_project_in_steps, norm=norm, bias=bias, gate=gate, scale=scale)
+    steps = functools.partial(_project_in_steps, norm=norm, gate=gate, scale=scale)
     if live_rows_of(matrix) is None:
-        return steps(x, matrix, residual)
-    return _over_live_blocks(steps, x, matrix, residual)
+        return steps(x, matrix, bias, residual)
+    return _over_live_blocks(steps, x, matrix, bias, residual)
+
+
+def _as_rows(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
 
 
 def _project_in_steps(
     x: Array,
     matrix: Matrix,
+    bias: Array | None,
     residual: Array | None,
     *,
     norm: "Norm | None",
-    bias: Array | None,
     gate: str | None,
     scale: float,
 ) -> Array:
     y = _times(norm(x) if norm else x, matrix)
-    y = y if bias is None else y + last_axis(bias.astype(y.dtype), y)
+    y = y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
     y = gated(y, gate) if gate else y
     y = y if scale == 1 else y * scale
     return y if residual is None else residual + y
@@ -100,22 +106,24 @@ def gated(y: Array, activation: str) -> Array:
 
 
 def _over_live_blocks(
-    steps: Callable[[Array, Matrix, Array | None], Array],
+    steps: Callable[[Array, Matrix, Array | None, Array | None], Array],
     x: Array,
     matrix: Matrix,
+    bias: Array | None,
     residual: Array | None,
 ) -> Array:
     """`steps` for a few rows at a time, since those in jnp would otherwise compute every row."""
-    rows, added = jax.tree.map(lambda one: one.reshape(-1, one.shape[-1]), (x, residual))
+    bias = None if bias is None else jnp.broadcast_to(bias, (*x.shape[:-1], len(matrix)))
+    rows, *added = jax.tree.map(_as_rows, (x, bias, residual))
     live, size = jnp.clip(live_rows_of(matrix), 0, len(rows)), min(_LIVE_BLOCK, len(rows))
 
     def add_block(index: Array, y: Array) -> Array:
         start = jnp.minimum(index * size, len(rows) - size)
         part = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-        block = steps(part(rows), with_live_rows(matrix, live - start), jax.tree.map(part, added))
+        block = steps(part(rows), with_live_rows(matrix, live - start), *jax.tree.map(part, added))
         return lax.dynamic_update_slice_in_dim(y, block, start, 0)
 
-    result = jax.eval_shape(steps, rows, matrix, added)
+    result = jax.eval_shape(steps, rows, matrix, *added)
     y = lax.fori_loop(0, -(-live // size), add_block, lax.empty(result.shape, result.dtype))
     return y.reshape(*x.shape[:-1], -1)
 
@@ -185,6 +193,7 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 
 class Linear(nnx.Module):
     matrices = ("weight",)  # see `packing`
+    adapters: TokenAdapters | None = None  # only within a pass; see `AdapterBank`
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False, scale: float = 1.0) -> None:
         self.scale = scale  # of its outputs
@@ -208,6 +217,8 @@ class Linear(nnx.Module):
         residual: Array | None = None,
     ) -> Array:
         bias = None if self.bias is None else self.bias[...]
+        if self.adapters:
+            bias = self.adapters.biases(x, norm, bias, self.live_rows)
         return project(
             x,
             self.weight[...],

@@ -63,7 +63,8 @@ def create_app(
         max_queue: the most samples that may run or wait at once. Further requests get a 429.
         logprobs: their kind, as in `LLM.generate`.
         chat_template_kwargs: for requests that don't set them; `chat_template` may be one.
-        allow_weight_updates: a folder. Clients may then pause, resume, and load weights from in it.
+        allow_weight_updates: a folder. Clients may then pause, resume, and load weights and
+            adapters from in it.
         allowed_origins: those whose web pages may call it, such as "https://example.com", or "*".
         allowed_hosts: names besides localhost that it answers to on loopback, as behind a proxy.
         report_cached_tokens: whether usage and metrics count hits of the prefix cache. They tell a
@@ -122,11 +123,13 @@ class _Endpoints:
         return ReplyResponse(self._responder, CompletionReply(self._served, body))
 
     async def models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
+        return JSONResponse(
+            {"object": "list", "data": list(map(self._card_of, self._served.names))}
+        )
 
     async def model(self, request: Request) -> Response:
-        self._served.require_name(request.path_params["name"])
-        return JSONResponse(self._card)
+        self._served.require_name(name := request.path_params["name"])
+        return JSONResponse(self._card_of(name))
 
     async def tokenize(self, request: Request) -> Response:
         served, body = self._served, await read_body(request, bodies.TokenizeBody)
@@ -159,6 +162,10 @@ class _Endpoints:
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    def _card_of(self, name: str) -> JsonObject:
+        base = self._served.name
+        return self._card if name == base else self._card | {"id": name, "parent": base}
 
     async def _read(self, request: Request, kind: type[Generating]) -> Generating:
         body = await read_body(request, kind)

@@ -293,3 +293,12 @@ class DetokenizeBody(ForModel):
 
 class UpdateBody(Body):
     model_path: str
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadAdapterBody(UnloadAdapterBody):
+    lora_path: str
+    load_inplace: bool = False  # whether it may replace one of that name

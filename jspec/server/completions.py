@@ -4,7 +4,7 @@ import numpy as np
 
 from jspec._types import JsonObject
 from jspec.engine.scoring import Pair
-from jspec.llm.scores import ScoreCancelled, ScoreHandle
+from jspec.llm.scores import ScoreCancelled, ScoreHandle, with_adapters
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody
 from jspec.server.errors import ApiError, shutting_down
@@ -57,7 +57,9 @@ class CompletionReply(Reply):
             if body.echo and body.logprobs is not None:
                 self._echo_spans.append(self._spans_of(given, prompt))
                 pair = Pair(prompt[:1], prompt[1:], body.cache_salt)
-                self._scoring.append(score := ScoreHandle(served.llm._client, pair, body.logprobs))
+                client = served.llm._client
+                (pair,) = with_adapters([pair], settings["adapter"], client.weights.adapters)
+                self._scoring.append(score := ScoreHandle(client, pair, body.logprobs))
                 self._own(score)
 
     def _text_of(self, prompt: np.ndarray) -> str:

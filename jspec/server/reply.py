@@ -43,7 +43,7 @@ class Reply(abc.ABC):
             "id": f"{id_prefix}-{secrets.token_hex(16)}",
             "object": kind,
             "created": int(time.time()),
-            "model": served.name,
+            "model": body.model or served.name,
         }
         self._first_only: JsonObject = {}  # of a stream's chunks
         self._prompts: list[np.ndarray] = []

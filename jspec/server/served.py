@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import EllipsisType
 
 import numpy as np
 
@@ -57,12 +58,22 @@ class ServedModel:
             self.sampling_defaults |= sampling_defaults(target, samples=True)
         self.jax_settings = JaxSettings.current()
 
+    @property
+    def names(self) -> list[str]:
+        """Its own, and then those of its adapters."""
+        return list(dict.fromkeys([self.name, *self.llm.adapters]))
+
+    def adapter_for(self, body: ForModel) -> str | EllipsisType:
+        """As the keyword `adapter`."""
+        return body.model if body.model and body.model != self.name else ...
+
     def require_named_by(self, body: ForModel) -> None:
         self.require_name(body.model or self.name)
 
     def require_name(self, name: str) -> None:
-        if name != self.name:
-            message = f"there is no model {name!r:.200}: this server has {self.name!r}"
+        if name not in self.names:
+            known = ", ".join(map(repr, self.names))
+            message = f"there is no model {name!r:.200}: this server has {known:.2000}"
             raise ApiError(404, message, "model", "model_not_found")
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:

@@ -47,6 +47,7 @@ def settings_of(
         "generation_config": False,
         "cache_salt": body.cache_salt,
         "return_routed_experts": _returns_routes(body, served),
+        "adapter": served.adapter_for(body),
     }
 
 

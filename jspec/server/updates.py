@@ -1,4 +1,4 @@
-"""The routes by which a trainer pauses the engine and gives it new weights."""
+"""The routes by which a trainer pauses the engine and gives it new weights or adapters."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from jspec.models.checkpoints.configs import MERGED_ADAPTER
 from jspec.models.checkpoints.updating import architecture_of, read_checkpoint
-from jspec.server.bodies import UpdateBody
+from jspec.server.bodies import LoadAdapterBody, UnloadAdapterBody, UpdateBody
 from jspec.server.encoding import JSONResponse
 from jspec.server.errors import ApiError
 from jspec.server.reading import read_body
@@ -33,6 +33,8 @@ class Updates:
             Route("/pause", self.pause, methods=["POST"]),
             Route("/resume", self.resume, methods=["POST"]),
             Route("/update_weights_from_disk", self.update, methods=["POST"]),
+            Route("/v1/load_lora_adapter", self.load_adapter, methods=["POST"]),
+            Route("/v1/unload_lora_adapter", self.unload_adapter, methods=["POST"]),
         ]
 
     async def pause(self, request: Request) -> Response:
@@ -56,10 +58,41 @@ class Updates:
     async def update(self, request: Request) -> Response:
         root, body = self._require_allowed(), await read_body(request, UpdateBody)
         try:
-            await asyncio.to_thread(self._load, _folder_in(root, body.model_path))
+            await asyncio.to_thread(self._load, _folder_in(root, body.model_path, "model_path"))
         except (ValueError, OSError, MemoryError) as error:
             raise ApiError(400, f"the old weights stay: {error}", "model_path") from None
         return self._state()
+
+    async def load_adapter(self, request: Request) -> Response:
+        root, body = self._require_allowed(), await read_body(request, LoadAdapterBody)
+        try:
+            folder = _folder_in(root, body.lora_path, "lora_path")
+            await asyncio.to_thread(self._load_adapter, body, folder)
+        except (TypeError, ValueError, OSError, MemoryError) as error:
+            raise ApiError(400, f"the adapters stay as they were: {error}", "lora_path") from None
+        return JSONResponse({"adapters": self._served.llm.adapters})
+
+    async def unload_adapter(self, request: Request) -> Response:
+        self._require_allowed()
+        body = await read_body(request, UnloadAdapterBody)
+        await asyncio.to_thread(self._unload_adapter, body.lora_name)
+        return JSONResponse({"adapters": self._served.llm.adapters})
+
+    def _load_adapter(self, body: LoadAdapterBody, folder: Path) -> None:
+        served, name = self._served, body.lora_name
+        with self._lock, served.jax_settings.applied():
+            if name == served.name:
+                raise ApiError(400, f"{name!r} is the model's own name", "lora_name")
+            if name in served.llm.adapters and not body.load_inplace:
+                message = f"the adapter {name!r} is loaded already: give load_inplace to replace it"
+                raise ApiError(400, message, "lora_name")
+            served.llm.set_adapter(name, folder)
+
+    def _unload_adapter(self, name: str) -> None:
+        with self._lock, self._served.jax_settings.applied():
+            if name not in self._served.llm.adapters:
+                raise ApiError(404, f"there is no adapter {name!r}", "lora_name", "model_not_found")
+            self._served.llm.remove_adapter(name)
 
     def _require_allowed(self) -> Path:
         if self._root is None:
@@ -87,9 +120,9 @@ class Updates:
             llm.set_params(new)
 
 
-def _folder_in(root: Path, name: str) -> Path:
+def _folder_in(root: Path, name: str, field: str) -> Path:
     """A path outside the root gets the same error as a missing one, so none can be probed."""
     folder = (root / name).resolve()
     if not (folder.is_relative_to(root) and folder.is_dir()):
-        raise ValueError("model_path must be a folder inside that of --allow-weight-updates")
+        raise ValueError(f"{field} must be a folder inside that of --allow-weight-updates")
     return folder

@@ -77,7 +77,7 @@ class Completion:
         seed: the one that the prompt was given, or that was drawn for it. With it, the same call
             gives the same result.
         weight_versions: [T] for each token, the `version` of the latest `set_params`, which by
-            default counts them.
+            default counts them. Under an adapter, that of its latest `set_adapter`.
         draft_trees: what each step scored, rejected drafts included, if it was asked for.
         routed_experts: [tokens fed, routed layers, K] in int16, if they were asked for. Every token
             of the prompt and the output is fed but the last, and none if there is no output.

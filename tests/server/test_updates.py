@@ -9,8 +9,10 @@ import numpy as np
 import safetensors.numpy
 
 from jspec import LLM
-from jspec.models import dequantize, load, save
+from jspec.models import dequantize, load, save, save_adapter, with_adapter
+from tests import tiny
 from tests.models.test_loading import zero_the_end
+from tests.models.test_lora import trained
 from tests.server.running import eventually, running
 
 ASK = {"prompt": "Hi", "max_tokens": 12, "temperature": 0, "return_token_ids": True}
@@ -88,3 +90,46 @@ def test_an_update_never_drops_an_adapter(checkpoint, draft_checkpoint, tmp_path
         save(load(checkpoint, adapter=adapter), tmp_path / "merged")
         assert server.send("/update_weights_from_disk", {"model_path": "merged"})[0] == 200
         chex.assert_trees_all_equal(llm.model, load(checkpoint, adapter=adapter))
+
+
+def test_adapters_come_and_go_by_vllms_routes_and_a_request_names_one(checkpoint, tmp_path):
+    model, prompt = load(checkpoint), [5, 6, 7]
+    adapters = {name: trained(model, seed) for seed, name in enumerate("ab")}
+    for name, adapter in adapters.items():
+        save_adapter(adapter, tmp_path / name)
+
+    with new_llm(checkpoint) as llm, running(llm, allow_weight_updates=tmp_path) as server:
+
+        def load_from(path, name="tuned", **more):
+            body = {"lora_name": name, "lora_path": str(path)} | more
+            return server.send("/v1/load_lora_adapter", body)
+
+        def assert_serves(adapter):
+            ask = ASK | {"model": "tuned", "prompt": prompt, "max_tokens": 4}
+            answer = server.send("/v1/completions", ask | {"echo": True, "logprobs": 0})[1]
+            (choice,), adapted = answer["choices"], with_adapter(model, adapter)
+            assert (answer["model"], choice["token_ids"]) == (
+                "tuned",
+                tiny.plain(adapted, prompt, 4),
+            )
+            expected = adapted.logprobs([prompt])[0, 1:]
+            np.testing.assert_allclose(
+                choice["logprobs"]["token_logprobs"][1:3], expected, atol=1e-4
+            )
+
+        assert load_from("a") == (200, {"adapters": ["tuned"]})
+        base, tuned = server.send("/v1/models")[1]["data"]
+        assert (tuned["id"], tuned["parent"]) == ("tuned", base["id"])
+        for (status, refusal), words in [
+            (load_from("b"), "give load_inplace"),
+            (load_from("b", base["id"]), "the model's own name"),
+            (load_from(checkpoint, "other"), "lora_path must be a folder inside"),
+            (load_from(".", "other"), "no adapter_config.json"),
+        ]:
+            assert status == 400 and words in refusal["error"]["message"]
+        assert_serves(adapters["a"])
+        assert load_from("b", load_inplace=True)[0] == 200
+        assert_serves(adapters["b"])
+        for status in 200, 404:
+            assert server.send("/v1/unload_lora_adapter", {"lora_name": "tuned"})[0] == status
+        assert server.send("/v1/completions", ASK | {"model": "tuned"})[0] == 404

@@ -8,19 +8,13 @@
 #include "exact.h"
 #include "dequantized.h"
 #include "rounded.h"
+#include "low_rank.h"
 #include "noise.h"
 #include "logits.h"
 // clang-format on
 
-const Kernels kKernels = {multiply_exact,
-                          multiply_exact,
-                          multiply_dequantized,
-                          multiply_rounded,
-                          add_scaled,
-                          split_heads,
-                          attend,
-                          normalize,
-                          softmax,
-                          pick,
-                          top_tokens,
+const Kernels kKernels = {multiply_exact,   multiply_exact, multiply_dequantized,
+                          multiply_rounded, add_scaled,     add_low_rank,
+                          split_heads,      attend,         normalize,
+                          softmax,          pick,           top_tokens,
                           fill_with_noise};

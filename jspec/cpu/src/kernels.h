@@ -64,9 +64,23 @@ struct Product {
   const uint32_t* lower_words;  // of kFloat32
   Groups groups;
   const float* bias;
-  Gate gate;  // applied to even outputs, each of which multiplies the next
+  int64_t bias_stride;  // from row to row; 0 if they share one
+  Gate gate;            // applied to even outputs, each of which multiplies the next
   float scale;
   const float* residual;
+  float* y;
+};
+
+// y = bias + the update of each row's own adapter for norm(x). The factors are as in low_rank.py.
+struct LowRank {
+  int64_t rows, inputs, outputs;
+  int64_t slot_count, parts, rank;  // S, P
+  const float* x;
+  RmsNorm norm;
+  const int32_t* slots;  // of each row; outside the S it has no adapter
+  const float *downs, *ups;
+  const int32_t *ranks, *shares;
+  const float* bias;
   float* y;
 };
 
@@ -156,6 +170,7 @@ struct Kernels {
   Multiply* multiply_dequantized;
   Multiply* multiply_rounded;
   void (*add_scaled)(float* totals, const float* values, float factor, int64_t size);
+  void (*add_low_rank)(const LowRank&, const Threads&);
   void (*split_heads)(const HeadSplit&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
   // Each of these takes one row.

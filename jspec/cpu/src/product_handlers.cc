@@ -1,4 +1,4 @@
-// The handlers of products: with one matrix, and with each token's own experts.
+// The handlers of products: with one matrix, and with each token's own experts or adapter.
 #include "stored_matrices.h"
 
 namespace jspec {
@@ -23,14 +23,15 @@ namespace jspec {
 namespace {
 
 ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> live,
-                    Floats<2> residual, Floats<1> bias, Ints<0> index, ffi::RemainingArgs matrices,
+                    Floats<2> residual, Floats<2> bias, Ints<0> index, ffi::RemainingArgs matrices,
                     Result<2> y, int32_t instruction_set, Steps steps) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
   const int64_t outputs = steps.gate ? 2 * width : width;
   const auto stack = StoredMatrices::from(matrices, 0, inputs, outputs);
   if (!stack) return refuse("product", "its matrix");
   if (!is_empty_or(norm, {inputs})) return refuse("product", "its norm");
-  if (!is_empty_or(bias, {outputs})) return refuse("product", "its bias");
+  const bool is_bias_shared = is_empty_or(bias, {1, outputs});
+  if (!(is_bias_shared || has_shape(bias, {rows, outputs}))) return refuse("product", "its bias");
   if (!is_empty_or(residual, {rows, width})) return refuse("product", "its residual");
   if (!has_shape(*y, {rows, width})) return refuse("product", "its result");
 
@@ -38,7 +39,8 @@ ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> l
   product.rows = count_of(live, rows), product.x = x.typed_data(), product.y = y->typed_data();
   product.norm = {or_null(norm), steps.epsilon, steps.offset};
   product.in_bfloat16 = steps.in_bfloat16, product.gate = Gate(steps.gate);
-  product.bias = or_null(bias), product.scale = steps.scale, product.residual = or_null(residual);
+  product.bias = or_null(bias), product.bias_stride = is_bias_shared ? 0 : outputs;
+  product.scale = steps.scale, product.residual = or_null(residual);
   return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
     stack->kernel(kernels, steps.in_bfloat16)(product, threads);
   });
@@ -133,7 +135,46 @@ ffi::Error mix_experts(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0
   });
 }
 
-// What both take first.
+ffi::Error add_low_rank(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> live,
+                        Floats<2> bias, Ints<1> slots, Floats<4> downs, Floats<3> ups,
+                        Ints<2> ranks, Ints<1> shares, Result<2> y, int32_t instruction_set,
+                        Steps steps) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = y->dimensions()[1];
+  const int64_t count = downs.dimensions()[0], parts = downs.dimensions()[1];
+  const int64_t rank = downs.dimensions()[2];
+  const int32_t* share = shares.typed_data();
+  if (!(parts > 0 && has_shape(downs, {count, parts, rank, inputs}) &&
+        has_shape(ups, {count, rank, outputs}) && has_shape(ranks, {count, parts}) &&
+        has_shape(shares, {parts}) && *std::min_element(share, share + parts) > 0 &&
+        outputs % std::accumulate(share, share + parts, int64_t{0}) == 0)) {
+    return refuse("adapters", "their factors");
+  }
+  if (!has_shape(slots, {rows})) return refuse("adapters", "their slots");
+  if (!is_empty_or(norm, {inputs})) return refuse("adapters", "their norm");
+  if (!is_empty_or(bias, {1, outputs})) return refuse("adapters", "their bias");
+  if (!has_shape(*y, {rows, outputs})) return refuse("adapters", "their result");
+
+  const LowRank low_rank{count_of(live, rows),
+                         inputs,
+                         outputs,
+                         count,
+                         parts,
+                         rank,
+                         x.typed_data(),
+                         {or_null(norm), steps.epsilon, steps.offset},
+                         slots.typed_data(),
+                         downs.typed_data(),
+                         ups.typed_data(),
+                         ranks.typed_data(),
+                         share,
+                         or_null(bias),
+                         y->typed_data()};
+  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
+    kernels.add_low_rank(low_rank, threads);
+  });
+}
+
+// What they all take first.
 auto with_rows() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -152,7 +193,7 @@ using jspec::Floats, jspec::Ints;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
                               jspec::with_rows()
-                                  .Arg<Floats<1>>()
+                                  .Arg<Floats<2>>()
                                   .Arg<Ints<0>>()
                                   .RemainingArgs()
                                   .Ret<Floats<2>>()
@@ -168,5 +209,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_mix_experts, jspec::mix_experts,
                                   .Attr<int32_t>("instruction_set")
                                   .Attr<jspec::Steps>("steps")
                                   .Attr<int64_t>("expert_size"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_add_low_rank, jspec::add_low_rank,
+                              jspec::with_rows()
+                                  .Arg<Ints<1>>()
+                                  .Arg<Floats<4>>()
+                                  .Arg<Floats<3>>()
+                                  .Arg<Ints<2>>()
+                                  .Arg<Ints<1>>()
+                                  .Ret<Floats<2>>()
+                                  .Attr<int32_t>("instruction_set")
+                                  .Attr<jspec::Steps>("steps"));
 
 #pragma GCC visibility pop

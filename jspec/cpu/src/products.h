@@ -81,7 +81,8 @@ inline void finish(const Product& p, int64_t row, int64_t first, const float* to
     Floats sums[2] = {};
     for (int64_t n = 0, at = i; n < pair && first + at < p.outputs; ++n, at += kLanes) {
       sums[n] = load(totals + at);
-      if (p.bias) sums[n] += load_some(p.bias + first + at, p.outputs - first - at);
+      if (p.bias)
+        sums[n] += load_some(p.bias + row * p.bias_stride + first + at, p.outputs - first - at);
     }
     Floats y = sums[0];
     if (p.gate != Gate::kNone) {

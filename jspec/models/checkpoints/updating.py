@@ -141,7 +141,7 @@ def _is_on_host(*arrays: Any) -> bool:
     return all(map(is_in_main_memory, jax.tree.leaves(arrays)))
 
 
-def _joined(weight: Weight, parts: list[Any], old: Matrix) -> Any:
+def _joined(weight: Weight, parts: list[Any], old: Any) -> Any:
     """The parts that are None stay as they are in `old`."""
     is_whole = all(part is not None for part in parts)
     if not is_whole and requantizing.form_of(old):  # rounding again would change the others
@@ -150,6 +150,7 @@ def _joined(weight: Weight, parts: list[Any], old: Matrix) -> Any:
             "in one call"
         )
     given = [part for part in parts if part is not None]
+    kept: list[Any]
     if _is_on_host(given, None if is_whole else old):
         kept = [] if is_whole else weight.separated(np.asarray(packing.unpack(old)))
         # A copy, since a CPU device would share the memory of an array that its owner may change.
