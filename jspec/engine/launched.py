@@ -18,7 +18,7 @@ from jspec.engine.scoring import ScoredTokens, ScoreRequest
 from jspec.engine.segments import Block, PassContents
 from jspec.engine.tuner import StepSummary
 from jspec.engine.verify import Judged, Report
-from jspec.tree import ROOT
+from jspec.tree import NO_TOKEN, ROOT
 
 _FINISH_REASONS = {
     Finish.RUNNING: None,
@@ -99,7 +99,12 @@ class LaunchedPass:
             own_tokens = tokens[index][:count], logprobs[index][:count], top or ()
             drafts = _scored_drafts(report, index, names) if request.keeps_drafts else ()
             own_version = request.adapter.version if request.adapter else version
-            step = Step(*own_tokens, guessers, offered, depths[index], own_version, drafts)
+            kept = (
+                _kept_tokens(report, index, count, request.kept_tokens)
+                if request.kept_tokens
+                else ()
+            )
+            step = Step(*own_tokens, guessers, offered, depths[index], own_version, drafts, kept)
             yield Output(request, step if count else None, _FINISH_REASONS[finish[index]])
 
 
@@ -145,6 +150,14 @@ def _scored_drafts(report: Report, row: int, names: Sequence[str]) -> list[Score
         ScoredDraft(token, places[parent], names[source], path_prob, node in path)
         for node, token, parent, source, path_prob in zip(nodes.tolist(), *columns, strict=True)
     ]
+
+
+def _kept_tokens(report: Report, row: int, tokens: int, most: int) -> list[np.ndarray]:
+    """A set of more than `most` is all -1, since a part of it would renormalise wrongly."""
+    assert report.kept_tokens is not None
+    ids = np.asarray(report.kept_tokens)[row, :tokens]
+    ids = np.pad(ids, ((0, 0), (0, max(most - ids.shape[1], 0))), constant_values=NO_TOKEN)
+    return list(np.where((ids[:, most:] >= 0).any(1, keepdims=True), NO_TOKEN, ids[:, :most]))
 
 
 def _likeliest(

@@ -73,6 +73,7 @@ class Features(NamedTuple):
     grammar: bool = False
     end_tokens: int = USUAL_END_TOKENS  # likewise the room
     filters: bool = False  # or penalties: any sampling setting but the temperature
+    kept_tokens: int = 0  # how many of those that the filters leave are listed
 
     def __or__(self, other: "Features") -> "Features":
         return Features(
@@ -82,6 +83,7 @@ class Features(NamedTuple):
             self.grammar or other.grammar,
             max(self.end_tokens, other.end_tokens),
             self.filters or other.filters,
+            max(self.kept_tokens, other.kept_tokens),
         )
 
 
@@ -106,6 +108,7 @@ class Step(NamedTuple):
     depth: int = 0  # of the tree
     weight_version: int = 0
     drafts: Sequence[ScoredDraft] = ()  # if they were asked for
+    kept_tokens: Sequence[np.ndarray] = ()  # likewise, for each token
 
 
 class Output(NamedTuple):
@@ -168,6 +171,7 @@ class EngineRequest:
     eos_ids: tuple[int, ...] = ()
     logprobs: str = "raw"
     top_logprobs: int = 0
+    kept_tokens: int = 0
     bias: LogitBias | None = None  # of one row
     grammar: Grammar | None = None
     lexicon: Lexicon | None = None  # for the grammar

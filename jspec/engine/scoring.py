@@ -38,20 +38,23 @@ class ScoreRequest(EngineRequest):
         continuations: [T, K], a column for each.
         scores: [T, K] the logprobs, filled in as they are computed.
         are_greedy: likewise.
-        likeliest: likewise the `top_logprobs` likeliest tokens at each place.
+        top_ids: [T, top_logprobs] likewise, the likeliest tokens at each place.
+        top_scores: their logprobs.
     """
 
     is_scored = True
 
     indices: list[int]
     continuations: np.ndarray
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         self._tokens = np.append(self.prompt, self.continuations[:, 0]).astype(np.int32)
         self.length = len(self._tokens)
         self.scores = np.zeros(self.continuations.shape, np.float32)
         self.are_greedy = np.zeros(self.continuations.shape, bool)
-        self.likeliest: list[dict[int, float]] = []
+        self.top_ids = np.zeros((len(self.continuations), self.top_logprobs), np.int32)
+        self.top_scores = np.zeros(self.top_ids.shape, np.float32)
 
     @property
     def first_scored(self) -> int:
@@ -64,15 +67,14 @@ class ScoreRequest(EngineRequest):
         self.scores[places] = scored.logprobs[:, :columns]
         self.are_greedy[places] = scored.are_greedy[:, :columns]
         if scored.top is not None and self.top_logprobs:
-            top = (
-                x[:, : self.top_logprobs].tolist() for x in (scored.top.tokens, scored.top.logprobs)
-            )
-            each = zip(*top, strict=True)
-            self.likeliest[places.start :] = [dict(zip(*one, strict=True)) for one in each]
+            self.top_ids[places] = scored.top.tokens[:, : self.top_logprobs]
+            self.top_scores[places] = scored.top.logprobs[:, : self.top_logprobs]
         return Output(self, None, "length" if places.stop == self.budget else None)
 
 
-def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRequest]:
+def score_requests(
+    pairs: Sequence[Pair], top_logprobs: int = 0, temperature: float = 1.0
+) -> list[ScoreRequest]:
     """In an order that makes neighbours of prompts that begin alike, so their prefix is cached."""
     alike = collections.defaultdict(list)
     for index, (prompt, continuation, salt, adapter) in enumerate(pairs):
@@ -84,6 +86,7 @@ def score_requests(pairs: Sequence[Pair], top_logprobs: int = 0) -> list[ScoreRe
         columns = np.stack([pairs[index].continuation for index in indices], axis=1)
         shared: dict[str, Any] = {"key": key, "call": call, "prompt": prompts[name]}
         shared |= {"top_logprobs": top_logprobs, "cache_salt": salt, "adapter": adapter}
+        shared["temperature"] = temperature
         requests.append(
             ScoreRequest(**shared, budget=len(columns), indices=indices, continuations=columns)
         )
@@ -109,28 +112,43 @@ def launch_scoring(
     top = max(request.top_logprobs for request in requests)
     top = top and min(power_of_two(top), logits.shape[1])
     following, count = np.zeros((logits.shape[0], columns), np.int32), sum(contents.nodes)
+    temperatures = np.ones(len(following), np.float32)
     for request, (_, start, end) in zip(requests, chunks, strict=True):
         first = request.first_scored
         piece = request.continuations[max(start - first, 0) : end - first]
         following[count : count + len(piece), : piece.shape[1]] = piece
+        temperatures[count : count + len(piece)] = request.temperature
         count += len(piece)
-    given = logits, np.int32(count), following
-    return run(score, (columns, top), *given, top_logprobs=top, backend=backend)
+    is_tempered = bool((temperatures != 1).any())
+    given = logits, np.int32(count), following, temperatures if is_tempered else None
+    return run(score, (columns, top, is_tempered), *given, top_logprobs=top, backend=backend)
 
 
 def score(
-    logits: Array, count: Array, following: Array, *, top_logprobs: int, backend: str
+    logits: Array,
+    count: Array,
+    following: Array,
+    temperatures: Array | None,
+    *,
+    top_logprobs: int,
+    backend: str,
 ) -> ScoredTokens:
     """Of the first `count` rows of `logits` ([T, V]), by the very sums that sampling uses."""
 
-    def scored(values: Array, following: Array) -> ScoredTokens:
+    def scored(values: Array, following: Array, temperatures: Array | None) -> ScoredTokens:
         raw = Logits(values[:, None], per_row(Sampling(), len(values)), backend)
         nodes = jnp.zeros(len(values), jnp.int32)
         best, normalizer = raw.pick(nodes, jax.random.split(jax.random.key(0), len(values)), nodes)
         log_total = jnp.where(normalizer.ok, normalizer.log_total, jnp.nan)
+        if temperatures is not None:
+            heated = raw.replace(sampling=raw.sampling.replace(temperature=temperatures))
+            tempered, is_raw = heated.tempered(nodes), (temperatures == 1) | ~normalizer.ok
 
         def log_prob(tokens: Array) -> Array:
-            return raw.at(nodes, tokens) - normalizer.peak[:, None] - log_total[:, None]
+            plain = raw.at(nodes, tokens) - normalizer.peak[:, None] - log_total[:, None]
+            if temperatures is None:
+                return plain
+            return jnp.where(is_raw[:, None], plain, raw.log_prob(tempered, nodes, tokens))
 
         logprobs, top = log_prob(following), None
         if top_logprobs:
@@ -139,5 +157,5 @@ def score(
         return ScoredTokens(logprobs, (best[:, None] == following) & jnp.isfinite(logprobs), top)
 
     return _mesh.replicate(
-        _control.map_live(scored, count, logits, following), _mesh.mesh_of(logits)
+        _control.map_live(scored, count, logits, following, temperatures), _mesh.mesh_of(logits)
     )

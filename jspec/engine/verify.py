@@ -41,6 +41,7 @@ class Report(NamedTuple):
     path_probs: Array  # [S, N] of all the drafts
     counts: Array  # [4, S] the tokens emitted, the drafts among them, the depth, and the `Finish`
     top: TopLogprobs | None
+    kept_tokens: Array | None  # [S, D, M] the likeliest that could be sampled, and then -1
 
 
 class Judged(NamedTuple):
@@ -57,6 +58,13 @@ class VerifyOptions:
     max_length: int | None
     most_trees: int  # in a pass
     backend: str
+
+
+class _Lists(NamedTuple):
+    """Of the likeliest tokens in each place, as in `Report`."""
+
+    top: TopLogprobs | None
+    kept_tokens: Array | None
 
 
 class _Judge(NamedTuple):
@@ -116,12 +124,18 @@ class _Judge(NamedTuple):
 
     def _report(
         self, row: Array, verdict: Verdict, raw: Logits, logits: Logits
-    ) -> tuple[Array, TopLogprobs | None]:
+    ) -> tuple[Array, _Lists]:
         own, features = self.settings_of(row), self.options.features
         kind = own.logprob_kinds if features.logprobs == PER_ROW else features.logprobs
         affected = self.processors.affect(own.context(None, self.rows.lengths[row]))
         affected |= bool(features.biases or features.grammar)
-        return reported.of_verdict(kind, features.top_logprobs, verdict, raw, logits, affected)
+        logprobs, top = reported.of_verdict(
+            kind, features.top_logprobs, verdict, raw, logits, affected
+        )
+        if not (count := features.kept_tokens):
+            return logprobs, _Lists(top, None)
+        best = reported.of_likeliest("processed", verdict.indices, raw, logits, count)
+        return logprobs, _Lists(top, jnp.where(best.logprobs > -jnp.inf, best.tokens, NO_TOKEN))
 
 
 @donating(0)
@@ -157,7 +171,7 @@ def verify(
             by_node = logits, inputs.rows, tree.depths()[own], draft_paths(tree)[own], bits
             live = count_through_last(is_node & inputs.real)
             picks = _control.map_live(judge.each_node, live, *by_node)
-            verdict, logprobs, top = _followed(tree, jax.tree.map(lambda x: x[places], picks))
+            verdict, logprobs, lists = _followed(tree, jax.tree.map(lambda x: x[places], picks))
         else:
 
             def each_tree(row: Array, tree: Tree, places: Array) -> PyTree:
@@ -168,7 +182,7 @@ def verify(
             first = jax.tree.map(lambda leaf: leaf[: options.most_trees], (row, tree, places))
             judged = _control.map_live(each_tree, count_through_last(running), *first)
             every = jnp.minimum(jnp.arange(len(row)), options.most_trees - 1)
-            verdict, logprobs, top = jax.tree.map(lambda leaf: leaf[every], judged)
+            verdict, logprobs, lists = jax.tree.map(lambda leaf: leaf[every], judged)
 
     with jax.named_scope("commit"):
         own_settings, lengths = settings.of(row), rows.lengths[row]
@@ -199,20 +213,21 @@ def verify(
         sources=sources,
         path_probs=drafts.path_probs,
         counts=counted,
-        top=top,
+        top=lists.top,
+        kept_tokens=lists.kept_tokens,
     )
     results = after, kept, report, Judged(verdict, running, lengths)
     return _mesh.replicate(results, _mesh.mesh_of(logits))
 
 
-def _followed(tree: Tree, by_node: PyTree) -> tuple[Verdict, Array, TopLogprobs | None]:
+def _followed(tree: Tree, by_node: PyTree) -> tuple[Verdict, Array, _Lists]:
     """The path on which each draft is its parent's pick, from `each_node`'s [S, N] results."""
     is_picked = (tree.tokens == take(by_node[0], tree.parents)).at[:, ROOT].set(True)
     is_reached = (is_picked[:, None] | ~tree.mask()).all(-1)
     leaf = jnp.where(is_reached, tree.depths(), -1).argmax(1)
     path = path_to(tree, leaf)
-    picks, sampled_logprobs, logprobs, top = take(by_node, path)
+    picks, sampled_logprobs, logprobs, lists = take(by_node, path)
     tokens = jnp.where(path >= 0, picks, NO_TOKEN)
     sampled_logprobs = jnp.where(tokens >= 0, sampled_logprobs, 0.0)
     ok = take(by_node[0], leaf) >= 0
-    return Verdict(path, tokens, take(tree.depths(), leaf), sampled_logprobs, ok), logprobs, top
+    return Verdict(path, tokens, take(tree.depths(), leaf), sampled_logprobs, ok), logprobs, lists

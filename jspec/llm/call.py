@@ -28,6 +28,8 @@ Seed: TypeAlias = ArrayLike | Sequence[ArrayLike | None] | None
 Stop: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None]
 OnError: TypeAlias = Literal["raise", "return"]
 
+_MOST_KEPT_TOKENS = 1024
+
 # Those of vLLM, transformers and OpenAI.
 OTHER_SPELLINGS = {
     "do_sample": "temperature: 0 is greedy",
@@ -62,6 +64,7 @@ class MoreSettings(TypedDict, total=False):
     rule: Rule | None
     logprobs: str
     top_logprobs: int
+    kept_tokens: int
     logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None
     processors: Processor | Iterable[Processor]
     regex: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None] | None
@@ -110,6 +113,7 @@ class Call:
         rule: Rule | None = None,
         logprobs: str = "raw",
         top_logprobs: int = 0,
+        kept_tokens: int = 0,
         logit_bias: Any = None,
         processors: Processor | Iterable[Processor] = (),
         regex: object = None,
@@ -141,6 +145,7 @@ class Call:
         adapter = adapters.default if adapter is ... else adapter
         self._adapters = self._each("adapter", adapter, adapters.find)
         self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
+        self._kept_tokens = _checks.count("kept_tokens", kept_tokens, 0, _MOST_KEPT_TOKENS)
         self.stops, self.new_end_condition = self._stops(stop), new_end_condition
         self.processors = Processors.of(processors)
         self.bias = self._bias(logit_bias)
@@ -171,6 +176,8 @@ class Call:
             biases=0 if self.bias is None else self.bias.ids.shape[1],
             grammar=any(self.grammars),
             filters=bool(np.any(is_filtered(self._sampling) | is_penalized(self._sampling))),
+            kept_tokens=self._kept_tokens
+            and power_of_two(self._kept_tokens) + 1,  # to see overflow
         )
 
     def require_fit(self, vocab_size: int) -> None:
@@ -182,7 +189,9 @@ class Call:
             self.bias.require_fit(self.count, vocab_size)
         self.processors.checked(1, vocab_size)  # prompts move between rows, so none is for one row
         top_logprobs = min(self._features.top_logprobs, vocab_size)
-        self._features = self._features._replace(top_logprobs=top_logprobs)
+        self._features = self._features._replace(
+            top_logprobs=top_logprobs, kept_tokens=min(self._features.kept_tokens, vocab_size)
+        )
 
     def requests(
         self,
@@ -204,6 +213,7 @@ class Call:
             eos_ids=eos_ids,
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
+            kept_tokens=self._kept_tokens,
             bias=jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias),
             grammar=self.grammars[index],
             lexicon=lexicon,

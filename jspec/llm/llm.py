@@ -46,7 +46,7 @@ from jspec.models.protocol import Model, require_model
 from jspec.models.quantizing import check_kind
 from jspec.pallas.backends import resolve
 from jspec.quantized import Kind
-from jspec.sampling import GREEDY
+from jspec.sampling import GREEDY, Sampling
 from jspec.text import tokenizer as tokenizers
 from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
 from jspec.text.results import CUT_SHORT, FAILED, Completion, Score, error_in, raise_failures
@@ -537,7 +537,8 @@ class LLM:
                 any that has another; `adapter`, a name from `set_adapter`, or None for the base
                 model; `on_error="return"`, to get the finish reason "error" for a prompt that
                 fails, in place of an exception; `draft_trees=True`, to get each step's tree with
-                the result; `return_routed_experts=True`, to get a mixture's routes.
+                the result; `return_routed_experts=True`, to get a mixture's routes;
+                `kept_tokens=N`, to get the tokens that the filters left, where N or fewer were.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.
@@ -729,6 +730,8 @@ class LLM:
         top_logprobs: int = 0,
         cache_salt: str | None = None,
         adapter: str | Sequence[str | None] | EllipsisType | None = ...,
+        temperature: float = 1.0,
+        top_tokens: int = 0,
     ) -> Any:
         """The log-probability of a continuation. A shared prefix is prefilled once.
 
@@ -744,6 +747,8 @@ class LLM:
             top_logprobs: also gives this many of the likeliest tokens at each place.
             cache_salt: as in `generate`, for all the pairs.
             adapter: as in `generate`; a list has one for each pair.
+            temperature: divides the logits, as for "tempered" logprobs; 0 counts as 1.
+            top_tokens: as `top_logprobs`, but as two arrays, for distillation.
 
         Returns:
             A `Score`, or a list of them. A bad pair raises before any work.
@@ -752,11 +757,16 @@ class LLM:
             GenerationError: if the model's logits were not finite for some pair.
         """
         top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
+        top_tokens = _checks.count("top_tokens", top_tokens, 0, self._target.vocab_size)
+        if (divisor := Sampling(temperature).temperature).ndim:
+            raise ValueError(f"temperature must be one number, got {temperature!r:.60}")
         pairs, alone = encode_pairs(
             self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
         )
         pairs = with_adapters(pairs, adapter, self._client.weights.adapters)
-        results = scores(self._client, pairs, top_logprobs, progress)
+        results = scores(
+            self._client, pairs, top_logprobs, top_tokens, float(divisor) or 1.0, progress
+        )
         return results[0] if alone else results
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Unpack[CallSettings]) -> None:

@@ -22,6 +22,8 @@ class ScoreSettings(TypedDict, total=False):
     progress: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     top_logprobs: int
+    top_tokens: int
+    temperature: float
     cache_salt: str | None
     adapter: str | Sequence[str | None] | None
 
@@ -39,12 +41,18 @@ def with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters)
 
 
 def scores(
-    client: Client, pairs: Sequence[Pair], top_logprobs: int, progress: bool | None
+    client: Client,
+    pairs: Sequence[Pair],
+    top_logprobs: int,
+    top_tokens: int,
+    temperature: float,
+    progress: bool | None,
 ) -> list[Score]:
     results: dict[int, Score] = {}
     with progress_bar(len(pairs), "pair", progress) as bar:
-        for request in client.as_done(score_requests(pairs, top_logprobs)):
-            results |= dict(_scores_of(request))
+        requests = score_requests(pairs, max(top_logprobs, top_tokens), temperature)
+        for request in client.as_done(requests):
+            results |= dict(_scores_of(request, top_logprobs, top_tokens))
             bar.update(len(request.indices))
     ordered = [results[index] for index in range(len(pairs))]
     for index, score in enumerate(ordered):
@@ -72,15 +80,19 @@ class ScoreHandle:
 
     async def result(self) -> Score:
         await asyncio.wrap_future(self._ended)
-        ((_, score),) = _scores_of(self._request)
+        ((_, score),) = _scores_of(self._request, self._request.top_logprobs, 0)
         return score
 
 
-def _scores_of(request: ScoreRequest) -> Iterator[tuple[int, Score]]:
+def _scores_of(
+    request: ScoreRequest, top_logprobs: int, top_tokens: int
+) -> Iterator[tuple[int, Score]]:
     if request.error:
         raise request.error
     if request.finish_reason == "cancelled":
         raise ScoreCancelled("the LLM was closed before this was scored")
+    listed = (x[:, :top_logprobs].tolist() for x in (request.top_ids, request.top_scores))
+    likeliest = [dict(zip(*own, strict=True)) for own in zip(*listed, strict=True) if top_logprobs]
     for column, index in enumerate(request.indices):
         is_copy = column > 0 and request.budget > 0
         score = Score(
@@ -89,6 +101,8 @@ def _scores_of(request: ScoreRequest) -> Iterator[tuple[int, Score]]:
             is_greedy=bool(request.are_greedy[:, column].all()),
             prompt_token_ids=request.prompt.tolist(),
             cached_tokens=len(request.prompt) - 1 if is_copy else request.cached_tokens or 0,
-            top_logprobs=request.likeliest,
+            top_logprobs=likeliest,
+            top_token_ids=request.top_ids[:, :top_tokens] if top_tokens else None,
+            top_token_logprobs=request.top_scores[:, :top_tokens] if top_tokens else None,
         )
         yield index, score

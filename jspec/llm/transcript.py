@@ -35,6 +35,7 @@ class Transcript:
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
+        self._kept_tokens: list[np.ndarray] = []
         self._sources: list[str] = []
         self._weight_versions: list[int] = []
         self.steps, self._spell = 0, spell
@@ -67,6 +68,7 @@ class Transcript:
         self.ids += step.tokens
         self._logprobs += step.logprobs
         self._top_logprobs += step.top_logprobs
+        self._kept_tokens += step.kept_tokens
         self._sources += [*step.guessers, *[TARGET] * (len(step.tokens) - len(step.guessers))]
         self._weight_versions += [step.weight_version] * len(step.tokens)
         self.steps += 1
@@ -76,7 +78,7 @@ class Transcript:
             self._count_drafts(step)
         if (end := self._text.stop_at(self.ids)) is not None:
             del self.ids[end:], self._logprobs[end:], self._top_logprobs[end:]
-            del self._sources[end:], self._weight_versions[end:]
+            del self._sources[end:], self._weight_versions[end:], self._kept_tokens[end:]
             self.finish_reason = "stop"
             self.request.finish("stop")
 
@@ -116,6 +118,7 @@ class Transcript:
             raise self.exception
         rates = {key: self._accepted[key] / offered for key, offered in self._offered.items()}
         names = [key for key in rates if isinstance(key, str)]
+        most = self.request.kept_tokens
         stats = Stats(
             tokens=len(self.ids),
             steps=self.steps,
@@ -140,6 +143,7 @@ class Transcript:
             weight_versions=self._weight_versions,
             draft_trees=self._trees(),
             routed_experts=self._routed_experts(),
+            kept_tokens=np.array(self._kept_tokens, np.int32).reshape(-1, most) if most else None,
         )
 
     def _routed_experts(self) -> np.ndarray | None:

@@ -31,7 +31,13 @@ from jspec.models.paged import map_cache
 from jspec.models.protocol import Scores
 from jspec.models.quantized_product import with_backend
 from jspec.models.remat import rematerialised
-from jspec.models.texts import TextView, checked_texts, require_readable
+from jspec.models.texts import (
+    TextView,
+    checked_kept_tokens,
+    checked_routes,
+    checked_texts,
+    require_readable,
+)
 from jspec.models.view import View
 from jspec.processors import Bans
 from jspec.sampling import Sampling
@@ -152,6 +158,8 @@ class Decoder(nnx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         temperature: ArrayLike = 1.0,
+        routed_experts: ArrayLike | None = None,
+        kept_tokens: ArrayLike | None = None,
     ) -> Array:
         """[B, L] float32: entry t is the logprob of token t after those before it.
 
@@ -164,13 +172,19 @@ class Decoder(nnx.Module):
             segment_ids: [B, L] for rows of several texts. A new one begins where the id changes.
             temperature: divides the logits; a scalar or [B]. 0 counts as 1, as it does in the
                 sampler's "tempered" logprobs.
+            routed_experts: [B, L, routed layers, K] the experts to send each token to, such as
+                the sampler's. At -1 the router chooses. The last token's may be left out.
+            kept_tokens: [B, L, N] the ids among which each token's probability is renormalised,
+                padded with -1. With none it is among all.
         """
         given = checked_texts(self.config, tokens, attention_mask, segment_ids)
         require_readable(self.config, *given)
         temperatures = _checks.per_row(
             "temperature", Sampling(temperature).temperature, len(given[0])
         )
-        return training.logprobs(self, given, temperatures)
+        routes = checked_routes(self.config, routed_experts, given[0].shape)
+        kept = checked_kept_tokens(self.config, kept_tokens, given[0].shape)
+        return training.logprobs(self, given, temperatures, routes, kept)
 
     def hidden_states(
         self,
@@ -236,6 +250,7 @@ class Decoder(nnx.Module):
         views: Mapping[Layer, View | PackedView | TextView],
         cache: Sequence[BlockCache],
         taps: tuple[int, ...],
+        forced_routes: Array | None = None,
     ) -> tuple[Array, list[Any], Array | None, Array | None]:
         """The last block's output, each `BlockPass`, the states at `taps`, and any experts used."""
         config, dtype = self.config, self.compute_dtype
@@ -243,7 +258,7 @@ class Decoder(nnx.Module):
         if self.positions is not None:
             x += self.positions[...][positions].astype(dtype)
         own_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
-        after, states, routes = list[Any](), {0: x}, []
+        after, states, routes = list[Any](), {0: x}, list[Array]()
         for index, (block, layer) in enumerate(zip(self.blocks, config.layers, strict=True)):
             borrowed = None if layer.keys_from is None else after[layer.keys_from]
             own_input = own_inputs[index] if own_inputs else None
@@ -251,7 +266,12 @@ class Decoder(nnx.Module):
             if isinstance(views[layer], TextView):
                 # Or weights that are split over a data axis would split the states likewise.
                 x, run = _mesh.constrain(x, _mesh.mesh_of(x), [_mesh.DATA]), _run_block_on_texts
-            x, entry, chosen = run(block, x, views[layer], cache[index], borrowed, own_input)
+            forced = None
+            if layer.routed and forced_routes is not None:
+                forced = forced_routes[:, :, len(routes)]
+            x, entry, chosen = run(
+                block, x, views[layer], cache[index], borrowed, own_input, forced
+            )
             if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
                 x = jax.lax.optimization_barrier(x)
             after.append(entry)

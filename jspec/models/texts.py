@@ -112,5 +112,38 @@ def require_readable(
             raise ValueError(f"a text has {longest} tokens, and the model's context is {limit}")
 
 
+def checked_routes(
+    config: Config, routes: ArrayLike | None, shape: tuple[int, ...]
+) -> Array | None:
+    """[B, L, routed layers, K]. The sampler never feeds a text's last token, so that may lack."""
+    if routes is None:
+        return None
+    if (routing := config.routing) is None:
+        raise ValueError("routed_experts needs a mixture of experts")
+    routes, (batch, length) = _checks.integers("routed_experts", routes), shape
+    each = sum(layer.routed for layer in config.layers), routing.chosen
+    if routes.shape not in ((batch, length, *each), (batch, length - 1, *each)):
+        raise ValueError(f"routed_experts must be {(batch, length, *each)}, got {routes.shape}")
+    inside = f"below the {routing.experts} experts"
+    _checks.require("routed_experts", routes, lambda ids: ids < routing.experts, inside)
+    return jnp.pad(
+        routes, ((0, 0), (0, length - routes.shape[1]), (0, 0), (0, 0)), constant_values=-1
+    )
+
+
+def checked_kept_tokens(
+    config: Config, ids: ArrayLike | None, shape: tuple[int, ...]
+) -> Array | None:
+    if ids is None:
+        return None
+    ids, size = _checks.integers("kept_tokens", ids), config.vocab_size
+    if ids.shape[:-1] != shape or not ids.size:
+        raise ValueError(f"kept_tokens must be [{shape[0]}, {shape[1]}, N], got {ids.shape}")
+    _checks.require(
+        "kept_tokens", ids, lambda x: x < size, f"below the vocabulary's size of {size}"
+    )
+    return ids
+
+
 def _longest_run(ids: np.ndarray) -> int:
     return int(np.diff(np.flatnonzero(np.diff(ids)), prepend=-1, append=len(ids) - 1).max())

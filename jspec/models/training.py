@@ -40,21 +40,21 @@ def logits(model: "Decoder", given: Given) -> Array:
 
 
 @_program.program()
-def logprobs(model: "Decoder", given: Given, temperature: Array) -> Array:
+def logprobs(
+    model: "Decoder", given: Given, temperature: Array, routes: Array | None, kept: Array | None
+) -> Array:
     texts = Texts.of(*given)
-    x, _ = _read(model, texts, ())
+    routes, kept = jax.tree.map(texts.gathered, (routes, kept))
+    x, _ = _read(model, texts, (), routes)
     divisors = jnp.where(temperature > 0, temperature, 1)[:, None, None]
     table, mesh = model.tables[1], _mesh.mesh_of(model)
     wide_table = table if isinstance(table, EncodedMatrix) else table.astype(jnp.float32)
 
     @jax.checkpoint
-    def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        before, tokens = _mesh.constrain(chunk, mesh, [_mesh.DATA])
+    def of_chunk(chunk: tuple[Array, Array, Array | None]) -> Array:
+        before, tokens, kept = _mesh.constrain(chunk, mesh, [_mesh.DATA])
         own_table = table if is_encoded(table) else _summed_in(lax.stop_gradient(table), wide_table)
-        logits = model._logits(before, own_table) / divisors
-        # Unlike a gather, this needs no other device's part of the vocabulary.
-        is_chosen = lax.broadcasted_iota(jnp.int32, logits.shape, 2) == tokens[..., None]
-        return jnp.where(is_chosen, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)
+        return _log_softmax_at(model._logits(before, own_table) / divisors, tokens, kept)
 
     batch, length = texts.tokens.shape
     shards = _mesh.shards(mesh, _mesh.split(mesh, _mesh.DATA, batch)) if mesh else 1
@@ -65,20 +65,39 @@ def logprobs(model: "Decoder", given: Given, temperature: Array) -> Array:
         return array.reshape(batch, count, -1, *array.shape[2:]).swapaxes(0, 1)
 
     with model._precision():
-        chunks = lax.map(of_chunk, (in_chunks(jnp.roll(x, 1, axis=1)), in_chunks(texts.tokens)))
+        chunks = lax.map(
+            of_chunk, jax.tree.map(in_chunks, (jnp.roll(x, 1, axis=1), texts.tokens, kept))
+        )
     values = chunks.swapaxes(0, 1).reshape(batch, -1)[:, :length]
     values = jnp.where(texts.positions > 0, values, 0)
     return texts.scattered(_spoilt_if_unread(model, texts, values))
 
 
-def _read(model: "Decoder", texts: Texts, taps: tuple[int, ...]) -> tuple[Array, Array | None]:
+def _log_softmax_at(logits: Array, tokens: Array, kept: Array | None) -> Array:
+    # Unlike a gather, this needs no other device's part of the vocabulary.
+    is_chosen = lax.broadcasted_iota(jnp.int32, logits.shape, 2) == tokens[..., None]
+    chosen, log_total = jnp.where(is_chosen, logits, 0).sum(-1), jax.nn.logsumexp(logits, axis=-1)
+    if kept is None:
+        return chosen - log_total
+    has_none = (kept < 0).all(-1)
+    listed = jnp.take_along_axis(logits, jnp.maximum(kept, 0), axis=-1)
+    among_kept = jax.nn.logsumexp(listed, axis=-1, where=(kept >= 0) | has_none[..., None])
+    is_kept = (kept == tokens[..., None]).any(-1)
+    return chosen - jnp.where(has_none, log_total, jnp.where(is_kept, among_kept, jnp.inf))
+
+
+def _read(
+    model: "Decoder", texts: Texts, taps: tuple[int, ...], routes: Array | None = None
+) -> tuple[Array, Array | None]:
     """The last block's output, and the states at `taps`."""
     tokens, positions = _mesh.constrain(
         (texts.tokens, texts.positions), _mesh.mesh_of(model), [_mesh.DATA]
     )
     views = {layer: TextView.of(positions, layer) for layer in dict.fromkeys(model.config.layers)}
     with model._precision():
-        x, _, states, _ = model._layers(tokens, positions, views, [None] * model.layer_count, taps)
+        x, _, states, _ = model._layers(
+            tokens, positions, views, [None] * model.layer_count, taps, routes
+        )
     return x, states
 
 

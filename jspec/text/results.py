@@ -81,6 +81,8 @@ class Completion:
         draft_trees: what each step scored, rejected drafts included, if it was asked for.
         routed_experts: [tokens fed, routed layers, K] in int16, if they were asked for. Every token
             of the prompt and the output is fed but the last, and none if there is no output.
+        kept_tokens: [T, N] if `kept_tokens=N` was given: the ids that each token was sampled from
+            after the filters, best first, and then -1. Where more than N were left, all are -1.
     """
 
     text: str
@@ -96,6 +98,7 @@ class Completion:
     weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
     draft_trees: DraftTrees | None = dataclasses.field(default=None, compare=False, repr=False)
     routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    kept_tokens: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,11 +129,13 @@ class Score:
 
     Attributes:
         token_ids: [T] the continuation.
-        logprobs: [T] the model's raw log-probability of each.
+        logprobs: [T] the model's log-probability of each, at the call's temperature.
         is_greedy: whether greedy decoding would have written it.
         prompt_token_ids: the prompt's ids, after any chat template.
         cached_tokens: the tokens of the prompt that hit the prefix cache.
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
+        top_token_ids: [T, K] the likeliest tokens as an array, if `top_tokens=K` was given.
+        top_token_logprobs: [T, K] theirs, in float32.
     """
 
     token_ids: list[int]
@@ -139,6 +144,10 @@ class Score:
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
     cached_tokens: int = dataclasses.field(compare=False)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list, compare=False)
+    top_token_ids: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    top_token_logprobs: np.ndarray | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
 
     @property
     def total(self) -> float:
