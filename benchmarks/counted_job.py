@@ -101,7 +101,9 @@ class StandIn:
         counts = np.stack([emitted, zeros, zeros, finish])
         one = np.zeros(tokens.shape, np.float32)
         tree = {"drafts": tokens, "parents": one - 1, "sources": one - 1, "path_probs": one}
-        report = Report(tokens, one, zeros[:, None], **tree, counts=counts, top=None)
+        report = Report(
+            tokens, one, zeros[:, None], **tree, counts=counts, top=None, kept_tokens=None
+        )
         return rows, None, report, None
 
 

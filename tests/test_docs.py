@@ -21,7 +21,11 @@ EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 @pytest.fixture(autouse=True)
 def as_a_user_with_tiny_models(checkpoint, monkeypatch):
     locate = Source.__init__
-    monkeypatch.setattr(Source, "__init__", lambda self, *_: locate(self, checkpoint))
+
+    def locate_the_tiny_model(source, uri, *_):
+        locate(source, uri if (Path(uri) / "adapter_config.json").exists() else checkpoint)
+
+    monkeypatch.setattr(Source, "__init__", locate_the_tiny_model)
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["example"])
     with jax.numpy_rank_promotion("allow"):

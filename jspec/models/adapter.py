@@ -15,7 +15,7 @@ from jax import Array
 from jspec import _checks
 from jspec._pytree import Pytree, static
 from jspec.encoded import Adjusted, Matrix
-from jspec.models.checkpoints.architectures import llama
+from jspec.models.checkpoints.architectures import qwen3_5
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import describe
@@ -35,8 +35,8 @@ _ALL_LINEAR = "all-linear"
 class Factors(NamedTuple):
     """PEFT's `lora_A` and `lora_B` of one module."""
 
-    a: Array  # [rank, inputs]
-    b: Array  # [outputs, rank]
+    a: Any  # [rank, inputs]
+    b: Any  # [outputs, rank]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,8 +184,8 @@ def require_fit(model: Any, adapter: Adapter) -> None:
 
 
 def naming_of(model: Any) -> Architecture:
-    """A decoder that came from no checkpoint goes by Llama's names."""
-    return architecture_of(model) or llama.LLAMA
+    """A decoder that came from no checkpoint goes by Qwen3.5's names, which include Llama's."""
+    return architecture_of(model) or qwen3_5.QWEN3_5_MOE
 
 
 def sites_of(model: Any) -> list[Site]:

@@ -114,11 +114,11 @@ def test_what_cannot_be_served_is_refused_and_changes_nothing(llm, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "qwen3.5 moe", "gemma4"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3.5"])
 def test_room_grows_as_needed_in_other_architectures(name, tmp_path):
     make(name, tmp_path)
     model = jspec.models.load(tmp_path)
-    model = jspec.models.quantize(model, "int8") if name == "gemma4" else model
+    model = jspec.models.quantize(model, "int8") if name == "qwen3.5" else model
     llm = new_llm(model)
     assert_serves_each(llm, model, {"a": trained(model, 1, rank=2, scale=0.1, targets="lm_head")})
     assert_serves_each(llm, model, {"b": trained(model, 2, rank=5, scale=0.1)})

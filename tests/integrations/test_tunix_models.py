@@ -21,6 +21,7 @@ from tunix.models.qwen3p5 import model as qwen3p5
 from tunix.rl.common import align_routed_experts
 
 from jspec.integrations.tunix import SpeculativeRollout
+from jspec.models import with_adapter
 
 pytestmark = [pytest.mark.tunix, pytest.mark.usefixtures("tunixs_settings")]
 
@@ -151,9 +152,10 @@ def jspecs_logits(decoder):
 
 
 def assert_same_logits(rollout, model, tolerance=1e-4):
-    np.testing.assert_allclose(
-        jspecs_logits(rollout.llm.model), tunixs_logits(model), atol=tolerance
-    )
+    decoder = rollout.llm.model
+    for name in rollout.llm.adapters:
+        decoder = with_adapter(decoder, rollout.llm._client.weights.adapters.find(name).weights)
+    np.testing.assert_allclose(jspecs_logits(decoder), tunixs_logits(model), atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -180,15 +182,17 @@ def test_logits_equal_tunixs(family, changes):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3.5", "gemma"])
-def test_each_adapter_is_merged_at_the_scale_of_its_own_rule(family):
+def test_each_adapter_has_the_scale_of_its_own_rule_and_an_update_copies_no_weight(family):
     base = tiny(family)
     first = qwix.LoraRule(module_path="layers/0/.*_(proj|einsum)", rank=3, alpha=1.0)
     only_einsums = qwix.LoraRule(module_path="layers/1/.*/.*", op_names=["einsum"], rank=1, alpha=2)
     model = with_lora(base, first, only_einsums)
     rollout = rollout_of(model)
+    embedding = rollout.llm.model.embedding[...]
     randomize(model, nnx.LoRAParam)
     rollout.update_params(nnx.state(model, nnx.LoRAParam), (nnx.LoRAParam,))
     assert_same_logits(rollout, model)
+    assert rollout.llm.model.embedding[...] is embedding
     assert not np.allclose(tunixs_logits(model), tunixs_logits(base), atol=0.1)
 
 

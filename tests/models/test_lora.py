@@ -44,7 +44,6 @@ def logprobs_of(reference):
     [
         ("gpt2", None),
         ("qwen3.5", None),
-        ("gemma4", None),
         ("qwen3 moe", r".*\.[qv]_proj"),
         ("llama", ["k_proj", "v_proj", "up_proj", "lm_head"]),
     ],

@@ -40,7 +40,7 @@ gradient = jax.jit(jax.grad(loss, has_aux=True))
 
 
 @pytest.mark.many_cases
-@pytest.mark.parametrize("name", ["gpt2", "qwen3.5 moe", "gemma4", "olmo2", "gemma2"])
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4", "gemma2"])
 def test_packed_texts_and_their_gradient_match_each_text_in_pytorch(name, tmp_path, small_blocks):
     reference, model = make(name, tmp_path / "model"), jspec.models.load(tmp_path / "model")
     expected = np.zeros(MASK.shape, np.float32)

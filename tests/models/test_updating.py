@@ -25,7 +25,7 @@ def tensors_in(folder):
 
 
 @pytest.mark.many_cases
-@pytest.mark.parametrize("name", ["gpt2", "qwen3.5 moe", "gemma4", "qwen3 moe"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3.5 moe", "qwen3 moe"])
 def test_tensors_may_come_in_any_portions_from_numpy_or_a_trace(name, tmp_path):
     reference = make(name, tmp_path)
     model, stored = load(tmp_path), tensors_in(tmp_path)

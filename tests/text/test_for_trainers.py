@@ -6,7 +6,7 @@ import pytest
 
 from jspec.drafters import Ngram
 from jspec.models.config import Routing
-from jspec.rules import Rejection
+from jspec.rules import TargetOnly
 from tests import tiny
 from tests.engine.small import new_llm
 from tests.engine.test_same_bits import decoder
@@ -33,7 +33,7 @@ def test_a_tempered_score_has_the_samplers_logprobs_and_the_likeliest_as_arrays(
 
 
 @pytest.mark.many_cases
-@pytest.mark.parametrize("rule", [Rejection(), None])
+@pytest.mark.parametrize("rule", [TargetOnly(), None])
 def test_kept_tokens_are_whole_sets_over_which_a_trainer_gets_the_samplers_logprobs(llm, rule):
     filters = {"temperature": 0.9, "top_p": 0.6}
     sample = llm.generate(

@@ -42,12 +42,11 @@ class Conversion:
 
     def __init__(self, model: TunixModule, mesh: Mesh, dtype: DTypeLike | None = None) -> None:
         """`dtype` is by default the type that the model computes in."""
-        config, self._rules = architectures.config_of(model), lora.rules_of(model)
+        config = architectures.config_of(model)
+        lora.rules_of(model)  # so that it is refused before its weights are copied
         stored = model.embedder.input_embedding[...].dtype
         computed = jnp.dtype(dtype or getattr(model.config, "dtype", stored))
-        # Narrow weights need no widening, unless an adapter's small changes would be rounded off.
-        stays_narrow = stored.itemsize < computed.itemsize and not lora.has_adapters(model)
-        self._dtype = stored if stays_narrow else computed
+        self._dtype = stored if stored.itemsize < computed.itemsize else computed
         self._config = dataclasses.replace(config, compute_dtype=computed.name)
         self.mesh = _with_jspecs_axes(mesh)
 
@@ -59,7 +58,7 @@ class Conversion:
         return decoder
 
     def weights(self, model: TunixModule) -> Weights:
-        """New arrays, which share no memory with the model's."""
+        """New arrays, which share no memory with the model's. They leave out its adapters."""
         weights = {
             "embedding": self._copy(model.embedder.input_embedding, self._config.vocab_size),
             "blocks": dict(enumerate(map(self._block, model.layers))),
@@ -67,7 +66,7 @@ class Conversion:
         }
         if not self._config.tied_head:
             weights["head"] = self._fused(
-                self._merged(model.lm_head), inputs=(0,), groups=self._config.vocab_size
+                _matrices(model.lm_head), inputs=(0,), groups=self._config.vocab_size
             )
         return weights
 
@@ -80,9 +79,9 @@ class Conversion:
         return weights | {"mlp": (self._mixture if self._config.routing else self._mlp)(layer.mlp)}
 
     def _mlp(self, mlp: TunixModule) -> Weights:
-        units, gate_and_up = self._config.mlp_size, self._merged(mlp.gate_proj, mlp.up_proj)
+        units, gate_and_up = self._config.mlp_size, _matrices(mlp.gate_proj, mlp.up_proj)
         up = self._fused(gate_and_up, inputs=(0,), groups=units)
-        down = self._fused(self._merged(mlp.down_proj), inputs=(0,), input_groups=units)
+        down = self._fused(_matrices(mlp.down_proj), inputs=(0,), input_groups=units)
         return {"up": {"weight": up}, "down": {"weight": down}}
 
     def _mixture(self, mlp: TunixModule) -> Weights:
@@ -93,7 +92,7 @@ class Conversion:
             fuse = functools.partial(_interleave, inputs=(0,), groups=groups, dtype=self._dtype)
             return self._placed(jax.vmap(fuse)([part[...] for part in parts]), experts)
 
-        router = {"weight": self._fused(self._merged(mlp.router), inputs=(0,))}
+        router = {"weight": self._fused(_matrices(mlp.router), inputs=(0,))}
         up, down = stack([mlp.gate_proj, mlp.up_proj], units), stack([mlp.down_proj], 1)
         return {"experts": {"router": router, "up": up, "down": down}}
 
@@ -104,10 +103,10 @@ class Conversion:
         def apart(qkv: Array) -> list[Array]:
             return jnp.split(qkv, [layer.key_dim, 2 * layer.key_dim], axis=-1)
 
-        gates = self._merged(layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
-        out = self._fused(self._merged(layer.out_proj), (0,), input_groups=layer.num_k_heads)
+        gates = _matrices(layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
+        out = self._fused(_matrices(layer.out_proj), (0,), input_groups=layer.num_k_heads)
         return {
-            "qkv": {"weight": by_key_head(apart(*self._merged(layer.in_proj_qkv)))},
+            "qkv": {"weight": by_key_head(apart(*_matrices(layer.in_proj_qkv)))},
             "convolution": by_key_head(apart(layer.conv1d.kernel[...][:, 0]))[:, None],
             "gates": {"weight": by_key_head(gates)},
             "log_decay_speeds": self._copy(layer.A_log),
@@ -118,11 +117,11 @@ class Conversion:
 
     def _attention(self, attention: TunixModule) -> Weights:
         if hasattr(attention, "q_proj"):  # each is [hidden, heads, head_size]
-            parts = self._merged(attention.q_proj, attention.k_proj, attention.v_proj)
-            hidden_axis, output = 0, self._merged(attention.o_proj)
+            parts = _matrices(attention.q_proj, attention.k_proj, attention.v_proj)
+            hidden_axis, output = 0, _matrices(attention.o_proj)
         else:
             parts = self._gemmas_qkv(attention)
-            hidden_axis, output = 1, self._merged(attention.attn_vec_einsum)
+            hidden_axis, output = 1, _matrices(attention.attn_vec_einsum)
         groups = self._config.kv_heads
         qkv = {"weight": self._fused(parts, inputs=(hidden_axis,), groups=groups)}
         if self._config.qkv_bias:
@@ -134,9 +133,9 @@ class Conversion:
     def _gemmas_qkv(self, attention: TunixModule) -> list[Array]:
         """Each [heads, hidden, head_size]. Gemma stacks those that have equal shapes."""
         if attention.use_qkv_einsum:
-            (stacked,) = self._merged(attention.qkv_einsum)
+            (stacked,) = _matrices(attention.qkv_einsum)
             return list(jnp.unstack(stacked))
-        queries, stacked = self._merged(attention.q_einsum, attention.kv_einsum)
+        queries, stacked = _matrices(attention.q_einsum, attention.kv_einsum)
         return [queries, *jnp.unstack(stacked)]
 
     def _norms(self, module: TunixModule, names: Mapping[str, tuple[str, ...]]) -> Weights:
@@ -145,9 +144,6 @@ class Conversion:
             for norm in (getattr(module, name) for name in theirs if hasattr(module, name)):
                 norms[ours] = {"weight": self._copy(norm.w if hasattr(norm, "w") else norm.scale)}
         return norms
-
-    def _merged(self, *modules: TunixModule) -> list[Array]:
-        return [lora.merged(module, self._rules) for module in modules]
 
     def _copy(self, weight: nnx.Param, groups: int = 1) -> Array:
         return self._placed(jnp.array(weight[...], self._dtype, copy=True), groups)
@@ -169,6 +165,11 @@ class Conversion:
         """As `_interleave` makes it, and sharded so that each device has whole groups."""
         fused = _interleave(parts, inputs, groups, self._dtype)
         return self._placed(fused, *((groups, input_groups) if inputs else (groups,)))
+
+
+def _matrices(*modules: TunixModule) -> list[Array]:
+    """Of each `nnx.Linear`, or `Einsum` of Tunix's."""
+    return [(one.kernel if isinstance(one, nnx.Linear) else one.w)[...] for one in modules]
 
 
 @functools.partial(jax.jit, static_argnames=["inputs", "groups", "dtype"])

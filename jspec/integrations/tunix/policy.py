@@ -17,9 +17,11 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from jspec._private import legacy_mesh
 from jspec._types import HfTokenizer, TunixModule
 from jspec.engine.routes import RoutedLayers
+from jspec.integrations.tunix import lora
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
 
+ADAPTER = "policy"  # the name of the actor's adapters in the `LLM`
 _NO_MESH = Mesh(np.empty((), object), ())
 
 
@@ -59,6 +61,8 @@ class Policy:
             decoder = self._conversion.decoder(self._weights, (self.tokenizer.eos_id(),))
             mesh, self._routed = self._conversion.mesh, RoutedLayers.of(decoder)
             self._llm = LLM(decoder, tokenizer=self.tokenizer, mesh=mesh, **settings)
+            self._blank = jax.eval_shape(lambda: decoder)
+        self._load_adapter()
 
     @property
     def llm(self) -> LLM:
@@ -94,7 +98,9 @@ class Policy:
         """Takes any part of the actor's state. Running requests go on under it."""
         with self._lock:
             self._update_actor(params)
-            if self._is_busy:
+            if self._weights is not None and lora.is_only_adapters(params):
+                self._load_adapter()
+            elif self._is_busy:
                 self._load()
             else:
                 self.release(free_weights=True)
@@ -147,6 +153,12 @@ class Policy:
             weights = weights or self._conversion.weights(jax.tree.map(_on_device, self.actor))
             self._llm.set_params(weights)
         self._weights = weights
+        self._load_adapter()
+
+    def _load_adapter(self) -> None:
+        with _without_meshes(), jax.transfer_guard("allow"):
+            if adapter := lora.adapter_of(self.actor, self._blank):
+                self._llm.set_adapter(ADAPTER, adapter, default=True)
 
 
 @contextlib.contextmanager
