@@ -1,51 +1,57 @@
-"""REINFORCE with Optax, sampling speculatively while the policy changes. It learns to count."""
+"""GRPO with LoRA and Optax. A small model learns to answer a sum with just the right number."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from flax import nnx
-from own_model import Transformer
 
 import jspec
 
-BATCH, LENGTH = 64, 16
-optimizer = optax.adam(1e-2)
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS, PROMPTS, GROUP, NEW_TOKENS, CLIP = 20, 6, 6, 5, 0.2
+
+model = jspec.models.load(NAME)
+llm = jspec.LLM(model, tokenizer=NAME, batch_size=PROMPTS * GROUP, seed=0)
+adapter = jspec.models.create_adapter(jax.random.key(0), model, rank=8)
+optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(5e-4))
+optimizer_state = optimizer.init(adapter)
 
 
-@jax.jit  # rollout and update are one program, compiled once
-def train_step(policy, optimizer_state, memory, key):
-    prompt_key, rollout_key = jax.random.split(key)
-    prompts = jax.random.randint(prompt_key, (BATCH, 1), 0, policy.vocab_size)
-    out = jspec.generate(
-        rollout_key,
-        policy,
-        prompts,
-        max_new_tokens=LENGTH,
-        drafter=jspec.drafters.Recycle(),  # its table follows the policy, so it never goes stale
-        memory=memory,
-        sampling=jspec.Sampling(1.0),
+@jax.jit
+def update(adapter, optimizer_state, model, tokens, is_answer, sampled_logprobs, advantages):
+    def loss(adapter):
+        logprobs = jspec.models.with_adapter(model, adapter).logprobs(tokens)
+        ratios = jnp.exp(jnp.where(is_answer, logprobs - sampled_logprobs, 0))
+        gains = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
+        return -gains.mean(where=is_answer)
+
+    changes, optimizer_state = optimizer.update(jax.grad(loss)(adapter), optimizer_state)
+    return optax.apply_updates(adapter, changes), optimizer_state
+
+
+def as_batch(samples):
+    """Tokens, which of them the policy wrote, and the sampler's logprobs of those."""
+    shape = len(samples), max(len(one.prompt_token_ids) for one in samples) + NEW_TOKENS
+    tokens, is_answer, logprobs = np.zeros(shape, int), np.zeros(shape, bool), np.zeros(shape)
+    for row, one in enumerate(samples):
+        start, end = len(one.prompt_token_ids), len(one.prompt_token_ids + one.token_ids)
+        tokens[row, :end] = one.prompt_token_ids + one.token_ids
+        is_answer[row, start:end], logprobs[row, start:end] = True, one.logprobs
+    return tokens, is_answer, logprobs
+
+
+for step, terms in enumerate(np.random.default_rng(0).integers(1, 10, (STEPS, PROMPTS, 2))):
+    llm.set_adapter("policy", adapter)
+    prompts = [f"Q: What is {a} + {b}?\nA:" for a, b in terms]
+    groups = llm.generate(
+        prompts, NEW_TOKENS, n=GROUP, temperature=1.0, stop="\n", adapter="policy", progress=False
     )
-    before = jnp.concatenate([prompts, out.tokens[:, :-1]], axis=1)
-    rewards = out.tokens == (before + 1) % policy.vocab_size
+    answers = np.array([[one.text.strip() for one in group] for group in groups])
+    rewards = (answers == terms.sum(1, keepdims=True).astype(str)).astype(float)
+    print(f"step {step:2}: reward {rewards.mean():.2f}; {terms[0]} gave {answers[0].tolist()}")
 
-    def loss(policy):
-        surprise = optax.softmax_cross_entropy_with_integer_labels(policy(before), out.tokens)
-        return jnp.mean((rewards - rewards.mean()) * surprise)
-
-    updates, optimizer_state = optimizer.update(jax.grad(loss)(policy), optimizer_state)
-    figures = rewards.mean(), out.lengths.sum() / out.steps.sum()
-    return optax.apply_updates(policy, updates), optimizer_state, out.memory, figures
-
-
-policy = Transformer(32, nnx.Rngs(0))
-optimizer_state = optimizer.init(policy)
-memory = jspec.init(
-    jax.random.key(0), policy, [[0]], max_new_tokens=0, drafter=jspec.drafters.Recycle()
-).memory
-for step, key in enumerate(jax.random.split(jax.random.key(0), 31)):
-    policy, optimizer_state, memory, (reward, speed) = train_step(
-        policy, optimizer_state, memory, key
+    advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)
+    batch = as_batch([one for group in groups for one in group])
+    adapter, optimizer_state = update(
+        adapter, optimizer_state, model, *batch, advantages.reshape(-1, 1)
     )
-    if step % 10 == 0:
-        print(f"step {step:2}: reward {reward:.2f}, {speed:.2f} tokens a step")
-assert reward > 0.5 and speed > 2
