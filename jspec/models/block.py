@@ -9,11 +9,11 @@ from jspec._types import Cache
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent
-from jspec.models.experts import RoutingInputs
 from jspec.models.feed_forward import Mixture, SideExperts, feed_forward
 from jspec.models.layer_inputs import InputMixer
 from jspec.models.layers import Norm, weight
 from jspec.models.packed import PackedView
+from jspec.models.routing import RoutingInputs
 from jspec.models.texts import TextView
 from jspec.models.view import View
 

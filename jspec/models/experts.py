@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec as P
 
 from jspec import _mesh
 from jspec._flax import nnx
-from jspec._pytree import Pytree, static
 from jspec.cpu import experts as cpu_kernels
 from jspec.cpu import products
 from jspec.cpu.matrices import is_packed
@@ -18,20 +17,7 @@ from jspec.encoded import Matrix
 from jspec.models import grouped_product
 from jspec.models.config import Config
 from jspec.models.layers import Linear, Norm, gated, weight
-
-
-class RoutingInputs(Pytree):
-    """What a pass tells its routed layers.
-
-    Attributes:
-        real: [B, T] the tokens that aren't padding. Only they go to experts. None is all.
-        forced: [B, T, K] experts to use, but where they are negative. The router still weighs them.
-        backend: as the user chose it, or `CPU_KERNELS`. Only jnp has gradients.
-    """
-
-    real: Array | None = None
-    forced: Array | None = None
-    backend: str = static(default="jnp")
+from jspec.models.routing import RoutingInputs
 
 
 class Experts(nnx.Module):

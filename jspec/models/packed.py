@@ -8,8 +8,8 @@ from jspec._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.config import Layer
-from jspec.models.experts import RoutingInputs
 from jspec.models.packed_attention import Reach
+from jspec.models.routing import RoutingInputs
 from jspec.pallas.backends import resolve
 
 

@@ -10,7 +10,7 @@ from jspec import _checks
 from jspec._pytree import Pytree, select, static, take
 from jspec.models import rope
 from jspec.models.config import Config, Layer
-from jspec.models.experts import RoutingInputs
+from jspec.models.routing import RoutingInputs
 
 
 class Texts(Pytree):

@@ -8,8 +8,8 @@ from jspec._pytree import Pytree, static
 from jspec.models import rope
 from jspec.models.cache import Path
 from jspec.models.config import Layer
-from jspec.models.experts import RoutingInputs
 from jspec.models.inputs import Inputs
+from jspec.models.routing import RoutingInputs
 
 
 class View(Pytree):

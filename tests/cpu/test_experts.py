@@ -8,9 +8,9 @@ import pytest
 from jspec.cpu import experts, matrices
 from jspec.models import packing
 from jspec.models.config import Routing
-from jspec.models.experts import RoutingInputs
 from jspec.models.feed_forward import Mixture
 from jspec.models.layers import Norm
+from jspec.models.routing import RoutingInputs
 from jspec.pallas.examples import random_quantized
 from tests import tiny
 from tests.models.test_experts import plain_sum, routed, stacks
