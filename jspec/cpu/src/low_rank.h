@@ -3,37 +3,38 @@
 // Rows that have one adapter share a tile, and so a reading of its factors. A row's sums are in an
 // order that depends on neither its tile nor its slot.
 
-constexpr int kAdaptedRows = 4, kAdaptedColumns = kRegisters == 32 ? 4 : 2;
+constexpr int kAdaptedRows = 4, kRanksAtOnce = kRegisters == 32 ? 4 : 2;
 
 template <int R>
 struct LowRankTile {
   const LowRank& p;
   const int64_t* rows;
   int64_t slot = p.slots[rows[0]];
-  int64_t inputs = round_up(p.inputs, kLanes), ranks = round_up(p.rank, kAdaptedColumns);
-  int64_t outputs = round_up(p.outputs, kAdaptedColumns* kLanes);
-  float* x = scratch<float, LowRank>(R * (inputs + outputs + ranks));  // [R, inputs]
-  float* update = x + R * inputs;                                      // [R, outputs]
-  float* hidden = update + R * outputs;                                // [R, ranks]
+  int64_t inputs = round_up(p.inputs, kLanes);
+  int64_t outputs = round_up(p.outputs, kLanes) + kLanes;      // a part's last vector may overhang
+  float* x = scratch<float, LowRank>(R * (inputs + outputs));  // [R, inputs]
+  float* update = x + R * inputs;  // [R, outputs], with the parts end to end
+  int64_t groups = p.outputs / std::accumulate(p.shares, p.shares + p.parts, int64_t{0});
 
   void run() const {
     for (int r = 0; r < R; ++r) normalize_row(p.x + rows[r] * p.inputs, x + r * inputs);
-    const int64_t group = std::accumulate(p.shares, p.shares + p.parts, int64_t{0});
-    const int64_t groups = p.outputs / group;
-    for (int64_t part = 0, first = 0; part < p.parts; first += p.shares[part++]) {
+    std::fill_n(update, R * outputs, 0.f);
+    for (int64_t part = 0, first = 0; part < p.parts; first += groups * p.shares[part++]) {
       const int64_t rank = std::clamp<int64_t>(p.ranks[slot * p.parts + part], 0, p.rank);
-      const int64_t share = p.shares[part];
-      project_down(p.downs + (slot * p.parts + part) * p.rank * p.inputs, rank);
-      project_up(p.ups + slot * p.rank * p.outputs + first * groups, rank, share * groups);
-      for (int r = 0; r < R; ++r) {
-        const float* from = update + r * outputs;
-        float* to = p.y + rows[r] * p.outputs + first;
-        for (int64_t g = 0; g < groups; ++g, from += share, to += group) {
-          share == 1 ? void(*to = *from) : void(std::copy_n(from, share, to));
+      for (int64_t j = 0; j < rank; j += kRanksAtOnce) {
+        const float *downs[kRanksAtOnce], *ups[kRanksAtOnce];
+        for (int c = 0; c < kRanksAtOnce; ++c) {
+          const int64_t own = std::min(j + c, rank - 1);
+          downs[c] = p.downs + ((slot * p.parts + part) * p.rank + own) * p.inputs;
+          ups[c] = p.ups + (slot * p.rank + own) * p.outputs + first;
         }
+        add_ranks(downs, ups, rank - j, first, groups * p.shares[part]);
       }
     }
-    for (int r = 0; p.bias && r < R; ++r) add_bias(p.y + rows[r] * p.outputs);
+    for (int r = 0; r < R; ++r) {
+      interleave(update + r * outputs, p.y + rows[r] * p.outputs);
+      if (p.bias) add_scaled(p.y + rows[r] * p.outputs, p.bias, 1, p.outputs);
+    }
   }
 
   void normalize_row(const float* from, float* to) const {
@@ -47,51 +48,84 @@ struct LowRankTile {
     }
   }
 
-  void project_down(const float* down, int64_t rank) const {
-    for (int64_t j = 0; j < rank; j += kAdaptedColumns) {
-      Floats sums[R][kAdaptedColumns] = {};
-      for (int64_t i = 0; i < p.inputs; i += kLanes) {
-        JSPEC_UNROLL for (int c = 0; c < kAdaptedColumns; ++c) {
-          const float* at = down + std::min(j + c, rank - 1) * p.inputs + i;
-          __builtin_prefetch(at + kAdaptedColumns * p.inputs);
-          const Floats weights = load_some(at, p.inputs - i);
-          JSPEC_UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][c] = fma(weights, load(x + r * inputs + i), sums[r][c]);
-          }
-        }
+  // Adds to `count` outputs what the first `used` of these ranks give. The loops leave a last,
+  // partial vector to a step of its own, or its bounds would push their sums out of the registers.
+  void add_ranks(const float* const* downs, const float* const* ups, int64_t used, int64_t first,
+                 int64_t count) const {
+    Floats hidden[R][kRanksAtOnce] = {}, weights[kRanksAtOnce];
+    const int64_t size = p.inputs, whole_inputs = size - size % kLanes;
+    for (int64_t i = 0; i < whole_inputs; i += kLanes) {
+      read(downs, i, kLanes, kRanksAtOnce * size, weights);
+      add_inputs(i, weights, hidden);
+    }
+    if (whole_inputs < size) {
+      read(downs, whole_inputs, size % kLanes, 0, weights);
+      add_inputs(whole_inputs, weights, hidden);
+    }
+    Floats factors[R][kRanksAtOnce];
+    JSPEC_UNROLL for (int r = 0; r < R; ++r) {
+      JSPEC_UNROLL for (int c = 0; c < kRanksAtOnce; ++c) {
+        factors[r][c] = splat(c < used ? sum_of(hidden[r][c]) : 0.f);
       }
-      JSPEC_UNROLL for (int r = 0; r < R; ++r) {
-        JSPEC_UNROLL for (int c = 0; c < kAdaptedColumns; ++c) {
-          hidden[r * ranks + j + c] = sum_of(sums[r][c]);
-        }
-      }
+    }
+    float* const totals = update + first;
+    const int64_t stride = outputs, ahead = kRanksAtOnce * p.outputs,
+                  whole = count - count % kLanes;
+    for (int64_t i = 0; i < whole; i += kLanes) {
+      read(ups, i, kLanes, ahead, weights);
+      add_outputs(totals + i, stride, weights, factors);
+    }
+    if (whole < count) {
+      read(ups, whole, count % kLanes, 0, weights);
+      add_outputs(totals + whole, stride, weights, factors);
     }
   }
 
-  void project_up(const float* up, int64_t rank, int64_t count) const {
-    for (int64_t first = 0; first < count; first += kAdaptedColumns * kLanes) {
-      Floats sums[R][kAdaptedColumns] = {};
-      for (int64_t j = 0; j < rank; ++j) {
-        JSPEC_UNROLL for (int c = 0; c < kAdaptedColumns; ++c) {
-          const int64_t column = first + c * kLanes;
-          __builtin_prefetch(up + j * p.outputs + column + 2 * kAdaptedColumns * kLanes);
-          const Floats weights = load_some(up + j * p.outputs + column, count - column);
-          JSPEC_UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][c] = fma(weights, splat(hidden[r * ranks + j]), sums[r][c]);
-          }
-        }
-      }
-      JSPEC_UNROLL for (int r = 0; r < R; ++r) {
-        JSPEC_UNROLL for (int c = 0; c < kAdaptedColumns; ++c) {
-          store(update + r * outputs + first + c * kLanes, sums[r][c]);
-        }
-      }
+  // Also fetches what lies `ahead`, which is the next ranks'.
+  static JSPEC_INLINE void read(const float* const* from, int64_t i, int64_t count, int64_t ahead,
+                                Floats (&weights)[kRanksAtOnce]) {
+    JSPEC_UNROLL for (int c = 0; c < kRanksAtOnce; ++c) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from[c] + i) + 4 * ahead), 0, 2);
+      weights[c] = load_some(from[c] + i, count);
     }
   }
 
-  void add_bias(float* y) const {
-    for (int64_t i = 0, left = p.outputs; left > 0; i += kLanes, left -= kLanes) {
-      store_some(y + i, load_some(y + i, left) + load_some(p.bias + i, left), left);
+  JSPEC_INLINE void add_inputs(int64_t i, const Floats (&weights)[kRanksAtOnce],
+                               Floats (&hidden)[R][kRanksAtOnce]) const {
+    JSPEC_UNROLL for (int r = 0; r < R; ++r) {
+      const Floats values = load(x + r * inputs + i);
+      JSPEC_UNROLL for (int c = 0; c < kRanksAtOnce; ++c) hidden[r][c] =
+          fma(weights[c], values, hidden[r][c]);
+    }
+  }
+
+  static JSPEC_INLINE void add_outputs(float* totals, int64_t stride,
+                                       const Floats (&weights)[kRanksAtOnce],
+                                       const Floats (&factors)[R][kRanksAtOnce]) {
+    JSPEC_UNROLL for (int r = 0; r < R; ++r) {
+      Floats total = load(totals + r * stride);
+      JSPEC_UNROLL for (int c = 0; c < kRanksAtOnce; ++c) total =
+          fma(weights[c], factors[r][c], total);
+      store(totals + r * stride, total);
+    }
+  }
+
+  // From the parts end to end into the matrix's order.
+  void interleave(const float* from, float* to) const {
+    if (p.outputs == 2 * groups && p.parts == 2) {  // as gate and up alternate
+      for (int64_t g = 0; g < groups; g += kLanes) {
+        const Floats even = load(from + g), odd = load(from + groups + g);
+        const int64_t left = 2 * (groups - g);
+        store_some(to + 2 * g, shuffle<Interleaved<0>>(even, odd), left);
+        if (left <= kLanes) break;
+        store_some(to + 2 * g + kLanes, shuffle<Interleaved<kLanes / 2>>(even, odd), left - kLanes);
+      }
+      return;
+    }
+    for (int64_t part = 0; part < p.parts; to += p.shares[part++]) {
+      for (int64_t g = 0; g < groups; ++g, from += p.shares[part]) {
+        std::copy_n(from, p.shares[part], to + g * (p.outputs / groups));
+      }
     }
   }
 };
