@@ -32,6 +32,8 @@ class Texts(Pytree):
     def of(cls, tokens: Array, attention_mask: Array | None, segment_ids: Array | None) -> "Texts":
         places = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
         texts = cls(tokens, places, jnp.ones(tokens.shape, bool), None)
+        if attention_mask is None and segment_ids is None:  # XLA would fold the rest, slowly
+            return texts
         if attention_mask is not None:
             texts = texts.replace(origins=jnp.argsort(attention_mask == 0, axis=1, stable=True))
             real = texts.gathered(attention_mask) != 0
