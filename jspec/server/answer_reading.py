@@ -62,8 +62,8 @@ class AnswerReading:
             # A reader of the engine's own ends the output at that very token.
             self.settings["new_end_condition"] = lambda: self.new_reader().add
 
-    def new_reader(self) -> AnswerReader:
-        message, expected = GrowingMessage(self._ending), self._expected
+    def new_reader(self, streams_calls: bool = False) -> AnswerReader:
+        message, expected = GrowingMessage(self._ending, streams_calls), self._expected
         parser: TextParser
         if self._own_template:
             parser = TemplateParser(self._own_template, self._prompt_text, expected, message)

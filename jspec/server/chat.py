@@ -58,7 +58,7 @@ class ChatReply(Reply):
             reading = AnswerReading(
                 served, body, (text, prompt), settings["eos_ids"], expected, own_template
             )
-            self._readers = [reading.new_reader() for _ in range(body.n)]
+            self._readers = [reading.new_reader(body.stream) for _ in range(body.n)]
             settings |= reading.settings
         if self.has_grammar:
             settings["json_schema"] = answer_grammar(

@@ -106,8 +106,8 @@ HERMES_CALL = WRITINGS["qwen3"].of(CALL)
 def parsed(form, text, sizes=(), tools=None, is_cut_short=False, held="", **ending):
     """The reasoning, content and calls, which are the same whole and in pieces of `sizes`."""
 
-    def read(pieces):
-        message = GrowingMessage(Ending(**ending))
+    def read(pieces, streams_calls=True):
+        message = GrowingMessage(Ending(**ending), streams_calls)
         expected = Expected(form.thought, SYNTAXES[form.calls], tools or {"get-sun": PARAMETERS})
         parser, deltas = FamilyParser(expected._replace(start_of_held_call=held), message), []
         for piece in pieces:
@@ -116,17 +116,31 @@ def parsed(form, text, sizes=(), tools=None, is_cut_short=False, held="", **endi
         parser.finish(is_cut_short)
         message.finish()
         deltas.append(message.take_delta())
-        calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
+        calls = joined_calls(deltas)
+        assert leaves_calls_open or len(calls) == len(message.calls)
+        for index in calls.keys() - message.calls:
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(calls[index][1])
         return (
             "".join(delta.get("reasoning_content", "") for delta in deltas),
             "".join(delta.get("content", "") for delta in deltas),
-            [(call["name"], json.loads(call["arguments"])) for call in calls],
+            [(calls[index][0], json.loads(calls[index][1])) for index in message.calls],
         )
 
     cuts = np.cumsum([0, *(sizes or [1] * len(text)), len(text)]).tolist()
-    whole = read([text])
+    leaves_calls_open = False
+    whole = read([text], streams_calls=False)
+    leaves_calls_open = "get-sun" in whole[1]  # a broken call is text, and a stream has begun it
     assert read(text[start:end] for start, end in itertools.pairwise(cuts)) == whole
     return whole
+
+
+def joined_calls(deltas):
+    calls = {}
+    for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
+        name, so_far = calls.get(piece["index"]) or (piece["function"]["name"], "")
+        calls[piece["index"]] = name, so_far + piece["function"]["arguments"]
+    return calls
 
 
 STRINGS = [
@@ -183,6 +197,21 @@ def test_what_a_family_writes_is_read_back_equal(family):
         for text in start + writing.of(*calls), start + as_forced:
             sizes = draw.choices([1, 2, 3, 5, 8, 40], k=len(text) // 6)
             assert parsed(form, text, sizes, tools) == (thought, content, calls), text
+
+
+@pytest.mark.parametrize("family", WRITINGS)
+def test_a_call_is_passed_on_as_it_is_written(family):
+    form, message = WRITINGS[family].form, GrowingMessage(Ending(), streams_calls=True)
+    parser = FamilyParser(Expected(None, SYNTAXES[form.calls], {"get-sun": PARAMETERS}), message)
+    text = WRITINGS[family].of(("get-sun", {"days": "2", "city": 'a "b"\nc|d'}))
+    parser.feed(text.partition("|d")[0])
+    so_far = '{"days": 2, "city": "a \\"b\\"\\nc'
+    assert joined_calls([message.take_delta()]) == {0: ("get-sun", so_far)} and not message.calls
+
+
+def test_a_streamed_call_with_a_key_twice_or_a_character_in_halves():
+    text = formats.HERMES.spelled([("get-sun", '{"city": "a", "city": "\\ud83d\\ude00"}')])
+    assert parsed(QWEN3, text) == ("", "", [("get-sun", {"city": "😀"})])
 
 
 @pytest.mark.parametrize("family", WRITINGS)

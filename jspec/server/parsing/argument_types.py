@@ -36,10 +36,7 @@ def typed_argument(text: str, key: str, parameters: JsonObject, is_quoted: bool 
     Where a string is allowed too, it stays one if the model quoted it, or if the value wouldn't be
     written just so again: `02134` and `1.10` say more than their numbers do.
     """
-    schemas = list(_schemas_of(key, parameters))
-    choices = [choice for schema in schemas for choice in _choices(schema)]
-    types = {name for schema in schemas for name in _types(schema)}
-    is_untyped = not (types or choices) or {} in schemas
+    types, choices, is_untyped = _allowed(key, parameters)
     is_any_text_allowed = is_untyped or "string" in types
     if text in choices or (is_quoted and is_any_text_allowed):
         return text
@@ -57,9 +54,25 @@ def typed_argument(text: str, key: str, parameters: JsonObject, is_quoted: bool 
     return value if types & _types_that_take(value) or (is_whole and "integer" in types) else text
 
 
+def is_always_text(key: str, parameters: JsonObject, is_quoted: bool) -> bool:
+    """Whether `typed_argument` leaves any text as it is, so that its start can be passed on."""
+    types, choices, is_untyped = _allowed(key, parameters)
+    if is_quoted:
+        return is_untyped or "string" in types
+    return types == {"string"} and not (choices or is_untyped)
+
+
 def argument_names(root: JsonObject) -> set[str]:
     owners = _alternatives([root], root)
     return {key for owner in owners for key in _as_object(owner.get("properties"))}
+
+
+def _allowed(key: str, parameters: JsonObject) -> tuple[set[str], list[Json], bool]:
+    """An argument's types, the single values that it may have besides, and whether any will do."""
+    schemas = list(_schemas_of(key, parameters))
+    choices = [choice for schema in schemas for choice in _choices(schema)]
+    types = {name for schema in schemas for name in _types(schema)}
+    return types, choices, not (types or choices) or {} in schemas
 
 
 def _loosely_spelled_value(text: str) -> Json:

@@ -5,15 +5,27 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from jspec._types import Json, JsonObject
-from jspec.server.parsing.argument_types import argument_names, typed_argument
+from jspec.server.parsing.argument_types import argument_names, is_always_text, typed_argument
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
-from jspec.server.parsing.values import read_items, read_object, read_value, whole_value
+from jspec.server.parsing.values import (
+    QUOTES,
+    Write,
+    discard,
+    inside_quotes,
+    json_of,
+    read_items,
+    read_key,
+    read_value,
+    whole_value,
+)
 from jspec.text.chat import formats
 
 _NAME = re.compile(r"[\w.:/-]*")
 _KEYWORD = re.compile(r"[\w.-]*")
 _TAG_KEY = re.compile(r"[^<>\n]*")
-_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
+_ARGUMENTS_KEYS = {"arguments", "parameters"}
+_CALL_KEYS = {"name", "type", "id", *_ARGUMENTS_KEYS}
+_VALUE_ENDS = "\n</parameter>", "</parameter>", "\n<parameter=", "<parameter="  # or maybe not
 
 
 class FoundCall(NamedTuple):
@@ -27,7 +39,7 @@ def call_in(value: Json) -> FoundCall:
         value = value["function"]
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise Mismatch
-    if value.keys() - _CALL_KEYS or {"arguments", "parameters"} <= value.keys():
+    if value.keys() - _CALL_KEYS or value.keys() >= _ARGUMENTS_KEYS:
         raise Mismatch
     arguments = value.get("arguments", value.get("parameters"))
     if isinstance(arguments, str):  # encoded twice, as in OpenAI's protocol
@@ -48,14 +60,28 @@ def _apart(key: str, text: str, missing: Collection[str]) -> list[tuple[str, str
     return list(zip(parts[::2], parts[1::2], strict=True))
 
 
+def _keyword(cursor: Cursor) -> Waits[str]:
+    key = yield from cursor.take_run(_KEYWORD)
+    yield from cursor.expect("=")
+    return key
+
+
 class CallReader:
     """Each public method reads one syntax, from its opening, and reports each call at its end."""
 
     def __init__(
-        self, cursor: Cursor, tools: Mapping[str, JsonObject], found: Callable[[FoundCall], None]
+        self,
+        cursor: Cursor,
+        tools: Mapping[str, JsonObject],
+        found: Callable[[FoundCall], None],
+        begin: Callable[[str], Write],
     ) -> None:
-        """`tools` are the parameters of each, by name."""
-        self._cursor, self._tools, self._found = cursor, tools, found
+        """`tools` are the parameters of each, by name.
+
+        `begin` is given a name once its arguments open. What it returns is given as much of their
+        JSON as is certain, without the outer braces.
+        """
+        self._cursor, self._tools, self._found, self._begin = cursor, tools, found, begin
 
     def tool_call_tags(self) -> Waits[None]:
         """`<tool_call>` around JSON, or around `<function=...>` and its `<parameter=...>`s."""
@@ -66,9 +92,10 @@ class CallReader:
         while opening := (yield from cursor.sees("<function=", "{", "[")):
             if opening == "<function=":
                 calls.append((yield from self._function_tags()))
+            elif opening == "{":
+                calls.append((yield from self._json_call()))
             else:
-                value = yield from read_value(cursor)
-                calls += map(call_in, value if isinstance(value, list) else [value])
+                calls += map(call_in, (yield from read_value(cursor)))
             yield from cursor.skip_space()
             yield from cursor.takes(",")
             yield from cursor.skip_space()
@@ -86,7 +113,7 @@ class CallReader:
         """`<|tool_call>call:name{...}<tool_call|>`"""
         yield from self._cursor.expect("<|tool_call>")
         yield from self._cursor.expect("call:")
-        call = FoundCall((yield from self._name()), (yield from read_object(self._cursor)))
+        call = yield from self._call_of((yield from self._name()))
         yield from self._closing("<tool_call|>")
         self._found(call)
 
@@ -101,7 +128,7 @@ class CallReader:
         if (yield from cursor.takes("[CALL_ID]")):
             yield from self._name()
         yield from cursor.takes("[ARGS]")
-        self._found(FoundCall(name, (yield from read_object(cursor))))
+        self._found((yield from self._call_of(name)))
 
     def granite(self) -> Waits[None]:
         yield from self._cursor.expect("<|tool_call|>")
@@ -121,7 +148,7 @@ class CallReader:
         yield from self._cursor.expect("<function=")
         name = yield from self._name()
         yield from self._cursor.expect(">")
-        call = FoundCall(name, (yield from read_object(self._cursor)))
+        call = yield from self._call_of(name)
         yield from self._closing("</function>")
         self._found(call)
 
@@ -142,20 +169,45 @@ class CallReader:
                 return
 
     def _json_call(self) -> Waits[FoundCall]:
-        return call_in((yield from read_object(self._cursor)))
+        cursor = self._cursor
+        members: JsonObject = {}
+
+        def member() -> Waits[None]:
+            key, name = (yield from read_key(cursor)), members.get("name")
+            yield from cursor.skip_space()
+            if key in _ARGUMENTS_KEYS and isinstance(name, str) and (yield from cursor.sees("{")):
+                members[key] = (yield from self._call_of(name)).arguments
+            else:
+                members[key] = yield from read_value(cursor, 1)
+
+        yield from cursor.expect("{")
+        yield from read_items(cursor, "}", member)
+        return call_in(members)
 
     def _python_call(self) -> Waits[FoundCall]:
-        cursor = self._cursor
-
-        def keyword() -> Waits[tuple[str, Json]]:
-            key = yield from cursor.take_run(_KEYWORD)
-            yield from cursor.expect("=")
-            return key, (yield from read_value(cursor))
-
         name = yield from self._name()
-        yield from cursor.expect("(")
-        arguments = dict((yield from read_items(cursor, ")", keyword)))
-        return FoundCall(name if name in self._tools else name.removesuffix(".call"), arguments)
+        name = name if name in self._tools else name.removesuffix(".call")
+        return (yield from self._call_of(name, "()", _keyword))
+
+    def _call_of(
+        self, name: str, brackets: str = "{}", read_key: Callable[[Cursor], Waits[str]] = read_key
+    ) -> Waits[FoundCall]:
+        """Reads its arguments."""
+        cursor, parameters = self._cursor, self._tools.get(name, {})
+        yield from cursor.expect(brackets[0])
+        write = self._begin(name)
+
+        def argument() -> Waits[tuple[str, Json]]:
+            key = yield from read_key(cursor)
+            write(f"{json_of(key)}: ")
+            yield from cursor.skip_space()
+            if not (yield from cursor.sees(*QUOTES)) or is_always_text(key, parameters, True):
+                return key, (yield from read_value(cursor, 1, write))
+            text = yield from read_value(cursor)
+            write(json_of(typed_argument(text, key, parameters, is_quoted=True)))
+            return key, text
+
+        return FoundCall(name, dict((yield from read_items(cursor, brackets[1], argument, write))))
 
     def _function_tags(self, is_quoted: bool = False) -> Waits[FoundCall]:
         """`is_quoted` says that they are inside another call's argument."""
@@ -163,17 +215,38 @@ class CallReader:
         yield from cursor.expect("<function=")
         name = yield from self._name()
         yield from cursor.expect(">")
+        parameters, write = self._tools.get(name, {}), discard if is_quoted else self._begin(name)
         written: list[tuple[str, str]] = []
         while (yield from cursor.expect("<parameter=", "</function>")) != "</function>":
             key = yield from cursor.take_run(_TAG_KEY)
             yield from cursor.expect(">")
-            written.append((key, (yield from self._tag_value(is_quoted))))
-        parameters = self._tools.get(name, {})
+            if write is not discard and key in dict(written):
+                write = discard
+            write(f"{', ' if written else ''}{json_of(key)}: ")
+            start = ""
+            if write is not discard and is_always_text(key, parameters, is_quoted=False):
+                start = yield from self._start_of_tag_value(write)
+            written.append((key, text := (yield from self._tag_value(is_quoted))))
+            if "<parameter=" in text:  # only the call's end tells whether that opens an argument
+                write = discard
+            write(json_of(typed_argument(text, key, parameters)).removeprefix(start))
         missing = argument_names(parameters) - dict(written).keys()
         pairs = [pair for key, text in written for pair in _apart(key, text, missing)]
         if len(set(pairs)) > len(dict(pairs)):  # one key with two values
             raise Mismatch
         return FoundCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})
+
+    def _start_of_tag_value(self, write: Write) -> Waits[str]:
+        """Writes the JSON of what is sure to be part of it, and returns that. It doesn't move."""
+        cursor = self._cursor
+        start, pieces = cursor.place, ['"']
+        write('"')
+        yield from cursor.takes("\n")
+        while text := (yield from cursor.take_some(*_VALUE_ENDS)):
+            pieces.append(inside_quotes(text))
+            write(pieces[-1])
+        cursor.place = start
+        return "".join(pieces)
 
     def _tag_value(self, is_quoted: bool) -> Waits[str]:
         """Nothing in it is escaped, so it ends as a template ends one, or else where it can."""

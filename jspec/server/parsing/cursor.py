@@ -54,6 +54,15 @@ class Cursor:
             raise Mismatch
         return option
 
+    def take(self, count: int) -> Waits[str]:
+        """The next `count` characters."""
+        while len(self.text) < self.place + count:
+            if self.is_final:
+                raise Mismatch
+            yield
+        self.place += count
+        return self.text[self.place - count : self.place]
+
     def is_at_end(self) -> Waits[bool]:
         while self.place == len(self.text) and not self.is_final:
             yield

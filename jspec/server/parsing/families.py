@@ -8,6 +8,7 @@ from jspec.server.parsing.argument_types import typed_arguments
 from jspec.server.parsing.calls import CallReader, FoundCall, Syntax
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
 from jspec.server.parsing.message import CONTENT, REASONING, GrowingMessage
+from jspec.server.parsing.values import Write, discard
 from jspec.text.chat.formats import ThoughtFormat
 
 
@@ -35,6 +36,7 @@ class FamilyParser:
 
     Attributes:
         is_in_call: whether the text so far ends inside what may be one.
+        is_in_thought: likewise.
     """
 
     def __init__(self, expected: Expected, message: GrowingMessage) -> None:
@@ -42,7 +44,7 @@ class FamilyParser:
         self._anywhere = [syntax for syntax in expected.syntaxes if not syntax.is_first]
         self._openings = [syntax.opening for syntax in self._anywhere]
         self._reading = self._answer()
-        self.is_in_call = False
+        self.is_in_call, self.is_in_thought = False, expected.is_thinking
 
     def feed(self, text: str) -> None:
         self._cursor.text += text
@@ -58,7 +60,9 @@ class FamilyParser:
         if thought and not is_thinking:
             is_thinking = bool((yield from cursor.attempt(cursor.expect(thought.opening))))
         if thought and is_thinking:
+            self.is_in_thought = True
             yield from self._thought(thought.closing)
+            self.is_in_thought = False
         yield from self._first_calls()
         yield from self._content()
 
@@ -77,6 +81,7 @@ class FamilyParser:
             elif (yield from cursor.is_before(self._end_of_answer(closing))):
                 cursor.place = start
                 message.add_marker()
+                self.is_in_thought = False
                 return (yield from self._content(closing))
             else:  # the model goes on, so they were drafts
                 message.add_text(REASONING, cursor.text[start : cursor.place])
@@ -135,7 +140,12 @@ class FamilyParser:
             add(FoundCall(call.name, arguments))
             end = cursor.place
 
+        def begin(name: str) -> Write:
+            is_followed = name in tools and not self.is_in_thought  # where it may be a draft
+            return self._message.begin_call(name) if is_followed else discard
+
         self.is_in_call = True
-        yield from cursor.attempt(syntax.read(CallReader(cursor, tools, found)))
+        yield from cursor.attempt(syntax.read(CallReader(cursor, tools, found, begin)))
+        self._message.leave_call()
         self.is_in_call, cursor.place = False, end
         return end > start

@@ -11,6 +11,7 @@ class TextParser(Protocol):
     """Adds what it finds to the message that it was made with."""
 
     is_in_call: bool
+    is_in_thought: bool
 
     def feed(self, text: str) -> None: ...
 
@@ -18,7 +19,11 @@ class TextParser(Protocol):
 
 
 class AnswerReader:
-    """It takes tokens and not text, since only those tell a special token from its spelling."""
+    """It takes tokens and not text, since only those tell a special token from its spelling.
+
+    Attributes:
+        thought_tokens: those so far that began or ended inside a thought.
+    """
 
     def __init__(
         self,
@@ -31,14 +36,16 @@ class AnswerReader:
         """`detokenizer` shows every token. `ends` are never read, and `hidden` only in a call."""
         self._detokenizer, self._parser, self.message = detokenizer, parser, message
         self._ends, self._hidden = ends, hidden
-        self._characters_read = 0
+        self._characters_read = self.thought_tokens = 0
 
     def add(self, token: int) -> bool:
         """Returns whether the message is over."""
         is_hidden = token in self._hidden and not self._parser.is_in_call
+        was_in_thought = self._parser.is_in_thought
         if not (is_hidden or token in self._ends):
             self._detokenizer.add(token)
             self._feed_up_to(self._detokenizer.ready)
+        self.thought_tokens += was_in_thought or self._parser.is_in_thought
         return self.message.is_over
 
     def finish(self, is_cut_short: bool) -> None:

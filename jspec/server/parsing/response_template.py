@@ -28,7 +28,7 @@ class TemplateParser:
         self._template, self._tools, self._message = template, expected.tools, message
         self._parser = ResponseParser(template, prefix=prompt)
         self._unsettled = ""  # text that has become neither a field's text nor a call
-        self.is_in_call = False
+        self.is_in_call, self.is_in_thought = False, bool(self._parser.initial_events)
         if self._parser.initial_events and not expected.is_continued:
             message.add_marker()
 
@@ -53,6 +53,7 @@ class TemplateParser:
         for event in events:
             kind, field = event["type"], _TEXT_FIELDS.get(event["field"])
             self.is_in_call = _is_call(event) and kind != "region_close"
+            self.is_in_thought = field == REASONING and kind != "region_close"
             if kind == "region_chunk" and field:
                 self._unsettled = self._unsettled.partition(event["text"])[2]
                 self._message.add_text(field, event["text"])
@@ -89,7 +90,7 @@ def describes(template: JsonObject, form: CallFormat) -> bool:
         parser = TemplateParser(template, "", Expected(), message)
         parser.feed(example)
         parser.finish(is_cut_short=False)
-    return message.calls > 0
+    return bool(message.calls)
 
 
 def _is_call(event: JsonObject) -> bool:

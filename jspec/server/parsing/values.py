@@ -9,18 +9,21 @@ import json
 import re
 from collections.abc import Callable
 
-from jspec._types import Json, JsonObject
+from jspec._types import Json
 from jspec.server.parsing.cursor import Cursor, Mismatch, T, Waits
 
 GEMMA_QUOTE = '<|"|>'  # between two of which nothing is escaped
+QUOTES = GEMMA_QUOTE, '"', "'"
 
-_OPENINGS = GEMMA_QUOTE, '"', "'", "{", "["
+Write = Callable[[str], None]  # takes the JSON of what is being read, piece by piece
+
+_OPENINGS = *QUOTES, "{", "["
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _CONSTANTS |= {"True": True, "False": False, "None": None}
 _WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _UP_TO_COLON = re.compile(r'[^:{}"\n]*')
-_ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
+_HIGH_SURROGATE = re.compile("[dD][89abAB]")
 _MOST_LEVELS = 64
 
 
@@ -44,6 +47,15 @@ def json_of(value: Json) -> str:
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair stays escaped
 
 
+def inside_quotes(text: str) -> str:
+    """A part of a string, as `json_of` writes it."""
+    return json_of(text)[1:-1]
+
+
+def discard(piece: str) -> None:
+    """A `Write` for what nobody follows."""
+
+
 def whole_value(text: str) -> Json:
     """Raises a `Mismatch` unless all of `text` is one value."""
     cursor = Cursor(text.strip(), is_final=True)
@@ -55,44 +67,54 @@ def whole_value(text: str) -> Json:
     raise Mismatch
 
 
-def read_value(cursor: Cursor, level: int = 0) -> Waits[Json]:
+def read_value(cursor: Cursor, level: int = 0, write: Write = discard) -> Waits[Json]:
     if level > _MOST_LEVELS:
         raise Mismatch
     yield from cursor.skip_space()
     opening = yield from cursor.takes(*_OPENINGS)
-    if opening == "{":
-        return dict((yield from read_items(cursor, "}", lambda: _member(cursor, level + 1))))
-    if opening == "[":
-        return (yield from read_items(cursor, "]", lambda: read_value(cursor, level + 1)))
-    return (yield from _string(cursor, opening) if opening else _scalar(cursor))
+    if opening is None:
+        write(json_of(scalar := (yield from _scalar(cursor))))
+        return scalar
+    if opening in QUOTES:
+        return (yield from _string(cursor, opening, write))
+    closing, read_item = ("}", _member) if opening == "{" else ("]", read_value)
+    write(opening)
+    items = yield from read_items(
+        cursor, closing, lambda: read_item(cursor, level + 1, write), write
+    )
+    write(closing)
+    return dict(items) if opening == "{" else items
 
 
-def read_object(cursor: Cursor) -> Waits[JsonObject]:
-    yield from cursor.skip_space()
-    if not (yield from cursor.sees("{")):
-        raise Mismatch
-    return (yield from read_value(cursor))
-
-
-def read_items(cursor: Cursor, closing: str, read_item: Callable[[], Waits[T]]) -> Waits[list[T]]:
-    """What commas separate, up to and with `closing`."""
+def read_items(
+    cursor: Cursor, closing: str, read_item: Callable[[], Waits[T]], write: Write = discard
+) -> Waits[list[T]]:
+    """What commas separate, up to and with `closing`. It writes only the commas."""
     items: list[T] = []
     while True:
         yield from cursor.skip_space()
         if (yield from cursor.takes(closing)):
             return items
+        if items:
+            write(", ")
         items.append((yield from read_item()))
         if (yield from cursor.expect(",", closing)) == closing:
             return items
 
 
-def _member(cursor: Cursor, level: int) -> Waits[tuple[str, Json]]:
-    if quote := (yield from cursor.takes(GEMMA_QUOTE, '"', "'")):
-        key = yield from _string(cursor, quote)
-        yield from cursor.expect(":")
-    else:
-        key = yield from _bare_key(cursor)
-    return key, (yield from read_value(cursor, level))
+def read_key(cursor: Cursor) -> Waits[str]:
+    """Of an object's member, and the colon after it."""
+    if not (quote := (yield from cursor.takes(*QUOTES))):
+        return (yield from _bare_key(cursor))
+    key = yield from _string(cursor, quote, discard)
+    yield from cursor.expect(":")
+    return key
+
+
+def _member(cursor: Cursor, level: int, write: Write) -> Waits[Json]:
+    key = yield from read_key(cursor)
+    write(f"{json_of(key)}: ")
+    return key, (yield from read_value(cursor, level, write))
 
 
 def _bare_key(cursor: Cursor) -> Waits[str]:
@@ -122,33 +144,39 @@ def _scalar(cursor: Cursor) -> Waits[Json]:
     return Number(word)
 
 
-def _string(cursor: Cursor, quote: str) -> Waits[str]:
+def _string(cursor: Cursor, quote: str, write: Write) -> Waits[str]:
     """After its opening `quote`."""
-    if quote == GEMMA_QUOTE:
-        return (yield from _unescaped_string(cursor))
+    pieces, read_piece = [], _unescaped_piece if quote == GEMMA_QUOTE else _piece
+    write('"')
+    while piece := (yield from read_piece(cursor, quote)):
+        pieces.append(piece)
+        write(inside_quotes(piece))
+    write('"')
+    return "".join(pieces)
+
+
+def _piece(cursor: Cursor, quote: str) -> Waits[str]:
+    """Of a string; empty at its end. Line breaks may stand as they are, since models write so."""
+    if text := (yield from cursor.take_some(quote, "\\")):
+        return text
     start = cursor.place
-    while (yield from cursor.skip_to(quote, "\\")) != quote:
-        cursor.place += 1
-        yield from cursor.takes(quote, "\\")
-    body = _ESCAPE_OR_QUOTE.sub(_in_json, cursor.text[start : cursor.place])
-    cursor.place += 1
+    if (yield from cursor.take(1)) == quote:
+        return ""
+    escaped = yield from cursor.take(1)
+    if escaped == "'":  # which only Python escapes
+        return escaped
+    if escaped == "u":
+        is_half = _HIGH_SURROGATE.match((yield from cursor.take(4)))
+        if is_half and (yield from cursor.takes("\\u")):
+            yield from cursor.take(4)
     with contextlib.suppress(ValueError):
-        # Not strict, since models write line breaks as they are.
-        return json.loads(f'"{body}"', strict=False)
+        return json.loads(f'"{cursor.text[start : cursor.place]}"')
     raise Mismatch
 
 
-def _in_json(escape_or_quote: re.Match[str]) -> str:
-    """Python's strings differ from JSON's in the quote that they escape."""
-    return {"\\'": "'", '"': '\\"'}.get(escape_or_quote[0], escape_or_quote[0])
-
-
-def _unescaped_string(cursor: Cursor) -> Waits[str]:
-    """It ends at the quote after which a value or key can end."""
-    start = cursor.place
-    while True:
-        yield from cursor.skip_to(GEMMA_QUOTE)
-        end = cursor.place
-        cursor.place += len(GEMMA_QUOTE)
-        if (yield from cursor.is_before(cursor.expect(*",:]}"))):
-            return cursor.text[start:end]
+def _unescaped_piece(cursor: Cursor, quote: str) -> Waits[str]:
+    """The string ends at the quote after which a value or key can end."""
+    if text := (yield from cursor.take_some(quote)):
+        return text
+    yield from cursor.take(len(quote))
+    return "" if (yield from cursor.is_before(cursor.expect(*",:]}"))) else quote
