@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 GPU_VENV := .venv-gpu
 TUNIX_VENV := .venv-tunix
+CLIENTS_VENV := .venv-clients
 KERNELS := $(wildcard jspec/cpu/src/*)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
@@ -13,7 +14,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 
 .PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
 	test-newest-jax wheel-check oldest-transformers demo-check kernel-builds test-arm64 lock \
-	environments
+	environments test-clients
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -32,6 +33,10 @@ test-checkpoints: $(VENV)/.dev
 # Opens heads that jspec saved in the speculators package, and compares their logits.
 test-speculators: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-speculators
+
+# Serves a real model with tools, 3 GB, to the OpenAI Agents SDK, LiteLLM, inspect-ai and verifiers.
+test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
+	VENV=$(VENV) CLIENTS_VENV=$(CLIENTS_VENV) bash .ci/try-clients
 
 # Trains with Tunix's own learner. The import comes first, since without Tunix the tests would only
 # be skipped. Tunix and Qwix warn thousands of times about their own use of Flax.
@@ -113,6 +118,12 @@ $(TUNIX_VENV)/.ready: pyproject.toml setup.py $(KERNELS)
 	$(GPU_PYTHON) -m venv $(TUNIX_VENV)
 	$(TUNIX_VENV)/bin/pip install -q -e '.[tunix]' hypothesis pytest pytest-xdist
 	$(TUNIX_VENV)/bin/pip check
+	touch $@
+
+$(CLIENTS_VENV)/.ready:
+	$(PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/pip install -q uv
+	$(CLIENTS_VENV)/bin/uv pip install -q -p $(CLIENTS_VENV) openai-agents litellm inspect-ai verifiers
 	touch $@
 
 $(GPU_VENV)/.ready: pyproject.toml

@@ -2,6 +2,7 @@
 
 python -m benchmarks.serving clients PROMPTS [--peer NAME=COMMAND ...]
 python -m benchmarks.serving crowd
+python -m benchmarks.serving stalls
 
 A peer's command has `{port}` where its port goes. The servers take turns in each round, since a
 shared host's speed drifts.
@@ -12,6 +13,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import io
 import json
 import shlex
 import socket
@@ -28,6 +30,7 @@ import numpy as np
 import jspec
 from benchmarks import common
 from jspec.cli.prompt_file import read_prompts
+from jspec.server import limits
 from jspec.text.tokenizer import load_tokenizer
 
 MODEL = common.smol("135M")
@@ -174,17 +177,22 @@ NONSENSE = (
 )
 
 
-def save_tiny_llama(folder: str) -> None:
+def save_tiny_llama(folder: str, vocab_size: int = 4096, context: int = 2048) -> None:
     """With random weights that are large enough for a prompt to decide its answer."""
     import transformers
 
-    sizes = {"vocab_size": 4096, "hidden_size": 32, "intermediate_size": 64}
+    sizes = {"vocab_size": vocab_size, "hidden_size": 32, "intermediate_size": 64}
+    sizes["max_position_embeddings"] = context
     config = transformers.LlamaConfig(
         **sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5
     )
     transformers.set_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    load_tokenizer(MODEL).save_pretrained(folder)
+    tokenizer = load_tokenizer(MODEL)
+    tokenizer.chat_template = (
+        "{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}" + tokenizer.chat_template
+    )
+    tokenizer.save_pretrained(folder)
 
 
 def crowd(_: argparse.Namespace) -> None:
@@ -259,13 +267,88 @@ def crowd(_: argparse.Namespace) -> None:
     )
 
 
+def hard_bodies() -> dict[str, tuple[str, dict]]:
+    """By name, a route and a body that is as much work of one kind as the limits allow."""
+    text, chat = {"prompt": "Hi", "max_tokens": 1}, {"max_tokens": 1}
+    ids, values = [1234] * (limits.MOST_COMMAS - 9), limits.MOST_NESTINGS - 99
+    turns = [{"role": "user", "content": "word " * 20}] * limits.MOST_MESSAGES
+    fields = {f"field{n}": {"type": "string"} for n in range(64)}
+    function = {"parameters": {"type": "object", "properties": fields}, "strict": True}
+    tools = [{"function": function | {"name": f"f{n}"}} for n in range(limits.MOST_TOOLS)]
+    words = [f"word{n}" for n in range(limits.MOST_ALTERNATIVES)]
+    scored = text | {"prompt": ids[:4000]}
+    return {
+        "2 million ids": ("v1/completions", text | {"prompt": ids}),
+        "the same in 256 prompts": (
+            "v1/completions",
+            text | {"prompt": [ids[:8100]] * 256, "max_tokens": 99},
+        ),
+        "262,144 ids to detokenize": ("detokenize", {"tokens": ids[: limits.MOST_LISTED_TOKENS]}),
+        "2 million strings in `user`": ("v1/completions", text | {"user": ["abc"] * len(ids)}),
+        "262,000 lists in `user`": ("v1/completions", text | {"user": [[0.5] * 7] * values}),
+        "16 MB of text": ("v1/completions", text | {"prompt": "é " * 2_000_000}),
+        "a million characters to tokenize": (
+            "tokenize",
+            {"prompt": "1" * 10**6, "return_token_strs": True},
+        ),
+        "8,192 messages": ("v1/chat/completions", chat | {"messages": turns}),
+        "the same as a response's input": ("v1/responses", {"input": turns}),
+        "256 tools": ("v1/chat/completions", chat | {"messages": turns[:1], "tools": tools}),
+        "65,536 choices": ("v1/completions", text | {"structured_outputs": {"choice": words}}),
+        "a schema with 60,000 values": (
+            "v1/completions",
+            text | {"structured_outputs": {"json": {"enum": words[:60_000]}}},
+        ),
+        "a grammar with new end tokens": (
+            "v1/completions",
+            text | {"structured_outputs": {"regex": "a"}, "stop_token_ids": [9]},
+        ),
+        "262,144 allowed tokens": (
+            "v1/completions",
+            text | {"allowed_token_ids": ids[: limits.MOST_LISTED_TOKENS]},
+        ),
+        "a million `prompt_logprobs`": ("v1/completions", scored | {"prompt_logprobs": 256}),
+        "the same by `echo`": ("v1/completions", scored | {"echo": True, "logprobs": 256}),
+    }
+
+
+def stalls(_: argparse.Namespace) -> None:
+    """The longest wait for `/health` while a tiny random model's server deals with each body."""
+
+    async def longest_wait(url: str, route: str, body: bytes) -> tuple[int, float]:
+        async def send() -> int:
+            async with session.post(f"{url}/{route}", data=io.BytesIO(body)) as response:
+                async for _ in response.content.iter_any():
+                    pass
+                return response.status
+
+        async with aiohttp.ClientSession() as session:
+            sending, longest = asyncio.create_task(send()), 0.0
+            while not sending.done():
+                began = time.perf_counter()
+                await (await session.get(f"{url}/health")).read()
+                longest = max(longest, time.perf_counter() - began)
+                await asyncio.sleep(0.01)
+            return sending.result(), longest
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_llama(folder, 49152, 8192)
+        with serving(jspec_command(folder, 8, 256)) as (url, _process):
+            rows = []
+            for name, (route, body) in hard_bodies().items():
+                data = json.dumps(body, separators=(",", ":")).encode()
+                status, wait = asyncio.run(longest_wait(url, route, data))
+                rows.append([name, f"{len(data) / 1e6:.1f}", status, f"{wait:.2f}"])
+    common.print_table(["body", "MB", "status", "longest wait, s"], rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["clients", "crowd"])
+    parser.add_argument("part", choices=["clients", "crowd", "stalls"])
     parser.add_argument("prompts", nargs="?")
     parser.add_argument("--field", help="the key or column of the prompt")
     parser.add_argument("--rounds", type=int, default=6, help="that are timed")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     arguments = parser.parse_args()
     print(common.machine(), end="\n\n")
-    {"clients": clients, "crowd": crowd}[arguments.part](arguments)
+    {"clients": clients, "crowd": crowd, "stalls": stalls}[arguments.part](arguments)

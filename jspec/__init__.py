@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from jspec.engine.stats import EngineStats
     from jspec.llm import LLM
     from jspec.llm.handle import RequestHandle
+    from jspec.llm.info import ModelInfo
+    from jspec.llm.scores import ScoreHandle
     from jspec.noise import gumbel_noise
     from jspec.pallas.trial import KernelError
     from jspec.sampling import Sampling
@@ -33,9 +35,11 @@ __all__ = [
     "Generation",
     "GenerationError",
     "KernelError",
+    "ModelInfo",
     "RequestHandle",
     "Sampling",
     "Score",
+    "ScoreHandle",
     "State",
     "Stats",
     "StepInfo",
@@ -64,6 +68,8 @@ _HOMES = {
     "pallas.trial": ("KernelError",),
     "sampling": ("Sampling",),
     "llm.handle": ("RequestHandle",),
+    "llm.info": ("ModelInfo",),
+    "llm.scores": ("ScoreHandle",),
     "text.results": ("Completion", "Delta", "GenerationError", "Score", "Stats"),
     "text.trees": ("DraftNode", "DraftTree", "DraftTrees"),
     "tree": ("Tree",),

@@ -51,6 +51,13 @@ def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
     assert not [path for path, name in imports() if name.startswith("torch")]
 
 
+def test_the_server_uses_only_the_llms_public_names():
+    sources = [*PACKAGE.glob("server/**/*.py"), PACKAGE / "cli/serve.py"]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    used = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+    assert "llm.submit" in used and not [name for name in used if "llm._" in name]
+
+
 def test_no_two_classes_share_a_name():
     nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.parse(path.read_text()).body)
     names = [node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef)]

@@ -1,6 +1,7 @@
 """`jspec serve`."""
 
 import argparse
+import gc
 import os
 import socket
 import sys
@@ -49,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
         if args.warmup:
             print("compiling", file=sys.stderr, flush=True)
             llm.warmup(length=args.warmup, logprobs=args.logprobs)
+        gc.collect()
+        gc.freeze()  # or each full collection would walk JAX's and the model's objects, and stall
         server = DrainingServer(app, llm, args.shutdown_timeout)
         listener.listen(server.config.backlog)
         host = f"[{address}]" if listener.family == socket.AF_INET6 else address

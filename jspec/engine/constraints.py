@@ -1,4 +1,4 @@
-"""Holds requests to their grammars. That is the host's work, between drafting and scoring."""
+"""Holds requests to their constraints. That is the host's work, between drafting and scoring."""
 
 import heapq
 import itertools
@@ -11,7 +11,7 @@ import numpy as np
 
 from jspec.decode.proposal import Proposal
 from jspec.engine.request import EngineRequest
-from jspec.grammar import GrammarParser
+from jspec.grammar.constraint import Constraint
 from jspec.tree import NO_NODE, ROOT, ResolvedTree
 
 _NOT_DRAFTED = 2**30  # the origin of a forced token: no place in any draft, used or unused
@@ -24,30 +24,41 @@ class _Candidate(NamedTuple):
     drafted: int | None  # its index in the drafter's tree
 
 
+def bind(requests: Sequence[EngineRequest], step_tokens: int) -> bool:
+    """Notes whose constraints matter to the next step, and returns whether any does.
+
+    A thinking budget matters only around its end. Until then no step has to wait for the host.
+    """
+    for request in requests:
+        ahead, constraint = (request.steps_in_flight + 1) * step_tokens, request.constraint
+        request.is_bound = constraint is not None and constraint.binds(request.output_ids, ahead)
+    return any(request.is_bound for request in requests)
+
+
 def fit(trees: Proposal, requests: Sequence[EngineRequest], source: int, branching: bool) -> None:
-    """Takes out of `trees` the drafts that grammars forbid, and puts in the text that they force.
+    """Takes out of `trees` the drafts that constraints forbid, and puts in the text they force.
 
     `trees` holds NumPy arrays for all rows. Forced tokens that nobody guessed count for `source`.
     """
     for request in requests:
-        if parser := _parser(request):
+        if constraint := _up_to_date(request):
             own = jax.tree.map(operator.itemgetter(request.row), trees)
-            nodes = itertools.islice(_best_first(own, parser, branching), len(own.origins))
+            nodes = itertools.islice(_best_first(own, constraint, branching), len(own.origins))
             _overwrite(own, list(nodes), source)
 
 
-def _best_first(row: Proposal, parser: GrammarParser, branching: bool) -> Iterator[_Candidate]:
+def _best_first(row: Proposal, constraint: Constraint, branching: bool) -> Iterator[_Candidate]:
     tokens, parents, path_probs = (
         x.tolist() for x in (row.tree.tokens, row.tree.parents, row.path_probs)
     )
 
     def children(node: _Candidate, index: int) -> Iterator[_Candidate]:
         guesses = {tokens[n]: n for n, parent in enumerate(parents) if parent == node.drafted}
-        if (forced := parser.forced(node.drafts)) is not None:
+        if (forced := constraint.forced(node.drafts)) is not None:
             yield _Candidate((*node.drafts, forced), index, node.path_prob, guesses.get(forced))
             return
         for token, drafted in guesses.items():
-            if parser.accepts(node.drafts, token):
+            if constraint.accepts(node.drafts, token):
                 path_prob = (
                     node.path_prob * path_probs[drafted] / max(path_probs[parents[drafted]], 1e-30)
                 )
@@ -90,30 +101,31 @@ def masks(
     """[size, V / 32] the tokens that may follow each node, for trees that lie end to end."""
     bits, root = np.full((size, -(-vocab_size // 32)), 2**32 - 1, np.uint32), 0
     for request, count in zip(requests, nodes, strict=True):
-        if parser := _parser(request):
-            bits[root] = parser.mask(())
+        if constraint := _up_to_date(request):
+            constraint.restrict(bits[root], ())
             if trees is not None:
                 tokens, parents = (
                     x[request.row, :count] for x in (trees.tree.tokens, trees.tree.parents)
                 )
-                for node, drafts in _allowed_paths(parser, tokens.tolist(), parents.tolist()):
-                    bits[root + node] = parser.mask(drafts)
+                for node, drafts in _allowed_paths(constraint, tokens.tolist(), parents.tolist()):
+                    constraint.restrict(bits[root + node], drafts)
         root += count
     return bits
 
 
 def _allowed_paths(
-    parser: GrammarParser, tokens: list[int], parents: list[int]
+    constraint: Constraint, tokens: list[int], parents: list[int]
 ) -> Iterator[tuple[int, tuple[int, ...]]]:
     reached: dict[int, tuple[int, ...]] = {ROOT: ()}
     for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
-        if parent in reached and parser.accepts(reached[parent], token):
+        if parent in reached and constraint.accepts(reached[parent], token):
             reached[node] = (*reached[parent], token)
             yield node, reached[node]
 
 
-def _parser(request: EngineRequest) -> GrammarParser | None:
-    """It has read all of the output."""
-    if request.parser is not None:
-        request.parser.commit(request.token_ids[len(request.prompt) :].tolist())
-    return request.parser
+def _up_to_date(request: EngineRequest) -> Constraint | None:
+    """Its constraint, if that binds, having read all of the output."""
+    if request.constraint is None or not request.is_bound:
+        return None
+    request.constraint.commit(request.output_ids)
+    return request.constraint

@@ -148,7 +148,9 @@ class DraftState:
         return placed
 
     def _restrictions(self, block: Block) -> Restrictions:
-        restricted = [one for one in block if one.bias is not None or one.parser is not None]
+        restricted = [
+            one for one in block if one.bias is not None or (one.constraint and one.is_bound)
+        ]
         if not restricted and self._most_biases in self._unrestricted:
             return self._unrestricted[self._most_biases]
         size, vocab_size = self.options.block_size, self._group.vocab_size

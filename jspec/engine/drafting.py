@@ -138,7 +138,7 @@ class Speculator:
         drain: Callable[[], None],
     ) -> Drafts:
         # Where loops are cheap the device is the host's own, and waiting for it costs nothing.
-        must_wait = bool(self._speculation.scheduler) or self._group.features.grammar
+        must_wait = bool(self._speculation.scheduler) or self._group.is_bound
         if waits := must_wait or _device.plan().cheap_loops:
             drain()
         began, ordered = self._clock(), sorted(decoding, key=lambda request: request.row)
@@ -157,7 +157,7 @@ class Speculator:
         drafts = Drafts(together, self.state.work_for(ordered))
         if waits:
             path_probs = self.state.by_request(blocks, found)
-            if self._group.features.grammar:
+            if self._group.is_bound:
                 drafts.on_host, path_probs = self._held_to_grammars(ordered)
             nodes = self._likeliest(path_probs, budget, sizes)
             drafts.seconds, drafts.resume_seconds = self._clock() - caught_up, caught_up - began

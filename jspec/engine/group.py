@@ -1,6 +1,7 @@
 """The running requests that have one key: their settings and drafts, and the passes they take."""
 
 import functools
+from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
@@ -40,6 +41,7 @@ class Group:
         programs: those that depend on its drafter, rule or processors.
         trees: the latest drafts of each row. A plain step reads only their roots.
         most_trees: in a pass.
+        is_bound: whether a constraint binds the latest step, which needs the text on the host.
     """
 
     def __init__(self, key: BatchKey, models: Models, model: Argument, pool: Pool) -> None:
@@ -69,7 +71,7 @@ class Group:
 
         # Where branches are cheap, one program serves any sampling settings.
         self._least_features = Features(filters=_device.plan().cheap_loops)
-        self.features, self._members = self._least_features, 0
+        self.features, self._members, self.is_bound = self._least_features, 0, False
         self.settings = self._on_host = RowSettings.empty(layout.rows, self.features)
 
     def admit(self, newcomers: list[EngineRequest], started: list[EngineRequest]) -> None:
@@ -88,6 +90,10 @@ class Group:
             self._on_host.write(request)
         if newcomers:
             self.settings = self._on_host.sent()
+
+    def bind(self, decoding: Sequence[EngineRequest]) -> None:
+        longest_path = self.trees.tree.longest_path
+        self.is_bound = self.features.grammar and constraints.bind(decoding, longest_path)
 
     def launch(self, contents: PassContents, shape: PassShape, drafts: Drafts) -> LaunchedPass:
         """The programs of one pass, in their order."""
@@ -108,8 +114,8 @@ class Group:
         launched = LaunchedPass(contents, segments, logits)
         kept: ArrayLike = np.ones(scorer.pass_tokens, bool)
         if contents.nodes:
-            bits = None
-            if self.features.grammar:
+            bits = self._free_bits if self.features.grammar else None
+            if self.is_bound:
                 trees = contents.decoding, contents.nodes, drafts.on_host
                 bits = constraints.masks(*trees, scorer.pass_tokens, self.vocab_size)
             pool.rows, kept, launched.report, launched.judged = run(
@@ -133,6 +139,12 @@ class Group:
             pool.write_routes(laid, routes, kept)
         launched.scored = launch_scoring(contents, logits, pool.run, layout.sampler)
         return launched
+
+    @functools.cached_property
+    def _free_bits(self) -> ArrayLike:
+        """A mask that allows every token."""
+        size = self.pool.layout.scorer.pass_tokens
+        return on_device(constraints.masks([], [], None, size, self.vocab_size))
 
 
 def _only_roots(rows: int, nodes: int, longest_path: int) -> Proposal:

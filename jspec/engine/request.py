@@ -21,6 +21,7 @@ from jspec.engine.adapters import HeldAdapter
 from jspec.engine.pages import Table
 from jspec.engine.routes import RouteLog
 from jspec.grammar import Grammar, GrammarParser, Lexicon
+from jspec.grammar.constraint import Constraint, ThinkingBudget, TokenBans
 from jspec.processors import LogitBias, Processors
 from jspec.rules import Coupled, Rule
 from jspec.sampling import Sampling
@@ -70,7 +71,7 @@ class Features(NamedTuple):
     logprobs: str = "raw"
     top_logprobs: int = 0
     biases: int = 0  # the room for them in each row
-    grammar: bool = False
+    grammar: bool = False  # or any other `Constraint`
     end_tokens: int = USUAL_END_TOKENS  # likewise the room
     filters: bool = False  # or penalties: any sampling setting but the temperature
     kept_tokens: int = 0  # how many of those that the filters leave are listed
@@ -156,6 +157,7 @@ class EngineRequest:
         is_prefilled: whether that is all but the last, so that it can decode.
         drafted: the tokens that a draft model has read.
         steps_in_flight: those that were launched for it, and have yet to be recorded.
+        is_bound: whether its `constraint`, if it has one, may forbid a token of the latest step.
         preemptions: how often it has lost its KV cache since its last token.
         cached_tokens: those of the prompt that its first prefill didn't have to read.
     """
@@ -175,6 +177,8 @@ class EngineRequest:
     bias: LogitBias | None = None  # of one row
     grammar: Grammar | None = None
     lexicon: Lexicon | None = None  # for the grammar
+    bans: TokenBans | None = None
+    thinking_budget: ThinkingBudget | None = None
     features: Features = Features()
     cache_salt: str | None = None
     adapter: HeldAdapter | None = None
@@ -195,6 +199,7 @@ class EngineRequest:
     is_prefilled: bool = False
     drafted: int = 0
     steps_in_flight: int = 0
+    is_bound: bool = True
     preemptions: int = 0
     cached_tokens: int | None = None
     began_at: float | None = None  # its first prefill
@@ -208,6 +213,10 @@ class EngineRequest:
     def token_ids(self) -> np.ndarray:
         """The prompt and the output."""
         return self._tokens[: self.length]
+
+    @property
+    def output_ids(self) -> np.ndarray:
+        return self._tokens[len(self.prompt) : self.length]
 
     @functools.cached_property
     def salt_digest(self) -> int:
@@ -241,8 +250,11 @@ class EngineRequest:
         return hash((self.prompt.tobytes(), self.salt_digest))
 
     @functools.cached_property
-    def parser(self) -> GrammarParser | None:
-        return GrammarParser(self.grammar, self.lexicon) if self.grammar and self.lexicon else None
+    def constraint(self) -> Constraint | None:
+        grammar, lexicon = self.grammar, self.lexicon
+        parser = GrammarParser(grammar, lexicon) if grammar and lexicon else None
+        parts = parser, self.bans, self.thinking_budget
+        return Constraint(*parts) if any(parts) else None
 
     def append(self, step: Step) -> None:
         end = self.length + len(step.tokens)

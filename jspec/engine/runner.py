@@ -45,6 +45,9 @@ class Runner:
             self.pool.join(join)
         self.pool.write_tables(plan.repaged)
 
+        group.bind(plan.decoding)
+        if group.is_bound:
+            drain()
         drafts, size = Drafts(), group.most_trees
         if speculator:
             speculator.begin_step(plan)
@@ -65,7 +68,7 @@ class Runner:
             request.began_at = request.began_at or began
         is_disturbed = self._compiler.first_runs > first_runs or bool(self._compiler.compiling)
         return LaunchedStep(
-            plan, passes, drafts, group.sources, began, is_disturbed, group.features.grammar
+            plan, passes, drafts, group.sources, began, is_disturbed, group.is_bound
         )
 
     def outputs(self, step: LaunchedStep) -> list[Output]:

@@ -40,6 +40,7 @@ class ScoreRequest(EngineRequest):
         are_greedy: likewise.
         top_ids: [T, top_logprobs] likewise, the likeliest tokens at each place.
         top_scores: their logprobs.
+        ranks: [T, K] with those, each given token's place among all, from 1.
     """
 
     is_scored = True
@@ -55,6 +56,7 @@ class ScoreRequest(EngineRequest):
         self.are_greedy = np.zeros(self.continuations.shape, bool)
         self.top_ids = np.zeros((len(self.continuations), self.top_logprobs), np.int32)
         self.top_scores = np.zeros(self.top_ids.shape, np.float32)
+        self.ranks = np.zeros(self.continuations.shape, np.int32)
 
     @property
     def first_scored(self) -> int:
@@ -66,7 +68,8 @@ class ScoreRequest(EngineRequest):
         columns = self.continuations.shape[1]
         self.scores[places] = scored.logprobs[:, :columns]
         self.are_greedy[places] = scored.are_greedy[:, :columns]
-        if scored.top is not None and self.top_logprobs:
+        if scored.top is not None and scored.ranks is not None and self.top_logprobs:
+            self.ranks[places] = scored.ranks[:, :columns]
             self.top_ids[places] = scored.top.tokens[:, : self.top_logprobs]
             self.top_scores[places] = scored.top.logprobs[:, : self.top_logprobs]
         return Output(self, None, "length" if places.stop == self.budget else None)
@@ -99,6 +102,7 @@ class ScoredTokens(NamedTuple):
     logprobs: Array  # [T, K]; NaN if the logits aren't finite, which fails the pair
     are_greedy: Array  # [T, K]
     top: TopLogprobs | None
+    ranks: Array | None  # [T, K], along with `top`
 
 
 def launch_scoring(
@@ -150,11 +154,13 @@ def score(
                 return plain
             return jnp.where(is_raw[:, None], plain, raw.log_prob(tempered, nodes, tokens))
 
-        logprobs, top = log_prob(following), None
+        logprobs, top, ranks = log_prob(following), None, None
         if top_logprobs:
             _, likeliest = top_tokens(values, top_logprobs, backend)
             top = TopLogprobs(likeliest, log_prob(likeliest))
-        return ScoredTokens(logprobs, (best[:, None] == following) & jnp.isfinite(logprobs), top)
+            ranks = 1 + (values[:, None] > raw.at(nodes, following)[..., None]).sum(-1)
+        are_greedy = (best[:, None] == following) & jnp.isfinite(logprobs)
+        return ScoredTokens(logprobs, are_greedy, top, ranks)
 
     return _mesh.replicate(
         _control.map_live(scored, count, logits, following, temperatures), _mesh.mesh_of(logits)

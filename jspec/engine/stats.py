@@ -27,6 +27,7 @@ class EngineStats:
         finished: those that have ended by themselves.
         cancelled: those that were cancelled.
         failed: those that ended with an error.
+        finish_reasons: how many have ended with each.
         paused: whether `pause` is in force.
         weight_version: how many `set_params` have taken effect.
         generated_tokens: in all outputs.
@@ -39,6 +40,8 @@ class EngineStats:
         prefix_cache_bytes: in use for text that later prompts may begin with.
         drafted: by drafter, the drafts that were scored.
         accepted: by drafter, those that were emitted.
+        drafted_steps: the `steps` that scored any draft.
+        accepted_by_depth: of those, how many accepted a draft at depth 1, 2, ...
         drafting_off: why the latest steps had no drafts, or None if they had.
         compiling: the programs that are being compiled.
         compilations: the programs that have been compiled or read from disk, those included.
@@ -50,6 +53,7 @@ class EngineStats:
     finished: int
     cancelled: int
     failed: int
+    finish_reasons: dict[str, int]
     paused: bool
     weight_version: int
     generated_tokens: int
@@ -62,6 +66,8 @@ class EngineStats:
     prefix_cache_bytes: int
     drafted: dict[str, int]
     accepted: dict[str, int]
+    drafted_steps: int
+    accepted_by_depth: dict[int, int]
     drafting_off: str | None
     compiling: tuple[str, ...]
     compilations: int
@@ -101,15 +107,14 @@ def combined(replicas: Sequence[EngineStats]) -> EngineStats:
     fields = (field.name for field in dataclasses.fields(EngineStats))
     each = {name: [getattr(one, name) for one in replicas] for name in fields}
 
-    def by_drafter(counts: list[dict[str, int]]) -> dict[str, int]:
+    def by_key(counts: list[dict[Any, int]]) -> dict[Any, int]:
         names = dict.fromkeys(name for own in counts for name in own)
         return {name: sum(own.get(name, 0) for own in counts) for name in names}
 
     combine: dict[str, Callable[[list[Any]], Any]] = {
         "paused": all,
         "weight_version": min,
-        "drafted": by_drafter,
-        "accepted": by_drafter,
+        **dict.fromkeys(["finish_reasons", "drafted", "accepted", "accepted_by_depth"], by_key),
         "drafting_off": lambda reasons: reasons[0] if all(reasons) else None,
         "compiling": lambda names: tuple(itertools.chain(*names)),
         "compile_seconds": max,
@@ -119,10 +124,11 @@ def combined(replicas: Sequence[EngineStats]) -> EngineStats:
 
 class Counters:
     def __init__(self) -> None:
-        self._tokens = self._steps = 0
-        self._endings: collections.Counter[str | None] = collections.Counter()
+        self._tokens = self._steps = self._drafted_steps = 0
+        self._endings: collections.Counter[str] = collections.Counter()
         self._drafted: collections.Counter[str] = collections.Counter()
         self._accepted: collections.Counter[str] = collections.Counter()
+        self._accepted_by_depth: collections.Counter[int] = collections.Counter()
         self._logged_at = time.monotonic()
 
     def count_step(self, step: Step) -> None:
@@ -131,9 +137,12 @@ class Counters:
         if step.offered:
             self._drafted.update(step.offered)
             self._accepted.update(step.guessers)
+            self._drafted_steps += 1
+            for depth in range(1, step.depth + 1):
+                self._accepted_by_depth[depth] += depth <= len(step.guessers)
 
     def count_end(self, request: EngineRequest) -> None:
-        self._endings[request.finish_reason] += 1
+        self._endings[str(request.finish_reason)] += 1
         logger.debug(
             "a request ended with %r after %d tokens", request.finish_reason, request.emitted
         )
@@ -150,6 +159,7 @@ class Counters:
             finished=endings.total() - cancelled - failed,
             cancelled=cancelled,
             failed=failed,
+            finish_reasons=dict(endings),
             paused=paused,
             weight_version=worker.weight_version,
             generated_tokens=self._tokens,
@@ -162,6 +172,8 @@ class Counters:
             prefix_cache_bytes=usage.prefix_bytes,
             drafted=dict(self._drafted),
             accepted=dict(self._accepted),
+            drafted_steps=self._drafted_steps,
+            accepted_by_depth=dict(self._accepted_by_depth),
             drafting_off=worker.experience.off_because,
             compiling=worker.compiler.compiling,
             compilations=worker.compiler.compilations,

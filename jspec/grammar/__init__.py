@@ -1,4 +1,4 @@
-"""Regular expressions and JSON schemas as the tokens that they allow, through llguidance."""
+"""Patterns, JSON schemas and grammars as the tokens that they allow, through llguidance."""
 
 from jspec.grammar.lexicon import Lexicon
 from jspec.grammar.parser import GrammarParser

@@ -2,8 +2,10 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from jspec._transformers import import_transformers
 from jspec._types import HfTokenizer
@@ -29,9 +31,17 @@ class Lexicon:
         if not self.ends:
             raise ValueError("regex and json_schema need a token to end on: give eos_ids")
         self.words = -(-vocab_size // 32)  # of a mask
-        self._tokenizer = _converted(
-            tokenizer, max(vocab_size, len(tokenizer)), self.ends, skips_special
-        )
+        # Converting holds the GIL, so all end tokens share one conversion, with the usual one.
+        usual_end = self.ends[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        size = max(vocab_size, len(tokenizer))
+        self._tokenizer = _converted(tokenizer, size, usual_end, skips_special)
+        never_text = {usual_end, *tokenizer.added_tokens_decoder.keys() & self.ends}
+        self._text_bits, self._end_bits = ~self._bits_of(never_text), self._bits_of(self.ends)
+
+    def with_own_ends(self, bits: np.ndarray, may_end: bool) -> np.ndarray:
+        """From a matcher's mask."""
+        text = bits[: self.words] & self._text_bits
+        return text | self._end_bits if may_end else text
 
     def bytes_of(self, token: int) -> bytes:
         """A token's bytes, which may be only part of a character."""
@@ -41,18 +51,22 @@ class Lexicon:
         """A new llguidance matcher, before the first token."""
         return _compiled(self._tokenizer, grammar).deep_copy()
 
+    def _bits_of(self, tokens: Collection[int]) -> np.ndarray:
+        bits = np.zeros(self.words, np.uint32)
+        for token in (token for token in tokens if token < 32 * self.words):
+            bits[token // 32] |= np.uint32(1 << token % 32)
+        return bits
+
 
 @functools.lru_cache(maxsize=4)  # converting takes a second
-def _converted(
-    tokenizer: HfTokenizer, size: int, ends: tuple[int, ...], skips_special: bool
-) -> Any:
+def _converted(tokenizer: HfTokenizer, size: int, end: int, skips_special: bool) -> Any:
     """Its text is what a result shows. llguidance would hide any added token such as `<think>`."""
-    llguidance, distinct = import_llguidance(), list(dict.fromkeys(ends))
-    usual = llguidance.hf.from_tokenizer(tokenizer, size, distinct)
+    llguidance = import_llguidance()
+    usual = llguidance.hf.from_tokenizer(tokenizer, size, end)
     shown = {
         index: token.content.encode()
         for index, token in tokenizer.added_tokens_decoder.items()
-        if usual.is_special_token(index) and index not in ends
+        if usual.is_special_token(index) and index != end
         if tokenizer.decode(
             [index], skip_special_tokens=skips_special, clean_up_tokenization_spaces=False
         )
@@ -60,7 +74,7 @@ def _converted(
     if not shown:
         return usual
     wrapper = llguidance.TokenizerWrapper(_WithShownTokens(usual, shown))
-    return llguidance.LLTokenizer(wrapper, size, distinct)
+    return llguidance.LLTokenizer(wrapper, size, end)
 
 
 class _WithShownTokens:

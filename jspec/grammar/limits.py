@@ -1,7 +1,9 @@
 """Refuses the patterns and schemas on which llguidance would hang or overflow its stack."""
 
 import collections
+import contextlib
 import graphlib
+import json
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -14,8 +16,11 @@ from jspec._types import Json, JsonObject
 MOST_CHARACTERS = 1_000_000
 MOST_OPERATORS = 4_000  # of a regex: groups and repetitions
 MOST_LEVELS = 400
+MOST_RULES = 2_000  # of a grammar, with its groups
+MOST_REPEATS = 100_000  # that its bounds add up to
 
 _LITERALS = re.compile(r"\\.|\[(?:\\.|[^\\\]]){1,200}\]|(?<=\()\?", re.DOTALL)
+_BOUNDS = re.compile(r"[{~][\d\s,.]+")  # of a repetition
 _IN_PLACE = ("allOf", "anyOf", "oneOf")  # their members describe the very same value
 _DEFINITIONS = ("$defs", "definitions")
 
@@ -34,6 +39,19 @@ def check_regex(argument: str, pattern: str) -> None:
         raise ValueError(
             f"{argument} has {count:,} groups and repetitions, and the limit is {MOST_OPERATORS:,}"
         )
+
+
+def check_grammar(rules: str) -> None:
+    """Signs inside strings count too, since only llguidance can tell where those end."""
+    check_regex("grammar", rules)
+    if (count := sum(map(rules.replace("::=", ":").count, ":(["))) > MOST_RULES:
+        raise ValueError(f"grammar has {count:,} rules and groups, and the limit is {MOST_RULES:,}")
+    bounds = re.findall(r"\d+", " ".join(_BOUNDS.findall(rules)))
+    if sum(map(float, bounds)) > MOST_REPEATS:
+        raise ValueError(f"the bounds of grammar's repetitions add up to over {MOST_REPEATS:,}")
+    for keyword in re.finditer(r"%json[^{%]*(?={)", rules):
+        with contextlib.suppress(json.JSONDecodeError):  # llguidance will say so
+            check_schema(json.JSONDecoder().raw_decode(rules, keyword.end())[0])
 
 
 class _Place(NamedTuple):

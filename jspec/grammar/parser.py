@@ -39,11 +39,11 @@ class GrammarParser:
     def mask(self, drafts: Sequence[int]) -> np.ndarray:
         """[V / 32] a bit for each token that may come next."""
         self._go_to(drafts)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._lexicon.words]
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         if not self._matcher.is_error():
-            return bits
+            return self._lexicon.with_own_ends(bits, self._matcher.is_accepting())
         self.error = summary(self._matcher.get_error())
-        return np.zeros_like(bits)
+        return np.zeros(self._lexicon.words, np.uint32)
 
     def _go_to(self, drafts: Sequence[int]) -> None:
         if self._matcher.is_error():  # errors are permanent, but a draft may have caused it

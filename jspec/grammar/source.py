@@ -1,4 +1,4 @@
-"""A pattern or a schema, checked and in llguidance's form."""
+"""A pattern, a schema or a grammar, checked and in llguidance's form."""
 
 import dataclasses
 import functools
@@ -11,6 +11,8 @@ from typing import Any
 from jspec._types import JsonObject
 from jspec.grammar import limits
 
+ANY_TEXT = r"TEXT: /(.|\n)*/"  # a rule of Lark
+
 # As `json.dumps` writes. With free whitespace, little is forced and a small model may never stop.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
@@ -18,19 +20,25 @@ _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexib
 def import_llguidance() -> ModuleType:
     try:
         import llguidance
+        import llguidance.gbnf_to_lark
         import llguidance.hf
     except ImportError:
         raise ImportError(
-            'regex and json_schema need llguidance: install jspec with the extra "grammar"'
+            'regex, json_schema and grammar need llguidance: install jspec with the extra "grammar"'
         ) from None
     return llguidance
 
 
 @dataclasses.dataclass(frozen=True)
 class Grammar:
-    """A grammar that llguidance has validated."""
+    """A grammar that llguidance has validated.
+
+    Attributes:
+        has_thought: whether it covers the thought before an answer too.
+    """
 
     source: str
+    has_thought: bool = False
 
     @classmethod
     def from_regex(cls, pattern: str | re.Pattern[str]) -> "Grammar":
@@ -45,9 +53,7 @@ class Grammar:
 
     @classmethod
     def from_json_schema(cls, schema: Any) -> "Grammar":
-        """From a dict, its JSON text, or a Pydantic model. A `Grammar` is taken as it is."""
-        if isinstance(schema, Grammar):
-            return schema
+        """From a dict, its JSON text, or a Pydantic model."""
         if hasattr(schema, "model_json_schema"):
             schema = _closed(schema.model_json_schema())
         if isinstance(schema, str):
@@ -62,10 +68,24 @@ class Grammar:
         return cls._from_schema_text(text)
 
     @classmethod
+    def from_rules(cls, rules: "str | Grammar") -> "Grammar":
+        """From Lark or GBNF. A `Grammar` is taken as it is."""
+        return rules if isinstance(rules, Grammar) else cls.from_lark("grammar", _as_lark(rules))
+
+    @classmethod
     def from_lark(cls, argument: str, rules: str) -> "Grammar":
         """For rules that jspec has written. Only their `lark_json` and `lark_regex` have limits."""
         limits.check_size(argument, rules)
         return cls._checked(argument, import_llguidance().LLMatcher.grammar_from_lark(rules))
+
+    def after_thought(self, opening: str, closing: str) -> "Grammar":
+        """A thought may come first. With no `opening`, one is open already."""
+        start = "thought GAP? @answer" + " | @answer" * bool(opening)
+        rules = "\n".join([f"start: {start}", *thought_rules(opening, closing)])
+        is_lark = not self.source.startswith("{")
+        (own,) = [{"lark_grammar": self.source}] if is_lark else json.loads(self.source)["grammars"]
+        source = json.dumps({"grammars": [{"lark_grammar": rules}, own | {"name": "answer"}]})
+        return dataclasses.replace(self._checked("the grammar", source), has_thought=True)
 
     @classmethod
     @functools.lru_cache(maxsize=16)  # prompts often have equal ones
@@ -95,6 +115,36 @@ def lark_regex(pattern: str) -> str:
     """An expression for `Grammar.from_lark`."""
     Grammar.from_regex(pattern)
     return f"/{import_llguidance().regex_to_lark(pattern, '')}/"
+
+
+def lark_rules(rules: str) -> str:
+    """An expression for `Grammar.from_lark`."""
+    Grammar.from_lark("grammar", lark := _as_lark(rules))
+    return f"%lark {{\n{lark}\n}}"
+
+
+def lark_literal(text: str) -> str:
+    return json.dumps(text) if text else ""
+
+
+def thought_rules(opening: str, closing: str) -> list[str]:
+    """They define `thought`, the `GAP` that may follow it, and any `TEXT`."""
+    thought = f"thought[lazy]: {lark_literal(opening)} TEXT {lark_literal(closing)}"
+    return [thought, r"GAP: /\n{1,2}/", ANY_TEXT]
+
+
+def _as_lark(rules: str) -> str:
+    if not isinstance(rules, str):
+        raise TypeError(f"grammar must be a string, got {rules!r:.60}")
+    converter = import_llguidance().gbnf_to_lark
+    try:
+        limits.check_grammar(rules)
+        return converter.any_to_lark(rules)
+    except ValueError:
+        raise
+    except Exception as error:  # the converter raises plain Exceptions
+        neither = 'grammar is neither Lark with a rule "start" nor GBNF with a rule "root"'
+        raise ValueError(f"{neither}: {summary(str(error))}") from None
 
 
 def summary(message: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jspec import _checks
 from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
-from jspec.grammar import Grammar, Lexicon
+from jspec.grammar import Grammar
 from jspec.llm.adapters import NamedAdapters
 from jspec.processors import LogitBias, Processor, Processors
 from jspec.rules import Aligned, Rule
@@ -34,6 +35,7 @@ _MOST_KEPT_TOKENS = 1024
 OTHER_SPELLINGS = {
     "do_sample": "temperature: 0 is greedy",
     "eos_token_id": "eos_ids",
+    "guided_grammar": "grammar",
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "ignore_eos": "eos_ids=[]",
@@ -69,6 +71,11 @@ class MoreSettings(TypedDict, total=False):
     processors: Processor | Iterable[Processor]
     regex: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None] | None
     json_schema: Any
+    grammar: str | Sequence[str | None] | None
+    bad_words: str | Sequence[str] | None
+    allowed_token_ids: ArrayLike | Sequence[int] | None
+    thinking_token_budget: int | Sequence[int | None] | None
+    new_end_condition: Callable[[], EndCondition] | None
     progress: bool | None
     chat_template_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
     skip_special_tokens: bool
@@ -118,6 +125,10 @@ class Call:
         processors: Processor | Iterable[Processor] = (),
         regex: object = None,
         json_schema: object = None,
+        grammar: object = None,
+        bad_words: object = None,
+        allowed_token_ids: Any = None,
+        thinking_token_budget: object = None,
         progress: bool | None = None,
         chat_template_kwargs: Any = None,
         skip_special_tokens: bool = True,
@@ -126,7 +137,7 @@ class Call:
         on_error: OnError = "raise",
         draft_trees: bool = False,
         return_routed_experts: bool = False,
-        new_end_condition: Callable[[], EndCondition] | None = None,  # the server's, one a sample
+        new_end_condition: Callable[[], EndCondition] | None = None,
         **sampling: Any,
     ) -> None:
         _require_known(sampling)
@@ -149,7 +160,12 @@ class Call:
         self.stops, self.new_end_condition = self._stops(stop), new_end_condition
         self.processors = Processors.of(processors)
         self.bias = self._bias(logit_bias)
-        self.grammars = self._grammars(regex, json_schema)
+        self.grammars = self._grammars(regex, json_schema, grammar)
+        self.bad_words, self.allowed_ids = _bad_words(bad_words), _allowed_ids(allowed_token_ids)
+        self.has_bans = bool(self.bad_words) or self.allowed_ids is not None
+        self.thinking_budgets = self._each(
+            "thinking_token_budget", thinking_token_budget, _thinking_budget
+        )
         each = self._each("chat_template_kwargs", chat_template_kwargs, checked_template_kwargs)
         self.template_kwargs = [own or {} for own in each]
         self.rule = _rule(rule, alignment)
@@ -167,14 +183,15 @@ class Call:
         self._seed_words = np.broadcast_to(words, (count, 2))
         if any(map(all, zip(self.grammars, self._sampling.min_new_tokens, strict=True))):
             raise ValueError(
-                "regex and json_schema decide where an answer ends: drop min_new_tokens"
+                "regex, json_schema and grammar decide where an answer ends: drop min_new_tokens"
             )
         self.identity = object()
+        limits_thoughts = any(budget is not None for budget in self.thinking_budgets)
         self._features = Features(
             logprobs,
             top_logprobs=self.top_logprobs and power_of_two(self.top_logprobs),
             biases=0 if self.bias is None else self.bias.ids.shape[1],
-            grammar=any(self.grammars),
+            grammar=any(self.grammars) or self.has_bans or limits_thoughts,
             filters=bool(np.any(is_filtered(self._sampling) | is_penalized(self._sampling))),
             kept_tokens=self._kept_tokens
             and power_of_two(self._kept_tokens) + 1,  # to see overflow
@@ -185,6 +202,8 @@ class Call:
         inside = f"below the vocabulary's size of {vocab_size}"
         for ends in {id(ends): ends for ends in self.eos_ids if ends is not None}.values():
             _checks.require("eos_ids", ends, lambda ids: ids < vocab_size, inside)  # -1 is padding
+        if (allowed := self.allowed_ids) is not None:
+            _checks.require("allowed_token_ids", allowed, lambda ids: ids < vocab_size, inside)
         if self.bias is not None:
             self.bias.require_fit(self.count, vocab_size)
         self.processors.checked(1, vocab_size)  # prompts move between rows, so none is for one row
@@ -199,10 +218,9 @@ class Call:
         prompt: np.ndarray,
         key: BatchKey,
         eos_ids: tuple[int, ...],
-        lexicon: Lexicon | None = None,
-        resume_at: int = 0,
+        **fields: Any,
     ) -> list[EngineRequest]:
-        """One for each sample of that prompt."""
+        """One for each sample of that prompt. `fields` are those that take a tokenizer to know."""
         request = functools.partial(
             EngineRequest,
             prompt=prompt,
@@ -215,14 +233,12 @@ class Call:
             top_logprobs=self.top_logprobs,
             kept_tokens=self._kept_tokens,
             bias=jax.tree.map(lambda rows: rows[index % len(rows), None], self.bias),
-            grammar=self.grammars[index],
-            lexicon=lexicon,
             features=self._features
             | self._features._replace(end_tokens=power_of_two(len(eos_ids))),
-            resume_at=resume_at,
             cache_salt=self._cache_salts[index],
             adapter=self._adapters[index],
             keeps_drafts=self._keeps_drafts,
+            **fields,
         )
         return [request(noise_key=words) for words in self._key_data[index]]
 
@@ -260,12 +276,16 @@ class Call:
             return LogitBias([given]) if given else None
         return LogitBias([own or {} for own in self._each("logit_bias", given, lambda x: x)])
 
-    def _grammars(self, regex: object, json_schema: object) -> list[Grammar | None]:
-        patterns = self._each("regex", regex, Grammar.from_regex)
-        schemas = self._each("json_schema", json_schema, Grammar.from_json_schema)
-        if any(map(all, zip(patterns, schemas, strict=True))):
-            raise ValueError("give a prompt regex or json_schema, not both")
-        return [pattern or schema for pattern, schema in zip(patterns, schemas, strict=True)]
+    def _grammars(self, regex: object, json_schema: object, rules: object) -> list[Grammar | None]:
+        kinds = {
+            "regex": self._each("regex", regex, Grammar.from_regex),
+            "json_schema": self._each("json_schema", json_schema, Grammar.from_json_schema),
+            "grammar": self._each("grammar", rules, Grammar.from_rules),
+        }
+        for one, other in itertools.combinations(kinds, 2):
+            if any(map(all, zip(kinds[one], kinds[other], strict=True))):
+                raise ValueError(f"give a prompt {one} or {other}, not both")
+        return [next(filter(None, own), None) for own in zip(*kinds.values(), strict=True)]
 
     def _per_prompt(self, name: str, values: Any) -> np.ndarray:
         if np.shape(values) not in ((), (self.count,)):
@@ -298,6 +318,30 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
         )
     _checks.count("the stop strings' length", sum(map(len, stops)), 0, limits.MOST_STOP_CHARACTERS)
     return stops
+
+
+def _bad_words(given: object) -> tuple[str, ...]:
+    words = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    if given is None:
+        return ()
+    if not all(isinstance(word, str) and word for word in words):
+        raise ValueError(f"bad_words must be a list of strings, none empty; got {given!r:.200}")
+    _checks.count("the length of bad_words", sum(map(len, words)), 0, limits.MOST_STOP_CHARACTERS)
+    return words
+
+
+def _allowed_ids(given: Any) -> np.ndarray | None:
+    if given is None:
+        return None
+    ids = np.asarray(_checks.integers("allowed_token_ids", given))
+    if ids.ndim != 1 or not ids.size:
+        raise ValueError("allowed_token_ids must be one list of ids for the call, not empty")
+    _checks.require("allowed_token_ids", ids, lambda ids: ids >= 0, "at least 0")
+    return ids
+
+
+def _thinking_budget(tokens: Any) -> int:
+    return _checks.count("thinking_token_budget", tokens, 0)
 
 
 def _end_tokens(ids: Any) -> np.ndarray:

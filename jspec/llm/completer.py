@@ -16,10 +16,12 @@ from jspec.engine.request import BatchKey, EngineRequest
 from jspec.engine.routes import RoutedLayers, RouteLog
 from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
+from jspec.grammar.constraint import TokenBans
 from jspec.llm.call import Call
 from jspec.llm.client import Client
 from jspec.llm.handle import RequestHandle
 from jspec.llm.poor_drafts import PoorDrafts
+from jspec.llm.thinking import Thinking
 from jspec.llm.transcript import Transcript, describe
 from jspec.models.cache import has_only_slots
 from jspec.text import tokenizer as tokenizers
@@ -50,6 +52,7 @@ class Completer:
         self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
         self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
+        self._bans = _bans_of(call, tokenizer, target.vocab_size) if call.has_bans else None
         self._routed = require_routed_layers(models) if call.returns_routes else None
         speculation = models.speculation_for(call.rule)
         drafter = speculation.drafter if speculation else None
@@ -128,7 +131,7 @@ class Completer:
 
     def _one_prompt(self, prompt: Prompt) -> list[EngineRequest]:
         requests = self._requests(0, self._encoded(0, prompt))
-        _ = requests[0].parser  # a slow grammar is compiled here, where it holds up nobody else
+        _ = requests[0].constraint  # a slow grammar is compiled here, where it holds up nobody
         return requests
 
     def _started(self, requests: list[EngineRequest]) -> RequestHandle[Any]:
@@ -149,15 +152,31 @@ class Completer:
 
     def _requests(self, index: int, prompt: Encoded) -> list[EngineRequest]:
         ends = self._ends(index, prompt.is_chat)
-        lexicon = None
-        if self.call.grammars[index]:
-            size = self._limits.vocab_size
-            lexicon = Lexicon(self._tokenizer, size, ends, self.call.skips_special)
+        constraints = self._constraints(index, prompt.ids, ends)
         resume_at = self._last_turn(prompt.ids) if prompt.is_chat and self._is_recurrent else 0
-        requests = self.call.requests(index, prompt.ids, self._key, ends, lexicon, resume_at)
+        requests = self.call.requests(
+            index, prompt.ids, self._key, ends, resume_at=resume_at, **constraints
+        )
         for request in requests:
             request.routes = self._routed and RouteLog(self._routed)
         return requests
+
+    def _constraints(self, index: int, prompt: np.ndarray, ends: tuple[int, ...]) -> dict[str, Any]:
+        """As fields of an `EngineRequest`."""
+        call, tokenizer = self.call, self._tokenizer
+        grammar, budget, skips_special = call.grammars[index], None, call.skips_special
+        if (tokens := call.thinking_budgets[index]) is not None:
+            thinking = Thinking(tokenizer, prompt, call.template_kwargs[index])
+            budget, grammar = thinking.budget(tokens, grammar), grammar and thinking.before(grammar)
+            skips_special &= not (budget and thinking.has_special_markers)
+        size = self._limits.vocab_size
+        lexicon = Lexicon(tokenizer, size, ends, skips_special) if grammar else None
+        return {
+            "grammar": grammar,
+            "lexicon": lexicon,
+            "bans": self._bans,
+            "thinking_budget": budget,
+        }
 
     def _last_turn(self, ids: np.ndarray) -> int:
         """Where a chat's last turn begins. A template may write the rest otherwise next time."""
@@ -196,6 +215,15 @@ def require_routed_layers(models: Models) -> RoutedLayers:
             "layer or observer of your own"
         )
     return routed
+
+
+def _bans_of(call: Call, tokenizer: Tokenizer, vocab_size: int) -> TokenBans:
+    """A word has other tokens after a space than at a text's start."""
+    words = {word.lstrip(" ") or word for word in call.bad_words}
+    texts = [*words, *(f" {word}" for word in words)]
+    spellings = (tokenizers.encode_text(tokenizer, text, False) for text in texts)
+    phrases = [ids for ids in spellings if len(ids) and max(ids) < vocab_size]
+    return TokenBans(vocab_size, call.allowed_ids, phrases)
 
 
 def _refused(error: Exception) -> Completion:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, cast
@@ -10,6 +11,7 @@ from jspec import _fork
 from jspec.engine.request import EngineRequest
 from jspec.llm.client import ChangeSignal, Client
 from jspec.llm.transcript import Transcript
+from jspec.llm.waking import when_done
 from jspec.text.results import Completion, Delta, raise_failures
 
 Result = TypeVar("Result", Completion, list[Completion])
@@ -20,6 +22,9 @@ class RequestHandle(Generic[Result]):
 
     `await request` gives its result, and `for` or `async for` its text in pieces, from the start.
     Ctrl-C during a wait cancels it, and so does cancelling a task that waits. Dropping it doesn't.
+
+    Attributes:
+        first_token_at: when any sample's first token came, by `time.perf_counter`; None until then.
     """
 
     def __init__(
@@ -32,6 +37,7 @@ class RequestHandle(Generic[Result]):
         self._growth, self._ending = ChangeSignal(), ChangeSignal()
         self._deltas: list[Delta] = []
         self._completions: list[Completion] = []
+        self.first_token_at: float | None = None
         for request in self._transcripts:
             request.listener = self._listen
 
@@ -158,7 +164,7 @@ class RequestHandle(Generic[Result]):
         if not self._client.loop.has_thread:
             return self._wait(change)
         try:
-            await asyncio.wrap_future(change)
+            await when_done(change)
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -167,6 +173,8 @@ class RequestHandle(Generic[Result]):
         with self._lock:
             if request in self._unfinished:
                 self._transcripts[request].catch_up()
+                if self.first_token_at is None and request.emitted:
+                    self.first_token_at = time.perf_counter()
                 if request.is_done:
                     self._unfinished.remove(request)
                 self._announce()

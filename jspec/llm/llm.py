@@ -29,9 +29,17 @@ from jspec.llm.client import Client
 from jspec.llm.completer import Completer
 from jspec.llm.drafter_choice import choose_drafter, read_settings
 from jspec.llm.handle import RequestHandle
+from jspec.llm.info import ModelInfo, info_of
 from jspec.llm.pairs import encode_pairs
 from jspec.llm.poor_drafts import PoorDrafts
-from jspec.llm.scores import ScoreSettings, scores, with_adapters
+from jspec.llm.scores import (
+    PairSettings,
+    ScoreCall,
+    ScoreHandle,
+    ScoreSettings,
+    scores,
+    with_adapters,
+)
 from jspec.llm.weights import QuantizeDraft, Weights, check_quantize_draft
 from jspec.models import packing
 from jspec.models.adapter import Adapter, sites_of
@@ -298,6 +306,16 @@ class LLM:
             return self._client.weights.target
 
     @property
+    def info(self) -> ModelInfo:
+        """The target's name and limits. Unlike `model`, it copies nothing."""
+        return info_of(self._target)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The settings that a call with a temperature takes from `generation_config`, if any."""
+        return sampling_defaults(self._target, samples=True) if self._generation_config else {}
+
+    @property
     def speculative_sampling(self) -> Speculation | None:
         """The set-up in use: `drafter`, `draft_model_uri`, `k`, `scheduler` and `tune`.
 
@@ -512,8 +530,8 @@ class LLM:
         """Continues a prompt, or each of a list of prompts.
 
         `max_new_tokens`, `seed`, the sampling settings, `eos_ids`, `logit_bias`, `regex`,
-        `json_schema`, `chat_template_kwargs`, `cache_salt` and `adapter` may be lists, with a value
-        for each prompt.
+        `json_schema`, `grammar`, `thinking_token_budget`, `chat_template_kwargs`, `cache_salt` and
+        `adapter` may be lists, with a value for each prompt.
 
         Args:
             prompt: text, token ids, chat messages or what a tokenizer returns, or any sequence of
@@ -528,9 +546,12 @@ class LLM:
             stop: strings that end the text, or a list of such lists with one for each prompt.
             **settings: the other fields of `jspec.Sampling`; `eos_ids`, `rule`, `processors`,
                 `logprobs` and `top_logprobs` as in `jspec.generate`; `logit_bias`, a dict of token
-                ids and what to add to their logits; `regex` or `json_schema`, which the answer must
-                match; `n`, to get a list of n samples for each prompt from one prefill; `progress`,
-                which by default shows a bar for several prompts on a terminal;
+                ids and what to add to their logits; `regex`, `json_schema` or `grammar`, which the
+                answer must match; `bad_words` and `allowed_token_ids`, which forbid tokens;
+                `thinking_token_budget`, after which a thought is closed; `new_end_condition`, which
+                makes for each sample a function that is given its tokens in turn, and returns True
+                to end it; `n`, to get a list of n samples for each prompt from one prefill;
+                `progress`, which by default shows a bar for several prompts on a terminal;
                 `chat_template_kwargs`, such as `tools` or `enable_thinking`, for the chat template;
                 `skip_special_tokens=False` to keep those in the text; `generation_config` as in
                 `LLM`; `cache_salt`, a string that keeps the prompt from sharing cached text with
@@ -756,18 +777,19 @@ class LLM:
         Raises:
             GenerationError: if the model's logits were not finite for some pair.
         """
-        top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
-        top_tokens = _checks.count("top_tokens", top_tokens, 0, self._target.vocab_size)
-        if (divisor := Sampling(temperature).temperature).ndim:
-            raise ValueError(f"temperature must be one number, got {temperature!r:.60}")
-        pairs, alone = encode_pairs(
-            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
-        )
-        pairs = with_adapters(pairs, adapter, self._client.weights.adapters)
-        results = scores(
-            self._client, pairs, top_logprobs, top_tokens, float(divisor) or 1.0, progress
-        )
-        return results[0] if alone else results
+        given = chat_template_kwargs, top_logprobs, cache_salt, adapter, temperature, top_tokens
+        scoring = self._scoring(prompt, continuation, *given)
+        results = scores(self._client, scoring, progress)
+        return results[0] if scoring.is_alone else results
+
+    def submit_score(
+        self, prompt: Prompt, continuation: Prompt, **settings: Unpack[PairSettings]
+    ) -> ScoreHandle:
+        """Starts on one pair, and returns at once. Arguments are those of `score`."""
+        scoring = self._scoring(prompt, continuation, **settings)
+        if len(scoring.pairs) != 1:
+            raise ValueError("submit_score takes one pair: submit each, or use score")
+        return ScoreHandle(self._client, scoring)
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Unpack[CallSettings]) -> None:
         """Compiles the programs now, the drafter's too. No call compiles afterwards.
@@ -794,6 +816,27 @@ class LLM:
             raise_failures(results, len(prompts), failures)
         ordered = [results[index] for index in range(len(prompts))]
         return ordered[0] if alone else ordered
+
+    def _scoring(
+        self,
+        prompt: object,
+        continuation: object,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        top_logprobs: int = 0,
+        cache_salt: str | None = None,
+        adapter: object = ...,
+        temperature: float = 1.0,
+        top_tokens: int = 0,
+    ) -> ScoreCall:
+        top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
+        top_tokens = _checks.count("top_tokens", top_tokens, 0, self._target.vocab_size)
+        if (divisor := Sampling(temperature).temperature).ndim:
+            raise ValueError(f"temperature must be one number, got {temperature!r:.60}")
+        pairs, alone = encode_pairs(
+            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
+        )
+        pairs = with_adapters(pairs, adapter, self._client.weights.adapters)
+        return ScoreCall(pairs, alone, top_logprobs, top_tokens, float(divisor) or 1.0)
 
     def _sources(self, with_draft: bool) -> list[Source]:
         return self._origins + self._draft_origins * with_draft

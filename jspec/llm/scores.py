@@ -1,13 +1,13 @@
 """`LLM.score`, from encoded pairs to results."""
 
-import asyncio
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 from jspec.engine.scoring import Pair, ScoreRequest, score_requests
 from jspec.llm.adapters import NamedAdapters
 from jspec.llm.client import ChangeSignal, Client
+from jspec.llm.waking import when_done
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
 
@@ -16,16 +16,21 @@ class ScoreCancelled(RuntimeError):
     """A score has no partial result."""
 
 
-class ScoreSettings(TypedDict, total=False):
-    """The keywords of `LLM.score`."""
+class PairSettings(TypedDict, total=False):
+    """The keywords of `LLM.submit_score`."""
 
-    progress: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     top_logprobs: int
     top_tokens: int
     temperature: float
     cache_salt: str | None
     adapter: str | Sequence[str | None] | None
+
+
+class ScoreSettings(PairSettings, total=False):
+    """The keywords of `LLM.score`."""
+
+    progress: bool | None
 
 
 def with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters) -> list[Pair]:
@@ -40,48 +45,64 @@ def with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters)
     return [pair._replace(adapter=own) for pair, own in zip(pairs, found, strict=True)]
 
 
-def scores(
-    client: Client,
-    pairs: Sequence[Pair],
-    top_logprobs: int,
-    top_tokens: int,
-    temperature: float,
-    progress: bool | None,
-) -> list[Score]:
+class ScoreCall(NamedTuple):
+    """One call of `LLM.score`, checked."""
+
+    pairs: Sequence[Pair]
+    is_alone: bool  # whether it was given just one pair, and no list
+    top_logprobs: int
+    top_tokens: int
+    temperature: float
+
+    def requests(self) -> list[ScoreRequest]:
+        return score_requests(self.pairs, max(self.top_logprobs, self.top_tokens), self.temperature)
+
+
+def scores(client: Client, scoring: ScoreCall, progress: bool | None) -> list[Score]:
     results: dict[int, Score] = {}
-    with progress_bar(len(pairs), "pair", progress) as bar:
-        requests = score_requests(pairs, max(top_logprobs, top_tokens), temperature)
-        for request in client.as_done(requests):
-            results |= dict(_scores_of(request, top_logprobs, top_tokens))
+    with progress_bar(len(scoring.pairs), "pair", progress) as bar:
+        for request in client.as_done(scoring.requests()):
+            results |= dict(_scores_of(request, scoring.top_logprobs, scoring.top_tokens))
             bar.update(len(request.indices))
-    ordered = [results[index] for index in range(len(pairs))]
-    for index, score in enumerate(ordered):
-        if any(map(math.isnan, score.logprobs)):
-            message = f"the model's logits were NaN or infinite for pair {index}"
-            raise GenerationError(f"{message}. This error's `results` hold every score", ordered)
-    return ordered
+    return _finite([results[index] for index in range(len(scoring.pairs))])
 
 
 class ScoreHandle:
-    """One pair that is being scored, for an asyncio task to wait for."""
+    """What `LLM.submit_score` returns. Awaiting it gives its result too."""
 
-    def __init__(self, client: Client, pair: Pair, top_logprobs: int) -> None:
-        self._client, (self._request,) = client, score_requests([pair], top_logprobs)
+    def __init__(self, client: Client, scoring: ScoreCall) -> None:
+        self._client, self._scoring, (self._request,) = client, scoring, scoring.requests()
         ending = ChangeSignal()
         self._ended = ending.next
         self._request.listener = lambda request: ending.announce() if request.is_done else None
         client.add([self._request])
 
     def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
         return self._ended.done()
 
     def cancel(self) -> None:
+        """Ends it. A score has no partial result, so `result` then raises a `RuntimeError`."""
         self._client.engine.cancel([self._request])
 
-    async def result(self) -> Score:
-        await asyncio.wrap_future(self._ended)
-        ((_, score),) = _scores_of(self._request, self._request.top_logprobs, 0)
-        return score
+    def result(self, timeout: float | None = None) -> Score:
+        """What `score` would return or raise, or a `TimeoutError` after `timeout` seconds."""
+        self._client.loop.wait(self._ended, timeout)
+        found = _scores_of(self._request, self._scoring.top_logprobs, self._scoring.top_tokens)
+        return _finite([score for _, score in found])[0]
+
+    def __await__(self) -> Generator[Any, None, Score]:
+        if self._client.loop.has_thread:
+            yield from when_done(self._ended).__await__()
+        return self.result()
+
+
+def _finite(scores: list[Score]) -> list[Score]:
+    for index, score in enumerate(scores):
+        if any(map(math.isnan, score.logprobs)):
+            message = f"the model's logits were NaN or infinite for pair {index}"
+            raise GenerationError(f"{message}. This error's `results` hold every score", scores)
+    return scores
 
 
 def _scores_of(
@@ -90,7 +111,7 @@ def _scores_of(
     if request.error:
         raise request.error
     if request.finish_reason == "cancelled":
-        raise ScoreCancelled("the LLM was closed before this was scored")
+        raise ScoreCancelled("the LLM was closed before this was scored, or it was cancelled")
     listed = (x[:, :top_logprobs].tolist() for x in (request.top_ids, request.top_scores))
     likeliest = [dict(zip(*own, strict=True)) for own in zip(*listed, strict=True) if top_logprobs]
     for column, index in enumerate(request.indices):
@@ -104,5 +125,6 @@ def _scores_of(
             top_logprobs=likeliest,
             top_token_ids=request.top_ids[:, :top_tokens] if top_tokens else None,
             top_token_logprobs=request.top_scores[:, :top_tokens] if top_tokens else None,
+            ranks=request.ranks[:, column] if top_tokens else None,
         )
         yield index, score

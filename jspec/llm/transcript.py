@@ -165,9 +165,9 @@ class Transcript:
             return Completion("", *so_far, describe(error), draft_trees=self._trees())
 
     def _error(self) -> str:
-        parser, when = self.request.parser, f"after {len(self.ids)} tokens"
-        if parser and parser.error:
-            return f"the grammar failed {when}: {parser.error}"
+        constraint, when = self.request.constraint, f"after {len(self.ids)} tokens"
+        if constraint and constraint.parser and constraint.parser.error:
+            return f"the grammar failed {when}: {constraint.parser.error}"
         return f"the model's logits were NaN or infinite {when}, or every token was forbidden"
 
 

@@ -1,13 +1,27 @@
 """The grammar of a chat's answer: perhaps a thought, and then content or tool calls."""
 
-import json
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from jspec._types import JsonObject
 from jspec.grammar import Grammar
-from jspec.grammar.source import lark_json, lark_regex
+from jspec.grammar.source import (
+    ANY_TEXT,
+    lark_json,
+    lark_literal,
+    lark_regex,
+    lark_rules,
+    thought_rules,
+)
 from jspec.server.bodies import Function
 from jspec.text.chat.formats import AnswerFormat, CallFormat
 
+_EXPRESSIONS: dict[str, Callable[[Any], str]] = {
+    "json_schema": lark_json,
+    "regex": lark_regex,
+    "grammar": lark_rules,
+}
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -24,38 +38,38 @@ def answer_grammar(
     """
     Args:
         is_thinking: whether the prompt has opened a thought.
-        constraint: the `regex` or `json_schema` of the content, if it has either.
+        constraint: the `regex`, `json_schema` or `grammar` of the content, if it has one.
         functions: those that it may call.
     """
-    rules = [r"TEXT: /(.|\n)*/", r"GAP: /\n{1,2}/", r"SPACE: /\s*/"]
+    rules = [r"SPACE: /\s*/"]
     calls = form.calls if functions else None
     is_free_text = not (must_call or constraint)
     answers = []
     if calls:
         rules += _call_rules(calls, functions, must_call, may_call_several)
+        openings = " | ".join(map(lark_literal, [calls.opening, *calls.other_openings]))
         if not is_free_text:
-            answers.append(f"{_literal(calls.opening)} calls")
+            answers.append(f"({openings}) calls" if openings else "calls")
         elif calls.opening:
-            rules.append(f"text_and_opening[lazy]: FREE_TEXT {_literal(calls.opening)}")
+            rules.append(f"text_and_opening[lazy]: FREE_TEXT ({openings})")
             answers += ["FREE_TEXT", "text_and_opening calls"]
         else:  # with no marker, a call is whatever begins as JSON does
             rules.append('PROSE: FREE_TEXT & ~(SPACE "{" TEXT)')
             answers += ["PROSE", "calls"]
-    if "json_schema" in constraint and not must_call:
-        answers.append(lark_json(constraint["json_schema"]))
-    if "regex" in constraint and not must_call:
-        answers.append(lark_regex(constraint["regex"]))
+    if not must_call:
+        answers += [_EXPRESSIONS[kind](given) for kind, given in constraint.items()]
     rules.append(f"answer: {' | '.join(answers)}")
     if form.thought is None:
-        return _grammar([*rules, "FREE_TEXT: TEXT", "start: answer"])
+        return _grammar([*rules, ANY_TEXT, "FREE_TEXT: TEXT", "start: answer"])
 
-    opening = "" if is_thinking else _literal(form.thought.opening)
+    opening = "" if is_thinking else form.thought.opening
     starts = ["thought GAP? answer"] if is_thinking else ["thought GAP? answer", "answer"]
-    rules.append(f"thought[lazy]: {opening} TEXT {_literal(form.thought.closing)}")
-    rules.append(f"FREE_TEXT: TEXT & ~({_literal(form.thought.opening)} TEXT)")
+    rules += thought_rules(opening, form.thought.closing)
+    rules.append(f"FREE_TEXT: TEXT & ~({lark_literal(form.thought.opening)} TEXT)")
     if calls and calls.opening and (must_call or is_free_text):
         # A call ends the thought. All that precedes its name is more than a mere mention has.
-        rules.append(f"thought_and_opening[lazy]: {opening} TEXT {_literal(calls.up_to_name)}")
+        up_to_name = f"{lark_literal(opening)} TEXT {lark_literal(calls.up_to_name)}"
+        rules.append(f"thought_and_opening[lazy]: {up_to_name}")
         starts.append("thought_and_opening calls_from_name")
     return _grammar([*rules, f"start: {' | '.join(starts)}"])
 
@@ -65,24 +79,24 @@ def _call_rules(
 ) -> list[str]:
     """`calls` follows the format's opening, and `calls_from_name` all before the first name."""
     each = [
-        f"{_literal(one.name + form.after_name)} {lark_json(_arguments_of(one, must_call))} "
-        + _literal(form.after_arguments)
+        f"{lark_literal(one.name + form.after_name)} {lark_json(_arguments_of(one, must_call))} "
+        + lark_literal(form.after_arguments)
         for one in functions
     ]
     more = ""
     if may_call_several and form.separator is not None:
-        more = f"({_literal(form.separator + form.before_name)} call)*"
+        more = f"({lark_literal(form.separator + form.before_name)} call)*"
     left, right = form.brackets
     space = '" "?' if left else ""  # as a SentencePiece model writes it
     return [
         f"call: {' | '.join(each)}",
-        f"calls_from_name: call {more} {_literal(right)}",
-        f"calls: {space} {_literal(left + form.before_name)} calls_from_name",
+        f"calls_from_name: call {more} {lark_literal(right)}",
+        f"calls: {space} {lark_literal(left + form.before_name)} calls_from_name",
     ]
 
 
 def _grammar(rules: list[str]) -> Grammar:
-    return Grammar.from_lark("the schema", "\n".join(rules))
+    return dataclasses.replace(Grammar.from_lark("the schema", "\n".join(rules)), has_thought=True)
 
 
 def _arguments_of(function: Function, must_call: bool) -> JsonObject:
@@ -99,7 +113,3 @@ def _arguments_of(function: Function, must_call: bool) -> JsonObject:
             raise ValueError(f"the tool {function.name}: {error}") from None
         return _ANY_ARGUMENTS
     return schema
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text) if text else ""

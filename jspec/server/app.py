@@ -23,16 +23,19 @@ from jspec.server.access import cache_salt_of, guards
 from jspec.server.chat import ChatReply
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.completions import CompletionReply
-from jspec.server.encoding import JSONResponse
+from jspec.server.control import EngineControl
+from jspec.server.encoding import JSONResponse, large_json_bytes
 from jspec.server.errors import ApiError, handle_error
 from jspec.server.metrics import Metrics
 from jspec.server.reading import read_body
-from jspec.server.responding import ReplyResponse, Responder
+from jspec.server.responding import ReplyResponse, Responder, whole_response
+from jspec.server.responses.body import ResponseBody
+from jspec.server.responses.reply import ResponseReply
 from jspec.server.served import ServedModel
 from jspec.server.updates import Updates
 from jspec.text.results import GenerationError
 
-Generating = TypeVar("Generating", bound=bodies.Generating)
+Sampled = TypeVar("Sampled", bound=bodies.Sampled)
 
 
 def create_app(
@@ -77,13 +80,18 @@ def create_app(
         raise ValueError(f"logprobs must be one of {', '.join(KINDS)}; got {logprobs!r}")
     if max_model_len is not None:
         _checks.count("max_model_len", max_model_len, 2)
-    name = model_name or getattr(getattr(llm._target, "config", None), "name", None) or "default"
+    name = model_name or llm.info.name or "default"
     reports = bool(report_cached_tokens), bool(return_routed_experts)
-    served = ServedModel(llm, name, max_model_len, logprobs, *reports)
     template = ChatTemplate(llm.tokenizer, dict(chat_template_kwargs or {}))
-    endpoints = _Endpoints(served, template, _checks.count("max_queue", max_queue))
+    served = ServedModel(llm, name, template, max_model_len, logprobs, *reports)
+    metrics = Metrics(served)
+    responder = Responder(_checks.count("max_queue", max_queue), metrics)
     return Starlette(
-        routes=endpoints.routes() + Updates(served, allow_weight_updates).routes(),
+        routes=[
+            *_Endpoints(served, responder, metrics).routes(),
+            *EngineControl(llm, responder, allow_weight_updates is not None).routes(),
+            *Updates(served, responder, allow_weight_updates).routes(),
+        ],
         middleware=guards(api_key, allowed_origins, allowed_hosts),
         exception_handlers={
             HTTPException: handle_error,
@@ -96,15 +104,15 @@ def create_app(
 
 
 class _Endpoints:
-    def __init__(self, served: ServedModel, template: ChatTemplate, max_queue: int) -> None:
-        self._served, self._template, self._metrics = served, template, Metrics(served)
-        self._responder = Responder(max_queue, self._metrics)
+    def __init__(self, served: ServedModel, responder: Responder, metrics: Metrics) -> None:
+        self._served, self._responder, self._metrics = served, responder, metrics
         self._card = {"id": served.name, "object": "model", "created": int(time.time())}
         self._card |= {"owned_by": "jspec", "max_model_len": served.context}
 
     def routes(self) -> list[Route]:
         return [
             Route("/v1/chat/completions", self.chat, methods=["POST"]),
+            Route("/v1/responses", self.respond, methods=["POST"]),
             Route("/v1/completions", self.complete, methods=["POST"]),
             Route("/v1/models", self.models),
             Route("/v1/models/{name:path}", self.model),
@@ -116,7 +124,12 @@ class _Endpoints:
 
     async def chat(self, request: Request) -> Response:
         body = await self._read(request, bodies.ChatBody)
-        return ReplyResponse(self._responder, ChatReply(self._served, self._template, body))
+        return ReplyResponse(self._responder, ChatReply(self._served, body))
+
+    async def respond(self, request: Request) -> Response:
+        body = await self._read(request, ResponseBody)
+        chat = await self._responder.in_thread(body.as_chat, request.scope)
+        return ReplyResponse(self._responder, ResponseReply(self._served, body, chat))
 
     async def complete(self, request: Request) -> Response:
         body = await self._read(request, bodies.CompletionBody)
@@ -137,15 +150,15 @@ class _Endpoints:
         if (body.prompt is None) == (not body.messages):
             raise ApiError(400, "give either prompt or messages", "prompt")
 
-        def tokenized() -> JsonObject:
-            text = self._template.render(body) if body.prompt is None else body.prompt
+        def tokenized() -> bytes:
+            text = served.template.render(body) if body.prompt is None else body.prompt
             adds = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             tokens = served.encode(text, adds).tolist()
             names = served.names_of(tokens) if body.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": served.context}
-            return counts | {"tokens": tokens, "token_strs": names}
+            return large_json_bytes(counts | {"tokens": tokens, "token_strs": names})
 
-        return JSONResponse(await self._responder.in_thread(tokenized, request.scope))
+        return whole_response(await self._responder.in_thread(tokenized, request.scope))
 
     async def detokenize(self, request: Request) -> Response:
         served, body = self._served, await read_body(request, bodies.DetokenizeBody)
@@ -167,7 +180,7 @@ class _Endpoints:
         base = self._served.name
         return self._card if name == base else self._card | {"id": name, "parent": base}
 
-    async def _read(self, request: Request, kind: type[Generating]) -> Generating:
+    async def _read(self, request: Request, kind: type[Sampled]) -> Sampled:
         body = await read_body(request, kind)
         self._served.require_named_by(body)
         body.cache_salt = cache_salt_of(request, body.cache_salt)

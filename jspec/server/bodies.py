@@ -57,7 +57,7 @@ class StreamOptions(Body):
 class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
-    definition: JsonObject = Field({}, alias="schema")
+    definition: JsonObject = Field(default={}, alias="schema")
     strict: bool = True  # it is enforced either way
 
 
@@ -74,10 +74,15 @@ class ResponseFormat(Body):
 
 class StructuredOutputs(Body):
     json_schema: JsonObject | pydantic.Json[JsonObject] | None = Field(default=None, alias="json")
+    json_object: bool = False
     regex: str | None = None
+    grammar: str | None = None
     choice: list[str] | None = Field(
         default=None, min_length=1, max_length=limits.MOST_ALTERNATIVES, fail_fast=True
     )
+    disable_additional_properties: Literal[False] = False
+    disable_any_whitespace: Unused = None  # which is never allowed
+    disable_fallback: Unused = None
 
     @pydantic.field_validator("choice")
     @classmethod
@@ -86,11 +91,9 @@ class StructuredOutputs(Body):
         return choice
 
 
-class Generating(ForModel):
-    """What completions and chats have in common."""
+class Sampled(ForModel):
+    """What completions, chats and responses have in common."""
 
-    max_tokens: Count | None = None
-    n: int = Field(1, ge=1, le=limits.MOST_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: StopString | Annotated[list[StopString], Field(max_length=limits.MOST_STOPS)] = []
     temperature: float | None = Field(None, ge=0)
@@ -98,9 +101,7 @@ class Generating(ForModel):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Biases = {}
-    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
-    echo: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     # vLLM's
@@ -113,17 +114,26 @@ class Generating(ForModel):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    bad_words: list[StopString] = Field([], max_length=limits.MOST_BAD_WORDS)
+    allowed_token_ids: TokenIds | None = Field(None, max_length=limits.MOST_LISTED_TOKENS)
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)  # -1 is none
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 is what the answer leaves room for
+    truncation_side: Literal["left", "right"] = "left"
+    request_id: str | None = Field(None, min_length=1, max_length=256)
     cache_salt: str | None = Field(None, min_length=1, max_length=limits.MOST_SALT_CHARACTERS)
-    routed_experts_prompt_start: Count = 0
-
-    # SGLang's
-    return_routed_experts: bool | None = None
 
     # Clients send these with the value at which they do nothing.
     best_of: Literal[1] = 1
     use_beam_search: Literal[False] = False
+    detokenize: Literal[True] = True
+    watermarking: Literal[False] = False
+    return_prompt_text: Literal[False] = False
+    return_token_offsets: Literal[False] = False
+    return_hidden_states: Literal[False] = False
+    no_stop_trim: Literal[False] = False
+    logits_processors: list[Json] = Field([], max_length=0)
+    vllm_xargs: JsonObject = Field({}, max_length=0)
+    kv_transfer_params: JsonObject = Field({}, max_length=0)
 
     # These can't change an answer.
     user: Unused = None
@@ -135,6 +145,13 @@ class Generating(ForModel):
     safety_identifier: Unused = None
     service_tier: Unused = None
     store: Unused = None
+    session_id: Unused = None
+    length_penalty: Unused = None  # of a beam search
+    early_stopping: Unused = None  # likewise
+    spaces_between_special_tokens: Unused = None  # which a fast tokenizer never adds
+    mm_processor_kwargs: Unused = None  # for pictures, which are refused
+    media_io_kwargs: Unused = None
+    return_mm_kwargs: Unused = None
 
     @pydantic.field_validator("logit_bias", mode="before")
     @classmethod
@@ -143,6 +160,24 @@ class Generating(ForModel):
         if isinstance(biases, dict) and len(biases) > limits.MOST_BIASES:
             raise ValueError(f"it has more than {limits.MOST_BIASES} tokens")
         return biases
+
+
+class Generating(Sampled):
+    """What completions and chats have in common."""
+
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=limits.MOST_CHOICES)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    echo: bool = False
+
+    # vLLM's
+    prompt_logprobs: TopLogprobs | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    routed_experts_prompt_start: Count = 0
+
+    # SGLang's
+    return_routed_experts: bool | None = None
 
     @property
     def choices(self) -> int:
@@ -208,13 +243,13 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
     # Clients send earlier answers back with these.
-    annotations: list[Json] = Field([], max_length=0, exclude=True)
+    annotations: list[Json] = Field(default=[], max_length=0, exclude=True)
     parsed: Unused = None
     provider_specific_fields: Unused = None
     cache_control: Unused = None
@@ -264,6 +299,7 @@ class Chatting(ForModel):
 
     messages: list[Message] = Field([], max_length=limits.MOST_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=limits.MOST_TOOLS)
+    documents: list[dict[str, str]] = Field([], fail_fast=True)
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
     add_generation_prompt: bool | None = None
@@ -276,7 +312,12 @@ class ChatBody(Generating, Chatting):
     top_logprobs: TopLogprobs = 0
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    add_special_tokens: bool = False
     prediction: Unused = None  # only a hint for speed
+    verbosity: Literal["medium"] = "medium"
+    separate_reasoning: Literal[True] = True
+    stream_reasoning: Literal[True] = True
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
     echo: Literal[False] = False
 
@@ -288,11 +329,22 @@ class TokenizeBody(Chatting):
 
 
 class DetokenizeBody(ForModel):
-    tokens: TokenIds
+    tokens: TokenIds = Field(max_length=limits.MOST_LISTED_TOKENS)
 
 
 class UpdateBody(Body):
+    """SGLang's."""
+
     model_path: str
+    weight_version: Count | Annotated[str, Field(pattern="^[0-9]{1,18}$")] | None = None
+    flush_cache: bool = True
+    abort_all_requests: bool = False
+    load_format: Literal["auto", "safetensors"] = "auto"
+    is_async: Literal[False] = False
+    keep_pause: Literal[False] = False
+    token_step: Unused = None
+    torch_empty_cache: Unused = None
+    recapture_cuda_graph: Unused = None
 
 
 class UnloadAdapterBody(Body):

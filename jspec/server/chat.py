@@ -4,9 +4,8 @@ from jspec._types import JsonObject
 from jspec.server.answer_grammar import answer_grammar
 from jspec.server.answer_reading import AnswerReading
 from jspec.server.bodies import ChatBody, Function, NamedTool
-from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
-from jspec.server.logprobs import chat_logprobs
+from jspec.server.logprobs import chat_logprobs, prompt_logprobs
 from jspec.server.parsing.calls import SYNTAXES, Syntax
 from jspec.server.parsing.families import Expected
 from jspec.server.parsing.reader import AnswerReader
@@ -21,12 +20,12 @@ from jspec.text.results import Delta
 class ChatReply(Reply):
     body: ChatBody
 
-    def __init__(self, served: ServedModel, template: ChatTemplate, body: ChatBody) -> None:
+    def __init__(self, served: ServedModel, body: ChatBody) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(served, body, "chatcmpl", kind)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        self._template, self._constraint = template, constraint_of(body)
+        self._template, self._constraint = served.template, constraint_of(body)
         self._functions = _callable_functions(body)
         self._must_call = body.tool_choice not in ("none", "auto")
         self._readers: list[AnswerReader] = []  # none if all of an answer is content
@@ -37,11 +36,22 @@ class ChatReply(Reply):
         is_strict = any(function.strict for function in self._functions)
         return bool(self._constraint) or self._must_call or is_strict
 
+    @property
+    def _top_logprobs(self) -> int:
+        return self.body.top_logprobs
+
+    @property
+    def _thought_tokens(self) -> int:
+        return sum(reader.thought_tokens for reader in self._readers)
+
     def _submit_all(self) -> None:
         served, body = self._served, self.body
         text = self._template.render(body)
-        prompt = served.encode(text, add_special_tokens=False)
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        whole = served.encode(text, body.add_special_tokens)
+        prompt = served.truncated(whole, body, most)
+        if len(prompt) < len(whole) and body.truncation_side == "right":
+            text = served.text_of(prompt.tolist(), skips_special=False)
         budget = served.budget_after(prompt, most)
 
         settings = settings_of(body, served, is_chat=True, has_grammar=self.has_grammar)
@@ -61,7 +71,7 @@ class ChatReply(Reply):
             self._readers = [reading.new_reader(body.stream) for _ in range(body.n)]
             settings |= reading.settings
         if self.has_grammar:
-            settings["json_schema"] = answer_grammar(
+            settings["grammar"] = answer_grammar(
                 AnswerFormat(thought, calls),
                 is_thinking=is_thinking,
                 constraint=self._constraint,
@@ -69,11 +79,9 @@ class ChatReply(Reply):
                 must_call=self._must_call,
                 may_call_several=body.parallel_tool_calls and isinstance(body.tool_choice, str),
             )
-        if body.logprobs:
-            served.prepare_vocabulary()
         if body.return_token_ids:
             self._first_only["prompt_token_ids"] = prompt.tolist()
-        self._submit(prompt, budget, settings)
+        self._submit([prompt], [budget], settings)
 
     def _own_response_template(self) -> JsonObject | None:
         """The tokenizer's, unless the request changes the format or jspec knows the family's."""
@@ -100,9 +108,9 @@ class ChatReply(Reply):
         """Under a grammar, only what that has held to its schema counts as a call."""
         if not self.has_grammar:
             return SYNTAXES[calls]
-        held = SYNTAXES[calls][0]
+        held = SYNTAXES[calls][: 1 + len(calls.other_openings)]
         is_calls_or_content = bool(self._constraint) and not self._must_call
-        return [held._replace(is_first=True) if is_calls_or_content else held]
+        return [one._replace(is_first=True) for one in held] if is_calls_or_content else held
 
     def _thought_state(self, prompt: str) -> tuple[ThoughtFormat | None, bool]:
         """The format of a thought, unless it is too late for one, and whether one is open already.
@@ -127,6 +135,9 @@ class ChatReply(Reply):
             message, addition = self._read(self._readers[index], delta)
         else:
             message = {"content": text} if text else {}
+        if not self._begun and body.prompt_logprobs is not None:
+            entries = prompt_logprobs(self._served, self._prompt_scores[0], body.prompt_logprobs)
+            self._first_only["prompt_logprobs"] = entries
         if index not in self._begun:
             self._begun.add(index)
             is_only_calls = "tool_calls" in message and not body.stream
@@ -141,18 +152,30 @@ class ChatReply(Reply):
             reader.add(token)
         ending: JsonObject = {}
         if delta.finish_reason:
-            is_cut_short = delta.finish_reason in ("length", "context")
+            is_cut_short = delta.finish_reason in ("length", "context", "cancelled")
             reader.finish(is_cut_short)
             if stop := reader.message.stop_string:
                 ending = {"finish_reason": "stop", "stop_reason": stop}
             if reader.message.calls and (reader.message.is_over or not is_cut_short):
                 ending["finish_reason"] = "tool_calls"
         message = reader.message.take_delta()
+        if not self.body.include_reasoning:
+            message.pop("reasoning_content", None)
         if "reasoning_content" in message:  # clients know it by one name or the other
             message["reasoning"] = message["reasoning_content"]
-        for call in () if self.body.stream else message.get("tool_calls", ()):
-            del call["index"]
         return message, ending
+
+    def _whole(self, choices: list[JsonObject]) -> JsonObject:
+        for choice in choices:
+            for call in choice["message"].get("tool_calls", ()):
+                del call["index"]
+        return super()._whole(choices)
+
+    def _usage(self, is_final: bool) -> JsonObject:
+        usage = super()._usage(is_final)
+        if self._template.form.thought:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._thought_tokens}
+        return usage
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:

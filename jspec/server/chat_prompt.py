@@ -14,16 +14,17 @@ class ChatTemplate:
     """
     Attributes:
         form: how the model writes its answers.
+        source: its text.
     """
 
     def __init__(self, tokenizer: HfTokenizer, defaults: JsonObject) -> None:
         """`defaults` are the server's own `chat_template_kwargs`."""
         self._tokenizer, self._defaults = tokenizer, chat.checked_template_kwargs(defaults)
-        self._source = source_of(tokenizer, defaults)
-        self.form = AnswerFormat.of(self._source)
+        self.source = source_of(tokenizer, defaults)
+        self.form = AnswerFormat.of(self.source)
 
     def render(self, body: Chatting) -> str:
-        if not self._source:
+        if not self.source:
             message = "this model has no chat template: use /v1/completions, or serve it with one"
             raise ApiError(400, message, "messages")
         if not body.messages:
@@ -34,6 +35,8 @@ class ChatTemplate:
             options["add_generation_prompt"] = body.add_generation_prompt
         if body.tools:
             options["tools"] = [_tool(tool) for tool in body.tools]
+        if body.documents:
+            options["documents"] = body.documents
         messages = [_message(message) for message in body.messages]
         return chat.render(self._tokenizer, messages, options)
 
@@ -46,10 +49,12 @@ class ChatTemplate:
             raise ApiError(400, message, "chat_template_kwargs")
         if body.reasoning_effort is None:
             return variables
-        if "reasoning_effort" in self._source:
+        if "reasoning_effort" in self.source:
             return variables | {"reasoning_effort": body.reasoning_effort}
-        if body.reasoning_effort == "none" and "enable_thinking" in self._source:
+        if body.reasoning_effort == "none" and "enable_thinking" in self.source:
             return variables | {"enable_thinking": False}
+        if body.reasoning_effort == "none" and self.form.thought is None:
+            return variables
         message = (
             f"this model's chat template has no reasoning_effort {body.reasoning_effort!r:.40}"
         )

@@ -3,17 +3,15 @@
 import numpy as np
 
 from jspec._types import JsonObject
-from jspec.engine.scoring import Pair
-from jspec.llm.scores import ScoreCancelled, ScoreHandle, with_adapters
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody
-from jspec.server.errors import ApiError, shutting_down
-from jspec.server.logprobs import CompletionLogprobs
+from jspec.server.errors import ApiError
+from jspec.server.logprobs import CompletionLogprobs, prompt_logprobs
 from jspec.server.reply import Reply
 from jspec.server.served import ServedModel
 from jspec.server.settings import constraint_of, settings_of
 from jspec.server.token_spans import DecodedSpans, TokenSpan, encoded_spans
-from jspec.text.results import Delta, Score
+from jspec.text.results import Delta
 from jspec.text.tokenizer import detokenizer_after
 
 
@@ -30,8 +28,6 @@ class CompletionReply(Reply):
         self._constraint = constraint_of(body)
         self._echoes: list[str] = []
         self._echo_spans: list[list[TokenSpan]] = []
-        self._scoring: list[ScoreHandle] = []
-        self._prompt_scores: dict[int, Score] = {}
         self._begun: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
@@ -39,9 +35,15 @@ class CompletionReply(Reply):
     def has_grammar(self) -> bool:
         return bool(self._constraint)
 
+    @property
+    def _top_logprobs(self) -> int:
+        return self.body.logprobs or 0
+
     def _submit_all(self) -> None:
         served, body = self._served, self.body
         prompts = [served.encode_prompt(prompt, body.add_special_tokens) for prompt in body.prompts]
+        lengths = list(map(len, prompts))
+        prompts = [served.truncated(prompt, body, body.max_tokens) for prompt in prompts]
         budgets = [served.budget_after(prompt, body.max_tokens) for prompt in prompts]
         settings = (
             settings_of(body, served, is_chat=False, has_grammar=self.has_grammar)
@@ -49,35 +51,23 @@ class CompletionReply(Reply):
         )
         if body.logprobs is not None:
             settings["top_logprobs"] = body.logprobs
-            served.prepare_vocabulary()
-        for given, prompt, budget in zip(body.prompts, prompts, budgets, strict=True):
-            self._submit(prompt, budget, settings)
-            if body.echo:
-                self._echoes.append(given if isinstance(given, str) else self._text_of(prompt))
-            if body.echo and body.logprobs is not None:
-                self._echo_spans.append(self._spans_of(given, prompt))
-                pair = Pair(prompt[:1], prompt[1:], body.cache_salt)
-                client = served.llm._client
-                (pair,) = with_adapters([pair], settings["adapter"], client.weights.adapters)
-                self._scoring.append(score := ScoreHandle(client, pair, body.logprobs))
-                self._own(score)
+        self._submit(prompts, budgets, settings, body.logprobs if body.echo else None)
+        if body.echo:
+            for given, prompt, length in zip(body.prompts, prompts, lengths, strict=True):
+                text = given if isinstance(given, str) and len(prompt) == length else None
+                self._echoes.append(self._text_of(prompt) if text is None else text)
+                if body.logprobs is not None:
+                    self._echo_spans.append(self._spans_of(text, prompt))
 
     def _text_of(self, prompt: np.ndarray) -> str:
         return self._served.text_of(prompt.tolist(), self.body.skip_special_tokens)
 
-    def _spans_of(self, given: str | list[int], prompt: np.ndarray) -> list[TokenSpan]:
+    def _spans_of(self, given: str | None, prompt: np.ndarray) -> list[TokenSpan]:
         served, tokens = self._served, prompt.tolist()
-        if isinstance(given, str):
+        if given is not None:
             return encoded_spans(served.tokenizer, given, tokens, served.bytes_of)
         detokenizer = detokenizer_after(served.tokenizer, prompt[:0], self.body.skip_special_tokens)
         return list(map(DecodedSpans(detokenizer, served.bytes_of).add, tokens))
-
-    async def _before_first(self, prompt: int) -> None:
-        if self._scoring:
-            try:
-                self._prompt_scores[prompt] = await self._scoring[prompt].result()
-            except ScoreCancelled:
-                raise shutting_down() from None
 
     def _addition(self, index: int, delta: Delta, text: str) -> JsonObject:
         body, number = self.body, index // self.body.n
@@ -86,6 +76,11 @@ class CompletionReply(Reply):
             self._begun.add(index)
             if body.return_token_ids:
                 addition["prompt_token_ids"] = self._prompts[number].tolist()
+            if body.prompt_logprobs is not None:
+                score = self._prompt_scores[number]
+                addition["prompt_logprobs"] = prompt_logprobs(
+                    self._served, score, body.prompt_logprobs
+                )
             if body.echo:
                 addition["text"] = self._echoes[number] + text
             if body.logprobs is not None:
@@ -99,7 +94,6 @@ class CompletionReply(Reply):
         detokenizer = detokenizer_after(served.tokenizer, prompt, body.skip_special_tokens)
         logprobs = CompletionLogprobs(served, body, detokenizer)
         if body.echo:
-            logprobs.echo(
-                self._echoes[number], self._echo_spans[number], self._prompt_scores[number]
-            )
+            spans, score = self._echo_spans[number], self._prompt_scores[number]
+            logprobs.echo(self._echoes[number], spans, score, self._top_logprobs)
         return logprobs

@@ -34,6 +34,10 @@ def shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down")
 
 
+def updates_not_allowed() -> ApiError:
+    return ApiError(403, "start the server with --allow-weight-updates FOLDER for this")
+
+
 def bad_logits() -> ApiError:
     return ApiError(500, "the model's logits were not finite, or every token was forbidden")
 

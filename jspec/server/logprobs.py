@@ -1,7 +1,8 @@
-"""Logprobs in OpenAI's two forms: that of chats, and that of completions."""
+"""Logprobs in OpenAI's two forms, for chats and for completions, and in vLLM's for prompts."""
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jspec._types import JsonObject
@@ -22,11 +23,25 @@ def chat_logprobs(served: ServedModel, body: Generating, delta: Delta) -> JsonOb
         name = _by_id(token) if body.return_tokens_as_token_ids else _name(spelling)
         return {"token": name, "logprob": _finite(logprob), "bytes": list(spelling)}
 
-    content = [
+    content = (
         entry(token, logprob) | {"top_logprobs": [entry(*one) for one in top.items()]}
         for token, logprob, top in _by_token(delta)
-    ]
+    )
     return {"content": content}
+
+
+def prompt_logprobs(served: ServedModel, score: Score, count: int) -> Iterator[JsonObject | None]:
+    """As vLLM's: for each token but the first, itself and then the `count` likeliest, by id."""
+    name_of = functools.cache(lambda token: _name(served.bytes_of(token)))
+
+    def entry(token: int, logprob: float, rank: int) -> JsonObject:
+        return {"logprob": _finite(logprob), "rank": rank, "decoded_token": name_of(token)}
+
+    assert score.ranks is not None
+    yield None
+    for (token, logprob, top), own_rank in zip(_scored(score, count), score.ranks, strict=True):
+        entries = {str(token): entry(token, logprob, int(own_rank))}
+        yield entries | {str(one[0]): entry(*one, rank) for rank, one in enumerate(top.items(), 1)}
 
 
 class _ScoredToken(NamedTuple):
@@ -49,10 +64,10 @@ class CompletionLogprobs:
         self._text, self._echoed = "", 0
         self._waiting = collections.deque[_ScoredToken]()  # for their text, which a stop may cut
 
-    def echo(self, text: str, spans: Sequence[TokenSpan], score: Score) -> None:
-        """`score` is that of the prompt's other tokens after its first."""
+    def echo(self, text: str, spans: Sequence[TokenSpan], score: Score, count: int) -> None:
+        """`score` is that of the prompt's other tokens after its first. `count` are the top's."""
         self._text, self._echoed = text, len(text)
-        scored = [(score.prompt_token_ids[0], None, {}), *_by_token(score)]
+        scored = [(score.prompt_token_ids[0], None, {}), *_scored(score, count)]
         self._waiting += (_ScoredToken(*one, span) for one, span in zip(scored, spans, strict=True))
 
     def add(self, delta: Delta, text: str) -> JsonObject:
@@ -98,7 +113,15 @@ class CompletionLogprobs:
         return named
 
 
-def _by_token(scored: Delta | Score) -> list[tuple[int, float, Top]]:
+def _scored(score: Score, count: int) -> Iterator[tuple[int, float, Top]]:
+    ids, logprobs = score.top_token_ids, score.top_token_logprobs
+    assert ids is not None and logprobs is not None
+    for place, own in enumerate(zip(score.token_ids, score.logprobs, strict=True)):
+        top = zip(ids[place, :count].tolist(), logprobs[place, :count].tolist(), strict=True)
+        yield *own, dict(top)
+
+
+def _by_token(scored: Delta) -> list[tuple[int, float, Top]]:
     tops = scored.top_logprobs or [{}] * len(scored.token_ids)
     return list(zip(scored.token_ids, scored.logprobs, tops, strict=True))
 

@@ -1,12 +1,14 @@
 """`/metrics`. A figure that vLLM has too bears its name there, so that routers can read it."""
 
+import collections
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jspec.server.reply import FINISH_REASONS
 from jspec.server.served import ServedModel
 
 _SECONDS = [0.01 * 2**power for power in range(17)]
@@ -16,14 +18,14 @@ _GAUGES = {
     "vllm:num_requests_waiting": ("waiting", "Samples that wait for a row."),
     "vllm:kv_cache_usage_perc": ("kv_cache_usage", "The share of the KV cache in use, up to 1."),
     "jspec:kv_cache_bytes": ("kv_cache_bytes", "The size of the KV cache."),
-    "jspec:weight_version": ("weight_version", "How often the weights have been replaced."),
+    "jspec:weight_version": ("weight_version", "That of the latest weights."),
     "jspec:paused": ("paused", "1 while the engine is paused."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens in the prompts that were prefilled."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens in all answers."),
     "vllm:num_preemptions": ("preemptions", "How often a sample has lost its KV cache."),
-    "vllm:request_success": ("finished", "Samples that have ended by themselves."),
+    "vllm:spec_decode_num_drafts": ("drafted_steps", "Steps with drafts, summed over samples."),
     "jspec:request_cancelled": ("cancelled", "Samples that were cancelled."),
     "jspec:request_failed": ("failed", "Samples that ended with an error."),
     "jspec:steps": ("steps", "Passes of the target, summed over samples."),
@@ -43,7 +45,7 @@ class Metrics(Collector):
     def __init__(self, served: ServedModel) -> None:
         self._served, self._registry = served, CollectorRegistry()
         self._registry.register(self)
-        self._first_token = self._histogram("time_to_first_token", "To a stream's first chunk.")
+        self._first_token = self._histogram("time_to_first_token", "To an answer's first token.")
         self._latency = self._histogram("e2e_request_latency", "To the end of an answer.")
 
     def observe(self, arrived_at: float, first_token_at: float | None) -> None:
@@ -64,10 +66,26 @@ class Metrics(Collector):
                 family.add_metric([model], getattr(stats, field))
                 yield family
         for name, (field, description) in _BY_DRAFTER.items():
-            counter = CounterMetricFamily(name, description, labels=["model_name", "drafter"])
-            for drafter in stats.drafted:
-                counter.add_metric([model, drafter], getattr(stats, field).get(drafter, 0))
-            yield counter
+            counts = dict.fromkeys(stats.drafted, 0) | getattr(stats, field)
+            yield self._counter_by("drafter", name, description, counts)
+
+        endings = collections.Counter(dict.fromkeys(FINISH_REASONS.values(), 0))
+        for reason, count in stats.finish_reasons.items():
+            endings[FINISH_REASONS[reason]] += count
+        description = "Samples that have ended."
+        yield self._counter_by("finished_reason", "vllm:request_success", description, endings)
+
+        accepted = {str(depth - 1): n for depth, n in sorted(stats.accepted_by_depth.items())}
+        name, description = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted, by depth."
+        yield self._counter_by("position", name, description, accepted)
+
+    def _counter_by(
+        self, label: str, name: str, description: str, counts: Mapping[str, int]
+    ) -> Metric:
+        counter = CounterMetricFamily(name, description, labels=["model_name", label])
+        for value, count in counts.items():
+            counter.add_metric([self._served.name, value], count)
+        return counter
 
     def _histogram(self, name: str, description: str) -> Histogram:
         labels, registry = ["model_name"], self._registry

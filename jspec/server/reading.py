@@ -1,6 +1,7 @@
 """From a request's bytes to its checked body, without holding up other clients."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import pydantic
@@ -14,8 +15,12 @@ from jspec.server.bodies import Body
 from jspec.server.errors import ApiError
 
 B = TypeVar("B", bound=Body)
+_SMALL_BYTES = 2**12  # which are parsed sooner than a thread wakes
 _LARGE_BYTES = 2**18  # which take a tenth of a second to tokenize
 _IS_LARGE = "jspec.is_large"  # in a request's scope
+
+# Just one, since every thread that parses takes a turn at the GIL before the event loop's next.
+_large_bodies = ThreadPoolExecutor(1, "jspec-parse")
 
 
 def is_large(scope: Scope) -> bool:
@@ -30,15 +35,26 @@ async def read_body(request: Request, kind: type[B]) -> B:
         content += chunk
         _require_small(len(content))
     request.scope[_IS_LARGE] = len(content) > _LARGE_BYTES
-    return await asyncio.to_thread(_parsed, content, kind)
+    if len(content) < _SMALL_BYTES:
+        return _parsed(content, kind)
+    threads = _large_bodies if is_large(request.scope) else None
+    return await asyncio.get_running_loop().run_in_executor(threads, _parsed, content, kind)
+
+
+def read_query(request: Request, kind: type[B]) -> B:
+    return _checked(dict(request.query_params), kind)
 
 
 def _parsed(content: bytearray, kind: type[B]) -> B:
     _require_few_values(content)
     try:
-        given = pydantic_core.from_json(content, allow_inf_nan=False)
+        given = pydantic_core.from_json(content or b"{}", allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    return _checked(given, kind)
+
+
+def _checked(given: Json, kind: type[B]) -> B:
     try:
         return kind.model_validate(given)
     except pydantic.ValidationError as error:

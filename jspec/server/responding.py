@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from jspec._types import JsonObject
-from jspec.server.encoding import JSONResponse, json_bytes
 from jspec.server.errors import ApiError, as_http_error, blaming_the_client, error_body
 from jspec.server.metrics import Metrics
 from jspec.server.reading import is_large
@@ -20,6 +18,7 @@ from jspec.server.reply import Reply
 T = TypeVar("T")
 
 _THREADS = 4  # for each kind of work
+_BYTES_AT_ONCE = 2**20  # of a whole answer
 
 
 class Responder:
@@ -28,6 +27,8 @@ class Responder:
     def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue, self._metrics = max_queue, metrics
         self._replies: set[Reply] = set()
+        self._may_start = asyncio.Event()
+        self._may_start.set()
         self._tokenizing = ThreadPoolExecutor(_THREADS, "jspec-tokenize")
         self._compiling = ThreadPoolExecutor(_THREADS, "jspec-grammar")
         self._large = ThreadPoolExecutor(1, "jspec-large")
@@ -44,9 +45,26 @@ class Responder:
             threads = self._large
         return await asyncio.wrap_future(threads.submit(checked))
 
+    def abort(self, ids: Set[str] = frozenset()) -> int:
+        """Ends the unfinished replies with those ids, or else all. Returns how many there were."""
+        named = [one for one in self._replies if not ids or not one.ids.isdisjoint(ids)]
+        unfinished = [one for one in named if not one.is_generated]
+        for reply in unfinished:
+            reply.abort()
+        return len(unfinished)
+
+    @contextlib.contextmanager
+    def holding_newcomers(self) -> Iterator[Callable[[], bool]]:
+        """Gives a function that tells whether all earlier replies have been generated."""
+        earlier, self._may_start = set(self._replies), asyncio.Event()
+        try:
+            yield lambda: all(one.is_generated for one in earlier & self._replies)
+        finally:
+            self._may_start.set()
+
     async def respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
         with self._admitted(reply):
-            sending = asyncio.create_task(self._send(reply, scope, receive, send))
+            sending = asyncio.create_task(self._send(reply, self._may_start, scope, send))
             hanging_up = asyncio.create_task(_until_disconnect(receive))
             try:
                 await asyncio.wait([sending, hanging_up], return_when=asyncio.FIRST_COMPLETED)
@@ -75,20 +93,16 @@ class Responder:
             reply.cancel()
             self._replies.discard(reply)
 
-    async def _send(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send(self, reply: Reply, may_start: asyncio.Event, scope: Scope, send: Send) -> None:
+        await may_start.wait()
         await self.in_thread(reply.start, scope, reply.has_grammar)
         if not reply.body.stream:
-            response = await asyncio.to_thread(JSONResponse, await reply.whole())
-            return await response(scope, receive, send)
-        async with contextlib.aclosing(reply.chunks()) as chunks:
-            first = await anext(chunks)  # a failure until then still gets its own status
-            stream = StreamingResponse(
-                _events(first, chunks),
-                media_type="text/event-stream",
-                headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
-            )
-            with contextlib.suppress(OSError):  # how newer ASGI servers say that it has hung up
-                await stream.stream_response(send)
+            return await _stream(whole_response(await reply.whole()), send)
+        async with contextlib.aclosing(reply.events()) as events:
+            first = await anext(events)  # a failure until then still gets its own status
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            content = _with_any_failure(reply, first, events)
+            await _stream(StreamingResponse(content, 200, headers, "text/event-stream"), send)
 
 
 class ReplyResponse(Response):
@@ -102,14 +116,32 @@ class ReplyResponse(Response):
         await self._responder.respond(self._reply, scope, receive, send)
 
 
-async def _events(first: JsonObject, rest: AsyncIterator[JsonObject]) -> AsyncIterator[bytes]:
-    yield b"data: %s\n\n" % json_bytes(first)
+def whole_response(content: bytes) -> StreamingResponse:
+    """JSON that may be too large to hand to a socket at once."""
+
+    async def parts() -> AsyncIterator[bytes]:
+        for start in range(0, len(content), _BYTES_AT_ONCE):
+            yield content[start : start + _BYTES_AT_ONCE]
+            await asyncio.sleep(0)
+
+    headers = {"Content-Length": str(len(content))}
+    return StreamingResponse(parts(), 200, headers, "application/json")
+
+
+async def _stream(response: StreamingResponse, send: Send) -> None:
+    with contextlib.suppress(OSError):  # how newer ASGI servers say that the client has hung up
+        await response.stream_response(send)
+
+
+async def _with_any_failure(
+    reply: Reply, first: bytes, rest: AsyncIterator[bytes]
+) -> AsyncIterator[bytes]:
+    yield first
     try:
-        async for chunk in rest:
-            yield b"data: %s\n\n" % json_bytes(chunk)
+        async for events in rest:
+            yield events
     except Exception as error:
-        yield b"data: %s\n\n" % json_bytes(error_body(as_http_error(error)))
-    yield b"data: [DONE]\n\n"
+        yield reply.failure_events(error_body(as_http_error(error)))
 
 
 async def _until_disconnect(receive: Receive) -> None:

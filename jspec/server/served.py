@@ -1,6 +1,5 @@
 """The model behind the routes, and what they all need to know about it."""
 
-import functools
 from collections.abc import Sequence
 from types import EllipsisType
 
@@ -8,15 +7,14 @@ import numpy as np
 
 from jspec._jax_settings import JaxSettings
 from jspec._transformers import import_transformers
-from jspec.engine.routes import RoutedLayers
 from jspec.grammar import Lexicon
 from jspec.llm import LLM
-from jspec.models.checkpoints.generation import sampling_defaults
-from jspec.server.bodies import ForModel
+from jspec.server.bodies import ForModel, Sampled
+from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
 from jspec.text import prompts
 from jspec.text.padding import Padding
-from jspec.text.tokenizer import detokenizer_after
+from jspec.text.tokenizer import detokenizer_after, turn_ends
 
 _USUAL_CONTEXT = 8192  # for a model that has no limit of its own
 
@@ -34,15 +32,16 @@ class ServedModel:
         self,
         llm: LLM,
         name: str,
+        template: ChatTemplate,
         max_model_len: int | None,
         logprobs: str,
         reports_cached_tokens: bool,
         returns_routes: bool,
     ) -> None:
-        target = llm._target  # which isn't kept, since its weights will be replaced
+        target, self.template = llm.info, template
         self.llm, self.tokenizer, self.name, self.logprobs = llm, llm.tokenizer, name, logprobs
         self.reports_cached_tokens, self.returns_routes = reports_cached_tokens, returns_routes
-        if returns_routes and not RoutedLayers.of(target):
+        if returns_routes and not target.has_experts:
             raise ValueError(f"{name} has no experts, so it has no routed experts to return")
         self.limits = prompts.Limits(target.vocab_size, target.max_length, target.eos_ids)
         self.context = max_model_len or target.max_length or _USUAL_CONTEXT
@@ -53,10 +52,12 @@ class ServedModel:
         added = getattr(llm.tokenizer, "added_tokens_decoder", {})
         self.special_tokens = {token for token, one in added.items() if one.special}
         self._padding = Padding(llm.tokenizer, target.eos_ids)
-        self.sampling_defaults = {"temperature": 1.0}
-        if llm._generation_config:
-            self.sampling_defaults |= sampling_defaults(target, samples=True)
+        self.sampling_defaults = {"temperature": 1.0} | llm.sampling_defaults
         self.jax_settings = JaxSettings.current()
+        # Converting the tokenizer would hold up every client. Grammars find it in a cache.
+        self._lexicon = self._new_lexicon(skips_special=True)
+        if template.form.thought or template.form.calls:  # whose markers may be special
+            self._new_lexicon(skips_special=False)
 
     @property
     def names(self) -> list[str]:
@@ -77,13 +78,23 @@ class ServedModel:
             raise ApiError(404, message, "model", "model_not_found")
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:
-        return prompts.token_ids(self.tokenizer, prompt, self.limits, add_special_tokens)
+        given = prompt if isinstance(prompt, str) else np.array(prompt, np.int32)
+        return prompts.token_ids(self.tokenizer, given, self.limits, add_special_tokens)
 
     def encode_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool) -> np.ndarray:
         ids = self.encode(prompt, add_special_tokens)
         if not isinstance(prompt, str) and self._padding.is_evident(ids):
             raise ApiError(400, "the prompt's ids start or end with padding: take it off", "prompt")
         return ids
+
+    def truncated(self, prompt: np.ndarray, body: Sampled, max_tokens: int | None) -> np.ndarray:
+        if (kept := body.truncate_prompt_tokens) is None:
+            return prompt
+        if kept == -1:
+            kept = max(self.context - (max_tokens or 1), 1)
+        if body.truncation_side == "right":
+            return prompt[:kept]
+        return prompt[max(len(prompt) - kept, 0) :]
 
     def budget_after(self, prompt: np.ndarray, max_tokens: int | None) -> int:
         """By default, all that the context has room for."""
@@ -114,16 +125,16 @@ class ServedModel:
             return self.tokenizer.convert_ids_to_tokens(tokens)
         return [self.tokenizer.decode([token]) for token in tokens]
 
-    def prepare_vocabulary(self) -> None:
-        """Converts the tokenizer ahead, which takes a second that would block the event loop."""
-        _ = self._lexicon
+    def ends_of(self, is_chat: bool) -> tuple[int, ...]:
+        own = self.limits.eos_ids
+        return *own, *turn_ends(self.tokenizer, own, is_chat)
 
-    @functools.cached_property
-    def _lexicon(self) -> Lexicon | None:
+    def _new_lexicon(self, skips_special: bool) -> Lexicon | None:
         if not isinstance(self.tokenizer, import_transformers().PreTrainedTokenizerFast):
             return None
-        ends = self.limits.eos_ids or (self.tokenizer.eos_token_id or 0,)
         try:
-            return Lexicon(self.tokenizer, self.limits.vocab_size, ends)
+            return Lexicon(
+                self.tokenizer, self.limits.vocab_size, self.limits.eos_ids or (0,), skips_special
+            )
         except ValueError:  # llguidance knows only the decoders that have bytes
             return None

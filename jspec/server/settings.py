@@ -5,7 +5,6 @@ from typing import Any
 from jspec.server.bodies import Generating
 from jspec.server.errors import ApiError
 from jspec.server.served import ServedModel
-from jspec.text.tokenizer import turn_ends
 
 _SAME_NAMES = {
     *("temperature", "top_k", "top_p", "min_p"),
@@ -34,10 +33,14 @@ def settings_of(
         sampling["top_p"] = _LEAST_TOP_P
     if body.min_tokens is not None:
         sampling["min_new_tokens"] = body.min_tokens
-    own_ends = served.limits.eos_ids
-    ends = () if body.ignore_eos else (*own_ends, *turn_ends(served.tokenizer, own_ends, is_chat))
+    ends = () if body.ignore_eos else served.ends_of(is_chat)
     return sampling | {
         "n": body.n,
+        "bad_words": body.bad_words,
+        "allowed_token_ids": body.allowed_token_ids,
+        "thinking_token_budget": None
+        if body.thinking_token_budget < 0
+        else body.thinking_token_budget,
         "seed": None if body.seed is None else body.seed % 2**64,
         "stop": body.stop,
         "eos_ids": [*ends, *body.stop_token_ids],
@@ -46,6 +49,7 @@ def settings_of(
         "skip_special_tokens": body.skip_special_tokens,
         "generation_config": False,
         "cache_salt": body.cache_salt,
+        "chat_template_kwargs": {"chat_template": served.template.source},  # for its thoughts
         "return_routed_experts": _returns_routes(body, served),
         "adapter": served.adapter_for(body),
     }
@@ -60,7 +64,7 @@ def _returns_routes(body: Generating, served: ServedModel) -> bool:
 
 
 def constraint_of(body: Generating) -> dict[str, Any]:
-    """`regex` or `json_schema`, or neither."""
+    """One of `regex`, `json_schema` and `grammar`, or none."""
     wanted, structured = body.response_format, body.structured_outputs
     found: list[dict[str, Any]] = []
     if wanted.type != "text":
@@ -68,6 +72,10 @@ def constraint_of(body: Generating) -> dict[str, Any]:
         found.append({"json_schema": schema})
     if structured.json_schema is not None:
         found.append({"json_schema": structured.json_schema})
+    if structured.json_object:
+        found.append({"json_schema": {"type": "object"}})
+    if structured.grammar is not None:
+        found.append({"grammar": structured.grammar})
     if structured.regex is not None:
         found.append({"regex": structured.regex})
     if structured.choice is not None:

@@ -80,6 +80,8 @@ class OutputText:
 
     def _endings(self, changed: int) -> Iterator[tuple[str, str, Sequence[int]]]:
         """Each stop, with the end of the text to look for it in, and each character's place."""
+        if not self._stops:
+            return
         characters, ready = self._detokenizer.characters, self._detokenizer.ready
         start = max(changed - self._longest, 0)
         visible = "".join(characters[start:ready])

@@ -136,6 +136,7 @@ class Score:
         top_logprobs: [T] `{id: logprob}` of the likeliest tokens, best first, if asked for.
         top_token_ids: [T, K] the likeliest tokens as an array, if `top_tokens=K` was given.
         top_token_logprobs: [T, K] theirs, in float32.
+        ranks: [T] with those, the place of each of `token_ids` among all tokens, from 1.
     """
 
     token_ids: list[int]
@@ -148,6 +149,7 @@ class Score:
     top_token_logprobs: np.ndarray | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
+    ranks: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def total(self) -> float:

@@ -16,6 +16,7 @@ from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import BROKEN, Decode, Detokenizer
 
 _TEKKEN = "tekken.json"
+_DECODING = "decode", "_decode"
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
@@ -147,9 +148,21 @@ def _decoder(tokenizer: Tokenizer, skips_special: bool) -> Decode:
     if not _is_hugging_face(tokenizer):
         asks = {} if skips_special or not _is_bare(tokenizer) else {"skip_special_tokens": False}
         return functools.partial(tokenizer.decode, **asks)
+    if _decodes_as_its_backend(tokenizer):  # which takes a fraction of the time
+        backend = tokenizer.backend_tokenizer
+        return functools.partial(backend.decode, skip_special_tokens=skips_special)
     # Cleaning up spaces would rewrite text that has already been streamed.
     options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
     return functools.partial(tokenizer.decode, **options)
+
+
+def _decodes_as_its_backend(tokenizer: HfTokenizer) -> bool:
+    """Whether it is a fast tokenizer whose way to decode nobody has changed."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    usual = import_transformers().PreTrainedTokenizerFast
+    methods = ((getattr(tokenizer, name, None), getattr(usual, name, ())) for name in _DECODING)
+    return all(getattr(own, "__func__", None) is theirs for own, theirs in methods)
 
 
 def _is_bare(tokenizer: Tokenizer) -> TypeGuard[Any]:

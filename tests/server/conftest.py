@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -36,3 +37,14 @@ def server(llm):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture
+def say(llm, monkeypatch):
+    """Puts words in the model's mouth."""
+
+    def say(text):
+        submit, pattern = type(llm).submit, re.escape(text).replace("\\\n", "\n")
+        monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(llm, *a, **k, regex=pattern))
+
+    return say

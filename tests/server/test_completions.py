@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jspec.server import limits
 from tests import tiny
 from tests.server.running import KEY
 
@@ -110,6 +111,43 @@ def test_echo_gives_the_prompts_logprobs(client, llm):
         **ask | {"prompt": [tiny.END, *prompt[:2]]}, max_tokens=0
     ).choices
     assert choice.logprobs.text_offset == [0, 0, 1]
+
+
+def test_prompt_logprobs_are_as_vllms_on_both_routes(server, llm, monkeypatch):
+    ask = {"max_tokens": 1, "prompt_logprobs": 2, "return_token_ids": True}
+    chat = server.send("/v1/chat/completions", ask | {"messages": CHAT})[1]
+    ids = chat["prompt_token_ids"]
+    exact = np.asarray(jax.nn.log_softmax(tiny.forward(llm.model, ids)))
+    first, *rest = chat["prompt_logprobs"]
+    assert first is None
+    for entries, token, row in zip(rest, ids[1:], exact[:-1], strict=True):
+        order = np.argsort(-row).tolist()
+        assert list(map(int, entries)) == list(dict.fromkeys([token, *order[:2]]))
+        assert entries[str(token)]["decoded_token"] == llm.tokenizer.decode([token])
+        for name, entry in entries.items():
+            assert entry["logprob"] == pytest.approx(row[int(name)], abs=1e-3)
+            assert entry["rank"] == order.index(int(name)) + 1
+
+    choices = server.send("/v1/completions", ask | {"prompt": [ids, ids[:1]], "n": 2})[1]["choices"]
+    assert [one["prompt_logprobs"] for one in choices] == [[None, *rest]] * 2 + [[None]] * 2
+    monkeypatch.setattr(limits, "MOST_PROMPT_LOGPROBS", 3 * len(ids))
+    assert server.send("/v1/completions", ask | {"prompt": ids, "n": 2})[0] == 400
+
+
+def test_what_clients_for_vllm_send(client, llm):
+    def answer(**more):
+        ask = {"temperature": 0, "return_token_ids": True} | more
+        return client.completions.create(model="tiny", prompt="abcd", extra_body=ask)
+
+    idle = {"spaces_between_special_tokens": False, "length_penalty": 1.0, "bad_words": []}
+    idle |= {"vllm_xargs": {}, "thinking_token_budget": -1, "truncate_prompt_tokens": -1}
+    plain = answer(**idle, request_id="mine")
+    assert (plain.id, plain.choices[0].token_ids) == ("cmpl-mine", llm.complete("abcd", 16))
+    for side, kept in ("left", "cd"), ("right", "ab"):
+        (choice,) = answer(truncate_prompt_tokens=2, truncation_side=side, echo=True).choices
+        assert choice.text == kept + llm.generate(kept, 16).text
+    letters = {"allowed_token_ids": llm.tokenizer.encode("xy"), "bad_words": ["xx", "yy"]}
+    assert answer(**letters).choices[0].text in ("xy" * 8, "yx" * 8)
 
 
 def test_logprobs_name_what_the_text_shows_whole_and_streamed(client):

@@ -1,5 +1,6 @@
 """Each family's way to write thoughts and calls: reading it, and holding a model to it."""
 
+import dataclasses
 import itertools
 import json
 import random
@@ -93,6 +94,7 @@ WRITINGS = {
     "mistral 3.2": Writing("[ARGS]", lambda n, a: f"[TOOL_CALLS]{n}[CALL_ID]a1[ARGS]{dumped(a)}"),
     "mistral": Writing("[TOOL_CALLS]", as_json, ", ", "[TOOL_CALLS] [%s]"),
     "granite": Writing("<|tool_call|>", as_json, ", ", "<|tool_call|>[%s]"),
+    "granite 3.1": Writing("<|tool_call|>", as_json, ", ", "<tool_call>[%s]"),
     "llama3": Writing(LLAMA, lambda *c: as_json(*c, "parameters"), "\n"),
     "llama3 tagged": Writing(LLAMA, lambda *c: as_json(*c, "parameters"), "; ", "<|python_tag|>%s"),
     "llama3 functions": Writing(LLAMA, lambda n, a: f"<function={n}>{dumped(a)}</function>"),
@@ -457,9 +459,10 @@ def allows(text, form=QWEN3, **changes):
 
 @pytest.mark.parametrize("calls", SYNTAXES, ids=lambda calls: calls.sign)
 def test_a_grammar_holds_calls_to_their_schema(calls):
-    for thought in None, QWEN3.thought:
+    spellings = [dataclasses.replace(calls, opening=one) for one in calls.other_openings]
+    for thought, spelling in itertools.product([None, QWEN3.thought], [calls, *spellings]):
         form = AnswerFormat(thought, calls)
-        call, wrong = (calls.spelled([("get-sun", one)]) for one in (JSON, '{"city": 7}'))
+        call, wrong = (spelling.spelled([("get-sun", one)]) for one in (JSON, '{"city": 7}'))
         for must_call in True, False:
             assert allows(call, form, must_call=must_call)
             assert not allows(wrong, form, must_call=must_call)

@@ -53,7 +53,7 @@ def with_schema(schema):
         (TEXT | {"n": 9}, 400, "queue holds 8"),
         (TEXT | {"stop": ["a"] * 65}, 400, "64"),
         (TEXT | {"stop": "a" * 2000}, 400, "1024"),
-        (TEXT | {"logprobs": 21}, 400, "20"),
+        (TEXT | {"logprobs": 257}, 400, "256"),
         (TEXT | {"logit_bias": {"999": 1}}, 400, "logit_bias"),
         (TEXT | {"logit_bias": {"a": 1}}, 400, "logit_bias"),
         (TEXT | {"logit_bias": dict.fromkeys(range(1025), "x")}, 400, "more than 1024"),
@@ -64,6 +64,12 @@ def with_schema(schema):
         (TEXT | {"min_tokens": 1, "stop": "a"}, 400, "stop strings"),
         (TEXT | {"ignore_eos": True} | with_schema({}), 400, "ignore_eos"),
         (TEXT | dict.fromkeys(map(str, range(999)), 1), 400, "too many fields"),
+        (TEXT | {"prompt_logprobs": 1, "stream": True}, 400, "can't be streamed"),
+        (TEXT | {"allowed_token_ids": [999]}, 400, "allowed_token_ids"),
+        (TEXT | {"allowed_token_ids": []}, 400, "not empty"),
+        (TEXT | {"bad_words": [""]}, 400, "bad_words"),
+        (TEXT | {"logits_processors": ["mine"]}, 400, "logits_processors"),
+        (TEXT | {"structured_outputs": {"grammar": "what"}}, 400, "neither Lark"),
         (TEXT | {"best_of": 2}, 400, "best_of"),
         (TEXT | {"suffix": "x"}, 400, "suffix"),
         (TEXT | {"typical_p": 0.5}, 400, "typical_p is not supported"),
@@ -114,7 +120,9 @@ def test_the_key_guards_every_route_but_health(server, llm):
         assert unguarded == {"/health"}
     assert server.send("/nowhere")[1]["error"]["code"] == "not_found"
     assert server.send("/v1/completions")[1]["error"]["code"] == "method_not_allowed"
-    assert server.send("/pause", b"")[0] == 403
+    updating = "pause", "abort", "resume", "continue", "cache", "update", "lora"
+    for path in paths - {"/is_paused"}:
+        assert (server.send(path, b"")[0] == 403) == any(word in path for word in updating)
     with pytest.raises(ValueError, match="empty"):
         create_app(llm, api_key="")
 
@@ -233,19 +241,25 @@ def test_failures_have_a_status_until_a_stream_has_begun(chat_checkpoint):
         assert waiting.result()[0] == 503
 
 
-def test_metrics_have_acceptance(checkpoint):
+def test_metrics_have_acceptance_endings_and_every_first_token(checkpoint):
     with LLM(checkpoint, tune=False, batch_size=1) as llm, running(llm) as server:
         ask = {"prompt": "ab" * 9, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
         server.send("/v1/completions", ask | {"stream": True})
-        families = text_string_to_metric_families(server.send("/metrics")[1])
-        values = {
-            (sample.name, sample.labels.get("drafter")): sample.value
-            for family in families
-            for sample in family.samples
-        }
+        server.send("/v1/completions", ask | {"stop_token_ids": llm.complete(ask["prompt"], 1)})
+        values = {}
+        for family in text_string_to_metric_families(server.send("/metrics")[1]):
+            for sample in family.samples:
+                assert sample.labels.pop("model_name") == "tiny"
+                values[sample.name.removeprefix("vllm:"), *sample.labels.values()] = sample.value
         stats = llm.stats()
-    assert values["vllm:generation_tokens_total", None] == 60 and sum(stats.accepted.values())
-    assert values["vllm:time_to_first_token_seconds_count", None] == 1
+    assert values["generation_tokens_total",] == 62 and sum(stats.accepted.values())
+    assert values["time_to_first_token_seconds_count",] == 2
+    endings = [values["request_success_total", one] for one in ("length", "stop", "abort")]
+    assert endings == [2, 1, 0]
     for drafter, count in stats.accepted.items():
-        assert values["vllm:spec_decode_num_accepted_tokens_total", drafter] == count
-        assert values["vllm:spec_decode_num_draft_tokens_total", drafter] == stats.drafted[drafter]
+        assert values["spec_decode_num_accepted_tokens_total", drafter] == count
+        assert values["spec_decode_num_draft_tokens_total", drafter] == stats.drafted[drafter]
+    by_place = [n for key, n in values.items() if "per_pos" in key[0]]
+    assert by_place[0] == values["spec_decode_num_accepted_tokens_per_pos_total", "0"]
+    assert sum(by_place) == sum(stats.accepted.values()) and by_place == sorted(by_place)[::-1]
+    assert by_place[0] <= values["spec_decode_num_drafts_total",] <= stats.steps

@@ -70,8 +70,9 @@ def test_an_echoed_text(tokenizer):
         text = "".join(draw.sample([*draw.choices(PIECES, k=4), "a"], 5))
         ids = encode_text(tokenizer, text, add_special_tokens=draw.random() < 0.7)
         logprobs = new_logprobs(tokenizer, ids)
-        score = Score(ids[1:], [-1.0] * (len(ids) - 1), False, ids[:1], 0)
-        logprobs.echo(text, encoded_spans(tokenizer, text, ids, bytes_of(tokenizer)), score)
+        top = dict.fromkeys(["top_token_ids", "top_token_logprobs"], np.zeros((len(ids) - 1, 0)))
+        score = Score(ids[1:], [-1.0] * (len(ids) - 1), False, ids[:1], 0, **top)
+        logprobs.echo(text, encoded_spans(tokenizer, text, ids, bytes_of(tokenizer)), score, 0)
         assert_agreement(logprobs.add(delta([]), ""), text)
 
 

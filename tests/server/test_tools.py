@@ -8,7 +8,6 @@ from typing import Literal
 
 import numpy as np
 import pydantic
-import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers.utils import get_json_schema
 
@@ -37,17 +36,6 @@ UP = '<tool_call>\n{"name": "move", "arguments": {"direction": "up"}}\n</tool_ca
 WAIT = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
 
 
-@pytest.fixture
-def say(llm, monkeypatch):
-    """Puts words in the model's mouth."""
-
-    def say(text):
-        submit, pattern = type(llm).submit, re.escape(text).replace("\\\n", "\n")
-        monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(llm, *a, **k, regex=pattern))
-
-    return say
-
-
 def answers(client, **ask):
     """The whole one, having checked that a stream gives the same."""
 
@@ -74,6 +62,11 @@ def test_reasoning_content_and_calls_come_apart(client, say):
     assert answers(client, tools=TOOLS, tool_choice="none") == [unparsed] == answers(client)
     cut = "Hm.", f"I will.\n{UP[:20]}", [], "length"
     assert answers(client, tools=TOOLS, max_tokens=50) == [cut]
+    ask = {"model": "tiny", "messages": CHAT, "tools": TOOLS, "max_tokens": 85, "stream": True}
+    choices = [chunk.choices[0] for chunk in client.chat.completions.create(**ask)]
+    pieces = [call.function for one in choices for call in one.delta.tool_calls or ()]
+    assert (pieces[0].name, choices[-1].finish_reason) == ("move", "length")
+    assert "".join(piece.arguments for piece in pieces) == '{"direction": '
 
 
 def test_an_answer_ends_at_its_one_call_or_at_a_stop_in_its_content(client, llm, say):
@@ -150,7 +143,7 @@ def test_tool_choice_makes_even_a_random_model_call(client, llm):
 
 def test_a_call_that_the_grammar_did_not_hold_stays_in_the_thought(client, llm, monkeypatch):
     free = '<tool_call>{"name": "move", "arguments": {"direction": "left"}}</tool_call>'
-    submit, words = type(llm).submit, {"json_schema": None, "regex": re.escape(f"<think>{free}")}
+    submit, words = type(llm).submit, {"grammar": None, "regex": re.escape(f"<think>{free}")}
     monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(llm, *a, **k | words))
     assert answers(client, tools=TOOLS, tool_choice="required") == [(free, None, [], "stop")]
 
@@ -164,6 +157,27 @@ def test_a_schema_is_followed(client, llm):
     closing = {llm.tokenizer.encode("}")[0]: 100}
     ask |= {"logit_bias": unthinking | closing, "response_format": {"type": "json_object"}}
     assert json.loads(client.chat.completions.create(**ask).choices[0].message.content) == {}
+
+
+def test_a_thinking_budget_leaves_room_for_an_answer_under_any_grammar(client, llm):
+    letters = {llm.tokenizer.encode("m")[0]: 50}
+    ask = {"logit_bias": letters, "temperature": 0, "max_tokens": 120}
+    more = THINKING | {"thinking_token_budget": 3}
+    assert answers(client, **ask | {"max_tokens": 14}, extra_body=more) == [
+        ("mmm", "mm", [], "length")
+    ]
+    rules = {"structured_outputs": {"grammar": 'root ::= "a" [b]'}}
+    assert answers(client, **ask, extra_body=more | rules) == [("mmm", "ab", [], "stop")]
+    waiting = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
+    called = "mmm", None, [("wait", "{}")], "tool_calls"
+    assert answers(client, **ask, **waiting, extra_body=more) == [called]
+
+    hidden = more | rules | {"include_reasoning": False}
+    assert answers(client, **ask, extra_body=hidden) == [(None, "ab", [], "stop")]
+    usage = client.chat.completions.create(
+        model="tiny", messages=CHAT, **ask, extra_body=hidden
+    ).usage
+    assert usage.completion_tokens_details.reasoning_tokens == len("mmm\n</think>")
 
 
 def test_a_tokenizers_own_response_template_is_used(client, llm, say, monkeypatch):

@@ -51,14 +51,17 @@ def test_weights_change_only_when_an_update_is_sound(checkpoint, draft_checkpoin
         for path, words in (faults | {"a\0b": "null", "zeros": "only zeros"}).items():
             status, refusal = update(path)
             assert status == 400 and words in refusal["error"]["message"]
+            assert (refusal["success"], refusal["message"]) == (False, refusal["error"]["message"])
         assert answer() == (old, {0})
 
-        assert server.send("/pause?mode=abort", b"")[0] == 400
-        assert server.send("/pause", b"") == (200, {"paused": True, "weight_version": 0})
+        state = {"success": True, "paused": True, "weight_version": 0}
+        assert server.send("/pause", b"") == (200, state | {"status": "paused"})
         with concurrent.futures.ThreadPoolExecutor() as threads:
             waiting = threads.submit(answer)
             eventually(lambda: llm.stats().waiting)
-            assert update(root / "good") == (200, {"paused": True, "weight_version": 1})
+            status, outcome = update(root / "good")
+            assert status == 200 and outcome.pop("message")
+            assert outcome == state | {"weight_version": 1, "num_paused_requests": 1}
             assert not waiting.done() and not server.send("/resume", b"")[1]["paused"]
         assert waiting.result() == (new, {1})
 
@@ -69,6 +72,9 @@ def test_weights_change_only_when_an_update_is_sound(checkpoint, draft_checkpoin
         for name in "int4", "good":  # the server's weights stay plain
             assert update(name)[0] == 200
             chex.assert_trees_all_equal(llm.model, dequantize(load(root / name)))
+
+        named = {"model_path": "good", "weight_version": "70", "flush_cache": False}
+        assert server.send("/update_weights_from_disk", named)[1]["weight_version"] == 70
 
 
 def test_an_update_never_drops_an_adapter(checkpoint, draft_checkpoint, tmp_path):

@@ -168,6 +168,12 @@ def test_a_draft_that_breaks_the_matcher_spoils_no_other_path():
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema can't be used"),
         ({"regex": "a", "json_schema": {}}, "not both"),
+        ({"grammar": "start: a"}, "grammar can't be used"),
+        ({"grammar": "start: a0\n" + "a0: a0\n" * 2000}, "2,001 rules"),
+        ({"grammar": 'start: "a"{1,999999}'}, "repetitions add up"),
+        ({"grammar": 'start: %json {"$ref": "#"}'}, "back to itself"),
+        ({"allowed_token_ids": [64], "bad_words": "a"}, "no token to write"),
+        ({"thinking_token_budget": 9}, "needs a model that thinks"),
         ({"regex": "a", "min_new_tokens": 2}, "drop min_new_tokens"),
         ({"regex": "a", "eos_ids": []}, "a token to end on"),
         ({"logit_bias": {260: 1.0}}, "logit_bias must be below the vocabulary's size of 260"),
@@ -179,6 +185,62 @@ def test_a_bad_setting_is_refused_before_any_work(llm, settings, message, compil
     with pytest.raises((TypeError, ValueError), match=message):
         llm.generate("x", **settings)
     assert not compilations
+
+
+def test_a_whole_match_ends_on_the_calls_own_end_token(llm):
+    (end,) = llm.tokenizer.encode(".")
+    result = llm.generate("x", 9, regex="ab+", eos_ids=[end], logit_bias={end: 50, tiny.END: 99})
+    assert (result.token_ids, result.finish_reason) == (llm.tokenizer.encode("ab."), "eos")
+
+
+def test_bans_and_grammars_hold_at_every_node(llm):
+    letters, words = llm.tokenizer.encode("abc "), ["c", "aa", "bab"]
+    phrases = [llm.tokenizer.encode(word) for word in words]
+
+    def masked(logits, text, new):
+        allowed = [t for t in letters if all([*new, t][-len(one) :] != one for one in phrases)]
+        return np.where(np.isin(np.arange(len(logits)), allowed), logits, -np.inf)
+
+    key, prompt = jax.random.fold_in(jax.random.key(3), 0), llm.tokenizer.encode("abab ab")
+    expected = tiny.plain(llm.model, prompt, 40, key, [tiny.END], masked, temperature=1.0)
+    settings = {"temperature": 1.0, "seed": 3}
+    result = llm.generate(prompt, 40, allowed_token_ids=letters, bad_words=words, **settings)
+    assert result.token_ids == expected and result.stats.accepted
+    rules = ['start: "(" start ")" | "x"', 'root ::= "(" root ")" | "x"']
+    opening = {llm.tokenizer.encode("(")[0]: 100}
+    nested = llm.generate(["a", "b"], grammar=rules, logit_bias=opening, bad_words="(((")
+    assert [one.text for one in nested] == ["((x))"] * 2
+
+
+THINKS = {"chat_template_kwargs": {"chat_template": "</think>"}, "eos_ids": []}
+
+
+@pytest.mark.parametrize("drafts", [True, False])
+def test_a_thought_is_closed_at_its_budget(llm, checkpoint, drafts, monkeypatch):
+    llm = llm if drafts else LLM(checkpoint, batch_size=2, drafter=None)
+    prompts = ["<think>", "<think>", "<think>abab", "<think>a</think>", "<think>a<end>b"]
+    budgets, closing = [0, 50, 7, 3, 3], llm.tokenizer.encode("\n</think>")
+    free = llm.complete(prompts, 70, **THINKS)
+    results = llm.complete(prompts, 70, thinking_token_budget=budgets, **THINKS)
+    assert results[3:] == free[3:]
+    for prompt, budget, own, result in zip(prompts, budgets, free, results[:3], strict=False):
+        thought = own[:budget] + closing
+        answer = llm.complete(llm.tokenizer.encode(prompt) + thought, 70 - len(thought), **THINKS)
+        assert result == thought + answer
+
+    bound, bind = [], constraints.bind
+    monkeypatch.setattr(constraints, "bind", lambda *a: bound.append(bind(*a)) or bound[-1])
+    llm.complete("<think>", 70, thinking_token_budget=50, **THINKS)
+    assert any(bound) and not (bound[0] or bound[-1])  # steps wait for the host only near the end
+
+
+def test_under_a_thinking_budget_a_grammar_is_for_the_answer(llm):
+    settings = THINKS | {"eos_ids": None, "thinking_token_budget": 3, "regex": "yes|no"}
+    ids = {text: llm.tokenizer.encode(text) for text in ("<", "é", "y")}
+    bias = {ids["é"][0]: 90, ids["é"][1]: 90, ids["<"][0]: 60, ids["y"][0]: 30}
+    results = llm.generate(["Hi", "<think>", "</think>"], logit_bias=bias, **settings)
+    # The closing waits for the fourth token, which ends a character.
+    assert [one.text for one in results] == ["<think>éé\n</think>yes", "éé\n</think>yes", "yes"]
 
 
 def test_a_row_with_nothing_left_to_say_fails_alone(llm):

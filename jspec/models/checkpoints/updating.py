@@ -20,6 +20,7 @@ from jspec.encoded import Matrix, as_array, flatten
 from jspec.models import packing, requantizing
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
+from jspec.models.checkpoints.configs import MERGED_ADAPTER
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.checkpoints.loading import load
@@ -60,6 +61,12 @@ def read_checkpoint(folder: Path | Source, model: Any) -> Any:
         is_compared = field.compare and field.name not in _KEPT
         if is_compared and getattr(model.config, field.name) != getattr(new.config, field.name):
             raise ValueError(f"the new checkpoint's config differs in its {field.name}")
+    if model.config.has_adapter and not new.config.has_adapter:
+        raise ValueError(
+            "the model has an adapter, and the new weights came with none: put an adapter's files "
+            f'beside them. If they have it merged in, add "{MERGED_ADAPTER}": true to their '
+            "config.json"
+        )
     return new
 
 

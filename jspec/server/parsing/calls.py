@@ -131,7 +131,7 @@ class CallReader:
         self._found((yield from self._call_of(name)))
 
     def granite(self) -> Waits[None]:
-        yield from self._cursor.expect("<|tool_call|>")
+        yield from self._cursor.expect("<|tool_call|>", "<tool_call>")
         yield from self.json_calls()
 
     def llama(self) -> Waits[None]:
@@ -317,7 +317,7 @@ class Syntax(NamedTuple):
 _TOOL_CALL_TAGS = Syntax("<tool_call>", CallReader.tool_call_tags)
 _MISTRAL = Syntax("[TOOL_CALLS]", CallReader.mistral)
 
-# The first of a family's is the one that a grammar holds it to.
+# A grammar holds a family to its first, and to one more for each of its `other_openings`.
 SYNTAXES: dict[formats.CallFormat, list[Syntax]] = {
     formats.HERMES: [_TOOL_CALL_TAGS],
     formats.XML: [
@@ -327,7 +327,10 @@ SYNTAXES: dict[formats.CallFormat, list[Syntax]] = {
     formats.GEMMA4: [Syntax("<|tool_call>", CallReader.gemma)],
     formats.MISTRAL: [_MISTRAL],
     formats.MISTRAL_LIST: [_MISTRAL],
-    formats.GRANITE: [Syntax("<|tool_call|>", CallReader.granite)],
+    formats.GRANITE: [
+        Syntax("<|tool_call|>", CallReader.granite),
+        Syntax("<tool_call>", CallReader.granite),
+    ],
     formats.LLAMA: [
         Syntax("{", CallReader.llama, is_marked=False, is_first=True),
         Syntax("[", CallReader.llama, is_marked=False, is_first=True),

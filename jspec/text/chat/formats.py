@@ -33,6 +33,7 @@ class CallFormat:
         opening: the marker before the first call.
         separator: between two calls; None if the model learned to write only one.
         brackets: around all of the calls, after `opening`.
+        other_openings: what the model may write in place of `opening`.
     """
 
     sign: str
@@ -42,6 +43,7 @@ class CallFormat:
     after_arguments: str
     separator: str | None
     brackets: tuple[str, str] = ("", "")
+    other_openings: tuple[str, ...] = ()
 
     @property
     def up_to_name(self) -> str:
@@ -96,7 +98,10 @@ MISTRAL_LIST = CallFormat(
     separator=", ",
     brackets=("[", "]"),
 )
-GRANITE = dataclasses.replace(MISTRAL_LIST, sign="<|tool_call|>", opening="<|tool_call|>")
+# Granite 3.1's template asks for one marker, and the model writes the other
+GRANITE = dataclasses.replace(
+    MISTRAL_LIST, sign="<|tool_call|>", opening="<|tool_call|>", other_openings=("<tool_call>",)
+)
 # Llama 3.1 to 3.3, whose call is the whole answer
 LLAMA = CallFormat(
     sign="Environment: ipython",

@@ -1,0 +1,1 @@
+"""`/v1/responses`: a chat in another shape. Nothing is stored."""
