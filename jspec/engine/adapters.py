@@ -117,16 +117,16 @@ class AdapterSlots:
         _write(bank, 0, None, sites)  # so that setting an adapter compiles nothing
         return bank
 
-    def _sharding(self, target: Any) -> Sharding:
+    def _sharding(self, target: Any) -> Sharding | None:
         """Each device has all of every adapter."""
-        sharding = jax.tree.leaves(target)[0].sharding
+        sharding = getattr(jax.tree.leaves(target)[0], "sharding", None)  # NumPy's have none
         if self._mesh is not None and self._mesh.size == 1:
             return jax.sharding.SingleDeviceSharding(self._mesh.devices.item())
         mesh = self._mesh or getattr(sharding, "mesh", None)
         return NamedSharding(mesh, jax.P()) if mesh else sharding
 
 
-def _zeros(one: np.ndarray, slots: int, sharding: Sharding) -> Array:
+def _zeros(one: np.ndarray, slots: int, sharding: Sharding | None) -> Array:
     return jnp.zeros((slots, *one.shape[1:]), one.dtype, device=sharding)
 
 

@@ -125,6 +125,11 @@ def test_room_grows_as_needed_in_other_architectures(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_they_serve_a_model_whose_weights_are_numpys():
+    assert_serves_each(new_llm(jax.device_get(MODEL)), MODEL, ADAPTERS)
+
+
+@pytest.mark.slow
 def test_they_serve_a_dense_cache(dense):
     assert_serves_each(new_llm(MODEL), MODEL, ADAPTERS)
 
