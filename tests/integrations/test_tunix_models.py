@@ -21,6 +21,7 @@ from tunix.models.qwen3p5 import model as qwen3p5
 from tunix.rl.common import align_routed_experts
 
 from jspec.integrations.tunix import SpeculativeRollout
+from jspec.integrations.tunix.lora import adapter_of
 from jspec.models import with_adapter
 
 pytestmark = [pytest.mark.tunix, pytest.mark.usefixtures("tunixs_settings")]
@@ -193,6 +194,8 @@ def test_each_adapter_has_the_scale_of_its_own_rule_and_an_update_copies_no_weig
     rollout.update_params(nnx.state(model, nnx.LoRAParam), (nnx.LoRAParam,))
     assert_same_logits(rollout, model)
     assert rollout.llm.model.embedding[...] is embedding
+    adapted = with_adapter(rollout.llm.model, adapter_of(model, rollout.llm.model))
+    np.testing.assert_allclose(jspecs_logits(adapted), tunixs_logits(model), atol=1e-4)
     assert not np.allclose(tunixs_logits(model), tunixs_logits(base), atol=0.1)
 
 
