@@ -189,6 +189,7 @@ class Engine:
     def _runner_for(self, running: list[EngineRequest], has_newcomers: bool) -> Runner:
         if self._runner and has_newcomers and not self.worker.suits(running):
             self._record()
+            self._save_routes()
             self._close_runner()
         if self._runner is None:
             self._suspects = [max(running, key=lambda request: request.most_tokens)]
@@ -207,8 +208,11 @@ class Engine:
             with self._recovering(), self._scheduler.running[0].key.jax_settings.applied():
                 self._record()
                 self._retire()
-                for request in self._scheduler.running:
-                    self._scheduler.save_routes(request)
+                self._save_routes()
+
+    def _save_routes(self) -> None:
+        for request in self._scheduler.running:
+            self._scheduler.save_routes(request)
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:

@@ -20,10 +20,10 @@ T = TypeVar("T")
 def replica_meshes(target: Model) -> list[Mesh | None]:
     """The model axes at each place along the others. Or None, for one engine on all the devices.
 
-    That is for a user's model, whose code may name any axis, and for a mesh of several processes,
-    which must all launch each program.
+    That is for a user's model, whose code may name any axis, and for several processes, whose
+    engines have no threads.
     """
-    if _mesh.mesh_of(target) is None or _mesh.spans_processes(target) or not is_own_decoder(target):
+    if _mesh.mesh_of(target) is None or jax.process_count() > 1 or not is_own_decoder(target):
         return [None]
     meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(target))
     if not isinstance(mesh := next(filter(None, meshes), None), Mesh):

@@ -127,9 +127,12 @@ class Scheduler:
         vars(self).pop("pool", None)
 
     def save_routes(self, request: EngineRequest) -> None:
-        """While it has its pages, since a later prefill may be under other weights."""
+        """While it has its pages, since a later prefill may be under other weights.
+
+        Until a token has come of them they don't count, since that prefill's would give the first.
+        """
         end = request.length - 1 if request.is_prefilled else request.prefilled
-        if (log := request.routes) and request.page_table and log.length < end:
+        if (log := request.routes) and request.emitted and request.page_table and log.length < end:
             log.add(self.pool.read_routes(request.page_table[FULL], log.length, end))
 
     def outdate_cache(self) -> None:

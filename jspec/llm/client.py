@@ -22,10 +22,13 @@ class ChangeSignal:
     """Take `next`, check what you are waiting for, and only then wait for that future."""
 
     def __init__(self) -> None:
-        self.next = _uncancellable()
+        self.next, self._lock = _uncancellable(), threading.RLock()
 
     def announce(self) -> None:
-        waited, self.next = self.next, _uncancellable()
+        """Replicas' threads may do so at once."""
+        new = _uncancellable()
+        with self._lock:
+            waited, self.next = self.next, new
         waited.set_result(None)
 
 

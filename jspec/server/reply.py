@@ -270,6 +270,7 @@ def _event(data: bytes) -> bytes:
 
 
 def _as_npy_in_base64(routes: np.ndarray) -> str:
-    """As vLLM sends them, in the narrowest unsigned type."""
-    np.save(file := io.BytesIO(), routes.astype(np.min_scalar_type(routes.max(initial=0))))
+    """As vLLM sends them, in the narrowest unsigned type, unless any is unknown."""
+    dtype = routes.dtype if (routes < 0).any() else np.min_scalar_type(routes.max(initial=0))
+    np.save(file := io.BytesIO(), routes.astype(dtype))
     return base64.b64encode(file.getvalue()).decode()

@@ -21,6 +21,7 @@ from jspec.engine.models import Models
 from jspec.engine.placement import placed, replica_meshes
 from jspec.engine.replica_choice import ReplicaChooser
 from jspec.engine.request import BatchKey, EngineRequest
+from jspec.llm import client
 from jspec.models.checkpoints.architectures.llama import TENSORS
 from jspec.models.checkpoints.architectures.qwen3_5 import QWEN3_5
 from jspec.models.checkpoints.layout import TensorLayout
@@ -253,6 +254,28 @@ def test_replicas_share_the_weights_arrays(axes):
     replicas = [placed(Models(model), mesh).target for mesh in replica_meshes(model)]
     assert len(replicas) == axes["data"]
     assert sorted(one for replica in replicas for one in buffers(replica)) == sorted(buffers(model))
+
+
+def test_a_process_among_several_has_one_engine_even_on_its_own_devices(monkeypatch):
+    """It has no threads, so only the replica that it waits on would take steps."""
+    model = sharded(decoder(), mesh_of(data=2))
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert replica_meshes(model) == [None]
+
+
+def test_a_caller_wakes_when_two_replicas_end_its_requests_at_once(monkeypatch):
+    changes = client.ChangeSignal()
+    waited = [changes.next]
+
+    def after_a_switch_of_threads():
+        monkeypatch.undo()
+        changes.announce()  # the other replica
+        waited.append(changes.next)  # the caller, which that woke
+        return client._uncancellable()
+
+    monkeypatch.setattr(client, "_uncancellable", after_a_switch_of_threads)
+    changes.announce()
+    assert [future.done() for future in waited] == [True, True]
 
 
 def shares(chooser, prompts, loads):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 from types import SimpleNamespace
 
 import jax
@@ -14,8 +15,10 @@ from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine import sharing
 from jspec.engine.engine import Engine
 from jspec.engine.routes import RoutedLayers
+from jspec.engine.worker import Worker
 from jspec.models.texts import TextView
 from jspec.server import create_app
+from jspec.server.reply import _as_npy_in_base64
 from tests import tiny
 from tests.engine.inside import force
 from tests.server.running import running
@@ -106,6 +109,50 @@ def test_each_token_keeps_the_route_that_it_was_sampled_with_when_weights_change
     assert 19 < fed_before < 79 and (before != after)[:fed_before].any()
     np.testing.assert_array_equal(result.routed_experts[:fed_before], before[:fed_before])
     np.testing.assert_array_equal(result.routed_experts[fed_before:], after[fed_before:])
+
+
+def test_a_prefill_that_led_to_no_token_leaves_no_routes(llm, monkeypatch):
+    step, has_paused = Engine.step, threading.Event()
+
+    def pause_after_a_prefill(engine):
+        step(engine)
+        if not has_paused.is_set() and any(one.prefilled for one in engine._scheduler.running):
+            engine.pause()
+            has_paused.set()
+
+    monkeypatch.setattr(Engine, "step", pause_after_a_prefill)
+    handle = llm.submit(TEXT[:20], 5, cache_salt="not cached", **WANTED)
+    assert has_paused.wait(120)
+    llm.set_params(changed := tiny.perturbed(tiny.mixture(), -0.3))
+    llm.resume()
+    result, version = handle.result(), llm.stats().weight_version
+    llm.set_params(tiny.mixture())
+    assert set(result.weight_versions) == {version}
+    np.testing.assert_array_equal(result.routed_experts, expected(result, changed))
+
+
+def test_a_request_that_ends_as_a_newcomer_replaces_the_pool_has_them(llm, monkeypatch):
+    step, newcomers = Engine.step, []
+
+    def submit_during_the_last_step(engine):
+        step(engine)
+        if not newcomers and engine._in_flight and engine._in_flight.plan.decoding:
+            newcomers.append(llm.submit(TEXT[:9], 1))
+
+    def needs_longer_rows(worker, running):
+        worker._purpose = None
+        return False
+
+    monkeypatch.setattr(Engine, "step", submit_during_the_last_step)
+    monkeypatch.setattr(Worker, "suits", needs_longer_rows)
+    result = llm.generate(TEXT[:20], 1, **WANTED)
+    newcomers[0].result()
+    np.testing.assert_array_equal(result.routed_experts, expected(result))
+
+
+def test_the_server_sends_no_expert_for_a_route_that_a_failure_has_lost():
+    text = _as_npy_in_base64(np.int16([[[255, -1]]]))
+    assert np.load(io.BytesIO(base64.b64decode(text))).tolist() == [[[255, -1]]]
 
 
 def test_the_server_gives_them_as_vllm_does(llm):

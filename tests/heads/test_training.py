@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -51,6 +52,14 @@ def test_the_loss_is_the_weighted_divergence_and_chance_of_rejection_at_the_answ
     mask = MASK * (np.arange(12) >= 7)[None]
     few, all_ = (jspec.heads.loss(head, TARGET, TOKENS, mask, roots=n)[0] for n in (5, 256))
     assert float(few) == pytest.approx(float(all_), rel=1e-4)
+
+
+def test_a_head_learns_from_the_targets_scaled_logits():
+    scaled = jax.tree.map(lambda leaf: leaf, TARGET)
+    scaled.config = dataclasses.replace(TARGET.config, logit_scale=1 / 6)  # as Granite's
+    head, final = made.head("eagle3"), jax.jit(type(scaled).hidden_states)(scaled, TOKENS[:1])
+    wanted = scipy.special.softmax(tiny.forward(scaled, TOKENS[0])[:, head.vocabulary], axis=-1)
+    np.testing.assert_allclose(losses._target_probs(head, scaled, final)[0][0], wanted, atol=1e-5)
 
 
 def test_the_match_probability_is_how_often_the_same_noise_picks_the_same_token():

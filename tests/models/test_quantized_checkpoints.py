@@ -310,6 +310,18 @@ def test_what_compressed_tensors_cannot_hold_is_saved_dequantised(tmp_path):
     chex.assert_trees_all_equal(load(tmp_path / "saved"), load(wide))
 
 
+def test_experts_that_are_only_stored_as_stacks_are_saved_dequantised(tmp_path):
+    made.make("granite moe", tmp_path / "plain", hidden_size=64)
+    model = load(tmp_path / "plain", quantize="int8")
+    with pytest.warns(UserWarning, match="3 more matrices are saved dequantised"):
+        jspec.models.save(model, tmp_path / "saved")
+    again = load(tmp_path / "saved")
+    assert len(narrow_ones(again)) == len(narrow_ones(model)) / 2  # attention's
+    chex.assert_trees_all_equal(dequantize(again), dequantize(model))
+    pytest.importorskip("compressed_tensors")
+    assert_same_logits(model, opened(tmp_path / "saved"))
+
+
 def test_codes_are_not_replaced_by_a_dequantised_save(checkpoint, tmp_path):
     jspec.models.save(load(checkpoint, quantize="int8"), tmp_path)
     adapt(opened(checkpoint), tmp_path / "adapter", target_modules=["o_proj"])

@@ -12,6 +12,7 @@ from jspec._pytree import put, take
 from jspec.heads.head import Head, require_head
 from jspec.heads.products import BothWays, is_rough
 from jspec.heads.targets import as_tapped, hidden_states
+from jspec.models.config import Config
 from jspec.models.inputs import FINAL
 from jspec.models.layers import project, soft_cap
 from jspec.models.protocol import Model, TappedModel
@@ -193,6 +194,7 @@ def _target_probs(head: Head, target: TappedModel, final: Array) -> tuple[Array,
     matrix = target.output_matrix
     matrix = matrix if head.vocabulary is None else matrix[head.vocabulary]
     logits = project(final, BothWays.of(matrix) if is_rough(head) else matrix)
-    cap = getattr(getattr(target, "config", None), "logit_cap", None)
-    logprobs = jax.nn.log_softmax(soft_cap(logits.astype(jnp.float32), cap))
+    config = getattr(target, "config", None)
+    logits = logits.astype(jnp.float32) * (config.logit_scale if isinstance(config, Config) else 1)
+    logprobs = jax.nn.log_softmax(soft_cap(logits, getattr(config, "logit_cap", None)))
     return jnp.exp(logprobs), -(jnp.exp(logprobs) * logprobs).sum(-1)

@@ -57,8 +57,9 @@ class Stored:
 
 
 def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> Stored:
-    # The format covers PyTorch's linear layers, which GPT-2's are not.
-    is_linear = not weight.transposed and "embed" not in weight.sources[0]
+    # The format covers PyTorch's linear layers, which GPT-2's are not, nor Granite's experts.
+    is_stack = len(weight.shape) > 2 and not weight.experts
+    is_linear = not (weight.transposed or is_stack or "embed" in weight.sources[0])
     if not (isinstance(value, Quantized | Coded) and is_linear):
         return Stored(weight, value, None, dtype)
     matrix = jax.eval_shape(Coded.quantized, value) if isinstance(value, Coded) else value
