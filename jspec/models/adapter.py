@@ -15,7 +15,7 @@ from jax import Array
 from jspec import _checks
 from jspec._pytree import Pytree, static
 from jspec.encoded import Adjusted, Matrix
-from jspec.models.checkpoints.architectures import qwen3_5
+from jspec.models.checkpoints.architectures import NESTED_PREFIX, qwen3_5
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.fusing import Weight
 from jspec.models.checkpoints.layout import describe
@@ -185,7 +185,8 @@ def require_fit(model: Any, adapter: Adapter) -> None:
 
 def naming_of(model: Any) -> Architecture:
     """A decoder that came from no checkpoint goes by Qwen3.5's names, which include Llama's."""
-    return architecture_of(model) or qwen3_5.QWEN3_5_MOE
+    naming = architecture_of(model) or qwen3_5.QWEN3_5_MOE
+    return dataclasses.replace(naming, prefix=NESTED_PREFIX) if model.config.is_nested else naming
 
 
 def sites_of(model: Any) -> list[Site]:

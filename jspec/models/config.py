@@ -118,6 +118,7 @@ class Config:
     # What it was loaded from, and for saving, config.json and generation_config.json.
     name: str | None = dataclasses.field(default=None, compare=False)
     has_adapter: bool = dataclasses.field(default=False, compare=False)
+    is_nested: bool = dataclasses.field(default=False, compare=False)  # see `NESTED`
     stored_settings: str = dataclasses.field(default="", compare=False, repr=False)
     stored_generation: str = dataclasses.field(default="", compare=False, repr=False)
     # What those two files say, however they spell it. `jit` takes equal configs for each other.

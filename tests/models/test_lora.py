@@ -18,7 +18,15 @@ from jspec.models import (
 )
 from tests import tiny
 from tests.models.test_adapters import IDS, PATTERNS, adapt, peft, torch
-from tests.models.test_architectures import assert_opens_as, logits_of, make
+from tests.models.test_architectures import (
+    GEMMA,
+    SMALL,
+    assert_opens_as,
+    logits_of,
+    make,
+    randomized,
+    transformers,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*pattern keys did not")
 
@@ -91,6 +99,30 @@ def test_pefts_ranks_and_scales_survive_loading_saving_and_merging(tmp_path):
         load_adapter(tmp_path / "second", tiny.decoder())
     with pytest.raises(ValueError, match="holds a model"):
         save_adapter(adapter, tmp_path / "base")
+
+
+def test_peft_opens_one_for_a_multimodal_model_and_a_save_loses_no_vision_part(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=SMALL | GEMMA,
+        vision_config=vision | {"num_attention_heads": 1},
+        mm_tokens_per_image=4,
+    )
+    base = randomized(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "base")
+    model = load(tmp_path / "base")
+    adapter = trained(model, scale=0.1, targets=r".*language_model.*[qv]_proj")
+    for _ in range(2):
+        save_adapter(adapter, tmp_path / "text")
+    reference = peft.PeftModel.from_pretrained(base, tmp_path / "text").eval()
+    logprobs = with_adapter(model, adapter).logprobs(IDS[None])[0, 1:]
+    np.testing.assert_allclose(logprobs, logprobs_of(reference).detach(), atol=1e-4)
+
+    both = peft.get_peft_model(reference.unload(), peft.LoraConfig(target_modules=["q_proj"]))
+    both.save_pretrained(tmp_path / "both")
+    with pytest.raises(ValueError, match=r"parts that would be lost, such as .*vision_tower"):
+        save_adapter(load_adapter(tmp_path / "both", model), tmp_path / "both")
+    with pytest.raises(ValueError, match="is a file"):
+        save_adapter(adapter, tmp_path / "base" / "config.json")
 
 
 def test_a_new_one_changes_nothing_and_learns_over_a_quantised_model():

@@ -1,5 +1,6 @@
 """An `Adapter` to and from PEFT's files."""
 
+import contextlib
 import json
 import os
 import re
@@ -91,6 +92,10 @@ def save_adapter(adapter: Adapter, folder: str | os.PathLike[str]) -> None:
 
     If it is cut short, the folder holds the earlier adapter or the whole new one. With
     `jax.distributed` every process calls it, and the first one writes.
+
+    Raises:
+        ValueError: if the folder holds a model, or an adapter with parts that `load_adapter` leaves
+            out, such as a vision model's.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"save_adapter takes an Adapter, got a {type(adapter).__name__}")
@@ -104,17 +109,33 @@ def save_adapter(adapter: Adapter, folder: str | os.PathLike[str]) -> None:
                 yield f"{module}.lora_{part}.weight", np.ascontiguousarray(shards.on_host(factor))
 
     def write(tensors: Iterator[tuple[str, np.ndarray]]) -> None:
-        if (folder / "config.json").exists():
-            raise ValueError(
-                f"{folder} holds a model, which would load with this adapter from then on: give "
-                "the adapter a folder of its own"
-            )
+        _require_replaceable(folder)
         content = safetensors.numpy.save(dict(tensors), {"format": "pt"})
         with staging.replacing(folder, lambda: ["adapter_model.bin"]) as new:
             (new / ADAPTER_WEIGHTS).write_bytes(content)
             (new / ADAPTER_CONFIG).write_text(json.dumps(_config(adapter), indent=2) + "\n")
 
     in_first_process(write, tensors())
+
+
+def _require_replaceable(folder: Path) -> None:
+    if not folder.is_dir():
+        if folder.exists():
+            raise ValueError(f"{folder} is a file: an adapter is saved in a folder")
+        return
+    source, earlier = Source(folder), list[str]()
+    if source.find("config.json"):
+        raise ValueError(
+            f"{folder} holds a model, which would load with this adapter from then on: give "
+            "the adapter a folder of its own"
+        )
+    with contextlib.suppress(CheckpointError), open_file(source, folder / ADAPTER_WEIGHTS) as file:
+        earlier = file.keys()
+    if lost := [name for name in earlier if is_other_part(plain_name(without_peft_wrappers(name)))]:
+        raise ValueError(
+            f"{folder} holds an adapter with parts that would be lost, such as {min(lost)}: choose "
+            "another folder"
+        )
 
 
 def _config(adapter: Adapter) -> JsonObject:

@@ -8,7 +8,7 @@ import json
 from jspec._transformers import import_transformers
 from jspec._types import Json, JsonObject
 from jspec.models.checkpoints import companions, rope_scaling
-from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
+from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL, NESTED
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import QUANTIZATION_KEYS, format_of
@@ -48,6 +48,7 @@ def read_config(source: Source) -> tuple[Architecture, Config]:
         config,
         eos_ids=eos_ids,
         has_adapter=bool(stored.get(MERGED_ADAPTER)),
+        is_nested=stored.get("model_type") in NESTED,
         bans=bans_in(stored if generation is None else generation, eos_ids, source),
         stored_digest=_digest(parsed.to_dict(), generation),
         stored_settings=json.dumps(text),

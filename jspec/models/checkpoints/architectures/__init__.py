@@ -46,3 +46,6 @@ MULTIMODAL: dict[str, dict[str, object]] = {
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
 }
+# Those that transformers opens whole, with the text model's modules under `NESTED_PREFIX`.
+NESTED = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
+NESTED_PREFIX = "model.language_model."
