@@ -44,7 +44,8 @@ def check_regex(argument: str, pattern: str) -> None:
 def check_grammar(rules: str) -> None:
     """Signs inside strings count too, since only llguidance can tell where those end."""
     check_regex("grammar", rules)
-    if (count := sum(map(rules.replace("::=", ":").count, ":(["))) > MOST_RULES:
+    signs = ":", "(", "[", "%json"
+    if (count := sum(map(rules.replace("::=", ":").count, signs))) > MOST_RULES:
         raise ValueError(f"grammar has {count:,} rules and groups, and the limit is {MOST_RULES:,}")
     bounds = re.findall(r"\d+", " ".join(_BOUNDS.findall(rules)))
     if sum(map(float, bounds)) > MOST_REPEATS:

@@ -13,6 +13,9 @@ from jspec.grammar import limits
 
 ANY_TEXT = r"TEXT: /(.|\n)*/"  # a rule of Lark
 
+# llguidance's own test takes time quadratic in a run of blank lines, and holds the GIL.
+_SIGN_OF_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
+
 # As `json.dumps` writes. With free whitespace, little is forced and a small model may never stop.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
@@ -35,10 +38,12 @@ class Grammar:
 
     Attributes:
         has_thought: whether it covers the thought before an answer too.
+        start_of_call: the text, if any, with which a tool call ends that thought.
     """
 
     source: str
     has_thought: bool = False
+    start_of_call: str = ""
 
     @classmethod
     def from_regex(cls, pattern: str | re.Pattern[str]) -> "Grammar":
@@ -139,7 +144,7 @@ def _as_lark(rules: str) -> str:
     converter = import_llguidance().gbnf_to_lark
     try:
         limits.check_grammar(rules)
-        return converter.any_to_lark(rules)
+        return rules if _SIGN_OF_LARK.search(rules) else converter.gbnf_to_lark(rules)
     except ValueError:
         raise
     except Exception as error:  # the converter raises plain Exceptions

@@ -30,7 +30,7 @@ class Thinking:
                 "thinking_token_budget needs a model that thinks, and this one's chat template "
                 "has no thought that jspec knows"
             )
-        self._tokenizer, self._thought, self._calls = tokenizer, form.thought, form.calls
+        self._tokenizer, self._thought = tokenizer, form.thought
         opening, closing = form.thought.opening, form.thought.closing
         self.has_special_markers = bool(tokenizers.special_tokens_in(tokenizer, [opening, closing]))
         turn = _last_turn(tokenizer, prompt, opening + closing)
@@ -41,8 +41,8 @@ class Thinking:
         if self._is_over:
             return None
         thought, endings = self._thought, [self._thought.closing]
-        if grammar and grammar.has_thought and self._calls and self._calls.opening:
-            endings.append(self._calls.up_to_name)  # from which that grammar holds it to a call
+        if grammar and grammar.start_of_call:
+            endings.append(grammar.start_of_call)
         closing = tokenizers.encode_text(self._tokenizer, thought.padding + thought.closing, False)
         spell = _spelling_of(self._tokenizer)
         return ThinkingBudget(tokens, self._is_open, thought.opening, endings, closing, spell)

@@ -66,12 +66,14 @@ def answer_grammar(
     starts = ["thought GAP? answer"] if is_thinking else ["thought GAP? answer", "answer"]
     rules += thought_rules(opening, form.thought.closing)
     rules.append(f"FREE_TEXT: TEXT & ~({lark_literal(form.thought.opening)} TEXT)")
+    start_of_call = ""
     if calls and calls.opening and (must_call or is_free_text):
         # A call ends the thought. All that precedes its name is more than a mere mention has.
-        up_to_name = f"{lark_literal(opening)} TEXT {lark_literal(calls.up_to_name)}"
+        start_of_call = calls.up_to_name
+        up_to_name = f"{lark_literal(opening)} TEXT {lark_literal(start_of_call)}"
         rules.append(f"thought_and_opening[lazy]: {up_to_name}")
         starts.append("thought_and_opening calls_from_name")
-    return _grammar([*rules, f"start: {' | '.join(starts)}"])
+    return _grammar([*rules, f"start: {' | '.join(starts)}"], start_of_call)
 
 
 def _call_rules(
@@ -95,8 +97,9 @@ def _call_rules(
     ]
 
 
-def _grammar(rules: list[str]) -> Grammar:
-    return dataclasses.replace(Grammar.from_lark("the schema", "\n".join(rules)), has_thought=True)
+def _grammar(rules: list[str], start_of_call: str = "") -> Grammar:
+    grammar = Grammar.from_lark("the schema", "\n".join(rules))
+    return dataclasses.replace(grammar, has_thought=True, start_of_call=start_of_call)
 
 
 def _arguments_of(function: Function, must_call: bool) -> JsonObject:

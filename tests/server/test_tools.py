@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 from typing import Literal
 
+import jax.numpy as jnp
 import numpy as np
 import pydantic
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -157,6 +158,19 @@ def test_a_schema_is_followed(client, llm):
     closing = {llm.tokenizer.encode("}")[0]: 100}
     ask |= {"logit_bias": unthinking | closing, "response_format": {"type": "json_object"}}
     assert json.loads(client.chat.completions.create(**ask).choices[0].message.content) == {}
+
+
+def test_a_call_that_cannot_end_a_thought_does_not_end_its_budget(client, llm, monkeypatch):
+    draft = llm.tokenizer.encode(UP)
+    script, submit = np.array([*draft, *llm.tokenizer.encode("m" * 20)]), llm.submit
+
+    def recite(logits, prefix):
+        return logits.at[jnp.asarray(script)[prefix.position]].add(100)
+
+    monkeypatch.setattr(llm, "submit", lambda *a, **k: submit(*a, **k, processors=[recite]))
+    more = {"thinking_token_budget": len(draft) + 3, "structured_outputs": {"choice": ["ab"]}}
+    ask = {"tools": TOOLS, "max_tokens": len(script), "extra_body": THINKING | more}
+    assert [thought for thought, *_ in answers(client, **ask)] == [UP + "mmm"]
 
 
 def test_a_thinking_budget_leaves_room_for_an_answer_under_any_grammar(client, llm):

@@ -170,6 +170,7 @@ def test_a_draft_that_breaks_the_matcher_spoils_no_other_path():
         ({"regex": "a", "json_schema": {}}, "not both"),
         ({"grammar": "start: a"}, "grammar can't be used"),
         ({"grammar": "start: a0\n" + "a0: a0\n" * 2000}, "2,001 rules"),
+        ({"grammar": 'start: "a" //' + "%json" * 2000}, "2,001 rules"),
         ({"grammar": 'start: "a"{1,999999}'}, "repetitions add up"),
         ({"grammar": 'start: %json {"$ref": "#"}'}, "back to itself"),
         ({"allowed_token_ids": [64], "bad_words": "a"}, "no token to write"),
@@ -210,6 +211,10 @@ def test_bans_and_grammars_hold_at_every_node(llm):
     opening = {llm.tokenizer.encode("(")[0]: 100}
     nested = llm.generate(["a", "b"], grammar=rules, logit_bias=opening, bad_words="(((")
     assert [one.text for one in nested] == ["((x))"] * 2
+
+
+def test_blank_lines_in_a_grammar_take_no_quadratic_time():  # which would be over half an hour
+    assert Grammar.from_rules("\n" * 900_000 + '// \n start: "a"').source.endswith('start: "a"')
 
 
 THINKS = {"chat_template_kwargs": {"chat_template": "</think>"}, "eos_ids": []}
