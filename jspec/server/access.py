@@ -83,7 +83,8 @@ class RequireApiKey(_Guard):
 class RefuseWebPages(_Guard):
     """Any page that the user visits can post to loopback, or point a name of its own at it.
 
-    The first shows in `Origin`, and the second in `Host`.
+    The first shows in `Origin`, and the second in `Host`. A page's GET, as for a picture, may have
+    no `Origin`, and shows only in `Sec-Fetch-Site`.
     """
 
     def __init__(self, app: ASGIApp, origins: Collection[str], hosts: Collection[str]) -> None:
@@ -97,6 +98,8 @@ class RefuseWebPages(_Guard):
         if is_loopback(address) and not is_own_host:
             message = f"this server isn't {host!r:.200}: behind a proxy, give it --allowed-host"
             return ApiError(403, message, code="host_not_allowed")
+        if not origin and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            origin = "null"  # as browsers name one that they don't disclose
         is_own_origin = is_own_host and origin.partition("://")[2] == host
         if origin and not (is_own_origin or origin in self._origins or _ANY in self._origins):
             message = f"pages from {origin!r:.200} may not use this server: see --allowed-origin"

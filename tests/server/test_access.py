@@ -45,6 +45,7 @@ def send(server, path="/v1/completions", method="POST", **headers):
         {"Host": "localhost.page.example:8000"},
         {"Host": "page.example", "Origin": "http://page.example"},
         {"Host": "["},
+        {"Sec_Fetch_Site": "cross-site"},  # as when a page shows /flush_cache as a picture
     ],
 )
 def test_a_web_page_is_refused(plain, llm, path, headers):
@@ -55,6 +56,7 @@ def test_a_web_page_is_refused(plain, llm, path, headers):
 @pytest.mark.parametrize("host", ["localhost", "LOCALHOST:8000", "127.0.0.1:9", "[::1]:8000"])
 def test_a_local_client_needs_no_content_type(plain, host):
     assert send(plain, Host=host).status == 200
+    assert send(plain, Host=host, Sec_Fetch_Site="none").status == 200
     assert send(plain, Host=host, Origin=f"http://{host}").status == 200
 
 

@@ -17,14 +17,15 @@ def server(llm, tmp_path_factory):
 
 @pytest.fixture
 def ask(server, llm):
-    """Returns a future of the choice, once its request has reached the engine."""
+    """Returns a future of the choice or the response, once its request has reached the engine."""
 
-    def choice(body):
-        return server.send("/v1/completions", body)[1]["choices"][0]
+    def choice(route, body):
+        answer = server.send(route, body)[1]
+        return answer.get("choices", [answer])[0]
 
-    def ask(**changes):
+    def ask(route="/v1/completions", body=ASK, **changes):
         before = llm.stats()
-        answer = threads.submit(choice, ASK | changes)
+        answer = threads.submit(choice, route, body | changes)
         eventually(
             lambda: llm.stats().running + llm.stats().waiting > before.running + before.waiting
         )
@@ -63,6 +64,9 @@ def test_requests_are_aborted_by_their_ids(server, ask):
     mine, other = ask(request_id="mine"), ask(max_tokens=2)
     assert server.send("/abort_requests", {"request_ids": ["mine", "gone"]})[1]["aborted"] == 1
     assert (mine.result()["finish_reason"], mine.result()["token_ids"]) == ("abort", [])
+    response = ask("/v1/responses", {"input": "Hi", "request_id": "own"})
+    assert server.send("/abort_requests", {"request_ids": ["resp_own"]})[1]["aborted"] == 1
+    assert (response.result()["id"], response.result()["status"]) == ("resp_own", "cancelled")
     server.send("/resume", b"")
     assert other.result()["finish_reason"] == "length"
     cleared = server.send("/reset_prefix_cache", b"")[1]

@@ -92,6 +92,7 @@ def test_structured_output_and_a_chosen_tool(client, llm):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0"),
+        ({"text": {"format": {"type": "json_object", "schema": {"type": "array"}}}}, "json_schema"),
         ({"background": True}, "background"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
     ],
@@ -99,6 +100,12 @@ def test_structured_output_and_a_chosen_tool(client, llm):
 def test_what_it_lacks_is_refused_by_name(client, more, words):
     with pytest.raises(openai.BadRequestError, match=words):
         client.responses.create(**ASK | more)
+
+
+def test_only_the_protocols_metadata_is_echoed(server):
+    body = b'{"input": "Hi", "max_output_tokens": 1, "metadata": {"a": "b", "c": [1e999]}}'
+    status, response = server.send("/v1/responses", body)
+    assert (status, response["metadata"]) == (200, {"a": "b"})
 
 
 def test_a_failure_ends_the_stream(server, llm):

@@ -1,7 +1,8 @@
 """A request for a response, and the chat that it stands for."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -11,6 +12,7 @@ from jspec.server import bodies, limits
 from jspec.server.bodies import Body, Count, Unused
 
 _STORED = ("previous_response_id", "conversation", "prompt")
+_MOST_METADATA = 16  # pairs, as in OpenAI's protocol
 
 
 class ItemText(Body):
@@ -95,6 +97,12 @@ class ChosenFunction(bodies.FunctionName):
 class TextFormat(bodies.JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
 
+    @pydantic.model_validator(mode="after")
+    def _heeds_its_schema(self) -> Self:
+        if self.definition and self.type != "json_schema":
+            raise ValueError('a schema needs the type "json_schema"')
+        return self
+
     def for_chat(self) -> bodies.ResponseFormat:
         schema = self if self.type == "json_schema" else None
         return bodies.ResponseFormat.model_construct(type=self.type, json_schema=schema)
@@ -136,6 +144,13 @@ class ResponseBody(bodies.Sampled):
         if isinstance(given, dict) and (name := next(filter(given.get, _STORED), None)):
             raise ValueError(f"this server stores nothing, so in place of {name} send all as input")
         return given
+
+    @property
+    def echoed_metadata(self) -> dict[str, str]:
+        """What the protocol allows of it. The rest could be slow to write out, or infinite."""
+        pairs = self.metadata.items() if isinstance(self.metadata, dict) else ()
+        first = itertools.islice(pairs, _MOST_METADATA)
+        return {key: value for key, value in first if isinstance(value, str)}
 
     def as_chat(self) -> bodies.ChatBody:
         choice: Json = self.tool_choice

@@ -22,6 +22,7 @@ _ECHOED = {
 class ResponseReply(ChatReply):
     def __init__(self, served: ServedModel, body: ResponseBody, chat: ChatBody) -> None:
         super().__init__(served, chat)
+        self._header["id"] = f"resp_{self.request_id}"
         self._asked, self._output, self._status = body, ResponseOutput(), "in_progress"
         self._fields: JsonObject = {}
         self._numbers = itertools.count()
@@ -31,13 +32,13 @@ class ResponseReply(ChatReply):
         super()._submit_all()
         asked = self._asked
         self._fields = asked.model_dump(include=_ECHOED, by_alias=True) | {
-            "id": f"resp_{self.request_id}",
+            "id": self._header["id"],
             "object": "response",
             "created_at": self._header["created"],
             "model": self._header["model"],
             "text": {"format": asked.text.format.model_dump(by_alias=True, exclude_unset=True)},
             "tools": [tool.model_dump(by_alias=True, exclude_unset=True) for tool in asked.tools],
-            "metadata": asked.metadata or {},
+            "metadata": asked.echoed_metadata,
             "store": False,
             "error": None,
             "incomplete_details": None,
