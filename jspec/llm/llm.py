@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
@@ -436,6 +437,7 @@ class LLM:
         target, adapters = self._target, self._client.weights.adapters
         if adapters.default is not None:
             target = models.with_adapter(target, adapters.find(adapters.default).weights)
+            target.config = dataclasses.replace(target.config, has_adapter=True)
         models.save(target, folder, dtype=dtype, tokenizer=self.tokenizer)
 
     @overload

@@ -156,3 +156,13 @@ def test_bad_arguments_are_refused():
         create_adapter(tiny.KEY, tiny.DenseAttention(np.ones((24, 4))))
     with pytest.raises(ValueError, match=r"changes layers\.1.*no linear layer of this model"):
         with_adapter(MODEL, trained(tiny.decoder()))
+
+
+def test_an_llm_saves_its_default_adapter_merged_and_says_so(checkpoint, tmp_path):
+    llm = jspec.LLM(checkpoint)
+    adapter = trained(llm.model)
+    llm.set_adapter("policy", adapter, default=True)
+    llm.save(tmp_path)
+    saved, expected = load(tmp_path), with_adapter(llm.model, adapter)
+    assert saved.config.has_adapter and not llm.model.config.has_adapter
+    np.testing.assert_allclose(saved(IDS[None]), expected(IDS[None]), atol=1e-3)
