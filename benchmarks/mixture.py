@@ -58,7 +58,7 @@ def speed(args, tokenizer, prompts):
             for name, model in peers.items():
                 seconds[name], picks = theirs(model, prompt, outputs)
             rates = {name: round(streams * TOKENS / taken, 1) for name, taken in seconds.items()}
-            agreement = None if temperature else np.mean(np.equal(picks, outputs))
+            agreement = None if temperature else float(np.mean(np.equal(picks, outputs)))
             yield {"streams": streams, "tokens/s": rates, "llama.cpp agrees": agreement}
 
 

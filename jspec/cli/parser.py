@@ -215,7 +215,8 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=0,
         metavar="N",
-        help="keep room for this many adapters, so that loading one compiles nothing",
+        help="keep room for this many adapters, so that loading one compiles nothing "
+        "(default: %(default)s)",
     )
     add(
         "--adapter-rank",

@@ -74,7 +74,10 @@ class Attention(nnx.Module):
         return _mesh.constrain(cache, mesh, [_mesh.DATA, _mesh.MODEL])
 
     def project(
-        self, x: Array, rotation: rope.Rotation | None, norm: Norm | None = None
+        self,
+        x: Array,
+        rotation: rope.Rotation | None,
+        norm: Norm | None = None,
     ) -> Projections:
         config, (batch, length, _) = self.config, x.shape
         groups = self.qkv(x, norm=norm).reshape(
@@ -142,7 +145,15 @@ class Attention(nnx.Module):
 
         A tentative pass may follow others, and `cache` then has their keys and values beside it.
         """
-        queries, gates, new = self.project(x, view.rotation, norm)
+        if isinstance(view, PackedView) and self.qkv.is_packed:
+            # With each token as a row, the kernel lays keys and values out as pages take them.
+            as_rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (x, view.rotation))
+            projections = jax.tree.map(
+                lambda leaf: leaf.swapaxes(0, 1), self.project(*as_rows, norm)
+            )
+        else:
+            projections = self.project(x, view.rotation, norm)
+        queries, gates, new = projections
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
         if isinstance(view, TextView):

@@ -273,7 +273,9 @@ class Decoder(nnx.Module):
                 block, x, views[layer], cache[index], borrowed, own_input, forced
             )
             if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
-                x = jax.lax.optimization_barrier(x)
+                x = jax.lax.optimization_barrier(x[0])[
+                    None
+                ]  # as products see it, or a CPU copies it
             after.append(entry)
             states[index + 1] = x
             if chosen is not None:

@@ -12,6 +12,7 @@ from jspec import _mesh
 from jspec._flax import nnx
 from jspec.cpu import experts as cpu_kernels
 from jspec.cpu import products
+from jspec.cpu import sampling as cpu_sampling
 from jspec.cpu.matrices import is_packed
 from jspec.encoded import Matrix
 from jspec.models import grouped_product
@@ -37,7 +38,8 @@ class Experts(nnx.Module):
     def route(self, x: Array, norm: Norm | None, inputs: RoutingInputs) -> tuple[Array, Array]:
         """The [B, T, K] weights of each token's experts, and their indices, likeliest first."""
         logits = self.router(x, norm=norm).astype(jnp.float32)
-        own, chosen = lax.top_k(logits, self.routing.chosen)
+        top_k = cpu_sampling.top_tokens if self.router.is_packed else lax.top_k
+        own, chosen = top_k(logits, self.routing.chosen)
         if inputs.forced is not None:
             chosen = jnp.where(inputs.forced < 0, chosen, inputs.forced)
             own = jnp.take_along_axis(logits, chosen, axis=-1)
