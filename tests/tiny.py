@@ -91,6 +91,13 @@ def perturbed(model, scale=0.03):
     )
 
 
+def trained(model, seed=0, rank=4, scale=0.3, **settings):
+    """An adapter that changes `model`."""
+    shapes = jax.eval_shape(lambda: jspec.models.create_adapter(KEY, model, rank, **settings))
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), shapes)
+
+
 def edited(model, **arrays):
     """A copy of a decoder with some top-level weights replaced."""
     copy = jax.tree.map(lambda leaf: leaf, model)

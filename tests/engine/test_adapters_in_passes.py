@@ -15,7 +15,7 @@ from tests import tiny
 from tests.engine.small import new_llm
 from tests.engine.test_same_bits import decoder
 from tests.models.test_architectures import make
-from tests.models.test_lora import trained
+from tests.tiny import trained
 
 MODEL = tiny.decoder()
 ADAPTERS = {

@@ -17,6 +17,10 @@ from jspec.models import (
     with_params,
 )
 from tests import tiny
+from tests.tiny import trained
+
+pytest.importorskip("peft")
+
 from tests.models.test_adapters import IDS, PATTERNS, adapt, peft, torch
 from tests.models.test_architectures import (
     GEMMA,
@@ -31,14 +35,6 @@ from tests.models.test_architectures import (
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*pattern keys did not")
 
 MODEL = tiny.decoder(layers=1)
-
-
-def trained(model, seed=0, rank=4, scale=0.3, **settings):
-    rng, shapes = (
-        np.random.default_rng(seed),
-        jax.eval_shape(lambda: create_adapter(tiny.KEY, model, rank, **settings)),
-    )
-    return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), shapes)
 
 
 def logprobs_of(reference):

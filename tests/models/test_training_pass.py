@@ -14,6 +14,9 @@ import jspec
 from jspec import _device
 from jspec.models.decoder import Decoder
 from tests import tiny
+
+pytest.importorskip("torch")
+
 from tests.models.test_architectures import make, torch
 
 MODEL = tiny.decoder(layers=1)

@@ -15,6 +15,9 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec.models import load, with_params
 from tests import tiny
+
+pytest.importorskip("torch")
+
 from tests.models.test_architectures import make
 
 Q, K, V = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkv")

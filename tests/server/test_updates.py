@@ -12,8 +12,8 @@ from jspec import LLM
 from jspec.models import dequantize, load, save, save_adapter, with_adapter
 from tests import tiny
 from tests.models.test_loading import zero_the_end
-from tests.models.test_lora import trained
 from tests.server.running import eventually, running
+from tests.tiny import trained
 
 ASK = {"prompt": "Hi", "max_tokens": 12, "temperature": 0, "return_token_ids": True}
 
