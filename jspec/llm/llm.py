@@ -434,7 +434,8 @@ class LLM:
 
         A default adapter is merged in.
         """
-        target, adapters = self._target, self._client.weights.adapters
+        target: Any = self._target
+        adapters = self._client.weights.adapters
         if adapters.default is not None:
             target = models.with_adapter(target, adapters.find(adapters.default).weights)
             target.config = dataclasses.replace(target.config, has_adapter=True)

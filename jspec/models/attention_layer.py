@@ -74,10 +74,7 @@ class Attention(nnx.Module):
         return _mesh.constrain(cache, mesh, [_mesh.DATA, _mesh.MODEL])
 
     def project(
-        self,
-        x: Array,
-        rotation: rope.Rotation | None,
-        norm: Norm | None = None,
+        self, x: Array, rotation: rope.Rotation | None, norm: Norm | None = None
     ) -> Projections:
         config, (batch, length, _) = self.config, x.shape
         groups = self.qkv(x, norm=norm).reshape(
@@ -112,6 +109,13 @@ class Attention(nnx.Module):
             values = unit_rms(values, config.norm_epsilon).astype(values.dtype)
         return Projections(queries, gates, (placed(keys, k_norm), values))
 
+    def _project_tokens_as_rows(
+        self, x: Array, rotation: rope.Rotation | None, norm: Norm | None
+    ) -> Projections:
+        """For a batch of one. The CPU kernel then lays keys and values out as pages take them."""
+        transposed = functools.partial(jax.tree.map, lambda leaf: leaf.swapaxes(0, 1))
+        return transposed(self.project(transposed(x), transposed(rotation), norm))
+
     def _normed_across_heads(self, groups: Array) -> Array:
         """`groups` are [B, T, kv_heads, G + 2, D]: each key head's queries, key and value."""
         assert self.q_norm and self.k_norm
@@ -145,15 +149,9 @@ class Attention(nnx.Module):
 
         A tentative pass may follow others, and `cache` then has their keys and values beside it.
         """
-        if isinstance(view, PackedView) and self.qkv.is_packed:
-            # With each token as a row, the kernel lays keys and values out as pages take them.
-            as_rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (x, view.rotation))
-            projections = jax.tree.map(
-                lambda leaf: leaf.swapaxes(0, 1), self.project(*as_rows, norm)
-            )
-        else:
-            projections = self.project(x, view.rotation, norm)
-        queries, gates, new = projections
+        is_flat = isinstance(view, PackedView) and self.qkv.is_packed
+        project = self._project_tokens_as_rows if is_flat else self.project
+        queries, gates, new = project(x, view.rotation, norm)
         if view.query_scale is not None:
             queries *= view.query_scale.astype(queries.dtype)
         if isinstance(view, TextView):
