@@ -121,8 +121,6 @@ class Reply(abc.ABC):
                     yield await asyncio.to_thread(self._events, choice, large_json_bytes)
                 else:
                     yield self._events(self._choice(prompt, delta), json_bytes)
-        for generation in self._generations:
-            await generation  # which leaves the engine a moment after its last delta
         yield self._last_events()
 
     def failure_events(self, error: JsonObject) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -63,8 +64,8 @@ class Responder:
             self._may_start.set()
 
     async def respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._admitted(reply):
-            sending = asyncio.create_task(self._send(reply, self._may_start, scope, send))
+        with self._admitted(reply) as observe:
+            sending = asyncio.create_task(self._send(reply, self._may_start, observe, scope, send))
             hanging_up = asyncio.create_task(_until_disconnect(receive))
             try:
                 await asyncio.wait([sending, hanging_up], return_when=asyncio.FIRST_COMPLETED)
@@ -75,8 +76,11 @@ class Responder:
                 sending.result()
 
     @contextlib.contextmanager
-    def _admitted(self, reply: Reply) -> Iterator[None]:
-        """Holds a place in the queue until the reply is generated, not until it is read."""
+    def _admitted(self, reply: Reply) -> Iterator[Callable[[], None]]:
+        """Holds a place in the queue until the reply is generated, not until it is read.
+
+        It gives what counts the reply in the metrics, once, if that can't wait until the end.
+        """
         wanted, arrived_at = reply.body.choices, time.perf_counter()
         if wanted > self._max_queue:
             message = f"this asks for {wanted} choices, and the queue holds {self._max_queue}"
@@ -85,19 +89,29 @@ class Responder:
         if wanted + sum(one.body.choices for one in self._replies) > self._max_queue:
             raise ApiError(429, f"the queue of {self._max_queue} is full", code="queue_full")
         self._replies.add(reply)
+        observe = functools.cache(lambda: self._metrics.observe(arrived_at, reply.first_token_at))
         try:
-            yield
+            yield observe
             if reply.is_generated:
-                self._metrics.observe(arrived_at, reply.first_token_at)
+                observe()
         finally:
             reply.cancel()
             self._replies.discard(reply)
 
-    async def _send(self, reply: Reply, may_start: asyncio.Event, scope: Scope, send: Send) -> None:
+    async def _send(
+        self,
+        reply: Reply,
+        may_start: asyncio.Event,
+        observe: Callable[[], None],
+        scope: Scope,
+        send: Send,
+    ) -> None:
         await may_start.wait()
         await self.in_thread(reply.start, scope, reply.has_grammar)
         if not reply.body.stream:
-            return await _stream(whole_response(await reply.whole()), send)
+            whole = await reply.whole()
+            observe()  # a client that has its answer may ask for the metrics at once
+            return await _stream(whole_response(whole), send)
         async with contextlib.aclosing(reply.events()) as events:
             first = await anext(events)  # a failure until then still gets its own status
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

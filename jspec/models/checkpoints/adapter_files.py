@@ -124,7 +124,7 @@ def _require_replaceable(folder: Path) -> None:
             raise ValueError(f"{folder} is a file: an adapter is saved in a folder")
         return
     source, earlier = Source(folder), list[str]()
-    if source.find("config.json"):
+    if (folder / "config.json").exists():
         raise ValueError(
             f"{folder} holds a model, which would load with this adapter from then on: give "
             "the adapter a folder of its own"
