@@ -17,7 +17,7 @@ from jspec.cpu.matrices import is_packed
 from jspec.encoded import Matrix
 from jspec.models import grouped_product
 from jspec.models.config import Config
-from jspec.models.layers import Linear, Norm, gated, weight
+from jspec.models.layers import Linear, Norm, as_rows, gated, weight
 from jspec.models.routing import RoutingInputs
 
 
@@ -59,9 +59,7 @@ class Experts(nnx.Module):
         """`residual` plus the outputs of the `chosen` for `norm(x)`, weighed by `gates`."""
         if inputs.real is not None:
             chosen = jnp.where(inputs.real[..., None], chosen, -1)
-        rows, gates, chosen, added = jax.tree.map(
-            lambda one: one.reshape(-1, one.shape[-1]), (x, gates, chosen, residual)
-        )
+        rows, gates, chosen, added = jax.tree.map(as_rows, (x, gates, chosen, residual))
         up, down, rms = self.up[...], self.down[...], norm.as_rms if norm else None
         is_fusable = self.activation in products.GATES and bool(rms) == bool(norm)
         if is_packed(up) and is_packed(down) and is_fusable:

@@ -67,7 +67,7 @@ def project(
     if isinstance(matrix, Packed) and (gate is None or gate in products.GATES):
         if norm and not norm.as_rms:
             x, norm = norm(x), None
-        rows, bias, added = jax.tree.map(_as_rows, (x, bias, residual))
+        rows, bias, added = jax.tree.map(as_rows, (x, bias, residual))
         rms = norm.as_rms if norm else None
         product = products.Product(rows, matrix, rms, bias, added, gate, scale)
         return products.multiply(product).reshape(*x.shape[:-1], -1)
@@ -78,7 +78,7 @@ def project(
     return _over_live_blocks(steps, x, matrix, bias, residual)
 
 
-def _as_rows(array: Array) -> Array:
+def as_rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
@@ -114,7 +114,7 @@ def _over_live_blocks(
 ) -> Array:
     """`steps` for a few rows at a time, since those in jnp would otherwise compute every row."""
     bias = None if bias is None else jnp.broadcast_to(bias, (*x.shape[:-1], len(matrix)))
-    rows, *added = jax.tree.map(_as_rows, (x, bias, residual))
+    rows, *added = jax.tree.map(as_rows, (x, bias, residual))
     live, size = jnp.clip(live_rows_of(matrix), 0, len(rows)), min(_LIVE_BLOCK, len(rows))
 
     def add_block(index: Array, y: Array) -> Array:

@@ -220,14 +220,18 @@ def test_olmo_3_has_one_rope_base_and_scales_only_full_layers_in_any_spelling(tm
         assert read_config(Source(tmp_path))[1].layers == expected
 
 
-def test_the_text_side_of_multimodal_gemma_3(tmp_path):
+def make_multimodal_gemma_3(directory):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
     config = transformers.Gemma3Config(
         text_config=SMALL | GEMMA,
         vision_config=vision | {"num_attention_heads": 1},
         mm_tokens_per_image=4,
     )
-    reference = randomized(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
+    return randomized(transformers.Gemma3ForConditionalGeneration(config), directory)
+
+
+def test_the_text_side_of_multimodal_gemma_3(tmp_path):
+    reference = make_multimodal_gemma_3(tmp_path)
     model = jspec.models.load(tmp_path)
     assert_same_logits(model, reference)
     with pytest.raises(ValueError, match="parts that would be lost"):

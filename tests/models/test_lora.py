@@ -23,13 +23,10 @@ pytest.importorskip("peft")
 
 from tests.models.test_adapters import IDS, PATTERNS, adapt, peft, torch
 from tests.models.test_architectures import (
-    GEMMA,
-    SMALL,
     assert_opens_as,
     logits_of,
     make,
-    randomized,
-    transformers,
+    make_multimodal_gemma_3,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*pattern keys did not")
@@ -98,13 +95,7 @@ def test_pefts_ranks_and_scales_survive_loading_saving_and_merging(tmp_path):
 
 
 def test_peft_opens_one_for_a_multimodal_model_and_a_save_loses_no_vision_part(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
-    config = transformers.Gemma3Config(
-        text_config=SMALL | GEMMA,
-        vision_config=vision | {"num_attention_heads": 1},
-        mm_tokens_per_image=4,
-    )
-    base = randomized(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "base")
+    base = make_multimodal_gemma_3(tmp_path / "base")
     model = load(tmp_path / "base")
     adapter = trained(model, scale=0.1, targets=r".*language_model.*[qv]_proj")
     for _ in range(2):
