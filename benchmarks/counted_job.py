@@ -27,7 +27,7 @@ from jax.sharding import Mesh
 import jspec
 from benchmarks import common, shapes
 from benchmarks.gpu_checks import Ids
-from jspec import _device, _memory
+from jspec._internal import _device, _memory
 from jspec.decode import Finish
 from jspec.engine.compile import ProgramCache
 from jspec.engine.engine import Engine

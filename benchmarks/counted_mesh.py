@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 import jspec
 from benchmarks import common, shapes
 from benchmarks.gpu_checks import Ids
-from jspec import _device, _memory
+from jspec._internal import _device, _memory
 from jspec.engine.placement import placed
 from jspec.models.config import Routing
 

@@ -16,7 +16,7 @@ import numpy as np
 import jspec
 from benchmarks import common, engines
 from benchmarks.common import smol
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.text.tokenizer import load_tokenizer
 
 ROWS = 8

@@ -13,7 +13,7 @@ from unittest import mock
 
 import jspec
 from benchmarks import common
-from jspec import _device
+from jspec._internal import _device
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.same_bits import compare_ways
 from jspec.text.tokenizer import load_tokenizer

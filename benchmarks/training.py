@@ -22,7 +22,8 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec import _device, models
+from jspec import models
+from jspec._internal import _device
 from jspec.models.checkpoints.configs import read_config
 from jspec.models.checkpoints.source import Source
 from jspec.models.decoder import Decoder

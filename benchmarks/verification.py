@@ -17,7 +17,8 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec import _memory, rules, sgl
+from jspec import rules, sgl
+from jspec._internal import _memory
 
 KEY = jax.random.key(0)
 VISITED = 4

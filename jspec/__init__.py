@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jspec import _fork  # noqa: F401, since it must see every fork
+from jspec._internal import _fork  # noqa: F401, since it must see every fork
 
 if TYPE_CHECKING:
     from jspec import drafters, heads, models, processors, rules, schedules, sgl

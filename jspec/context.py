@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jspec._pytree import Pytree, take
+from jspec._internal._pytree import Pytree, take
 from jspec.sampling import Sampling
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _memory
-from jspec._pytree import Pytree
-from jspec._types import Index, PyTree
+from jspec._internal import _memory
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Index, PyTree
 
 
 class EncodedMatrix(Pytree):

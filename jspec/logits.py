@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device, noise
-from jspec._pytree import Pytree, align, static
-from jspec._types import PyTree
+from jspec import noise
+from jspec._internal import _control, _device
+from jspec._internal._pytree import Pytree, align, static
+from jspec._internal._types import PyTree
 from jspec.cpu import sampling as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.pallas.sweep import ARGMAX, LOG_SUM_EXP, SUM, SUMS, Reducer, Terms, sweep

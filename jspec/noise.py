@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jspec import _checks
-from jspec._checks import Numbers
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA

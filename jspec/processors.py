@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._program import Argument
-from jspec._pytree import Pytree
+from jspec._internal import _checks, _control
+from jspec._internal._program import Argument
+from jspec._internal._pytree import Pytree
 from jspec.context import Context
 from jspec.sampling import is_penalized
 from jspec.tree import NO_TOKEN

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jspec import _memory
-from jspec._pytree import static
+from jspec._internal import _memory
+from jspec._internal._pytree import static
 from jspec.encoded import EncodedMatrix, Matrix, as_array
 
 Kind: TypeAlias = Literal["int4", "int8", "fp8"]

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks
-from jspec._checks import Numbers
-from jspec._pytree import Pytree
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree
 
 
 class _DefaultTemperature(float):

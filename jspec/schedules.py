@@ -6,8 +6,8 @@ import numbers
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._pytree import Pytree, static
+from jspec._internal import _checks
+from jspec._internal._pytree import Pytree, static
 
 __all__ = ["MAX_K", "Schedule"]
 

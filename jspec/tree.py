@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, put, select, static, take
+from jspec._internal import _checks, _control
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, put, select, static, take
 
 ROOT = 0
 NO_NODE = -1

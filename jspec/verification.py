@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _fork, _mesh, noise
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, take
-from jspec._types import PyTree
+from jspec import noise
+from jspec._internal import _checks, _fork, _mesh
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, take
+from jspec._internal._types import PyTree
 from jspec.logits import Logits
 from jspec.pallas.backends import resolve
 from jspec.rules import Coupled, Rule

@@ -96,7 +96,7 @@ def optimized(uncached):
 @pytest.fixture
 def use_plan(monkeypatch):
     """Makes this device take another's choices. Programs traced under either are forgotten."""
-    from jspec import _device
+    from jspec._internal import _device
 
     def use(plan):
         monkeypatch.setattr(_device, "plan", lambda: plan)

@@ -47,7 +47,7 @@ def test_imports_point_only_to_earlier_layers():
 
 
 def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
-    assert {path for path, name in imports() if "._src" in name} == {Path("_private.py")}
+    assert {path for path, name in imports() if "._src" in name} == {Path("_internal/_private.py")}
     assert not [path for path, name in imports() if name.startswith("torch")]
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jspec
-from jspec import _cgroup, _memory
+from jspec._internal import _cgroup, _memory
 from jspec.engine.runner import Runner
 from tests import tiny
 

@@ -9,7 +9,7 @@ import pytest
 
 import jspec
 from benchmarks import shapes
-from jspec import _device
+from jspec._internal import _device
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from jspec.engine.pass_size import usual_pass_tokens
 from jspec.models import passes

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec import Sampling, _device
+from jspec import Sampling
+from jspec._internal import _device
 from jspec.logits import Logits
 from jspec.sampling import per_row
 from tests import tiny

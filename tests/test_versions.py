@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from jspec import _flax
+from jspec._internal import _flax
 
 ROOT = Path(__file__).parents[1]
 

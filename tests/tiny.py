@@ -11,7 +11,7 @@ import safetensors.numpy
 import tokenizers
 
 import jspec
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.config import Config, Layer, Routing
 from jspec.models.decoder import Decoder

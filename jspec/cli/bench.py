@@ -4,7 +4,7 @@ import argparse
 import statistics
 from typing import Any, NamedTuple
 
-from jspec import _checks
+from jspec._internal import _checks
 from jspec.cli import bench_tables
 from jspec.cli.prompt_file import read_prompts
 from jspec.cli.seeds import fresh_seed

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
-from jspec import _device, models
-from jspec._types import PyTree
+from jspec import models
+from jspec._internal import _device
+from jspec._internal._types import PyTree
 from jspec.cli import cpu_cases, same_bits
 from jspec.cli.kernel_cases import Case, cases
 from jspec.cli.terminal import printable

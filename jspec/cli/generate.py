@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.cli import record_settings, version_2
 from jspec.cli.completions import completions
 from jspec.cli.job import Job, ResultId, fingerprint

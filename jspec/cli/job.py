@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 
 ResultId: TypeAlias = tuple[int, int | None]  # the prompt's index, and with --n the sample's
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from jspec._types import Json
+from jspec._internal._types import Json
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jspec import rules, sgl
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.models import delta_packed, experts, grouped_product, packed_attention, quantized_product
 from jspec.models.attention import tree_attention
 from jspec.models.paged import Paged

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.cli.job import Job, ResultId
 from jspec.cli.locks import lock
 from jspec.cli.seeds import UNDRAWN, EarlierSeed

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.cli.record_settings import setting_name
 
 try:

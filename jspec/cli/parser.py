@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jspec import __version__
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.cli.terminal import printable
 
 USUAL_NEW_TOKENS = 128  # of `generate`

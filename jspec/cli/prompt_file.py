@@ -11,7 +11,7 @@ import warnings
 import zlib
 from pathlib import Path
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.cli.json_records import json_records, looks_like_json
 from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
 from jspec.cli.table_column import DELIMITERS, read_column

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.cli.shared import check_settings
 from jspec.text.prompts import Prompt
 

@@ -6,7 +6,7 @@ import datetime
 import json
 from collections.abc import Mapping
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.text.results import Completion
 
 # The record has the prompt itself, and the command never changes the weights or asks for routes.

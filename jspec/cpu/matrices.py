@@ -19,8 +19,8 @@ from jax import Array, lax
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from jspec import _memory
-from jspec._pytree import static
+from jspec._internal import _memory
+from jspec._internal._pytree import static
 from jspec.encoded import EncodedMatrix, Matrix
 from jspec.quantized import BITS, FP8, Kind, Quantized, by_group, from_codes, quantize_matrix
 

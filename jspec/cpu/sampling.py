@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec import noise
-from jspec._pytree import take
+from jspec._internal._pytree import take
 from jspec.cpu import library
 from jspec.sampling import Sampling
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import put
+from jspec._internal._pytree import put
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
 from jspec.tree import first_true

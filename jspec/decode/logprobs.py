@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from jspec import _control
-from jspec._pytree import Pytree, select, take
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree, select, take
 from jspec.drafters.ranking import top_tokens
 from jspec.logits import Logits
 from jspec.verification import Verdict

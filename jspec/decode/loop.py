@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control, _mesh, _program
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, take
-from jspec._types import Carry
+from jspec._internal import _checks, _control, _mesh, _program
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, take
+from jspec._internal._types import Carry
 from jspec.decode.commit import write_step
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import CheckedPrompts, check_prompts, start

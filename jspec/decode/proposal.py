@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, take
+from jspec._internal._pytree import Pytree, take
 from jspec.drafters.calibration import Evidence
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request

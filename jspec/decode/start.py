@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _fork, _memory, _mesh, _program, noise
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, put, static
+from jspec import noise
+from jspec._internal import _checks, _fork, _memory, _mesh, _program
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, put, static
 from jspec.context import Context
 from jspec.decode.state import Finish, State, first_reason, room
 from jspec.drafters.protocol import (

@@ -5,8 +5,8 @@ import enum
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree
-from jspec._types import Cache, DrafterState
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Cache, DrafterState
 from jspec.context import Context
 from jspec.drafters.protocol import Memory, memory_of
 

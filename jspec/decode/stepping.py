@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _program
-from jspec._pytree import Pytree
+from jspec._internal import _checks, _program
+from jspec._internal._pytree import Pytree
 from jspec.context import Context
 from jspec.decode import commit
 from jspec.decode import logprobs as reported

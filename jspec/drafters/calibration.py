@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jspec import noise
-from jspec._pytree import Pytree, select
+from jspec._internal._pytree import Pytree, select
 from jspec.context import Context
 
 _FEATURES = 8  # as in `Votes._features`

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
-from jspec import _checks
-from jspec._pytree import Pytree, static
-from jspec._types import DrafterState
+from jspec._internal import _checks
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import DrafterState
 from jspec.drafters import protocol
 from jspec.drafters.draft import Draft
 from jspec.drafters.network_drafter import NetworkDrafter

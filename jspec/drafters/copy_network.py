@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec._pytree import Pytree, static, take
-from jspec._types import PyTree
+from jspec._internal._pytree import Pytree, static, take
+from jspec._internal._types import PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import passes

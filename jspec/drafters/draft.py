@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._pytree import Pytree, static
-from jspec._types import PyTree
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import PyTree
 from jspec.context import Context
 from jspec.drafters.calibration import Calibration, Votes
 from jspec.tree import NO_NODE, ROOT, ResolvedTree, Tree, first_true

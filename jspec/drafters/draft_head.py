@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeGuard
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _device
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, static
-from jspec._types import PyTree
+from jspec._internal import _checks, _device
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import PyTree
 from jspec.drafters import lookups
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Frontier, Traits, trust_at

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _device
-from jspec._checks import Numbers
-from jspec._pytree import set_row, static
+from jspec._internal import _device
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import set_row, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Traits
 from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, node_states

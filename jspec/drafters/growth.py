@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
-from jspec._pytree import Pytree, static, take
-from jspec._types import Carry, PyTree
+from jspec._internal import _control, _device
+from jspec._internal._pytree import Pytree, static, take
+from jspec._internal._types import Carry, PyTree
 from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control
-from jspec._pytree import Pytree, align, take
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree, align, take
 from jspec.drafters import ranking
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request

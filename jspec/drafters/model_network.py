@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, select, static, take
-from jspec._types import Cache, PyTree
+from jspec._internal._pytree import Pytree, select, static, take
+from jspec._internal._types import Cache, PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import cache as caches

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, static, take
-from jspec._types import PyTree
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, static, take
+from jspec._internal._types import PyTree
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, Scored
 from jspec.drafters.protocol import Outcome, Request

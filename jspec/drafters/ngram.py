@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _checks, _control, _device
-from jspec._checks import Numbers
-from jspec._pytree import Pytree, static
+from jspec._internal import _checks, _control, _device
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import Pytree, static
 from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request

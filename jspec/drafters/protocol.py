@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control
-from jspec._pytree import Pytree, set_row, static
-from jspec._types import Cache, DrafterState, Notes, PyTree
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree, set_row, static
+from jspec._internal._types import Cache, DrafterState, Notes, PyTree
 from jspec.context import Context
 from jspec.drafters.draft import Draft
 from jspec.models.observed import Observer

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _mesh, noise
-from jspec._pytree import align
+from jspec import noise
+from jspec._internal import _control, _mesh
+from jspec._internal._pytree import align
 from jspec.cpu import sampling as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.drafters.draft import Draft

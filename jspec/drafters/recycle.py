@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _checks
-from jspec._pytree import Pytree, put, static
+from jspec._internal import _checks
+from jspec._internal._pytree import Pytree, put, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Outcome, Request, Shared
 from jspec.drafters.ranking import top_tokens

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from jspec._checks import Numbers
-from jspec._pytree import static
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import static
 from jspec.drafters.copy_network import CopyNetwork
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Traits

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._checks import Numbers
+from jspec._internal import _checks, _control
+from jspec._internal._checks import Numbers
 from jspec.drafters.protocol import Request
 
 

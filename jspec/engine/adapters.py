@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from jspec._program import Argument
+from jspec._internal._program import Argument
 from jspec.models import packing
 from jspec.models.adapter import Adapter, Site, sites_of
 from jspec.models.adapter_bank import AdapterBank, one_slot, places_of

@@ -21,9 +21,9 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
-from jspec import _device, _disk_cache, _mesh
-from jspec._program import Argument, traced_leaves
-from jspec._types import PyTree
+from jspec._internal import _device, _disk_cache, _mesh
+from jspec._internal._program import Argument, traced_leaves
+from jspec._internal._types import PyTree
 from jspec.engine.step_timer import StepTimer
 
 T = TypeVar("T")

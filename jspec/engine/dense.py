@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _mesh
-from jspec._pytree import align
-from jspec._types import Cache, PyTree
+from jspec._internal import _mesh
+from jspec._internal._pytree import align
+from jspec._internal._types import Cache, PyTree
 from jspec.engine.pass_size import powers_of_four
 from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models import cache as caches

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _mesh
-from jspec._pytree import take
-from jspec._types import DrafterState, PyTree
+from jspec._internal import _mesh
+from jspec._internal._pytree import take
+from jspec._internal._types import DrafterState, PyTree
 from jspec.decode import Finish, State, stepping
 from jspec.decode.proposal import Proposal
 from jspec.decode.start import first_request

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jspec import _device
-from jspec._types import DrafterState, PyTree
+from jspec._internal import _device
+from jspec._internal._types import DrafterState, PyTree
 from jspec.drafters.calibration import Calibration
 from jspec.drafters.protocol import Memory, Prices, follows_rows
 from jspec.engine import constraints, draft_programs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from jspec import _device, _memory
+from jspec._internal import _device, _memory
 from jspec.decode.proposal import Proposal
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.engine.launched import LaunchedStep
 from jspec.engine.models import Models
 from jspec.engine.request import EngineRequest

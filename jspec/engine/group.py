@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jspec import _device, _mesh
-from jspec._program import Argument
+from jspec._internal import _device, _mesh
+from jspec._internal._program import Argument
 from jspec.decode.proposal import Proposal
 from jspec.drafters.calibration import Evidence
 from jspec.engine import constraints

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jspec import _device, _memory, _program
-from jspec._types import PyTree
+from jspec._internal import _device, _memory, _program
+from jspec._internal._types import PyTree
 from jspec.cpu.library import CPU_KERNELS
 from jspec.drafters import Combined, DraftModel, TranslatedDraftModel
 from jspec.drafters.combined import members

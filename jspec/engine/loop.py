@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 
-from jspec import _fork
+from jspec._internal import _fork
 from jspec.engine.engine import Engine
 
 T = TypeVar("T")

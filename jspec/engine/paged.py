@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from jspec import _mesh
-from jspec._pytree import Pytree
-from jspec._types import Cache, PyTree
+from jspec._internal import _mesh
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
 from jspec.engine.compile import donating
 from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables

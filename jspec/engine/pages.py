@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.engine.prefixes import PrefixBlock, PrefixLimit
 from jspec.models.paged import FULL, WINDOW
 

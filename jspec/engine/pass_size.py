@@ -1,6 +1,6 @@
 """How many tokens a pass has. That follows from the device and the model, never from the job."""
 
-from jspec import _device, _mesh
+from jspec._internal import _device, _mesh
 from jspec.encoded import flatten, is_encoded
 from jspec.models import packing
 from jspec.models.protocol import Model, has_low_precision

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jspec import _mesh
-from jspec._program import Argument
-from jspec._pytree import set_row
-from jspec._types import PyTree
+from jspec._internal import _mesh
+from jspec._internal._program import Argument
+from jspec._internal._pytree import set_row
+from jspec._internal._types import PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.drafters.protocol import Drafter
 from jspec.engine import rows as row_programs

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 
-from jspec import _device, _memory, _mesh
-from jspec._types import PyTree
+from jspec._internal import _device, _memory, _mesh
+from jspec._internal._types import PyTree
 from jspec.engine.compile import Compiler
 from jspec.engine.layout import Layout, engine_model, usual_drafter
 from jspec.engine.models import Models

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 
 _FIRST_BLOCKS = 512  # for a tiny model, whose bookkeeping costs more than its bytes
 _REMEMBERED_EVICTIONS = 2**12

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 import jax
 import numpy as np
 
-from jspec import _device
-from jspec._program import Argument
+from jspec._internal import _device
+from jspec._internal._program import Argument
 from jspec.engine.compile import Program, shape_of
 from jspec.engine.drafting import Experience, Speculator
 from jspec.engine.group import Group

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
 from jspec.engine.layout import EngineSettings

@@ -14,8 +14,8 @@ from typing import ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from jspec._jax_settings import JaxSettings
-from jspec._types import Notes
+from jspec._internal._jax_settings import JaxSettings
+from jspec._internal._types import Notes
 from jspec.decode.logprobs import PER_ROW
 from jspec.engine.adapters import HeldAdapter
 from jspec.engine.pages import Table

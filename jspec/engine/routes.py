@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _memory, _mesh
+from jspec._internal import _memory, _mesh
 from jspec.engine.compile import donating
 from jspec.engine.scorer import LaidOutPass
 from jspec.models.paged import FULL

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _device, _mesh
-from jspec._pytree import Pytree
+from jspec._internal import _device, _mesh
+from jspec._internal._pytree import Pytree
 from jspec.context import Context
 from jspec.decode import Finish
 from jspec.decode.logprobs import KINDS

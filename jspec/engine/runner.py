@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
-from jspec import _device
-from jspec._program import Argument
+from jspec._internal import _device
+from jspec._internal._program import Argument
 from jspec.engine.drafting import Experience, Speculator
 from jspec.engine.group import Group, on_device
 from jspec.engine.launched import Drafts, LaunchedStep

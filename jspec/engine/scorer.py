@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from jspec import _mesh
-from jspec._pytree import Pytree, static
-from jspec._types import Cache, PyTree
+from jspec._internal import _mesh
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import Cache, PyTree
 from jspec.engine.compile import donating
 from jspec.models.adapter_bank import AdapterBank
 from jspec.models.observed import Observed, unobserved

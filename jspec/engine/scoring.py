@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _control, _mesh
+from jspec._internal import _control, _mesh
 from jspec.decode.logprobs import TopLogprobs
 from jspec.drafters.ranking import top_tokens
 from jspec.engine.adapters import HeldAdapter

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.decode.proposal import Proposal
 from jspec.engine.request import EngineRequest
 from jspec.engine.rows import Rows

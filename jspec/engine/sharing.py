@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _device, _mesh
+from jspec._internal import _device, _mesh
 from jspec.cpu.library import CPU_KERNELS
 from jspec.decode.proposal import Proposal
 from jspec.engine.layout import Layout

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control, _mesh
-from jspec._pytree import take
-from jspec._types import PyTree
+from jspec._internal import _control, _mesh
+from jspec._internal._pytree import take
+from jspec._internal._types import PyTree
 from jspec.decode import State, commit
 from jspec.decode import logprobs as reported
 from jspec.decode.logprobs import PER_ROW, TopLogprobs

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from jspec import _device, _memory
-from jspec._jax_settings import JaxSettings
+from jspec._internal import _device, _memory
+from jspec._internal._jax_settings import JaxSettings
 from jspec.engine import pool_size
 from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Compiler, ProgramCache, signature_of

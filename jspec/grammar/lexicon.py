@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jspec._transformers import import_transformers
-from jspec._types import HfTokenizer
+from jspec._internal._transformers import import_transformers
+from jspec._internal._types import HfTokenizer
 from jspec.grammar.source import Grammar, import_llguidance
 
 

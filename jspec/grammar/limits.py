@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 
 MOST_CHARACTERS = 1_000_000
 MOST_OPERATORS = 4_000  # of a regex: groups and repetitions

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.grammar import limits
 
 ANY_TEXT = r"TEXT: /(.|\n)*/"  # a rule of Lark

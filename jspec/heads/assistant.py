@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _memory
-from jspec._flax import nnx
-from jspec._pytree import Pytree, put, take
+from jspec._internal import _memory
+from jspec._internal._flax import nnx
+from jspec._internal._pytree import Pytree, put, take
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Chains, Head
 from jspec.heads.nodes import Nodes, Root

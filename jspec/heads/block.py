@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _memory
-from jspec._flax import nnx
-from jspec._pytree import Pytree, take
+from jspec._internal import _memory
+from jspec._internal._flax import nnx
+from jspec._internal._pytree import Pytree, take
 from jspec.heads.config import BlockOptions, HeadConfig
 from jspec.heads.corrections import Convolution, Markov, Selector
 from jspec.heads.head import BlockPass, Chains, Head

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.heads.assistant import AssistantHead, as_gemma4
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Head

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec._flax import nnx
+from jspec._internal._flax import nnx
 from jspec.heads.config import BlockOptions
 from jspec.models.layers import Linear, weight
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _device, noise
-from jspec._checks import Numbers
-from jspec._types import Json
+from jspec import noise
+from jspec._internal import _checks, _device
+from jspec._internal._checks import Numbers
+from jspec._internal._types import Json
 from jspec.heads import formats
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions
 from jspec.heads.first_weights import first_weights

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._flax import nnx
+from jspec._internal._flax import nnx
 from jspec.heads.config import EagleOptions, HeadConfig
 from jspec.heads.layers import ChainScope, HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.heads.config import EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.loading import blank

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions
 from jspec.heads.head import Head
 from jspec.heads.settings import StoredSettings

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _device, _memory, _mesh
-from jspec._flax import nnx
-from jspec._types import Notes, PyTree
+from jspec._internal import _device, _memory, _mesh
+from jspec._internal._flax import nnx
+from jspec._internal._types import Notes, PyTree
 from jspec.heads.config import HeadConfig
 from jspec.heads.corrections import Selector
 from jspec.heads.nodes import Nodes, Root

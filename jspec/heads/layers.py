@@ -5,8 +5,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._flax import nnx
-from jspec._pytree import Pytree, static
+from jspec._internal._flax import nnx
+from jspec._internal._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.attention import attend

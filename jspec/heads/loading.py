@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jspec import _checks
-from jspec._types import Json
+from jspec._internal import _checks
+from jspec._internal._types import Json
 from jspec.heads import built_in, formats
 from jspec.heads.block import BlockHead
 from jspec.heads.config import BlockOptions, EagleOptions, HeadConfig, SelectorOptions

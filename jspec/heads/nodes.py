@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, select, static, take
-from jspec._types import Notes, PyTree
+from jspec._internal._pytree import Pytree, select, static, take
+from jspec._internal._types import Notes, PyTree
 from jspec.models.protocol import TappedModel
 
 

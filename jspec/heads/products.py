@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.cpu import library
 from jspec.encoded import EncodedMatrix, flatten, is_encoded
 from jspec.models.packing import matrix_places

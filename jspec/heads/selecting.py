@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import take
+from jspec._internal._pytree import take
 from jspec.heads.config import HeadConfig, SelectorOptions
 from jspec.heads.corrections import Selector
 from jspec.heads.eagle import EagleHead

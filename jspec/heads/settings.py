@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 
 # Families nest their options in these, and later ones have the last word.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, take
+from jspec._internal._pytree import Pytree, take
 from jspec.heads.head import Chains, Head
 from jspec.heads.layers import ChainScope, Earlier, Scope, repeated
 from jspec.heads.nodes import Nodes, Root

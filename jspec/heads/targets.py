@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jspec import _program
+from jspec._internal import _program
 from jspec.encoded import Matrix
 from jspec.models import cache as caches
 from jspec.models import passes, training

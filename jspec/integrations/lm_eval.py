@@ -16,7 +16,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models import utils as model_utils
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from jspec._types import HfTokenizer
+from jspec._internal._types import HfTokenizer
 from jspec.integrations.lm_eval_arguments import llm_settings
 from jspec.llm import LLM
 from jspec.llm.pairs import split_at_shared, start_token

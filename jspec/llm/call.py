@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jspec import _checks
+from jspec._internal import _checks
 from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
 from jspec.grammar import Grammar
 from jspec.llm.adapters import NamedAdapters

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from jspec import _fork
-from jspec._types import Params
+from jspec._internal import _fork
+from jspec._internal._types import Params
 from jspec.engine.models import Models
 from jspec.engine.replicas import Replicas
 from jspec.engine.request import EngineRequest

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jspec import _checks, _device, _memory
-from jspec._types import Params
+from jspec._internal import _checks, _device, _memory
+from jspec._internal._types import Params
 from jspec.drafters import Combined, Drafter, DraftHead, Ngram, Recycle, SelfDraft, Translation
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, cast
 
-from jspec import _fork
+from jspec._internal import _fork
 from jspec.engine.request import EngineRequest
 from jspec.llm.client import ChangeSignal, Client
 from jspec.llm.transcript import Transcript

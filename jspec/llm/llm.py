@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _checks, _device, _disk_cache, _fork, _mesh, _resharding, heads, models
-from jspec._types import HfTokenizer, Params
+from jspec import heads, models
+from jspec._internal import _checks, _device, _disk_cache, _fork, _mesh, _resharding
+from jspec._internal._types import HfTokenizer, Params
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.drafters.translated import Translation

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec._types import HfTokenizer
+from jspec._internal._types import HfTokenizer
 from jspec.grammar import Grammar
 from jspec.grammar.constraint import ThinkingBudget
 from jspec.text import tokenizer as tokenizers

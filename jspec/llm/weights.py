@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 
-from jspec import _memory
-from jspec._types import Params, PyTree
+from jspec._internal import _memory
+from jspec._internal._types import Params, PyTree
 from jspec.cpu.matrices import Coded, for_drafts
 from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
 from jspec.drafters.combined import map_members, members

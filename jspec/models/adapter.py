@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._pytree import Pytree, static
+from jspec._internal import _checks
+from jspec._internal._pytree import Pytree, static
 from jspec.encoded import Adjusted, Matrix
 from jspec.models.checkpoints.architectures import NESTED_PREFIX, qwen3_5
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
@@ -145,7 +145,7 @@ def create_adapter(
 
 def with_adapter(model: M, adapter: Adapter) -> M:
     """A `Model` that computes with both. It is pure and differentiable, and copies no weight."""
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
 
     require_fit(model, adapter)
     copy: Any = jax.tree.map(lambda leaf: leaf, model)
@@ -209,7 +209,7 @@ def full_name(module: str, prefix: str) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _sites(config: Config) -> list[Site]:
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
     from jspec.models.decoder import Decoder
     from jspec.models.layers import Linear
 

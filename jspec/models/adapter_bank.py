@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.models.adapter import Adapter, Site, sites_of
 from jspec.models.kv_copies import repeated_rows
 from jspec.models.low_rank import StackedFactors, TokenAdapters
@@ -34,7 +34,7 @@ class AdapterBank(Pytree):
 
     def attached(self, model: M, slots: Array, logit_slots: Array) -> M:
         """For one pass, whose tokens and rows of logits use those slots, or none at -1."""
-        from jspec._flax import nnx
+        from jspec._internal._flax import nnx
 
         copy: Any = jax.tree.map(lambda leaf: leaf, model)
         sites = sites_of(copy)

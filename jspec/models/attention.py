@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _checks
-from jspec._types import Cache
+from jspec._internal import _checks
+from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import paged_attention, portable_attention

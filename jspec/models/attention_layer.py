@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from jspec import _mesh
-from jspec._flax import nnx
-from jspec._pytree import Pytree
-from jspec._types import Cache
+from jspec._internal import _mesh
+from jspec._internal._flax import nnx
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import packed_attention, rope

@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 from jax import Array
 
-from jspec._flax import nnx
-from jspec._types import Cache
+from jspec._internal._flax import nnx
+from jspec._internal._types import Cache
 from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
 from jspec.models.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent

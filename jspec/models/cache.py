@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _device, _mesh
-from jspec._pytree import Pytree, static, take
-from jspec._types import Cache, PyTree
+from jspec._internal import _device, _mesh
+from jspec._internal._pytree import Pytree, static, take
+from jspec._internal._types import Cache, PyTree
 from jspec.cpu.attention import write_path
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models.paged import is_paged, map_cache

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _program
-from jspec._types import Cache, PyTree
+from jspec._internal import _program
+from jspec._internal._types import Cache, PyTree
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import Path

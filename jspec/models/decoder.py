@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jspec import _checks, _device, _mesh
-from jspec._flax import nnx
+from jspec._internal import _checks, _device, _mesh
+from jspec._internal._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
 from jspec.cpu.matrices import Packed
 from jspec.encoded import Matrix, as_array

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from jspec import _control, _mesh
-from jspec._flax import nnx
-from jspec._pytree import Pytree, select, static, take
+from jspec._internal import _control, _mesh
+from jspec._internal._flax import nnx
+from jspec._internal._pytree import Pytree, select, static, take
 from jspec.models import delta_packed, delta_rule
 from jspec.models.cache import Path
 from jspec.models.config import Config

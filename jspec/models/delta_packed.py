@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
-from jspec._types import Carry
+from jspec._internal import _mesh
+from jspec._internal._types import Carry
 from jspec.models.packed import PackedInputs
 from jspec.pallas import backends, delta_on_gpu, delta_on_tpu, delta_steps, examples
 from jspec.pallas.delta_steps import Changes, Paths, Steps

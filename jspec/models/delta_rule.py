@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _control
+from jspec._internal import _control
 
 CHUNK = 64  # tokens of a text that are read at once; the work grows with the cube of this
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jspec import _mesh
-from jspec._flax import nnx
+from jspec._internal import _mesh
+from jspec._internal._flax import nnx
 from jspec.cpu import experts as cpu_kernels
 from jspec.cpu import products
 from jspec.cpu import sampling as cpu_sampling

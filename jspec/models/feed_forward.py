@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._flax import nnx
+from jspec._internal._flax import nnx
 from jspec.models.config import Config, Layer
 from jspec.models.experts import Experts
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, last_axis, unit_rms, weight

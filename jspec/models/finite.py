@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.encoded import is_encoded
 
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks, _program
-from jspec._pytree import Pytree, static, take
-from jspec._types import Params
+from jspec._internal import _checks, _program
+from jspec._internal._pytree import Pytree, static, take
+from jspec._internal._types import Params
 from jspec.models.cache import write_cache
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Scores

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.encoded import Adjusted, Matrix, as_array
 from jspec.models import portable_grouped_product as portable
 from jspec.pallas import backends, examples, hopper_product

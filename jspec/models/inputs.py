@@ -6,8 +6,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, static
-from jspec._types import PyTree
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import PyTree
 
 FINAL = -1  # the tap after the last norm, from which the logits come
 

@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.encoded import Adjusted, Matrix
 from jspec.models import packing
 from jspec.models.protocol import defines

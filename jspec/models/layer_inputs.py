@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._flax import nnx
+from jspec._internal._flax import nnx
 from jspec.models.config import Config
 from jspec.models.layers import ACTIVATIONS, Linear, Norm, rows_of, weight
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jspec import _device
-from jspec._flax import nnx
+from jspec._internal import _device
+from jspec._internal._flax import nnx
 from jspec.cpu import products
 from jspec.cpu.matrices import Packed
 from jspec.encoded import Adjusted, EncodedMatrix, Matrix

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.cpu import low_rank as cpu_kernels
 
 

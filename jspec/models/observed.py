@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, set_row, take
-from jspec._types import Cache, Notes
+from jspec._internal._pytree import Pytree, set_row, take
+from jspec._internal._types import Cache, Notes
 from jspec.models import cache as caches
 from jspec.models import passes
 from jspec.models.cache import CacheAxes, Path

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.encoded import EncodedMatrix
 from jspec.models.quantizing import require_quantizable
 from jspec.quantized import Quantized
@@ -16,7 +16,7 @@ M = TypeVar("M")
 
 def with_outputs(model: M, ids: np.ndarray | None) -> M:
     """A copy that has logits only for `ids`, and still reads any token. None changes nothing."""
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
 
     if ids is None:
         return model

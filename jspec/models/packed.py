@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models import rope
 from jspec.models.config import Layer

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jspec import _device, _memory
-from jspec._types import PyTree
+from jspec._internal import _device, _memory
+from jspec._internal._types import PyTree
 from jspec.cpu import library, matrices
 from jspec.cpu.matrices import Coded, Packed
 from jspec.encoded import Adjusted, Matrix, flatten, is_encoded
@@ -94,7 +94,7 @@ def live_rows_of(matrix: Matrix) -> jax.Array | None:
 
 def for_drafts(model: M, bits: int) -> M:
     """A packed model's matrices in 4 or 8 bits. Its embeddings, which cost no time, stay exact."""
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
 
     copy: PyTree = jax.tree.map(lambda leaf: leaf, model)
     if is_packed(copy) and copy.head is None:
@@ -132,7 +132,7 @@ def _matrix_params(model: PyTree) -> list[tuple[str, Any]]:
 
 
 def _modules(model: PyTree) -> list[Any]:
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
 
     return [module for _, module in nnx.iter_modules(model) if not isinstance(module, nnx.List)]
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec._pytree import Pytree
-from jspec._types import Cache, PyTree
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Cache, PyTree
 
 FULL, WINDOW = 0, 1  # the kinds of page: those that a row keeps, and those that it gives back
 

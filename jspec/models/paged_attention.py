@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
+from jspec._internal import _control, _device
 from jspec.models.paged import gather_by_head
 from jspec.models.portable_attention import CHUNK, KVBlock, OnlineSoftmax
 from jspec.pallas.attention import AttentionSettings, Operands

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control, _device
-from jspec._pytree import take
-from jspec._types import Cache
+from jspec._internal import _control, _device
+from jspec._internal._pytree import take
+from jspec._internal._types import Cache
 from jspec.models import cache as caches
 from jspec.models.cache import Path
 from jspec.models.inputs import Inputs

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
+from jspec._internal import _control, _device
 from jspec.models.paged import Paged
 from jspec.pallas.attention import AttentionSettings, Operands
 

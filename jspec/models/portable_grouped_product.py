@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control, _device
+from jspec._internal import _control, _device
 from jspec.encoded import EncodedMatrix, Matrix, as_array, is_encoded
 from jspec.models.layers import project, rows_of
 from jspec.models.packing import with_live_rows

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree
-from jspec._types import Cache, PyTree
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import Cache, PyTree
 from jspec.encoded import flatten
 from jspec.models.inputs import Inputs
 from jspec.processors import Bans, Processors

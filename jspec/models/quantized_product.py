@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.cpu.library import CPU_KERNELS
 from jspec.pallas import backends, examples, hopper_product
 from jspec.pallas import quantized_product as kernel

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import jax
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.encoded import Adjusted, Matrix, as_array, flatten, is_encoded
 from jspec.models import packing
 from jspec.models.protocol import defines
@@ -28,7 +28,7 @@ def quantize(model: M, kind: Kind, *, output_layer: bool = False) -> M:
         kind: "int4", with a scale for each 32 inputs; or "int8" or "fp8", with one for each row.
         output_layer: whether to round that too, as suits a draft.
     """
-    from jspec._flax import nnx
+    from jspec._internal._flax import nnx
 
     check_kind("kind", kind)
     require_quantizable(model, "be quantised")

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 
 
 class Reach(Pytree):

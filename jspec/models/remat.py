@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _device
-from jspec._types import PyTree
+from jspec._internal import _device
+from jspec._internal._types import PyTree
 from jspec.models.text_attention import ATTENDED
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _resharding
+from jspec._internal import _resharding
 from jspec.cpu.matrices import Coded
 from jspec.encoded import Adjusted, Matrix, as_array
 from jspec.quantized import Quantized, quantize_matrix

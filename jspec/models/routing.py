@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 
 
 class RoutingInputs(Pytree):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jspec import _control, _device
+from jspec._internal import _control, _device
 from jspec.models.attention import quarantine
 from jspec.models.portable_attention import OnlineSoftmax
 from jspec.pallas.attention import AttentionSettings

@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jspec import _checks
-from jspec._pytree import Pytree, select, static, take
+from jspec._internal import _checks
+from jspec._internal._pytree import Pytree, select, static, take
 from jspec.models import rope
 from jspec.models.config import Config, Layer
 from jspec.models.routing import RoutingInputs

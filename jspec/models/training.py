@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _device, _mesh, _program
-from jspec._pytree import select
+from jspec._internal import _device, _mesh, _program
+from jspec._internal._pytree import select
 from jspec.encoded import EncodedMatrix, Matrix, is_encoded
 from jspec.models.inputs import FINAL
 from jspec.models.texts import Texts, TextView

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.models import rope
 from jspec.models.cache import Path
 from jspec.models.config import Layer

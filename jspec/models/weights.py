@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
-from jspec import _mesh, _resharding
-from jspec._types import Params, PyTree
+from jspec._internal import _mesh, _resharding
+from jspec._internal._types import Params, PyTree
 from jspec.cpu.matrices import Exact, is_packed
 from jspec.encoded import as_array, flatten, is_encoded
 from jspec.models import requantizing

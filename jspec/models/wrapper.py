@@ -1,6 +1,6 @@
 """What a model that is built around another has in common with it."""
 
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 from jspec.models.protocol import Model, can_branch
 
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
-from jspec._types import Index, PyTree, Ref
+from jspec._internal import _mesh
+from jspec._internal._types import Index, PyTree, Ref
 from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel, on_each_device
 from jspec.pallas.online_softmax import (
     BLOCK,

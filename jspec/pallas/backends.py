@@ -4,7 +4,7 @@ import importlib.util
 
 import jax
 
-from jspec import _device
+from jspec._internal import _device
 
 BACKENDS = ("auto", "pallas", "interpret", "interpret-mosaic", "interpret-tpu", "jnp")
 ON_TRIAL = "on trial"  # a backend too: the compiled kernel, with no trial of its own

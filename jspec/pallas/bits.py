@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Ref
+from jspec._internal._types import Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import launch
 from jspec.pallas.trial import tried_first

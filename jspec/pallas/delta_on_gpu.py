@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Carry, Index, PyTree, Ref
+from jspec._internal._types import Carry, Index, PyTree, Ref
 from jspec.pallas import delta_steps, online_softmax
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
 from jspec.pallas.launch import RESIDENT_BLOCKS, Program, mosaic_kernel, unravel

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import PyTree, Ref
+from jspec._internal._types import PyTree, Ref
 from jspec.pallas import delta_steps
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
 from jspec.pallas.launch import tpu_interpreter

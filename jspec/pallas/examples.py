@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 from jspec.encoded import Matrix
 from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Ref
+from jspec._internal._types import Ref
 from jspec.encoded import Matrix, is_encoded
 from jspec.pallas import hopper_product
 from jspec.pallas.hopper_product import BLOCK, ProductRings

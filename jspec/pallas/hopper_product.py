@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Index, Ref
+from jspec._internal._types import Index, Ref
 from jspec.encoded import Matrix, is_encoded
 from jspec.pallas.launch import MAX_ELEMENTS
 from jspec.pallas.weight_words import Coding, Words

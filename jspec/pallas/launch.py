@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jspec import _control, _mesh
-from jspec._types import Index, PyTree, Ref
+from jspec._internal import _control, _mesh
+from jspec._internal._types import Index, PyTree, Ref
 from jspec.pallas.backends import gpu_compiler, has_triton
 
 Program = Callable[..., PyTree]
@@ -123,7 +123,7 @@ def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
     axes = _control.varying_axes(operands)
     if not axes:
         return kernel(*operands)
-    from jspec import _private
+    from jspec._internal import _private
 
     with _private.no_varying_checks():
         # Any op forgets which axes its operand varies over, and this one compiles to nothing.
@@ -190,7 +190,7 @@ def mosaic_kernel(
     """One warpgroup runs `body(index, refs)` at each index: operands, outputs, then scratch."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jspec import _private
+    from jspec._internal import _private
 
     return plgpu.kernel(
         lambda *refs: body(unravel(lax.axis_index("block"), grid), refs),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Index, Ref
+from jspec._internal._types import Index, Ref
 
 BLOCK = 64  # queries, and keys, in one tensor-core product
 HEAD_SIZES = (64, 128, 256)

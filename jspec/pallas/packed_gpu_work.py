@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec._types import Ref
+from jspec._internal._types import Ref
 from jspec.pallas.online_softmax import BLOCK
 
 _SHORTEST_SPAN = 8  # pages

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Carry, Ref
+from jspec._internal._types import Carry, Ref
 from jspec.pallas import online_softmax, packed_on_hopper, packed_on_triton
 from jspec.pallas.launch import (
     LANES,

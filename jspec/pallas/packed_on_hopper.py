@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import Carry, PyTree, Ref
+from jspec._internal._types import Carry, PyTree, Ref
 from jspec.pallas.launch import Program, mosaic_kernel, unravel
 from jspec.pallas.online_softmax import (
     BLOCK,

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
-from jspec._types import Carry, Ref
+from jspec._internal import _mesh
+from jspec._internal._types import Carry, Ref
 from jspec.pallas import packed_tpu_work
 from jspec.pallas.launch import tpu_interpreter
 from jspec.pallas.online_softmax import NO_PEAK

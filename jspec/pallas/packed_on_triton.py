@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._types import PyTree, Ref
+from jspec._internal._types import PyTree, Ref
 from jspec.pallas.launch import Program, triton_kernel, unravel
 from jspec.pallas.online_softmax import (
     BLOCK,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _mesh
+from jspec._internal import _mesh
 from jspec.pallas.launch import on_each_device
 from jspec.pallas.online_softmax import AttentionSettings
 

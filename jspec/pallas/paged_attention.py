@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _mesh
-from jspec._types import Index, PyTree, Ref
+from jspec._internal import _mesh
+from jspec._internal._types import Index, PyTree, Ref
 from jspec.pallas import attention
 from jspec.pallas.attention import Operands, Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._types import Ref
+from jspec._internal._types import Ref
 from jspec.pallas import hopper_product
 from jspec.pallas.hopper_product import BLOCK, MOST_TOKENS, ProductRings
 from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec._mesh import by_vocabulary
-from jspec._pytree import take
-from jspec._types import PyTree, Ref
+from jspec._internal._mesh import by_vocabulary
+from jspec._internal._pytree import take
+from jspec._internal._types import PyTree, Ref
 from jspec.cpu.library import or_jnp
 from jspec.pallas import examples
 from jspec.pallas.launch import LANES, launch

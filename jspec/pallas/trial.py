@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jspec import _device
-from jspec._types import PyTree
+from jspec._internal import _device
+from jspec._internal._types import PyTree
 from jspec.pallas.backends import ON_TRIAL
 
 Op = TypeVar("Op", bound=Callable[..., PyTree])

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _control
-from jspec._types import Carry, PyTree, Ref
+from jspec._internal import _control
+from jspec._internal._types import Carry, PyTree, Ref
 from jspec.pallas import examples
 from jspec.pallas.launch import launch, vector_size
 from jspec.pallas.trial import tried_first

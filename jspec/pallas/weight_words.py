@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._types import Ref
+from jspec._internal._types import Ref
 from jspec.encoded import Matrix
 from jspec.quantized import NIBBLES, Quantized
 

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._checks import Numbers
-from jspec._pytree import take
-from jspec._types import PyTree
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import take
+from jspec._internal._types import PyTree
 from jspec.logits import Logits
 from jspec.rules.base import Rule, Ruling, Trial, descend, token_of
 from jspec.rules.coupled import follow_pick

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control, noise
-from jspec._pytree import Pytree, put, take
-from jspec._types import Carry
+from jspec import noise
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree, put, take
+from jspec._internal._types import Carry
 from jspec.logits import Logits, Normalizer
 from jspec.tree import NO_NODE, ROOT, Tree
 

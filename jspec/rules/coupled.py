@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import take
+from jspec._internal._pytree import take
 from jspec.cpu.library import or_jnp
 from jspec.logits import Normalizer
 from jspec.pallas.walk import follow_picks

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control
-from jspec._pytree import select, static, take
-from jspec._types import Carry
+from jspec._internal import _control
+from jspec._internal._pytree import select, static, take
+from jspec._internal._types import Carry
 from jspec.rules.base import Rule, Ruling, Trial, descend
 from jspec.rules.residual import Residual
 

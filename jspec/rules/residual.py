@@ -9,7 +9,7 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, select
+from jspec._internal._pytree import Pytree, select
 from jspec.logits import Logits, Softmax
 from jspec.pallas.sweep import LOG_SUM_EXP, SUM, draw, sweep
 from jspec.rules.base import Trial, token_of

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._checks import Numbers
-from jspec._pytree import take
+from jspec._internal import _checks, _control
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import take
 from jspec.logits import Softmax
 from jspec.pallas.sweep import draw
 from jspec.rules.base import Rule, Ruling, Trial, descend

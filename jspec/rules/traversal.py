@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control
-from jspec._pytree import Pytree, put, select, static, take
-from jspec._types import PyTree
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree, put, select, static, take
+from jspec._internal._types import PyTree
 from jspec.rules.base import Rule, Ruling, Trial, blank_notes
 from jspec.rules.residual import Residual
 from jspec.tree import NO_NODE, ROOT

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._checks import Numbers
-from jspec._pytree import put, take
-from jspec._types import Carry, PyTree
+from jspec._internal import _checks, _control
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import put, take
+from jspec._internal._types import Carry, PyTree
 from jspec.logits import Softmax
 from jspec.pallas.sweep import SUM
 from jspec.rules.base import Rule, Ruling, Trial, blank_notes

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.grammar import Grammar
 from jspec.grammar.source import (
     ANY_TEXT,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.bodies import ChatBody
 from jspec.server.parsing import calls
 from jspec.server.parsing.families import Expected, FamilyParser

@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jspec import _checks
-from jspec._types import JsonObject
+from jspec._internal import _checks
+from jspec._internal._types import JsonObject
 from jspec.decode.logprobs import KINDS
 from jspec.engine.scheduler import RequestTooLong
 from jspec.llm import LLM

@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.answer_grammar import answer_grammar
 from jspec.server.answer_reading import AnswerReading
 from jspec.server.bodies import ChatBody, Function, NamedTool

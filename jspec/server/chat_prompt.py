@@ -2,7 +2,7 @@
 
 import inspect
 
-from jspec._types import HfTokenizer, JsonObject
+from jspec._internal._types import HfTokenizer, JsonObject
 from jspec.server.bodies import Chatting, Message, Tool
 from jspec.server.errors import ApiError
 from jspec.text import chat

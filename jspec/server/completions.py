@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server import limits
 from jspec.server.bodies import CompletionBody
 from jspec.server.errors import ApiError

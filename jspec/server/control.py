@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.llm import LLM
 from jspec.server.bodies import Body, Unused
 from jspec.server.encoding import JSONResponse

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from starlette import responses
 
-from jspec._types import Json
+from jspec._internal._types import Json
 
 # In ASCII, since some clients split a stream at characters such as U+2028.
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list)

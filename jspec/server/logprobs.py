@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.bodies import Generating
 from jspec.server.served import ServedModel
 from jspec.server.token_spans import DecodedSpans, TokenSpan, is_text

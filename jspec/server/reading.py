@@ -9,7 +9,7 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.types import Scope
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.server import limits
 from jspec.server.bodies import Body
 from jspec.server.errors import ApiError

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.llm.handle import RequestHandle
 from jspec.llm.scores import ScoreCancelled, ScoreHandle
 from jspec.server import limits

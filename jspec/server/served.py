@@ -5,8 +5,8 @@ from types import EllipsisType
 
 import numpy as np
 
-from jspec._jax_settings import JaxSettings
-from jspec._transformers import import_transformers
+from jspec._internal._jax_settings import JaxSettings
+from jspec._internal._transformers import import_transformers
 from jspec.grammar import Lexicon
 from jspec.llm import LLM
 from jspec.server.bodies import ForModel, Sampled

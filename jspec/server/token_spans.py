@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jspec._types import HfTokenizer
+from jspec._internal._types import HfTokenizer
 from jspec.text.detokenizer import Detokenizer
 
 BytesOf = Callable[[int], bytes]

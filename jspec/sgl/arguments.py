@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec import _checks
-from jspec._checks import Numbers
-from jspec._types import PyTree
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
+from jspec._internal._types import PyTree
 
 Shape = tuple[int | None, ...]
 

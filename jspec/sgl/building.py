@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec import _checks
-from jspec._checks import Numbers
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
 from jspec.pallas import trees
 from jspec.pallas.backends import resolve
 from jspec.sgl import arguments

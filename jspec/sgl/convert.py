@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._checks import Numbers
-from jspec._pytree import take
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import take
 from jspec.sgl import arguments
 from jspec.tree import NO_NODE, ROOT, Tree, first_true, path_sum
 

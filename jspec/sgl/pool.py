@@ -7,8 +7,8 @@ These ops are a gather or a scatter each, and run as jnp whatever the `backend`.
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks
-from jspec._checks import Numbers
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
 from jspec.pallas.backends import resolve
 from jspec.sgl import arguments
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _checks, _control
-from jspec._checks import Numbers
-from jspec._pytree import put, take
+from jspec._internal import _checks, _control
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import put, take
 from jspec.pallas.backends import resolve
 from jspec.pallas.sweep import draw
 from jspec.pallas.walk import follow_coins, follow_picks

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jax import Array
 
-from jspec import _checks
+from jspec._internal import _checks
 from jspec.models.protocol import Model
 from jspec.text import chat
 from jspec.text import tokenizer as tokenizers

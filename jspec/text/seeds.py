@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jspec import _checks, noise
+from jspec import noise
+from jspec._internal import _checks
 
 _SEED_BITS = 53  # which JSON and tables keep exactly
 

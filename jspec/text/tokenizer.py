@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
-from jspec._transformers import import_transformers
-from jspec._types import HfTokenizer
+from jspec._internal._transformers import import_transformers
+from jspec._internal._types import HfTokenizer
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import BROKEN, Decode, Detokenizer

@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec import _memory, rules
+from jspec import rules
+from jspec._internal import _memory
 from jspec.cpu import library
 from jspec.cpu.matrices import Coded, Exact, WeightFormat
 from jspec.drafters import DraftModel

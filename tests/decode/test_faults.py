@@ -7,7 +7,7 @@ import pytest
 
 import jspec
 from jspec import Finish
-from jspec._pytree import Pytree, take
+from jspec._internal._pytree import Pytree, take
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from tests import tiny
 from tests.tiny import KEY

@@ -8,7 +8,7 @@ import scipy.stats
 
 import jspec
 from jspec import rules
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 from jspec.drafters import Combined, Draft, DraftModel, Ngram, Recycle
 from jspec.drafters.ranking import top_tokens
 from tests import tiny

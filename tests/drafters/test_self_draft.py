@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.cli import main
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, SelfDraft
 from jspec.engine import draft_programs

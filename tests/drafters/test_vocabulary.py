@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.drafters import DraftModel, SelfDraft
 from jspec.models import quantize
 from jspec.models.outputs import with_outputs

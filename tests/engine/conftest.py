@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from jspec import _device
+from jspec._internal import _device
 from tests.engine.small import PAGE
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec import LLM, _memory
+from jspec import LLM
+from jspec._internal import _memory
 from jspec.engine.pool import Pool
 from tests import tiny
 from tests.engine.inside import worker

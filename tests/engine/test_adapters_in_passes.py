@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.drafters import Ngram
 from jspec.models import with_adapter
 from tests import tiny

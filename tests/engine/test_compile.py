@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM
-from jspec import _disk_cache as disk_cache
+from jspec._internal import _disk_cache as disk_cache
 from jspec.engine.compile import Compiler, ProgramCache
 from tests import tiny
 
@@ -131,7 +131,7 @@ def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
 @pytest.mark.parametrize(
     "broken",
     [
-        "jspec._private.compilation_key",
+        "jspec._internal._private.compilation_key",
         "jax.experimental.serialize_executable.serialize",
         "jax.experimental.serialize_executable.deserialize_and_load",
     ],

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import LLM, _device
+from jspec import LLM
+from jspec._internal import _device
 from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine import draft_programs, scorer
 from jspec.engine.segments import lay_out

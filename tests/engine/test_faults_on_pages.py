@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from tests import tiny
 from tests.decode.test_faults import Oracle

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 import jspec
-from jspec import _device, _memory, _resharding
+from jspec._internal import _device, _memory, _resharding
 from jspec.drafters import DraftModel
 from jspec.drafters.ranking import top_tokens
 from jspec.engine import pool_size

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jspec
 from examples.own_model import Transformer
-from jspec import _device, _memory
+from jspec._internal import _device, _memory
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram
 from jspec.engine import draft_programs, scorer
 from jspec.engine.runner import Runner

@@ -6,7 +6,8 @@ from flax import nnx
 
 from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
-from jspec import LLM, _memory
+from jspec import LLM
+from jspec._internal import _memory
 from jspec.engine.pages import Pages
 from jspec.engine.prefixes import PrefixLimit
 from tests import tiny

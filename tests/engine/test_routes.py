@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine import sharing
 from jspec.engine.engine import Engine

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
 from jspec.engine import scorer
 from jspec.engine.compile import Program

@@ -9,7 +9,7 @@ import scipy.stats
 from jax.sharding import AxisType
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.drafters import Combined, DraftHead, Ngram
 from jspec.engine import paged, scorer
 from jspec.engine.engine import Engine

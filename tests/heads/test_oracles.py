@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import jspec
 import jspec.heads
-from jspec._pytree import Pytree
+from jspec._internal._pytree import Pytree
 from jspec.drafters import DraftHead
 from jspec.heads.targets import hidden_states
 from tests.tiny import KEY

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import Tree, _device
+from jspec import Tree
+from jspec._internal import _device
 from jspec.models import portable_attention, tree_attention
 from jspec.pallas.backends import runs_attention
 from tests import backends, gpus

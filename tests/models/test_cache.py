@@ -10,7 +10,7 @@ from flax import nnx
 import jspec
 from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.drafters import Combined, DraftModel, Ngram
 from jspec.models import CacheAxes, Inputs, Scores, passes
 from tests import tiny

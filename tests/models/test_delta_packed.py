@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.models import delta_packed
 from jspec.models.config import DeltaRuleConfig, Layer
 from jspec.models.delta_layer import DeltaLayer

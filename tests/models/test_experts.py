@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.encoded import Adjusted, as_array
 from jspec.models import experts, grouped_product, portable_grouped_product
 from jspec.models.experts import RoutedTokens

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jspec
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.models import CheckpointError, load
 from jspec.text.tokenizer import load_tokenizer
 

@@ -9,7 +9,7 @@ from flax import linen, nnx
 
 import jspec
 from jspec import models
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from tests import tiny
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.cpu import library
 from jspec.models import packed_attention
 from jspec.models.attention import quarantine

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jspec
-from jspec._memory import size_of
+from jspec._internal._memory import size_of
 from jspec.encoded import Adjusted, flatten, is_encoded
 from jspec.models import CheckpointError, dequantize, load, quantize, with_params
 from jspec.quantized import Quantized

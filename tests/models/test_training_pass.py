@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.models.decoder import Decoder
 from tests import tiny
 

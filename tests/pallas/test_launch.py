@@ -123,7 +123,7 @@ def test_pallas_never_falls_back():
 def test_the_race_detector_can_fail():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jspec import _private
+    from jspec._internal import _private
 
     def racing(out):
         out[0] = jax.lax.axis_index("thread")

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jspec
-from jspec import _device
+from jspec._internal import _device
 from jspec.cli.kernel_cases import cases
 from jspec.models import packed_attention
 from jspec.pallas import attention, examples, paged_attention, sweep, trial

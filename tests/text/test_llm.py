@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import jspec
-from jspec import LLM, _memory
+from jspec import LLM
+from jspec._internal import _memory
 from jspec.llm.call import Call
 from tests import gpus, tiny
 from tests.engine.inside import worker

@@ -7,7 +7,8 @@ import pytest
 import scipy.special
 
 import jspec
-from jspec import LLM, _device, _memory
+from jspec import LLM
+from jspec._internal import _device, _memory
 from jspec.engine.segments import lay_out
 from jspec.llm.pairs import encode_pairs
 from jspec.models import packing

@@ -21,7 +21,8 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec import LLM, _memory
+from jspec import LLM
+from jspec._internal import _memory
 from jspec.engine import compile, draft_programs, runner, scorer
 from jspec.engine.engine import Engine
 from jspec.engine.rehearsal import Rehearsal

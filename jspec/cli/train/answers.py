@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _device, _disk_cache
-from jspec._pytree import Pytree, static
+from jspec._internal import _device, _disk_cache
+from jspec._internal._pytree import Pytree, static
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
 from jspec.engine.layout import EngineSettings

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jspec import _checks, _device, models
-from jspec._types import JsonObject
+from jspec import models
+from jspec._internal import _checks, _device
+from jspec._internal._types import JsonObject
 from jspec.cli.job import fingerprint
 from jspec.cli.locks import lock
 from jspec.cli.prompt_file import read_prompts

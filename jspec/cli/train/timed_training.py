@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec import _device, heads
+from jspec import heads
+from jspec._internal import _device
 from jspec.cli.train import held_out
 from jspec.cli.train.answers import Writer
 from jspec.cli.train.work_folder import WorkFolder

@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.heads.saving import prepare
 from jspec.heads.training.examples import Examples
 from jspec.models.checkpoints.staging import write_through

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _checks, _control, _memory, _program
-from jspec._pytree import static
-from jspec._types import Cache
+from jspec._internal import _checks, _control, _memory, _program
+from jspec._internal._pytree import static
+from jspec._internal._types import Cache
 from jspec.drafters.draft import Draft
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.model_network import Progress, keep_places

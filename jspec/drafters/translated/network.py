@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._pytree import Pytree, put, static, take
-from jspec._types import Cache, PyTree
+from jspec._internal._pytree import Pytree, put, static, take
+from jspec._internal._types import Cache, PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.model_network import node_states
 from jspec.drafters.protocol import Request

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec import _control
-from jspec._pytree import Pytree
+from jspec._internal import _control
+from jspec._internal._pytree import Pytree
 from jspec.drafters.protocol import Request
 from jspec.drafters.translated.translation import ANYTHING, START, Translation
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec._pytree import Pytree, static
+from jspec._internal._pytree import Pytree, static
 from jspec.drafters.translated.spelling import Speller
 from jspec.drafters.translated.turns import Turn, separators
 from jspec.drafters.vocabulary import Vocabulary

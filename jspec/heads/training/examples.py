@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jspec import _device
+from jspec._internal import _device
 
 _MOST_STATE_BYTES = 2**34
 _PER_FOLDER = 1000

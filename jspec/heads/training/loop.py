@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec import _checks
-from jspec._checks import Numbers
+from jspec._internal import _checks
+from jspec._internal._checks import Numbers
 from jspec.heads.creating import token_ids
 from jspec.heads.head import Head, require_head
 from jspec.heads.targets import as_tapped

@@ -6,9 +6,9 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jspec import _checks, _device, _program
-from jspec._checks import Numbers
-from jspec._pytree import put, take
+from jspec._internal import _checks, _device, _program
+from jspec._internal._checks import Numbers
+from jspec._internal._pytree import put, take
 from jspec.heads.head import Head, require_head
 from jspec.heads.products import BothWays, is_rough
 from jspec.heads.targets import as_tapped, hidden_states

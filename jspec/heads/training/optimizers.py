@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jspec._types import Params, PyTree
+from jspec._internal._types import Params, PyTree
 from jspec.heads.products import rough_product, transposed
 
 _BY_TOKEN = ("embedding", "output", "markov.table", "markov.readout", "selector", "confidence")

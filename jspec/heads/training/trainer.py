@@ -12,7 +12,7 @@ import optax
 import safetensors.numpy
 from jax import Array, lax
 
-from jspec import _device, _mesh, _program
+from jspec._internal import _device, _mesh, _program
 from jspec.heads.head import Head
 from jspec.heads.products import roughened
 from jspec.heads.targets import compute_dtype, mesh_under

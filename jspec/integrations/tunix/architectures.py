@@ -12,7 +12,7 @@ from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
 from tunix.models.qwen3p5.model import LayerType, Qwen3p5
 
-from jspec._types import TunixModule
+from jspec._internal._types import TunixModule
 from jspec.integrations.tunix import lora
 from jspec.models.config import Config, DeltaRuleConfig, Layer, Rope, Routing
 

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jspec import _mesh, _resharding
-from jspec._types import PyTree, TunixModule
+from jspec._internal import _mesh, _resharding
+from jspec._internal._types import PyTree, TunixModule
 from jspec.integrations.tunix import architectures, lora
 from jspec.models.decoder import Decoder
 

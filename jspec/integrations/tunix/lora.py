@@ -11,7 +11,7 @@ import numpy as np
 import qwix
 from flax import nnx
 
-from jspec._types import TunixModule
+from jspec._internal._types import TunixModule
 from jspec.models.adapter import Adapter, Factors, adapter_for
 from jspec.models.checkpoints.shards import on_host
 

@@ -14,8 +14,8 @@ from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl import reshard
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from jspec._private import legacy_mesh
-from jspec._types import HfTokenizer, TunixModule
+from jspec._internal._private import legacy_mesh
+from jspec._internal._types import HfTokenizer, TunixModule
 from jspec.engine.routes import RoutedLayers
 from jspec.integrations.tunix import lora
 from jspec.integrations.tunix.conversion import Conversion, Weights

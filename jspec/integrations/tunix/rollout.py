@@ -12,7 +12,7 @@ from tunix.generate import utils
 from tunix.rl import common
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
-from jspec._types import HfTokenizer
+from jspec._internal._types import HfTokenizer
 from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy
 from jspec.llm import LLM

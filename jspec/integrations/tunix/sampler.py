@@ -21,7 +21,7 @@ from tunix.dist_rl.rollout.sampler import (
 from tunix.rl.rollout.base_rollout import RolloutConfig
 from tunix.rl.utils import get_pytree_mesh_info
 
-from jspec._types import HfTokenizer
+from jspec._internal._types import HfTokenizer
 from jspec.integrations.tunix import sampling
 from jspec.integrations.tunix.policy import Policy, Version
 from jspec.llm import LLM

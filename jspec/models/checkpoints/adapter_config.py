@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.companions import ADAPTER_CONFIG
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source

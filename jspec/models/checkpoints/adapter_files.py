@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.encoded import as_array
 from jspec.models.adapter import (
     OUTPUT_LAYER,

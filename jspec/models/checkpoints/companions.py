@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 

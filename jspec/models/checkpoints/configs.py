@@ -5,8 +5,8 @@ import dataclasses
 import hashlib
 import json
 
-from jspec._transformers import import_transformers
-from jspec._types import Json, JsonObject
+from jspec._internal._transformers import import_transformers
+from jspec._internal._types import Json, JsonObject
 from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL, NESTED
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig

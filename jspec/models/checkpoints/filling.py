@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jax.sharding import Mesh
 
-from jspec import _device
+from jspec._internal import _device
 from jspec.models.checkpoints.adapter import Adapted
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.layout import Names, TensorLayout, closest

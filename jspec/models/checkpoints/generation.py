@@ -2,7 +2,7 @@
 
 import json
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Config
 from jspec.models.protocol import Model

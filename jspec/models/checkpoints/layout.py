@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.cpu import matrices
 from jspec.encoded import Matrix, as_array, flatten, is_encoded
 from jspec.models import packing

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jspec import _fork, _mesh
+from jspec._internal import _fork, _mesh
 from jspec.models.checkpoints.adapter_config import AdapterConfig
 from jspec.models.checkpoints.companions import own_adapter
 from jspec.models.checkpoints.configs import read_config

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.models.checkpoints import companions, shards
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.errors import CheckpointError

@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _mesh
-from jspec._types import PyTree
+from jspec._internal import _mesh
+from jspec._internal._types import PyTree
 from jspec.encoded import Adjusted
 from jspec.models.checkpoints.fusing import Weight
 from jspec.quantized import Quantized

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Rope
 

@@ -16,8 +16,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from jspec import _checks
-from jspec._types import HfTokenizer, JsonObject
+from jspec._internal import _checks
+from jspec._internal._types import HfTokenizer, JsonObject
 from jspec.encoded import flatten, is_encoded
 from jspec.models.checkpoints import overwriting, shards, staging
 from jspec.models.checkpoints.architectures import ARCHITECTURES

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jspec._memory import size_of
+from jspec._internal._memory import size_of
 from jspec.models.checkpoints.tensors import TYPES
 from jspec.models.checkpoints.weight_files import INDEX, SINGLE
 

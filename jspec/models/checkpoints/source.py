@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.models.checkpoints import staging
 from jspec.models.checkpoints.errors import CheckpointError
 

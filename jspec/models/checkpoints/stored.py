@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.cpu.matrices import Coded
 from jspec.encoded import Matrix, as_array
 from jspec.models.checkpoints import narrow, shards

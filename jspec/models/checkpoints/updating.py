@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _mesh, _resharding
-from jspec._types import Params
+from jspec._internal import _mesh, _resharding
+from jspec._internal._types import Params
 from jspec.encoded import Matrix, as_array, flatten
 from jspec.models import packing, requantizing
 from jspec.models.checkpoints.architectures import ARCHITECTURES

@@ -5,7 +5,7 @@ import decimal
 import json
 from collections.abc import Iterator
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.grammar.limits import resolved
 from jspec.server.parsing.cursor import Mismatch
 from jspec.server.parsing.values import Number, whole_value

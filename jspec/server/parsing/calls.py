@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.server.parsing.argument_types import argument_names, is_always_text, typed_argument
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits
 from jspec.server.parsing.values import (

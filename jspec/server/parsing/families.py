@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.parsing.argument_types import typed_arguments
 from jspec.server.parsing.calls import CallReader, FoundCall, Syntax
 from jspec.server.parsing.cursor import Cursor, Mismatch, Waits

@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.parsing.calls import FoundCall
 from jspec.server.parsing.cursor import Mismatch
 from jspec.server.parsing.values import Write, discard, json_of, whole_value

@@ -5,7 +5,7 @@ import json
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.server.parsing.argument_types import typed_arguments
 from jspec.server.parsing.calls import FoundCall, call_in
 from jspec.server.parsing.cursor import Mismatch

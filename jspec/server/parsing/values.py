@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.server.parsing.cursor import Cursor, Mismatch, T, Waits
 
 GEMMA_QUOTE = '<|"|>'  # between two of which nothing is escaped

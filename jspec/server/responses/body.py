@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.server import bodies, limits
 from jspec.server.bodies import Body, Count, Unused
 

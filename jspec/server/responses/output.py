@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Collection
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 
 REASONING, MESSAGE, CALL = "reasoning", "message", "function_call"
 

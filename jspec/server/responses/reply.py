@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.server.bodies import ChatBody
 from jspec.server.chat import ChatReply
 from jspec.server.encoding import json_bytes

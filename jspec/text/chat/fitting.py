@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jspec._types import Json, JsonObject
+from jspec._internal._types import Json, JsonObject
 from jspec.text.chat.messages import (
     THOUGHT_KEYS,
     Chat,

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jspec._types import HfTokenizer, JsonObject
+from jspec._internal._types import HfTokenizer, JsonObject
 from jspec.text.chat.fitting import fitting_of, misplaces_instruction
 from jspec.text.chat.formats import AnswerFormat
 from jspec.text.chat.messages import Chat, plain_chat, plain_tool

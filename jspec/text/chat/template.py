@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jspec._types import HfTokenizer, Json, JsonObject
+from jspec._internal._types import HfTokenizer, Json, JsonObject
 from jspec.text.chat.formats import AnswerFormat
 from jspec.text.chat.messages import (
     THOUGHT_KEYS,

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Names
 from jspec.models.config import Config

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints import rope_scaling
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig, require
 from jspec.models.checkpoints.errors import CheckpointError

@@ -1,6 +1,6 @@
 """OLMo 2 and 3, which normalise what attention and the MLP return, and not what they read."""
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.models.checkpoints.architectures import llama
 from jspec.models.checkpoints.architectures.base import Architecture, HfConfig
 from jspec.models.config import Config

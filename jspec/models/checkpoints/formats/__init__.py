@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats.awq import Awq
 from jspec.models.checkpoints.formats.base import QuantizationFormat, QuantizationOptions

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from jax.typing import DTypeLike
 
-from jspec._types import Json
+from jspec._internal._types import Json
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.quantized import Kind

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jspec._types import JsonObject
+from jspec._internal._types import JsonObject
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.formats import base

@@ -12,8 +12,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from jspec import _mesh
-from jspec._types import PyTree
+from jspec._internal import _mesh
+from jspec._internal._types import PyTree
 
 T = TypeVar("T")
 

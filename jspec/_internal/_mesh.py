@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jspec._types import PyTree
+from jspec._internal._types import PyTree
 
 T = TypeVar("T")
 

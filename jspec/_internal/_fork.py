@@ -9,7 +9,7 @@ _has_lost_threads = False
 def _note_fork() -> None:
     global _has_lost_threads
     if "jax" in sys.modules:  # `import jspec` doesn't load it
-        from jspec import _private
+        from jspec._internal import _private
 
         _has_lost_threads = _private.has_started()
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jspec import _private
+from jspec._internal import _private
 
 # `jax.default_device`, `jax.default_matmul_precision` and the like.
 _SWITCHES = [one for one in vars(jax).values() if isinstance(one, type(jax.default_device))]

@@ -18,7 +18,7 @@ import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
-from jspec import _private
+from jspec._internal import _private
 
 MOST_BYTES = 2**30
 _SUFFIX = ".program"

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jspec import _cgroup, _device, _mesh
-from jspec._pytree import Pytree
-from jspec._types import PyTree
+from jspec._internal import _cgroup, _device, _mesh
+from jspec._internal._pytree import Pytree
+from jspec._internal._types import PyTree
 
 logger = logging.getLogger("jspec")
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec import _device
-from jspec._types import PyTree
+from jspec._internal import _device
+from jspec._internal._types import PyTree
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import jax
 
-from jspec import _mesh
-from jspec._pytree import Pytree, static
-from jspec._types import PyTree
+from jspec._internal import _mesh
+from jspec._internal._pytree import Pytree, static
+from jspec._internal._types import PyTree
 
 T = TypeVar("T")
 

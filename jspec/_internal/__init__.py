@@ -1,0 +1,1 @@
+"""Helpers that know nothing of decoding: checks, devices, meshes, pytrees and programs."""
