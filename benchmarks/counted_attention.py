@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks import common, shapes
 from benchmarks.shapes import LLAMA_3_8B, PAGE, ROLLOUTS, Rows
 from jspec._internal import _device
-from jspec.models.portable_packed_attention import RoundShape, TokenTiles
+from jspec.models.attention.portable_packed_attention import RoundShape, TokenTiles
 from jspec.pallas import packed_on_gpu, packed_tpu_work
 from jspec.pallas.launch import RESIDENT_BLOCKS
 from jspec.pallas.online_softmax import BLOCK

@@ -25,10 +25,12 @@ from benchmarks import common, gpu_checks, shapes
 from benchmarks.gpu_timing import Program, Timer
 from benchmarks.shapes import ROLLOUTS
 from jspec.drafters import Combined, Draft, Ngram, Recycle, Request
-from jspec.models import experts, packed_attention, passes, tree_attention
-from jspec.models.layers import project
-from jspec.models.paged import Paged
-from jspec.models.quantized_product import with_backend
+from jspec.models import passes, tree_attention
+from jspec.models.attention import packed_attention
+from jspec.models.attention.paged import Paged
+from jspec.models.layers import experts
+from jspec.models.layers.basic import project
+from jspec.models.products.quantized_product import with_backend
 from jspec.pallas.backends import resolve
 from jspec.quantized import quantize_matrix
 

@@ -10,7 +10,7 @@ import jspec
 from benchmarks import shapes
 from jspec.cli import check
 from jspec.cli.kernel_cases import Case, cases
-from jspec.models import packed_attention
+from jspec.models.attention import packed_attention
 
 # The smallest model that takes every kernel.
 SMALLEST = {

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jspec.models.attention.paged import Paged, is_paged
+from jspec.models.attention.reach import Reach
 from jspec.models.checkpoints.architectures import llama, qwen3_moe
 from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.config import Config, Layer, Rope, Routing
 from jspec.models.decoder import Decoder
 from jspec.models.packed import PackedInputs
-from jspec.models.paged import Paged, is_paged
-from jspec.models.reach import Reach
 
 PAGE, RECENT = 64, 32  # slots
 ROLLOUTS = (1000 * 16 ** np.random.default_rng(0).random(256)).astype(int)  # their tokens

@@ -9,7 +9,7 @@ import numpy as np
 import jspec
 from benchmarks import shapes
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
-from jspec.models.paged import Paged, is_paged
+from jspec.models.attention.paged import Paged, is_paged
 from tests import gpus, hlo, tiny
 
 LAYERS, SLOTS = 2, 4096

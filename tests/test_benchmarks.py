@@ -3,7 +3,7 @@ import pytest
 
 import jspec
 from benchmarks import common, counted_job, gpu, gpu_checks
-from jspec.models import packed_attention
+from jspec.models.attention import packed_attention
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from jspec._internal import _device
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from jspec.engine.pass_size import usual_pass_tokens
 from jspec.models import passes
-from jspec.models.layers import project
+from jspec.models.layers.basic import project
 from tests import gpus, tiny
 
 every_plan = pytest.mark.parametrize(

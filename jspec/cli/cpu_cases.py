@@ -16,11 +16,14 @@ from jspec.cpu import sampling as cpu_sampling
 from jspec.cpu.experts import Mixing, mix
 from jspec.drafters.ranking import top_tokens
 from jspec.logits import Logits
-from jspec.models import experts, packed_attention, packing, passes
-from jspec.models.cache import Path
+from jspec.models import passes
+from jspec.models.attention import packed_attention
+from jspec.models.attention.cache import Path
+from jspec.models.attention.paged import is_paged, map_cache
 from jspec.models.config import Config, Layer, Rope
-from jspec.models.paged import is_paged, map_cache
+from jspec.models.layers import experts
 from jspec.models.protocol import Model
+from jspec.models.weights import packing
 from jspec.pallas.examples import random_quantized
 from jspec.sampling import Sampling, per_row
 from jspec.tree import Tree

@@ -12,9 +12,11 @@ from jax.typing import DTypeLike
 
 from jspec import rules, sgl
 from jspec._internal._types import PyTree
-from jspec.models import delta_packed, experts, grouped_product, packed_attention, quantized_product
-from jspec.models.attention import tree_attention
-from jspec.models.paged import Paged
+from jspec.models.attention import delta_packed, packed_attention
+from jspec.models.attention.paged import Paged
+from jspec.models.attention.tree_attention import tree_attention
+from jspec.models.layers import experts
+from jspec.models.products import grouped_product, quantized_product
 from jspec.pallas.backends import paged_attention_compiler, runs_attention, runs_tpu_kernels
 from jspec.pallas.examples import random_delta_pass, random_pass, random_quantized
 from jspec.quantized import Kind, Quantized

@@ -1,4 +1,4 @@
-"""The kernel for the updates of LoRA adapters. `models/low_rank.py` has its jnp twin."""
+"""The kernel for the updates of LoRA adapters. `models/adapters/low_rank.py` has its jnp twin."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -15,7 +15,7 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.start import CheckedPrompts, check_prompts, start
 from jspec.decode.stepping import StepOptions, advance, check_options
 from jspec.drafters.protocol import Drafter, Memory
-from jspec.models.kv_copies import is_own_decoder, with_kv_copies
+from jspec.models.attention.kv_copies import is_own_decoder, with_kv_copies
 from jspec.models.protocol import Model, with_bans
 from jspec.processors import Processor, Processors
 from jspec.rules import Rule

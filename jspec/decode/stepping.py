@@ -28,7 +28,7 @@ from jspec.drafters.protocol import (
 )
 from jspec.logits import Logits
 from jspec.models import passes
-from jspec.models.cache import Path, keep_path
+from jspec.models.attention.cache import Path, keep_path
 from jspec.models.observed import notes_in, observed, own_cache, unobserved
 from jspec.models.protocol import Model, can_branch, with_bans
 from jspec.pallas.backends import resolve

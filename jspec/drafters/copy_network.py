@@ -16,7 +16,7 @@ from jspec._internal._types import PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
 from jspec.models import passes
-from jspec.models.cache import Path
+from jspec.models.attention.cache import Path
 from jspec.models.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class CopyNetwork(Pytree):
         return jnp.full(len(self.request.active), self.width)
 
     def expand(self, progress: Progress, frontier: Frontier) -> tuple[Progress, Array, Array]:
-        from jspec.models.attention_layer import AttentionPass  # which needs Flax
+        from jspec.models.layers.attention_layer import AttentionPass  # which needs Flax
 
         earlier, cache = self._by_layer(frontier.scored.states), list(self.request.cache)
         for index, entry in enumerate(cache):

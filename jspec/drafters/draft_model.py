@@ -13,10 +13,10 @@ from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, no
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.vocabulary import Vocabulary, packed_ids
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.outputs import with_outputs
+from jspec.models.attention import cache as caches
 from jspec.models.protocol import Model, can_branch, require_model
+from jspec.models.weights.outputs import with_outputs
 from jspec.schedules import Schedule
 
 

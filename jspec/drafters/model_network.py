@@ -12,13 +12,13 @@ from jspec._internal._pytree import Pytree, select, static, take
 from jspec._internal._types import Cache, PyTree
 from jspec.drafters.growth import Frontier, Traits
 from jspec.drafters.protocol import Request
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.cache import CacheAxes, Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import CacheAxes, Path
+from jspec.models.attention.paged import map_cache
 from jspec.models.inputs import Inputs
-from jspec.models.packing import is_packed
-from jspec.models.paged import map_cache
 from jspec.models.protocol import Model
+from jspec.models.weights.packing import is_packed
 
 
 class Progress(Pytree):

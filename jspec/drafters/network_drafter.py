@@ -12,7 +12,7 @@ from jspec._internal._types import PyTree
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, Scored
 from jspec.drafters.protocol import Outcome, Request
-from jspec.models.cache import Path
+from jspec.models.attention.cache import Path
 from jspec.schedules import MAX_K, Schedule
 from jspec.tree import MAX_NODES, NO_NODE, first_true
 

@@ -13,7 +13,7 @@ from jspec.drafters.draft import Draft
 from jspec.drafters.protocol import Request
 from jspec.drafters.vocabulary import Vocabulary
 from jspec.logits import Logits
-from jspec.models.packing import has_kernels
+from jspec.models.weights.packing import has_kernels
 from jspec.sampling import divisor
 from jspec.tree import first_true
 

@@ -10,9 +10,9 @@ from jspec.drafters.growth import Traits
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.vocabulary import Vocabulary, packed_ids
-from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model
-from jspec.models.quantizing import require_quantizable
+from jspec.models.weights.outputs import with_outputs
+from jspec.models.weights.quantizing import require_quantizable
 from jspec.schedules import Schedule
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jspec._internal._program import Argument
-from jspec.models import packing
-from jspec.models.adapter import Adapter, Site, sites_of
-from jspec.models.adapter_bank import AdapterBank, one_slot, places_of
-from jspec.models.low_rank import StackedFactors
+from jspec.models.adapters.adapter import Adapter, Site, sites_of
+from jspec.models.adapters.adapter_bank import AdapterBank, one_slot, places_of
+from jspec.models.adapters.low_rank import StackedFactors
+from jspec.models.weights import packing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,13 +16,13 @@ from jspec._internal._pytree import align
 from jspec._internal._types import Cache, PyTree
 from jspec.engine.pass_size import powers_of_four
 from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.cache import CacheAxes, Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import CacheAxes, Path
+from jspec.models.attention.paged import FULL
 from jspec.models.inputs import Inputs
 from jspec.models.observed import NotedCache
 from jspec.models.packed import PackedInputs
-from jspec.models.paged import FULL
 from jspec.models.protocol import Model, Scores, can_branch, defines
 from jspec.models.wrapper import ModelWrapper
 

@@ -40,8 +40,8 @@ from jspec.engine.rows import Rows, RowSettings
 from jspec.engine.scorer import KVCache, Tables
 from jspec.engine.segments import Segments
 from jspec.engine.verify import Judged
+from jspec.models.attention.paged import FULL, Paged
 from jspec.models.observed import NotedCache, Observers
-from jspec.models.paged import FULL, Paged
 from jspec.models.protocol import Model
 from jspec.processors import Processors
 from jspec.rules import Rule

@@ -18,11 +18,12 @@ from jspec.engine.models import Models
 from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
 from jspec.engine.routes import RoutedLayers
 from jspec.engine.scorer import KVCache, Scorer
-from jspec.models import cache as caches
-from jspec.models import packing, passes
+from jspec.models import passes
+from jspec.models.attention import cache as caches
+from jspec.models.attention.paged import FULL, WINDOW
 from jspec.models.observed import notes_in, observed, unobserved
-from jspec.models.paged import FULL, WINDOW
 from jspec.models.protocol import Model, has_low_precision
+from jspec.models.weights import packing
 from jspec.pallas.backends import resolve
 from jspec.rules import Coupled
 

@@ -15,7 +15,8 @@ from jspec._internal._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
 from jspec.engine.compile import donating
 from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
-from jspec.models import packed_attention, packing
+from jspec.models.attention import packed_attention
+from jspec.models.attention.paged import FULL, WINDOW, Paged, is_paged, map_cache
 from jspec.models.observed import (
     Kept,
     NotedCache,
@@ -25,8 +26,8 @@ from jspec.models.observed import (
     paged_rounds,
     unobserved,
 )
-from jspec.models.paged import FULL, WINDOW, Paged, is_paged, map_cache
 from jspec.models.protocol import Model, defines
+from jspec.models.weights import packing
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jspec._internal._types import PyTree
 from jspec.engine.prefixes import PrefixBlock, PrefixLimit
-from jspec.models.paged import FULL, WINDOW
+from jspec.models.attention.paged import FULL, WINDOW
 
 NO_PAGE = 0
 

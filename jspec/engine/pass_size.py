@@ -2,8 +2,8 @@
 
 from jspec._internal import _device, _mesh
 from jspec.encoded import flatten, is_encoded
-from jspec.models import packing
 from jspec.models.protocol import Model, has_low_precision
+from jspec.models.weights import packing
 
 _TOKENS_A_ROW = 4  # with fewer rows there is less to fill a pass with
 _ONE_SIZE_ON_A_CPU = 16  # which XLA scores for little more than the price of one

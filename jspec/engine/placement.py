@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jspec._internal import _mesh, _resharding
 from jspec._internal._types import PyTree
 from jspec.engine.models import Models
-from jspec.models.kv_copies import is_own_decoder, with_kv_copies
+from jspec.models.attention.kv_copies import is_own_decoder, with_kv_copies
 from jspec.models.protocol import Model
 
 T = TypeVar("T")

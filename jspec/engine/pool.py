@@ -30,7 +30,7 @@ from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.routes import PAGES_AT_ONCE, take_pages, write_routes
 from jspec.engine.rows import TABLES_AT_ONCE, Rows
 from jspec.engine.scorer import KVCache, LaidOutPass
-from jspec.models.paged import FULL
+from jspec.models.attention.paged import FULL
 from jspec.models.protocol import Model
 from jspec.quantized import by_group
 from jspec.tree import NO_TOKEN

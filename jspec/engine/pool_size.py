@@ -15,7 +15,7 @@ from jspec.engine.pool import PoolSize, allocate
 from jspec.engine.prefixes import PrefixLimit
 from jspec.engine.request import power_of_two
 from jspec.engine.scheduler import PREFILL_PASSES
-from jspec.models import packing
+from jspec.models.weights import packing
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _SHARE_IF_TAKEN_AT_ONCE = 0.1  # of a CPU's memory, where it can't be left untouched

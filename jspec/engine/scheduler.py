@@ -13,7 +13,7 @@ from jspec.engine.pool import Join, Pool
 from jspec.engine.prefixes import shared_length
 from jspec.engine.queue import FairQueue
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.models.paged import FULL
+from jspec.models.attention.paged import FULL
 
 PREFILL_PASSES = 2  # in a step, for each call that has prompts to read
 _ROOM_TO_GROW = 2048  # tokens for each request, unless its budget or recent outputs are shorter

@@ -14,7 +14,7 @@ from jspec._internal import _mesh
 from jspec._internal._pytree import Pytree, static
 from jspec._internal._types import Cache, PyTree
 from jspec.engine.compile import donating
-from jspec.models.adapter_bank import AdapterBank
+from jspec.models.adapters.adapter_bank import AdapterBank
 from jspec.models.observed import Observed, unobserved
 from jspec.models.packed import PackedInputs
 from jspec.models.protocol import Model

@@ -20,7 +20,7 @@ from jspec.engine.pool import Pool, PoolSize, Usage
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import too_long
-from jspec.models.paged import FULL
+from jspec.models.attention.paged import FULL
 from jspec.models.protocol import can_branch
 from jspec.rules import Coupled
 

@@ -19,16 +19,17 @@ from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Chains, Head
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
-from jspec.models import portable_attention, rope
-from jspec.models.attention import attend
-from jspec.models.attention_layer import KeysAndValues, swapped
-from jspec.models.block import Block
-from jspec.models.cache import read_cache
+from jspec.models.attention import portable_attention
+from jspec.models.attention.cache import read_cache
+from jspec.models.attention.paged import map_cache
+from jspec.models.attention.tree_attention import attend
 from jspec.models.config import Config
 from jspec.models.decoder import Decoder
-from jspec.models.layers import Linear, rows_of
+from jspec.models.layers import rope
+from jspec.models.layers.attention_layer import KeysAndValues, swapped
+from jspec.models.layers.basic import Linear, rows_of
+from jspec.models.layers.block import Block
 from jspec.models.observed import Kept
-from jspec.models.paged import map_cache
 from jspec.models.protocol import Model, TappedModel
 from jspec.pallas.attention import AttentionSettings
 

@@ -20,11 +20,11 @@ from jspec.heads.head import BlockPass, Chains, Head
 from jspec.heads.layers import Earlier, HeadLayer, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
-from jspec.models.attention_layer import KeysAndValues
+from jspec.models.attention.paged import map_cache
 from jspec.models.config import Config
-from jspec.models.layers import Linear, Norm, soft_cap
+from jspec.models.layers.attention_layer import KeysAndValues
+from jspec.models.layers.basic import Linear, Norm, soft_cap
 from jspec.models.observed import Kept
-from jspec.models.paged import map_cache
 from jspec.models.protocol import TappedModel
 
 _LEAST_PASS_SHARE = 8  # a pass costs about one part in this many of the block's, in ranking alone

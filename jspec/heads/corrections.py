@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jspec._internal._flax import nnx
 from jspec.heads.config import BlockOptions
-from jspec.models.layers import Linear, weight
+from jspec.models.layers.basic import Linear, weight
 
 
 def _rows(table: nnx.Param, tokens: Array, like: Array) -> Array:

@@ -7,9 +7,9 @@ from jspec._internal._flax import nnx
 from jspec.heads.config import EagleOptions, HeadConfig
 from jspec.heads.layers import ChainScope, HeadLayer, Scope
 from jspec.heads.shifted import ShiftedHead
-from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
-from jspec.models.layers import Linear, Norm
+from jspec.models.layers.attention_layer import KeysAndValues
+from jspec.models.layers.basic import Linear, Norm
 from jspec.models.protocol import TappedModel
 
 

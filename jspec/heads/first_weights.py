@@ -10,8 +10,8 @@ from jspec._internal import _mesh
 from jspec.heads.config import EagleOptions, HeadConfig
 from jspec.heads.head import Head
 from jspec.heads.loading import blank
-from jspec.models.attention_layer import Attention
-from jspec.models.layers import unit_rms
+from jspec.models.layers.attention_layer import Attention
+from jspec.models.layers.basic import unit_rms
 
 _LOGIT_SPREAD = 2.0
 _STATE_SHARE = 0.1  # of the values, beside the embedding

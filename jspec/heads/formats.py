@@ -17,7 +17,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.layout import Names, TensorLayout
 from jspec.models.config import Config, Layer
 from jspec.models.inputs import FINAL
-from jspec.models.layers import ACTIVATIONS
+from jspec.models.layers.basic import ACTIVATIONS
 
 FORMAT_VERSION = 1
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"

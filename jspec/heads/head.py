@@ -15,9 +15,9 @@ from jspec.heads.config import HeadConfig
 from jspec.heads.corrections import Selector
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import as_tapped, compute_dtype, embedding_of, output_of
-from jspec.models.attention_layer import KeysAndValues
 from jspec.models.inputs import FINAL
-from jspec.models.layers import Matrix, Norm, project, rows_of, weight
+from jspec.models.layers.attention_layer import KeysAndValues
+from jspec.models.layers.basic import Matrix, Norm, project, rows_of, weight
 from jspec.models.observed import Kept
 from jspec.models.protocol import Model, TappedModel
 

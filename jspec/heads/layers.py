@@ -8,13 +8,13 @@ from jax import Array, lax
 from jspec._internal._flax import nnx
 from jspec._internal._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import rope
-from jspec.models.attention import attend
-from jspec.models.attention_layer import Attention, KeysAndValues, swapped
+from jspec.models.attention.portable_attention import KVBlock
+from jspec.models.attention.tree_attention import attend
 from jspec.models.config import Config
-from jspec.models.feed_forward import feed_forward
-from jspec.models.layers import Norm
-from jspec.models.portable_attention import KVBlock
+from jspec.models.layers import rope
+from jspec.models.layers.attention_layer import Attention, KeysAndValues, swapped
+from jspec.models.layers.basic import Norm
+from jspec.models.layers.feed_forward import feed_forward
 from jspec.pallas.attention import AttentionSettings
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jspec._internal import _device
 from jspec.cpu import library
 from jspec.encoded import EncodedMatrix, flatten, is_encoded
-from jspec.models.packing import matrix_places
+from jspec.models.weights.packing import matrix_places
 
 M = TypeVar("M")
 

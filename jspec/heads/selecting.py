@@ -18,8 +18,8 @@ from jspec.heads.eagle import EagleHead
 from jspec.heads.head import BlockPass, Chains
 from jspec.heads.layers import Scope, repeated
 from jspec.heads.nodes import Nodes, Root
-from jspec.models.cache import read_cache
-from jspec.models.layers import Linear
+from jspec.models.attention.cache import read_cache
+from jspec.models.layers.basic import Linear
 from jspec.models.protocol import TappedModel
 
 

@@ -16,10 +16,10 @@ from jspec.heads.head import Chains, Head
 from jspec.heads.layers import ChainScope, Earlier, Scope, repeated
 from jspec.heads.nodes import Nodes, Root
 from jspec.heads.targets import compute_dtype
-from jspec.models.attention_layer import KeysAndValues
-from jspec.models.cache import read_cache
+from jspec.models.attention.cache import read_cache
+from jspec.models.attention.paged import map_cache
+from jspec.models.layers.attention_layer import KeysAndValues
 from jspec.models.observed import Kept
-from jspec.models.paged import map_cache
 from jspec.models.protocol import TappedModel
 
 

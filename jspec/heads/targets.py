@@ -9,12 +9,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from jspec._internal import _program
 from jspec.encoded import Matrix
-from jspec.models import cache as caches
-from jspec.models import passes, training
+from jspec.models import passes
+from jspec.models.attention import cache as caches
 from jspec.models.inputs import Inputs
 from jspec.models.observed import tapped
-from jspec.models.packing import is_packed
 from jspec.models.protocol import Model, TappedModel, defines, require_model
+from jspec.models.training import trainer_passes
+from jspec.models.weights.packing import is_packed
 
 
 def as_tapped(target: Model) -> TappedModel:
@@ -60,7 +61,7 @@ def usual_taps(layers: int) -> tuple[int, ...]:
 def hidden_states(target: TappedModel, tokens: Array, *, taps: tuple[int, ...]) -> Array:
     """[B, L, M, H] for `tokens` ([B, L]) that are padded on the right."""
     if defines(target, "score_packed"):  # jspec's own decoder, which needs no cache
-        return training.tapped_states(target, (tokens, None, None), taps=taps)
+        return trainer_passes.tapped_states(target, (tokens, None, None), taps=taps)
     batch, length = tokens.shape
     capacity = passes.capacity_for(target, length, length)
     causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))

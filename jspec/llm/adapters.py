@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.engine.adapters import HeldAdapter
-from jspec.models.adapter import Adapter, require_fit
+from jspec.models.adapters.adapter import Adapter, require_fit
 from jspec.models.checkpoints.shards import on_host
 from jspec.models.protocol import require_alive
 

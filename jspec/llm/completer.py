@@ -23,7 +23,7 @@ from jspec.llm.handle import RequestHandle
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.thinking import Thinking
 from jspec.llm.transcript import Transcript, describe
-from jspec.models.cache import has_only_slots
+from jspec.models.attention.cache import has_only_slots
 from jspec.text import tokenizer as tokenizers
 from jspec.text.output_text import OutputText
 from jspec.text.padding import Padding

@@ -15,9 +15,9 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
 from jspec.engine.speculation import SELF, Speculation, chain_from, model_drafter
 from jspec.heads.targets import as_tapped
-from jspec.models.packing import is_packed
 from jspec.models.protocol import Model
-from jspec.models.weights import placed_like, with_params
+from jspec.models.weights.packing import is_packed
+from jspec.models.weights.replacing import placed_like, with_params
 from jspec.schedules import MAX_K, Schedule
 
 _KEYS = ("draft_model_uri", "k", "scheduler")

@@ -43,17 +43,17 @@ from jspec.llm.scores import (
     with_adapters,
 )
 from jspec.llm.weights import QuantizeDraft, Weights, check_quantize_draft
-from jspec.models import packing
-from jspec.models.adapter import Adapter, sites_of
+from jspec.models.adapters.adapter import Adapter, sites_of
+from jspec.models.attention.kv_copies import is_own_decoder
 from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
 from jspec.models.checkpoints.generation import sampling_defaults
 from jspec.models.checkpoints.loading import load_decoder, type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.updating import read_params
-from jspec.models.kv_copies import is_own_decoder
 from jspec.models.protocol import Model, require_model
-from jspec.models.quantizing import check_kind
+from jspec.models.weights import packing
+from jspec.models.weights.quantizing import check_kind
 from jspec.pallas.backends import resolve
 from jspec.quantized import Kind
 from jspec.sampling import GREEDY, Sampling

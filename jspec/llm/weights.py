@@ -21,12 +21,12 @@ from jspec.engine.models import Models
 from jspec.engine.speculation import SELF, Speculation
 from jspec.llm.adapters import NamedAdapters
 from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
-from jspec.models import packing
-from jspec.models.finite import nonfinite_weights
-from jspec.models.outputs import with_outputs
 from jspec.models.protocol import Model, require_alive
-from jspec.models.quantizing import quantize, require_quantizable
-from jspec.models.weights import placed_like, with_params
+from jspec.models.weights import packing
+from jspec.models.weights.finite import nonfinite_weights
+from jspec.models.weights.outputs import with_outputs
+from jspec.models.weights.quantizing import quantize, require_quantizable
+from jspec.models.weights.replacing import placed_like, with_params
 from jspec.quantized import Quantized
 
 QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None

@@ -9,9 +9,9 @@ from jax import Array
 
 from jspec._internal import _program
 from jspec._internal._types import Cache, PyTree
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.cache import Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import Path
 from jspec.models.protocol import Model, Scores, can_branch, has_low_precision, require_model
 from jspec.tree import Tree
 

@@ -15,30 +15,30 @@ from jspec._internal._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
 from jspec.cpu.matrices import Packed
 from jspec.encoded import Matrix, as_array
-from jspec.models import training
-from jspec.models.attention_layer import AttentionPass
-from jspec.models.block import Block, BlockCache, BlockPass
-from jspec.models.cache import CacheAxes, Path
+from jspec.models.adapters.low_rank import TokenAdapters
+from jspec.models.attention.cache import CacheAxes, Path
+from jspec.models.attention.paged import map_cache
 from jspec.models.config import Config, Layer
-from jspec.models.delta_layer import DeltaPass
 from jspec.models.inputs import FINAL, Inputs
-from jspec.models.layer_inputs import LayerInputs
-from jspec.models.layers import Norm, project, rows_of, soft_cap, weight
-from jspec.models.low_rank import TokenAdapters
+from jspec.models.layers.attention_layer import AttentionPass
+from jspec.models.layers.basic import Norm, project, rows_of, soft_cap, weight
+from jspec.models.layers.block import Block, BlockCache, BlockPass
+from jspec.models.layers.delta_layer import DeltaPass
+from jspec.models.layers.layer_inputs import LayerInputs
+from jspec.models.layers.view import View
 from jspec.models.packed import PackedInputs, PackedView
-from jspec.models.packing import live_rows_of, with_live_rows
-from jspec.models.paged import map_cache
+from jspec.models.products.quantized_product import with_backend
 from jspec.models.protocol import Scores
-from jspec.models.quantized_product import with_backend
-from jspec.models.remat import rematerialised
-from jspec.models.texts import (
+from jspec.models.training import trainer_passes
+from jspec.models.training.remat import rematerialised
+from jspec.models.training.texts import (
     TextView,
     checked_kept_tokens,
     checked_routes,
     checked_texts,
     require_readable,
 )
-from jspec.models.view import View
+from jspec.models.weights.packing import live_rows_of, with_live_rows
 from jspec.processors import Bans
 from jspec.sampling import Sampling
 
@@ -149,7 +149,7 @@ class Decoder(nnx.Module):
             tokens: ids. Padding on the right needs no mask.
             attention_mask: [B, L] non-zero at real tokens, wherever the padding is.
         """
-        return training.logits(self, checked_texts(self.config, tokens, attention_mask, None))
+        return trainer_passes.logits(self, checked_texts(self.config, tokens, attention_mask, None))
 
     def logprobs(
         self,
@@ -184,7 +184,7 @@ class Decoder(nnx.Module):
         )
         routes = checked_routes(self.config, routed_experts, given[0].shape)
         kept = checked_kept_tokens(self.config, kept_tokens, given[0].shape)
-        return training.logprobs(self, given, temperatures, routes, kept)
+        return trainer_passes.logprobs(self, given, temperatures, routes, kept)
 
     def hidden_states(
         self,
@@ -196,7 +196,7 @@ class Decoder(nnx.Module):
         """[B, L, H] after the last norm, and 0 at padding. Otherwise it is as `logprobs`."""
         given = checked_texts(self.config, tokens, attention_mask, segment_ids)
         require_readable(self.config, *given)
-        return training.final_states(self, given)
+        return trainer_passes.final_states(self, given)
 
     def score_packed(
         self,

@@ -9,7 +9,7 @@ from jax import Array
 from jspec._internal import _checks, _program
 from jspec._internal._pytree import Pytree, static, take
 from jspec._internal._types import Params
-from jspec.models.cache import write_cache
+from jspec.models.attention.cache import write_cache
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Scores
 

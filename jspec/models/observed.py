@@ -13,9 +13,9 @@ from jax import Array
 
 from jspec._internal._pytree import Pytree, set_row, take
 from jspec._internal._types import Cache, Notes
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.cache import CacheAxes, Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import CacheAxes, Path
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Model, Scores, defines
 from jspec.models.wrapper import ModelWrapper

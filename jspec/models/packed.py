@@ -6,10 +6,10 @@ from jax import Array
 
 from jspec._internal._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import rope
+from jspec.models.attention.packed_attention import Reach
 from jspec.models.config import Layer
-from jspec.models.packed_attention import Reach
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers import rope
+from jspec.models.layers.routing import RoutingInputs
 from jspec.pallas.backends import resolve
 
 

@@ -9,8 +9,8 @@ from jax import Array
 from jspec._internal import _control, _device
 from jspec._internal._pytree import take
 from jspec._internal._types import Cache
-from jspec.models import cache as caches
-from jspec.models.cache import Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import Path
 from jspec.models.inputs import Inputs
 from jspec.models.protocol import Model, Scores, can_branch, defines
 from jspec.tree import Tree

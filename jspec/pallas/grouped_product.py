@@ -1,4 +1,4 @@
-"""Kernels for `models/grouped_product.py`. Each skips the tiles that have no load.
+"""Kernels for `models/products/grouped_product.py`. Each skips the tiles that have no load.
 
 A TPU has JAX's own. JAX's for Hopper takes no quantised weights, and it has none for Ampere.
 """

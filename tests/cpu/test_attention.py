@@ -6,9 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from jspec.models import Path, packing, rope
-from jspec.models.attention_layer import Attention
+from jspec.models import Path
 from jspec.models.config import Rope
+from jspec.models.layers import rope
+from jspec.models.layers.attention_layer import Attention
+from jspec.models.weights import packing
 from tests import tiny
 from tests.models.test_attention import Case
 

@@ -18,8 +18,8 @@ from jspec.drafters import DraftModel
 from jspec.encoded import flatten
 from jspec.engine.compile import Program
 from jspec.llm import weights
-from jspec.models import packing
-from jspec.models.layers import Linear
+from jspec.models.layers.basic import Linear
+from jspec.models.weights import packing
 from tests import tiny
 from tests.heads import made
 

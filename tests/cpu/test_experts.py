@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jspec.cpu import experts, matrices
-from jspec.models import packing
 from jspec.models.config import Routing
-from jspec.models.feed_forward import Mixture
-from jspec.models.layers import Norm
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers.basic import Norm
+from jspec.models.layers.feed_forward import Mixture
+from jspec.models.layers.routing import RoutingInputs
+from jspec.models.weights import packing
 from jspec.pallas.examples import random_quantized
 from tests import tiny
 from tests.models.test_experts import plain_sum, routed, stacks

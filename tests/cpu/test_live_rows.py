@@ -9,9 +9,9 @@ import pytest
 
 from jspec.cpu import attention, library, matrices
 from jspec.encoded import Adjusted
-from jspec.models import packing
-from jspec.models.layers import Linear, project
-from jspec.models.packing import with_live_rows
+from jspec.models.layers.basic import Linear, project
+from jspec.models.weights import packing
+from jspec.models.weights.packing import with_live_rows
 from jspec.quantized import quantize_matrix
 from tests.cpu.test_products import normal
 

@@ -5,7 +5,7 @@ import pytest
 
 from jspec.cpu.low_rank import add_low_rank
 from jspec.cpu.products import RmsNorm
-from jspec.models.low_rank import StackedFactors, updates_in_jnp
+from jspec.models.adapters.low_rank import StackedFactors, updates_in_jnp
 
 
 @pytest.mark.parametrize(("shares", "groups"), [((70,), 1), ((1, 1), 41), ((18, 6, 6), 3)])

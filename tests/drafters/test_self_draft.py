@@ -10,7 +10,8 @@ from jspec.cli import main
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, SelfDraft
 from jspec.engine import draft_programs
 from jspec.engine.speculation import drafter_names
-from jspec.models import load, packing, quantize
+from jspec.models import load, quantize
+from jspec.models.weights import packing
 from tests import tiny
 from tests.heads import made
 

@@ -8,7 +8,7 @@ import jspec
 from jspec._internal import _memory
 from jspec.drafters import DraftModel, SelfDraft
 from jspec.models import quantize
-from jspec.models.outputs import with_outputs
+from jspec.models.weights.outputs import with_outputs
 from tests import tiny
 
 TARGET = tiny.decoder()

@@ -52,7 +52,7 @@ def test_neighbours_use_their_own_and_setting_one_compiles_nothing(llm, compilat
     llm.set_adapter("c", third := trained(MODEL, 3, rank=3))
     results = llm.generate([PROMPT] * 4, 8, adapter=["a", None, "b", "c"])
     llm.remove_adapter("c")
-    assert not compilations and jspec.models.packing.is_packed(llm._target)
+    assert not compilations and jspec.models.weights.packing.is_packed(llm._target)
     wanted = [expected(one) for one in (ADAPTERS["a"], None, ADAPTERS["b"], third)]
     assert [one.token_ids for one in results] == wanted and len(set(map(tuple, wanted))) == 4
     assert all(one.stats.drafted for one in results)

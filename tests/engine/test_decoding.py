@@ -14,7 +14,7 @@ from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine import draft_programs, scorer
 from jspec.engine.segments import lay_out
 from jspec.llm.transcript import Transcript
-from jspec.models import packing
+from jspec.models.weights import packing
 from tests import tiny
 from tests.engine.inside import compiled, force, wait_for_drafts, worker
 

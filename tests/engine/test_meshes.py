@@ -22,12 +22,12 @@ from jspec.engine.placement import placed, replica_meshes
 from jspec.engine.replica_choice import ReplicaChooser
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.llm import client
+from jspec.models.attention.kv_copies import with_kv_copies
 from jspec.models.checkpoints.architectures.llama import TENSORS
 from jspec.models.checkpoints.architectures.qwen3_5 import QWEN3_5
 from jspec.models.checkpoints.layout import TensorLayout
 from jspec.models.config import DeltaRuleConfig, Layer
 from jspec.models.decoder import Decoder
-from jspec.models.kv_copies import with_kv_copies
 from tests import hlo, tiny
 from tests.engine.fake import FakeEngine
 

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jspec.engine.pages import Pages
 from jspec.engine.prefixes import PrefixLimit
-from jspec.models.paged import FULL
+from jspec.models.attention.paged import FULL
 
 SIZE = 3
 tokens = st.lists(st.integers(0, 1), min_size=1, max_size=8)

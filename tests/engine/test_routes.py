@@ -16,7 +16,7 @@ from jspec.engine import sharing
 from jspec.engine.engine import Engine
 from jspec.engine.routes import RoutedLayers
 from jspec.engine.worker import Worker
-from jspec.models.texts import TextView
+from jspec.models.training.texts import TextView
 from jspec.server import create_app
 from jspec.server.reply import _as_npy_in_base64
 from tests import tiny

@@ -14,8 +14,8 @@ from jspec.drafters import Combined, DraftHead, Ngram
 from jspec.engine import paged, scorer
 from jspec.engine.engine import Engine
 from jspec.heads.targets import hidden_states
-from jspec.models.cache import read_cache
-from jspec.models.paged import map_cache
+from jspec.models.attention.cache import read_cache
+from jspec.models.attention.paged import map_cache
 from tests import tiny
 from tests.engine.inside import compiled, force
 from tests.heads import made

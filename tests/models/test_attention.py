@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from jspec import Tree
 from jspec._internal import _device
-from jspec.models import portable_attention, tree_attention
+from jspec.models import tree_attention
+from jspec.models.attention import portable_attention
 from jspec.pallas.backends import runs_attention
 from tests import backends, gpus
 

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jspec._internal import _device
-from jspec.models import delta_packed
+from jspec.models.attention import delta_packed
 from jspec.models.config import DeltaRuleConfig, Layer
-from jspec.models.delta_layer import DeltaLayer
+from jspec.models.layers.delta_layer import DeltaLayer
 from jspec.models.packed import PackedInputs, PackedView
 from jspec.pallas import examples
 from jspec.pallas.delta_steps import HEAD_SIZE

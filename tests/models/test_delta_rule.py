@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.models import Inputs, delta_rule
+from jspec.models import Inputs
+from jspec.models.attention import delta_rule
 from jspec.models.config import DeltaRuleConfig, Layer
 from jspec.models.decoder import Decoder
 from tests import tiny

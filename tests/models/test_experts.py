@@ -10,8 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jspec._internal import _device
 from jspec.encoded import Adjusted, as_array
-from jspec.models import experts, grouped_product, portable_grouped_product
-from jspec.models.experts import RoutedTokens
+from jspec.models.layers import experts
+from jspec.models.layers.experts import RoutedTokens
+from jspec.models.products import grouped_product, portable_grouped_product
 from jspec.pallas.examples import random_quantized
 
 EXPERTS = 6

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from jspec._internal import _device
 from jspec.cpu import library
-from jspec.models import packed_attention
-from jspec.models.attention import quarantine
-from jspec.models.packed_attention import IMPLEMENTATIONS, Reach
+from jspec.models.attention import packed_attention
+from jspec.models.attention.packed_attention import IMPLEMENTATIONS, Reach
+from jspec.models.attention.tree_attention import quarantine
 from jspec.pallas import packed_gpu_work
 from tests import gpus, hlo
 

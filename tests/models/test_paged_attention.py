@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from jspec.cpu import library
 from jspec.models import Path, write_cache
-from jspec.models.cache import read_cache
-from jspec.models.paged import Paged
+from jspec.models.attention.cache import read_cache
+from jspec.models.attention.paged import Paged
 from jspec.pallas import paged_attention
 from jspec.pallas.attention import Operands
 from jspec.pallas.backends import paged_attention_compiler

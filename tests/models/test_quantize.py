@@ -11,8 +11,9 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.cli.kernel_cases import QUANTIZED_FORMS
-from jspec.models import dequantize, load, quantize, quantized_product, with_params
+from jspec.models import dequantize, load, quantize, with_params
 from jspec.models.checkpoints.codes import Codes
+from jspec.models.products import quantized_product
 from jspec.pallas.backends import runs_attention
 from jspec.pallas.examples import random_quantized
 from jspec.quantized import KINDS

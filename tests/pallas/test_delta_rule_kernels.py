@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jspec.models import delta_packed
+from jspec.models.attention import delta_packed
 from jspec.pallas import delta_on_tpu, examples
 from tests import backends, gpus
 from tests.models import test_delta_packed as checks

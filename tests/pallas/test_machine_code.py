@@ -18,10 +18,11 @@ from benchmarks import shapes
 from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from jspec.logits import Logits
-from jspec.models import delta_packed, packed_attention, quantized_product
+from jspec.models.attention import delta_packed, packed_attention
+from jspec.models.attention.kv_copies import with_kv_copies
+from jspec.models.attention.paged import Paged
 from jspec.models.checkpoints.placing import shardings_of
-from jspec.models.kv_copies import with_kv_copies
-from jspec.models.paged import Paged
+from jspec.models.products import quantized_product
 from jspec.pallas.backends import has_triton
 from jspec.pallas.delta_steps import Changes
 from jspec.pallas.examples import random_delta_pass, random_quantized

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import counted_attention
 from benchmarks.shapes import ROLLOUTS, Rows
-from jspec.models.portable_packed_attention import RoundShape, TokenTiles
+from jspec.models.attention.portable_packed_attention import RoundShape, TokenTiles
 from jspec.pallas import examples, packed_tpu_work
 from jspec.pallas.packed_gpu_work import Piece, list_pieces, span_edges
 

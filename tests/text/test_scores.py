@@ -11,7 +11,7 @@ from jspec import LLM
 from jspec._internal import _device, _memory
 from jspec.engine.segments import lay_out
 from jspec.llm.pairs import encode_pairs
-from jspec.models import packing
+from jspec.models.weights import packing
 from tests import tiny
 from tests.heads import made
 from tests.text import tokenizers_for_tests

@@ -16,8 +16,8 @@ from jspec.engine.worker import Worker
 from jspec.heads.targets import as_tapped, embedding_of
 from jspec.heads.training.examples import Example, Examples
 from jspec.models.observed import Kept, observed
-from jspec.models.packing import for_drafts, is_packed, pack
 from jspec.models.protocol import Model, TappedModel
+from jspec.models.weights.packing import for_drafts, is_packed, pack
 
 
 class _Recorder(Pytree):

@@ -18,9 +18,9 @@ from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.translated.network import PiecesRead, TranslatedNetwork
 from jspec.drafters.translated.own_text import OwnText
 from jspec.drafters.translated.translation import Translation
-from jspec.models import cache as caches
 from jspec.models import passes
-from jspec.models.cache import Path
+from jspec.models.attention import cache as caches
+from jspec.models.attention.cache import Path
 from jspec.models.protocol import Model
 
 _SPARE_LANES = 2  # so that a chain can read a token of three pieces, such as a number

@@ -14,7 +14,7 @@ from jspec.heads.products import BothWays, is_rough
 from jspec.heads.targets import as_tapped, hidden_states
 from jspec.models.config import Config
 from jspec.models.inputs import FINAL
-from jspec.models.layers import project, soft_cap
+from jspec.models.layers.basic import project, soft_cap
 from jspec.models.protocol import Model, TappedModel
 
 _DEPTH_DECAY = 0.8  # a deeper guess counts only if those before it were right

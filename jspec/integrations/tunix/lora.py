@@ -12,7 +12,7 @@ import qwix
 from flax import nnx
 
 from jspec._internal._types import TunixModule
-from jspec.models.adapter import Adapter, Factors, adapter_for
+from jspec.models.adapters.adapter import Adapter, Factors, adapter_for
 from jspec.models.checkpoints.shards import on_host
 
 _PROJECTION = re.compile(r"lm_head|layers/\d+/(attn|linear_attn|mlp)/\w+_(proj\w*|einsum)")

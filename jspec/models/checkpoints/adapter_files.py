@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from jspec._internal._types import JsonObject
 from jspec.encoded import as_array
-from jspec.models.adapter import (
+from jspec.models.adapters.adapter import (
     OUTPUT_LAYER,
     Adapter,
     Factors,

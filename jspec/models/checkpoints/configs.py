@@ -76,7 +76,7 @@ def configure(source: Source, text: JsonObject) -> tuple[Architecture, Config, H
             f"{', '.join(ARCHITECTURES)}. Others can come in through jspec.models.from_function"
         )
 
-    from jspec.models.layers import ACTIVATIONS
+    from jspec.models.layers.basic import ACTIVATIONS
 
     transformers = import_transformers()
     if kind not in transformers.CONFIG_MAPPING:

@@ -13,15 +13,15 @@ from jax.typing import DTypeLike
 from jspec._internal import _memory
 from jspec.cpu import matrices
 from jspec.encoded import Matrix, as_array, flatten, is_encoded
-from jspec.models import packing
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.fusing import Weight, grouping_of
 from jspec.models.checkpoints.narrow import is_stored_narrow, read_narrow
 from jspec.models.checkpoints.placing import placed, shardings_of
 from jspec.models.checkpoints.tensors import Readable
 from jspec.models.config import Config, Layer
-from jspec.models.quantizing import places_to_round, rounded
-from jspec.models.weights import mismatch
+from jspec.models.weights import packing
+from jspec.models.weights.quantizing import places_to_round, rounded
+from jspec.models.weights.replacing import mismatch
 from jspec.quantized import BITS, Kind
 
 Module = TypeVar("Module")

@@ -14,7 +14,7 @@ from jspec.models.checkpoints.companions import own_adapter
 from jspec.models.checkpoints.configs import read_config
 from jspec.models.checkpoints.quantized_tensors import tensors_of
 from jspec.models.checkpoints.source import Source, as_source
-from jspec.models.quantizing import check_kind
+from jspec.models.weights.quantizing import check_kind
 from jspec.quantized import Kind
 
 if TYPE_CHECKING:

@@ -32,8 +32,8 @@ from jspec.models.checkpoints.stored import as_stored, quantization_config
 from jspec.models.checkpoints.tensors import plain_name
 from jspec.models.config import Config
 from jspec.models.protocol import Model, require_alive
-from jspec.models.requantizing import is_quantized_matrix
-from jspec.models.weights import mismatch
+from jspec.models.weights.replacing import mismatch
+from jspec.models.weights.requantizing import is_quantized_matrix
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder

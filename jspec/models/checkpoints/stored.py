@@ -14,7 +14,7 @@ from jspec.models.checkpoints.architectures.base import HEAD
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.checkpoints.formats.compressed_tensors import Scheme, config_for
 from jspec.models.checkpoints.fusing import Weight
-from jspec.models.requantizing import is_quantized_matrix
+from jspec.models.weights.requantizing import is_quantized_matrix
 from jspec.quantized import Quantized
 
 

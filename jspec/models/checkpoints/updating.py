@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec as P
 from jspec._internal import _mesh, _resharding
 from jspec._internal._types import Params
 from jspec.encoded import Matrix, as_array, flatten
-from jspec.models import packing, requantizing
 from jspec.models.checkpoints.architectures import ARCHITECTURES
 from jspec.models.checkpoints.architectures.base import HEAD, Architecture
 from jspec.models.checkpoints.configs import MERGED_ADAPTER
@@ -28,6 +27,7 @@ from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.tensors import OLD_BUFFERS, Tensors, is_other_part, plain_name
 from jspec.models.config import Config
 from jspec.models.protocol import defines, require_alive
+from jspec.models.weights import packing, requantizing
 
 # A trainer's checkpoints may differ in these, and the model keeps its own.
 _KEPT = {"eos_ids", "bans", "max_length", "compute_dtype", "stored_digest"}

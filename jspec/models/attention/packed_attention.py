@@ -14,8 +14,8 @@ from jax import Array
 
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import portable_packed_attention as portable
-from jspec.models.reach import Reach
+from jspec.models.attention import portable_packed_attention as portable
+from jspec.models.attention.reach import Reach
 from jspec.pallas import backends, examples, packed_on_gpu, packed_on_tpu
 from jspec.pallas.launch import only_on
 from jspec.pallas.packed_pass import Pass, Scoring

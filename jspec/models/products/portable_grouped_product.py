@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from jspec._internal import _control, _device
 from jspec.encoded import EncodedMatrix, Matrix, as_array, is_encoded
-from jspec.models.layers import project, rows_of
-from jspec.models.packing import with_live_rows
+from jspec.models.layers.basic import project, rows_of
+from jspec.models.weights.packing import with_live_rows
 from jspec.pallas.grouped_product import group_sizes
 
 _BY_STACK = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])

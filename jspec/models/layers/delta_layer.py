@@ -13,13 +13,13 @@ from jax.typing import DTypeLike
 from jspec._internal import _control, _mesh
 from jspec._internal._flax import nnx
 from jspec._internal._pytree import Pytree, select, static, take
-from jspec.models import delta_packed, delta_rule
-from jspec.models.cache import Path
+from jspec.models.attention import delta_packed, delta_rule
+from jspec.models.attention.cache import Path
 from jspec.models.config import Config
-from jspec.models.layers import ACTIVATIONS, Linear, Norm, weight
+from jspec.models.layers.basic import ACTIVATIONS, Linear, Norm, weight
+from jspec.models.layers.view import View
 from jspec.models.packed import PackedInputs, PackedView
-from jspec.models.texts import TextView
-from jspec.models.view import View
+from jspec.models.training.texts import TextView
 from jspec.pallas.delta_steps import Changes, Paths, Steps
 
 _LENGTH_EPSILON = 1e-6

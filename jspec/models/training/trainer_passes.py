@@ -10,7 +10,7 @@ from jspec._internal import _device, _mesh, _program
 from jspec._internal._pytree import select
 from jspec.encoded import EncodedMatrix, Matrix, is_encoded
 from jspec.models.inputs import FINAL
-from jspec.models.texts import Texts, TextView
+from jspec.models.training.texts import Texts, TextView
 
 if TYPE_CHECKING:
     from jspec.models.decoder import Decoder

@@ -13,7 +13,7 @@ from jax import Array
 
 from jspec._internal import _device
 from jspec.encoded import Adjusted, Matrix, as_array
-from jspec.models import portable_grouped_product as portable
+from jspec.models.products import portable_grouped_product as portable
 from jspec.pallas import backends, examples, hopper_product
 from jspec.pallas import grouped_product as kernels
 from jspec.pallas.launch import only_on

@@ -12,7 +12,7 @@ from jspec._internal._pytree import Pytree, static, take
 from jspec._internal._types import Cache, PyTree
 from jspec.cpu.attention import write_path
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models.paged import is_paged, map_cache
+from jspec.models.attention.paged import is_paged, map_cache
 from jspec.models.protocol import Model, defines
 
 

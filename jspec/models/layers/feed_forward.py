@@ -8,9 +8,9 @@ from jax import Array
 
 from jspec._internal._flax import nnx
 from jspec.models.config import Config, Layer
-from jspec.models.experts import Experts
-from jspec.models.layers import ACTIVATIONS, Linear, Norm, last_axis, unit_rms, weight
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers.basic import ACTIVATIONS, Linear, Norm, last_axis, unit_rms, weight
+from jspec.models.layers.experts import Experts
+from jspec.models.layers.routing import RoutingInputs
 
 
 def feed_forward(config: Config, layer: Layer) -> "MLP | Mixture":

@@ -5,7 +5,7 @@ from jax import Array
 
 from jspec._internal._flax import nnx
 from jspec.models.config import Config
-from jspec.models.layers import ACTIVATIONS, Linear, Norm, rows_of, weight
+from jspec.models.layers.basic import ACTIVATIONS, Linear, Norm, rows_of, weight
 
 
 class LayerInputs(nnx.Module):

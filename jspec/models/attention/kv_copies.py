@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 from jspec._internal import _mesh
 from jspec.encoded import Adjusted, Matrix
-from jspec.models import packing
 from jspec.models.protocol import defines
+from jspec.models.weights import packing
 from jspec.quantized import Quantized
 
 T = TypeVar("T")

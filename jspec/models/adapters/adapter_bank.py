@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jspec._internal._pytree import Pytree, static
-from jspec.models.adapter import Adapter, Site, sites_of
-from jspec.models.kv_copies import repeated_rows
-from jspec.models.low_rank import StackedFactors, TokenAdapters
+from jspec.models.adapters.adapter import Adapter, Site, sites_of
+from jspec.models.adapters.low_rank import StackedFactors, TokenAdapters
+from jspec.models.attention.kv_copies import repeated_rows
 
 M = TypeVar("M")
 

@@ -6,16 +6,16 @@ from jax import Array
 
 from jspec._internal._flax import nnx
 from jspec._internal._types import Cache
-from jspec.models.attention_layer import Attention, AttentionPass, KeysAndValues
 from jspec.models.config import Config, Layer
-from jspec.models.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent
-from jspec.models.feed_forward import Mixture, SideExperts, feed_forward
-from jspec.models.layer_inputs import InputMixer
-from jspec.models.layers import Norm, weight
+from jspec.models.layers.attention_layer import Attention, AttentionPass, KeysAndValues
+from jspec.models.layers.basic import Norm, weight
+from jspec.models.layers.delta_layer import DeltaLayer, DeltaPass, PackedDeltaPass, Recurrent
+from jspec.models.layers.feed_forward import Mixture, SideExperts, feed_forward
+from jspec.models.layers.layer_inputs import InputMixer
+from jspec.models.layers.routing import RoutingInputs
+from jspec.models.layers.view import View
 from jspec.models.packed import PackedView
-from jspec.models.routing import RoutingInputs
-from jspec.models.texts import TextView
-from jspec.models.view import View
+from jspec.models.training.texts import TextView
 
 # None in a block that borrows its keys and values.
 BlockCache: TypeAlias = KeysAndValues | Recurrent | None

@@ -211,7 +211,7 @@ def full_name(module: str, prefix: str) -> str:
 def _sites(config: Config) -> list[Site]:
     from jspec._internal._flax import nnx
     from jspec.models.decoder import Decoder
-    from jspec.models.layers import Linear
+    from jspec.models.layers.basic import Linear
 
     blank = Decoder.blank(config)
     naming = naming_of(blank)

@@ -6,8 +6,8 @@ import jax
 
 from jspec._internal._types import PyTree
 from jspec.encoded import Adjusted, Matrix, as_array, flatten, is_encoded
-from jspec.models import packing
 from jspec.models.protocol import defines
+from jspec.models.weights import packing
 from jspec.quantized import KINDS, Kind, quantize_matrix
 
 M = TypeVar("M")

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec._internal._pytree import Pytree, static
-from jspec.models import rope
-from jspec.models.cache import Path
+from jspec.models.attention.cache import Path
 from jspec.models.config import Layer
 from jspec.models.inputs import Inputs
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers import rope
+from jspec.models.layers.routing import RoutingInputs
 
 
 class View(Pytree):

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
-from jspec.models.paged import gather_by_head
-from jspec.models.portable_attention import CHUNK, KVBlock, OnlineSoftmax
+from jspec.models.attention.paged import gather_by_head
+from jspec.models.attention.portable_attention import CHUNK, KVBlock, OnlineSoftmax
 from jspec.pallas.attention import AttentionSettings, Operands
 
 _LONG_CHUNK = 512  # slots, where each round of a loop may wait for the host

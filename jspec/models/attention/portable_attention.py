@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
-from jspec.models.paged import Paged
+from jspec.models.attention.paged import Paged
 from jspec.pallas.attention import AttentionSettings, Operands
 
 CHUNK = 128  # slots

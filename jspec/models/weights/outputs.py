@@ -8,7 +8,7 @@ import numpy as np
 
 from jspec._internal._types import PyTree
 from jspec.encoded import EncodedMatrix
-from jspec.models.quantizing import require_quantizable
+from jspec.models.weights.quantizing import require_quantizable
 from jspec.quantized import Quantized
 
 M = TypeVar("M")

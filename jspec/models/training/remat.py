@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jspec._internal import _device
 from jspec._internal._types import PyTree
-from jspec.models.text_attention import ATTENDED
+from jspec.models.attention.text_attention import ATTENDED
 
 T = TypeVar("T")
 

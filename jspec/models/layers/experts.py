@@ -15,10 +15,10 @@ from jspec.cpu import products
 from jspec.cpu import sampling as cpu_sampling
 from jspec.cpu.matrices import is_packed
 from jspec.encoded import Matrix
-from jspec.models import grouped_product
 from jspec.models.config import Config
-from jspec.models.layers import Linear, Norm, as_rows, gated, weight
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers.basic import Linear, Norm, as_rows, gated, weight
+from jspec.models.layers.routing import RoutingInputs
+from jspec.models.products import grouped_product
 
 
 class Experts(nnx.Module):

@@ -15,16 +15,17 @@ from jspec._internal._pytree import Pytree
 from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import packed_attention, rope
-from jspec.models.attention import attention_after_drafts, quarantine, tree_attention
-from jspec.models.cache import Path, write_cache
+from jspec.models.attention import packed_attention
+from jspec.models.attention.cache import Path, write_cache
+from jspec.models.attention.paged import Paged, map_cache
+from jspec.models.attention.text_attention import attend_texts
+from jspec.models.attention.tree_attention import attention_after_drafts, quarantine, tree_attention
 from jspec.models.config import Config, Layer
-from jspec.models.layers import Linear, Norm, unit_rms
+from jspec.models.layers import rope
+from jspec.models.layers.basic import Linear, Norm, unit_rms
+from jspec.models.layers.view import View
 from jspec.models.packed import PackedView
-from jspec.models.paged import Paged, map_cache
-from jspec.models.text_attention import attend_texts
-from jspec.models.texts import TextView
-from jspec.models.view import View
+from jspec.models.training.texts import TextView
 from jspec.pallas.attention import AttentionSettings
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each

@@ -10,8 +10,8 @@ from jspec._internal import _checks
 from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
-from jspec.models import paged_attention, portable_attention
-from jspec.models.paged import Paged
+from jspec.models.attention import paged_attention, portable_attention
+from jspec.models.attention.paged import Paged
 from jspec.pallas import attention as kernel
 from jspec.pallas import backends, examples
 from jspec.pallas import paged_attention as paged_kernel

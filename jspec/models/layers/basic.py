@@ -14,10 +14,10 @@ from jspec._internal._flax import nnx
 from jspec.cpu import products
 from jspec.cpu.matrices import Packed
 from jspec.encoded import Adjusted, EncodedMatrix, Matrix
-from jspec.models import quantized_product
+from jspec.models.adapters.low_rank import TokenAdapters
 from jspec.models.config import Config
-from jspec.models.low_rank import TokenAdapters
-from jspec.models.packing import live_rows_of, with_live_rows
+from jspec.models.products import quantized_product
+from jspec.models.weights.packing import live_rows_of, with_live_rows
 from jspec.quantized import Quantized
 
 _LIVE_BLOCK = 8  # rows

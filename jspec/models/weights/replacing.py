@@ -16,8 +16,8 @@ from jspec._internal import _mesh, _resharding
 from jspec._internal._types import Params, PyTree
 from jspec.cpu.matrices import Exact, is_packed
 from jspec.encoded import as_array, flatten, is_encoded
-from jspec.models import requantizing
 from jspec.models.protocol import require_alive
+from jspec.models.weights import requantizing
 
 M = TypeVar("M")
 

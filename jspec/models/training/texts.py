@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from jspec._internal import _checks
 from jspec._internal._pytree import Pytree, select, static, take
-from jspec.models import rope
 from jspec.models.config import Config, Layer
-from jspec.models.routing import RoutingInputs
+from jspec.models.layers import rope
+from jspec.models.layers.routing import RoutingInputs
 
 
 class Texts(Pytree):

@@ -1,0 +1,1 @@
+"""LoRA adapters: one on a model, or many in a pass."""

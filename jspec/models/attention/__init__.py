@@ -1,0 +1,1 @@
+"""Attention, softmax and linear, and the caches that it reads."""

@@ -1,0 +1,1 @@
+"""The decoder's passes over whole texts, for a trainer."""

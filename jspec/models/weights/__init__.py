@@ -1,0 +1,1 @@
+"""The forms that a model's weights take, and changes from one to another."""
