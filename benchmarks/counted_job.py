@@ -31,10 +31,10 @@ from jspec._internal import _device, _memory
 from jspec.decode import Finish
 from jspec.engine.compile import ProgramCache
 from jspec.engine.engine import Engine
+from jspec.engine.passes.scorer import KVCache
+from jspec.engine.passes.segments import Segments
+from jspec.engine.passes.verify import Report
 from jspec.engine.runner import Runner
-from jspec.engine.scorer import KVCache
-from jspec.engine.segments import Segments
-from jspec.engine.verify import Report
 from jspec.models.checkpoints.placing import shardings_of
 from jspec.models.decoder import Decoder
 

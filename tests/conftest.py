@@ -126,7 +126,7 @@ def calls(monkeypatch):
 @pytest.fixture
 def dense(monkeypatch):
     """An `LLM` runs jspec's own models as it runs any other, on a dense KV cache."""
-    monkeypatch.setattr("jspec.engine.paged.reads_pages", lambda _: False)
+    monkeypatch.setattr("jspec.engine.passes.paged.reads_pages", lambda _: False)
 
 
 @pytest.fixture(params=["dense", "paged"])

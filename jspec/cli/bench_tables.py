@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from jspec.engine import draft_programs
-from jspec.engine.paged import observe
-from jspec.engine.scorer import forward
+from jspec.engine.drafts import draft_programs
+from jspec.engine.passes.paged import observe
+from jspec.engine.passes.scorer import forward
+from jspec.engine.passes.verify import verify
 from jspec.engine.step_timer import StepTimer
-from jspec.engine.verify import verify
 from jspec.text.trees import DraftTree
 
 _PARTS = ("drafting", "target", "verifying", "upkeep", "host")

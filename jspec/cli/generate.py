@@ -32,7 +32,7 @@ from jspec.cli.shared import (
 )
 from jspec.cli.summary import Summary
 from jspec.cli.terminal import colored, printable, wants_color
-from jspec.engine.speculation import GRAMMAR
+from jspec.engine.drafts.speculation import GRAMMAR
 from jspec.llm import LLM
 from jspec.llm.transcript import TARGET
 from jspec.models.checkpoints.digest import digest

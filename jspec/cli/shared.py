@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jspec.engine.speculation import SELF
+from jspec.engine.drafts.speculation import SELF
 from jspec.llm import LLM
 from jspec.llm.call import Call
 from jspec.sampling import Sampling

@@ -13,18 +13,18 @@ from jspec._internal._program import Argument
 from jspec.decode.proposal import Proposal
 from jspec.drafters.calibration import Evidence
 from jspec.engine import constraints
+from jspec.engine.drafts.sharing import share_out
+from jspec.engine.drafts.speculation import GRAMMAR, drafter_names
+from jspec.engine.kv.pool import Pool
+from jspec.engine.kv.rows import RowSettings
 from jspec.engine.launched import Drafts, LaunchedPass
 from jspec.engine.models import Models
-from jspec.engine.paged import PagedScorer, observe
-from jspec.engine.pool import Pool
+from jspec.engine.passes.paged import PagedScorer, observe
+from jspec.engine.passes.scorer import LaidOutPass, PassShape, forward, keep
+from jspec.engine.passes.scoring import launch_scoring
+from jspec.engine.passes.segments import PassContents, lay_out
+from jspec.engine.passes.verify import VerifyOptions, verify
 from jspec.engine.request import BatchKey, EngineRequest, Features
-from jspec.engine.rows import RowSettings
-from jspec.engine.scorer import LaidOutPass, PassShape, forward, keep
-from jspec.engine.scoring import launch_scoring
-from jspec.engine.segments import PassContents, lay_out
-from jspec.engine.sharing import share_out
-from jspec.engine.speculation import GRAMMAR, drafter_names
-from jspec.engine.verify import VerifyOptions, verify
 from jspec.models.observed import unobserved
 from jspec.models.protocol import can_branch, with_bans
 from jspec.tree import NO_NODE, ROOT, ResolvedTree

@@ -12,12 +12,12 @@ from jax import Array
 from jspec.decode import Finish
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
+from jspec.engine.drafts.tuner import StepSummary
+from jspec.engine.passes.scoring import ScoredTokens, ScoreRequest
+from jspec.engine.passes.segments import Block, PassContents
+from jspec.engine.passes.verify import Judged, Report
 from jspec.engine.request import EngineRequest, Output, ScoredDraft, Step
 from jspec.engine.scheduler import StepPlan
-from jspec.engine.scoring import ScoredTokens, ScoreRequest
-from jspec.engine.segments import Block, PassContents
-from jspec.engine.tuner import StepSummary
-from jspec.engine.verify import Judged, Report
 from jspec.tree import NO_TOKEN, ROOT
 
 _FINISH_REASONS = {

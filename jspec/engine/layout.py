@@ -12,12 +12,12 @@ from jspec.cpu.library import CPU_KERNELS
 from jspec.drafters import Combined, DraftModel, TranslatedDraftModel
 from jspec.drafters.combined import members
 from jspec.drafters.protocol import Drafter, observer_of
-from jspec.engine import dense, paged
 from jspec.engine.adapters import AdapterRoom
 from jspec.engine.models import Models
 from jspec.engine.pass_size import pass_sizes, powers_of_four, usual_pass_tokens
-from jspec.engine.routes import RoutedLayers
-from jspec.engine.scorer import KVCache, Scorer
+from jspec.engine.passes import dense, paged
+from jspec.engine.passes.routes import RoutedLayers
+from jspec.engine.passes.scorer import KVCache, Scorer
 from jspec.models import passes
 from jspec.models.attention import cache as caches
 from jspec.models.attention.paged import FULL, WINDOW

@@ -8,7 +8,7 @@ import numpy as np
 
 from jspec.drafters import Drafter
 from jspec.engine.adapters import HeldAdapter
-from jspec.engine.speculation import Speculation, for_rule
+from jspec.engine.drafts.speculation import Speculation, for_rule
 from jspec.models.protocol import Model, require_alive
 from jspec.rules import Coupled, Rule
 

@@ -11,19 +11,19 @@ import numpy as np
 from jspec._internal import _device
 from jspec._internal._program import Argument
 from jspec.engine.compile import Program, shape_of
-from jspec.engine.drafting import Experience, Speculator
+from jspec.engine.drafts.drafting import Experience, Speculator
+from jspec.engine.drafts.tuner import Budget
 from jspec.engine.group import Group
+from jspec.engine.kv.pool import Join, Pool
 from jspec.engine.launched import Drafts
 from jspec.engine.layout import usual_drafter
 from jspec.engine.models import Models
-from jspec.engine.pool import Join, Pool
+from jspec.engine.passes.routes import PAGES_AT_ONCE
+from jspec.engine.passes.scorer import PassShape
+from jspec.engine.passes.scoring import Pair, score_requests
+from jspec.engine.passes.segments import PassContents
 from jspec.engine.request import BatchKey, EngineRequest, Features
-from jspec.engine.routes import PAGES_AT_ONCE
 from jspec.engine.scheduler import Chunk
-from jspec.engine.scorer import PassShape
-from jspec.engine.scoring import Pair, score_requests
-from jspec.engine.segments import PassContents
-from jspec.engine.tuner import Budget
 
 
 class Rehearsal:

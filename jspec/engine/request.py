@@ -18,8 +18,8 @@ from jspec._internal._jax_settings import JaxSettings
 from jspec._internal._types import Notes
 from jspec.decode.logprobs import PER_ROW
 from jspec.engine.adapters import HeldAdapter
-from jspec.engine.pages import Table
-from jspec.engine.routes import RouteLog
+from jspec.engine.kv.pages import Table
+from jspec.engine.passes.routes import RouteLog
 from jspec.grammar import Grammar, GrammarParser, Lexicon
 from jspec.grammar.constraint import Constraint, ThinkingBudget, TokenBans
 from jspec.processors import LogitBias, Processors

@@ -5,17 +5,17 @@ from concurrent.futures import Future
 
 from jspec._internal import _device
 from jspec._internal._program import Argument
-from jspec.engine.drafting import Experience, Speculator
+from jspec.engine.drafts.drafting import Experience, Speculator
 from jspec.engine.group import Group, on_device
+from jspec.engine.kv.pool import Pool
+from jspec.engine.kv.rows import join as join_row
 from jspec.engine.launched import Drafts, LaunchedStep
 from jspec.engine.layout import engine_model, usual_drafter
 from jspec.engine.models import Models
-from jspec.engine.pool import Pool
+from jspec.engine.passes.segments import packed
 from jspec.engine.rehearsal import Rehearsal
 from jspec.engine.request import BatchKey, EngineRequest, Features, Output
-from jspec.engine.rows import join as join_row
 from jspec.engine.scheduler import StepPlan
-from jspec.engine.segments import packed
 
 # A job that decodes for less than this is over before a drafter could be compiled.
 PLAIN_SECONDS = 1.0

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jspec.engine.history import History
-from jspec.engine.pages import Hit
-from jspec.engine.pool import Join, Pool
-from jspec.engine.prefixes import shared_length
+from jspec.engine.drafts.history import History
+from jspec.engine.kv.pages import Hit
+from jspec.engine.kv.pool import Join, Pool
+from jspec.engine.kv.prefixes import shared_length
 from jspec.engine.queue import FairQueue
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.models.attention.paged import FULL

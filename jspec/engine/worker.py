@@ -8,15 +8,15 @@ from jax.sharding import Mesh
 
 from jspec._internal import _device, _memory
 from jspec._internal._jax_settings import JaxSettings
-from jspec.engine import pool_size
 from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
-from jspec.engine.drafting import Experience
-from jspec.engine.history import History
+from jspec.engine.drafts.drafting import Experience
+from jspec.engine.drafts.history import History
+from jspec.engine.kv import pool_size
+from jspec.engine.kv.pool import Pool, PoolSize, Usage
 from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.placement import placed
-from jspec.engine.pool import Pool, PoolSize, Usage
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import too_long

@@ -12,8 +12,8 @@ import numpy as np
 from jspec.decode.stepping import check_options
 from jspec.engine.layout import routed_layers
 from jspec.engine.models import Models
+from jspec.engine.passes.routes import RoutedLayers, RouteLog
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.engine.routes import RoutedLayers, RouteLog
 from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
 from jspec.grammar.constraint import TokenBans

@@ -13,7 +13,7 @@ from jspec.drafters import Combined, Drafter, DraftHead, Ngram, Recycle, SelfDra
 from jspec.drafters.combined import map_members, members
 from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
-from jspec.engine.speculation import SELF, Speculation, chain_from, model_drafter
+from jspec.engine.drafts.speculation import SELF, Speculation, chain_from, model_drafter
 from jspec.heads.targets import as_tapped
 from jspec.models.protocol import Model
 from jspec.models.weights.packing import is_packed

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jspec.engine.routes import RoutedLayers
+from jspec.engine.passes.routes import RoutedLayers
 from jspec.models.protocol import Model
 
 

@@ -18,12 +18,12 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
 from jspec.drafters.translated import Translation
 from jspec.encoded import flatten
-from jspec.engine import history
 from jspec.engine.adapters import AdapterRoom
+from jspec.engine.drafts import history
+from jspec.engine.drafts.speculation import SELF, Speculation
 from jspec.engine.layout import EngineSettings
 from jspec.engine.placement import replica_meshes
 from jspec.engine.replicas import Replicas
-from jspec.engine.speculation import SELF, Speculation
 from jspec.engine.stats import EngineStats
 from jspec.llm.adapters import checked_copy
 from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop

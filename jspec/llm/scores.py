@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from jspec.engine.scoring import Pair, ScoreRequest, score_requests
+from jspec.engine.passes.scoring import Pair, ScoreRequest, score_requests
 from jspec.llm.adapters import NamedAdapters
 from jspec.llm.client import ChangeSignal, Client
 from jspec.llm.waking import when_done

@@ -17,8 +17,8 @@ from jspec.drafters.combined import map_members, members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.vocabulary import Vocabulary
 from jspec.encoded import Adjusted, flatten
+from jspec.engine.drafts.speculation import SELF, Speculation
 from jspec.engine.models import Models
-from jspec.engine.speculation import SELF, Speculation
 from jspec.llm.adapters import NamedAdapters
 from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
 from jspec.models.protocol import Model, require_alive

@@ -4,8 +4,9 @@ import jax
 
 from jspec import DraftNode, DraftTree
 from jspec.cli import bench_tables
-from jspec.engine import draft_programs, step_timer
-from jspec.engine.scorer import forward
+from jspec.engine import step_timer
+from jspec.engine.drafts import draft_programs
+from jspec.engine.passes.scorer import forward
 from jspec.engine.step_timer import StepTimer
 
 

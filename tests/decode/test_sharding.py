@@ -12,8 +12,8 @@ from jax.sharding import AxisType
 
 import jspec
 from jspec.drafters import Combined, DraftModel, Ngram
-from jspec.engine import scorer
 from jspec.engine.compile import ProgramCache
+from jspec.engine.passes import scorer
 from tests import tiny
 
 PROMPTS, LENGTHS = tiny.prompts([1, 5, 9, 3])

@@ -8,8 +8,8 @@ import jspec
 from jspec._internal import _memory
 from jspec.cli import main
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram, SelfDraft
-from jspec.engine import draft_programs
-from jspec.engine.speculation import drafter_names
+from jspec.engine.drafts import draft_programs
+from jspec.engine.drafts.speculation import drafter_names
 from jspec.models import load, quantize
 from jspec.models.weights import packing
 from tests import tiny

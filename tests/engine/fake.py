@@ -7,10 +7,10 @@ import numpy as np
 
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
+from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.pool import Usage
 from jspec.engine.layout import EngineSettings
 from jspec.engine.models import Models
-from jspec.engine.pages import Pages
-from jspec.engine.pool import Usage
 from jspec.engine.request import BatchKey, EngineRequest, Output, Step
 from jspec.engine.worker import Worker
 

@@ -2,8 +2,8 @@
 
 import itertools
 
+from jspec.engine.drafts.tuner import Budget, Tuner
 from jspec.engine.runner import Runner
-from jspec.engine.tuner import Budget, Tuner
 
 
 def worker(llm):

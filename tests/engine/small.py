@@ -8,7 +8,7 @@ import numpy as np
 
 from jspec import LLM
 from jspec._internal import _memory
-from jspec.engine.pool import Pool
+from jspec.engine.kv.pool import Pool
 from tests import tiny
 from tests.engine.inside import worker
 

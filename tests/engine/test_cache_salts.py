@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from jspec.drafters import Recycle
-from jspec.engine.history import History
+from jspec.engine.drafts.history import History
 from jspec.engine.request import EngineRequest
 from tests import tiny
 from tests.engine.small import MODEL, new_llm

@@ -11,8 +11,9 @@ import jspec
 from jspec import LLM
 from jspec._internal import _device
 from jspec.drafters import Combined, Ngram, Recycle
-from jspec.engine import draft_programs, scorer
-from jspec.engine.segments import lay_out
+from jspec.engine.drafts import draft_programs
+from jspec.engine.passes import scorer
+from jspec.engine.passes.segments import lay_out
 from jspec.llm.transcript import Transcript
 from jspec.models.weights import packing
 from tests import tiny

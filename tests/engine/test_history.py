@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jspec.engine.history import History
+from jspec.engine.drafts.history import History
 from jspec.engine.request import BatchKey, EngineRequest, Step
 from jspec.rules import TargetOnly
 from tests.engine.fake import KEYS, FakeEngine

@@ -14,8 +14,8 @@ import jspec
 from jspec._internal import _device, _memory, _resharding
 from jspec.drafters import DraftModel
 from jspec.drafters.ranking import top_tokens
-from jspec.engine import pool_size
 from jspec.engine.compile import Compiler
+from jspec.engine.kv import pool_size
 from jspec.engine.layout import EngineSettings, layout_of
 from jspec.engine.models import Models
 from jspec.engine.placement import placed, replica_meshes

@@ -11,7 +11,8 @@ import jspec
 from examples.own_model import Transformer
 from jspec._internal import _device, _memory
 from jspec.drafters import Combined, DraftHead, DraftModel, Ngram
-from jspec.engine import draft_programs, scorer
+from jspec.engine.drafts import draft_programs
+from jspec.engine.passes import scorer
 from jspec.engine.runner import Runner
 from tests import tiny
 from tests.engine.inside import force

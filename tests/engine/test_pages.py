@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jspec.engine.pages import Pages
-from jspec.engine.prefixes import PrefixLimit
+from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.prefixes import PrefixLimit
 from jspec.models.attention.paged import FULL
 
 SIZE = 3

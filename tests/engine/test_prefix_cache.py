@@ -8,8 +8,8 @@ from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
 from jspec import LLM
 from jspec._internal import _memory
-from jspec.engine.pages import Pages
-from jspec.engine.prefixes import PrefixLimit
+from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.prefixes import PrefixLimit
 from tests import tiny
 
 START = tiny.prompts([150])[0][0].tolist()

@@ -12,9 +12,9 @@ import pytest
 import jspec
 from jspec._internal import _device
 from jspec.drafters import Combined, Ngram, Recycle
-from jspec.engine import sharing
+from jspec.engine.drafts import sharing
 from jspec.engine.engine import Engine
-from jspec.engine.routes import RoutedLayers
+from jspec.engine.passes.routes import RoutedLayers
 from jspec.engine.worker import Worker
 from jspec.models.training.texts import TextView
 from jspec.server import create_app

@@ -10,9 +10,9 @@ import pytest
 import jspec
 from jspec._internal import _device
 from jspec.drafters import Combined, DraftHead, Ngram, Recycle
-from jspec.engine import scorer
 from jspec.engine.compile import Program
 from jspec.engine.engine import Engine
+from jspec.engine.passes import scorer
 from jspec.models.config import DeltaRuleConfig, Routing
 from jspec.pallas.backends import has_triton
 from tests import tiny

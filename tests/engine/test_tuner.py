@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from jspec.engine.estimates import Costs
-from jspec.engine.sharing import evenly, likeliest
-from jspec.engine.tuner import StepSizes, StepSummary, Tuner
+from jspec.engine.drafts.estimates import Costs
+from jspec.engine.drafts.sharing import evenly, likeliest
+from jspec.engine.drafts.tuner import StepSizes, StepSummary, Tuner
 
 NODES, PASS = 16, 64
 LIVE = np.arange(1, 257)

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jspec
-from jspec.engine.speculation import drafter_names
+from jspec.engine.drafts.speculation import drafter_names
 from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny

@@ -11,8 +11,8 @@ from jax.sharding import AxisType
 import jspec
 from jspec._internal import _device
 from jspec.drafters import Combined, DraftHead, Ngram
-from jspec.engine import paged, scorer
 from jspec.engine.engine import Engine
+from jspec.engine.passes import paged, scorer
 from jspec.heads.targets import hidden_states
 from jspec.models.attention.cache import read_cache
 from jspec.models.attention.paged import map_cache

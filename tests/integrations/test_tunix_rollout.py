@@ -16,7 +16,7 @@ from flax import nnx
 from tunix.rl.rollout.vanilla_rollout import VanillaRollout
 
 import jspec
-from jspec.engine.speculation import drafter_names
+from jspec.engine.drafts.speculation import drafter_names
 from jspec.integrations.tunix import SpeculativeRollout
 from tests.integrations.test_tunix_models import (
     BOS,

@@ -7,7 +7,7 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.engine.speculation import drafter_names
+from jspec.engine.drafts.speculation import drafter_names
 from jspec.models import dequantize, load
 from tests import tiny
 from tests.models.quantized_files import fp8, write

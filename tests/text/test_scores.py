@@ -9,7 +9,7 @@ import scipy.special
 import jspec
 from jspec import LLM
 from jspec._internal import _device, _memory
-from jspec.engine.segments import lay_out
+from jspec.engine.passes.segments import lay_out
 from jspec.llm.pairs import encode_pairs
 from jspec.models.weights import packing
 from tests import tiny

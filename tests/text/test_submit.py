@@ -23,8 +23,10 @@ from flax import nnx
 import jspec
 from jspec import LLM
 from jspec._internal import _memory
-from jspec.engine import compile, draft_programs, runner, scorer
+from jspec.engine import compile, runner
+from jspec.engine.drafts import draft_programs
 from jspec.engine.engine import Engine
+from jspec.engine.passes import scorer
 from jspec.engine.rehearsal import Rehearsal
 from tests import tiny
 from tests.engine.inside import compiled, worker

@@ -16,7 +16,7 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jspec._internal._private import legacy_mesh
 from jspec._internal._types import HfTokenizer, TunixModule
-from jspec.engine.routes import RoutedLayers
+from jspec.engine.passes.routes import RoutedLayers
 from jspec.integrations.tunix import lora
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM

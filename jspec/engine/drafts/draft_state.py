@@ -14,15 +14,16 @@ from jspec._internal import _device
 from jspec._internal._types import DrafterState, PyTree
 from jspec.drafters.calibration import Calibration
 from jspec.drafters.protocol import Memory, Prices, follows_rows
-from jspec.engine import constraints, draft_programs
-from jspec.engine.draft_programs import DraftInputs, DraftOptions, Held
+from jspec.engine import constraints
+from jspec.engine.drafts import draft_programs
+from jspec.engine.drafts.draft_programs import DraftInputs, DraftOptions, Held
+from jspec.engine.drafts.tuner import Budget
 from jspec.engine.group import Group, on_device
+from jspec.engine.kv.prefixes import shared_length
+from jspec.engine.kv.rows import empty_bias, write_bias
 from jspec.engine.launched import LaunchedPass
-from jspec.engine.prefixes import shared_length
+from jspec.engine.passes.segments import Block
 from jspec.engine.request import EngineRequest
-from jspec.engine.rows import empty_bias, write_bias
-from jspec.engine.segments import Block
-from jspec.engine.tuner import Budget
 from jspec.processors import Restrictions
 
 _USUAL_BIASES = 32

@@ -15,7 +15,7 @@ from jspec._internal import _mesh
 from jspec._internal._pytree import align
 from jspec._internal._types import Cache, PyTree
 from jspec.engine.pass_size import powers_of_four
-from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
+from jspec.engine.passes.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models import passes
 from jspec.models.attention import cache as caches
 from jspec.models.attention.cache import CacheAxes, Path

@@ -10,10 +10,10 @@ from jax import Array
 
 from jspec._internal import _mesh
 from jspec.decode.proposal import Proposal
+from jspec.engine.kv.rows import Rows
+from jspec.engine.passes.scorer import PassShape, Scorer
 from jspec.engine.request import EngineRequest
-from jspec.engine.rows import Rows
 from jspec.engine.scheduler import Chunk
-from jspec.engine.scorer import PassShape, Scorer
 from jspec.models.packed import PackedInputs, count_through_last
 
 _AT_ROOT = -1  # a tree's start, which only the device may know yet

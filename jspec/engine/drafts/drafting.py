@@ -12,15 +12,16 @@ from jspec.decode.proposal import Proposal
 from jspec.drafters.combined import members
 from jspec.drafters.network_drafter import NetworkDrafter
 from jspec.drafters.protocol import Drafter, observer_of, reads_cache
-from jspec.engine import constraints, sharing
-from jspec.engine.draft_programs import DraftOptions
-from jspec.engine.draft_state import DraftState, SharedMemory
+from jspec.engine import constraints
+from jspec.engine.drafts import sharing
+from jspec.engine.drafts.draft_programs import DraftOptions
+from jspec.engine.drafts.draft_state import DraftState, SharedMemory
+from jspec.engine.drafts.speculation import Speculation
+from jspec.engine.drafts.tuner import Budget, StepSizes, Tuner
 from jspec.engine.group import Group
 from jspec.engine.launched import Drafts, LaunchedStep
 from jspec.engine.request import EngineRequest
 from jspec.engine.scheduler import StepPlan
-from jspec.engine.speculation import Speculation
-from jspec.engine.tuner import Budget, StepSizes, Tuner
 
 logger = logging.getLogger("jspec")
 

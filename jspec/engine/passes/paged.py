@@ -14,7 +14,7 @@ from jspec._internal._pytree import Pytree
 from jspec._internal._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
 from jspec.engine.compile import donating
-from jspec.engine.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
+from jspec.engine.passes.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models.attention import packed_attention
 from jspec.models.attention.paged import FULL, WINDOW, Paged, is_paged, map_cache
 from jspec.models.observed import (

@@ -9,10 +9,10 @@ import jax
 from jspec._internal import _device, _memory, _mesh
 from jspec._internal._types import PyTree
 from jspec.engine.compile import Compiler
+from jspec.engine.kv.pool import PoolSize, allocate
+from jspec.engine.kv.prefixes import PrefixLimit
 from jspec.engine.layout import Layout, engine_model, usual_drafter
 from jspec.engine.models import Models
-from jspec.engine.pool import PoolSize, allocate
-from jspec.engine.prefixes import PrefixLimit
 from jspec.engine.request import power_of_two
 from jspec.engine.scheduler import PREFILL_PASSES
 from jspec.models.weights import packing

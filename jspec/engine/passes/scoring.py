@@ -14,8 +14,8 @@ from jspec._internal import _control, _mesh
 from jspec.decode.logprobs import TopLogprobs
 from jspec.drafters.ranking import top_tokens
 from jspec.engine.adapters import HeldAdapter
+from jspec.engine.passes.segments import PassContents
 from jspec.engine.request import BatchKey, EngineRequest, Output, power_of_two
-from jspec.engine.segments import PassContents
 from jspec.logits import Logits
 from jspec.sampling import Sampling, per_row
 

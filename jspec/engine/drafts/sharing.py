@@ -9,10 +9,10 @@ from jax import Array
 from jspec._internal import _device, _mesh
 from jspec.cpu.library import CPU_KERNELS
 from jspec.decode.proposal import Proposal
+from jspec.engine.drafts.tuner import StepSizes
 from jspec.engine.layout import Layout
-from jspec.engine.paged import PagedScorer
-from jspec.engine.segments import Segments
-from jspec.engine.tuner import StepSizes
+from jspec.engine.passes.paged import PagedScorer
+from jspec.engine.passes.segments import Segments
 
 Numbers = TypeVar("Numbers", np.ndarray, Array)
 

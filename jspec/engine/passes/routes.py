@@ -12,7 +12,7 @@ from jax import Array
 
 from jspec._internal import _memory, _mesh
 from jspec.engine.compile import donating
-from jspec.engine.scorer import LaidOutPass
+from jspec.engine.passes.scorer import LaidOutPass
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import Model, defines
 

@@ -17,9 +17,9 @@ from jspec.decode.proposal import Proposal
 from jspec.decode.stepping import draft_paths, verify_processed
 from jspec.drafters.protocol import PackedLogits
 from jspec.engine.compile import donating
+from jspec.engine.kv.rows import Rows, RowSettings
+from jspec.engine.passes.segments import Segments
 from jspec.engine.request import Features
-from jspec.engine.rows import Rows, RowSettings
-from jspec.engine.segments import Segments
 from jspec.logits import Logits
 from jspec.models.packed import PackedInputs, count_through_last
 from jspec.processors import Processors, masked

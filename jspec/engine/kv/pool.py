@@ -20,16 +20,16 @@ from jspec._internal._pytree import set_row
 from jspec._internal._types import PyTree
 from jspec.cpu import attention as cpu_kernels
 from jspec.drafters.protocol import Drafter
-from jspec.engine import rows as row_programs
 from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Program, ProgramCache, donating
+from jspec.engine.kv import rows as row_programs
+from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.prefixes import PrefixLimit
+from jspec.engine.kv.rows import TABLES_AT_ONCE, Rows
 from jspec.engine.layout import Layout, blank_page
-from jspec.engine.pages import Pages
-from jspec.engine.prefixes import PrefixLimit
+from jspec.engine.passes.routes import PAGES_AT_ONCE, take_pages, write_routes
+from jspec.engine.passes.scorer import KVCache, LaidOutPass
 from jspec.engine.request import EngineRequest, power_of_two
-from jspec.engine.routes import PAGES_AT_ONCE, take_pages, write_routes
-from jspec.engine.rows import TABLES_AT_ONCE, Rows
-from jspec.engine.scorer import KVCache, LaidOutPass
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import Model
 from jspec.quantized import by_group

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jspec.engine.estimates import Costs, Yields
+from jspec.engine.drafts.estimates import Costs, Yields
 
 _TRIAL_SHARE = 0.01  # of the time, which may be lost on steps that seem worse
 _MARGIN = 0.1  # estimates of speed are no better than this

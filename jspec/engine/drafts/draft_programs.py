@@ -33,13 +33,13 @@ from jspec.drafters.protocol import (
     is_shared,
 )
 from jspec.engine.compile import donating
-from jspec.engine.history import LEAD
+from jspec.engine.drafts.history import LEAD
+from jspec.engine.kv.rows import Rows, RowSettings
 from jspec.engine.layout import Layout
-from jspec.engine.paged import as_arrays
-from jspec.engine.rows import Rows, RowSettings
-from jspec.engine.scorer import KVCache, Tables
-from jspec.engine.segments import Segments
-from jspec.engine.verify import Judged
+from jspec.engine.passes.paged import as_arrays
+from jspec.engine.passes.scorer import KVCache, Tables
+from jspec.engine.passes.segments import Segments
+from jspec.engine.passes.verify import Judged
 from jspec.models.attention.paged import FULL, Paged
 from jspec.models.observed import NotedCache, Observers
 from jspec.models.protocol import Model

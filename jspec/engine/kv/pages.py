@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jspec._internal._types import PyTree
-from jspec.engine.prefixes import PrefixBlock, PrefixLimit
+from jspec.engine.kv.prefixes import PrefixBlock, PrefixLimit
 from jspec.models.attention.paged import FULL, WINDOW
 
 NO_PAGE = 0

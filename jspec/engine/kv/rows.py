@@ -13,8 +13,8 @@ from jspec.context import Context
 from jspec.decode import Finish
 from jspec.decode.logprobs import KINDS
 from jspec.engine.compile import donating
+from jspec.engine.passes.scorer import Tables
 from jspec.engine.request import EngineRequest, Features
-from jspec.engine.scorer import Tables
 from jspec.processors import LogitBias
 from jspec.sampling import Sampling
 from jspec.tree import NO_TOKEN

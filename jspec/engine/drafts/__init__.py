@@ -1,0 +1,1 @@
+"""The engine's drafting: the drafter's programs, and how much a step drafts."""
