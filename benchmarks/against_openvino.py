@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jspec
 from benchmarks import common, engines, openvino_peer
 from benchmarks.common import smol
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 ROWS, ONE_STREAM = 16, "one stream"

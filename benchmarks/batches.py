@@ -9,7 +9,7 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 SAMPLES = 4  # of a prompt

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.cpu import library
 
 RESULTS = Path(__file__).parent / "results"

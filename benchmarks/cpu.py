@@ -18,7 +18,7 @@ import jspec
 from benchmarks import common
 from benchmarks.common import smol
 from benchmarks.worker import with_programs_in
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.cpu.matrices import Packed
 from jspec.encoded import flatten
 from jspec.models.checkpoints.source import Source

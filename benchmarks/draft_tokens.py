@@ -15,7 +15,7 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.drafters import Context, Request, Translation
 from jspec.drafters.translated.own_text import OwnText
 from jspec.text.tokenizer import load_tokenizer

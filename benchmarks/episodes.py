@@ -124,7 +124,7 @@ def serve(player: str, *settings: str) -> None:
 
 def main() -> None:
     from benchmarks import common
-    from jspec.cli.prompt_file import read_prompts
+    from jspec.cli.files.prompt_file import read_prompts
     from jspec.text.tokenizer import load_tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,8 +8,8 @@ import numpy as np
 
 import jspec
 from benchmarks import shapes
-from jspec.cli import check
-from jspec.cli.kernel_cases import Case, cases
+from jspec.cli.check import command
+from jspec.cli.check.kernel_cases import Case, cases
 from jspec.models.attention import packed_attention
 
 # The smallest model that takes every kernel.
@@ -40,8 +40,8 @@ def kernels(size: tuple[int, int, int], backend: str) -> Iterator[Check]:
     """The cases of `jspec check`, at one size."""
 
     def compare(case: Case) -> tuple[float, str]:
-        expected, in_jnp = check.measure(case, "jnp")
-        fault, taken = check.compare(case, backend, expected)
+        expected, in_jnp = command.measure(case, "jnp")
+        fault, taken = command.compare(case, backend, expected)
         if fault:
             raise AssertionError(fault)
         return taken, f"agrees with jnp, in {taken / in_jnp:.2f} of its time"

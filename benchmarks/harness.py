@@ -20,7 +20,7 @@ from lm_eval.tasks import TaskManager
 
 import jspec.integrations.lm_eval  # noqa: F401
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 
 LETTERED = "".join(f"{letter}. {{{{choices[{n}]}}}}\n" for n, letter in enumerate("ABCD"))
 STYLES = {

@@ -15,7 +15,7 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining
 from jspec.cli.train.work_folder import WorkFolder
 from jspec.cpu import library

@@ -12,7 +12,7 @@ import numpy as np
 
 import jspec
 from benchmarks import common, engines
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

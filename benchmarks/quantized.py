@@ -15,7 +15,7 @@ import numpy as np
 import jspec
 from benchmarks import common
 from jspec._internal import _memory
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.quantized import KINDS
 from jspec.text.tokenizer import load_tokenizer
 

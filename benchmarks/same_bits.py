@@ -14,8 +14,8 @@ from unittest import mock
 import jspec
 from benchmarks import common
 from jspec._internal import _device
-from jspec.cli.prompt_file import read_prompts
-from jspec.cli.same_bits import compare_ways
+from jspec.cli.check.same_bits import compare_ways
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 

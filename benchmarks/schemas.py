@@ -12,7 +12,7 @@ import time
 
 import jspec
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 NEW_TOKENS = 160

@@ -29,7 +29,7 @@ import numpy as np
 
 import jspec
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.server import limits
 from jspec.text.tokenizer import load_tokenizer
 

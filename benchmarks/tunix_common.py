@@ -13,7 +13,7 @@ from tunix.models.llama3 import params as llama3_params
 from tunix.models.qwen2 import model as qwen2
 
 from benchmarks import common
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 MODEL = common.smol("135M")

@@ -17,7 +17,7 @@ import jspec
 from benchmarks import common, engines, shapes
 from benchmarks.common import smol
 from benchmarks.worker import Worker, in_turns, with_programs_in
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files.prompt_file import read_prompts
 from jspec.text.tokenizer import load_tokenizer
 
 JSPEC_SCRIPT = """

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from jspec._internal import _checks
 from jspec.cli import bench_tables
-from jspec.cli.prompt_file import read_prompts
-from jspec.cli.seeds import fresh_seed
+from jspec.cli.files.prompt_file import read_prompts
+from jspec.cli.files.seeds import fresh_seed
 from jspec.cli.shared import (
     as_chat,
     call_settings,

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jspec.cli.record_settings import PromptRecord, fault_in, merged, stop_list
+from jspec.cli.files.record_settings import PromptRecord, fault_in, merged, stop_list
 from jspec.cli.shared import check_settings
 from jspec.llm import LLM
 from jspec.text.prompts import Prompt

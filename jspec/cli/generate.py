@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from jspec._internal._types import Json
-from jspec.cli import record_settings, version_2
 from jspec.cli.completions import completions
-from jspec.cli.job import Job, ResultId, fingerprint
-from jspec.cli.output_file import OutputFile, as_line
+from jspec.cli.files import record_settings, version_2
+from jspec.cli.files.job import Job, ResultId, fingerprint
+from jspec.cli.files.output_file import OutputFile, as_line
+from jspec.cli.files.prompt_file import read_records, read_text
+from jspec.cli.files.record_settings import PromptRecord
+from jspec.cli.files.result_fields import carried_fields, completion_fields
+from jspec.cli.files.seeds import UNDRAWN, continued_seeds, fresh_seed
 from jspec.cli.parser import USUAL_NEW_TOKENS
-from jspec.cli.prompt_file import read_records, read_text
-from jspec.cli.record_settings import PromptRecord
-from jspec.cli.result_fields import carried_fields, completion_fields
-from jspec.cli.seeds import UNDRAWN, continued_seeds, fresh_seed
 from jspec.cli.shared import (
     as_chat,
     call_settings,

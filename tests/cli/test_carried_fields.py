@@ -8,9 +8,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from jspec.cli import prompt_file
-from jspec.cli.prompt_file import read_records
-from jspec.cli.result_fields import carried_fields
+from jspec.cli.files import prompt_file
+from jspec.cli.files.prompt_file import read_records
+from jspec.cli.files.result_fields import carried_fields
 
 
 def carried(path):

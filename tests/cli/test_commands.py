@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cli import check, kernel_cases, same_bits, shared
+from jspec.cli import shared
+from jspec.cli.check import command as check
+from jspec.cli.check import kernel_cases, same_bits
 from jspec.cli.parser import make_parser
 from jspec.cli.terminal import printable
 from jspec.cpu import library

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from jspec.cli import locks
-from jspec.cli.job import Job
-from jspec.cli.output_file import OutputFile, as_line
+from jspec.cli.files import locks
+from jspec.cli.files.job import Job
+from jspec.cli.files.output_file import OutputFile, as_line
 
 PROMPTS = ["a", "b", "c"]
 FINGERPRINTS = [Job(PROMPTS, {}).fingerprint(index, 0) for index in range(3)]

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from jspec.cli import prompt_file
-from jspec.cli.prompt_file import read_prompts
+from jspec.cli.files import prompt_file
+from jspec.cli.files.prompt_file import read_prompts
 
 CHAT = [{"role": "user", "content": "hi"}]
 PROMPTS = ["naïve\u2028line", "[not] json", "日本語"]

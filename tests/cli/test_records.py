@@ -10,7 +10,7 @@ from pyarrow import parquet
 from safetensors.numpy import load_file, save_file
 
 import jspec
-from jspec.cli.prompt_file import read_prompts, read_records
+from jspec.cli.files.prompt_file import read_prompts, read_records
 
 FLAGS = ["--plain", "--no-chat-template", "--max-new-tokens", 6, "--temperature", 1, "--seed", 0]
 PREFER = "--prefer-record-settings"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec.cli.kernel_cases import QUANTIZED_FORMS
+from jspec.cli.check.kernel_cases import QUANTIZED_FORMS
 from jspec.cpu import matrices, products
 from jspec.cpu.matrices import WeightFormat
 from jspec.cpu.products import Product, RmsNorm

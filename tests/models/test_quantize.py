@@ -10,7 +10,7 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.cli.kernel_cases import QUANTIZED_FORMS
+from jspec.cli.check.kernel_cases import QUANTIZED_FORMS
 from jspec.models import dequantize, load, quantize, with_params
 from jspec.models.checkpoints.codes import Codes
 from jspec.models.products import quantized_product

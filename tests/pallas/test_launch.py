@@ -9,7 +9,7 @@ import pytest
 
 import jspec
 from benchmarks import shapes
-from jspec.cli.kernel_cases import cases
+from jspec.cli.check.kernel_cases import cases
 from jspec.pallas import launch, packed_on_tpu
 from jspec.pallas.backends import has_triton, paged_attention_compiler, resolve
 from tests import backends, compiled_step, gpus, tiny

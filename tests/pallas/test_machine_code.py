@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jspec
 from benchmarks import shapes
-from jspec.cli.kernel_cases import QUANTIZED_FORMS, cases
+from jspec.cli.check.kernel_cases import QUANTIZED_FORMS, cases
 from jspec.drafters import Combined, DraftModel, Ngram, Recycle
 from jspec.logits import Logits
 from jspec.models.attention import delta_packed, packed_attention

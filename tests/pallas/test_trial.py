@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jspec
 from jspec._internal import _device
-from jspec.cli.kernel_cases import cases
+from jspec.cli.check.kernel_cases import cases
 from jspec.models.attention import packed_attention
 from jspec.pallas import attention, examples, paged_attention, sweep, trial
 from jspec.pallas.backends import ON_TRIAL, has_triton, paged_attention_compiler, runs_attention

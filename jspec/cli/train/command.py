@@ -15,10 +15,10 @@ import numpy as np
 from jspec import models
 from jspec._internal import _checks, _device
 from jspec._internal._types import JsonObject
-from jspec.cli.job import fingerprint
-from jspec.cli.locks import lock
-from jspec.cli.prompt_file import read_prompts
-from jspec.cli.seeds import fresh_seed
+from jspec.cli.files.job import fingerprint
+from jspec.cli.files.locks import lock
+from jspec.cli.files.prompt_file import read_prompts
+from jspec.cli.files.seeds import fresh_seed
 from jspec.cli.shared import as_chat
 from jspec.cli.terminal import printable
 from jspec.cli.train.timed_training import PromptSplit, Recipe, TimedTraining

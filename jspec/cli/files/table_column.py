@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jspec.cli.record_settings import PromptRecord, settings_in
+from jspec.cli.files.record_settings import PromptRecord, settings_in
 
 DELIMITERS = ",;\t|"
 _ROWS_TO_SEARCH = 20  # for the header, which may be under a title and notes

@@ -12,9 +12,9 @@ import zlib
 from pathlib import Path
 
 from jspec._internal._types import Json, JsonObject
-from jspec.cli.json_records import json_records, looks_like_json
-from jspec.cli.record_settings import NAMES, PromptRecord, settings_in
-from jspec.cli.table_column import DELIMITERS, read_column
+from jspec.cli.files.json_records import json_records, looks_like_json
+from jspec.cli.files.record_settings import NAMES, PromptRecord, settings_in
+from jspec.cli.files.table_column import DELIMITERS, read_column
 from jspec.text.chat import is_message
 from jspec.text.prompts import Prompt
 
@@ -66,7 +66,7 @@ def read_records(
 def _from_parquet(
     content: bytes, name: str, field: str | None, all_columns: bool
 ) -> list[PromptRecord]:
-    from jspec.cli.parquet_rows import parquet_rows  # only now, since pyarrow is an extra
+    from jspec.cli.files.parquet_rows import parquet_rows  # only now, since pyarrow is an extra
 
     wanted = _KEYS if field is None else (field,)
     columns, rows = parquet_rows(

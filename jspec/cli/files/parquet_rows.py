@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jspec._internal._types import Json, JsonObject
-from jspec.cli.record_settings import setting_name
+from jspec.cli.files.record_settings import setting_name
 
 try:
     import pyarrow

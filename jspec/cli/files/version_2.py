@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from jspec.cli.record_settings import NAMES, SPELLINGS, TEMPLATE, PromptRecord, checked
+from jspec.cli.files.record_settings import NAMES, SPELLINGS, TEMPLATE, PromptRecord, checked
 
 
 def settings_of(records: Sequence[PromptRecord]) -> list[dict[str, Any]]:

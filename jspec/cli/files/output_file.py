@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Self
 
 from jspec._internal._types import JsonObject
-from jspec.cli.job import Job, ResultId
-from jspec.cli.locks import lock
-from jspec.cli.seeds import UNDRAWN, EarlierSeed
+from jspec.cli.files.job import Job, ResultId
+from jspec.cli.files.locks import lock
+from jspec.cli.files.seeds import UNDRAWN, EarlierSeed
 
 _FAILED = ("error", "bad_logits")  # the second is in files of versions 1 and 2
 # Opened by name, a stream that goes to a log would be read as results, and its place in it lost.

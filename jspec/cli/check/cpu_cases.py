@@ -10,7 +10,13 @@ from jax import Array
 
 from jspec import noise
 from jspec._internal._types import Cache, PyTree
-from jspec.cli.kernel_cases import QUANTIZED_FORMS, Case, form_name, routed_tokens, shared_pages
+from jspec.cli.check.kernel_cases import (
+    QUANTIZED_FORMS,
+    Case,
+    form_name,
+    routed_tokens,
+    shared_pages,
+)
 from jspec.cpu import matrices, products
 from jspec.cpu import sampling as cpu_sampling
 from jspec.cpu.experts import Mixing, mix

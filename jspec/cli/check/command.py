@@ -11,8 +11,8 @@ import jax
 from jspec import models
 from jspec._internal import _device
 from jspec._internal._types import PyTree
-from jspec.cli import cpu_cases, same_bits
-from jspec.cli.kernel_cases import Case, cases
+from jspec.cli.check import cpu_cases, same_bits
+from jspec.cli.check.kernel_cases import Case, cases
 from jspec.cli.terminal import printable
 from jspec.cpu import library
 from jspec.pallas.backends import has_triton, resolve, runs_tpu_kernels

@@ -1,0 +1,1 @@
+"""Prompt files and result files."""
