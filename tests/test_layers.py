@@ -9,10 +9,7 @@ import jspec
 PACKAGE = Path(jspec.__file__).parent
 # A module imports only from its own layer and earlier ones.
 LAYERS = [
-    ["_types", "_cgroup"],
-    ["_checks", "_control", "_device", "_memory", "_mesh", "_program", "_pytree", "_transformers"],
-    ["_private", "_flax", "_resharding"],
-    ["_disk_cache", "_fork", "_jax_settings"],
+    ["_internal"],
     ["tree", "sampling", "noise", "context", "encoded", "quantized"],
     ["processors", "grammar"],
     ["pallas", "cpu"],

@@ -53,7 +53,7 @@ def attend(
     scale: float,
     cap: float | None,
 ) -> Array:
-    """As `models.attention.attend`, reading the cache in place. No hidden value is touched.
+    """As `tree_attention.attend`, reading the cache in place. No hidden value is touched.
 
     Args:
         queries: [B, T, N, D], as is the result.
