@@ -19,5 +19,5 @@ build() {
   test -f jspec/cpu/libkernels.so
 }
 
-KERNEL_TESTS=(-m pytest -q tests/cpu/test_{products,attention,experts,live_rows,sampling}.py
+KERNEL_TESTS=(-m pytest -q tests/cpu/test_{products,attention,experts,live_rows,sampling,refusals}.py
   tests/models/test_packed_attention.py)

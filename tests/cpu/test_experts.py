@@ -58,9 +58,3 @@ def test_a_packed_layer_is_one_call_with_its_norm_and_residual():
     for got, wanted in zip(jax.jit(run)(mixture), expected, strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
     np.testing.assert_array_equal(expected[0][0, 4], x[0, 4])
-
-
-def test_experts_of_other_sizes_are_refused():
-    up, down = (matrices.pack(one, np.float32) for one in stacks(64))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="don't fit: its experts"):
-        mixed(routed(2, 64), down, up).block_until_ready()

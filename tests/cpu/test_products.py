@@ -192,17 +192,3 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(instruction_set, kind):
     assert np.isnan(whole).any(1).tolist() == [row == 50 for row in range(100)]
     for count in (1, 2, 3, 13) if kind else range(1, 14):
         np.testing.assert_array_equal(product(x[80 : 80 + count]), whole[80 : 80 + count])
-
-
-def test_operands_that_do_not_fit_are_refused_before_they_are_read(instruction_set):
-    matrix = matrices.pack(normal(8, 32, dtype="bfloat16"), "bfloat16")
-    claims_more = [
-        matrix.replace(shape=(99, 32)),
-        matrix.replace(format=np.int32(WeightFormat.FLOAT32)),
-    ]
-    wrong = [Product(normal(1, 64), matrix), Product(normal(1, 32), matrix, bias=normal(3))]
-    for product in [*wrong, *(Product(normal(1, 32), one) for one in claims_more)]:
-        with pytest.raises(
-            (jax.errors.JaxRuntimeError, ValueError), match="operands that don't fit"
-        ):
-            products.multiply(product).block_until_ready()

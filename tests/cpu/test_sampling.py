@@ -168,15 +168,3 @@ def test_a_draft_takes_the_targets_noise_from_the_kernel(monkeypatch):
     got = scores("cpu")
     monkeypatch.setattr(library, "instruction_set", lambda: None)
     np.testing.assert_allclose(got, scores("jnp"), atol=3e-5)
-
-
-def test_operands_that_do_not_fit_are_refused(instruction_set):
-    values = random_logits(3)
-    for call in (
-        lambda: kernels.top_tokens(values, 4),
-        lambda: kernels.normalize(values[1:], EVERY_NODE),
-    ):
-        with pytest.raises(
-            (jax.errors.JaxRuntimeError, ValueError), match="operands that don't fit"
-        ):
-            jax.block_until_ready(call())

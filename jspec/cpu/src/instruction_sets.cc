@@ -40,3 +40,10 @@ const std::vector<InstructionSet>& instruction_sets() {
 }
 
 }  // namespace jspec
+
+// The name of each instruction set that this CPU can run, slowest first, and then null.
+extern "C" __attribute__((visibility("default"))) const char* jspec_instruction_set(
+    uint32_t index) {
+  const auto& sets = jspec::instruction_sets();
+  return index < sets.size() ? sets[index].name : nullptr;
+}

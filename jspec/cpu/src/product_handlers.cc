@@ -22,28 +22,41 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jspec::Steps, xla::ffi::StructMember<float
 namespace jspec {
 namespace {
 
-ffi::Error multiply(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> live,
-                    Floats<2> residual, Floats<2> bias, Ints<0> index, ffi::RemainingArgs matrices,
-                    Result<2> y, int32_t instruction_set, Steps steps) {
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], width = y->dimensions()[1];
-  const int64_t outputs = steps.gate ? 2 * width : width;
-  const auto stack = StoredMatrices::from(matrices, 0, inputs, outputs);
-  if (!stack) return refuse("product", "its matrix");
-  if (!is_empty_or(norm, {inputs})) return refuse("product", "its norm");
-  const bool is_bias_shared = is_empty_or(bias, {1, outputs});
-  if (!(is_bias_shared || has_shape(bias, {rows, outputs}))) return refuse("product", "its bias");
-  if (!is_empty_or(residual, {rows, width})) return refuse("product", "its residual");
-  if (!has_shape(*y, {rows, width})) return refuse("product", "its result");
+// What every handler here reads first.
+struct Inputs {
+  Steps steps;
+  Gate gate;
+  int64_t rows, width;
+  const float* x;
+  RmsNorm norm;
+  int64_t live;  // the leading rows that are computed
 
-  Product product = stack->product(count_of(index, stack->count() - 1));
-  product.rows = count_of(live, rows), product.x = x.typed_data(), product.y = y->typed_data();
-  product.norm = {or_null(norm), steps.epsilon, steps.offset};
-  product.in_bfloat16 = steps.in_bfloat16, product.gate = Gate(steps.gate);
-  product.bias = or_null(bias), product.bias_stride = is_bias_shared ? 0 : outputs;
-  product.scale = steps.scale, product.residual = or_null(residual);
-  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
-    stack->kernel(kernels, steps.in_bfloat16)(product, threads);
-  });
+  explicit Inputs(Call& call) : steps(call.attribute<Steps>("steps")), gate(Gate(steps.gate)) {
+    require_index("gate", steps.gate, int32_t(Gate::kTanhGelu) + 1);
+    const auto given = call.unchecked<F32, 2>("x");
+    rows = given.shape[0], width = given.shape[1], x = given.data;
+    norm = {call.optional<F32>("norm", {width}).data, steps.epsilon, steps.offset};
+    live = call.count("live", rows);
+  }
+};
+
+void multiply(Call& call) {
+  const Inputs in(call);
+  const auto y = call.result<F32>("y", {in.rows, kAny});
+  const int64_t width = y.shape[1], outputs = in.gate == Gate::kNone ? width : 2 * width;
+  const auto residual = call.optional<F32>("residual", {in.rows, width});
+  const auto bias = call.optional<F32>("bias", {kAny, outputs});
+  const bool is_bias_shared = !bias.data || bias.shape[0] == 1;
+  if (!is_bias_shared) bias.require_shape({in.rows, outputs});
+  const int64_t index = call.integer("index");
+  const StoredMatrices stack(call, "the matrix", in.width, outputs);
+
+  Product product = stack.product(std::clamp<int64_t>(index, 0, stack.count() - 1));
+  product.rows = in.live, product.x = in.x, product.norm = in.norm;
+  product.in_bfloat16 = in.steps.in_bfloat16, product.gate = in.gate;
+  product.bias = bias.data, product.bias_stride = is_bias_shared ? 0 : outputs;
+  product.scale = in.steps.scale, product.residual = residual.data, product.y = y.data;
+  stack.kernel(call.kernels(), product.in_bfloat16)(product, call.threads());
 }
 
 // The tokens' choices of experts, sorted by expert. One outside the stack is no choice.
@@ -74,151 +87,89 @@ struct SortedChoices {
 constexpr int64_t kExpertsPerThread = 4;
 
 // y = residual + the sum of gates * down(gate(up(norm(x)))), in the order of a token's choices.
-ffi::Error mix_experts(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> live,
-                       Floats<2> residual, Ints<2> chosen, Floats<2> gates,
-                       ffi::RemainingArgs matrices, Result<2> y, int32_t instruction_set,
-                       Steps steps, int64_t expert_size) {
-  const int64_t rows = x.dimensions()[0], width = x.dimensions()[1], each = chosen.dimensions()[1];
-  const auto up = StoredMatrices::from(matrices, 0, width, 2 * expert_size);
-  const auto down = StoredMatrices::from(matrices, 1, expert_size, width);
-  if (!(up && down && up->count() == down->count() && steps.gate)) {
-    return refuse("mixture", "its experts");
-  }
-  if (!is_empty_or(norm, {width})) return refuse("mixture", "its norm");
-  if (!(has_shape(chosen, {rows, each}) && has_shape(gates, {rows, each}))) {
-    return refuse("mixture", "its routes");
-  }
-  if (!is_empty_or(residual, {rows, width})) return refuse("mixture", "its residual");
-  if (!has_shape(*y, {rows, width})) return refuse("mixture", "its result");
+void mix_experts(Call& call) {
+  const Inputs in(call);
+  require(in.gate != Gate::kNone, "experts need a gate");
+  const int64_t width = in.width, expert_size = call.attribute<int64_t>("expert_size");
+  const auto residual = call.optional<F32>("residual", {in.rows, width});
+  const auto chosen = call.operand<S32>("chosen", {in.rows, kAny});
+  const int64_t each = chosen.shape[1];
+  const float* gates = call.operand<F32>("gates", {in.rows, each}).data;
+  const StoredMatrices up(call, "the up matrices", width, 2 * expert_size);
+  const StoredMatrices down(call, "the down matrices", expert_size, width);
+  require(up.count() == down.count(), "there are ", up.count(), " up matrices and ", down.count(),
+          " down matrices");
+  float* const y = call.result<F32>("y", {in.rows, width}).data;
 
-  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
-    const int64_t tokens = count_of(live, rows);
-    const SortedChoices sorted(chosen.typed_data(), tokens * each, up->count());
-    const int64_t count = sorted.choices.size(), busy = sorted.busy.size();
-    // A choice's row holds its input, and then its output.
-    float* const sorted_rows = scratch<float, SortedChoices>(count * (width + expert_size));
-    float* const hidden = sorted_rows + count * width;
+  const Kernels& kernels = call.kernels();
+  const Threads threads = call.threads();
+  const SortedChoices sorted(chosen.data, in.live * each, up.count());
+  const int64_t count = sorted.choices.size(), busy = sorted.busy.size();
+  // A choice's row holds its input, and then its output.
+  float* const sorted_rows = scratch<float, SortedChoices>(count * (width + expert_size));
+  float* const hidden = sorted_rows + count * width;
 
-    const auto run_expert = [&](int64_t expert, const Threads& crew) {
-      const int64_t start = sorted.starts[expert], end = sorted.starts[expert + 1];
-      for (int64_t place = start; place < end; ++place) {
-        const float* token = x.typed_data() + sorted.choices[place] / each * width;
-        std::copy_n(token, width, sorted_rows + place * width);
-      }
-      Product first = up->product(expert), second = down->product(expert);
-      first.rows = second.rows = end - start;
-      first.in_bfloat16 = second.in_bfloat16 = steps.in_bfloat16;
-      first.norm = {or_null(norm), steps.epsilon, steps.offset}, first.gate = Gate(steps.gate);
-      first.x = second.y = sorted_rows + start * width;
-      second.x = first.y = hidden + start * expert_size;
-      up->kernel(kernels, steps.in_bfloat16)(first, crew);
-      down->kernel(kernels, steps.in_bfloat16)(second, crew);
-    };
-    const int64_t work = 3 * count * width * expert_size;
-    if (busy >= kExpertsPerThread * threads.worth(work)) {
-      threads.for_each(busy, work,
-                       [&](int64_t i) { run_expert(sorted.busy[i], Threads::alone()); });
-    } else {
-      for (const int64_t expert : sorted.busy) run_expert(expert, threads);
+  const auto run_expert = [&](int64_t expert, const Threads& crew) {
+    const int64_t start = sorted.starts[expert], end = sorted.starts[expert + 1];
+    for (int64_t place = start; place < end; ++place) {
+      const float* token = in.x + sorted.choices[place] / each * width;
+      std::copy_n(token, width, sorted_rows + place * width);
     }
-
-    threads.for_each(tokens, count * width, [&](int64_t token) {
-      float* const total = y->typed_data() + token * width;
-      std::fill_n(total, width, 0.0f);
-      for (int64_t i = token * each; i < (token + 1) * each; ++i) {
-        if (sorted.places[i] < 0) continue;
-        kernels.add_scaled(total, sorted_rows + sorted.places[i] * width, gates.typed_data()[i],
-                           width);
-      }
-      if (or_null(residual)) kernels.add_scaled(total, or_null(residual, token * width), 1, width);
-    });
-  });
-}
-
-ffi::Error add_low_rank(ffi::ThreadPool pool, Floats<2> x, Floats<1> norm, Ints<0> live,
-                        Floats<2> bias, Ints<1> slots, Floats<4> downs, Floats<3> ups,
-                        Ints<2> ranks, Ints<1> shares, Result<2> y, int32_t instruction_set,
-                        Steps steps) {
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = y->dimensions()[1];
-  const int64_t count = downs.dimensions()[0], parts = downs.dimensions()[1];
-  const int64_t rank = downs.dimensions()[2];
-  const int32_t* share = shares.typed_data();
-  if (!(parts > 0 && has_shape(downs, {count, parts, rank, inputs}) &&
-        has_shape(ups, {count, rank, outputs}) && has_shape(ranks, {count, parts}) &&
-        has_shape(shares, {parts}) && *std::min_element(share, share + parts) > 0 &&
-        outputs % std::accumulate(share, share + parts, int64_t{0}) == 0)) {
-    return refuse("adapters", "their factors");
+    Product first = up.product(expert), second = down.product(expert);
+    first.rows = second.rows = end - start;
+    first.in_bfloat16 = second.in_bfloat16 = in.steps.in_bfloat16;
+    first.norm = in.norm, first.gate = in.gate;
+    first.x = second.y = sorted_rows + start * width;
+    second.x = first.y = hidden + start * expert_size;
+    up.kernel(kernels, first.in_bfloat16)(first, crew);
+    down.kernel(kernels, second.in_bfloat16)(second, crew);
+  };
+  const int64_t work = 3 * count * width * expert_size;
+  if (busy >= kExpertsPerThread * threads.worth(work)) {
+    threads.for_each(busy, work, [&](int64_t i) { run_expert(sorted.busy[i], Threads::alone()); });
+  } else {
+    for (const int64_t expert : sorted.busy) run_expert(expert, threads);
   }
-  if (!has_shape(slots, {rows})) return refuse("adapters", "their slots");
-  if (!is_empty_or(norm, {inputs})) return refuse("adapters", "their norm");
-  if (!is_empty_or(bias, {1, outputs})) return refuse("adapters", "their bias");
-  if (!has_shape(*y, {rows, outputs})) return refuse("adapters", "their result");
 
-  const LowRank low_rank{count_of(live, rows),
-                         inputs,
-                         outputs,
-                         count,
-                         parts,
-                         rank,
-                         x.typed_data(),
-                         {or_null(norm), steps.epsilon, steps.offset},
-                         slots.typed_data(),
-                         downs.typed_data(),
-                         ups.typed_data(),
-                         ranks.typed_data(),
-                         share,
-                         or_null(bias),
-                         y->typed_data()};
-  return launch(pool, instruction_set, [&](const Kernels& kernels, const Threads& threads) {
-    kernels.add_low_rank(low_rank, threads);
+  threads.for_each(in.live, count * width, [&](int64_t token) {
+    float* const total = y + token * width;
+    std::fill_n(total, width, 0.0f);
+    for (int64_t i = token * each; i < (token + 1) * each; ++i) {
+      if (sorted.places[i] < 0) continue;
+      kernels.add_scaled(total, sorted_rows + sorted.places[i] * width, gates[i], width);
+    }
+    if (residual.data) kernels.add_scaled(total, residual.from(token * width), 1, width);
   });
 }
 
-// What they all take first.
-auto with_rows() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<Floats<2>>()
-      .Arg<Floats<1>>()
-      .Arg<Ints<0>>()
-      .Arg<Floats<2>>();
+void add_low_rank(Call& call) {
+  const Inputs in(call);
+  const auto y = call.result<F32>("y", {in.rows, kAny});
+  const int64_t outputs = y.shape[1];
+
+  LowRank update{};
+  update.rows = in.live, update.inputs = in.width, update.outputs = outputs;
+  update.x = in.x, update.norm = in.norm, update.y = y.data;
+  update.bias = call.optional<F32>("bias", {1, outputs}).data;
+  update.slots = call.operand<S32>("slots", {in.rows}).data;
+  const auto downs = call.operand<F32>("downs", {kAny, kAny, kAny, in.width});
+  const int64_t count = downs.shape[0], parts = downs.shape[1], rank = downs.shape[2];
+  require(parts > 0, "downs has no module");
+  update.downs = downs.data, update.slot_count = count, update.parts = parts, update.rank = rank;
+  update.ups = call.operand<F32>("ups", {count, rank, outputs}).data;
+  update.ranks = call.operand<S32>("ranks", {count, parts}).data;
+  update.shares = call.operand<S32>("shares", {parts}).data;
+
+  const int32_t least = *std::min_element(update.shares, update.shares + parts);
+  const int64_t group = std::accumulate(update.shares, update.shares + parts, int64_t{0});
+  require(least > 0, "a module's share of the outputs is ", least);
+  require(outputs % group == 0, outputs, " outputs don't lie in whole groups of ", group);
+  call.kernels().add_low_rank(update, call.threads());
 }
 
 }  // namespace
 }  // namespace jspec
 
-using jspec::Floats, jspec::Ints;
-
-#pragma GCC visibility push(default)
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_multiply, jspec::multiply,
-                              jspec::with_rows()
-                                  .Arg<Floats<2>>()
-                                  .Arg<Ints<0>>()
-                                  .RemainingArgs()
-                                  .Ret<Floats<2>>()
-                                  .Attr<int32_t>("instruction_set")
-                                  .Attr<jspec::Steps>("steps"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_mix_experts, jspec::mix_experts,
-                              jspec::with_rows()
-                                  .Arg<Ints<2>>()
-                                  .Arg<Floats<2>>()
-                                  .RemainingArgs()
-                                  .Ret<Floats<2>>()
-                                  .Attr<int32_t>("instruction_set")
-                                  .Attr<jspec::Steps>("steps")
-                                  .Attr<int64_t>("expert_size"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_add_low_rank, jspec::add_low_rank,
-                              jspec::with_rows()
-                                  .Arg<Ints<1>>()
-                                  .Arg<Floats<4>>()
-                                  .Arg<Floats<3>>()
-                                  .Arg<Ints<2>>()
-                                  .Arg<Ints<1>>()
-                                  .Ret<Floats<2>>()
-                                  .Attr<int32_t>("instruction_set")
-                                  .Attr<jspec::Steps>("steps"));
-
-#pragma GCC visibility pop
+JSPEC_EXPORT_HANDLER(multiply);
+JSPEC_EXPORT_HANDLER(mix_experts);
+JSPEC_EXPORT_HANDLER(add_low_rank);

@@ -35,16 +35,6 @@ Sights::Sights(const Reach& reach) {
   }
 }
 
-bool Sights::lie_within(const PageTable& table, int64_t rows, int64_t pages) const {
-  const auto is_page = [&](int32_t page) { return page >= 0 && page < pages; };
-  return std::all_of(sights_.begin(), sights_.end(), [&](const Sight& sight) {
-    return sight.row >= 0 && sight.row < rows && sight.first_slot >= 0 &&
-           sight.end_slot <= table.capacity() && table.page_size > 0 &&
-           std::all_of(table[sight.row] + sight.first_slot / table.page_size,
-                       table[sight.row] + ceil_div(sight.end_slot, table.page_size), is_page);
-  });
-}
-
 void Sights::add_token(int64_t token, int64_t row, int64_t begin, int64_t length) {
   sights_.push_back({token, row, begin, length, later_.data() + later_.size(), 0, begin, length});
 }

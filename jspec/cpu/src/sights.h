@@ -26,11 +26,9 @@ class Sights {
   explicit Sights(const Reach& reach);
   Sights(const Sights&) = delete;
 
-  const Sight* data() const { return sights_.data(); }
+  const Sight* begin() const { return sights_.data(); }
+  const Sight* end() const { return begin() + size(); }
   int64_t size() const { return sights_.size(); }
-
-  // Whether all that is seen lies in the table's `rows`, and there in a pool of `pages`.
-  bool lie_within(const PageTable& table, int64_t rows, int64_t pages) const;
 
  private:
   void add_token(int64_t token, int64_t row, int64_t begin, int64_t length);

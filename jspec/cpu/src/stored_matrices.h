@@ -2,101 +2,92 @@
 // parts.
 #pragma once
 
-#include <optional>
-
-#include "handlers.h"
+#include "call.h"
 
 namespace jspec {
 
 class StoredMatrices {
  public:
-  // The `place`-th among a handler's last operands. Empty unless its matrices have these sizes.
-  static std::optional<StoredMatrices> from(const ffi::RemainingArgs& operands, size_t place,
-                                            int64_t inputs, int64_t outputs) {
-    const size_t first = place * kOperands;
-    const auto words = operands.get<Panels>(first), lower_words = operands.get<Panels>(first + 1);
-    const auto scales = operands.get<Bfloat16s>(first + 2);
-    const auto wide_scales = operands.get<Floats<4>>(first + 3);
-    const auto zeros = operands.get<Bfloat16s>(first + 4);
-    const auto format = operands.get<Ints<0>>(first + 5), group = operands.get<Ints<0>>(first + 6);
-    const auto rounds_inputs = operands.get<Ints<0>>(first + 7);
-    if (!(words && lower_words && scales && wide_scales && zeros && format && group &&
-          rounds_inputs)) {
-      return {};
+  // Reads the call's next operands, which must hold matrices of these sizes.
+  StoredMatrices(Call& call, const char* name, int64_t inputs, int64_t outputs)
+      : inputs_(inputs), outputs_(outputs) {
+    try {
+      words_ = call.unchecked<U32, 4>("words");
+      lower_words_ = call.unchecked<U32, 4>("lower_words");
+      scales_ = call.unchecked<BF16, 4>("scales");
+      wide_scales_ = call.unchecked<F32, 4>("wide_scales");
+      zeros_ = call.unchecked<BF16, 4>("zeros");
+      format_ = Format(call.integer("format"));
+      group_ = call.integer("group");
+      rounds_inputs_ = call.integer("rounds_inputs") != 0;
+      check();
+    } catch (const Refusal& refusal) {
+      refuse("in ", name, ", ", refusal.what());
     }
-    const StoredMatrices stack{*words,
-                               *lower_words,
-                               *scales,
-                               *wide_scales,
-                               *zeros,
-                               Format(*format->typed_data()),
-                               *group->typed_data(),
-                               *rounds_inputs->typed_data() != 0,
-                               inputs,
-                               outputs};
-    return stack.fits() ? std::optional(stack) : std::nullopt;
   }
 
-  int64_t count() const { return words.dimensions()[0]; }
+  int64_t count() const { return words_.shape[0]; }
 
   // A product of no rows with one of them, for the caller to fill in.
   Product product(int64_t index) const {
     const int64_t first_word = index * panels() * depth() * kPanel;
     const int64_t first_group = index * panels() * groups() * kPanel;
     Product product{};
-    product.inputs = inputs, product.outputs = outputs, product.format = format, product.scale = 1;
-    product.words = words.typed_data() + first_word;
-    if (format == Format::kFloat32) product.lower_words = lower_words.typed_data() + first_word;
-    product.groups = {groups(), group, or_null(scales, first_group),
-                      or_null(wide_scales, first_group), or_null(zeros, first_group)};
+    product.inputs = inputs_, product.outputs = outputs_, product.format = format_;
+    product.scale = 1;
+    product.words = words_.from(first_word);
+    if (format_ == Format::kFloat32) product.lower_words = lower_words_.from(first_word);
+    product.groups = {groups(), group_, scales_.from(first_group), wide_scales_.from(first_group),
+                      zeros_.from(first_group)};
     return product;
   }
 
   Multiply* kernel(const Kernels& kernels, bool in_bfloat16) const {
-    if (rounds_inputs) return kernels.multiply_rounded;
+    if (rounds_inputs_) return kernels.multiply_rounded;
     if (is_quantized()) return kernels.multiply_dequantized;
-    const bool is_narrow = in_bfloat16 && format == Format::kBfloat16;
+    const bool is_narrow = in_bfloat16 && format_ == Format::kBfloat16;
     return is_narrow ? kernels.multiply_bfloat16 : kernels.multiply_exact;
   }
 
-  using Panels = ffi::Buffer<ffi::U32, 4>;
-  using Bfloat16s = ffi::Buffer<ffi::BF16, 4>;
-
-  Panels words, lower_words;
-  Bfloat16s scales;
-  Floats<4> wide_scales;
-  Bfloat16s zeros;
-  Format format;
-  int64_t group;
-  bool rounds_inputs;
-  int64_t inputs, outputs;
-
  private:
-  static constexpr size_t kOperands = 8;
-
-  bool is_quantized() const { return format >= Format::kInt8; }
-  int64_t panels() const { return ceil_div(outputs, kPanel); }
-  int64_t groups() const { return ceil_div(inputs, group); }
+  bool is_quantized() const { return format_ >= Format::kInt8; }
+  int64_t panels() const { return ceil_div(outputs_, kPanel); }
+  int64_t groups() const { return ceil_div(inputs_, group_); }
 
   // The words in a row.
   int64_t depth() const {
-    return round_up(inputs, kGroup) / (format == Format::kInt4 ? 8 : is_quantized() ? 4 : 2);
+    return round_up(inputs_, kGroup) / (format_ == Format::kInt4 ? 8 : is_quantized() ? 4 : 2);
   }
 
-  bool fits() const {
-    if (format < Format::kBfloat16 || format > Format::kFp8) return false;
-    if (count() <= 0 || group <= 0 || group % kGroup) return false;
-    const std::initializer_list<int64_t> by_word = {count(), panels(), depth(), kPanel};
-    const std::initializer_list<int64_t> by_group = {count(), panels(), groups(), kPanel};
-    if (!has_shape(words, by_word) || !is_empty_or(zeros, by_group)) return false;
-    if (!is_quantized()) {
-      return !rounds_inputs && (format != Format::kFloat32 || has_shape(lower_words, by_word));
-    }
-    const bool can_round =
-        format != Format::kFp8 && group == kGroup && or_null(scales) && !or_null(zeros);
-    if (rounds_inputs && !can_round) return false;
-    return or_null(scales) ? has_shape(scales, by_group) : has_shape(wide_scales, by_group);
+  void check() const {
+    require_index("format", int32_t(format_), int32_t(Format::kFp8) + 1);
+    require(count() > 0, "the stack is empty");
+    require(group_ > 0 && group_ % kGroup == 0, "a group has ", group_,
+            " inputs, which is no positive multiple of ", kGroup);
+
+    const int64_t by_word[] = {count(), panels(), depth(), kPanel};
+    const int64_t by_group[] = {count(), panels(), groups(), kPanel};
+    words_.require_shape(by_word);
+    if (format_ == Format::kFloat32) lower_words_.require_shape(by_word);
+    if (zeros_.data) zeros_.require_shape(by_group);
+    if (scales_.data) scales_.require_shape(by_group);
+    if (is_quantized() && !scales_.data) wide_scales_.require_shape(by_group);
+
+    if (!rounds_inputs_) return;
+    const bool has_integers = format_ == Format::kInt8 || format_ == Format::kInt4;
+    require(has_integers, "rounded inputs need weights that are integers");
+    require(group_ == kGroup, "rounded inputs need groups of ", kGroup, ", not ", group_);
+    require(scales_.data, "rounded inputs need scales in bfloat16");
+    require(!zeros_.data, "rounded inputs need weights with no zero points");
   }
+
+  int64_t inputs_, outputs_;
+  Array<U32, 4> words_, lower_words_;
+  Array<BF16, 4> scales_, zeros_;
+  Array<F32, 4> wide_scales_;
+  Format format_;
+  int64_t group_;
+  bool rounds_inputs_;
 };
 
 }  // namespace jspec
