@@ -53,7 +53,7 @@ def test_without_the_library_it_says_so_once(content, reason, tmp_path, monkeypa
 
 THREADED = """
 import concurrent.futures, resource, sys, jax, numpy as np
-from jspec import _memory
+from jspec._internal import _memory
 from jspec.cpu import attention, matrices, products
 
 rng = np.random.default_rng(0)
