@@ -3,8 +3,8 @@
     python -m benchmarks.counted_job [--prompts 32] [--samples 8] [--gigabytes 38] [--chips 8]
 
 The scheduler, the pages and all the host's bookkeeping are the real ones, under an accelerator's
-`Plan`. The model has the KV cache of Qwen3-8B, and NumPy stands in for every compiled program. So
-these are counts, and the only time among them is the host's own.
+`DevicePlan`. The model has the KV cache of Qwen3-8B, and NumPy stands in for every compiled
+program. So these are counts, and the only time among them is the host's own.
 
 With `--chips`, the model is Qwen3-30B-A3B, split over that many chips of 32 GB, and the engine
 sizes its KV cache by itself.
@@ -33,7 +33,7 @@ from jspec.engine.compile import ProgramCache
 from jspec.engine.engine import Engine
 from jspec.engine.passes.scorer import KVCache
 from jspec.engine.passes.segments import Segments
-from jspec.engine.passes.verify import Report
+from jspec.engine.passes.verify import PassReport
 from jspec.engine.runner import Runner
 from jspec.models.checkpoints.placing import shardings_of
 from jspec.models.decoder import Decoder
@@ -101,7 +101,7 @@ class StandIn:
         counts = np.stack([emitted, zeros, zeros, finish])
         one = np.zeros(tokens.shape, np.float32)
         tree = {"drafts": tokens, "parents": one - 1, "sources": one - 1, "path_probs": one}
-        report = Report(
+        report = PassReport(
             tokens, one, zeros[:, None], **tree, counts=counts, top=None, kept_tokens=None
         )
         return rows, None, report, None

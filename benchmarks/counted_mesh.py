@@ -3,7 +3,7 @@
     python -m benchmarks.counted_mesh
 
 The models are tiny, with the heads of Qwen3-30B-A3B: 32 for queries and 4 for keys. The devices are
-a CPU's, under an accelerator's `Plan`, so these are counts and no times.
+a CPU's, under an accelerator's `DevicePlan`, so these are counts and no times.
 """
 
 import collections

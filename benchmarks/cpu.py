@@ -19,7 +19,7 @@ from benchmarks import common
 from benchmarks.common import smol
 from benchmarks.worker import with_programs_in
 from jspec.cli.files.prompt_file import read_prompts
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import PackedMatrix
 from jspec.encoded import flatten
 from jspec.models.checkpoints.source import Source
 
@@ -27,7 +27,7 @@ from jspec.models.checkpoints.source import Source
 def step(args):
     """Plain steps, and two threads that only read the same weights, in turns."""
     llm = jspec.LLM(smol("1.7B"), drafter=None)
-    words = [np.asarray(x.words) for x in flatten(llm._target)[0] if isinstance(x, Packed)]
+    words = [np.asarray(x.words) for x in flatten(llm._target)[0] if isinstance(x, PackedMatrix)]
     halves = list(zip(*(np.array_split(one.ravel(), 2) for one in words), strict=True))
 
     def read_seconds():

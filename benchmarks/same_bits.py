@@ -2,8 +2,8 @@
 
 python -m benchmarks.same_bits GSM8K_TEST [--first 24] [--tokens 24]
 
-It runs in jnp under an accelerator's `Plan`, which is the nearest thing to one that a CPU has.
-Only the operands' order and the cache's width are a CPU's, which is much quicker.
+It runs in jnp under an accelerator's `DevicePlan`, which is the nearest thing to one that a CPU
+has. Only the operands' order and the cache's width are a CPU's, which is much quicker.
 """
 
 import argparse

@@ -29,7 +29,7 @@ def vary(value: Array, axes: frozenset[Hashable]) -> Array:
     return lax.pcast(value, missing, to="varying") if missing else value
 
 
-def _settle(body: Callable[[T], T], carry: T) -> T:
+def _varying_as_the_body_makes_it(body: Callable[[T], T], carry: T) -> T:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return carry
     while True:
@@ -42,11 +42,11 @@ def _settle(body: Callable[[T], T], carry: T) -> T:
 
 
 def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
-    return lax.while_loop(proceed, body, _settle(body, carry))
+    return lax.while_loop(proceed, body, _varying_as_the_body_makes_it(body, carry))
 
 
 def fori_loop(count: int | Array, body: Callable[[Any, T], T], carry: T, unroll: bool = False) -> T:
-    carry = _settle(lambda value: body(0, value), carry)
+    carry = _varying_as_the_body_makes_it(lambda value: body(0, value), carry)
     return lax.fori_loop(0, count, body, carry, unroll=unroll or None)
 
 

@@ -15,7 +15,7 @@ _MAJOR_VERSIONS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class DevicePlan:
     """Every choice that depends on the kind of device. Any plan is right on any device.
 
     Whether an op runs as a kernel is for `jspec.pallas.backends` to say.
@@ -58,7 +58,7 @@ class Plan:
     head_batch: int  # texts in a step
 
 
-CPU = Plan(
+CPU = DevicePlan(
     weights_left=True,
     packs_weights=True,
     rounds_float32=False,
@@ -87,7 +87,7 @@ CPU = Plan(
     head_mlp_widths=1,
     head_batch=4,
 )
-ACCELERATOR = Plan(
+ACCELERATOR = DevicePlan(
     weights_left=False,
     packs_weights=False,
     rounds_float32=True,
@@ -118,7 +118,7 @@ ACCELERATOR = Plan(
 )
 
 
-def plan() -> Plan:
+def plan() -> DevicePlan:
     return CPU if is_cpu() else ACCELERATOR
 
 

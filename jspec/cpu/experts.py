@@ -7,7 +7,7 @@ from jax import Array
 
 from jspec._internal._pytree import Pytree, static
 from jspec.cpu import library, products
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import PackedMatrix
 
 
 class Mixing(Pytree):
@@ -25,8 +25,8 @@ class Mixing(Pytree):
     """
 
     x: Array
-    up: Packed
-    down: Packed
+    up: PackedMatrix
+    down: PackedMatrix
     chosen: Array
     gates: Array
     norm: products.RmsNorm | None

@@ -37,8 +37,9 @@ class WeightFormat(enum.IntEnum):
     BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, FP8 = range(6)
 
 
-class Packed(EncodedMatrix):
-    """
+class PackedMatrix(EncodedMatrix):
+    """A matrix, or a stack of them, in the panels that the CPU kernels read.
+
     Attributes:
         words: [matrices, panels, words in a row, PANEL] uint32.
         format: a `WeightFormat`. It is traced, so that changing it compiles nothing.
@@ -82,7 +83,7 @@ class Packed(EncodedMatrix):
         raise NotImplementedError
 
 
-class Exact(Packed):
+class Exact(PackedMatrix):
     """A matrix stored losslessly, in the narrowest format that holds its weights.
 
     A float32 is a bfloat16 followed by 16 more bits, and those are zero in published weights. Such
@@ -120,7 +121,7 @@ class Exact(Packed):
         )
 
 
-class Coded(Packed):
+class Coded(PackedMatrix):
     """A `Quantized` in panels. An integer is stored plus half its range; of int4's eight in a word,
     byte b holds the b-th and the (b + 4)-th.
 
@@ -168,8 +169,8 @@ def _half(kind: Kind) -> np.uint8:
     return np.uint8(2 ** (BITS[kind] - 1))
 
 
-def is_packed(node: object) -> TypeGuard[Packed]:
-    return isinstance(node, Packed)
+def is_packed(node: object) -> TypeGuard[PackedMatrix]:
+    return isinstance(node, PackedMatrix)
 
 
 def pack(values: np.ndarray, dtype: DTypeLike, sharding: Sharding | None = None) -> Exact:

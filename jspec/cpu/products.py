@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jspec._internal._pytree import Pytree, static
 from jspec.cpu import library
-from jspec.cpu.matrices import GROUP, Coded, Exact, Packed
+from jspec.cpu.matrices import GROUP, Coded, Exact, PackedMatrix
 
 _HIGHEST_INPUT = {"int4": 127, "int8": 63}  # by the weights' kind: two products must fit in 16 bits
 
@@ -45,7 +45,7 @@ class Product(Pytree):
     """
 
     x: Array
-    matrix: Packed
+    matrix: PackedMatrix
     norm: RmsNorm | None = None
     bias: Array | None = None
     residual: Array | None = None
@@ -79,7 +79,7 @@ def bias_rows(bias: Array | None) -> ArrayLike:
     return library.floats(None if bias is None else jnp.atleast_2d(bias), 2)
 
 
-def operands_of(matrix: Packed) -> list[ArrayLike]:
+def operands_of(matrix: PackedMatrix) -> list[ArrayLike]:
     """As `StoredMatrices` in stored_matrices.h reads them."""
     lower_words = matrix.lower_words if isinstance(matrix, Exact) else None
     coded = matrix if isinstance(matrix, Coded) else None

@@ -9,7 +9,7 @@ from jspec._internal._checks import Numbers
 from jspec._internal._pytree import set_row, static
 from jspec.drafters.draft import Draft
 from jspec.drafters.growth import Traits
-from jspec.drafters.model_network import ModelNetwork, Progress, keep_places, node_states
+from jspec.drafters.model_network import ModelNetwork, ModelProgress, keep_places, node_states
 from jspec.drafters.network_drafter import NetworkDrafter, NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.vocabulary import Vocabulary, packed_ids
@@ -71,7 +71,7 @@ class DraftModel(NetworkDrafter):
         fed = jnp.where(request.active, context.lengths - 1, 0)
         capacity = self._capacity(request)
         cache = passes.prefill(self.model, context.tokens, fed, capacity, request.backend)
-        return self._fresh(Progress(cache, fed))
+        return self._fresh(ModelProgress(cache, fed))
 
     def catch_up(self, state: NetworkState, request: Request, kept: Array) -> NetworkState:
         """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
@@ -83,10 +83,10 @@ class DraftModel(NetworkDrafter):
         cache = caches.clear_from(self.model, state.progress.cache, kept)
         room = self._capacity(request), request.backend
         return self._fresh(
-            Progress(passes.resume(self.model, cache, context.tokens, kept, fed, *room), fed)
+            ModelProgress(passes.resume(self.model, cache, context.tokens, kept, fed, *room), fed)
         )
 
-    def _fresh(self, progress: Progress) -> NetworkState:
+    def _fresh(self, progress: ModelProgress) -> NetworkState:
         states = node_states(self.model, progress.cache, self._places)
         return self._first_state(progress, states, len(progress.fed))
 
@@ -110,9 +110,9 @@ class DraftModel(NetworkDrafter):
         ours, theirs = state.progress, single.progress
         cache = caches.take_row(self.model, ours.cache, row, theirs.cache)
         rest = set_row(state.replace(progress=None), row, single.replace(progress=None))
-        return rest.replace(progress=Progress(cache, set_row(ours.fed, row, theirs.fed)))
+        return rest.replace(progress=ModelProgress(cache, set_row(ours.fed, row, theirs.fed)))
 
     def update(self, state: NetworkState, outcome: Outcome) -> NetworkState:
         state, path = self._learn(state, outcome)
         cache = keep_places(self.model, state.progress.cache, state.scored.states, path)
-        return state.replace(progress=Progress(cache, state.progress.fed + path.lengths))
+        return state.replace(progress=ModelProgress(cache, state.progress.fed + path.lengths))

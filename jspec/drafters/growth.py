@@ -27,7 +27,7 @@ _MAX_CHILDREN = 8
 _HIGHEST_TRUST = 0.95  # in the network's chances for other drafters' guesses
 
 
-class Scored(Pytree):
+class ScoredNodes(Pytree):
     """The nodes that the network has scored: M slots, of which `count` are in use."""
 
     nodes: Array  # [M] or -1
@@ -43,7 +43,7 @@ class Frontier(Pytree):
     tokens: Array  # [W]
     places: Array  # [W] or -1
     on_path: Array  # [W, M] the places of each node and its ancestors
-    scored: Scored  # by earlier passes
+    scored: ScoredNodes  # by earlier passes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Network(Protocol):
 
 class _GrowingRow(Pytree):
     draft: Draft
-    scored: Scored
+    scored: ScoredNodes
     passes: Array  # that have expanded a node
     allowed_passes: Array
     hit_rate: Array
@@ -101,8 +101,8 @@ class Growth(Pytree):
         return self.network.traits.vocabulary
 
     def run(
-        self, progress: PyTree, draft: Draft, blank: Scored, passes: Array, hit_rate: Array
-    ) -> tuple[PyTree, Draft, Scored]:
+        self, progress: PyTree, draft: Draft, blank: ScoredNodes, passes: Array, hit_rate: Array
+    ) -> tuple[PyTree, Draft, ScoredNodes]:
         """Runs up to `passes` ([B]) for each row, while their expected gain exceeds their cost."""
         request, vocabulary, first_new = self.request, self._vocabulary, draft.size
         draft = draft.reserve(self.most_passes * self.width * self.children)
@@ -202,7 +202,7 @@ class Growth(Pytree):
                 logit_rows=_set(draft.logit_rows, nodes, places),
             )
         old, count = row.scored, (nodes >= 0).sum(dtype=jnp.int32)
-        new_ones = Scored(nodes, tokens[:, 0], states, count).replace(count=None)
+        new_ones = ScoredNodes(nodes, tokens[:, 0], states, count).replace(count=None)
         scored = _set(old.replace(count=None), places, new_ones).replace(count=old.count + count)
         return row.replace(draft=draft, scored=scored, passes=row.passes + jnp.minimum(count, 1))
 

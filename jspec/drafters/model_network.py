@@ -21,7 +21,7 @@ from jspec.models.protocol import Model
 from jspec.models.weights.packing import is_packed
 
 
-class Progress(Pytree):
+class ModelProgress(Pytree):
     cache: Cache
     fed: Array  # [B] how many tokens of the text are in the cache; it may lag, and catches up
 
@@ -36,10 +36,12 @@ class ModelNetwork(Pytree):
     capacity: int = static()
     traits: Traits = static()
 
-    def room(self, progress: Progress) -> Array:
+    def room(self, progress: ModelProgress) -> Array:
         return self.lanes - self._behind(progress)
 
-    def expand(self, progress: Progress, frontier: Frontier) -> tuple[Progress, Array, PyTree]:
+    def expand(
+        self, progress: ModelProgress, frontier: Frontier
+    ) -> tuple[ModelProgress, Array, PyTree]:
         behind, count = self._behind(progress), frontier.scored.count
         text = take(
             self.request.context.tokens, progress.fed[:, None] + jnp.arange(self.lanes)[None]
@@ -58,9 +60,9 @@ class ModelNetwork(Pytree):
         scores = passes.extend(self.model, inputs, progress.cache)
         logits = take(scores.logits, behind[:, None] + jnp.arange(self.width)[None])
         states = node_states(self.model, scores.cache, self.width)
-        return Progress(scores.cache, progress.fed + behind), logits, states
+        return ModelProgress(scores.cache, progress.fed + behind), logits, states
 
-    def _behind(self, progress: Progress) -> Array:
+    def _behind(self, progress: ModelProgress) -> Array:
         """[B] the lanes needed for text that is not yet in the draft model's KV cache."""
         return jnp.clip(self.request.context.lengths - 1 - progress.fed, 0, self.lanes)
 

@@ -10,7 +10,7 @@ from jspec._internal._checks import Numbers
 from jspec._internal._pytree import Pytree, static, take
 from jspec._internal._types import PyTree
 from jspec.drafters.draft import Draft
-from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, Scored
+from jspec.drafters.growth import USUAL_HIT_RATE, Growth, Network, ScoredNodes
 from jspec.drafters.protocol import Outcome, Request
 from jspec.models.attention.cache import Path
 from jspec.schedules import MAX_K, Schedule
@@ -21,7 +21,7 @@ _MAX_WIDTH = 32
 
 class NetworkState(Pytree):
     progress: PyTree  # the network's
-    scored: Scored  # in the last step
+    scored: ScoredNodes  # in the last step
     hit_rate: Array  # [B] how often the target has lately agreed with the network's first choice
     k: Array  # [B]
 
@@ -75,9 +75,9 @@ class NetworkDrafter(Pytree):
         """The most nodes that the network scores in a step."""
         return self.k * self.width
 
-    def _nothing_scored(self, states: PyTree, batch: int) -> Scored:
+    def _nothing_scored(self, states: PyTree, batch: int) -> ScoredNodes:
         none = jnp.full((batch, self._places), NO_NODE, jnp.int32)
-        return Scored(none, none, states, jnp.zeros(batch, jnp.int32))
+        return ScoredNodes(none, none, states, jnp.zeros(batch, jnp.int32))
 
     def _first_state(self, progress: PyTree, states: PyTree, batch: int) -> NetworkState:
         return NetworkState(

@@ -21,7 +21,9 @@ logger = logging.getLogger("jspec")
 
 
 class Engine:
-    """Any thread may call the methods above `step`. They leave a message for the next step.
+    """Takes the steps of one replica.
+
+    Any thread may call the methods above `step`. They leave a message for the next step.
 
     Attributes:
         on_message: called after each, to wake whoever takes the steps.
@@ -59,14 +61,14 @@ class Engine:
     def pause(self, frees_memory: bool = False) -> Future[None]:
         """The future is done once no step is under way."""
 
-        def settle() -> None:
-            self._settle()
+        def come_to_rest() -> None:
+            self._finish_step()
             if frees_memory:
                 self._close_runner()
                 self.worker.free()
 
         self.is_paused = True
-        return self._send(settle)
+        return self._send(come_to_rest)
 
     def resume(self) -> None:
         self.is_paused = False
@@ -77,7 +79,7 @@ class Engine:
 
         def warm_up() -> None:
             self._load(models)
-            self._settle()
+            self._finish_step()
             if self._runner and not self.worker.suits([example]):
                 self._close_runner()
             self.worker.compiler.is_wanted = lambda: example in self._unfinished
@@ -202,8 +204,8 @@ class Engine:
         self._runner = None
         self._scheduler.detach()
 
-    def _settle(self) -> None:
-        """Until no step is under way."""
+    def _finish_step(self) -> None:
+        """Records the step in flight, so that none is under way."""
         if self._scheduler.running:
             with self._recovering(), self._scheduler.running[0].key.jax_settings.applied():
                 self._record()
@@ -271,11 +273,11 @@ class Engine:
             if request in self._scheduler.waiting:
                 self._end(request)
         if self.is_paused:
-            self._settle()
+            self._finish_step()
 
     def _load(self, models: Models, newcomers: Sequence[EngineRequest] = ()) -> None:
         if self.worker.is_stale(models):
-            self._settle()
+            self._finish_step()
             if self._runner and self._scheduler.running and self.worker.is_continued_by(models):
                 self._go_on_under(models)
             else:
@@ -298,7 +300,7 @@ class Engine:
         for request in requests:
             if (old := request.adapter) and (new := held[old.identity]) is not old:
                 if request.page_table:
-                    self._settle()
+                    self._finish_step()
                 if request.page_table and (new.lineage != old.lineage or request.is_scored):
                     scheduler.restart([request])
                 request.adapter = new
@@ -315,7 +317,7 @@ class Engine:
                 scheduler.pool = self._runner.pool
 
     def _drop_everything(self) -> None:
-        self._settle()
+        self._finish_step()
         self._close_runner()
         self.worker.forget()
         self.worker.history.forget()

@@ -17,11 +17,11 @@ from jspec.engine.drafts.sharing import share_out
 from jspec.engine.drafts.speculation import GRAMMAR, drafter_names
 from jspec.engine.kv.pool import Pool
 from jspec.engine.kv.rows import RowSettings
-from jspec.engine.launched import Drafts, LaunchedPass
+from jspec.engine.launched import LaunchedPass, StepDrafts
 from jspec.engine.models import Models
 from jspec.engine.passes.paged import PagedScorer, observe
+from jspec.engine.passes.score_request import launch_scoring
 from jspec.engine.passes.scorer import LaidOutPass, PassShape, forward, keep
-from jspec.engine.passes.scoring import launch_scoring
 from jspec.engine.passes.segments import PassContents, lay_out
 from jspec.engine.passes.verify import VerifyOptions, verify
 from jspec.engine.request import BatchKey, EngineRequest, Features
@@ -32,8 +32,10 @@ from jspec.tree import NO_NODE, ROOT, ResolvedTree
 T = TypeVar("T")
 
 
-class Group:
-    """Launches their passes. `model` is the target as the engine runs it.
+class RequestGroup:
+    """The running requests that have one `BatchKey`. It launches their passes.
+
+    `model` is the target as the engine runs it.
 
     Attributes:
         speculation: for its rule.
@@ -95,7 +97,7 @@ class Group:
         longest_path = self.trees.tree.longest_path
         self.is_bound = self.features.grammar and constraints.bind(decoding, longest_path)
 
-    def launch(self, contents: PassContents, shape: PassShape, drafts: Drafts) -> LaunchedPass:
+    def launch(self, contents: PassContents, shape: PassShape, drafts: StepDrafts) -> LaunchedPass:
         """The programs of one pass, in their order."""
         pool, layout, run = self.pool, self.pool.layout, self.programs.run
         scorer, segments = layout.scorer, contents.segments(layout.segments)

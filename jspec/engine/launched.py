@@ -13,10 +13,10 @@ from jspec.decode import Finish
 from jspec.decode.logprobs import TopLogprobs
 from jspec.decode.proposal import Proposal
 from jspec.engine.drafts.tuner import StepSummary
-from jspec.engine.passes.scoring import ScoredTokens, ScoreRequest
-from jspec.engine.passes.segments import Block, PassContents
-from jspec.engine.passes.verify import Judged, Report
-from jspec.engine.request import EngineRequest, Output, ScoredDraft, Step
+from jspec.engine.passes.score_request import ScoredTokens, ScoreRequest
+from jspec.engine.passes.segments import PassContents, RowBlock
+from jspec.engine.passes.verify import Judged, PassReport
+from jspec.engine.request import EngineRequest, ScoredDraft, StepOutput, StepRecord
 from jspec.engine.scheduler import StepPlan
 from jspec.tree import NO_TOKEN, ROOT
 
@@ -30,11 +30,11 @@ _FINISH_REASONS = {
 
 
 @dataclasses.dataclass
-class Drafts:
+class StepDrafts:
     """What a step's drafter did. In a plain step it has no requests."""
 
-    together: Sequence[Block] = ()  # the requests, in groups that must each share a pass
-    work: float = 0.0  # as in `DraftState.work_for`
+    together: Sequence[RowBlock] = ()  # the requests, in groups that must each share a pass
+    work: float = 0.0  # as in `DraftRunner.work_for`
     nodes: dict[EngineRequest, int] = dataclasses.field(default_factory=dict)  # to be scored
     are_pooled: bool = False  # whether the device shares each pass's nodes out anew
     on_host: Proposal | None = None  # the trees, if a grammar needed them there
@@ -49,10 +49,10 @@ class LaunchedPass:
     contents: PassContents
     segments: np.ndarray | Array
     logits: Array | None
-    report: Report | None = None
+    report: PassReport | None = None
     judged: Judged | None = None
     scored: ScoredTokens | None = None
-    fed: list[tuple[Block, Any]] = dataclasses.field(default_factory=list)
+    fed: list[tuple[RowBlock, Any]] = dataclasses.field(default_factory=list)
 
     def start_fetching(self) -> None:
         """The logits are large, so they stay only if there is nothing else to wait for."""
@@ -67,7 +67,7 @@ class LaunchedPass:
             for request in block:
                 request.drafted = lengths[request.row % len(lengths)] if lengths else request.length
 
-    def outputs(self, names: Sequence[str], version: int) -> Iterator[Output]:
+    def outputs(self, names: Sequence[str], version: int) -> Iterator[StepOutput]:
         """`names` are those of the sources of drafts, and `version` is that of the weights."""
         if self.report is not None:
             yield from self._decoded(self.report, names, version)
@@ -79,7 +79,9 @@ class LaunchedPass:
                 yield cast(ScoreRequest, request).record(places, own)
                 first += count
 
-    def _decoded(self, report: Report, names: Sequence[str], version: int) -> Iterator[Output]:
+    def _decoded(
+        self, report: PassReport, names: Sequence[str], version: int
+    ) -> Iterator[StepOutput]:
         requests = self.contents.decoding
         emitted, accepted, depths, finish = report.counts[:, : len(requests)].tolist()
         places = slice(len(requests)), slice(max(emitted))
@@ -104,13 +106,16 @@ class LaunchedPass:
                 if request.kept_tokens
                 else ()
             )
-            step = Step(*own_tokens, guessers, offered, depths[index], own_version, drafts, kept)
-            yield Output(request, step if count else None, _FINISH_REASONS[finish[index]])
+            step = StepRecord(
+                *own_tokens, guessers, offered, depths[index], own_version, drafts, kept
+            )
+            yield StepOutput(request, step if count else None, _FINISH_REASONS[finish[index]])
 
 
 @dataclasses.dataclass
 class LaunchedStep:
-    """
+    """A plan whose passes are queued on the device.
+
     Attributes:
         began: by the compiler's clock.
         is_disturbed: by compiling or a program's first run, and so not worth timing.
@@ -119,7 +124,7 @@ class LaunchedStep:
 
     plan: StepPlan
     passes: list[LaunchedPass]
-    drafts: Drafts
+    drafts: StepDrafts
     sources: Sequence[str]
     began: float
     is_disturbed: bool
@@ -140,7 +145,7 @@ class LaunchedStep:
         )
 
 
-def _scored_drafts(report: Report, row: int, names: Sequence[str]) -> list[ScoredDraft]:
+def _scored_drafts(report: PassReport, row: int, names: Sequence[str]) -> list[ScoredDraft]:
     """The other nodes may be left over from another request, and so must never be shown."""
     nodes = np.flatnonzero(report.sources[row] >= 0)
     places = {ROOT: -1} | {node: place for place, node in enumerate(nodes.tolist())}
@@ -152,7 +157,7 @@ def _scored_drafts(report: Report, row: int, names: Sequence[str]) -> list[Score
     ]
 
 
-def _kept_tokens(report: Report, row: int, tokens: int, most: int) -> list[np.ndarray]:
+def _kept_tokens(report: PassReport, row: int, tokens: int, most: int) -> list[np.ndarray]:
     """A set of more than `most` is all -1, since a part of it would renormalise wrongly."""
     assert report.kept_tokens is not None
     ids = np.asarray(report.kept_tokens)[row, :tokens]

@@ -51,8 +51,9 @@ class EngineSettings(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """
+class EngineLayout:
+    """The sizes of an engine's rows, pages and passes, and how its target runs a pass.
+
     Attributes:
         rows: R, which is `batch_size`.
         length: the tokens of text that a row has room for.
@@ -151,7 +152,7 @@ def blank_page(model: Model, drafter: Drafter | None, scorer: Scorer) -> tuple[K
     return scorer.blank(model), draft and draft.model.init_cache(1, scorer.page_size)
 
 
-def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
+def layout_of(models: Models, settings: EngineSettings, length: int) -> EngineLayout:
     model, drafter, target = engine_model(models), usual_drafter(models), unobserved(models.target)
     nodes, depth = (drafter.nodes, min(drafter.depth, drafter.nodes - 1)) if drafter else (1, 0)
     tokens, recent = usual_pass_tokens(target, settings.batch_size), _RECENT
@@ -170,7 +171,7 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> Layout:
     routed = routed_layers(models)
     routes = routed and jax.eval_shape(lambda: routed.blank_page(scorer.page_size))
     page_bytes = _memory.size_of((full, draft, routes)), _memory.size_of(window)
-    return Layout(
+    return EngineLayout(
         scorer=scorer,
         rows=settings.batch_size,
         length=length,

@@ -14,7 +14,7 @@ from jspec.engine.engine import Engine
 T = TypeVar("T")
 
 
-class Loop:
+class EngineLoop:
     """Steps are taken in a thread that exists only while there is work.
 
     Under `jax.distributed` every process must launch the same programs in the same order, which
@@ -61,7 +61,7 @@ class Loop:
             self._join()
 
     def _wake(self) -> None:
-        """Takes no lock, since a dropped stream calls it from wherever garbage is collected."""
+        """Must not lock: `__del__` may call this on a thread that already holds the lock."""
         if self.has_thread and not (self._stepping.locked() or _fork.has_lost_threads()):
             thread = threading.Thread(target=self._serve, name="jspec-engine", daemon=True)
             thread.start()
@@ -85,7 +85,7 @@ class Loop:
             thread.join()
 
 
-_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+_loops: weakref.WeakSet[EngineLoop] = weakref.WeakSet()
 
 
 @atexit.register

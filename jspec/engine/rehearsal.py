@@ -11,16 +11,16 @@ import numpy as np
 from jspec._internal import _device
 from jspec._internal._program import Argument
 from jspec.engine.compile import Program, shape_of
-from jspec.engine.drafts.drafting import Experience, Speculator
-from jspec.engine.drafts.tuner import Budget
-from jspec.engine.group import Group
+from jspec.engine.drafts.planner import DraftPlanner, Experience
+from jspec.engine.drafts.tuner import DraftBudget
+from jspec.engine.group import RequestGroup
 from jspec.engine.kv.pool import Join, Pool
-from jspec.engine.launched import Drafts
+from jspec.engine.launched import StepDrafts
 from jspec.engine.layout import usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.passes.routes import PAGES_AT_ONCE
+from jspec.engine.passes.score_request import Pair, score_requests
 from jspec.engine.passes.scorer import PassShape
-from jspec.engine.passes.scoring import Pair, score_requests
 from jspec.engine.passes.segments import PassContents
 from jspec.engine.request import BatchKey, EngineRequest, Features
 from jspec.engine.scheduler import Chunk
@@ -41,27 +41,27 @@ class Rehearsal:
         self._models = jax.tree.map(shape_of, (model, Argument.split(usual_drafter(models))))
         self._pool.wake(*self._models)
         self._request = EngineRequest(prompt=prompt, budget=1, key=key, features=features, row=0)
-        group = self._group = Group(key, models, model, self._pool)
+        group = self._group = RequestGroup(key, models, model, self._pool)
         group.admit([self._request], [self._request])
         speculation, group.speculation = group.speculation, None
-        speculator = Speculator(group, speculation, Experience(None)) if speculation else None
-        self._states = speculator.states if speculator else []
+        planner = DraftPlanner(group, speculation, Experience(None)) if speculation else None
+        self._runners = planner.runners if planner else []
         group.model, group.drafter = jax.tree.map(shape_of, (group.model, group.drafter))
 
     def steps(self, shapes: Sequence[PassShape], drafts: bool) -> None:
         """Of those shapes, and all that a request needs to join."""
-        group, request, states = self._group, self._request, self._states if drafts else []
-        for state in states:
-            state.catch_up([request])
-            state.draft([request], 1, Budget(1))
-        pooled = Drafts(are_pooled=bool(states) and not _device.plan().cheap_loops)
+        group, request, runners = self._group, self._request, self._runners if drafts else []
+        for runner in runners:
+            runner.catch_up([request])
+            runner.draft([request], 1, DraftBudget(1))
+        pooled = StepDrafts(are_pooled=bool(runners) and not _device.plan().cheap_loops)
         # No sampling setting may compile anything later.
         either = dict.fromkeys([group.features.filters, _device.plan().cheap_loops, True])
         for shape, filters in itertools.product(shapes, either):
             group.features = group.features._replace(filters=filters)
-            launched = group.launch(PassContents([[request]], [2 if states else 1]), shape, pooled)
-            for state in states:
-                state.learn(launched)
+            launched = group.launch(PassContents([[request]], [2 if runners else 1]), shape, pooled)
+            for runner in runners:
+                runner.learn(launched)
         self._pool.join(Join(request, None, [(0, 0)] * len(self._pool.size.pages), request.prompt))
         self._pool.write_tables([request])
         self._pool.save_state(request.row)
@@ -75,12 +75,12 @@ class Rehearsal:
         concurrent.futures.wait([program.future for program in self.programs])
 
     def note_prepared(self, shapes: Sequence[PassShape], when: Future[None]) -> None:
-        for state in self._states:
-            self._group.programs.prepared.update({(state.variant, x): when for x in shapes})
+        for runner in self._runners:
+            self._group.programs.prepared.update({(runner.variant, x): when for x in shapes})
 
     def scores_and_rests(self) -> None:
         (request,) = score_requests([Pair(self._request.prompt, self._request.prompt)])
         contents, group = PassContents(chunks=[Chunk(request, 0, 1)]), self._group
-        group.launch(contents, contents.shape(self._pool.layout.scorer), Drafts())
+        group.launch(contents, contents.shape(self._pool.layout.scorer), StepDrafts())
         self._pool.rest()
         self._pool.wake(*self._models)

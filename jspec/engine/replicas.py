@@ -16,7 +16,7 @@ from jspec._internal import _mesh
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
 from jspec.engine.layout import EngineSettings
-from jspec.engine.loop import Loop
+from jspec.engine.loop import EngineLoop
 from jspec.engine.models import Models
 from jspec.engine.placement import on_replica, replica_meshes
 from jspec.engine.replica_choice import ReplicaChooser
@@ -38,7 +38,7 @@ class Replicas:
         meshes = replica_meshes(models.target)
         each = settings.shared_by(len(meshes))
         self.engines = [Engine(Worker(models, Compiler(folder), each, x)) for x in meshes]
-        self.loops = [Loop(engine) for engine in self.engines]
+        self.loops = [EngineLoop(engine) for engine in self.engines]
         self._chooser = ReplicaChooser(len(meshes), each.batch_size)
         self._examples = weakref.WeakKeyDictionary[EngineRequest, list[EngineRequest]]()
 

@@ -98,7 +98,7 @@ class ScoredDraft(NamedTuple):
     is_on_path: bool  # that the rule accepted, before the text's end cut it
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     """What one step did for one request. Drafters go by name."""
 
     tokens: list[int]
@@ -112,11 +112,11 @@ class Step(NamedTuple):
     kept_tokens: Sequence[np.ndarray] = ()  # likewise, for each token
 
 
-class Output(NamedTuple):
+class StepOutput(NamedTuple):
     """What the device reports of one request."""
 
     request: "EngineRequest"
-    step: Step | None
+    step: StepRecord | None
     finish_reason: str | None
 
 
@@ -188,7 +188,7 @@ class EngineRequest:
     routes: RouteLog | None = None
     listener: Callable[["EngineRequest"], None] | None = None
 
-    unread: collections.deque[Step] = dataclasses.field(default_factory=collections.deque)
+    unread: collections.deque[StepRecord] = dataclasses.field(default_factory=collections.deque)
     finish_reason: str | None = None
     error: BaseException | None = None
     is_done: bool = False
@@ -256,7 +256,7 @@ class EngineRequest:
         parts = parser, self.bans, self.thinking_budget
         return Constraint(*parts) if any(parts) else None
 
-    def append(self, step: Step) -> None:
+    def append(self, step: StepRecord) -> None:
         end = self.length + len(step.tokens)
         if end > len(self._tokens):
             self._tokens = np.pad(self._tokens, (0, end))

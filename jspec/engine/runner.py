@@ -5,16 +5,16 @@ from concurrent.futures import Future
 
 from jspec._internal import _device
 from jspec._internal._program import Argument
-from jspec.engine.drafts.drafting import Experience, Speculator
-from jspec.engine.group import Group, on_device
+from jspec.engine.drafts.planner import DraftPlanner, Experience
+from jspec.engine.group import RequestGroup, on_device
 from jspec.engine.kv.pool import Pool
 from jspec.engine.kv.rows import join as join_row
-from jspec.engine.launched import Drafts, LaunchedStep
+from jspec.engine.launched import LaunchedStep, StepDrafts
 from jspec.engine.layout import engine_model, usual_drafter
 from jspec.engine.models import Models
-from jspec.engine.passes.segments import packed
+from jspec.engine.passes.segments import into_passes
 from jspec.engine.rehearsal import Rehearsal
-from jspec.engine.request import BatchKey, EngineRequest, Features, Output
+from jspec.engine.request import BatchKey, EngineRequest, Features, StepOutput
 from jspec.engine.scheduler import StepPlan
 
 # A job that decodes for less than this is over before a drafter could be compiled.
@@ -23,19 +23,21 @@ _DRAFTERS_COMPILING = 2  # times as long as the target's
 
 
 class Runner:
+    """Launches a plan's passes, and reads their results a step later."""
+
     def __init__(self, models: Models, pool: Pool, experience: Experience) -> None:
         self._models, self.pool, self._experience = models, pool, experience
         self._compiler, self._scorer = pool.programs.compiler, pool.layout.scorer
         self._model = on_device(Argument.split(engine_model(models)))
         pool.wake(self._model, Argument.split(usual_drafter(models)))
-        self._groups: dict[BatchKey, tuple[Group, Speculator | None]] = {}
+        self._groups: dict[BatchKey, tuple[RequestGroup, DraftPlanner | None]] = {}
         self._finished_at, self._waited = 0.0, self._compiler.waited
         experience.tuner.begin_job()
 
     def launch(self, plan: StepPlan, drain: Callable[[], None]) -> LaunchedStep:
         """Queues a step, and doesn't wait for it. `drain` records those that are in flight."""
         began = self._compiler.clock()
-        group, speculator = self._groups.get(plan.key) or self._add_group(plan.key)
+        group, planner = self._groups.get(plan.key) or self._add_group(plan.key)
         newcomers, first_runs = [join.request for join in plan.joins], self._compiler.first_runs
         group.admit(newcomers, plan.started)
         is_first_job = not self.pool.programs.has(join_row, ())
@@ -48,21 +50,21 @@ class Runner:
         group.bind(plan.decoding)
         if group.is_bound:
             drain()
-        drafts, size = Drafts(), group.most_trees
-        if speculator:
-            speculator.begin_step(plan)
-        if speculator and plan.decoding:
-            is_ready = not speculator.is_tuned or self._can_draft(group, speculator, plan)
-            drafts = speculator.draft(plan, is_ready, drain)
+        drafts, size = StepDrafts(), group.most_trees
+        if planner:
+            planner.begin_step(plan)
+        if planner and plan.decoding:
+            is_ready = not planner.is_tuned or self._can_draft(group, planner, plan)
+            drafts = planner.draft(plan, is_ready, drain)
         roots = (plan.decoding[first:][:size] for first in range(0, len(plan.decoding), size))
 
         passes = []
-        for contents in packed(
+        for contents in into_passes(
             drafts.together or roots, drafts.nodes, plan.chunks, self._scorer, size
         ):
             passes.append(group.launch(contents, contents.shape(self._scorer), drafts))
-            if speculator and drafts.together:
-                speculator.state.learn(passes[-1])
+            if planner and drafts.together:
+                planner.runner.learn(passes[-1])
             passes[-1].start_fetching()
         for request in newcomers:
             request.began_at = request.began_at or began
@@ -71,7 +73,7 @@ class Runner:
             plan, passes, drafts, group.sources, began, is_disturbed, group.is_bound
         )
 
-    def outputs(self, step: LaunchedStep) -> list[Output]:
+    def outputs(self, step: LaunchedStep) -> list[StepOutput]:
         """Waits for it."""
         for launched in step.passes:
             launched.fetch()
@@ -79,8 +81,8 @@ class Runner:
         seconds, self._finished_at = now - max(step.began, self._finished_at), now
         seconds = max(seconds - step.drafts.seconds - step.drafts.resume_seconds, 1e-9)
         self._share_out_time(step, seconds)
-        if speculator := self._groups[step.plan.key][1]:
-            speculator.record(step, seconds)
+        if planner := self._groups[step.plan.key][1]:
+            planner.record(step, seconds)
         version = self._models.version
         return [one for own in step.passes for one in own.outputs(step.sources, version)]
 
@@ -105,26 +107,28 @@ class Runner:
         for rehearsal in rehearsals:
             rehearsal.note_prepared(shapes, now)
 
-    def _add_group(self, key: BatchKey) -> tuple[Group, Speculator | None]:
-        group = Group(key, self._models, self._model, self.pool)
+    def _add_group(self, key: BatchKey) -> tuple[RequestGroup, DraftPlanner | None]:
+        group = RequestGroup(key, self._models, self._model, self.pool)
         speculation = group.speculation
-        speculator = Speculator(group, speculation, self._experience) if speculation else None
-        self._groups[key] = group, speculator
-        return group, speculator
+        planner = DraftPlanner(group, speculation, self._experience) if speculation else None
+        self._groups[key] = group, planner
+        return group, planner
 
     def _rehearsal(self, key: BatchKey, features: Features) -> Rehearsal:
         return Rehearsal(key, features, self._models, self._model, self.pool)
 
-    def _compile_ahead(self, group: Group, plan: StepPlan) -> None:
+    def _compile_ahead(self, group: RequestGroup, plan: StepPlan) -> None:
         """The largest program first, so that the others are traced while it compiles."""
-        prefill = [one.shape(self._scorer) for one in packed([], {}, plan.chunks, self._scorer, 1)]
+        prefill = [
+            one.shape(self._scorer) for one in into_passes([], {}, plan.chunks, self._scorer, 1)
+        ]
         step = self._scorer.shape_for([1] * min(len(plan.started), group.most_trees), 0)
         self._rehearsal(plan.key, group.features).steps([*prefill[:1], step], drafts=False)
 
-    def _can_draft(self, group: Group, speculator: Speculator, plan: StepPlan) -> bool:
+    def _can_draft(self, group: RequestGroup, planner: DraftPlanner, plan: StepPlan) -> bool:
         """Whether its programs are ready. If not, they are made while plain steps go on."""
         shapes = self._scorer.shapes_for(len(plan.decoding))
-        futures = [group.programs.prepared.get((speculator.state.variant, x)) for x in shapes]
+        futures = [group.programs.prepared.get((planner.runner.variant, x)) for x in shapes]
         # On a CPU compiling slows the steps, so they must first have taken as long as it will.
         cost = _DRAFTERS_COMPILING * self._compiler.waited if _device.is_cpu() else 0.0
         if None in futures and self._experience.decode_seconds >= max(PLAIN_SECONDS, cost):
@@ -143,7 +147,8 @@ class Runner:
         for request, start, end in plan.chunks:
             request.timings.prefill_seconds += a_token * (end - start)
         seconds += step.drafts.seconds + step.drafts.resume_seconds - a_token * text
-        self._experience.decode_seconds += seconds * bool(plan.decoding)
+        if plan.decoding:
+            self._experience.decode_seconds += seconds
         for request in plan.decoding:
             request.timings.decode_seconds += seconds
             if not request.emitted:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jspec.engine.drafts.history import History
-from jspec.engine.kv.pages import Hit
+from jspec.engine.kv.pages import PrefixHit
 from jspec.engine.kv.pool import Join, Pool
 from jspec.engine.kv.prefixes import shared_length
 from jspec.engine.queue import FairQueue
@@ -56,7 +56,9 @@ class StepPlan:
 
 
 class Scheduler:
-    """A request leaves the queue for a row, and keeps it until it ends. Its pages come and go.
+    """Makes each step's plan, and hands out rows and pages.
+
+    A request leaves the queue for a row, and keeps it until it ends. Its pages come and go.
 
     Attributes:
         pool: that of the engine's runner, while it has one.
@@ -81,7 +83,8 @@ class Scheduler:
         self._turns: collections.OrderedDict[BatchKey, list[EngineRequest]]
         self._turns = collections.OrderedDict()  # the running ones by key, next first
         self._repaged: dict[EngineRequest, None] = {}
-        self._stops: dict[EngineRequest, list[int]] = {}  # `_resume_points`, of all that have pages
+        # All that have pages, each with its `_resume_points`.
+        self._started: dict[EngineRequest, list[int]] = {}
 
     def add(self, request: EngineRequest) -> None:
         self.waiting.append(request)
@@ -169,7 +172,7 @@ class Scheduler:
     @property
     def is_starved(self) -> bool:
         """Whether a request that keeps losing its KV cache has yet to get a token out of it."""
-        return any(one.preemptions > 1 and not one.finish_reason for one in self._stops)
+        return any(one.preemptions > 1 and not one.finish_reason for one in self._started)
 
     def schedule(self) -> StepPlan | None:
         """For the key that has waited longest. None if a step in flight must end first."""
@@ -183,7 +186,7 @@ class Scheduler:
             if decoding or joins or chunks:
                 return self._plan(key, joins, decoding, chunks)
         if not any(one.steps_in_flight or one.finish_reason for one in self.running):
-            self._make_room(self.running[0])  # or nothing would ever move
+            self._preempt_for(self.running[0])  # or nothing would ever move
         return None
 
     def launched(self, plan: StepPlan) -> None:
@@ -193,7 +196,7 @@ class Scheduler:
         for request, _, end in plan.chunks:
             request.prefilled, cached = end, min(end, request.first_scored)
             request.is_prefilled = end == request.length - 1 and not request.is_scored
-            state = self.pool.save_state(request.row) if end in self._stops[request] else None
+            state = self.pool.save_state(request.row) if end in self._started[request] else None
             self.pool.pages.keep(request.page_table or [], self._prefix(request, cached), state)
 
     # Decoding
@@ -210,7 +213,7 @@ class Scheduler:
                     break
                 if any(one.steps_in_flight or one.finish_reason for one in self.running):
                     return None
-                self._make_room(request)
+                self._preempt_for(request)
         return [request for request in decoding if request.is_prefilled]
 
     def _has_pages_to_decode(self, request: EngineRequest) -> bool:
@@ -229,7 +232,7 @@ class Scheduler:
         self.pool.pages.give_back(table, start)
         return all(self.pool.pages.extend(table, kind, end) for kind in range(len(table)))
 
-    def _make_room(self, request: EngineRequest) -> None:
+    def _preempt_for(self, request: EngineRequest) -> None:
         """Preempts the youngest. If `request` has the KV cache to itself, it fails instead."""
         started, self.has_lacked_pages = [one for one in self.running if one.page_table], True
         if started and started != [request]:
@@ -268,25 +271,25 @@ class Scheduler:
                     continue
                 joins.append(join)
             start = request.prefilled
-            stops = [stop for stop in self._stops[request] if stop > start]
-            end = min([request.length - 1, start + budgets[request.call], *stops])
+            points = [point for point in self._started[request] if point > start]
+            end = min([request.length - 1, start + budgets[request.call], *points])
             if start < end and self._extend(request, start, end):
                 chunks.append(Chunk(request, start, end))
                 budgets[request.call] -= end - start
         self.has_lacked_pages |= is_full
         return joins, chunks
 
-    def _should_wait(self, prefix: np.ndarray, hit: Hit) -> bool:
+    def _should_wait(self, prefix: np.ndarray, hit: PrefixHit) -> bool:
         """Whether a prompt that is being prefilled will save it more than a few tokens."""
         worthwhile = max(min(self._few_tokens, len(prefix) - hit.length), 1)
-        for other in self._stops:
+        for other in self._started:
             if other.prefilled < other.first_scored and not other.is_prefilled:
                 shared = shared_length(self._prefix(other, other.first_scored), prefix)
                 if shared > other.prefilled and shared - hit.length >= worthwhile:
                     return not other.finish_reason
         return False
 
-    def _start(self, request: EngineRequest, hit: Hit) -> Join | None:
+    def _start(self, request: EngineRequest, hit: PrefixHit) -> Join | None:
         """Takes pages for all of its text, and shares those that are cached."""
         pages, index = self.pool.pages, hit.length // self.pool.pages.page_size
         if pages.count(request.length) >= pages.kinds[FULL].size:
@@ -302,7 +305,7 @@ class Scheduler:
         if not has_room:
             pages.release(table)
             # The page to copy from may have been the one that was missing.
-            return self._start(request, Hit()) if is_partial and not self._stops else None
+            return self._start(request, PrefixHit()) if is_partial and not self._started else None
 
         copies = [
             (source[0], own[index]) for source, own in zip(sources, table, strict=True) if source
@@ -313,7 +316,7 @@ class Scheduler:
         request.cache_tag = self._cache_tag(request)
         request.page_table, request.prefilled, self._repaged[request] = table, hit.length, None
         request.is_prefilled = hit.length == request.length - 1 and not request.is_scored
-        self._stops[request] = self._resume_points(request, hit)
+        self._started[request] = self._resume_points(request, hit)
         if request.cached_tokens is None:  # a prefill after preemption isn't counted
             request.cached_tokens = hit.length
             self.prompt_tokens += len(request.prompt)
@@ -327,11 +330,11 @@ class Scheduler:
         # Those that have written that much already end about as fast as the rest grow.
         growth = sum(
             min(one.most_tokens - one.length, max(usual - one.emitted, usual / 4))
-            for one in [*self._stops, request]
+            for one in [*self._started, request]
         )
-        return not self._stops or full.available >= new_pages + growth / size
+        return not self._started or full.available >= new_pages + growth / size
 
-    def _resume_points(self, request: EngineRequest, hit: Hit) -> list[int]:
+    def _resume_points(self, request: EngineRequest, hit: PrefixHit) -> list[int]:
         """Where later texts are likely to part from this one, if only states let them resume."""
         if not self.pool.pages.state_bytes:
             return []
@@ -355,7 +358,7 @@ class Scheduler:
         self, key: BatchKey, joins: list[Join], decoding: list[EngineRequest], chunks: list[Chunk]
     ) -> StepPlan:
         started = [request for request in self._turns[key] if request.page_table]
-        if len(self._stops) == len(self.running):  # or one may yet want what would be evicted
+        if len(self._started) == len(self.running):  # or one may yet want what is evicted
             self.pool.pages.trim()
         repaged, self._repaged = list(self._repaged), {}
         longest = max((one.most_tokens - one.length for one in decoding), default=0)
@@ -391,7 +394,7 @@ class Scheduler:
         request.page_table, request.is_prefilled = None, False
         request.prefilled = request.drafted = request.steps_in_flight = 0
         self._repaged.pop(request, None)
-        self._stops.pop(request, None)
+        self._started.pop(request, None)
 
     def _note_preempted(self, request: EngineRequest) -> None:
         if request.page_table and not request.finish_reason:

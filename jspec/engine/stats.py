@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jspec.engine.request import EngineRequest, Step
+from jspec.engine.request import EngineRequest, StepRecord
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.worker import Worker
 
@@ -131,7 +131,7 @@ class Counters:
         self._accepted_by_depth: collections.Counter[int] = collections.Counter()
         self._logged_at = time.monotonic()
 
-    def count_step(self, step: Step) -> None:
+    def count_step(self, step: StepRecord) -> None:
         self._tokens += len(step.tokens)
         self._steps += 1
         if step.offered:

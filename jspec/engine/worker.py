@@ -10,11 +10,17 @@ from jspec._internal import _device, _memory
 from jspec._internal._jax_settings import JaxSettings
 from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Compiler, ProgramCache, signature_of
-from jspec.engine.drafts.drafting import Experience
 from jspec.engine.drafts.history import History
+from jspec.engine.drafts.planner import Experience
 from jspec.engine.kv import pool_size
-from jspec.engine.kv.pool import Pool, PoolSize, Usage
-from jspec.engine.layout import EngineSettings, Layout, layout_of, spans_context, usual_drafter
+from jspec.engine.kv.pool import Pool, PoolSize, PoolUsage
+from jspec.engine.layout import (
+    EngineLayout,
+    EngineSettings,
+    layout_of,
+    spans_context,
+    usual_drafter,
+)
 from jspec.engine.models import Models
 from jspec.engine.placement import placed
 from jspec.engine.request import EngineRequest, power_of_two
@@ -59,8 +65,8 @@ class Worker:
         self._limit = pool_size.prefix_limit(models.target, settings.prefix_bytes)
         self._models: Models | None = None
         self._purpose: _Purpose | None = None
-        self._layouts: dict[Hashable, Layout] = {}
-        self._sizes: dict[Layout, PoolSize] = {}  # that have programs
+        self._layouts: dict[Hashable, EngineLayout] = {}
+        self._sizes: dict[EngineLayout, PoolSize] = {}  # that have programs
         self._warm_lengths: set[int] = set()
         self._shrinks = 0
 
@@ -115,10 +121,10 @@ class Worker:
         self.open([example]).warm_up(example)
         self._warm_lengths.add(self._length_for([example]))
 
-    def usage(self) -> Usage:
+    def usage(self) -> PoolUsage:
         """From any thread."""
         pool = self.pool
-        return pool.usage() if pool else Usage()
+        return pool.usage() if pool else PoolUsage()
 
     def free(self) -> None:
         """No runner may be open."""
@@ -189,7 +195,7 @@ class Worker:
             return current
         return min((length for length in self._warm_lengths if length >= needed), default=fitted)
 
-    def _size_for(self, models: Models, layout: Layout, longest: EngineRequest) -> PoolSize:
+    def _size_for(self, models: Models, layout: EngineLayout, longest: EngineRequest) -> PoolSize:
         weights, most = (models.target, usual_drafter(models)), self.settings.kv_cache_bytes
         footprint = pool_size.footprint_of(layout, models, self.compiler)
         _memory.require_room(

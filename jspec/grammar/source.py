@@ -85,7 +85,7 @@ class Grammar:
 
     def after_thought(self, opening: str, closing: str) -> "Grammar":
         """A thought may come first. With no `opening`, one is open already."""
-        start = "thought GAP? @answer" + " | @answer" * bool(opening)
+        start = "thought GAP? @answer | @answer" if opening else "thought GAP? @answer"
         rules = "\n".join([f"start: {start}", *thought_rules(opening, closing)])
         is_lark = not self.source.startswith("{")
         (own,) = [{"lark_grammar": self.source}] if is_lark else json.loads(self.source)["grammars"]

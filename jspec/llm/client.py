@@ -39,7 +39,7 @@ def _uncancellable() -> Future[None]:
     return future
 
 
-class Client:
+class EngineClient:
     """The weights as the user holds them, and the engine that runs them."""
 
     def __init__(self, weights: Weights, engine: Replicas) -> None:

@@ -18,7 +18,7 @@ from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
 from jspec.grammar.constraint import TokenBans
 from jspec.llm.call import Call
-from jspec.llm.client import Client
+from jspec.llm.client import EngineClient
 from jspec.llm.handle import RequestHandle
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.thinking import Thinking
@@ -28,7 +28,7 @@ from jspec.text import tokenizer as tokenizers
 from jspec.text.output_text import OutputText
 from jspec.text.padding import Padding
 from jspec.text.progress import progress_bar
-from jspec.text.prompts import Encoded, Limits, Prompt, encode, padding_of
+from jspec.text.prompts import EncodedPrompt, ModelLimits, Prompt, encode, padding_of
 from jspec.text.results import CUT_SHORT, Completion, Stats, raise_failures
 from jspec.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ from jspec.text.tokenizer import Tokenizer
 class Completer:
     def __init__(
         self,
-        client: Client,
+        client: EngineClient,
         tokenizer: Tokenizer,
         call: Call,
         poor_drafts: PoorDrafts,
@@ -49,7 +49,7 @@ class Completer:
         self._spell = functools.cache(functools.partial(tokenizers.token_text, tokenizer))
         models = client.models()
         target = models.target  # which isn't kept, so that a long call doesn't keep old weights
-        self._limits = Limits(target.vocab_size, target.max_length, target.eos_ids)
+        self._limits = ModelLimits(target.vocab_size, target.max_length, target.eos_ids)
         self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
         self._bans = _bans_of(call, tokenizer, target.vocab_size) if call.has_bans else None
@@ -118,7 +118,9 @@ class Completer:
 
     def warm_up(self) -> None:
         """For calls with these settings, for those with none, and for both together."""
-        self._client.warm_up(self._requests(0, Encoded(np.zeros(1, np.int32), is_chat=False))[0])
+        self._client.warm_up(
+            self._requests(0, EncodedPrompt(np.zeros(1, np.int32), is_chat=False))[0]
+        )
 
     def _is_its_own(self, error: Exception, request: EngineRequest, shortest: int) -> bool:
         """Whether the error concerns only this prompt. One that would fail them all is raised."""
@@ -146,11 +148,11 @@ class Completer:
             raise
         return handle
 
-    def _encoded(self, index: int, prompt: Prompt, padding: Padding | None = None) -> Encoded:
+    def _encoded(self, index: int, prompt: Prompt, padding: Padding | None = None) -> EncodedPrompt:
         template_kwargs = self.call.template_kwargs[index]
         return encode(self._tokenizer, prompt, self._limits, template_kwargs, padding)
 
-    def _requests(self, index: int, prompt: Encoded) -> list[EngineRequest]:
+    def _requests(self, index: int, prompt: EncodedPrompt) -> list[EngineRequest]:
         ends = self._ends(index, prompt.is_chat)
         constraints = self._constraints(index, prompt.ids, ends)
         resume_at = self._last_turn(prompt.ids) if prompt.is_chat and self._is_recurrent else 0

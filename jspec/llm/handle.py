@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from jspec._internal import _fork
 from jspec.engine.request import EngineRequest
-from jspec.llm.client import ChangeSignal, Client
+from jspec.llm.client import ChangeSignal, EngineClient
 from jspec.llm.transcript import Transcript
 from jspec.llm.waking import when_done
 from jspec.text.results import Completion, Delta, raise_failures
@@ -28,7 +28,7 @@ class RequestHandle(Generic[Result]):
     """
 
     def __init__(
-        self, client: Client, transcripts: Sequence[Transcript], is_list: bool, raises: bool
+        self, client: EngineClient, transcripts: Sequence[Transcript], is_list: bool, raises: bool
     ) -> None:
         self._client, self._is_list, self._raises = client, is_list, raises
         self._transcripts = {transcript.request: transcript for transcript in transcripts}

@@ -27,7 +27,7 @@ from jspec.engine.replicas import Replicas
 from jspec.engine.stats import EngineStats
 from jspec.llm.adapters import checked_copy
 from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
-from jspec.llm.client import Client
+from jspec.llm.client import EngineClient
 from jspec.llm.completer import Completer
 from jspec.llm.drafter_choice import choose_drafter, read_settings
 from jspec.llm.handle import RequestHandle
@@ -296,7 +296,9 @@ class LLM:
         bounds = prefix_bytes, kv_cache_bytes, history_bytes
         batch_size = batch_size or _device.plan().batch_size * len(replica_meshes(target))
         engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds, room)
-        self._client = Client(weights, Replicas(weights.current(), engine_settings, program_folder))
+        self._client = EngineClient(
+            weights, Replicas(weights.current(), engine_settings, program_folder)
+        )
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
         self._poor_drafts = PoorDrafts()
         self._generation_config = bool(generation_config)

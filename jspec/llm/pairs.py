@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jspec.engine.kv.prefixes import shared_length
-from jspec.engine.passes.scoring import Pair
+from jspec.engine.passes.score_request import Pair
 from jspec.llm.call import checked_cache_salt
 from jspec.models.protocol import Model
 from jspec.text import prompts as any_prompts

@@ -4,9 +4,9 @@ import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from jspec.engine.passes.scoring import Pair, ScoreRequest, score_requests
+from jspec.engine.passes.score_request import Pair, ScoreRequest, score_requests
 from jspec.llm.adapters import NamedAdapters
-from jspec.llm.client import ChangeSignal, Client
+from jspec.llm.client import ChangeSignal, EngineClient
 from jspec.llm.waking import when_done
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
@@ -58,7 +58,7 @@ class ScoreCall(NamedTuple):
         return score_requests(self.pairs, max(self.top_logprobs, self.top_tokens), self.temperature)
 
 
-def scores(client: Client, scoring: ScoreCall, progress: bool | None) -> list[Score]:
+def scores(client: EngineClient, scoring: ScoreCall, progress: bool | None) -> list[Score]:
     results: dict[int, Score] = {}
     with progress_bar(len(scoring.pairs), "pair", progress) as bar:
         for request in client.as_done(scoring.requests()):
@@ -70,7 +70,7 @@ def scores(client: Client, scoring: ScoreCall, progress: bool | None) -> list[Sc
 class ScoreHandle:
     """What `LLM.submit_score` returns. Awaiting it gives its result too."""
 
-    def __init__(self, client: Client, scoring: ScoreCall) -> None:
+    def __init__(self, client: EngineClient, scoring: ScoreCall) -> None:
         self._client, self._scoring, (self._request,) = client, scoring, scoring.requests()
         ending = ChangeSignal()
         self._ended = ending.next

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from jspec.engine.request import Step
+from jspec.engine.request import StepRecord
 from jspec.text.trees.steps import DraftNode, DraftOutcome, DraftTree, DraftTrees
 
 
 def trees_of(
-    steps: Sequence[Step], root: int, length: int, spell: Callable[[int], str]
+    steps: Sequence[StepRecord], root: int, length: int, spell: Callable[[int], str]
 ) -> DraftTrees:
     """`root` is the prompt's last token. A stop string may have cut the answer to its `length`."""
     trees, position = [], 0
@@ -19,7 +19,7 @@ def trees_of(
     return DraftTrees(trees)
 
 
-def _nodes(step: Step, emitted: int, spell: Callable[[int], str]) -> tuple[DraftNode, ...]:
+def _nodes(step: StepRecord, emitted: int, spell: Callable[[int], str]) -> tuple[DraftNode, ...]:
     nodes: list[DraftNode] = []
     for token, parent, source, path_prob, is_on_path in step.drafts:
         depth = 1 if parent < 0 else nodes[parent].depth + 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jspec.engine.request import EngineRequest, Step
+from jspec.engine.request import EngineRequest, StepRecord
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.step_trees import trees_of
 from jspec.text.output_text import OutputText
@@ -39,7 +39,7 @@ class Transcript:
         self._sources: list[str] = []
         self._weight_versions: list[int] = []
         self.steps, self._spell = 0, spell
-        self._kept_steps: list[Step] = []
+        self._kept_steps: list[StepRecord] = []
         # Keyed by drafter's name, and by depth.
         self._offered: collections.Counter[str | int] = collections.Counter()
         self._accepted: collections.Counter[str | int] = collections.Counter()
@@ -64,7 +64,7 @@ class Transcript:
         self.catch_up()
         self.finish_reason = self.finish_reason or "cancelled"
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: StepRecord) -> None:
         self.ids += step.tokens
         self._logprobs += step.logprobs
         self._top_logprobs += step.top_logprobs
@@ -82,7 +82,7 @@ class Transcript:
             self.finish_reason = "stop"
             self.request.finish("stop")
 
-    def _count_drafts(self, step: Step) -> None:
+    def _count_drafts(self, step: StepRecord) -> None:
         if self._poor_drafts:
             self._poor_drafts.notice(step.offered, step.guessers)
         self._offered.update([*step.offered, *range(1, step.depth + 1)])

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jspec._internal import _checks, _device, _mesh
 from jspec._internal._flax import nnx
 from jspec.cpu.library import CPU_KERNELS
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import PackedMatrix
 from jspec.encoded import Matrix, as_array
 from jspec.models.adapters.low_rank import TokenAdapters
 from jspec.models.attention.cache import CacheAxes, Path
@@ -109,7 +109,7 @@ class Decoder(nnx.Module):
     @property
     def is_packed(self) -> bool:
         """Whether it runs on the CPU kernels."""
-        return isinstance(self.embedding.get_value(), Packed)
+        return isinstance(self.embedding.get_value(), PackedMatrix)
 
     @property
     def compute_dtype(self) -> np.dtype:

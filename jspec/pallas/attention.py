@@ -86,7 +86,7 @@ def attend(operands: Operands, settings: AttentionSettings, interpret: bool) -> 
     def run(*arrays: Array) -> Array:
         own = Operands(*arrays)
         blocks = own.keys.shape[settings.slot_axis] // BLOCK
-        return in_shares(on_hopper, own, None, blocks, settings, interpret)
+        return split_kv(on_hopper, own, None, blocks, settings, interpret)
 
     return on_each_device(run, operands, axes, by_head)(*operands)
 
@@ -98,7 +98,7 @@ def shares_of_a_row(operands: Operands, blocks: int) -> int:
     return max(min(RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
 
 
-def in_shares(
+def split_kv(
     build: Callable[..., Any],
     operands: Operands,
     visits: Visits | None,

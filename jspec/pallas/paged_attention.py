@@ -46,7 +46,7 @@ def attend(
         rows = rows_in_a_tile(batch, count, own.tree_keys.shape[2])
         visits, tiled = _visits(own, table, rows), _tiled(own, rows)
         kernel = _on_triton if on_triton else attention.on_hopper
-        output = attention.in_shares(kernel, tiled, visits, table.shape[1], settings, interpret)
+        output = attention.split_kv(kernel, tiled, visits, table.shape[1], settings, interpret)
         by_tile = output.reshape(batch // rows, heads, rows, count, size)
         return by_tile.swapaxes(1, 2).reshape(own.queries.shape)
 

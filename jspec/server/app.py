@@ -35,7 +35,7 @@ from jspec.server.served import ServedModel
 from jspec.server.updates import Updates
 from jspec.text.results import GenerationError
 
-Sampled = TypeVar("Sampled", bound=bodies.Sampled)
+Sampled = TypeVar("Sampled", bound=bodies.SamplingFields)
 
 
 def create_app(

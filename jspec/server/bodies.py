@@ -91,7 +91,7 @@ class StructuredOutputs(Body):
         return choice
 
 
-class Sampled(ForModel):
+class SamplingFields(ForModel):
     """What completions, chats and responses have in common."""
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -162,7 +162,7 @@ class Sampled(ForModel):
         return biases
 
 
-class Generating(Sampled):
+class GenerationFields(SamplingFields):
     """What completions and chats have in common."""
 
     max_tokens: Count | None = None
@@ -184,7 +184,7 @@ class Generating(Sampled):
         return self.n
 
 
-class CompletionBody(Generating):
+class CompletionBody(GenerationFields):
     prompt: (
         str
         | TokenIds
@@ -294,7 +294,7 @@ class NamedTool(Body):
     function: FunctionName
 
 
-class Chatting(ForModel):
+class ChatFields(ForModel):
     """All that goes into the chat template."""
 
     messages: list[Message] = Field([], max_length=limits.MOST_MESSAGES, fail_fast=True)
@@ -306,7 +306,7 @@ class Chatting(ForModel):
     continue_final_message: bool = False
 
 
-class ChatBody(Generating, Chatting):
+class ChatBody(GenerationFields, ChatFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -322,7 +322,7 @@ class ChatBody(Generating, Chatting):
     echo: Literal[False] = False
 
 
-class TokenizeBody(Chatting):
+class TokenizeBody(ChatFields):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False

@@ -3,7 +3,7 @@
 import inspect
 
 from jspec._internal._types import HfTokenizer, JsonObject
-from jspec.server.bodies import Chatting, Message, Tool
+from jspec.server.bodies import ChatFields, Message, Tool
 from jspec.server.errors import ApiError
 from jspec.text import chat
 from jspec.text.chat.formats import AnswerFormat
@@ -11,7 +11,8 @@ from jspec.text.chat.template import source_of
 
 
 class ChatTemplate:
-    """
+    """The template by which a server writes every chat.
+
     Attributes:
         form: how the model writes its answers.
         source: its text.
@@ -23,7 +24,7 @@ class ChatTemplate:
         self.source = source_of(tokenizer, defaults)
         self.form = AnswerFormat.of(self.source)
 
-    def render(self, body: Chatting) -> str:
+    def render(self, body: ChatFields) -> str:
         if not self.source:
             message = "this model has no chat template: use /v1/completions, or serve it with one"
             raise ApiError(400, message, "messages")
@@ -40,7 +41,7 @@ class ChatTemplate:
         messages = [_message(message) for message in body.messages]
         return chat.render(self._tokenizer, messages, options)
 
-    def _variables(self, body: Chatting) -> JsonObject:
+    def _variables(self, body: ChatFields) -> JsonObject:
         """A client sets the template's variables, and none of transformers' own arguments."""
         variables = dict(body.chat_template_kwargs)
         arguments = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jspec._internal._types import JsonObject
-from jspec.server.bodies import Generating
+from jspec.server.bodies import GenerationFields
 from jspec.server.served import ServedModel
 from jspec.server.token_spans import DecodedSpans, TokenSpan, is_text
 from jspec.text.detokenizer import Detokenizer
@@ -17,7 +17,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 Top = dict[int, float]
 
 
-def chat_logprobs(served: ServedModel, body: Generating, delta: Delta) -> JsonObject:
+def chat_logprobs(served: ServedModel, body: GenerationFields, delta: Delta) -> JsonObject:
     def entry(token: int, logprob: float) -> JsonObject:
         spelling = served.bytes_of(token)
         name = _by_id(token) if body.return_tokens_as_token_ids else _name(spelling)
@@ -57,7 +57,9 @@ class CompletionLogprobs:
     A token that the text doesn't show, such as the end token, has an empty name.
     """
 
-    def __init__(self, served: ServedModel, body: Generating, detokenizer: Detokenizer) -> None:
+    def __init__(
+        self, served: ServedModel, body: GenerationFields, detokenizer: Detokenizer
+    ) -> None:
         """`detokenizer` is a new one, like that of the engine."""
         self._served, self._names_by_id = served, body.return_tokens_as_token_ids
         self._spans = DecodedSpans(detokenizer, served.bytes_of)

@@ -17,7 +17,7 @@ from jspec._internal._types import Json, JsonObject
 from jspec.llm.handle import RequestHandle
 from jspec.llm.scores import ScoreCancelled, ScoreHandle
 from jspec.server import limits
-from jspec.server.bodies import Generating
+from jspec.server.bodies import GenerationFields
 from jspec.server.encoding import json_bytes, large_json_bytes
 from jspec.server.errors import ApiError, bad_logits, shutting_down
 from jspec.server.merging import merged
@@ -46,7 +46,9 @@ class Reply(abc.ABC):
     A whole answer is made by the same code as its chunks.
     """
 
-    def __init__(self, served: ServedModel, body: Generating, id_prefix: str, kind: str) -> None:
+    def __init__(
+        self, served: ServedModel, body: GenerationFields, id_prefix: str, kind: str
+    ) -> None:
         self._served, self.body = served, body
         self.request_id = body.request_id or secrets.token_hex(16)
         self._header: JsonObject = {

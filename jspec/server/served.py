@@ -9,7 +9,7 @@ from jspec._internal._jax_settings import JaxSettings
 from jspec._internal._transformers import import_transformers
 from jspec.grammar import Lexicon
 from jspec.llm import LLM
-from jspec.server.bodies import ForModel, Sampled
+from jspec.server.bodies import ForModel, SamplingFields
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.errors import ApiError
 from jspec.text import prompts
@@ -20,7 +20,8 @@ _USUAL_CONTEXT = 8192  # for a model that has no limit of its own
 
 
 class ServedModel:
-    """
+    """An `LLM` with its names, its chat template and the limits of its routes.
+
     Attributes:
         context: the most tokens in a prompt and its answer together.
         logprobs: their kind, as in `LLM.generate`.
@@ -43,7 +44,7 @@ class ServedModel:
         self.reports_cached_tokens, self.returns_routes = reports_cached_tokens, returns_routes
         if returns_routes and not target.has_experts:
             raise ValueError(f"{name} has no experts, so it has no routed experts to return")
-        self.limits = prompts.Limits(target.vocab_size, target.max_length, target.eos_ids)
+        self.limits = prompts.ModelLimits(target.vocab_size, target.max_length, target.eos_ids)
         self.context = max_model_len or target.max_length or _USUAL_CONTEXT
         if self.context > (target.max_length or self.context):
             raise ValueError(
@@ -87,7 +88,9 @@ class ServedModel:
             raise ApiError(400, "the prompt's ids start or end with padding: take it off", "prompt")
         return ids
 
-    def truncated(self, prompt: np.ndarray, body: Sampled, max_tokens: int | None) -> np.ndarray:
+    def truncated(
+        self, prompt: np.ndarray, body: SamplingFields, max_tokens: int | None
+    ) -> np.ndarray:
         if (kept := body.truncate_prompt_tokens) is None:
             return prompt
         if kept == -1:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jspec.server.bodies import Generating
+from jspec.server.bodies import GenerationFields
 from jspec.server.errors import ApiError
 from jspec.server.served import ServedModel
 
@@ -15,7 +15,7 @@ _LEAST_TOP_P = 1e-30  # keeps just the likeliest token, as OpenAI's 0 does
 
 
 def settings_of(
-    body: Generating, served: ServedModel, is_chat: bool, has_grammar: bool
+    body: GenerationFields, served: ServedModel, is_chat: bool, has_grammar: bool
 ) -> dict[str, Any]:
     """All but the budget, the logprobs and the grammar, which differ between the two routes."""
     if body.min_tokens and body.stop:
@@ -55,7 +55,7 @@ def settings_of(
     }
 
 
-def _returns_routes(body: Generating, served: ServedModel) -> bool:
+def _returns_routes(body: GenerationFields, served: ServedModel) -> bool:
     if body.return_routed_experts is None:
         return served.returns_routes and not body.stream
     if body.return_routed_experts and body.stream:
@@ -63,7 +63,7 @@ def _returns_routes(body: Generating, served: ServedModel) -> bool:
     return body.return_routed_experts
 
 
-def constraint_of(body: Generating) -> dict[str, Any]:
+def constraint_of(body: GenerationFields) -> dict[str, Any]:
     """One of `regex`, `json_schema` and `grammar`, or none."""
     wanted, structured = body.response_format, body.structured_outputs
     found: list[dict[str, Any]] = []

@@ -14,7 +14,8 @@ BytesOf = Callable[[int], bytes]
 
 
 class TokenSpan(NamedTuple):
-    """
+    """The characters of a text that one token stands for.
+
     Attributes:
         fragment: the token's bytes, if they aren't whole characters. It then shares its first or
             last character with a neighbour.

@@ -25,12 +25,12 @@ _CHARACTERS_ALWAYS_ALLOWED = 1_000_000
 _CHARACTERS_A_TOKEN = 16  # about four times what prose has
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     ids: np.ndarray
     is_chat: bool
 
 
-class Limits(NamedTuple):
+class ModelLimits(NamedTuple):
     """The limits of a `Model` that prompts are checked against."""
 
     vocab_size: int
@@ -62,10 +62,10 @@ def split(given: object) -> tuple[list[Any], bool]:
 def encode(
     tokenizer: Tokenizer,
     prompt: object,
-    model: Model | Limits,
+    model: Model | ModelLimits,
     template_kwargs: Mapping[str, Any] | None = None,
     padding: Padding | None = None,
-) -> Encoded:
+) -> EncodedPrompt:
     """One prompt's ids, checked against the model. `padding` is that of its whole call."""
     padding = padding or Padding(tokenizer, model.eos_ids)
     prompt, is_chat = rendered(tokenizer, prompt, template_kwargs or {}, padding)
@@ -77,7 +77,7 @@ def encode(
             f"the prompt is too long: it has {len(ids)} tokens, and the model's context of "
             f"{model.max_length} must hold the output too. Shorten it"
         )
-    return Encoded(ids, is_chat)
+    return EncodedPrompt(ids, is_chat)
 
 
 def rendered(
@@ -98,7 +98,9 @@ def without_padding(prompt: object, padding: Padding) -> Any:
     return _unwrapped(prompt) if ids is None else padding.strip(ids)
 
 
-def padding_of(tokenizer: Tokenizer, model: Model | Limits, prompts: Iterable[object]) -> Padding:
+def padding_of(
+    tokenizer: Tokenizer, model: Model | ModelLimits, prompts: Iterable[object]
+) -> Padding:
     """For one call's prompts or continuations."""
     rows = []
     for prompt in prompts:
@@ -109,7 +111,7 @@ def padding_of(tokenizer: Tokenizer, model: Model | Limits, prompts: Iterable[ob
 
 
 def token_ids(
-    tokenizer: Tokenizer, given: object, model: Model | Limits, add_special_tokens: bool
+    tokenizer: Tokenizer, given: object, model: Model | ModelLimits, add_special_tokens: bool
 ) -> np.ndarray:
     """From text or ids, all inside the model's vocabulary."""
     if isinstance(given, str):
@@ -209,7 +211,7 @@ def _one_row(name: str, values: Any) -> np.ndarray:
     return array.ravel()
 
 
-def _require_short_text(text: str, model: Model | Limits) -> None:
+def _require_short_text(text: str, model: Model | ModelLimits) -> None:
     limit = max(_CHARACTERS_ALWAYS_ALLOWED, _CHARACTERS_A_TOKEN * (model.max_length or 0))
     if len(text) > limit:
         raise ValueError(

@@ -189,7 +189,7 @@ def raise_failures(
     """`results` are by index, for any of a call's prompts."""
     errors = {index: error_in(result, reasons) for index, result in results.items()}
     if failed := sorted(index for index, error in errors.items() if error is not None):
-        others = f", and {len(failed) - 1} more" * (len(failed) > 1)
+        others = f", and {len(failed) - 1} more" if len(failed) > 1 else ""
         subject = (
             f"prompt {failed[0]} of {prompts} failed{others}"
             if prompts > 1

@@ -7,11 +7,11 @@ import numpy as np
 
 from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
-from jspec.engine.kv.pages import Pages
-from jspec.engine.kv.pool import Usage
+from jspec.engine.kv.pages import PageManager
+from jspec.engine.kv.pool import PoolUsage
 from jspec.engine.layout import EngineSettings
 from jspec.engine.models import Models
-from jspec.engine.request import BatchKey, EngineRequest, Output, Step
+from jspec.engine.request import BatchKey, EngineRequest, StepOutput, StepRecord
 from jspec.engine.worker import Worker
 
 PAGE, PASS_TOKENS, POISON = 4, 4, 999
@@ -57,7 +57,7 @@ class FakeRunner:
         cached = self.pool.slots[self.tables[request.row]].ravel()[: len(text)]
         text.append(next_token(cached, self.version))
         reason = "length" if len(text) == request.most_tokens else None
-        return Output(request, Step(text[-1:], weight_version=self.version), reason)
+        return StepOutput(request, StepRecord(text[-1:], weight_version=self.version), reason)
 
     def outputs(self, step):
         if any(one.prompt[0] == POISON and one.emitted == 1 for one in step.plan.decoding):
@@ -75,7 +75,7 @@ class FakeWorker(Worker):
 
     def open(self, running):
         if self.pool is None:
-            pages = Pages(PAGE, [1], self._limit)
+            pages = PageManager(PAGE, [1], self._limit)
             pages.grow([self.pages + 1])
             layout = SimpleNamespace(
                 scorer=SimpleNamespace(pass_tokens=PASS_TOKENS),
@@ -93,7 +93,7 @@ class FakeWorker(Worker):
         return FakeRunner(self)
 
     def usage(self):
-        return Usage(self.pages, self.pool.pages.held_bytes if self.pool else 0)
+        return PoolUsage(self.pages, self.pool.pages.held_bytes if self.pool else 0)
 
     def shrink(self, running):
         return False

@@ -2,7 +2,7 @@
 
 import itertools
 
-from jspec.engine.drafts.tuner import Budget, Tuner
+from jspec.engine.drafts.tuner import DraftBudget, Tuner
 from jspec.engine.runner import Runner
 
 
@@ -30,7 +30,7 @@ def force(monkeypatch, nodes):
 
     def choose(_, rows, sizes, *__):
         tokens = min(rows * next(turns), len(sizes.work))
-        return Budget(tokens) if tokens > rows else None
+        return DraftBudget(tokens) if tokens > rows else None
 
     monkeypatch.setattr(Tuner, "choose", choose)
     wait_for_drafts(monkeypatch)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jspec.engine.drafts.history import History
-from jspec.engine.request import BatchKey, EngineRequest, Step
+from jspec.engine.request import BatchKey, EngineRequest, StepRecord
 from jspec.rules import TargetOnly
 from tests.engine.fake import KEYS, FakeEngine
 from tests.engine.small import MODEL, new_llm
@@ -16,7 +16,7 @@ def request_for(prompt, budget=10**6, key=KEYS[0]):
 
 def write(history, prompt, output, reason="eos"):
     history.add(request := request_for(prompt))
-    request.append(Step(list(output)))
+    request.append(StepRecord(list(output)))
     request.finish(reason)
     history.remove(request)
 

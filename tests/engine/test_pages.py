@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.pages import PageManager
 from jspec.engine.kv.prefixes import PrefixLimit
 from jspec.models.attention.paged import FULL
 
@@ -14,7 +14,7 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=8)
 
 
 def test_a_page_that_is_handed_out_again_holds_nothing_of_the_draft_model():
-    pages, first, second = Pages(SIZE, [1], PrefixLimit(0, 0, True)), [[]], [[]]
+    pages, first, second = PageManager(SIZE, [1], PrefixLimit(0, 0, True)), [[]], [[]]
     pages.grow([2])
     pages.extend(first, FULL, SIZE)
     pages.drafted[1] = SIZE
@@ -33,7 +33,7 @@ class Texts(RuleBasedStateMachine):
     def start(self, window, state_bytes, limit, pages):
         kinds = 1 + bool(window)
         self.limit, self.has_state = PrefixLimit(limit, limit, True), state_bytes
-        self.pages = Pages(SIZE, [1] * kinds, self.limit, window, state_bytes)
+        self.pages = PageManager(SIZE, [1] * kinds, self.limit, window, state_bytes)
         self.pages.grow([pages] * kinds)
         self.slots, self.running, self.ended = {}, [], [[]]
 

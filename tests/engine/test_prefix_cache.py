@@ -8,7 +8,7 @@ from examples.own_model import Transformer
 from examples.recurrent_model import LinearAttention
 from jspec import LLM
 from jspec._internal import _memory
-from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.pages import PageManager
 from jspec.engine.kv.prefixes import PrefixLimit
 from tests import tiny
 
@@ -16,7 +16,7 @@ START = tiny.prompts([150])[0][0].tolist()
 
 
 def pages_within(limit):
-    pages = Pages(3, [16], limit)
+    pages = PageManager(3, [16], limit)
     pages.grow([99])
     return pages
 

@@ -13,7 +13,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers.utils import get_json_schema
 
 from jspec.server.answer_reading import AnswerReading
-from jspec.server.bodies import ChatBody, Chatting
+from jspec.server.bodies import ChatBody, ChatFields
 from jspec.server.chat_prompt import ChatTemplate
 from jspec.server.parsing.calls import SYNTAXES
 from jspec.server.parsing.families import Expected
@@ -221,7 +221,7 @@ def test_tools_and_histories_as_clients_write_them():
     tool = get_json_schema(add)
     cut_off = {"id": "call_1", "function": {"name": "add", "arguments": '{"a'}}
     parts = [{"type": "thinking", "thinking": "Hm"}, *[{"type": "text", "text": "So"}] * 2]
-    body = Chatting(
+    body = ChatFields(
         messages=[{"role": "assistant", "content": parts, "tool_calls": [cut_off]}],
         tools=[tool | {"function": tool["function"] | {"strict": True}}],
     )

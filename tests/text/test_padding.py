@@ -10,7 +10,7 @@ from jspec.llm.pairs import encode_pairs
 from jspec.text import prompts
 from tests import tiny
 
-MODEL = prompts.Limits(vocab_size=9, max_length=9, eos_ids=(2, 8))
+MODEL = prompts.ModelLimits(vocab_size=9, max_length=9, eos_ids=(2, 8))
 
 
 def read(given, pad):

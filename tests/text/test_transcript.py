@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jspec import Finish
-from jspec.engine.request import EngineRequest, Step
+from jspec.engine.request import EngineRequest, StepRecord
 from jspec.llm.transcript import Transcript
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.output_text import OutputText
@@ -28,7 +28,7 @@ def transcribe(text, ids, steps, finish=Finish.LENGTH):
         tokens = [int(token) for token in ids[request.length :][:step]]
         if tokens:
             logprobs, guessers = [-token for token in tokens], ["guess"] * (len(tokens) - 1)
-            request.append(Step(tokens, logprobs, (), guessers, ["guess"] * step, depth=step))
+            request.append(StepRecord(tokens, logprobs, (), guessers, ["guess"] * step, depth=step))
         if request.length == len(ids):
             request.finish(finish.name.lower())
         transcript.catch_up()

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
             f"The device is {device}, so the {'GPU' if on_tpu else 'GPU and TPU'} kernels run in "
             "interpreters, whose times say nothing about hardware."
         )
-        backends, sizes = ["interpret"] * has_triton() + ["interpret-mosaic"], _INTERPRETED
+        backends = ["interpret", "interpret-mosaic"] if has_triton() else ["interpret-mosaic"]
+        sizes = _INTERPRETED
         backends.append("pallas" if on_tpu else "interpret-tpu")
     mismatches += _table(cases, "B, N, V", sizes, backends)
     mismatches += _check_same_bits(args.model)

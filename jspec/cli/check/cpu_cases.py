@@ -142,7 +142,10 @@ def _multiply(product: products.Product, backend: str) -> Array:
 
 
 def _mix(
-    tokens: experts.RoutedTokens, up: matrices.Packed, down: matrices.Packed, backend: str
+    tokens: experts.RoutedTokens,
+    up: matrices.PackedMatrix,
+    down: matrices.PackedMatrix,
+    backend: str,
 ) -> Array:
     if backend == "jnp":
         return experts.mix(tokens, up.decoded(), down.decoded(), activation="silu", backend=backend)

@@ -72,7 +72,7 @@ def cases(batch: int, size: int, vocab_size: int) -> Iterator[Case]:
 
 
 def form_name(kind: Kind, group: int | None, has_zeros: bool) -> str:
-    return f"{kind} by {group or 'row'}" + ", zeros" * has_zeros
+    return f"{kind} by {group or 'row'}" + (", zeros" if has_zeros else "")
 
 
 def shared_pages(leaf: np.ndarray, page_size: int) -> Paged:

@@ -41,7 +41,7 @@ def _quick_copy(target: TappedModel) -> Model:
     return for_drafts(packed, bits=8) if is_packed(packed) else packed
 
 
-class Writer:
+class AnswerWriter:
     def __init__(self, target: TappedModel, taps: tuple[int, ...], rows: int) -> None:
         self._taps, self._keeps_states = taps, _device.plan().keeps_states
         self._models = Models(

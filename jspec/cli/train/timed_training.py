@@ -14,7 +14,7 @@ import numpy as np
 from jspec import heads
 from jspec._internal import _device
 from jspec.cli.train import held_out
-from jspec.cli.train.answers import Writer
+from jspec.cli.train.answers import AnswerWriter
 from jspec.cli.train.work_folder import WorkFolder
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.heads.head import Head
@@ -82,7 +82,7 @@ class TimedTraining:
         usual_length = np.mean([len(prompt) for prompt in self._prompts])
         rows = math.ceil(_CHUNKS_AT_ONCE * _device.plan().prefill_chunk / usual_length)
         rows = min(rows, recipe.batch_size)
-        writer, tokens = Writer(self._target, taps, rows), 0
+        writer, tokens = AnswerWriter(self._target, taps, rows), 0
         began = record.writing_began = record.writing_began or work.seconds
         end = began + recipe.writing_share * (recipe.seconds - began)
 
@@ -103,9 +103,8 @@ class TimedTraining:
         if not len(work.examples):
             raise ValueError("the model wrote no answer: its logits are not finite")
         record.training_began = work.seconds
-        too_few = ", too few for a good head: give it more minutes" * (
-            len(work.examples) < _FEW_ANSWERS
-        )
+        has_few = len(work.examples) < _FEW_ANSWERS
+        too_few = ", too few for a good head: give it more minutes" if has_few else ""
         self._note(f"wrote {len(work.examples)} answers{too_few}")
         limit = longest_text(self._target)
         if max(map(len, self._prompts)) + recipe.max_new_tokens > limit:

@@ -12,7 +12,7 @@ from jspec._internal._pytree import static
 from jspec._internal._types import Cache
 from jspec.drafters.draft import Draft
 from jspec.drafters.draft_model import DraftModel
-from jspec.drafters.model_network import Progress, keep_places
+from jspec.drafters.model_network import ModelProgress, keep_places
 from jspec.drafters.network_drafter import NetworkState
 from jspec.drafters.protocol import Outcome, Request
 from jspec.drafters.translated.network import PiecesRead, TranslatedNetwork
@@ -83,7 +83,7 @@ class TranslatedDraftModel(DraftModel):
         text = self._text(request)
         fed = jnp.maximum(text.lengths - 1, 0)
         cache = passes.prefill(self.model, text.tokens, fed, *self._room(text, request))
-        return self._fresh_with(text, Progress(cache, fed))
+        return self._fresh_with(text, ModelProgress(cache, fed))
 
     def catch_up(self, state: Any, request: Request, kept: Array) -> TranslatedState:
         """As `init`, from a state whose text began with the same `kept` ([B]) tokens."""
@@ -93,7 +93,7 @@ class TranslatedDraftModel(DraftModel):
         valid = jnp.minimum(state.progress.fed, state.text.lengths)
         kept = jnp.where(kept > 0, jnp.minimum(same, valid), 0)
         cache = self._resumed(state.progress.cache, text, kept, request)
-        return self._fresh_with(text, Progress(cache, fed))
+        return self._fresh_with(text, ModelProgress(cache, fed))
 
     def propose(self, state: Any, request: Request, draft: Draft) -> tuple[TranslatedState, Draft]:
         text = state.text.following(request, self.translation)
@@ -108,7 +108,9 @@ class TranslatedDraftModel(DraftModel):
         state = state.replace(progress=started, text=text)
         state, draft = self._grow(network, state, state.scored.states, request, draft)
         read = state.progress
-        return state.replace(progress=Progress(read.cache, read.fed), owners=read.owners), draft
+        return state.replace(
+            progress=ModelProgress(read.cache, read.fed), owners=read.owners
+        ), draft
 
     def update(self, state: Any, outcome: Outcome) -> TranslatedState:
         state, path = self._learn(state, outcome)
@@ -123,7 +125,7 @@ class TranslatedDraftModel(DraftModel):
         if self.width > 1:  # a chain is in place, and its places tell its recurrent states
             path = Path(fed, jnp.argsort(~stays, axis=1, stable=True).astype(jnp.int32), count)
         cache = keep_places(self.model, state.progress.cache, state.scored.states, path)
-        return state.replace(progress=Progress(cache, fed + count))
+        return state.replace(progress=ModelProgress(cache, fed + count))
 
     @property
     def _lanes(self) -> int:
@@ -142,7 +144,7 @@ class TranslatedDraftModel(DraftModel):
         window = min(self.window, max(_MOST_PIECES * length, _SHORT_WINDOW))
         return OwnText.empty(batch, window).following(request, self.translation)
 
-    def _fresh_with(self, text: OwnText, progress: Progress) -> TranslatedState:
+    def _fresh_with(self, text: OwnText, progress: ModelProgress) -> TranslatedState:
         owners = jnp.full((len(progress.fed), self.k * self._lanes), -1, jnp.int32)
         return TranslatedState(**vars(self._fresh(progress)), text=text, owners=owners)
 
@@ -156,7 +158,7 @@ class TranslatedDraftModel(DraftModel):
         return passes.resume(self.model, cache, text.tokens, kept, fed, *room)
 
     def _read_again(
-        self, progress: Progress, text: OwnText, rows: Array, request: Request
+        self, progress: ModelProgress, text: OwnText, rows: Array, request: Request
     ) -> Cache:
         """Prefills each of `rows` ([B]) alone, since their windows move at different times."""
         order, kept = jnp.argsort(~rows, stable=True), jnp.minimum(progress.fed, text.head)

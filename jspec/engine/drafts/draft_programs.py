@@ -22,7 +22,7 @@ from jspec.drafters import Combined, Ngram
 from jspec.drafters import protocol as drafters
 from jspec.drafters.calibration import Calibration, Evidence
 from jspec.drafters.combined import map_members, members
-from jspec.drafters.model_network import Progress
+from jspec.drafters.model_network import ModelProgress
 from jspec.drafters.protocol import (
     Drafter,
     Memory,
@@ -35,7 +35,7 @@ from jspec.drafters.protocol import (
 from jspec.engine.compile import donating
 from jspec.engine.drafts.history import LEAD
 from jspec.engine.kv.rows import Rows, RowSettings
-from jspec.engine.layout import Layout
+from jspec.engine.layout import EngineLayout
 from jspec.engine.passes.paged import as_arrays
 from jspec.engine.passes.scorer import KVCache, Tables
 from jspec.engine.passes.segments import Segments
@@ -49,7 +49,7 @@ from jspec.tree import MAX_NODES, NO_TOKEN
 from jspec.verification import Verdict
 
 
-class Held(NamedTuple):
+class HeldState(NamedTuple):
     """All of the drafter's state that a program may change."""
 
     block: DrafterState
@@ -73,7 +73,7 @@ class DraftInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DraftOptions:
-    layout: Layout
+    layout: EngineLayout
     is_automatic: bool
     block_size: int
     most_depth: int = MAX_NODES
@@ -98,13 +98,13 @@ def catch_up(
     model: Model,
     drafter: Drafter,
     given: DraftInputs,
-    held: Held,
+    held: HeldState,
     single: DrafterState,
     row: Array,
     kept: Array,
     *,
     options: DraftOptions,
-) -> tuple[Held, DrafterState]:
+) -> tuple[HeldState, DrafterState]:
     """Reads one row's text, past its first `kept` tokens, into `single` and then into its block."""
     # The host will take its pages for filled, even if a step in flight has ended the row.
     rows = given.rows.replace(finish=jnp.full_like(given.rows.finish, Finish.RUNNING.value))
@@ -116,7 +116,7 @@ def catch_up(
     after = _taken_apart(drafters.catch_up(drafter, state, request, kept[None]), options)
     states = (drafters.with_memory(own, held.memory) for own in (held.block, after.block))
     block = drafters.take_row(drafter, next(states), row % options.block_size, next(states))
-    return Held(_without_memory(block), held.memory, after.pages), after.block
+    return HeldState(_without_memory(block), held.memory, after.pages), after.block
 
 
 @donating(3, 4)
@@ -124,7 +124,7 @@ def draft(
     model: Model,
     drafter: Drafter,
     given: DraftInputs,
-    held: Held,
+    held: HeldState,
     trees: Proposal,
     cache: KVCache,
     processors: Processors,
@@ -135,7 +135,7 @@ def draft(
     calibration: Calibration | None,
     *,
     options: DraftOptions,
-) -> tuple[Held, Proposal, Array]:
+) -> tuple[HeldState, Proposal, Array]:
     """Also returns the [G, N] path probabilities, with -1 at padding.
 
     Args:
@@ -179,7 +179,7 @@ def learn(
     model: Model,
     drafter: Drafter,
     given: DraftInputs,
-    held: Held,
+    held: HeldState,
     calibration: Calibration | None,
     trees: Proposal,
     table: Array,
@@ -188,7 +188,7 @@ def learn(
     own_segments: Array,
     *,
     options: DraftOptions,
-) -> tuple[Held, Calibration | None, Array | None]:
+) -> tuple[HeldState, Calibration | None, Array | None]:
     """Tells a block what became of its drafts. Also returns how much its draft model has read.
 
     `own_segments` ([G]) are its rows' places in the pass, or -1.
@@ -243,7 +243,7 @@ def _sibling_corpus(rows: Rows, text: State, block: Array, siblings: Array) -> A
     return jnp.concatenate([rows.earlier[block], outputs.reshape(len(block), -1)], axis=1)
 
 
-def _put_together(held: Held, tables: Tables, options: DraftOptions) -> DrafterState:
+def _put_together(held: HeldState, tables: Tables, options: DraftOptions) -> DrafterState:
     state, structure = drafters.with_memory(held.block, held.memory), options.layout.draft_structure
     if structure is None:
         return state
@@ -251,12 +251,12 @@ def _put_together(held: Held, tables: Tables, options: DraftOptions) -> DrafterS
     return _with_progress(state, cache=cache)
 
 
-def _taken_apart(state: DrafterState, options: DraftOptions) -> Held:
+def _taken_apart(state: DrafterState, options: DraftOptions) -> HeldState:
     pages = []
     if options.layout.draft_structure is not None:
         pages = jax.tree.leaves(as_arrays(_progress(state).cache))
         state = _with_progress(state, cache=None)
-    return Held(_without_memory(state), drafters.memory_of(state), pages)
+    return HeldState(_without_memory(state), drafters.memory_of(state), pages)
 
 
 def _without_memory(state: DrafterState) -> DrafterState:
@@ -264,10 +264,10 @@ def _without_memory(state: DrafterState) -> DrafterState:
 
 
 def _is_progress(part: PyTree) -> bool:
-    return isinstance(part, Progress)
+    return isinstance(part, ModelProgress)
 
 
-def _progress(state: DrafterState) -> Progress:
+def _progress(state: DrafterState) -> ModelProgress:
     """That of the one draft model."""
     return next(filter(_is_progress, jax.tree.leaves(state, is_leaf=_is_progress)))
 

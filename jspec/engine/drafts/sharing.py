@@ -10,14 +10,14 @@ from jspec._internal import _device, _mesh
 from jspec.cpu.library import CPU_KERNELS
 from jspec.decode.proposal import Proposal
 from jspec.engine.drafts.tuner import StepSizes
-from jspec.engine.layout import Layout
+from jspec.engine.layout import EngineLayout
 from jspec.engine.passes.paged import PagedScorer
 from jspec.engine.passes.segments import Segments
 
 Numbers = TypeVar("Numbers", np.ndarray, Array)
 
 
-def step_sizes(layout: Layout) -> StepSizes:
+def step_sizes(layout: EngineLayout) -> StepSizes:
     """Up to two passes more than twice the roots of a full batch: larger steps gain no more."""
     scorer, plan, size = layout.scorer, _device.plan(), layout.scorer.pass_tokens
     live = np.arange(1, size + 1)

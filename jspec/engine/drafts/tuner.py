@@ -34,7 +34,7 @@ class StepSizes(NamedTuple):
     work: np.ndarray
 
 
-class Budget(NamedTuple):
+class DraftBudget(NamedTuple):
     """What a step may spend on drafts.
 
     Attributes:
@@ -88,7 +88,7 @@ class Tuner:
         steps_left: float,
         resume_seconds: float,
         draft_work: float = 1.0,
-    ) -> Budget | None:
+    ) -> DraftBudget | None:
         """None is a plain step.
 
         Args:
@@ -113,12 +113,12 @@ class Tuner:
         self._speedup = best_rate / plain_rate
         self._resume_seconds = resume_seconds or self._resume_seconds
 
-        def budget(size: int, is_firm: bool) -> Budget:
+        def budget(size: int, is_firm: bool) -> DraftBudget:
             # A further node must beat the time that it takes, or else the node that it displaces.
             after = min(size + 1, len(tokens) - 1)
             last_prob = tokens[after] - tokens[after - 1]
             price = best_rate * (scoring[after] - scoring[after - 1])
-            return Budget(rows + size, min(last_prob, price), plain_rate * plain[0], is_firm)
+            return DraftBudget(rows + size, min(last_prob, price), plain_rate * plain[0], is_firm)
 
         saved = steps_left * rows * (1 / plain_rate - 1 / rates[best])
         if pays := saved > resume_seconds:

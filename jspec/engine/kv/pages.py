@@ -98,7 +98,7 @@ class _Entry:
     states: dict[tuple[int, ...], PyTree] = dataclasses.field(default_factory=dict)
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """The part of a text that is cached."""
 
     length: int = 0
@@ -107,8 +107,9 @@ class Hit(NamedTuple):
     matched: int = 0  # the tokens that have pages, whether or not it can resume there
 
 
-class Pages:
-    """
+class PageManager:
+    """Hands out pages of each kind, and keeps those of finished texts as the prefix cache.
+
     Args:
         page_bytes: of each kind, over all layers.
         window: the tokens that the layers with pages of the second kind see.
@@ -146,7 +147,7 @@ class Pages:
         """The pages for that many tokens."""
         return -(-tokens // self.page_size)
 
-    def find(self, tokens: np.ndarray) -> Hit:
+    def find(self, tokens: np.ndarray) -> PrefixHit:
         """The longest prefix of `tokens` that is cached for every layer."""
         length, path = self._root.walk(tokens, self.page_size)
         self._limit.notice_miss(path, tokens, length, self.page_size)
@@ -156,10 +157,10 @@ class Pages:
         for end in filter(None, sorted(places, reverse=True) if self.state_bytes else lengths):
             needed = blocks[: self.count(end)]
             if all(all(block.values.pages) for block in needed[self._first_in_window(end) :]):
-                return Hit(end, needed, self._use_state(places.get(end)), length)
-        return Hit(matched=length)
+                return PrefixHit(end, needed, self._use_state(places.get(end)), length)
+        return PrefixHit(matched=length)
 
-    def share(self, hit: Hit) -> Table:
+    def share(self, hit: PrefixHit) -> Table:
         """Holds the pages of `hit`. If the last is partly filled, it must be replaced by a copy."""
         first = [0, self._first_in_window(hit.length)]
         return [

@@ -23,10 +23,10 @@ from jspec.drafters.protocol import Drafter
 from jspec.engine.adapters import AdapterSlots
 from jspec.engine.compile import Program, ProgramCache, donating
 from jspec.engine.kv import rows as row_programs
-from jspec.engine.kv.pages import Pages
+from jspec.engine.kv.pages import PageManager
 from jspec.engine.kv.prefixes import PrefixLimit
 from jspec.engine.kv.rows import TABLES_AT_ONCE, Rows
-from jspec.engine.layout import Layout, blank_page
+from jspec.engine.layout import EngineLayout, blank_page
 from jspec.engine.passes.routes import PAGES_AT_ONCE, take_pages, write_routes
 from jspec.engine.passes.scorer import KVCache, LaidOutPass
 from jspec.engine.request import EngineRequest, power_of_two
@@ -37,7 +37,8 @@ from jspec.tree import NO_TOKEN
 
 
 class PoolSize(NamedTuple):
-    """
+    """How many pages a `Pool` has.
+
     Attributes:
         pages: of each kind.
         is_lazy: whether a page takes memory only once it is written.
@@ -56,14 +57,15 @@ class Join(NamedTuple):
     earlier: np.ndarray  # the outputs of its prompt's samples that have ended
 
 
-class Usage(NamedTuple):
+class PoolUsage(NamedTuple):
     bytes: int = 0  # allotted
     used_bytes: int = 0  # by running requests
     prefix_bytes: int = 0
 
 
 class Pool:
-    """
+    """An engine's arrays on the device, with the `PageManager` that says whose they are.
+
     Attributes:
         cache: the target's.
         draft_pages: the leaves of a paged draft model's cache.
@@ -80,7 +82,7 @@ class Pool:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: EngineLayout,
         size: PoolSize,
         limit: PrefixLimit,
         programs: ProgramCache,
@@ -90,7 +92,7 @@ class Pool:
         self.layout, self.size, self.programs, scorer = layout, size, programs, layout.scorer
         self.run, self._limit = programs.run, limit
         self.families = np.arange(layout.rows, dtype=np.int64)
-        self.pages = Pages(
+        self.pages = PageManager(
             scorer.page_size, layout.page_bytes, limit, scorer.window, layout.state_bytes
         )
         draft_leaves = layout.draft_structure.num_leaves if layout.draft_structure else 0
@@ -123,10 +125,10 @@ class Pool:
         kinds = self.pages.kinds
         return sum((x.touched if self.size.is_lazy else x.size) * x.page_bytes for x in kinds)
 
-    def usage(self) -> Usage:
+    def usage(self) -> PoolUsage:
         """From any thread."""
         allotted = sum(kind.size * kind.page_bytes for kind in self.pages.kinds)
-        return Usage(allotted, self.pages.held_bytes, self.pages.cached_bytes)
+        return PoolUsage(allotted, self.pages.held_bytes, self.pages.cached_bytes)
 
     def join(self, join: Join) -> None:
         # A scored text may be one longer, but its last token is never read.
@@ -205,7 +207,7 @@ class Pool:
 
 
 def allocate(
-    model: Model, drafter: Drafter | None, *, layout: Layout, size: PoolSize
+    model: Model, drafter: Drafter | None, *, layout: EngineLayout, size: PoolSize
 ) -> tuple[KVCache, list[Array], list[Array], Rows, list[Array]]:
     """The target's cache, a draft model's pages, one row's blank states, the rows, any routes."""
     blank, draft = blank_page(model, drafter, layout.scorer)

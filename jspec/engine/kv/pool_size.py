@@ -11,7 +11,7 @@ from jspec._internal._types import PyTree
 from jspec.engine.compile import Compiler
 from jspec.engine.kv.pool import PoolSize, allocate
 from jspec.engine.kv.prefixes import PrefixLimit
-from jspec.engine.layout import Layout, engine_model, usual_drafter
+from jspec.engine.layout import EngineLayout, engine_model, usual_drafter
 from jspec.engine.models import Models
 from jspec.engine.request import power_of_two
 from jspec.engine.scheduler import PREFILL_PASSES
@@ -49,7 +49,7 @@ class Footprint(NamedTuple):
         return (_memory.device_bytes() - max(self.weights, in_use) - self.rows) / self.page_share
 
 
-def footprint_of(layout: Layout, models: Models, compiler: Compiler) -> Footprint:
+def footprint_of(layout: EngineLayout, models: Models, compiler: Compiler) -> Footprint:
     """On a mesh, by the shardings that XLA gives a pool of one page."""
     model, drafter = engine_model(models), usual_drafter(models)
     weights = models.target, drafter
@@ -65,7 +65,7 @@ def footprint_of(layout: Layout, models: Models, compiler: Compiler) -> Footprin
     return Footprint(on_a_device(weights), in_rows, page_share)
 
 
-def usual_bytes(layout: Layout, weights: PyTree, free_bytes: float) -> float:
+def usual_bytes(layout: EngineLayout, weights: PyTree, free_bytes: float) -> float:
     """The bound on the pool if the user gives none."""
     most = _SHARE_OF_FREE_MEMORY * free_bytes
     if layout.scorer.chunk_alone:  # a dense model's pass gathers as much again
@@ -77,7 +77,7 @@ def usual_bytes(layout: Layout, weights: PyTree, free_bytes: float) -> float:
     return most + -most % (power_of_two(int(most)) / 32) if 0 < most < math.inf else most
 
 
-def stated_bytes(layout: Layout, kv_cache_bytes: int) -> int:
+def stated_bytes(layout: EngineLayout, kv_cache_bytes: int) -> int:
     """What the user's bound leaves for the pool."""
     if kv_cache_bytes <= layout.draft_bytes:
         raise ValueError(
@@ -87,7 +87,9 @@ def stated_bytes(layout: Layout, kv_cache_bytes: int) -> int:
     return kv_cache_bytes - layout.draft_bytes
 
 
-def pool_size(layout: Layout, weights: PyTree, limit: PrefixLimit, most_bytes: float) -> PoolSize:
+def pool_size(
+    layout: EngineLayout, weights: PyTree, limit: PrefixLimit, most_bytes: float
+) -> PoolSize:
     """As much as its rows and the prefix cache could ever use, within `most_bytes`."""
     page_bytes = max(sum(layout.page_bytes), 1)
     most_windowed = _windowed_pages(layout, most_bytes)
@@ -102,11 +104,11 @@ def pool_size(layout: Layout, weights: PyTree, limit: PrefixLimit, most_bytes: f
     return PoolSize(pages_at(max(fitting - 1, 1)), _is_lazy(weights))
 
 
-def bytes_of(layout: Layout, pages: tuple[int, ...]) -> int:
+def bytes_of(layout: EngineLayout, pages: tuple[int, ...]) -> int:
     return sum(count * size for count, size in zip(pages, layout.page_bytes, strict=True))
 
 
-def _windowed_pages(layout: Layout, most_bytes: float) -> int:
+def _windowed_pages(layout: EngineLayout, most_bytes: float) -> int:
     """A window for each row and as many for the prefix cache, within half of the memory."""
     scorer = layout.scorer
     if not scorer.window:

@@ -164,6 +164,7 @@ def kinds_of_pages(model: Model, cache: Cache) -> tuple[tuple[int | None, ...], 
         window = max(reader.window or config.max_length for reader in readers)
         kind = None if layer.recurrent else WINDOW if window < config.max_length else FULL
         kinds += [kind] * len(jax.tree.leaves(entry))
-        widest = max(widest, window * (kind == WINDOW))
+        if kind == WINDOW:
+            widest = max(widest, window)
     of_notes = [FULL] * len(jax.tree.leaves(notes_in(cache)))
-    return (*kinds, *of_notes), widest * (WINDOW in kinds)
+    return (*kinds, *of_notes), widest if WINDOW in kinds else 0

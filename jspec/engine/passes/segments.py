@@ -18,14 +18,14 @@ from jspec.models.packed import PackedInputs, count_through_last
 
 _AT_ROOT = -1  # a tree's start, which only the device may know yet
 
-Block = Sequence[EngineRequest]  # requests that draft together, or must share a pass
+RowBlock = Sequence[EngineRequest]  # requests that draft together, or must share a pass
 
 
 @dataclasses.dataclass
 class PassContents:
     """Trees come first, so their logits lie where their tokens do."""
 
-    blocks: list[Block] = dataclasses.field(default_factory=list)
+    blocks: list[RowBlock] = dataclasses.field(default_factory=list)
     nodes: list[int] = dataclasses.field(default_factory=list)  # in each of their requests' trees
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
 
@@ -67,8 +67,8 @@ class Segments(NamedTuple):
         return self.starts == _AT_ROOT
 
 
-def packed(
-    blocks: Iterable[Block],
+def into_passes(
+    blocks: Iterable[RowBlock],
     nodes: Mapping[EngineRequest, int],
     chunks: Iterable[Chunk],
     scorer: Scorer,

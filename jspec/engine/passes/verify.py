@@ -29,7 +29,7 @@ from jspec.tree import NO_NODE, NO_TOKEN, ROOT, Tree, path_to
 from jspec.verification import Verdict
 
 
-class Report(NamedTuple):
+class PassReport(NamedTuple):
     """What the host needs of a pass, for each of its S segments."""
 
     tokens: Array  # [S, D]
@@ -61,7 +61,7 @@ class VerifyOptions:
 
 
 class _Lists(NamedTuple):
-    """Of the likeliest tokens in each place, as in `Report`."""
+    """Of the likeliest tokens in each place, as in `PassReport`."""
 
     top: TopLogprobs | None
     kept_tokens: Array | None
@@ -151,7 +151,7 @@ def verify(
     bits: Array | None,
     *,
     options: VerifyOptions,
-) -> tuple[Rows, Array, Report, Judged]:
+) -> tuple[Rows, Array, PassReport, Judged]:
     """Also returns which of the T tokens stay in the KV cache.
 
     `bits` ([T, V / 32]) are the tokens that grammars allow after each.
@@ -204,7 +204,7 @@ def verify(
     sources = jnp.where(tree.parents >= 0, drafts.sources, -1)
     accepted = jnp.minimum(verdict.num_accepted, emitted)
     counted = jnp.stack([emitted, accepted, tree.depths().max(1), finish])
-    report = Report(
+    report = PassReport(
         tokens=verdict.tokens,
         logprobs=logprobs,
         path=verdict.indices,

@@ -45,7 +45,7 @@ class SpeculativeRollout(BaseRollout):
     ) -> None:
         sampling.require_supported(rollout_config)
         self._policy = Policy(rollout_actor, tokenizer, mesh, rollout_config, **settings)
-        self._seeds, self._own_thread = sampling.SeedStreams(), threading.current_thread()
+        self._seeds, self._own_thread = sampling.ChildSeeds(), threading.current_thread()
         # Tunix generates inside `with mesh`, where JAX compiles the conversion anew. This way the
         # first step pays for that, not the second.
         self._policy.release(free_weights=True)

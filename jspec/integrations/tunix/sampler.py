@@ -78,7 +78,7 @@ class SpeculativeSampler:
         self.server_id, self.config, self.policy_version = server_id, config, 0
         self._policy = Policy(transformer, tokenizer, mesh, config, **settings)
         self.llm: LLM = self._policy.llm
-        self._seeds, self._is_stopped = sampling.SeedStreams(), False
+        self._seeds, self._is_stopped = sampling.ChildSeeds(), False
         self._before_sync: tuple[Version, int] | None = None
         # What could block runs here, in order: an abort can't overtake the sync that it undoes.
         self._thread = ThreadPoolExecutor(1, "jspec-sampler")

@@ -59,7 +59,7 @@ def child_seed(seed: object, index: int) -> np.ndarray:
     return np.random.SeedSequence(parent, spawn_key=[index]).generate_state(2)
 
 
-class SeedStreams:
+class ChildSeeds:
     """Makes a stream of each seed: the seed itself, and then its children."""
 
     def __init__(self) -> None:

@@ -41,7 +41,8 @@ class Factors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AdapterSettings:
-    """
+    """The static part of an `Adapter`.
+
     Attributes:
         alphas: each module's. Its update is `alpha / rank * b @ a`.
         prefix: of the modules' names in PEFT, but for the output layer's.

@@ -16,7 +16,8 @@ M = TypeVar("M")
 
 
 class AdapterBank(Pytree):
-    """
+    """The factors of S adapters, stacked for each matrix.
+
     Attributes:
         factors: by the place of each matrix that it has room for, among the model's `sites_of`.
         slots: S.

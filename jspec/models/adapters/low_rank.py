@@ -27,7 +27,8 @@ class StackedFactors(Pytree):
 
 
 class TokenAdapters(Pytree):
-    """
+    """One matrix's stacked factors, and which of them each token of a pass uses.
+
     Attributes:
         slots: each token's place among the S, or -1 for none.
         outputs: which of the factors' outputs each of the matrix's is, if it repeats some.

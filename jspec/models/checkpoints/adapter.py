@@ -157,7 +157,8 @@ class Adapted:
             module, is_embedding, part = factor.groups()
             is_in_block = any(piece.isdigit() for piece in module.split("."))
             is_parameter = self._config.targets_parameter(f"{module}.weight")
-            blank = _Update(module + ".weight" * is_parameter, blocks_transposed and is_in_block)
+            tensor = f"{module}.weight" if is_parameter else module
+            blank = _Update(tensor, blocks_transposed and is_in_block)
             update = self._updates.setdefault(f"{plain_name(module)}.weight", blank)
             update.stored[part or "magnitude"] = stored
             update.transposed |= bool(is_embedding)

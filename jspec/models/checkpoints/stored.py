@@ -19,8 +19,9 @@ from jspec.quantized import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """
+class StoredWeight:
+    """How one weight is written to a checkpoint.
+
     Attributes:
         scheme: None if it is written as plain arrays, of `dtype`. Else that is of the scales.
     """
@@ -56,17 +57,17 @@ class Stored:
         return [tensor for part in parts for tensor in self.scheme.tensors(part)]
 
 
-def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> Stored:
+def as_stored(weight: Weight, value: Matrix, dtype: np.dtype) -> StoredWeight:
     # The format covers PyTorch's linear layers, which GPT-2's are not, nor Granite's experts.
     is_stack = len(weight.shape) > 2 and not weight.experts
     is_linear = not (weight.transposed or is_stack or "embed" in weight.sources[0])
     if not (isinstance(value, Quantized | Coded) and is_linear):
-        return Stored(weight, value, None, dtype)
+        return StoredWeight(weight, value, None, dtype)
     matrix = jax.eval_shape(Coded.quantized, value) if isinstance(value, Coded) else value
-    return Stored(weight, value, Scheme.of(matrix), matrix.scales.dtype)
+    return StoredWeight(weight, value, Scheme.of(matrix), matrix.scales.dtype)
 
 
-def quantization_config(weights: Sequence[Stored]) -> JsonObject | None:
+def quantization_config(weights: Sequence[StoredWeight]) -> JsonObject | None:
     """None if all are plain."""
     if not any(one.scheme for one in weights):
         return None

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jspec._internal import _device
 from jspec._internal._flax import nnx
 from jspec.cpu import products
-from jspec.cpu.matrices import Packed
+from jspec.cpu.matrices import PackedMatrix
 from jspec.encoded import Adjusted, EncodedMatrix, Matrix
 from jspec.models.adapters.low_rank import TokenAdapters
 from jspec.models.config import Config
@@ -64,7 +64,7 @@ def project(
     activation for each even output, which then multiplies the next. With a packed matrix, one
     kernel does all of that.
     """
-    if isinstance(matrix, Packed) and (gate is None or gate in products.GATES):
+    if isinstance(matrix, PackedMatrix) and (gate is None or gate in products.GATES):
         if norm and not norm.as_rms:
             x, norm = norm(x), None
         rows, bias, added = jax.tree.map(as_rows, (x, bias, residual))
@@ -130,7 +130,7 @@ def _over_live_blocks(
 
 def _times(x: Array, matrix: Any) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    if isinstance(matrix, Packed):
+    if isinstance(matrix, PackedMatrix):
         product = project(rows, matrix)
     elif isinstance(matrix, Quantized):
         product = quantized_product.multiply(rows, matrix)
@@ -202,7 +202,7 @@ class Linear(nnx.Module):
 
     @property
     def is_packed(self) -> bool:
-        return isinstance(self.weight.get_value(), Packed)
+        return isinstance(self.weight.get_value(), PackedMatrix)
 
     @property
     def live_rows(self) -> Array | None:

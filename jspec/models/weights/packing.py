@@ -1,7 +1,7 @@
 """Converts a model's weights to and from the layout that the CPU kernels read.
 
 A layer names, in `matrices`, the weights that it reads only through `project` and `rows_of`. A
-packed model is the same module with a `Packed` in place of each. It is for decoding alone.
+packed model is the same module with a `PackedMatrix` in place of each. It is for decoding alone.
 """
 
 import concurrent.futures
@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jspec._internal import _device, _memory
 from jspec._internal._types import PyTree
 from jspec.cpu import library, matrices
-from jspec.cpu.matrices import Coded, Packed
+from jspec.cpu.matrices import Coded, PackedMatrix
 from jspec.encoded import Adjusted, Matrix, flatten, is_encoded
 from jspec.models.protocol import defines
 from jspec.quantized import Quantized
@@ -44,7 +44,9 @@ def pack(model: M) -> M:
     if not (has_kernels() and _is_packable(model)):
         return model
     leaves, structure = flatten(model)
-    places = [place for place in matrix_places(model) if not isinstance(leaves[place], Packed)]
+    places = [
+        place for place in matrix_places(model) if not isinstance(leaves[place], PackedMatrix)
+    ]
     copies = sum(_packed_bytes(leaves[place]) for place in places)
     if _memory.size_of(model) + copies > _USABLE_MEMORY * _memory.device_bytes():
         return model
@@ -89,7 +91,7 @@ def with_live_rows(tree: M, count: jax.Array | int) -> M:
 def live_rows_of(matrix: Matrix) -> jax.Array | None:
     """The count that `with_live_rows` gave it."""
     matrix = matrix.base if isinstance(matrix, Adjusted) else matrix
-    return matrix.live_rows if isinstance(matrix, Packed) else None
+    return matrix.live_rows if isinstance(matrix, PackedMatrix) else None
 
 
 def for_drafts(model: M, bits: int) -> M:
@@ -116,7 +118,7 @@ def _unpacked(leaf: object) -> object:
     if isinstance(leaf, Coded):
         with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
             return leaf.quantized()
-    return _twins.unpacked(leaf) if isinstance(leaf, Packed) else leaf
+    return _twins.unpacked(leaf) if isinstance(leaf, PackedMatrix) else leaf
 
 
 def matrix_places(model: PyTree) -> list[int]:
@@ -168,14 +170,14 @@ class _Twins:
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[jax.tree_util.PyTreeDef, list[weakref.ref[jax.Array]]]] = {}
 
-    def packed(self, array: jax.Array) -> Packed:
+    def packed(self, array: jax.Array) -> PackedMatrix:
         if (matrix := self._twin_of(array)) is None:
             with jax.default_device(next(iter(array.devices()))):
                 matrix = matrices.pack(np.asarray(array), array.dtype, _placement(array))
             self._pair(array, matrix)
         return matrix
 
-    def unpacked(self, matrix: Packed) -> jax.Array:
+    def unpacked(self, matrix: PackedMatrix) -> jax.Array:
         if (array := self._twin_of(matrix.words)) is None:
             with jax.ensure_compile_time_eval():  # the first to ask may be a traced function
                 self._pair(array := matrix.decoded(), matrix)
@@ -187,7 +189,7 @@ class _Twins:
         is_whole = leaves and all(leaf is not None and not leaf.is_deleted() for leaf in leaves)
         return structure.unflatten(leaves) if is_whole else None
 
-    def _pair(self, array: jax.Array, matrix: Packed) -> None:
+    def _pair(self, array: jax.Array, matrix: PackedMatrix) -> None:
         for key, twin in (array, matrix), (matrix.words, array):
             if id(key) not in self._by_id:
                 weakref.finalize(key, self._by_id.pop, id(key), None)

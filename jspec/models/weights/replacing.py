@@ -89,7 +89,7 @@ def placed_like(model: M, old: M) -> M:
 def mismatch(noun: str, missing: list[str], unknown: list[str]) -> str:
     """Shows a missing name beside an unknown one, since that often reveals a renaming."""
     return ", and ".join(
-        f"{problem} {noun} {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
+        f"{problem} {noun} {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
         for problem, names in (("lacks", missing), ("has the unknown", unknown))
         if names
     )

@@ -20,7 +20,8 @@ class Mismatch(Exception):
 
 
 class Cursor:
-    """
+    """A place in a text that may still grow.
+
     Attributes:
         place: a reader goes back by setting it.
         is_final: whether all of the text is there.

@@ -119,7 +119,7 @@ class ReasoningOptions(Body):
     generate_summary: Unused = None
 
 
-class ResponseBody(bodies.Sampled):
+class ResponseBody(bodies.SamplingFields):
     input: str | Annotated[list[Item], Field(max_length=limits.MOST_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
@@ -157,7 +157,7 @@ class ResponseBody(bodies.Sampled):
         if isinstance(choice, ChosenFunction):
             choice = bodies.NamedTool.model_construct(type="function", function=choice)
         return bodies.ChatBody.model_construct(
-            **{name: getattr(self, name) for name in bodies.Sampled.model_fields},
+            **{name: getattr(self, name) for name in bodies.SamplingFields.model_fields},
             messages=list(self._messages()),
             max_tokens=self.max_output_tokens,
             tools=[tool.for_chat() for tool in self.tools],

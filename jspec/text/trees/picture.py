@@ -59,7 +59,7 @@ class _TokenBox(NamedTuple):
         if draft:
             title = f"{self.text!r} ({draft.token_id}): {draft.source}, {draft.outcome}"
         if draft and draft.outcome != "accepted":
-            dashes = ' stroke-dasharray="3 2"' * (draft.outcome == "cut")
+            dashes = ' stroke-dasharray="3 2"' if draft.outcome == "cut" else ""
             paint, ink = f'fill="{self.color}" fill-opacity=".08"{dashes}', _GREY
         end = x + self.width - _PADDING
         return (
@@ -170,7 +170,8 @@ def _chart(trees: Sequence["DraftTree"], shown: int) -> _Figure:
             f'height="{height:.1f}" fill="{_GREY}" opacity="{opacity}"/>'
         )
     caption = f"tokens a step, up to {most:.3g}, in steps {trees[0].step} to {trees[-1].step}"
-    caption += f"; a bar is the mean of {size}" * (size > 1)
+    if size > 1:
+        caption += f"; a bar is the mean of {size}"
     markup = "".join(bars) + _text(0, _CHART + 13, caption, _GREY, _SMALL_FONT)
     return _Figure(markup, _WIDTH, _CHART + 16)
 

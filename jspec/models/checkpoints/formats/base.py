@@ -31,7 +31,8 @@ class StoredParts(Protocol):
 
 
 class QuantizationFormat(Protocol):
-    """
+    """One `quant_method`: which tensors hold a matrix, and how they give its codes.
+
     Attributes:
         scale_parts: a matrix is quantised if it has one of these.
         other_parts: all else that it may have, read or not.

@@ -1,4 +1,4 @@
-"""The drafter's state for a group's rows, and the calls that change it."""
+"""Runs the drafter for a group's rows."""
 
 import dataclasses
 import itertools
@@ -16,13 +16,13 @@ from jspec.drafters.calibration import Calibration
 from jspec.drafters.protocol import Memory, Prices, follows_rows
 from jspec.engine import constraints
 from jspec.engine.drafts import draft_programs
-from jspec.engine.drafts.draft_programs import DraftInputs, DraftOptions, Held
-from jspec.engine.drafts.tuner import Budget
-from jspec.engine.group import Group, on_device
+from jspec.engine.drafts.draft_programs import DraftInputs, DraftOptions, HeldState
+from jspec.engine.drafts.tuner import DraftBudget
+from jspec.engine.group import RequestGroup, on_device
 from jspec.engine.kv.prefixes import shared_length
 from jspec.engine.kv.rows import empty_bias, write_bias
 from jspec.engine.launched import LaunchedPass
-from jspec.engine.passes.segments import Block
+from jspec.engine.passes.segments import RowBlock
 from jspec.engine.request import EngineRequest
 from jspec.processors import Restrictions
 
@@ -31,7 +31,7 @@ _SIBLINGS = 7  # that a row searches, of those that are running
 
 
 @dataclasses.dataclass
-class SharedMemory:
+class DrafterMemory:
     """What outlives a job. Programs write over it, so it has one home.
 
     Attributes:
@@ -45,14 +45,16 @@ class SharedMemory:
         self.parts = self.calibration = None
 
 
-class DraftState:
-    """A drafter that has a state for each row misses the plain steps, and catches up afterwards.
+class DraftRunner:
+    """Launches the drafter's programs, a block of rows at a time, and holds its state.
+
+    A drafter that has a state for each row misses the plain steps, and catches up afterwards.
 
     Attributes:
         current: the requests whose text it has seen all of.
     """
 
-    def __init__(self, group: Group, options: DraftOptions, memory: SharedMemory) -> None:
+    def __init__(self, group: RequestGroup, options: DraftOptions, memory: DrafterMemory) -> None:
         self._group, self.options, self._memory = group, options, memory
         self._block_work = math.sqrt(options.block_size) if _device.plan().pays_for_padding else 1
         self._blocks: dict[int, DrafterState] = {}
@@ -65,17 +67,17 @@ class DraftState:
         """Roughly how many times as long as one row alone they take to draft."""
         return self._block_work * len({one.row // self.options.block_size for one in requests})
 
-    def blocks_of(self, requests: Sequence[EngineRequest]) -> list[Block]:
+    def blocks_of(self, requests: Sequence[EngineRequest]) -> list[RowBlock]:
         """`requests` are in the order of their rows."""
         size = self.options.block_size
         return [list(own) for _, own in itertools.groupby(requests, lambda one: one.row // size)]
 
-    def by_request(self, blocks: Sequence[Block], by_place: Sequence[Array]) -> np.ndarray:
+    def by_request(self, blocks: Sequence[RowBlock], by_place: Sequence[Array]) -> np.ndarray:
         """Waits for an array with G rows for each block, and joins the rows of its requests."""
         each = zip(blocks, jax.device_get(by_place), strict=True)
         return np.concatenate([x[[one.row % len(x) for one in block]] for block, x in each])
 
-    def catch_up(self, block: Block) -> None:
+    def catch_up(self, block: RowBlock) -> None:
         for request in block:
             if request not in self.current and follows_rows(self._held(block).block):
                 self._catch_up(request)
@@ -84,7 +86,7 @@ class DraftState:
     def wait(self) -> None:
         jax.block_until_ready(self._single)
 
-    def draft(self, block: Block, wanted: int | None, budget: Budget) -> Array:
+    def draft(self, block: RowBlock, wanted: int | None, budget: DraftBudget) -> Array:
         """Returns [G, N] path probabilities."""
         group, rows = self._group, self._by_place(block, [request.row for request in block])
         siblings = np.full((len(rows), _SIBLINGS), -1, np.int32)
@@ -124,7 +126,7 @@ class DraftState:
     def _most_biases(self) -> int:
         """Under the default rule a bias that is left out costs only speed, and compiles nothing."""
         group = self._group
-        return max(_USUAL_BIASES, group.features.biases * group.key.drafts_shape_output)
+        return max(_USUAL_BIASES, group.features.biases if group.key.drafts_shape_output else 0)
 
     @property
     def _shared_arguments(self) -> tuple[PyTree, ...]:
@@ -132,7 +134,7 @@ class DraftState:
         inputs = DraftInputs(group.pool.rows, group.settings.replace(bias=None), group.rule)
         return group.model, group.drafter, inputs
 
-    def _run(self, program: Callable[..., PyTree], block: Block, *given: PyTree) -> list[PyTree]:
+    def _run(self, program: Callable[..., PyTree], block: RowBlock, *given: PyTree) -> list[PyTree]:
         """One that changes what is held for `block`. Returns its other results."""
         arguments = *self._shared_arguments, self._held(block), *given
         held, *rest = self._group.programs.run(
@@ -142,13 +144,13 @@ class DraftState:
         self._blocks[index], self._memory.parts, self._group.pool.draft_pages = held
         return rest
 
-    def _by_place(self, block: Block, values: ArrayLike) -> np.ndarray:
+    def _by_place(self, block: RowBlock, values: ArrayLike) -> np.ndarray:
         """[G] with -1 for the rows that take no part."""
         placed = np.full(self.options.block_size, -1, np.int32)
         placed[[request.row % len(placed) for request in block]] = values
         return placed
 
-    def _restrictions(self, block: Block) -> Restrictions:
+    def _restrictions(self, block: RowBlock) -> Restrictions:
         restricted = [
             one for one in block if one.bias is not None or (one.constraint and one.is_bound)
         ]
@@ -174,16 +176,18 @@ class DraftState:
             self._memory.parts = memory
         return state
 
-    def _held(self, block: Block) -> Held:
+    def _held(self, block: RowBlock) -> HeldState:
         index = block[0].row // self.options.block_size
         if index not in self._blocks or self._memory.parts is None:
             self._blocks[index] = self._first_state(self.options.block_size)
-        return Held(self._blocks[index], self._memory.parts or (), self._group.pool.draft_pages)
+        return HeldState(
+            self._blocks[index], self._memory.parts or (), self._group.pool.draft_pages
+        )
 
     def _catch_up(self, request: EngineRequest) -> None:
         group, pages, table = self._group, self._group.pool.pages, request.page_table
         salt, last_text = self._last
-        kept = shared_length(last_text, request.token_ids) * (salt == request.salt_digest)
+        kept = shared_length(last_text, request.token_ids) if salt == request.salt_digest else 0
         if group.pool.draft_pages and table:
             kept = max(pages.drafted_length(table), request.drafted)
             pages.note_drafted(table, request.length - 1)

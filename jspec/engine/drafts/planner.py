@@ -15,11 +15,11 @@ from jspec.drafters.protocol import Drafter, observer_of, reads_cache
 from jspec.engine import constraints
 from jspec.engine.drafts import sharing
 from jspec.engine.drafts.draft_programs import DraftOptions
-from jspec.engine.drafts.draft_state import DraftState, SharedMemory
+from jspec.engine.drafts.draft_runner import DrafterMemory, DraftRunner
 from jspec.engine.drafts.speculation import Speculation
-from jspec.engine.drafts.tuner import Budget, StepSizes, Tuner
-from jspec.engine.group import Group
-from jspec.engine.launched import Drafts, LaunchedStep
+from jspec.engine.drafts.tuner import DraftBudget, StepSizes, Tuner
+from jspec.engine.group import RequestGroup
+from jspec.engine.launched import LaunchedStep, StepDrafts
 from jspec.engine.request import EngineRequest
 from jspec.engine.scheduler import StepPlan
 
@@ -41,7 +41,7 @@ class Experience:
     def __init__(self, speculation: Speculation | None) -> None:
         drafters = members(speculation.drafter if speculation else None)
         self.tuner = Tuner(any(isinstance(one, NetworkDrafter) for one in drafters))
-        self.memory, self.decode_seconds = SharedMemory(), 0.0
+        self.memory, self.decode_seconds = DrafterMemory(), 0.0
         self.off_because = None if speculation else "the LLM has no drafter"
         self._plain_steps = _PLAIN_STEPS
 
@@ -53,16 +53,18 @@ class Experience:
         self.off_because = reason
 
 
-class Speculator:
-    """Drafts for one group.
+class DraftPlanner:
+    """Plans one group's drafts, and has a `DraftRunner` make them.
 
     Attributes:
         is_tuned: whether the clock has a say. Processes have different ones, and must all agree.
-        states: one for each size of block that it drafts in.
-        state: the one in use.
+        runners: one for each size of block that it drafts in.
+        runner: the one in use.
     """
 
-    def __init__(self, group: Group, speculation: Speculation, experience: Experience) -> None:
+    def __init__(
+        self, group: RequestGroup, speculation: Speculation, experience: Experience
+    ) -> None:
         self._group, self._speculation, self._experience = group, speculation, experience
         self._clock = group.programs.compiler.clock
         self._tokens = group.pool.layout.scorer.pass_tokens
@@ -71,9 +73,9 @@ class Speculator:
         drafters = members(speculation.drafter)
         self._sizes = sharing.step_sizes(group.pool.layout)
         # What it learned in other calls may shape only the speed, never the output.
-        memory = SharedMemory() if group.key.drafts_shape_output else experience.memory
-        self.states = [DraftState(group, each, memory) for each in self._options(drafters)]
-        self.state = self.states[0]
+        memory = DrafterMemory() if group.key.drafts_shape_output else experience.memory
+        self.runners = [DraftRunner(group, each, memory) for each in self._options(drafters)]
+        self.runner = self.runners[0]
 
         # A head never falls behind, nor does a drafter that reads the target's cache.
         lagging = _memory.size_of([one for one in drafters if not reads_cache(one)])
@@ -81,22 +83,25 @@ class Speculator:
         self._share_of_target = max(lagging, 0) / max(_memory.size_of(group.model), 1)
 
     def begin_step(self, plan: StepPlan) -> None:
-        """Picks the state whose blocks serve these requests soonest."""
-        before, self.state = self.state, min(self.states, key=lambda x: x.work_for(plan.decoding))
-        if self.state is not before:
+        """Picks the runner whose blocks serve these requests soonest."""
+        before, self.runner = (
+            self.runner,
+            min(self.runners, key=lambda x: x.work_for(plan.decoding)),
+        )
+        if self.runner is not before:
             before.current.clear()
-        self.state.current &= set(plan.started).difference(join.request for join in plan.joins)
+        self.runner.current &= set(plan.started).difference(join.request for join in plan.joins)
 
-    def draft(self, plan: StepPlan, is_ready: bool, drain: Callable[[], None]) -> Drafts:
+    def draft(self, plan: StepPlan, is_ready: bool, drain: Callable[[], None]) -> StepDrafts:
         """`drain` waits for the steps in flight, so that drafting can be timed by itself."""
         rows = len(plan.decoding)
         sizes = StepSizes(*(each[: rows * self._group.nodes] for each in self._sizes))
         if is_ready and (budget := self._budget(plan, sizes)):
             self._experience.note_step(None)
             return self._drafted(plan.decoding, budget, sizes, drain)
-        self.state.current.clear()
+        self.runner.current.clear()
         self._experience.note_step(self._why_plain(rows, is_ready))
-        return Drafts()
+        return StepDrafts()
 
     def record(self, step: LaunchedStep, seconds: float) -> None:
         """Once it has been fetched."""
@@ -119,45 +124,45 @@ class Speculator:
         if self.is_tuned and is_cheap and group.most_trees >= _CPU_BLOCK // 2:
             yield options(_CPU_BLOCK, _CPU_BLOCK_DEPTH)
 
-    def _budget(self, plan: StepPlan, sizes: StepSizes) -> Budget | None:
+    def _budget(self, plan: StepPlan, sizes: StepSizes) -> DraftBudget | None:
         rows = len(plan.decoding)
         if self.is_tuned:
             resume_seconds = self._resume_seconds(plan.decoding)
-            job = plan.steps_left, resume_seconds, self.state.work_for(plan.decoding)
+            job = plan.steps_left, resume_seconds, self.runner.work_for(plan.decoding)
             return self._experience.tuner.choose(rows, sizes, *job)
         if self._has_fixed_size:
-            return Budget(rows * self._group.nodes)
+            return DraftBudget(rows * self._group.nodes)
         device = _device.plan()
         free = device.free_tokens if device.pays_for_padding else self._tokens
-        return Budget(min(free, len(sizes.work))) if free > rows else None
+        return DraftBudget(min(free, len(sizes.work))) if free > rows else None
 
     def _drafted(
         self,
         decoding: Sequence[EngineRequest],
-        budget: Budget,
+        budget: DraftBudget,
         sizes: StepSizes,
         drain: Callable[[], None],
-    ) -> Drafts:
+    ) -> StepDrafts:
         # Where loops are cheap the device is the host's own, and waiting for it costs nothing.
         must_wait = bool(self._speculation.scheduler) or self._group.is_bound
         if waits := must_wait or _device.plan().cheap_loops:
             drain()
         began, ordered = self._clock(), sorted(decoding, key=lambda request: request.row)
-        blocks = self.state.blocks_of(ordered)
+        blocks = self.runner.blocks_of(ordered)
         for block in blocks:
-            self.state.catch_up(block)
+            self.runner.catch_up(block)
         if waits:
-            self.state.wait()
+            self.runner.wait()
         caught_up = self._clock()
         wanted = (
             min(budget.tokens - len(ordered) + 1, self._group.nodes) if budget.is_firm else None
         )
-        found = [self.state.draft(block, wanted, budget) for block in blocks]
+        found = [self.runner.draft(block, wanted, budget) for block in blocks]
         # A fixed size may decide the output, so nothing about such a block may be done twice.
         together = blocks if self._has_fixed_size else [[request] for request in ordered]
-        drafts = Drafts(together, self.state.work_for(ordered))
+        drafts = StepDrafts(together, self.runner.work_for(ordered))
         if waits:
-            path_probs = self.state.by_request(blocks, found)
+            path_probs = self.runner.by_request(blocks, found)
             if self._group.is_bound:
                 drafts.on_host, path_probs = self._held_to_grammars(ordered)
             nodes = self._likeliest(path_probs, budget, sizes)
@@ -171,7 +176,9 @@ class Speculator:
         drafts.nodes = dict(zip(ordered, nodes, strict=True))
         return drafts
 
-    def _likeliest(self, path_probs: np.ndarray, budget: Budget, sizes: StepSizes) -> list[int]:
+    def _likeliest(
+        self, path_probs: np.ndarray, budget: DraftBudget, sizes: StepSizes
+    ) -> list[int]:
         """`path_probs` are -1 at padding."""
         # Each entry becomes the best from there on, so that a tree's leading nodes are chosen.
         falling = np.maximum.accumulate(path_probs[:, ::-1], axis=1)[:, ::-1]
@@ -191,7 +198,7 @@ class Speculator:
 
     def _resume_seconds(self, decoding: Sequence[EngineRequest]) -> float:
         """A guess, from the pace at which the target prefilled these prompts."""
-        if not self._share_of_target or not (stale := set(decoding) - self.state.current):
+        if not self._share_of_target or not (stale := set(decoding) - self.runner.current):
             return 0.0
         chunk = _device.plan().prefill_chunk
         missed = sum(max(request.length - request.drafted, chunk) for request in stale)

@@ -15,7 +15,7 @@ from jspec.decode.logprobs import TopLogprobs
 from jspec.drafters.ranking import top_tokens
 from jspec.engine.adapters import HeldAdapter
 from jspec.engine.passes.segments import PassContents
-from jspec.engine.request import BatchKey, EngineRequest, Output, power_of_two
+from jspec.engine.request import BatchKey, EngineRequest, StepOutput, power_of_two
 from jspec.logits import Logits
 from jspec.sampling import Sampling, per_row
 
@@ -63,7 +63,7 @@ class ScoreRequest(EngineRequest):
         """It starts again when it is preempted, so that one set of weights gives all of a score."""
         return len(self.prompt) - 1
 
-    def record(self, places: slice, scored: "ScoredTokens") -> Output:
+    def record(self, places: slice, scored: "ScoredTokens") -> StepOutput:
         """`places` are in its continuations."""
         columns = self.continuations.shape[1]
         self.scores[places] = scored.logprobs[:, :columns]
@@ -72,7 +72,7 @@ class ScoreRequest(EngineRequest):
             self.ranks[places] = scored.ranks[:, :columns]
             self.top_ids[places] = scored.top.tokens[:, : self.top_logprobs]
             self.top_scores[places] = scored.top.logprobs[:, : self.top_logprobs]
-        return Output(self, None, "length" if places.stop == self.budget else None)
+        return StepOutput(self, None, "length" if places.stop == self.budget else None)
 
 
 def score_requests(
