@@ -16,7 +16,7 @@ _MAJOR_VERSIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class DevicePlan:
-    """Every choice that depends on the kind of device. Any plan is right on any device.
+    """Sizes and methods that suit one kind of device. Any plan is right on any device.
 
     Whether an op runs as a kernel is for `jspec.pallas.backends` to say.
     """

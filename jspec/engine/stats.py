@@ -29,7 +29,7 @@ class EngineStats:
         failed: those that ended with an error.
         finish_reasons: how many have ended with each.
         paused: whether `pause` is in force.
-        weight_version: how many `set_params` have taken effect.
+        weight_version: the `version` of the latest `set_params`, which by default counts them.
         generated_tokens: in all outputs.
         steps: summed over requests, so that tokens divided by this are the tokens a step.
         prompt_tokens: in the prompts that have been prefilled.

@@ -206,7 +206,7 @@ class Call:
             _checks.require("allowed_token_ids", allowed, lambda ids: ids < vocab_size, inside)
         if self.bias is not None:
             self.bias.require_fit(self.count, vocab_size)
-        self.processors.checked(1, vocab_size)  # prompts move between rows, so none is for one row
+        self.processors.checked(1, vocab_size)  # a prompt may get any row, so none is for one row
         top_logprobs = min(self._features.top_logprobs, vocab_size)
         self._features = self._features._replace(
             top_logprobs=top_logprobs, kept_tokens=min(self._features.kept_tokens, vocab_size)

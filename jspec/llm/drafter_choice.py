@@ -47,7 +47,7 @@ def read_settings(
         require_drafter(drafter)
         corpora = [one.corpus for one in members(drafter) if isinstance(one, Ngram)]
         if any(corpus is not None and len(corpus) > 1 for corpus in corpora):
-            raise ValueError("prompts move between an LLM's rows: give Ngram one corpus for all")
+            raise ValueError("a prompt may get any of an LLM's rows: give Ngram one corpus for all")
     if given and not isinstance(drafter, str):
         raise ValueError(f"{min(given)} has no effect when drafter is given: leave one out")
     uri = given.pop("draft_model_uri", None)

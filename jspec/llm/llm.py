@@ -131,8 +131,9 @@ class LLM:
             `~/.cache/jspec`, unless JAX's own cache has been given a folder or turned off.
         generation_config: whether calls take the sampling settings that they leave out from the
             checkpoint's generation_config.json, as in transformers. A call can say so too.
-        kv_cache_bytes: the most memory for the KV cache, cached prefixes included. By default 80
-            to 85% of what the device has free, for as long as there are requests.
+        kv_cache_bytes: the most memory for the KV cache's pages, which hold cached prefixes too. By
+            default 80 to 85% of what the device has free, for as long as there are requests, and
+            half of that for a model of your own. Recurrent states and dense caches come on top.
         quantize: as in `jspec.models.load`, for the target. It changes what the model says.
         seed: calls that have no seed draw theirs from this one, so that a whole program repeats.
             None is fresh entropy.
@@ -798,7 +799,7 @@ class LLM:
         return ScoreHandle(self._client, scoring)
 
     def warmup(self, prompts: int = 1, length: int = 256, **settings: Unpack[CallSettings]) -> None:
-        """Compiles the programs now, the drafter's too. No call compiles afterwards.
+        """Compiles the programs for calls with these settings or with none, the drafter's too.
 
         Args:
             prompts: makes no difference, since any number of prompts share the same programs.
