@@ -182,8 +182,7 @@ class Engine:
         scheduler = self._scheduler
         finished = [one for one in scheduler.running if one.finish_reason]
         for request in (request for request in finished if not request.steps_in_flight):
-            if request.keeps_notes and request.is_prefilled and request.emitted and self._runner:
-                request.notes = self._runner.pool.read_slots(-1, request)
+            scheduler.save_notes(request)
             self._end(request)
         if finished and self._runner:
             self._runner.retain(scheduler.keys)

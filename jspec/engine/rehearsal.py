@@ -14,11 +14,10 @@ from jspec.engine.compile import Program, shape_of
 from jspec.engine.drafts.planner import DraftPlanner, Experience
 from jspec.engine.drafts.tuner import DraftBudget
 from jspec.engine.group import RequestGroup
-from jspec.engine.kv.pool import Join, Pool
+from jspec.engine.kv.pool import PAGES_AT_ONCE, Join, Pool
 from jspec.engine.launched import StepDrafts
 from jspec.engine.layout import usual_drafter
 from jspec.engine.models import Models
-from jspec.engine.passes.routes import PAGES_AT_ONCE
 from jspec.engine.passes.score_request import Pair, score_requests
 from jspec.engine.passes.scorer import PassShape
 from jspec.engine.passes.segments import PassContents
@@ -65,8 +64,8 @@ class Rehearsal:
         self._pool.join(Join(request, None, [(0, 0)] * len(self._pool.size.pages), request.prompt))
         self._pool.write_tables([request])
         self._pool.save_state(request.row)
-        if self._pool.route_pages:
-            self._pool.take_routes(np.zeros(PAGES_AT_ONCE, np.int32))
+        for leaf in self._pool.route_pages:
+            self._pool.take_pages(leaf, np.zeros(PAGES_AT_ONCE, np.int32))
 
     def drafts(self, shapes: Sequence[PassShape]) -> None:
         """For another thread. It waits for the programs; if one fails, drafting will say why."""

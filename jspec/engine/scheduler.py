@@ -136,7 +136,14 @@ class Scheduler:
         """
         end = request.length - 1 if request.is_prefilled else request.prefilled
         if (log := request.routes) and request.emitted and request.page_table and log.length < end:
-            log.add(self.pool.read_routes(request.page_table[FULL], log.length, end))
+            (routes,) = self.pool.route_pages
+            log.add(self.pool.read_slots(routes, request.page_table[FULL], log.length, end))
+
+    def save_notes(self, request: EngineRequest) -> None:
+        """Those of an observer that has one leaf, on all but the request's last token."""
+        if request.keeps_notes and request.page_table and request.is_prefilled and request.emitted:
+            notes, table = self.pool.cache.pages[-1], request.page_table[FULL]
+            request.notes = self.pool.read_slots(notes, table, 0, request.length - 1)
 
     def outdate_cache(self) -> None:
         """Requests keep their pages, but none that starts later shares them, or any cached ones.

@@ -27,13 +27,15 @@ from jspec.engine.kv.pages import PageManager
 from jspec.engine.kv.prefixes import PrefixLimit
 from jspec.engine.kv.rows import TABLES_AT_ONCE, Rows
 from jspec.engine.layout import EngineLayout, blank_page
-from jspec.engine.passes.routes import PAGES_AT_ONCE, take_pages, write_routes
+from jspec.engine.passes.routes import write_routes
 from jspec.engine.passes.scorer import KVCache, LaidOutPass
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import Model
 from jspec.quantized import by_group
 from jspec.tree import NO_TOKEN
+
+PAGES_AT_ONCE = 32  # that one program reads
 
 
 class PoolSize(NamedTuple):
@@ -162,26 +164,20 @@ class Pool:
     def save_state(self, row: int) -> list[Array]:
         return self.cache.states and self.run(copy_state, (), self.cache.states, np.int32(row))
 
-    def read_slots(self, leaf: int, request: EngineRequest) -> np.ndarray:
-        """The request's part of a [pages, slots, ...] leaf, without its last token."""
-        pages = (request.page_table or [[]])[FULL][: self.pages.count(request.length - 1)]
-        each = [self.run(take_page, leaf, self.cache.pages[leaf], np.int32(n)) for n in pages]
-        return np.concatenate(jax.device_get(each))[: request.length - 1]
-
     def write_routes(self, laid: LaidOutPass, routes: Array, kept: ArrayLike) -> None:
         (pages,) = self.route_pages
         self.route_pages = [self.run(write_routes, laid.shape, pages, laid, routes, kept)]
 
-    def read_routes(self, table: Sequence[int], start: int, end: int) -> np.ndarray:
-        """Those of a text's tokens from `start` up to `end`."""
+    def read_slots(self, leaf: Array, table: Sequence[int], start: int, end: int) -> np.ndarray:
+        """A text's part of a [pages, slots, width] leaf, from `start` up to `end`."""
         size = self.pages.page_size
         own = np.array(table[start // size : self.pages.count(end)], np.int32)
-        each = [self.take_routes(pages) for pages in by_group(own, PAGES_AT_ONCE)]
+        each = [self.take_pages(leaf, pages) for pages in by_group(own, PAGES_AT_ONCE)]
         slots = np.concatenate(jax.device_get(each))
         return slots.reshape(-1, slots.shape[-1])[start % size :][: end - start]
 
-    def take_routes(self, pages: np.ndarray) -> Array:
-        return self.run(take_pages, (), *self.route_pages, pages)
+    def take_pages(self, leaf: Array, pages: np.ndarray) -> Array:
+        return self.run(take_pages, (leaf.shape, leaf.dtype), leaf, pages)
 
     def for_rehearsal(self, rehearsed: list[Program]) -> "Pool":
         """One that will have shapes for arrays, and only compile what it is asked to run."""
@@ -244,8 +240,8 @@ def copy_page(leaves: list[Array], copies: Array, *, kinds: tuple[int, ...]) -> 
     return list(map(copied, leaves, kinds))
 
 
-def take_page(leaf: Array, page: Array) -> Array:
-    return _mesh.replicate(leaf[page], _mesh.mesh_of(leaf))
+def take_pages(leaf: Array, pages: Array) -> Array:
+    return _mesh.replicate(leaf[pages], _mesh.mesh_of(leaf))
 
 
 def copy_state(states: list[Array], row: Array) -> list[Array]:

@@ -16,7 +16,6 @@ from jspec.engine.passes.scorer import LaidOutPass
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import Model, defines
 
-PAGES_AT_ONCE = 32  # that one program reads
 UNKNOWN = -1
 
 
@@ -68,10 +67,6 @@ def write_routes(pages: Array, laid: LaidOutPass, routes: Array, kept: Array) ->
     own = jnp.where(kept & inputs.real, laid.tables[FULL][inputs.rows, columns], len(pages))
     values = routes.reshape(len(routes), -1).astype(pages.dtype)
     return _mesh.replicate(pages.at[own, slots].set(values, mode="drop"), _mesh.mesh_of(pages))
-
-
-def take_pages(pages: Array, wanted: Array) -> Array:
-    return _mesh.replicate(pages[wanted], _mesh.mesh_of(pages))
 
 
 class RouteLog:
