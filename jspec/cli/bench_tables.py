@@ -4,8 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jspec.engine.drafts import draft_programs
-from jspec.engine.passes.paged import observe
-from jspec.engine.passes.scorer import forward
+from jspec.engine.passes.scorer import forward, observe
 from jspec.engine.passes.verify import verify
 from jspec.engine.step_timer import StepTimer
 from jspec.text.trees import DraftTree

@@ -19,9 +19,8 @@ from jspec.engine.kv.pool import Pool
 from jspec.engine.kv.rows import RowSettings
 from jspec.engine.launched import LaunchedPass, StepDrafts
 from jspec.engine.models import Models
-from jspec.engine.passes.paged import PagedScorer, observe
 from jspec.engine.passes.score_request import launch_scoring
-from jspec.engine.passes.scorer import LaidOutPass, PassShape, forward, keep
+from jspec.engine.passes.scorer import LaidOutPass, PassShape, forward, keep, observe
 from jspec.engine.passes.segments import PassContents, lay_out
 from jspec.engine.passes.verify import VerifyOptions, verify
 from jspec.engine.request import BatchKey, EngineRequest, Features
@@ -133,7 +132,7 @@ class RequestGroup:
         outcome = laid, pending, kept
         if scorer.always_keeps or max(contents.nodes, default=1) > 1:
             pool.cache = pool.run(keep, shape, self.model, pool.cache, *outcome, scorer=scorer)
-        if isinstance(scorer, PagedScorer) and (count := scorer.notes_structure.num_leaves):
+        if count := scorer.note_leaves:
             own, notes = pool.cache.pages[:-count], pool.cache.pages[-count:]
             notes = pool.run(observe, shape, self.model, notes, *outcome, scorer=scorer)
             pool.cache = pool.cache.replace(pages=own + notes)

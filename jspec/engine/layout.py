@@ -100,7 +100,7 @@ class EngineLayout:
     def table_width(self) -> int:
         # With a page to spare, `LLM`s that differ only in their drafter share a forward program.
         overhang = max(self.overhang, self.scorer.page_size)
-        slots = max(self.length + overhang, getattr(self.scorer, "capacity", 0))
+        slots = max(self.length + overhang, self.scorer.capacity)
         return -(-slots // self.scorer.page_size)
 
 
@@ -193,12 +193,15 @@ def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, no
     if paged.reads_pages(model):
         cache = _program.shapes_of(lambda model: model.init_cache(1, page_size), model)
         kinds, window = paged.kinds_of_pages(model, cache)
+        notes = notes_in(cache)
         return paged.PagedScorer(
             *(jax.tree.structure(cache), kinds, window, *shared),
             most_trees=tokens,
             chunk_alone=None,
             always_keeps=None in kinds,
-            notes_structure=jax.tree.structure(notes_in(cache)),
+            capacity=0,
+            note_leaves=len(jax.tree.leaves(notes)),
+            notes_structure=jax.tree.structure(notes),
             sizes=(tokens,) if settings.pass_tokens else pass_sizes(unobserved(model), tokens),
             chosen_backend=settings.backend,
         )
@@ -210,5 +213,6 @@ def _scorer(model: Model, settings: EngineSettings, tokens: int, length: int, no
         chunk_alone=chunk,
         always_keeps=True,
         capacity=passes.capacity_for(model, 1, length + max(nodes, chunk)),
+        note_leaves=0,  # the model takes its notes in `keep`
         widths=powers_of_four(nodes),
     )

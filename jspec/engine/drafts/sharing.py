@@ -11,7 +11,6 @@ from jspec.cpu.library import CPU_KERNELS
 from jspec.decode.proposal import Proposal
 from jspec.engine.drafts.tuner import StepSizes
 from jspec.engine.layout import EngineLayout
-from jspec.engine.passes.paged import PagedScorer
 from jspec.engine.passes.segments import Segments
 
 Numbers = TypeVar("Numbers", np.ndarray, Array)
@@ -23,10 +22,10 @@ def step_sizes(layout: EngineLayout) -> StepSizes:
     live = np.arange(1, size + 1)
     if not plan.pays_for_padding:
         in_a_pass = np.full(size, size)
-    elif isinstance(scorer, PagedScorer) and layout.sampler != CPU_KERNELS:
-        in_a_pass = np.array([scorer.shape_for([count], 0).tokens for count in live.tolist()])
-    else:
+    elif layout.sampler == CPU_KERNELS:  # which skip the padding
         in_a_pass = live
+    else:
+        in_a_pass = np.array([scorer.padded(count) for count in live.tolist()])
     full_passes = np.arange(2 + -(-2 * layout.rows // size))[:, None]
     reads = layout.routed.reads(live) if layout.routed else 1
     work = np.hypot(reads, in_a_pass / plan.free_tokens)

@@ -51,11 +51,9 @@ class DenseScorer(Scorer):
     """Gathers a pass's rows into a dense cache, and writes back what is kept.
 
     Attributes:
-        capacity: the slots in a row of the dense cache.
         widths: the numbers of nodes that a pass of trees may have, in rising order.
     """
 
-    capacity: int
     chunk_alone: int
     widths: tuple[int, ...]
 

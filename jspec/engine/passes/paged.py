@@ -13,7 +13,6 @@ from jspec._internal import _mesh
 from jspec._internal._pytree import Pytree
 from jspec._internal._types import Cache, PyTree
 from jspec.cpu.library import CPU_KERNELS
-from jspec.engine.compile import donating
 from jspec.engine.passes.scorer import Forwarded, KVCache, LaidOutPass, PassShape, Scorer, Tables
 from jspec.models.attention import packed_attention
 from jspec.models.attention.paged import FULL, WINDOW, Paged, is_paged, map_cache
@@ -52,6 +51,9 @@ class PagedScorer(Scorer):
 
     def shapes_for(self, requests: int) -> list[PassShape]:
         return list(map(PassShape, self.sizes))
+
+    def padded(self, tokens: int) -> int:
+        return self.shape_for([tokens], 0).tokens
 
     def blank(self, model: Model) -> KVCache:
         return self.split(model.init_cache(1, self.page_size))
@@ -98,6 +100,22 @@ class PagedScorer(Scorer):
     ) -> Cache:
         return self.joined(cache, lambda x, kind: Paged(x, tables[kind]), lambda x: x[rows])
 
+    def observe(
+        self, model: Observed, pages: list[Array], laid: LaidOutPass, pending: _Pending, kept: Array
+    ) -> list[Array]:
+        """Each token is a row of its own, which has its request's pages."""
+        assert pending.taps is not None
+        inputs = laid.inputs.leading(laid.shape.tokens)
+        table = laid.tables[FULL][inputs.rows]
+        notes = self.notes_structure.unflatten(Paged(leaf, table) for leaf in pages)
+        lengths = kept[: laid.shape.tokens].astype(jnp.int32)
+        start = jnp.maximum(inputs.positions, 0)
+        one_each = Kept(inputs.tokens[:, None], pending.taps[:, None], start, lengths)
+        observer = packing.with_live_rows(model.observer, inputs.live_count)
+        for _ in range(paged_rounds(model.observer) or 0):
+            notes = observer.observe(model.model, notes, one_each)
+        return jax.tree.leaves(as_arrays(notes))
+
     def placed(self, leaves: T, mesh: AbstractMesh | None) -> T:
         def by_head(leaf: Array) -> Array:
             return _mesh.constrain(leaf, mesh, [None, _mesh.HEADS]) if leaf.ndim == 4 else leaf
@@ -109,34 +127,6 @@ class PagedScorer(Scorer):
 
     def _stored(self, own: Cache, notes: Cache) -> KVCache:
         return self.split(as_arrays(NotedCache(own, notes)))
-
-
-@donating(1)
-def observe(
-    model: Observed,
-    pages: list[Array],
-    laid: LaidOutPass,
-    pending: _Pending,
-    kept: Array,
-    *,
-    scorer: PagedScorer,
-) -> list[Array]:
-    """The `pages` of an observer's notes, with those on the `kept` ([T]) tokens of a pass.
-
-    Each token is a row of its own, which has its request's pages.
-    """
-    assert pending.taps is not None
-    inputs = laid.inputs.leading(laid.shape.tokens)
-    table = laid.tables[FULL][inputs.rows]
-    notes = scorer.notes_structure.unflatten(Paged(leaf, table) for leaf in pages)
-    lengths = (kept[: laid.shape.tokens] & inputs.real).astype(jnp.int32)
-    start = jnp.maximum(inputs.positions, 0)
-    one_each = Kept(inputs.tokens[:, None], pending.taps[:, None], start, lengths)
-    observer = packing.with_live_rows(model.observer, inputs.live_count)
-    with jax.named_scope("observe"):
-        for _ in range(paged_rounds(model.observer) or 0):
-            notes = observer.observe(model.model, notes, one_each)
-    return scorer.placed(jax.tree.leaves(as_arrays(notes)), _mesh.mesh_of(model))
 
 
 def as_arrays(tree: PyTree) -> PyTree:

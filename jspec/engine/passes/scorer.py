@@ -72,6 +72,8 @@ class Scorer(abc.ABC):
         most_trees: in one pass.
         chunk_alone: the most tokens in a chunk of text, if each needs a pass to itself.
         always_keeps: whether `keep` has work to do even after a pass with no drafts.
+        capacity: the slots in a row of a dense cache, or 0 if it reads pages in place.
+        note_leaves: how many of `KVCache.pages`, the last ones, are left for `observe` to write.
     """
 
     structure: jax.tree_util.PyTreeDef
@@ -83,6 +85,8 @@ class Scorer(abc.ABC):
     most_trees: int
     chunk_alone: int | None
     always_keeps: bool
+    capacity: int
+    note_leaves: int
 
     @property
     def page_kinds(self) -> list[int]:
@@ -96,6 +100,10 @@ class Scorer(abc.ABC):
     @abc.abstractmethod
     def shapes_for(self, requests: int) -> list[PassShape]:
         """All that a step of that many requests may need, with any drafts."""
+
+    def padded(self, tokens: int) -> int:
+        """How many tokens' work a pass does for so many live ones, where padding costs time."""
+        return tokens
 
     @abc.abstractmethod
     def blank(self, model: Model) -> KVCache:
@@ -120,6 +128,12 @@ class Scorer(abc.ABC):
         self, model: Model, cache: KVCache, tables: Tables, rows: Array, lengths: Array
     ) -> Cache:
         """The model's own cache for a drafter's `rows` ([B]), whose `tables` are [B, width]."""
+
+    def observe(
+        self, model: Observed, pages: list[Array], laid: LaidOutPass, pending: PyTree, kept: Array
+    ) -> list[Array]:
+        """The `pages` of an observer's notes, with those on the `kept` ([T]) tokens of a pass."""
+        return pages
 
     def placed(self, leaves: T, mesh: AbstractMesh | None) -> T:
         """Pages or states, split over the mesh as they are to stay."""
@@ -175,3 +189,18 @@ def keep(
     with jax.named_scope("commit"):
         cache = scorer.keep(model, cache, laid, pending, kept & laid.inputs.real)
     return scorer.placed(cache, _mesh.mesh_of(model))
+
+
+@donating(1)
+def observe(
+    model: Observed,
+    pages: list[Array],
+    laid: LaidOutPass,
+    pending: PyTree,
+    kept: Array,
+    *,
+    scorer: Scorer,
+) -> list[Array]:
+    with jax.named_scope("observe"):
+        pages = scorer.observe(model, pages, laid, pending, kept & laid.inputs.real)
+    return scorer.placed(pages, _mesh.mesh_of(model))
