@@ -115,10 +115,6 @@ def usual_drafter(models: Models) -> Drafter | None:
     return speculation.drafter if speculation else None
 
 
-def routed_layers(models: Models) -> RoutedLayers | None:
-    return RoutedLayers.of(models.target) if paged.reads_pages(engine_model(models)) else None
-
-
 def spans_context(models: Models) -> bool:
     """Whether rows can be as long as the context, since nothing dense grows with them."""
     drafter = usual_drafter(models)
@@ -168,7 +164,7 @@ def layout_of(models: Models, settings: EngineSettings, length: int) -> EngineLa
     overhang = max(nodes, (own.k + 1) * own.width + 1) if own else nodes
     leaves = list(zip(cache.pages, scorer.page_kinds, strict=True))
     full, window = ([x for x, own in leaves if own == kind] for kind in (FULL, WINDOW))
-    routed = routed_layers(models)
+    routed = RoutedLayers.of(models.target) if paged.reads_pages(model) else None
     routes = routed and jax.eval_shape(lambda: routed.blank_page(scorer.page_size))
     page_bytes = _memory.size_of((full, draft, routes)), _memory.size_of(window)
     return EngineLayout(

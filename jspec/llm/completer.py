@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jspec.decode.stepping import check_options
-from jspec.engine.layout import routed_layers
+from jspec.engine.layout import engine_model
 from jspec.engine.models import Models
-from jspec.engine.passes.routes import RoutedLayers, RouteLog
+from jspec.engine.passes.paged import reads_pages
+from jspec.engine.passes.routes import RouteLog, routes_shape
 from jspec.engine.request import BatchKey, EngineRequest
 from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
@@ -53,7 +54,7 @@ class Completer:
         self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
         self._bans = _bans_of(call, tokenizer, target.vocab_size) if call.has_bans else None
-        self._routed = require_routed_layers(models) if call.returns_routes else None
+        self._routes_shape = _require_routes(models) if call.returns_routes else None
         speculation = models.speculation_for(call.rule)
         drafter = speculation.drafter if speculation else None
         check_options(target, drafter, call.rule, 1, call.logprobs, call.top_logprobs, "jnp")
@@ -160,7 +161,7 @@ class Completer:
             index, prompt.ids, self._key, ends, resume_at=resume_at, **constraints
         )
         for request in requests:
-            request.routes = self._routed and RouteLog(self._routed)
+            request.routes = self._routes_shape and RouteLog(self._routes_shape)
         return requests
 
     def _constraints(self, index: int, prompt: np.ndarray, ends: tuple[int, ...]) -> dict[str, Any]:
@@ -210,13 +211,13 @@ class Completer:
         return Transcript(request, text, self.call.seed(index), self._poor_drafts, self._spell)
 
 
-def require_routed_layers(models: Models) -> RoutedLayers:
-    if (routed := routed_layers(models)) is None:
+def _require_routes(models: Models) -> tuple[int, int]:
+    if (shape := routes_shape(models.target)) is None or not reads_pages(engine_model(models)):
         raise ValueError(
             "return_routed_experts needs a mixture of experts from jspec.models.load, with no "
             "layer or observer of your own"
         )
-    return routed
+    return shape
 
 
 def _bans_of(call: Call, tokenizer: Tokenizer, vocab_size: int) -> TokenBans:

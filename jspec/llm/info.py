@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jspec.engine.passes.routes import RoutedLayers
+from jspec.engine.passes.routes import routes_shape
 from jspec.models.protocol import Model
 
 
@@ -27,5 +27,5 @@ class ModelInfo:
 
 def info_of(model: Model) -> ModelInfo:
     name = getattr(getattr(model, "config", None), "name", None) or None
-    has_experts = bool(RoutedLayers.of(model))
+    has_experts = routes_shape(model) is not None
     return ModelInfo(name, model.vocab_size, model.max_length, tuple(model.eos_ids), has_experts)

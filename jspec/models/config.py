@@ -129,6 +129,12 @@ class Config:
         """The indices of those that have experts."""
         return tuple(index for index, layer in enumerate(self.layers) if layer.routed)
 
+    @property
+    def routes_shape(self) -> tuple[int, int] | None:
+        """Of one token's experts: the routed layers, and K. None for a dense model."""
+        layers = len(self.routed_layers)
+        return (layers, self.routing.chosen) if layers and self.routing else None
+
     def sized_for(self, layer: Layer) -> "Config":
         return dataclasses.replace(
             self,

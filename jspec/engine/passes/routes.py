@@ -38,7 +38,7 @@ class RoutedLayers(NamedTuple):
     def of(cls, model: Model) -> "RoutedLayers | None":
         """None for a dense model, or one that isn't jspec's decoder."""
         decoder: Any = model
-        if not (defines(model, "score_packed") and decoder.config.routed_layers):
+        if routes_shape(model) is None:
             return None
         routing, layers = decoder.config.routing, decoder.config.routed_layers
         experts = [
@@ -59,6 +59,11 @@ class RoutedLayers(NamedTuple):
         return 1 - self.share + self.share * (1 - (1 - chance) ** tokens) / chance
 
 
+def routes_shape(model: Any) -> tuple[int, int] | None:
+    """`Config.routes_shape`, or None for a model that isn't jspec's decoder."""
+    return model.config.routes_shape if defines(model, "score_packed") else None
+
+
 @donating(0)
 def write_routes(pages: Array, laid: LaidOutPass, routes: Array, kept: Array) -> Array:
     """Puts the `routes` of the `kept` tokens at their positions."""
@@ -76,8 +81,8 @@ class RouteLog:
         length: the leading tokens that it has them for.
     """
 
-    def __init__(self, routed: RoutedLayers) -> None:
-        self._parts, self.length = [np.zeros((0, routed.layers, routed.chosen), np.int16)], 0
+    def __init__(self, shape: tuple[int, int]) -> None:
+        self._parts, self.length = [np.zeros((0, *shape), np.int16)], 0
 
     def add(self, routes: np.ndarray) -> None:
         self._parts.append(routes.reshape(-1, *self._parts[0].shape[1:]).astype(np.int16))

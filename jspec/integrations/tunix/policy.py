@@ -16,7 +16,6 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jspec._internal._private import legacy_mesh
 from jspec._internal._types import HfTokenizer, TunixModule
-from jspec.engine.passes.routes import RoutedLayers
 from jspec.integrations.tunix import lora
 from jspec.integrations.tunix.conversion import Conversion, Weights
 from jspec.llm import LLM
@@ -59,7 +58,7 @@ class Policy:
         with _without_meshes():
             self._weights: Weights | None = self._conversion.weights(self.actor)
             decoder = self._conversion.decoder(self._weights, (self.tokenizer.eos_id(),))
-            mesh, self._routed = self._conversion.mesh, RoutedLayers.of(decoder)
+            mesh, self._routes_shape = self._conversion.mesh, decoder.config.routes_shape
             self._llm = LLM(decoder, tokenizer=self.tokenizer, mesh=mesh, **settings)
             self._blank = jax.eval_shape(lambda: decoder)
         self._load_adapter()
@@ -85,9 +84,9 @@ class Policy:
             with self._lock:
                 self._calls -= 1
 
-    def routes_for(self, *settings: Any) -> RoutedLayers | None:
-        """Those of a mixture, if any of Tunix's `settings` asks for its routes."""
-        return self._routed if any(one.return_routed_experts for one in settings) else None
+    def routes_for(self, *settings: Any) -> tuple[int, int] | None:
+        """A mixture's `Config.routes_shape`, if any of Tunix's `settings` asks for its routes."""
+        return self._routes_shape if any(one.return_routed_experts for one in settings) else None
 
     def encode(self, text: str) -> list[int]:
         start = self.tokenizer.bos_id()  # 0 and None both mean that there is none

@@ -136,8 +136,7 @@ class SpeculativeSampler:
 
     def routed_experts_shape(self) -> tuple[int, int] | None:
         """The layers and the experts that each chooses, if the config asks for routes."""
-        routed = self._policy.routes_for(self.config)
-        return (routed.layers, routed.chosen) if routed else None
+        return self._policy.routes_for(self.config)
 
     def get_target_state(self) -> nnx.State:
         """The shapes and types of the weights that `weight_sync` takes."""
