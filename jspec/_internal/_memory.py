@@ -33,6 +33,16 @@ def size_of(values: PyTree) -> int:
     return sum(map(size, jax.tree.leaves(values, is_leaf=knows_its_size)))
 
 
+def active_size_of(weights: PyTree) -> int:
+    """The bytes that one token reads. A part that it reads only some of has `active_bytes`."""
+
+    def is_sparse(part: object) -> bool:
+        return hasattr(type(part), "active_bytes")
+
+    sparse = filter(is_sparse, jax.tree.leaves(weights, is_leaf=is_sparse))
+    return size_of(weights) - sum(size_of(part) - part.active_bytes for part in sparse)
+
+
 def size_on_a_device(values: PyTree) -> int:
     """The bytes of one shard of each array or shape."""
 

@@ -112,7 +112,7 @@ class Head(nnx.Module):
     def pass_bytes(self, target: TappedModel) -> int:
         """The weights that scoring one more level of a tree reads."""
         borrowed = self.draft_vocab_size * _memory.size_of(output_of(target)) // target.vocab_size
-        return _memory.size_of(self.blocks) + borrowed
+        return _memory.active_size_of(self.blocks) + borrowed
 
     @abc.abstractmethod
     def init_notes(self, target: TappedModel, batch: int, capacity: int) -> Notes:

@@ -74,7 +74,7 @@ def choose_drafter(
         width = _device.plan().self_draft_width
         return Combined(*free, SelfDraft(None, _SELF_DEPTH, width=width, nodes=_MOST_NODES))
     if is_head(draft):
-        share = draft.pass_bytes(as_tapped(target)) / max(_memory.size_of(target), 1)
+        share = draft.pass_bytes(as_tapped(target)) / max(_memory.active_size_of(target), 1)
         return Combined(*free, DraftHead(draft, nodes=_MOST_NODES, pass_cost=_in_tokens(share)))
     width, cost = _device.plan().draft_width, model_pass_cost(draft, target)
     own = model_drafter(draft, translation, 8, width=width, nodes=_MOST_NODES, pass_cost=cost)
@@ -82,10 +82,10 @@ def choose_drafter(
 
 
 def model_pass_cost(draft: Model, target: Model) -> Array:
-    weights = _memory.size_of(draft)
+    weights = _memory.active_size_of(draft)
     if is_packed(draft) and draft.head is not None:  # a pass reads few rows of the embedding
         weights -= _memory.size_of(draft.embedding)
-    share = weights / max(_memory.size_of(target), 1)
+    share = weights / max(_memory.active_size_of(target), 1)
     if _device.plan().launch_bound:
         layers = len(jax.tree.leaves(draft)) / max(len(jax.tree.leaves(target)), 1)
         share = max(share, 0.25 * layers)

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec._internal import _device
+from jspec._internal import _device, _memory
 from jspec.drafters import Combined, Ngram, Recycle
 from jspec.engine.drafts import sharing
 from jspec.engine.engine import Engine
 from jspec.engine.passes.routes import RoutedLayers
 from jspec.engine.worker import Worker
+from jspec.llm.drafter_choice import _in_tokens, model_pass_cost
 from jspec.models.training.texts import TextView
 from jspec.server import create_app
 from jspec.server.reply import _as_npy_in_base64
@@ -192,3 +193,13 @@ def test_a_wider_tree_costs_more_until_every_expert_is_read(monkeypatch):
     assert dense[0] == dense[511] and mixture[15] > 1.5 * mixture[0]
     assert mixture[511] < 1.01 * mixture[127]
     assert 0.1 < RoutedLayers.of(tiny.mixture()).share < 0.3
+
+
+def test_a_drafts_pass_is_priced_by_the_experts_that_a_token_reads():
+    mixture, dense = tiny.mixture(), tiny.decoder()
+    an_expert = 3 * 12 * mixture.config.hidden_size * 4
+    unread = 2 * (8 - 2) * an_expert  # in its two routed layers
+    assert _memory.active_size_of(mixture) == _memory.size_of(mixture) - unread
+    share = (_memory.size_of(mixture) - unread) / _memory.size_of(dense)
+    assert model_pass_cost(mixture, dense) == pytest.approx(_in_tokens(share))
+    assert model_pass_cost(dense, mixture) == pytest.approx(_in_tokens(1 / share))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jspec._internal import _mesh
+from jspec._internal import _memory, _mesh
 from jspec._internal._flax import nnx
 from jspec.cpu import experts as cpu_kernels
 from jspec.cpu import products
@@ -33,6 +33,12 @@ class Experts(nnx.Module):
         self.router = Linear(config.hidden_size, count)
         self.up = weight(count, 2 * size, config.hidden_size)
         self.down = weight(count, config.hidden_size, size)
+
+    @property
+    def active_bytes(self) -> int:
+        """Of the router, and of the experts that one token goes to."""
+        one_expert = _memory.size_of((self.up, self.down)) // self.routing.experts
+        return _memory.size_of(self.router) + self.routing.chosen * one_expert
 
     @jax.named_scope("router")
     def route(self, x: Array, norm: Norm | None, inputs: RoutingInputs) -> tuple[Array, Array]:
