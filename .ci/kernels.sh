@@ -20,4 +20,4 @@ build() {
 }
 
 KERNEL_TESTS=(-m pytest -q tests/cpu/test_{products,attention,experts,live_rows,sampling,refusals}.py
-  tests/models/test_packed_attention.py)
+  tests/models/attention/test_packed_attention.py)

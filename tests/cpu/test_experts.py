@@ -13,7 +13,7 @@ from jspec.models.layers.routing import RoutingInputs
 from jspec.models.weights import packing
 from jspec.pallas.examples import random_quantized
 from tests import tiny
-from tests.models.test_experts import plain_sum, routed, stacks
+from tests.models.layers.test_experts import plain_sum, routed, stacks
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

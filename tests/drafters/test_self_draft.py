@@ -42,7 +42,7 @@ def test_an_exact_copy_grows_the_trees_that_it_would_with_a_cache_of_its_own():
 @pytest.mark.parametrize("name", ["gpt2", "gemma4 moe", "gemma4", "qwen3.5 moe"])
 def test_an_exact_copy_of_any_architecture_is_never_wrong(name, tmp_path):
     pytest.importorskip("torch")
-    from tests.models.test_architectures import make
+    from tests.models.checkpoints.test_architectures import make
 
     make(name, tmp_path)
     model = load(tmp_path)

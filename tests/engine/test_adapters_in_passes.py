@@ -14,7 +14,7 @@ from jspec.models import with_adapter
 from tests import tiny
 from tests.engine.small import new_llm
 from tests.engine.test_same_bits import decoder
-from tests.models.test_architectures import make
+from tests.models.checkpoints.test_architectures import make
 from tests.tiny import trained
 
 MODEL = tiny.decoder()

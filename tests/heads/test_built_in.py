@@ -13,8 +13,8 @@ from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny
 from tests.heads.test_oracles import Reciting, assert_close, assert_decodes_as, run_chains
-from tests.models import test_architectures as made
-from tests.models.test_architectures import torch, transformers
+from tests.models.checkpoints import test_architectures as made
+from tests.models.checkpoints.test_architectures import torch, transformers
 from tests.models.test_families import greedy
 
 TEXT = np.random.default_rng(0).integers(3, 47, 40).astype(np.int32)

@@ -16,7 +16,7 @@ from jspec.heads.targets import hidden_states
 from jspec.models import CheckpointError
 from tests import tiny
 from tests.heads import made
-from tests.models.test_loading import shard
+from tests.models.checkpoints.test_loading import shard
 
 TARGET = tiny.decoder()
 STORED = pathlib.Path(__file__).with_name("version_1")

@@ -12,12 +12,12 @@ import jspec
 from jspec.drafters import Combined, DraftModel, Ngram
 from jspec.models import CheckpointError, load
 from tests import tiny
-from tests.models.test_loading import configure
+from tests.models.checkpoints.test_loading import configure
 
 pytest.importorskip("torch")
 
-from tests.models import test_architectures as made
-from tests.models.test_architectures import logits_of, make, torch, transformers
+from tests.models.checkpoints import test_architectures as made
+from tests.models.checkpoints.test_architectures import logits_of, make, torch, transformers
 
 IDS = np.arange(3, 50)
 

@@ -9,7 +9,7 @@ import pytest
 from jspec.models.attention import delta_packed
 from jspec.pallas import delta_on_tpu, examples
 from tests import backends, gpus
-from tests.models import test_delta_packed as checks
+from tests.models.attention import test_delta_packed as checks
 
 # Mosaic GPU's comes last, so that it is the quick case where the newest JAX can interpret it.
 KERNELS = list(filter(delta_packed.has_kernels, ["interpret-tpu", *backends.KERNELS]))

@@ -11,7 +11,7 @@ import safetensors.numpy
 from jspec import LLM
 from jspec.models import dequantize, load, save, save_adapter, with_adapter
 from tests import tiny
-from tests.models.test_loading import zero_the_end
+from tests.models.checkpoints.test_loading import zero_the_end
 from tests.server.running import eventually, running
 from tests.tiny import trained
 

@@ -18,7 +18,7 @@ from tests import tiny
 
 pytest.importorskip("torch")
 
-from tests.models.test_architectures import make
+from tests.models.checkpoints.test_architectures import make
 
 Q, K, V = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkv")
 

@@ -15,7 +15,7 @@ from jspec import LLM
 from jspec.models import CheckpointError, load
 from jspec.text import chat
 from jspec.text.tokenizer import load_tokenizer
-from tests.models.test_loading import shard
+from tests.models.checkpoints.test_loading import shard
 
 NAME, OLD, NEW = "org/model", "a" * 40, "b" * 40
 GATED = 401, "GatedRepo"

@@ -16,7 +16,7 @@ import jspec
 from jspec.models import load, save
 from jspec.text.tokenizer import load_tokenizer
 from tests import tiny
-from tests.models.test_loading import configure
+from tests.models.checkpoints.test_loading import configure
 
 
 @pytest.fixture

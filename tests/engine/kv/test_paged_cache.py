@@ -27,7 +27,7 @@ from tests.engine.small import (
     with_nan_pages,
 )
 from tests.heads import made
-from tests.test_everything_together import with_a_recurrent_layer
+from tests.llm.test_everything_together import with_a_recurrent_layer
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 

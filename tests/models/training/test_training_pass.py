@@ -17,7 +17,7 @@ from tests import tiny
 
 pytest.importorskip("torch")
 
-from tests.models.test_architectures import make, torch
+from tests.models.checkpoints.test_architectures import make, torch
 
 MODEL = tiny.decoder(layers=1)
 # Two rows of two texts each, with padding before, between, inside and after them.

@@ -21,8 +21,8 @@ from tests.tiny import trained
 
 pytest.importorskip("peft")
 
-from tests.models.test_adapters import IDS, PATTERNS, adapt, peft, torch
-from tests.models.test_architectures import (
+from tests.models.adapters.test_adapters import IDS, PATTERNS, adapt, peft, torch
+from tests.models.checkpoints.test_architectures import (
     assert_opens_as,
     logits_of,
     make,

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from jspec._internal import _flax
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def locked():

@@ -18,7 +18,7 @@ import jspec
 from jspec.models import load, save
 from jspec.models.checkpoints import shards, staging
 from tests import tiny
-from tests.models.test_loading import configure, retensor
+from tests.models.checkpoints.test_loading import configure, retensor
 
 STORED = pathlib.Path(__file__).with_name("version_1")
 SHARDED = {"shard_bytes": 20_000}
@@ -125,7 +125,7 @@ def test_two_processes_fail_together_and_save_together(folder, old):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         command = [sys.executable, "-c", WORKER, f"127.0.0.1:{probe.getsockname()[1]}", str(folder)]
-    options = {"stdout": subprocess.PIPE, "text": True, "cwd": STORED.parents[2]}
+    options = {"stdout": subprocess.PIPE, "text": True, "cwd": STORED.parents[3]}
     workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
     try:
         outputs = [worker.communicate(timeout=300)[0].split()[-1] for worker in workers]

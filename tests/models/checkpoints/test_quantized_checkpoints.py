@@ -15,14 +15,14 @@ from jspec.encoded import Adjusted, flatten, is_encoded
 from jspec.models import CheckpointError, dequantize, load, quantize, with_params
 from jspec.quantized import Quantized
 from tests import hlo, tiny
-from tests.models.quantized_files import awq, fp8, gptq, write
-from tests.models.test_loading import configure
+from tests.models.checkpoints.quantized_files import awq, fp8, gptq, write
+from tests.models.checkpoints.test_loading import configure
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from tests.models import test_architectures as made  # noqa: E402
-from tests.models.test_adapters import adapt  # noqa: E402
+from tests.models.adapters.test_adapters import adapt  # noqa: E402
+from tests.models.checkpoints import test_architectures as made  # noqa: E402
 from tests.models.test_families import mesh  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(pattern keys|fan_in_fan_out|target_param)")

@@ -10,7 +10,7 @@ from jspec.cli import main
 from jspec.engine.drafts.speculation import drafter_names
 from jspec.models import dequantize, load
 from tests import tiny
-from tests.models.quantized_files import fp8, write
+from tests.models.checkpoints.quantized_files import fp8, write
 from tests.server.running import running
 from tests.server.test_updates import ASK
 

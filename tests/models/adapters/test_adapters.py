@@ -14,8 +14,8 @@ from jspec.models import CheckpointError, load
 from jspec.models.checkpoints.digest import digest
 from jspec.models.checkpoints.source import Source
 from tests import tiny
-from tests.models.test_architectures import assert_opens_as, logits_of, make
-from tests.models.test_loading import zero_the_end
+from tests.models.checkpoints.test_architectures import assert_opens_as, logits_of, make
+from tests.models.checkpoints.test_loading import zero_the_end
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
