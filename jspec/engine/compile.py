@@ -56,8 +56,8 @@ class Program:
         self, name: str, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None
     ) -> None:
         self._results, self._devices, self.has_run = lowered.out_info, devices, False
-        key = _disk_cache.key_for(lowered, devices) if folder else None
-        self.future = _in_thread(lambda: _compile(name, lowered, devices, folder, key), _slots)
+        path = _disk_cache.path_for(folder, lowered, devices) if folder else None
+        self.future = _in_thread(lambda: _compile(name, lowered, devices, path), _slots)
 
     @property
     def results(self) -> PyTree:
@@ -86,13 +86,13 @@ class Program:
 
 
 def _compile(
-    name: str, lowered: Lowered, devices: Sequence[jax.Device], folder: Path | None, key: str | None
+    name: str, lowered: Lowered, devices: Sequence[jax.Device], path: Path | None
 ) -> Compiled:
     logger.info("compiling %s", name)
-    if not (folder and key):
+    if path is None:
         return lowered.compile()
-    if (compiled := _disk_cache.load(folder, key, lowered, devices)) is None:
-        _disk_cache.save(folder, key, compiled := lowered.compile())
+    if (compiled := _disk_cache.load(path, lowered, devices)) is None:
+        _disk_cache.save(path, compiled := lowered.compile())
     return compiled
 
 

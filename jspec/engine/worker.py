@@ -1,5 +1,6 @@
 """What outlives any one job: programs, the prefix cache, history, and what drafting has taught."""
 
+import logging
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -29,6 +30,8 @@ from jspec.engine.scheduler import too_long
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import can_branch
 from jspec.rules import Coupled
+
+logger = logging.getLogger("jspec")
 
 _SHORT = 1024  # tokens; up to here, longer rows are cheaper than more programs
 _SMALLER = 0.6  # of the pool's size, each time that the device runs out of memory
@@ -168,6 +171,7 @@ class Worker:
                 with self._purpose.jax_settings.applied():
                     pool.rest()
             except Exception:  # shrinking takes memory too
+                logger.info("the KV cache can't be shrunk, so it is freed", exc_info=True)
                 self.free()
 
     def _resize(self, shrinks: int) -> None:

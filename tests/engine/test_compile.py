@@ -1,4 +1,5 @@
 import concurrent.futures
+import logging
 import os
 import threading
 
@@ -25,22 +26,37 @@ def run(folder, factor=2):
     return Compiler(folder).precompile(scaled, values, factor=factor)(values).tolist()
 
 
-def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations):
+@pytest.fixture
+def warned(caplog):
+    """Gives jspec's warnings so far."""
+    return lambda: [
+        text
+        for name, level, text in caplog.record_tuples
+        if name == "jspec" and level >= logging.WARNING
+    ]
+
+
+def test_a_program_is_compiled_once_and_another_is_not_taken_for_it(tmp_path, compilations, warned):
     assert [run(tmp_path), run(tmp_path), run(tmp_path, 3)] == [[0, 2, 4], [0, 2, 4], [0, 3, 6]]
-    assert len(compilations) == len(list(tmp_path.iterdir())) == 2
+    assert len(compilations) == len(list(tmp_path.iterdir())) == 2 and not warned()
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", bytes.swapcase])
-def test_a_damaged_file_is_replaced(damage, tmp_path, compilations):
+def test_a_damaged_file_is_replaced(damage, tmp_path, compilations, warned):
     run(tmp_path)
     (path,) = tmp_path.iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert run(tmp_path) == run(tmp_path) == [0, 2, 4] and len(compilations) == 2
+    (warning,) = warned()
+    assert f"can't load a program from {tmp_path}" in warning and "decompressing" in warning
 
 
-def test_a_folder_that_cannot_be_written_costs_only_time(tmp_path):
+def test_a_folder_that_cannot_be_written_costs_only_time_and_is_named_once(tmp_path, warned):
     (tmp_path / "file").touch()
-    assert run(tmp_path / "file" / "programs") == [0, 2, 4]
+    folder = tmp_path / "file" / "programs"
+    assert [run(folder), run(folder, 3)] == [[0, 2, 4], [0, 3, 6]]
+    (warning,) = warned()
+    assert f"can't save a program in {folder}" in warning and "Not a directory" in warning
 
 
 def test_the_programs_that_went_unused_longest_are_removed(tmp_path, monkeypatch):
@@ -98,7 +114,9 @@ def test_the_users_own_settings_come_first(monkeypatch, tmp_path):
         LLM("x", compile_cache=None)
 
 
-def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(tmp_path, compilations):
+def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(
+    tmp_path, compilations, warned
+):
     def complete():
         jax.clear_caches()
         llm = LLM(tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=tmp_path, tune=False)
@@ -107,7 +125,7 @@ def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(tmp_path
     settings, first = dict(jax.config.values), complete()
     files = set(tmp_path.iterdir())
     compilations.clear()
-    assert complete() == first and not compilations
+    assert complete() == first and not compilations and not warned()
     jax.jit(lambda x: x + 1)(1)
     assert jax.config.values == settings and set(tmp_path.iterdir()) == files
 
@@ -129,17 +147,23 @@ def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "broken",
+    ("broken", "action"),
     [
-        "jspec._internal._private.compilation_key",
-        "jax.experimental.serialize_executable.serialize",
-        "jax.experimental.serialize_executable.deserialize_and_load",
+        ("jspec._internal._private.compilation_key", "name a program"),
+        ("jax.experimental.serialize_executable.serialize", "save a program"),
+        ("jax.experimental.serialize_executable.deserialize_and_load", "load a program"),
+        ("os.utime", "mark a program"),
+        ("jspec._internal._disk_cache._prune", "remove old programs"),
     ],
 )
-def test_nothing_that_goes_wrong_in_the_cache_fails_a_call(broken, tmp_path, monkeypatch):
+def test_what_goes_wrong_in_the_cache_is_logged_and_fails_no_call(
+    broken, action, tmp_path, monkeypatch, warned
+):
     run(tmp_path)
     monkeypatch.setattr(broken, lambda *_: {}["anything"])
     assert [run(tmp_path), run(tmp_path, 3)] == [[0, 2, 4], [0, 3, 6]]
+    (warning,) = warned()
+    assert warning.startswith(f"jspec can't {action}") and warning.endswith("KeyError: 'anything'")
 
 
 def test_a_processor_that_calls_into_python_runs_and_is_not_kept(tmp_path):

@@ -1,8 +1,10 @@
 """What a chat template writes between the messages."""
 
-import contextlib
+import logging
 import re
 from typing import Any
+
+logger = logging.getLogger("jspec")
 
 _MARK = "7301986425"  # digits, which no template escapes or changes
 _CHATS = ("user", "assistant", "user"), ("system", "user")
@@ -15,12 +17,13 @@ def separators(tokenizer: Any) -> dict[Turn, str]:
     found: dict[Turn, str] = {}
     for roles in _CHATS:
         chat = [{"role": role, "content": f"{_MARK}{n}"} for n, role in enumerate(roles)]
-        with contextlib.suppress(Exception):  # there may be none, and they raise what they like
+        try:
             text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-            parts = re.split(rf"{_MARK}(\d)", text)
-            if parts[1::2] == [str(n) for n in range(len(roles))]:
-                turns = zip((None, *roles), roles, strict=False)
-                found |= {
-                    turn: part.rstrip(" ") for turn, part in zip(turns, parts[::2], strict=False)
-                }
+        except Exception as error:  # there may be no template, and they raise what they like
+            logger.info("a chat of %s won't be translated for the draft: %r", roles, error)
+            continue
+        parts = re.split(rf"{_MARK}(\d)", text)
+        if parts[1::2] == [str(n) for n in range(len(roles))]:
+            turns = zip((None, *roles), roles, strict=False)
+            found |= {turn: part.rstrip(" ") for turn, part in zip(turns, parts[::2], strict=False)}
     return found

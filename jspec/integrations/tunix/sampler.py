@@ -1,7 +1,6 @@
 """The asynchronous sampler, for Tunix's `dist_rl`."""
 
 import asyncio
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -260,5 +259,5 @@ class SpeculativeSampler:
 
 
 def _cancel(submitted: Future[RequestHandle[Completion]]) -> None:
-    with contextlib.suppress(Exception):  # then there is no request
+    if not submitted.cancelled() and submitted.exception() is None:  # or there is no request
         submitted.result().cancel()
