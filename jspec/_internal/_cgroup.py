@@ -1,6 +1,7 @@
 """The limits that Linux's control groups, of version 1 or 2, put on this process's memory.
 
 Slurm's `--mem`, containers and systemd set them, often on a group above the process's own.
+psutil sees only the whole machine.
 """
 
 import dataclasses
@@ -56,11 +57,6 @@ def limited_below(size: float) -> tuple[ControlGroup, ...]:
     """The process's own groups, and those above them, whose limit is less than `size`."""
     groups = (ControlGroup(folder, names, _limit(folder, names)) for folder, names in _folders())
     return tuple(group for group in groups if group.limit < size)
-
-
-def own_bytes() -> int:
-    """The part of its groups' use that is this process's own data."""
-    return 1024 * _counts(_ROOT / "proc/self/status").get("RssAnon:", 0)
 
 
 def _limit(folder: Path, names: _Names) -> float:

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import jax
+import psutil
 from jax.sharding import AbstractMesh, Mesh
 
 from jspec._internal import _cgroup, _device, _mesh
@@ -71,14 +72,13 @@ def bytes_in_use() -> int:
     if not (_device.is_cpu() and _cgroup.limited_below(_host_bytes())):
         return _stats().get("bytes_in_use", 0)
     arrays = sum(array.nbytes for array in jax.live_arrays("cpu"))
-    return min(arrays, _cgroup.own_bytes())  # a pool's pages take memory only once written
+    pages = psutil.Process().memory_info()
+    return min(arrays, pages.rss - pages.shared)  # a pool's pages take memory only once written
 
 
-def _host_bytes() -> float:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return math.inf
+@functools.cache
+def _host_bytes() -> int:
+    return psutil.virtual_memory().total
 
 
 def _stats() -> dict[str, int]:

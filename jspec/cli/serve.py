@@ -7,6 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
+from jspec.cli.files.prompt_file import read_text
 from jspec.cli.shared import load_llm
 from jspec.server import create_app
 from jspec.server.access import checked_keys, is_loopback
@@ -21,8 +22,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--allow-weight-updates: there is no folder {args.allow_weight_updates}")
     template_kwargs = dict(args.chat_template_kwargs or {})
     if args.chat_template:
-        path = Path(args.chat_template).expanduser()
-        template_kwargs["chat_template"] = path.read_text("utf-8-sig")
+        template_kwargs["chat_template"] = read_text(args.chat_template)
     # Bound first, so that a port in use is reported before the model has loaded.
     with _bound(args.host, args.port) as listener:
         address, port = listener.getsockname()[:2]

@@ -1,9 +1,11 @@
 """A CPU's memory under control groups, on made-up /proc and /sys trees, and running out of it."""
 
 import os
+import types
 
 import jax
 import jax.numpy as jnp
+import psutil
 import pytest
 
 import jspec
@@ -44,6 +46,7 @@ def system(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n" if text != "" else "")
 
     monkeypatch.setattr(_cgroup, "_ROOT", tmp_path)
+    monkeypatch.setattr(jax, "live_arrays", lambda _: [])
     _cgroup.limited_below.cache_clear()
     yield make
     _cgroup.limited_below.cache_clear()
@@ -95,8 +98,9 @@ def test_the_least_limit_less_what_is_in_use(name, system):
 @pytest.mark.parametrize(("resident", "expected"), [(300, 700), (50, 550)])
 def test_weights_that_are_loaded_do_not_count_twice(resident, expected, system, monkeypatch):
     """Nor do arrays count that the system has not yet given memory to."""
-    status = {"proc/self/status": f"Name:\tpython\nRssAnon:\t {resident * 1024} kB"}
-    system("0::/", V2, v2("", 900 * MB, used=400 * MB) | status)
+    pages = types.SimpleNamespace(rss=(resident + 70) * MB, shared=70 * MB)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: pages)
+    system("0::/", V2, v2("", 900 * MB, used=400 * MB))
     monkeypatch.setattr(jax, "live_arrays", lambda _: [jnp.zeros(MB, jnp.uint8)] * 200)
     assert _memory.bytes_in_use() == min(resident, 200) * MB
     _memory.require_room("weights", weights=expected * MB, mesh=None, advice="")

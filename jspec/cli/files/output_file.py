@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+from jspec._internal import _files
 from jspec._internal._types import JsonObject
 from jspec.cli.files.job import Job, ResultId
-from jspec.cli.files.locks import lock
 from jspec.cli.files.seeds import UNDRAWN, EarlierSeed
 
 _FAILED = ("error", "bad_logits")  # the second is in files of versions 1 and 2
@@ -56,7 +56,7 @@ class OutputFile:
             mode = "a+b" if self._is_resumable else "ab"
             self._file = on_failure.enter_context(open(place, mode, 0))
             if self._is_resumable:
-                lock(self._file.fileno(), name)
+                _files.lock(self._file.fileno(), name)
                 self._file.seek(0)
                 self._read(self._file.read())
             on_failure.pop_all()

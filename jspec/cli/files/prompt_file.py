@@ -92,8 +92,7 @@ def _from_text(text: str, name: str, suffix: str, field: str | None) -> list[Pro
     if suffix in _DELIMITERS_BY_SUFFIX:
         return read_column(text, name, field or "prompt", _DELIMITERS_BY_SUFFIX[suffix])
     if suffix in _JSON_SUFFIXES or (suffix != ".txt" and looks_like_json(text)):
-        records = json_records(text, name)
-        return [_record(record, field, f"{name}, line {line}") for line, record in records]
+        return [_record(record, field, where) for where, record in json_records(text, name)]
     if field is not None and suffix != ".txt":
         return read_column(text, name, field, DELIMITERS)
     return list(map(PromptRecord, _lines(text, name, field)))
@@ -115,7 +114,7 @@ def _decoded(content: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise ValueError(f"{name}, line {line}: not valid {encoding}; save it as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _unzipped(content: bytes, name: str) -> bytes:

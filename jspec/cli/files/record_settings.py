@@ -36,6 +36,7 @@ _ADVICE = (
     "if it is meant, --prefer-record-settings"
 )
 _GAPS = ("", "na", "n/a", "nan", "none", "null")  # as R, pandas and people write an empty cell
+_MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 2.000 is two thousand in much of Europe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PromptRecord:
 
     Attributes:
         settings: its own, for `LLM.generate`.
-        where: the file and the line.
+        where: the file, and the line or the record.
         fields: all but the prompt.
         faults: by name, why a value that was taken out of `settings` can't be one.
         stored: the record with the nulls that Parquet filled in. Digests are taken of that, since
@@ -96,6 +97,8 @@ def _value(name: str, given: Json) -> Json:
             return given or None
         if given.strip().casefold() in _GAPS:
             return None
+        if name not in _FRACTIONS and _MAY_BE_THOUSANDS.fullmatch(given.strip()):
+            return given  # which is then refused as no integer
         value = _parsed(given.replace(",", ".") if name in _FRACTIONS else given)
     if isinstance(value, float):  # as a column with gaps has them
         return None if math.isnan(value) else int(value) if value.is_integer() else value

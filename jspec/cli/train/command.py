@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from jspec import models
-from jspec._internal import _checks, _device
+from jspec._internal import _checks, _device, _files
 from jspec._internal._types import JsonObject
 from jspec.cli.files.job import fingerprint
-from jspec.cli.files.locks import lock
 from jspec.cli.files.prompt_file import read_prompts
 from jspec.cli.files.seeds import fresh_seed
 from jspec.cli.shared import as_chat
@@ -92,12 +91,11 @@ def _alone_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     with path.open("w") as file:
-        if not lock(file.fileno(), folder):
-            _say(f"{folder} can't be locked: two trainings in it at once would make a poor head")
+        _files.lock(file.fileno(), folder)
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # Windows can't remove an open file
                 path.unlink()
 
 

@@ -6,10 +6,10 @@ import shutil
 import time
 from pathlib import Path
 
+from jspec._internal._files import write_atomically
 from jspec._internal._types import JsonObject
 from jspec.heads.saving import prepare
 from jspec.heads.training.examples import Examples
-from jspec.models.checkpoints.staging import write_through
 
 _NAME, _VERSION = "unfinished", 1
 _CHECKPOINT = "trainer_2"  # renamed when heads change shape, so that only the answers are reused
@@ -42,9 +42,8 @@ class WorkFolder:
 
     def save(self) -> None:
         self.record.seconds = self.seconds
-        partial = self._path / "record.partial"
-        write_through(partial, json.dumps(dataclasses.asdict(self.record)).encode())
-        partial.replace(self._path / "record.json")
+        content = json.dumps(dataclasses.asdict(self.record)).encode()
+        write_atomically(self._path / "record.json", content)
 
     def remove(self) -> None:
         # The record goes first, so that an interruption leaves none that names missing files.

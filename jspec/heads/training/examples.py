@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from jspec._internal import _device
+from jspec._internal._files import write_atomically
 
 _MOST_STATE_BYTES = 2**34
 _PER_FOLDER = 1000
@@ -66,9 +67,7 @@ class Examples:
             self._room -= stored["states"].nbytes
         path = self._path(index)
         path.parent.mkdir(exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(safetensors.numpy.save(stored))
-        partial.replace(path)
+        write_atomically(path, safetensors.numpy.save(stored), syncs=False)  # there are thousands
 
     def _path(self, index: int) -> Path:
         return self._folder / str(index // _PER_FOLDER) / f"{index}.safetensors"

@@ -13,13 +13,13 @@ import safetensors.numpy
 from jax import Array, lax
 
 from jspec._internal import _device, _mesh, _program
+from jspec._internal._files import write_atomically
 from jspec.heads.head import Head
 from jspec.heads.products import roughened
 from jspec.heads.targets import compute_dtype, mesh_under
 from jspec.heads.training import losses
 from jspec.heads.training.examples import Examples
 from jspec.heads.training.optimizers import optimizer
-from jspec.models.checkpoints.staging import write_through
 from jspec.models.protocol import Model, TappedModel
 
 _LONGEST_TEXT = 2048  # tokens; the rest of a text is left out
@@ -84,9 +84,7 @@ class Trainer:
     def save(self, path: Path) -> None:
         leaves = jax.tree.leaves((self.steps, self.head, self._state))
         stored = {str(place): np.asarray(leaf, order="C") for place, leaf in enumerate(leaves)}
-        partial = path.with_suffix(".partial")
-        write_through(partial, safetensors.numpy.save(stored))
-        partial.replace(path)
+        write_atomically(path, safetensors.numpy.save(stored))
 
     def restore(self, path: Path) -> None:
         stored = safetensors.numpy.load_file(path)

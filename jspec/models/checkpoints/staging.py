@@ -13,6 +13,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from jspec._internal import _files
+
 _WRITING, _WRITTEN = ".jspec-writing", ".jspec-written"
 _NEW, _STALE = "new", "stale"  # in either: the files, and an empty one for each that is to go
 _CONFIGS = "config.json", "adapter_config.json"
@@ -39,7 +41,7 @@ def replacing(folder: Path, earlier: Callable[[], Iterable[str]] = tuple) -> Ite
                 if os.path.lexists(folder / name) and not (stage / _NEW / name).exists():
                     (stage / _STALE / name).touch()
             for path in filter(Path.is_file, stage.rglob("*")):
-                _flush(path)
+                _files.flush(path)
             stage.replace(folder / _WRITTEN)
         except OSError as error:
             _name_the_file(error, stage / _NEW, folder)
@@ -63,17 +65,6 @@ def finish(folder: Path) -> None:
     if (folder / _WRITTEN).exists():
         with _alone_in(folder):
             _move_in(folder)
-
-
-def write_through(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    _flush(path)
-
-
-def _flush(path: Path) -> None:
-    """Calls fsync, so that a crash can't keep a later rename and lose the content."""
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
 
 
 def _move_in(folder: Path) -> None:
@@ -108,13 +99,10 @@ def _remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Waits for any other save there. Windows and some network file systems have no such lock."""
+    """Waits for any other save there. The folder itself is locked, so that no file is left."""
     with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
+        if sys.platform != "win32":  # which can't open a folder
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _files.lock(descriptor, folder, wait=True)
         yield

@@ -2,9 +2,9 @@ import errno
 import json
 import os
 
+import filelock
 import pytest
 
-from jspec.cli.files import locks
 from jspec.cli.files.job import Job
 from jspec.cli.files.output_file import OutputFile, as_line
 
@@ -35,12 +35,14 @@ def test_a_second_job_is_refused_until_the_first_has_ended(path, tmp_path):
 
 
 def test_without_locks_a_job_stops_once_another_has_written(path, monkeypatch):
-    def unsupported(descriptor):
+    def unsupported(descriptor, blocking):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(locks, "_lock_without_waiting", unsupported)
+    monkeypatch.setattr(filelock, "lock_descriptor", unsupported)
     path.write_bytes(FIRST + SECOND[:9])
-    with opened(path) as slow, opened(path) as quick:
+    with pytest.warns(UserWarning, match=r"out\.jsonl can't be locked \(No locks available\)"):
+        slow, quick = opened(path), opened(path)
+    with slow, quick:
         quick.append(LINES[1])
         with pytest.raises(ValueError, match="something else has written"):
             slow.append(LINES[1])
