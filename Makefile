@@ -14,7 +14,7 @@ GPU_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
 
 .PHONY: demo test test-slow test-checkpoints test-speculators test-tunix lint compile-gpu \
 	test-newest-jax wheel-check oldest-transformers demo-check kernel-builds test-arm64 lock \
-	environments test-clients
+	environments test-clients test-ray
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python examples/demo.py
@@ -34,6 +34,10 @@ test-checkpoints: $(VENV)/.dev
 test-speculators: $(VENV)/.dev
 	VENV=$(VENV) bash .ci/try-speculators
 
+# Runs the Ray example on a cluster that is bound to 127.0.0.1 and contacts no other host.
+test-ray: $(VENV)/.dev
+	VENV=$(VENV) bash .ci/try-ray
+
 # Serves a real model with tools, 3 GB, to the OpenAI Agents SDK, LiteLLM, inspect-ai and verifiers.
 test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 	VENV=$(VENV) CLIENTS_VENV=$(CLIENTS_VENV) bash .ci/try-clients
@@ -43,7 +47,7 @@ test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 test-tunix: $(TUNIX_VENV)/.ready
 	$(NO_TPU) $(TUNIX_VENV)/bin/python -c 'import jspec.integrations.tunix'
 	$(NO_TPU) $(TUNIX_VENV)/bin/python $(PYTEST) -m tunix -W ignore::DeprecationWarning \
-		tests/integrations/test_tunix*.py tests/test_docs.py
+		tests/integrations/test_tunix*.py tests/test_docs.py tests/examples
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -77,7 +81,7 @@ compile-gpu: $(GPU_VENV)/.tpu
 
 # Every test that needs neither PyTorch nor a download. CI has no time for it.
 test-newest-jax: $(GPU_VENV)/.tpu
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not compile and not hub and not speculators and not tunix'
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m 'not compile and not hub and not ray and not speculators and not tunix'
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/try-installing

@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -184,3 +186,20 @@ def draft_checkpoint(tmp_path_factory):
     from tests import tiny
 
     return tiny.save_checkpoint(tmp_path_factory.mktemp("draft"), noise=0.05)
+
+
+@pytest.fixture
+def as_a_user_with_tiny_models(checkpoint, monkeypatch, pytestconfig):
+    """For the docs and the examples: every name of a model leads to the tiny checkpoint."""
+    from jspec.models.checkpoints.source import Source
+
+    locate = Source.__init__
+
+    def locate_the_tiny_model(source, uri, *_):
+        locate(source, uri if (Path(uri) / "adapter_config.json").exists() else checkpoint)
+
+    monkeypatch.setattr(Source, "__init__", locate_the_tiny_model)
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "examples")
+    monkeypatch.setattr(sys, "argv", ["example"])
+    with jax.numpy_rank_promotion("allow"):
+        yield

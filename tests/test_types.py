@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.test_docs import EXAMPLES
+from tests.examples.test_examples import EXAMPLES
 
 OVERLOADS = """
 from typing import assert_type
