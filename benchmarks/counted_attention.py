@@ -19,12 +19,12 @@ import numpy as np
 from benchmarks import common, shapes
 from benchmarks.shapes import LLAMA_3_8B, PAGE, ROLLOUTS, Rows
 from jspec._internal import _device
+from jspec._internal._operands import Pass
 from jspec.models.attention.portable_packed_attention import RoundShape, TokenTiles
 from jspec.pallas import packed_on_gpu, packed_tpu_work
 from jspec.pallas.launch import RESIDENT_BLOCKS
 from jspec.pallas.online_softmax import BLOCK
 from jspec.pallas.packed_gpu_work import Piece
-from jspec.pallas.packed_pass import Pass
 
 PROMPT, SAMPLES, TOKENS, WIDTH, LAYERS = 500, 8, 256, 260, 32
 HEADS, KEY_HEADS, SIZE = (LLAMA_3_8B[name] for name in ("heads", "kv_heads", "head_size"))

@@ -64,3 +64,8 @@ def test_no_two_classes_share_a_name():
 def test_importing_loads_neither_flax_nor_transformers():
     code = "from jspec import *; import sys; assert not {'flax', 'transformers'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_twins_in_jnp_import_nothing_from_a_kernel():
+    of_twins = [name for path, name in imports() if path.name.startswith("portable_")]
+    assert of_twins and not [x for x in of_twins if x.startswith(("jspec.pallas", "jspec.cpu"))]

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jspec._internal import _memory
 from jspec._internal._flax import nnx
+from jspec._internal._operands import AttentionSettings
 from jspec._internal._pytree import Pytree, put, take
 from jspec.heads.config import AssistantOptions, HeadConfig
 from jspec.heads.head import Chains, Head
@@ -31,7 +32,6 @@ from jspec.models.layers.basic import Linear, rows_of
 from jspec.models.layers.block import Block
 from jspec.models.observed import Kept
 from jspec.models.protocol import Model, TappedModel
-from jspec.pallas.attention import AttentionSettings
 
 # Gives queries ([B, T, N, D]) what they gather from a lending layer, from the first slots on.
 _Gather: TypeAlias = Callable[[Array, int, Array], Array]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal._flax import nnx
+from jspec._internal._operands import AttentionSettings
 from jspec._internal._pytree import Pytree, static
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models.attention.portable_attention import KVBlock
@@ -15,7 +16,6 @@ from jspec.models.layers import rope
 from jspec.models.layers.attention_layer import Attention, KeysAndValues, swapped
 from jspec.models.layers.basic import Norm
 from jspec.models.layers.feed_forward import feed_forward
-from jspec.pallas.attention import AttentionSettings
 
 
 class Earlier(Pytree):

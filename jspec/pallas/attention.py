@@ -1,8 +1,8 @@
 """Tree attention on Hopper's tensor cores.
 
-One warpgroup takes 64 queries that share a key head, and a share of the row's filled slots. It
+One warpgroup takes 64 queries that share a key head, and a split of the row's filled slots. It
 streams blocks of keys and values through a ring of buffers, fetching ahead of the products. The
-last share also takes the tree's own keys, and the shares are merged by their log-sum-exps.
+last split also takes the tree's own keys, and the splits are merged by their log-sum-exps.
 """
 
 import functools
@@ -14,38 +14,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _mesh
-from jspec._internal._types import Index, PyTree, Ref
+from jspec._internal._operands import AttentionSettings, TreeOperands
+from jspec._internal._types import Index, Ref
 from jspec.pallas.launch import RESIDENT_BLOCKS, call_kernel, mosaic_kernel, on_each_device
 from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
-    AttentionSettings,
+    Attended,
+    Rings,
     RunningSoftmax,
     add_values_on_hopper,
     by_query,
     clear_values_on_hopper,
     load,
     multiply_keys_on_hopper,
-    ring_stages,
     takes,
 )
 
 MAX_NEW_TOKENS = 64
 _MAX_TREE_KEYS = 256
-_MAX_SHARES = 32
-
-
-class Operands(NamedTuple):
-    """Q queries for each of H key heads, against a cache of S slots and M keys of a tree."""
-
-    queries: Array  # [B, H, Q, D]
-    tree_keys: Array  # [B, H, M, D]
-    tree_values: Array  # [B, H, M, D], finite
-    visible: Array  # [B, Q, M]
-    keys: Array  # [B, H, S, D] or [B, S, H, D]
-    values: Array
-    first_slots: Array  # [B, Q] where each query's window starts
-    lengths: Array  # [B] the filled slots
+_MAX_SPLITS = 32
 
 
 class Visit(NamedTuple):
@@ -68,7 +56,7 @@ class Visits(NamedTuple):
         return Visit(*(self.listed[tile, place, field] for field in range(len(Visit._fields))))
 
 
-def covers(operands: Operands, settings: AttentionSettings) -> bool:
+def covers(operands: TreeOperands, settings: AttentionSettings) -> bool:
     """Whether the kernel is written for these types and sizes."""
     return (
         takes(operands.queries, operands.keys, operands.values)
@@ -77,39 +65,39 @@ def covers(operands: Operands, settings: AttentionSettings) -> bool:
     )
 
 
-def attend(operands: Operands, settings: AttentionSettings, interpret: bool) -> Array:
+def attend(operands: TreeOperands, settings: AttentionSettings, interpret: bool) -> Array:
     """[B, H, Q, D]. On a mesh, each device takes its own rows and heads."""
     by_row, by_head = (_mesh.DATA,), (_mesh.DATA, _mesh.MODEL)
     cache = by_head if settings.slot_axis == 2 else (_mesh.DATA, None, _mesh.MODEL)
     axes = (by_head, by_head, by_head, by_row, cache, cache, by_row, by_row)
 
     def run(*arrays: Array) -> Array:
-        own = Operands(*arrays)
+        own = TreeOperands(*arrays)
         blocks = own.keys.shape[settings.slot_axis] // BLOCK
         return split_kv(on_hopper, own, None, blocks, settings, interpret)
 
     return on_each_device(run, operands, axes, by_head)(*operands)
 
 
-def shares_of_a_row(operands: Operands, blocks: int) -> int:
+def splits_of_a_row(operands: TreeOperands, blocks: int) -> int:
     """The split-K factor: how many thread blocks share a row's `blocks`. One needs no merge."""
     batch, heads, count, size = operands.queries.shape
-    unshared = batch * heads * -(-count // BLOCK) * size // min(size, MAX_COLUMNS)
-    return max(min(RESIDENT_BLOCKS // unshared, blocks // 2, _MAX_SHARES), 1)
+    unsplit = batch * heads * -(-count // BLOCK) * size // min(size, MAX_COLUMNS)
+    return max(min(RESIDENT_BLOCKS // unsplit, blocks // 2, _MAX_SPLITS), 1)
 
 
 def split_kv(
     build: Callable[..., Any],
-    operands: Operands,
+    operands: TreeOperands,
     visits: Visits | None,
     blocks: int,
     settings: AttentionSettings,
     interpret: bool,
 ) -> Array:
-    """Runs the kernel that `build` makes, on rows of up to `blocks`, and merges its shares."""
+    """Runs the kernel that `build` makes, on rows of up to `blocks`, and merges its splits."""
     batch, heads, count, size = operands.queries.shape
     dtype, tiles = operands.queries.dtype, -(-count // BLOCK)
-    shares = shares_of_a_row(operands, blocks)
+    splits = splits_of_a_row(operands, blocks)
 
     padded = operands._replace(
         queries=_whole_blocks(operands.queries, 2),
@@ -118,21 +106,21 @@ def split_kv(
         visible=_whole_blocks(operands.visible.astype(jnp.int32), 1, 2),
         first_slots=_whole_blocks(operands.first_slots, 1),
     )
-    shape = (batch, heads, shares, tiles * BLOCK)
-    grid = batch, heads, shares, tiles, size // min(size, MAX_COLUMNS)
-    shapes = [
-        jax.ShapeDtypeStruct((*shape, size), dtype if shares == 1 else jnp.float32),
+    shape = (batch, heads, splits, tiles * BLOCK)
+    grid = batch, heads, splits, tiles, size // min(size, MAX_COLUMNS)
+    shapes = Attended(
+        jax.ShapeDtypeStruct((*shape, size), dtype if splits == 1 else jnp.float32),
         jax.ShapeDtypeStruct(shape, jnp.float32),
-    ]
+    )
     if visits is None:
-        route: Sequence[Array] = [operands.first_slots.min(1) // BLOCK]
+        route: Array | Visits = operands.first_slots.min(1) // BLOCK
     else:
         route = visits._replace(query_bits=_whole_blocks(visits.query_bits, 0))
-    results = call_kernel(build(grid, shapes, padded, settings, interpret), [*padded, *route])
+    results = call_kernel(build(grid, shapes, padded, settings, interpret), padded, route)
     outputs, log_totals = (result[:, :, :, :count] for result in results)
-    if shares == 1:
+    if splits == 1:
         return outputs[:, :, 0]
-    # Share by share, this is one launch. As reductions it would be up to three.
+    # Split by split, this is one launch. As reductions it would be up to three.
     totals, parts = jnp.unstack(log_totals[..., None], axis=2), jnp.unstack(outputs, axis=2)
     peak = functools.reduce(jnp.maximum, totals)
     weights = [jnp.exp2(total - peak) for total in totals]
@@ -142,55 +130,57 @@ def split_kv(
 
 def on_hopper(
     grid: Sequence[int],
-    outputs: PyTree,
-    operands: Operands,
+    outputs: Attended,
+    operands: TreeOperands,
     settings: AttentionSettings,
     interpret: bool,
 ) -> Any:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    size, dtype = operands.queries.shape[-1], operands.queries.dtype
-    stages = ring_stages(operands.queries)
-    scratch_types = [
-        plgpu.SMEM((BLOCK, size), dtype),
-        plgpu.SMEM((stages, BLOCK, size), dtype),
-        plgpu.SMEM((stages, BLOCK, size // grid[-1]), dtype),
-        plgpu.Barrier(),
-        *[plgpu.Barrier(num_barriers=stages)] * 2,
-    ]
-    body = functools.partial(_attend_share, settings)
-    return mosaic_kernel(body, grid, outputs, "jspec_tree_attention", interpret, scratch_types)
+    queries = plgpu.SMEM((BLOCK, operands.queries.shape[-1]), operands.queries.dtype)
+    scratch = Rings.types(operands.queries), queries, plgpu.Barrier()
+    body = functools.partial(_attend_split, settings)
+    return mosaic_kernel(body, grid, outputs, "jspec_tree_attention", interpret, scratch)
 
 
 def _whole_blocks(array: Array, *axes: int) -> Array:
     return jnp.pad(array, [(0, -n % BLOCK * (axis in axes)) for axis, n in enumerate(array.shape)])
 
 
-def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Sequence[Ref]) -> None:
+def _attend_split(
+    settings: AttentionSettings,
+    index: Sequence[Array],
+    given: TreeOperands,
+    route: Ref | Visits,
+    attended: Attended,
+    rings: Rings,
+    queries: Ref,
+    queries_ready: Ref,
+) -> None:
+    """For a dense cache, `route` is the first block that each row sees."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    given, route, (outputs, log_totals) = Operands(*refs[:8]), refs[8:-8], refs[-8:-6]
-    queries, key_ring, value_ring, queries_ready, keys_ready, values_ready = refs[-6:]
-    visits = Visits(*route) if len(route) > 1 else None
-    row, head, share, tile, part = index
-    shares, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
+    (outputs, log_totals), (key_ring, value_ring, keys_ready, values_ready) = attended, rings
+    visits = route if isinstance(route, Visits) else None
+    row, head, split, tile, part = index
+    splits, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
     columns = value_ring.shape[-1]
     own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
 
-    # Shares take the row's blocks in turns, so that they stay even at any length.
+    # Splits take the row's blocks in turns, so that they stay even at any length.
     if visits is None:
-        length, first_block = given.lengths[row], route[0][row] + share
+        length, first_block = given.lengths[row], route[row] + split
         end_block = lax.div(length + (BLOCK - 1), jnp.int32(BLOCK))
     else:
-        first_block, end_block = share, visits.counts[row]
-    cache_steps = lax.div(jnp.maximum(end_block - first_block + shares - 1, 0), shares)
+        first_block, end_block = split, visits.counts[row]
+    cache_steps = lax.div(jnp.maximum(end_block - first_block + splits - 1, 0), splits)
     tree_steps = jnp.int32(given.tree_keys.shape[2] // BLOCK)
-    steps = cache_steps + jnp.where(share == shares - 1, tree_steps, 0)
+    steps = cache_steps + jnp.where(split == splits - 1, tree_steps, 0)
 
     def visit_at(step: Array) -> Visit:
         """A dense row is one long page."""
-        block = first_block + step * shares
+        block = first_block + step * splits
         if visits is not None:
             return visits.at(row, block)
         return Visit(row, block * BLOCK, length - block * BLOCK, jnp.int32(1))
@@ -262,7 +252,7 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
         jnp.int32(0), cache_steps, absorb_cache, RunningSoftmax.empty(BLOCK, columns)
     )
     output, log_total = lax.fori_loop(cache_steps, steps, absorb_tree, softmax).result()
-    result = outputs.at[row, head, share, own_queries, own_columns]
+    result = outputs.at[row, head, split, own_queries, own_columns]
     if outputs.dtype == jnp.float32:
         result[...] = output
     else:  # a thread's 16-bit results are too scattered to store directly
@@ -273,4 +263,4 @@ def _attend_share(settings: AttentionSettings, index: Sequence[Array], refs: Seq
 
     @pl.when(part == 0)
     def store_log_total() -> None:
-        log_totals[row, head, share, own_queries] = log_total
+        log_totals[row, head, split, own_queries] = log_total

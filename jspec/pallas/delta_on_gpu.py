@@ -5,8 +5,8 @@ stays in registers for the whole path, and the blocks of threads take the jobs i
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jspec._internal._types import Carry, Index, PyTree, Ref
 from jspec.pallas import delta_steps, online_softmax
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
-from jspec.pallas.launch import RESIDENT_BLOCKS, Program, mosaic_kernel, unravel
+from jspec.pallas.launch import RESIDENT_BLOCKS, Program, mosaic_kernel, triton_kernel, unravel
 
 _BLOCKS = 8 * RESIDENT_BLOCKS  # several waves, so that little of the card idles in the last
 _INTERPRETED_BLOCKS = 3
@@ -42,19 +42,19 @@ class GpuKernels:
         name = "jspec_delta_rule_keep"
         if self.on_triton:
             result, aliases = jax.ShapeDtypeStruct(states.shape, states.dtype), {len(paths): 0}
-            kernel = self._kernel(self._keep, name, result, input_output_aliases=aliases)
+            kernel = self._kernel(self._keep, name, result, aliases)
             return kernel(paths, states, changes)
         # Mosaic GPU has no aliases, but it writes to a reference in place.
         in_place = jax.new_ref(states)
-        self._kernel(self._keep, name, ())(paths, in_place, changes)
+        self._kernel(self._keep, name, None)(paths, in_place, changes)
         return jax.ref.freeze(in_place)
 
     def _read(
-        self, job: _TileJob, paths: Paths, states: Ref, steps: Steps, outputs: Ref, updates: Ref
+        self, job: _TileJob, paths: Paths, states: Ref, steps: Steps, results: tuple[Ref, Ref]
     ) -> None:
         from jax.experimental import pallas as pl
 
-        shared = paths.shared[job.path]
+        (outputs, updates), shared = results, paths.shared[job.path]
 
         def load(token: Array) -> Steps:
             return Steps(
@@ -68,19 +68,19 @@ class GpuKernels:
 
         def step(depth: Array, tile: Array, token: Steps) -> Array:
             queries, keys = _as_columns(token.queries, tile), _as_columns(token.keys, tile)
-            tile, results = delta_steps.step(tile, token._replace(queries=queries, keys=keys))
+            tile, own = delta_steps.step(tile, token._replace(queries=queries, keys=keys))
 
             @pl.when(depth >= shared)
             def store() -> None:
                 place = paths.token(job.path, depth), job.head, job.columns
-                outputs[place], updates[place] = results
+                outputs[place], updates[place] = own
 
             return tile
 
         self._follow(job, paths, states, load, step)
 
     def _keep(
-        self, job: _TileJob, paths: Paths, states: Ref, changes: Changes, alias: Ref | None = None
+        self, job: _TileJob, paths: Paths, states: Ref, changes: Changes, alias: Ref | None
     ) -> None:
         def load(token: Array) -> Changes:
             return Changes(
@@ -125,44 +125,34 @@ class GpuKernels:
         layout = plgpu.Layout.WGMMA if axis is None else plgpu.Layout.WGMMA.reduce(1 - axis)
         return online_softmax.load(ref.at[index], layout)
 
-    def _kernel(self, do_job: Program, name: str, results: PyTree, **for_triton: Any) -> Program:
+    def _kernel(
+        self, do_job: Program, name: str, results: PyTree, aliases: Mapping[int, int] | None = None
+    ) -> Program:
         """A kernel that takes the paths, the states and the tokens."""
         from jax.experimental import pallas as pl
 
         blocks = _INTERPRETED_BLOCKS if self.interpret else _BLOCKS
         columns = 16 if self.on_triton else 32
 
-        def take_turns(block: Array, paths: Paths, states: Ref, *refs: Ref) -> None:
+        def take_turns(
+            index: Sequence[Array], paths: Paths, states: Ref, tokens: PyTree, results: PyTree
+        ) -> None:
+            (block,) = index
             grid = paths.rows.shape[0], states.shape[1], HEAD_SIZE // columns
 
             def take_turn(turn: Array, _: None) -> None:
                 path, head, tile = unravel(block + turn * blocks, grid)
-                do_job(_TileJob(path, head, pl.ds(tile * columns, columns)), paths, states, *refs)
+                job = _TileJob(path, head, pl.ds(tile * columns, columns))
+                do_job(job, paths, states, tokens, results)
 
             jobs = paths.used[0] * (grid[1] * grid[2])
             turns = lax.div(jobs - block + (blocks - 1), jnp.int32(blocks))
             lax.fori_loop(jnp.int32(0), turns, take_turn, None)
 
         if not self.on_triton:
-            return mosaic_kernel(
-                lambda index, refs: take_turns(*index, *refs),
-                [blocks],
-                results,
-                name,
-                self.interpret,
-            )
-        from jax.experimental.pallas import triton
-
-        return pl.pallas_call(
-            lambda *refs: take_turns(pl.program_id(0), *refs),
-            results,
-            grid=(blocks,),
-            name=name,
-            interpret=self.interpret,
-            # With one warp, a sum over the tile's rows waits for no other.
-            compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
-            **for_triton,
-        )
+            return mosaic_kernel(take_turns, [blocks], results, name, self.interpret)
+        # With one warp, a sum over the tile's rows waits for no other.
+        return triton_kernel(take_turns, [blocks], results, name, self.interpret, 1, aliases)
 
 
 def _as_columns(vector: Array, tile: Array) -> Array:

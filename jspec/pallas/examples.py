@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jspec._internal._operands import AttentionSettings, Pass, Scoring, TreeOperands
 from jspec._internal._types import PyTree
 from jspec.encoded import Matrix
-from jspec.pallas.attention import BLOCK, AttentionSettings, Operands
+from jspec.pallas.attention import BLOCK
 from jspec.pallas.delta_steps import HEAD_SIZE, Changes, Paths, Steps
-from jspec.pallas.packed_pass import Pass, Scoring
 from jspec.quantized import BITS, FP8, Kind, Quantized, from_codes
 
 _ROWS, _NODES = 8, 7
@@ -29,20 +29,20 @@ def _rows(*values: int) -> np.ndarray:
 Arguments: TypeAlias = dict[str, Any]  # of an op, by name
 
 
-def tree_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
+def tree_attention(operands: TreeOperands, settings: AttentionSettings, **_: object) -> Arguments:
     """Rows that are split over blocks of threads, each long enough to reuse its buffers."""
     heads = 4 if operands.queries.shape[-1] <= 128 else 2
     return _attention(operands, settings, [0, 1, 64, 200, 511, 768] * 4, heads, count=10)
 
 
 def unsplit_tree_attention(
-    operands: Operands, settings: AttentionSettings, **_: object
+    operands: TreeOperands, settings: AttentionSettings, **_: object
 ) -> Arguments:
     """Rows that one block takes whole, as in a large batch, with two tiles of queries and keys."""
     return _attention(operands, settings, [0, 70, 192], heads=1, count=70)
 
 
-def paged_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
+def paged_attention(operands: TreeOperands, settings: AttentionSettings, **_: object) -> Arguments:
     """Tiles of several rows, some with pages in common, that are split over blocks of threads."""
     return _in_pages(
         _attention(operands, settings, [0, 200, 511, 768, 1, 64, 129, 130], 2, count=10)
@@ -50,13 +50,15 @@ def paged_attention(operands: Operands, settings: AttentionSettings, **_: object
 
 
 def unsplit_paged_attention(
-    operands: Operands, settings: AttentionSettings, **_: object
+    operands: TreeOperands, settings: AttentionSettings, **_: object
 ) -> Arguments:
     """Tiles that one block takes whole, as in a large batch, and of two rows each."""
     return _in_pages(_attention(operands, settings, [70, 192, 0, 130], heads=1, count=30))
 
 
-def wide_paged_attention(operands: Operands, settings: AttentionSettings, **_: object) -> Arguments:
+def wide_paged_attention(
+    operands: TreeOperands, settings: AttentionSettings, **_: object
+) -> Arguments:
     """Rows with two tiles of queries and keys, as in a prefill."""
     return _in_pages(unsplit_tree_attention(operands, settings))
 
@@ -75,7 +77,7 @@ def _in_pages(dense: Arguments) -> Arguments:
 
 
 def _attention(
-    operands: Operands, settings: AttentionSettings, filled: list[int], heads: int, count: int
+    operands: TreeOperands, settings: AttentionSettings, filled: list[int], heads: int, count: int
 ) -> Arguments:
     """Ragged rows with windows and stale NaN."""
     rng, size = np.random.default_rng(0), operands.queries.shape[-1]
@@ -100,7 +102,7 @@ def _attention(
         "first_slots": (lengths[:, None] // 9 + np.arange(count)).astype(np.int32),
         "lengths": lengths,
     }
-    return {"operands": Operands(**small)}
+    return {"operands": TreeOperands(**small)}
 
 
 def packed_attention(given: Pass, scoring: Scoring, **_: object) -> Arguments:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec._internal._operands import group_sizes
 from jspec._internal._types import Ref
 from jspec.encoded import Matrix, is_encoded
 from jspec.pallas import hopper_product
@@ -31,19 +32,26 @@ def multiply_on_hopper(
     words, outputs, size = Words.of(rows, matrix), matrix.shape[1], len(rows) // len(loads)
     result = jax.ShapeDtypeStruct((outputs, len(rows)), rows.dtype)
     body = functools.partial(_multiply_tile_on_hopper, Coding.of(matrix))
-    scratch = [plgpu.SMEM((BLOCK, size), rows.dtype), *ProductRings.types(words, size)]
+    scratch = [plgpu.SMEM((BLOCK, size), rows.dtype), ProductRings.types(words, size)]
     grid = len(loads), outputs // BLOCK
-    kernel = mosaic_kernel(body, grid, [result], _NAME, interpret, scratch)
-    return call_kernel(kernel, [owners, loads, *jax.tree.leaves(words)])[0].T
+    kernel = mosaic_kernel(body, grid, result, _NAME, interpret, scratch)
+    return call_kernel(kernel, owners, loads, words).T
 
 
-def _multiply_tile_on_hopper(coding: Coding, index: Sequence[Array], refs: Sequence[Ref]) -> None:
+def _multiply_tile_on_hopper(
+    coding: Coding,
+    index: Sequence[Array],
+    owners: Ref,
+    loads: Ref,
+    words: Words,
+    result: Ref,
+    staged: Ref,
+    rings: ProductRings,
+) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    owners, loads, *operands, result, staged, weight_ring, input_ring, ready = refs
-    words, rings = Words(*operands), ProductRings(weight_ring, input_ring, ready)
-    (tile, block), size = index, input_ring.shape[2]
+    (tile, block), size = index, rings.inputs.shape[2]
 
     @pl.when(loads[tile] > 0)
     def multiply() -> None:
@@ -67,15 +75,16 @@ def multiply_on_triton(
 ) -> Array:
     result = jax.ShapeDtypeStruct((len(rows), matrix.shape[1]), rows.dtype)
     body = functools.partial(_multiply_tile_on_triton, Coding.of(matrix))
-    kernel = triton_kernel(body, (len(loads), matrix.shape[1] // BLOCK), [result], _NAME, interpret)
-    return call_kernel(kernel, [owners, loads, *jax.tree.leaves(Words.of(rows, matrix))])[0]
+    kernel = triton_kernel(body, (len(loads), matrix.shape[1] // BLOCK), result, _NAME, interpret)
+    return call_kernel(kernel, owners, loads, Words.of(rows, matrix))
 
 
-def _multiply_tile_on_triton(coding: Coding, index: Sequence[Array], refs: Sequence[Ref]) -> None:
+def _multiply_tile_on_triton(
+    coding: Coding, index: Sequence[Array], owners: Ref, loads: Ref, words: Words, result: Ref
+) -> None:
     from jax.experimental import pallas as pl
 
-    owners, loads, *operands, result = refs
-    words, (tile, block) = Words(*operands), index
+    tile, block = index
     size, owner = result.shape[0] // loads.shape[0], owners[tile]
     tokens, outputs = pl.ds(tile * size, size), pl.ds(block * BLOCK, BLOCK)
     # So that a step's words have one scale, unless they would be too few for a product.
@@ -124,18 +133,10 @@ def multiply_on_tpu(
     width = _divisor(matrix.shape[1], most=_TPU_BLOCK_BYTES // depth // matrix.dtype.itemsize)
     tiling, mode = (len(rows) // len(loads), depth, width), interpret and tpu_interpreter()
 
-    def kernel(rows: Array, matrix: Array, sizes: Array) -> list[Array]:
-        return [gmm(rows, matrix, sizes, rows.dtype, tiling, transpose_rhs=True, interpret=mode)]
+    def kernel(rows: Array, matrix: Array, sizes: Array) -> Array:
+        return gmm(rows, matrix, sizes, rows.dtype, tiling, transpose_rhs=True, interpret=mode)
 
-    return call_kernel(kernel, [rows, matrix, group_sizes(len(rows), len(matrix), owners, loads)])[
-        0
-    ]
-
-
-def group_sizes(rows: int, experts: int, owners: Array, loads: Array) -> Array:
-    """[experts] the rows of each one's tiles."""
-    is_own = (owners[:, None] == jnp.arange(experts)[None]) & (loads > 0)[:, None]
-    return is_own.sum(0, jnp.int32) * (rows // len(loads))
+    return call_kernel(kernel, rows, matrix, group_sizes(len(rows), len(matrix), owners, loads))
 
 
 def _divisor(size: int, most: int) -> int:

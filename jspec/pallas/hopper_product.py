@@ -5,7 +5,7 @@ there and never written out. Tiles of them stream through a ring of buffers.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,16 +45,16 @@ class ProductRings(NamedTuple):
     inputs: Ref
     ready: Ref
 
-    @staticmethod
-    def types(words: Words, tokens: int) -> list[Any]:
+    @classmethod
+    def types(cls, words: Words, tokens: int) -> "ProductRings":
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         planes = len(words.inputs)
-        return [
+        return cls(
             plgpu.SMEM((_STAGES, BLOCK, BLOCK), words.weights.dtype),
             plgpu.SMEM((_STAGES, planes, tokens, BLOCK), words.inputs.dtype),
             plgpu.Barrier(num_arrivals=1 + planes, num_barriers=_STAGES),
-        ]
+        )
 
 
 def sum_tile(

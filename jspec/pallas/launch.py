@@ -10,7 +10,7 @@ import functools
 import io
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jspec._internal import _control, _mesh
+from jspec._internal._operands import Pass
 from jspec._internal._types import Index, PyTree, Ref
 from jspec.pallas.backends import gpu_compiler, has_triton
 
@@ -118,7 +119,19 @@ def on_each_device(
     return jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
+def split_by_key_head(attend: Callable[[Pass], Array], given: Pass) -> Array:
+    """`attend(given)`. On a mesh each device takes its own key heads, so nothing crosses."""
+    shape, by_head = given.queries.shape, (None, _mesh.HEADS)
+
+    def attend_own(grouped: Array, *rest: Array) -> Array:
+        return attend(Pass(lax.collapse(grouped, 1, 3), *rest)).reshape(grouped.shape)
+
+    arrays = given.queries.reshape(shape[0], -1, given.group, shape[2]), *given[1:]
+    axes = [by_head] * 3 + [()] * 4
+    return on_each_device(attend_own, arrays, axes, by_head)(*arrays).reshape(shape)
+
+
+def call_kernel(kernel: Program, *operands: PyTree) -> PyTree:
     """Also inside a user's `shard_map`, whose type checks don't reach into Pallas."""
     axes = _control.varying_axes(operands)
     if not axes:
@@ -127,31 +140,29 @@ def call_kernel(kernel: Program, operands: Sequence[Array]) -> Sequence[Array]:
 
     with _private.no_varying_checks():
         # Any op forgets which axes its operand varies over, and this one compiles to nothing.
-        results = kernel(*(lax.squeeze(lax.expand_dims(x, [0]), [0]) for x in operands))
-    return [_control.vary(result, axes) for result in results]
+        plain = jax.tree.map(lambda x: lax.squeeze(lax.expand_dims(x, [0]), [0]), operands)
+        results = kernel(*plain)
+    return jax.tree.map(lambda result: _control.vary(result, axes), results)
 
 
 def _kernel(
     program: Program, grid: Sequence[int], operands: Sequence[Array], backend: str
 ) -> PyTree:
-    one = jax.eval_shape(program, (0,) * len(grid), *operands)
-    results, structure = jax.tree.flatten(one)
-    outputs = [jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype) for x in results]
+    at_one_index = jax.eval_shape(program, (0,) * len(grid), *operands)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype), at_one_index)
     interpret = backend.startswith("interpret")
     on_triton = (backend == "interpret" and has_triton()) or (
         not interpret and gpu_compiler() == "triton"
     )
     loads_widely = not (on_triton or interpret) and jax.__version_info__ >= (0, 11)
 
-    def body(index: tuple[Array, ...], refs: Sequence[Ref]) -> None:
-        inputs = [_WideLoads(ref) if loads_widely else ref for ref in refs[: len(operands)]]
-        values = jax.tree.leaves(program(index, *inputs))
-        for output, value in zip(refs[len(operands) :], values, strict=True):
+    def body(index: tuple[Array, ...], inputs: Sequence[Ref], outputs: PyTree) -> None:
+        values = program(index, *(_WideLoads(ref) if loads_widely else ref for ref in inputs))
+        for output, value in zip(jax.tree.leaves(outputs), jax.tree.leaves(values), strict=True):
             output[index] = value
 
     build = triton_kernel if on_triton else mosaic_kernel
-    kernel = build(body, grid, outputs, f"jspec_{program.__name__}", interpret)
-    return jax.tree.unflatten(structure, call_kernel(kernel, operands))
+    return call_kernel(build(body, grid, shapes, f"jspec_{program.__name__}", interpret), operands)
 
 
 def unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
@@ -164,19 +175,28 @@ def unravel(block: Array, grid: Sequence[int]) -> tuple[Array, ...]:
 
 
 def triton_kernel(
-    body: Program, grid: Sequence[int], outputs: PyTree, name: str, interpret: bool
+    body: Program,
+    grid: Sequence[int],
+    outputs: PyTree,
+    name: str,
+    interpret: bool,
+    warps: int = 4,
+    aliases: Mapping[int, int] | None = None,
 ) -> Program:
+    """Runs `body(index, *operands, outputs)` at each index, on pytrees of references."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    return pl.pallas_call(
-        lambda *refs: body(unravel(pl.program_id(0), grid), refs),
-        outputs,
+    kernel = pl.pallas_call(
+        lambda *refs: body(unravel(pl.program_id(0), grid), *refs),
+        [outputs],
         grid=(math.prod(grid),),
         name=name,
         interpret=interpret,
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
+        input_output_aliases=aliases or {},
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=1),
     )
+    return lambda *operands: kernel(*operands)[0]
 
 
 def mosaic_kernel(
@@ -185,23 +205,24 @@ def mosaic_kernel(
     outputs: PyTree,
     name: str,
     interpret: bool,
-    scratch_types: Sequence[Any] = (),
+    scratch: Sequence[PyTree] = (),
 ) -> Program:
-    """One warpgroup runs `body(index, refs)` at each index: operands, outputs, then scratch."""
+    """One warpgroup runs `body(index, *operands, outputs, *scratch)` at each index."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from jspec._internal import _private
 
-    return plgpu.kernel(
-        lambda *refs: body(unravel(lax.axis_index("block"), grid), refs),
-        out_type=outputs,
-        scratch_types=scratch_types,
+    kernel = plgpu.kernel(
+        lambda *refs: body(unravel(lax.axis_index("block"), grid), *refs),
+        out_type=[outputs],
+        scratch_types=scratch,
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
         interpret=_private.race_detecting_interpreter() if interpret else None,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
     )
+    return lambda *operands: kernel(*operands)[0]
 
 
 def tpu_interpreter() -> Any:

@@ -1,6 +1,5 @@
 """What the attention kernels share: a softmax that takes its keys a block at a time."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,31 +7,44 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec._internal._operands import NO_PEAK
 from jspec._internal._types import Index, Ref
 
 BLOCK = 64  # queries, and keys, in one tensor-core product
 HEAD_SIZES = (64, 128, 256)
 MAX_COLUMNS = 128  # of the output in one warpgroup; more would spill registers
-NO_PEAK = -1e30  # finite, so that a query that has seen nothing yet makes no NaN
 _RING_BYTES = 64 * 1024  # small enough for two blocks of threads to share a multiprocessor
 
 Features = Callable[[Index], Array]  # loads some features of a block of queries or keys
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionSettings:
-    scale: float
-    cap: float | None
-    slot_axis: int  # of the cache: 1 or 2
+class Attended(NamedTuple):
+    """Attention over some of the keys, as a kernel writes it."""
 
-    def scores(self, products: Array) -> Array:
-        if self.cap is None:
-            return products * self.scale
-        return self.cap * jnp.tanh(products * (self.scale / self.cap))
+    outputs: Ref
+    log_totals: Ref  # in base 2, by which it is merged with that over other keys
 
-    def exponents(self, products: Array, visible: Array) -> Array:
-        """The scores in base 2, and minus infinity where a key is hidden."""
-        return jnp.where(visible, self.scores(products) * math.log2(math.e), -jnp.inf)
+
+class Rings(NamedTuple):
+    """On Hopper, blocks of keys and values on their way from global memory."""
+
+    keys: Ref  # [stages, 64, D]
+    values: Ref  # [stages, 64, columns]
+    keys_ready: Ref
+    values_ready: Ref
+
+    @classmethod
+    def types(cls, queries: Array, copies: int = 1) -> "Rings":
+        """`copies` fill one block."""
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        size, dtype = queries.shape[-1], queries.dtype
+        stages = max(_RING_BYTES // (2 * BLOCK * size * dtype.itemsize), 2)
+        ready = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
+        keys, values = (
+            plgpu.SMEM((stages, BLOCK, n), dtype) for n in (size, min(size, MAX_COLUMNS))
+        )
+        return cls(keys, values, ready, ready)
 
 
 class RunningSoftmax(NamedTuple):
@@ -71,11 +83,6 @@ def takes(queries: Array, keys: Array, values: Array) -> bool:
 
 def by_query(vector: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
-
-
-def ring_stages(queries: Array) -> int:
-    """How many blocks of keys and values Hopper's kernels keep in shared memory."""
-    return max(_RING_BYTES // (2 * BLOCK * queries.shape[-1] * queries.dtype.itemsize), 2)
 
 
 def load(ref: Ref, layout: Any) -> Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jspec._internal._operands import Pass, Scoring
 from jspec._internal._types import Carry, Ref
 from jspec.pallas import online_softmax, packed_on_hopper, packed_on_triton
 from jspec.pallas.launch import (
@@ -18,11 +19,11 @@ from jspec.pallas.launch import (
     RESIDENT_BLOCKS,
     call_kernel,
     mosaic_kernel,
+    split_by_key_head,
     triton_kernel,
 )
-from jspec.pallas.online_softmax import BLOCK
+from jspec.pallas.online_softmax import BLOCK, Attended
 from jspec.pallas.packed_gpu_work import Older, Partials, Recent, list_pieces
-from jspec.pallas.packed_pass import Pass, Scoring, split_by_key_head
 
 _INTERPRETED_BLOCKS = 3  # an interpreter takes them in turn, and an idle one costs as much
 _MERGED_HEADS = 8  # at most, in one block of threads
@@ -54,27 +55,25 @@ def _attend(given: Pass, scoring: Scoring, interpret: bool, on_triton: bool) -> 
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     spans, key_heads = len(partials.first_tokens), len(older.queries)
-    shapes = [
-        floats(spans, *older.queries.shape[:2], columns),
-        floats(spans, tokens, key_heads, BLOCK),
-    ]
+    shapes = Attended(
+        floats(spans, *older.queries.shape[:2], columns), floats(spans, tokens, key_heads, BLOCK)
+    )
     blocks = _INTERPRETED_BLOCKS if interpret else RESIDENT_BLOCKS
     of_older = call_kernel(kernels.older(older, group, blocks, shapes, settings, interpret), older)
 
     tiles = key_heads // kernels.recent_key_heads(key_heads, group)
-    shapes = [floats(tokens, tiles, BLOCK, columns), floats(tokens, tiles, BLOCK)]
+    shapes = Attended(floats(tokens, tiles, BLOCK, columns), floats(tokens, tiles, BLOCK))
     of_recent = call_kernel(kernels.recent(recent, group, shapes, settings, interpret), recent)
 
     merged = max(count for count in range(1, _MERGED_HEADS + 1) if group % count == 0)
     merge = (triton_kernel if on_triton else mosaic_kernel)(
         functools.partial(_merge, merged),
         (tokens, key_heads, group // merged),
-        [jax.ShapeDtypeStruct((tokens, heads, columns), given.queries.dtype)],
+        jax.ShapeDtypeStruct((tokens, heads, columns), given.queries.dtype),
         "jspec_packed_attention_merge",
         interpret,
     )
-    (output,) = call_kernel(merge, [*of_older, *of_recent, recent.counts, *partials])
-    return output[..., :size]
+    return call_kernel(merge, of_older, of_recent, recent.counts, partials)[..., :size]
 
 
 def _with_spare_tile(array: Array, axis: int = 0) -> Array:
@@ -101,28 +100,36 @@ def _recent_operands(given: Pass, window: int | None) -> Recent:
     return Recent(queries, given.keys, given.values, pages, slots % BLOCK, counts)
 
 
-def _merge(merged: int, index: Sequence[Array], refs: Sequence[Ref]) -> None:
+def _merge(
+    merged: int,
+    index: Sequence[Array],
+    older: Attended,
+    recent: Attended,
+    counts: Ref,
+    partials: Partials,
+    outputs: Ref,
+) -> None:
     """For `merged` of a token's heads: the recent result, then each span's in ascending order."""
     from jax.experimental import pallas as pl
 
-    older, older_totals, recent, recent_totals, counts, *rest, outputs = refs
-    partials, (token, key_head, part) = Partials(*rest), index
+    token, key_head, part = index
     heads, columns = outputs.shape[1:]
-    group, tile_heads = heads // older.shape[1], jnp.int32(heads // recent_totals.shape[1])
+    group = heads // older.outputs.shape[1]
+    tile_heads = jnp.int32(heads // recent.outputs.shape[1])
     members = [part * merged + place for place in range(merged)]  # of the key head's group
     first_span, end_span = partials.first_spans[token], partials.end_spans[token]
 
     def of_recent(member: Array) -> Carry:
         head = key_head * group + member
         place = token, lax.div(head, tile_heads), lax.rem(head, tile_heads)
-        return recent_totals[place], jnp.float32(1), recent[place]
+        return recent.log_totals[place], jnp.float32(1), recent.outputs[place]
 
     def of_span(span: Array, member: Array) -> tuple[Array, Array]:
         """Past the last span, that one again with no weight."""
         there = jnp.minimum(span, end_span - 1)
         first = partials.first_tokens[there, token]
-        log_total = older_totals[there, first, key_head, (token - first) * group + member]
-        output = older[there, key_head, token * group + member]
+        log_total = older.log_totals[there, first, key_head, (token - first) * group + member]
+        output = older.outputs[there, key_head, token * group + member]
         return jnp.where(span < end_span, log_total, -jnp.inf), output
 
     def absorb(step: Array, running: Carry) -> Carry:

@@ -3,49 +3,29 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._internal._types import Carry, PyTree, Ref
+from jspec._internal._operands import AttentionSettings
+from jspec._internal._types import Carry, Ref
 from jspec.pallas.launch import Program, mosaic_kernel, unravel
 from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
-    AttentionSettings,
+    Attended,
+    Rings,
     RunningSoftmax,
     add_values_on_hopper,
     by_query,
     clear_values_on_hopper,
     load,
     multiply_keys_on_hopper,
-    ring_stages,
 )
 from jspec.pallas.packed_gpu_work import Older, Piece, Recent
 
 _MOST_KEY_HEADS = 8  # in a block of recent keys
-
-
-class _Rings(NamedTuple):
-    """Blocks of keys and values on their way from global memory."""
-
-    keys: Ref  # [stages, 64, D]
-    values: Ref  # [stages, 64, columns]
-    keys_ready: Ref
-    values_ready: Ref
-
-    @staticmethod
-    def types(queries: Array, copies: int) -> list[Any]:
-        """`copies` fill one block."""
-        from jax.experimental.pallas import mosaic_gpu as plgpu
-
-        size, stages = queries.shape[-1], ring_stages(queries)
-        return [
-            plgpu.SMEM((stages, BLOCK, size), queries.dtype),
-            plgpu.SMEM((stages, BLOCK, min(size, MAX_COLUMNS)), queries.dtype),
-            *[plgpu.Barrier(num_arrivals=copies, num_barriers=stages)] * 2,
-        ]
 
 
 class _RingPlace(NamedTuple):
@@ -60,17 +40,17 @@ def older(
     given: Older,
     group: int,
     blocks: int,
-    outputs: PyTree,
+    outputs: Attended,
     settings: AttentionSettings,
     interpret: bool,
 ) -> Program:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    results = plgpu.SMEM((BLOCK, min(given.queries.shape[-1], MAX_COLUMNS)), jnp.float32)
-    scratch_types = [*_Rings.types(given.queries, copies=1), results]
+    staged = plgpu.SMEM((BLOCK, min(given.queries.shape[-1], MAX_COLUMNS)), jnp.float32)
+    scratch = Rings.types(given.queries), staged
     body = functools.partial(_attend_older, settings, group, blocks)
     return mosaic_kernel(
-        body, [blocks], outputs, "jspec_packed_attention_older", interpret, scratch_types
+        body, [blocks], outputs, "jspec_packed_attention_older", interpret, scratch
     )
 
 
@@ -79,14 +59,16 @@ def _attend_older(
     group: int,
     blocks: int,
     index: Sequence[Array],
-    refs: Sequence[Ref],
+    given: Older,
+    attended: Attended,
+    rings: Rings,
+    staged: Ref,
 ) -> None:
     """A job is a piece, a key head and a part of its columns. The blocks take them in turns."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    given, (outputs, log_totals, *buffers, results) = Older(*refs[:8]), refs[8:]
-    rings, (block,) = _Rings(*buffers), index
+    (block,), (outputs, log_totals) = index, attended
     stages, _, columns = rings.values.shape
     heads, parts = given.keys.shape[1], given.keys.shape[3] // columns
     jobs = given.piece_count[0] * (heads * parts)
@@ -144,11 +126,11 @@ def _attend_older(
         def store_token(place: Array, _: None) -> None:
             own = pl.ds((piece.first_token + place) * group, group)
             target = outputs.at[piece.span, head, own, pl.ds(part * columns, columns)]
-            plgpu.copy_smem_to_gmem(results.at[pl.ds(place * group, group)], target)
+            plgpu.copy_smem_to_gmem(staged.at[pl.ds(place * group, group)], target)
 
         # The tile's other queries belong to other pieces, so only shared memory takes all of it.
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        results[...] = output
+        staged[...] = output
         plgpu.commit_smem()
         lax.fori_loop(jnp.int32(0), piece.end_token - piece.first_token, store_token, None)
 
@@ -172,26 +154,32 @@ def recent_key_heads(heads: int, group: int) -> int:
 
 
 def recent(
-    given: Recent, group: int, outputs: PyTree, settings: AttentionSettings, interpret: bool
+    given: Recent, group: int, outputs: Attended, settings: AttentionSettings, interpret: bool
 ) -> Program:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     (_, heads, _, size), dtype = given.keys.shape, given.keys.dtype
     own_heads, columns = recent_key_heads(heads, group), min(size, MAX_COLUMNS)
-    scratch_types = [
-        *_Rings.types(given.queries, copies=BLOCK // own_heads),
+    scratch = [
+        Rings.types(given.queries, copies=BLOCK // own_heads),
         plgpu.SMEM((BLOCK, size), dtype),
         plgpu.SMEM((BLOCK, columns), dtype),
     ]
     grid = len(given.counts), heads // own_heads, size // columns
     body = functools.partial(_attend_recent, settings, group, own_heads)
-    return mosaic_kernel(
-        body, grid, outputs, "jspec_packed_attention_recent", interpret, scratch_types
-    )
+    return mosaic_kernel(body, grid, outputs, "jspec_packed_attention_recent", interpret, scratch)
 
 
 def _attend_recent(
-    settings: AttentionSettings, group: int, heads: int, index: Sequence[Array], refs: Sequence[Ref]
+    settings: AttentionSettings,
+    group: int,
+    heads: int,
+    index: Sequence[Array],
+    given: Recent,
+    attended: Attended,
+    rings: Rings,
+    keys: Ref,
+    values: Ref,
 ) -> None:
     """One token's queries for several key heads.
 
@@ -201,8 +189,7 @@ def _attend_recent(
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    given, (outputs, log_totals, *buffers, keys, values) = Recent(*refs[:6]), refs[6:]
-    rings, (token, tile, part) = _Rings(*buffers), index
+    (token, tile, part), (outputs, log_totals) = index, attended
     (stages, _, columns), block_slots = rings.values.shape, BLOCK // heads
     own_heads, own_columns = pl.ds(tile * heads, heads), pl.ds(part * columns, columns)
     count = given.counts[token]

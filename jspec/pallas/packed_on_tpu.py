@@ -15,11 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _mesh
+from jspec._internal._operands import NO_PEAK, Pass, Scoring
 from jspec._internal._types import Carry, Ref
 from jspec.pallas import packed_tpu_work
-from jspec.pallas.launch import tpu_interpreter
-from jspec.pallas.online_softmax import NO_PEAK
-from jspec.pallas.packed_pass import Pass, Scoring, split_by_key_head
+from jspec.pallas.launch import split_by_key_head, tpu_interpreter
 from jspec.pallas.packed_tpu_work import (
     BLOCK_PAGES,
     BLOCK_SLOTS,

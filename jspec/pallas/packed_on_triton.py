@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jspec._internal._types import PyTree, Ref
+from jspec._internal._operands import AttentionSettings
 from jspec.pallas.launch import Program, triton_kernel, unravel
 from jspec.pallas.online_softmax import (
     BLOCK,
     MAX_COLUMNS,
-    AttentionSettings,
+    Attended,
     RunningSoftmax,
     add_values_on_triton,
     multiply_keys_on_triton,
@@ -26,7 +26,7 @@ def older(
     given: Older,
     group: int,
     blocks: int,
-    outputs: PyTree,
+    outputs: Attended,
     settings: AttentionSettings,
     interpret: bool,
 ) -> Program:
@@ -39,12 +39,13 @@ def _attend_older(
     group: int,
     blocks: int,
     index: Sequence[Array],
-    refs: Sequence[Ref],
+    given: Older,
+    attended: Attended,
 ) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    given, (outputs, log_totals), (block,) = Older(*refs[:8]), refs[8:], index
+    (block,), (outputs, log_totals) = index, attended
     _, heads, _, size = given.keys.shape
     columns, places = min(size, MAX_COLUMNS), lax.iota(jnp.int32, BLOCK)
     grid = given.pieces.shape[0], heads, size // columns
@@ -89,7 +90,7 @@ def recent_key_heads(heads: int, group: int) -> int:
 
 
 def recent(
-    given: Recent, group: int, outputs: PyTree, settings: AttentionSettings, interpret: bool
+    given: Recent, group: int, outputs: Attended, settings: AttentionSettings, interpret: bool
 ) -> Program:
     grid = len(given.counts), given.keys.shape[1]
     body = functools.partial(_attend_recent, settings, group)
@@ -97,13 +98,17 @@ def recent(
 
 
 def _attend_recent(
-    settings: AttentionSettings, group: int, index: Sequence[Array], refs: Sequence[Ref]
+    settings: AttentionSettings,
+    group: int,
+    index: Sequence[Array],
+    given: Recent,
+    attended: Attended,
 ) -> None:
     """One token's queries for one key head."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    given, (outputs, log_totals), (token, head) = Recent(*refs[:6]), refs[6:], index
+    (token, head), (outputs, log_totals) = index, attended
     (_, heads, _, size), count = given.keys.shape, given.counts[token]
     rows = max(pl.next_power_of_2(group), _LEAST_QUERIES)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jspec.pallas.packed_pass import Pass
+from jspec._internal._operands import Pass
 
 PAGE_SLOTS = 64
 BLOCK_PAGES = 8

@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jspec._internal import _mesh
-from jspec._internal._types import Index, PyTree, Ref
+from jspec._internal._operands import AttentionSettings, TreeOperands
+from jspec._internal._types import Index
 from jspec.pallas import attention
-from jspec.pallas.attention import Operands, Visit, Visits
+from jspec.pallas.attention import Visit, Visits
 from jspec.pallas.launch import on_each_device, triton_kernel
 from jspec.pallas.online_softmax import (
     BLOCK,
-    AttentionSettings,
+    Attended,
     Features,
     RunningSoftmax,
     add_values_on_triton,
@@ -29,19 +30,23 @@ from jspec.pallas.online_softmax import (
 _MOST_ROWS = 16  # in a tile
 
 
-def covers(operands: Operands, settings: AttentionSettings) -> bool:
+def covers(operands: TreeOperands, settings: AttentionSettings) -> bool:
     return operands.keys.shape[2] == BLOCK and attention.covers(operands, settings)
 
 
 def attend(
-    operands: Operands, table: Array, settings: AttentionSettings, on_triton: bool, interpret: bool
+    operands: TreeOperands,
+    table: Array,
+    settings: AttentionSettings,
+    on_triton: bool,
+    interpret: bool,
 ) -> Array:
     """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, 64, D], and `table` is [B, W]."""
     by_head = None, _mesh.HEADS
     axes = (by_head, by_head, by_head, (), by_head, by_head, (), (), ())
 
     def run(*arrays: Array) -> Array:
-        own, table = Operands(*arrays[:-1]), arrays[-1]
+        own, table = TreeOperands(*arrays[:-1]), arrays[-1]
         batch, heads, count, size = own.queries.shape
         rows = rows_in_a_tile(batch, count, own.tree_keys.shape[2])
         visits, tiled = _visits(own, table, rows), _tiled(own, rows)
@@ -58,7 +63,7 @@ def rows_in_a_tile(batch: int, queries: int, tree_keys: int) -> int:
     return max((rows for rows in range(1, most + 1) if batch % rows == 0), default=1)
 
 
-def _tiled(operands: Operands, rows: int) -> Operands:
+def _tiled(operands: TreeOperands, rows: int) -> TreeOperands:
     """With that many rows as one, whose trees don't see each other."""
     tiles, (_, count, keys) = len(operands.queries) // rows, operands.visible.shape
 
@@ -81,7 +86,7 @@ def _tiled(operands: Operands, rows: int) -> Operands:
     )
 
 
-def _visits(operands: Operands, table: Array, rows: int) -> Visits:
+def _visits(operands: TreeOperands, table: Array, rows: int) -> Visits:
     """The same for all layers of a kind, so XLA works them out once."""
     tiles, width = len(table) // rows, table.shape[1]
 
@@ -110,24 +115,29 @@ def _visits(operands: Operands, table: Array, rows: int) -> Visits:
 
 def _on_triton(
     grid: Sequence[int],
-    outputs: PyTree,
-    operands: Operands,
+    outputs: Attended,
+    operands: TreeOperands,
     settings: AttentionSettings,
     interpret: bool,
 ) -> Any:
-    body = functools.partial(_attend_share, settings, operands.queries.shape[-1] // grid[-1])
+    body = functools.partial(_attend_split, settings, operands.queries.shape[-1] // grid[-1])
     return triton_kernel(body, grid, outputs, "jspec_paged_attention", interpret)
 
 
-def _attend_share(
-    settings: AttentionSettings, columns: int, index: Sequence[Array], refs: Sequence[Ref]
+def _attend_split(
+    settings: AttentionSettings,
+    columns: int,
+    index: Sequence[Array],
+    given: TreeOperands,
+    visits: Visits,
+    attended: Attended,
 ) -> None:
     """As the kernel for Hopper, with the loads and the products left to Triton."""
     from jax.experimental import pallas as pl
 
-    given, visits, (outputs, log_totals) = Operands(*refs[:8]), Visits(*refs[8:11]), refs[11:]
-    row, head, share, tile, part = index
-    shares = jnp.int32(outputs.shape[2])
+    outputs, log_totals = attended
+    row, head, split, tile, part = index
+    splits = jnp.int32(outputs.shape[2])
     own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
     bits, size = visits.query_bits[own_queries], given.queries.shape[-1]
     window_starts, slots = given.first_slots[row, own_queries], lax.iota(jnp.int32, BLOCK)
@@ -142,7 +152,7 @@ def _attend_share(
         return softmax.absorb(exponents, functools.partial(add_values_on_triton, values))
 
     def absorb_page(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-        visit = visits.at(row, share + step * shares)
+        visit = visits.at(row, split + step * splits)
         starts = jnp.where(bits & visit.readers != 0, window_starts - visit.first_slot, BLOCK)
         visible = (slots[None] >= starts[:, None]) & (slots < visit.filled)[None]
         values = given.values[visit.page, head, :, own_columns]
@@ -157,14 +167,14 @@ def _attend_share(
             softmax, lambda span: given.tree_keys[row, head, nodes, span], values, visible
         )
 
-    page_steps = lax.div(visits.counts[row] - share + shares - 1, shares)
-    tree_steps = (share == shares - 1).astype(jnp.int32) * (given.tree_keys.shape[2] // BLOCK)
+    page_steps = lax.div(visits.counts[row] - split + splits - 1, splits)
+    tree_steps = (split == splits - 1).astype(jnp.int32) * (given.tree_keys.shape[2] // BLOCK)
     softmax = lax.fori_loop(
         jnp.int32(0), page_steps, absorb_page, RunningSoftmax.empty(BLOCK, columns)
     )
     output, log_total = lax.fori_loop(jnp.int32(0), tree_steps, absorb_tree, softmax).result()
-    outputs[row, head, share, own_queries, own_columns] = output.astype(outputs.dtype)
+    outputs[row, head, split, own_queries, own_columns] = output.astype(outputs.dtype)
 
     @pl.when(part == 0)
     def store_log_total() -> None:
-        log_totals[row, head, share, own_queries] = log_total
+        log_totals[row, head, split, own_queries] = log_total

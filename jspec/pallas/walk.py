@@ -86,9 +86,16 @@ def follow_coins(
     """
     vocab_size = probs.shape[-1]
 
-    def walk_coins(index: Sequence[Array], *refs: Ref) -> Array:
+    def walk_coins(
+        index: Sequence[Array],
+        tokens: Ref,
+        first_child: Ref,
+        next_sibling: Ref,
+        coins: Ref,
+        probs: Ref,
+        thresholds: Ref,
+    ) -> Array:
         (request,) = index
-        tokens, first_child, next_sibling, coins, probs, thresholds = refs
         single, accumulated = thresholds[request, 0], jnp.maximum(thresholds[request, 1], 1e-9)
 
         def test(node: Array, child: Array, total: Array) -> tuple[Array, Array]:

@@ -108,7 +108,7 @@ KERNEL_CASES = {
 @pytest.mark.parametrize("name", KERNEL_CASES)
 def test_the_kernel_is_dense_attention(name, monkeypatch):
     if name == "a full cache, round the ring":
-        monkeypatch.setattr("jspec.pallas.attention._MAX_SHARES", 2)
+        monkeypatch.setattr("jspec.pallas.attention._MAX_SPLITS", 2)
     case = KERNEL_CASES[name]
     for backend in KERNELS:
         assert runs_the_kernel(case.function(backend), *case.arguments())
@@ -134,7 +134,7 @@ def test_under_a_mesh_each_device_takes_its_own_rows_and_heads(backend, monkeypa
         return portable_attention.attend(operands, settings, short=True)
 
     parts, case = [], Case((100, 7), heads=2, capacity=192)
-    monkeypatch.setattr("jspec.pallas.attention.in_shares", one_devices_kernel)
+    monkeypatch.setattr("jspec.pallas.attention.split_kv", one_devices_kernel)
     mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("data", "model"))
     new, cache, rows = P("data", None, "model"), P("data", "model"), P("data")
     specs = (new, new, new, (cache, cache), rows, rows)

@@ -9,12 +9,12 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jspec._internal._operands import TreeOperands
 from jspec.cpu import library
 from jspec.models import Path, write_cache
 from jspec.models.attention.cache import read_cache
 from jspec.models.attention.paged import Paged
 from jspec.pallas import paged_attention
-from jspec.pallas.attention import Operands
 from jspec.pallas.backends import paged_attention_compiler
 from tests import backends
 from tests.models.test_attention import Case
@@ -120,7 +120,7 @@ def test_sharing_pages_changes_no_bit_on_a_cpu():
 def test_a_tile_visits_a_shared_page_once():
     table = np.array([[1, 2, 3, 0], [1, 2, 4, 5], [1, 6, 0, 0], [0, 0, 0, 0]], np.int32)
     lengths, queries = np.array([130, 200, 128, 0], np.int32), np.zeros((4, 1, 4, 64))
-    operands = Operands(queries, *[None] * 5, np.zeros((4, 4), np.int32), lengths)
+    operands = TreeOperands(queries, *[None] * 5, np.zeros((4, 4), np.int32), lengths)
     assert paged_attention.rows_in_a_tile(4, 4, 1) == 4
     visits = paged_attention._visits(operands, table, 4)
     assert visits.listed[0, : visits.counts[0]].tolist() == [

@@ -159,14 +159,14 @@ def test_attention_is_tried_with_its_rows_split_and_whole(size):
     dense = (
         x(*given)["operands"] for x in (examples.tree_attention, examples.unsplit_tree_attention)
     )
-    split, whole = (attention.shares_of_a_row(one, one.keys.shape[2] // 64) for one in dense)
+    split, whole = (attention.splits_of_a_row(one, one.keys.shape[2] // 64) for one in dense)
     assert split > 1 == whole
 
     def path(example):
         """Whether rows share a tile, and whether a tile is split."""
         operands, table = example(*given).values()
         rows = paged_attention.rows_in_a_tile(*operands.visible.shape)
-        return rows > 1, attention.shares_of_a_row(
+        return rows > 1, attention.splits_of_a_row(
             paged_attention._tiled(operands, rows), table.shape[1]
         ) > 1
 

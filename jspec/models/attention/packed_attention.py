@@ -12,13 +12,13 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
+from jspec._internal._operands import Pass, Scoring
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
 from jspec.models.attention import portable_packed_attention as portable
 from jspec.models.attention.reach import Reach
 from jspec.pallas import backends, examples, packed_on_gpu, packed_on_tpu
 from jspec.pallas.launch import only_on
-from jspec.pallas.packed_pass import Pass, Scoring
 from jspec.pallas.trial import tried_first
 
 __all__ = ["IMPLEMENTATIONS", "Reach", "attend", "move", "write"]

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
+from jspec._internal._operands import AttentionSettings, TreeOperands
 from jspec.models.attention.paged import gather_by_head
 from jspec.models.attention.portable_attention import CHUNK, KVBlock, OnlineSoftmax
-from jspec.pallas.attention import AttentionSettings, Operands
 
 _LONG_CHUNK = 512  # slots, where each round of a loop may wait for the host
 
 
-def attend(operands: Operands, table: Array, settings: AttentionSettings) -> Array:
+def attend(operands: TreeOperands, table: Array, settings: AttentionSettings) -> Array:
     """[B, H, Q, D]. The cache in `operands` is a pool, [N, H, P, D], and `table` is [B, W].
 
     The chunks that all rows begin with are read once, for the queries of all rows together.

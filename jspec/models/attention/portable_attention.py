@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
+from jspec._internal._operands import AttentionSettings, TreeOperands
 from jspec.models.attention.paged import Paged
-from jspec.pallas.attention import AttentionSettings, Operands
 
 CHUNK = 128  # slots
 _LARGE_TREE = 48  # keys that are worth a round of the loop to themselves
@@ -56,7 +56,7 @@ def attend_block(queries: Array, block: KVBlock, settings: AttentionSettings) ->
     return OnlineSoftmax.empty(queries).absorb(queries, block, settings).result(queries)
 
 
-def attend(operands: Operands, settings: AttentionSettings, short: bool) -> Array:
+def attend(operands: TreeOperands, settings: AttentionSettings, short: bool) -> Array:
     """[B, H, Q, D]. A `short` pass is one that a wait for the host in each layer would slow."""
     tree = KVBlock(operands.tree_keys, operands.tree_values, operands.visible)
     capacity = operands.keys.shape[settings.slot_axis]
@@ -97,14 +97,14 @@ def _mix(weights: Array, values: Array) -> Array:
     return jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
 
 
-def _visible(operands: Operands, slots: Array) -> Array:
+def _visible(operands: TreeOperands, slots: Array) -> Array:
     """[B, Q, M] which of `slots` ([M]) are filled and inside each query's window."""
     slots = slots[None, None]
     return (slots >= operands.first_slots[..., None]) & (slots < operands.lengths[:, None, None])
 
 
 def _cached(
-    operands: Operands, settings: AttentionSettings, start: Array | int, size: int
+    operands: TreeOperands, settings: AttentionSettings, start: Array | int, size: int
 ) -> KVBlock:
     """A block that would pass the cache's end moves back, and hides the slots that it gains."""
     first = jnp.clip(start, 0, operands.keys.shape[settings.slot_axis] - size)
@@ -122,12 +122,14 @@ def _joined(one: KVBlock, other: KVBlock) -> KVBlock:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), one, other)
 
 
-def _over_one_chunk(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
+def _over_one_chunk(operands: TreeOperands, tree: KVBlock, settings: AttentionSettings) -> Array:
     cached = _cached(operands, settings, 0, operands.keys.shape[settings.slot_axis])
     return attend_block(operands.queries, _joined(cached, tree), settings)
 
 
-def _over_filled_chunks(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
+def _over_filled_chunks(
+    operands: TreeOperands, tree: KVBlock, settings: AttentionSettings
+) -> Array:
     """Loops from the earliest window's start to the longest row's end.
 
     The tree goes through the loop too, since a second set of products would be slow to compile.
@@ -151,7 +153,7 @@ def _over_filled_chunks(operands: Operands, tree: KVBlock, settings: AttentionSe
     )
 
 
-def _over_all_chunks(operands: Operands, tree: KVBlock, settings: AttentionSettings) -> Array:
+def _over_all_chunks(operands: TreeOperands, tree: KVBlock, settings: AttentionSettings) -> Array:
     """Reads the whole capacity, with no loop.
 
     Clearing the stale values would copy the cache. So each chunk has a product of its own, only

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
+from jspec._internal._operands import NO_PEAK, Pass, Scoring
 from jspec.models.attention.paged import gather_by_head, scatter_by_head
-from jspec.pallas.online_softmax import NO_PEAK
-from jspec.pallas.packed_pass import Pass, Scoring
 
 
 class PartialSoftmax(NamedTuple):

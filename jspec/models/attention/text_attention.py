@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jspec._internal import _control, _device
+from jspec._internal._operands import AttentionSettings
 from jspec.models.attention.portable_attention import OnlineSoftmax
 from jspec.models.attention.tree_attention import quarantine
-from jspec.pallas.attention import AttentionSettings
 
 ATTENDED = "attended"  # names the results that a rematerialised layer should keep
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _checks
+from jspec._internal._operands import AttentionSettings, TreeOperands
 from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
 from jspec.cpu.library import CPU_KERNELS
@@ -15,7 +16,6 @@ from jspec.models.attention.paged import Paged
 from jspec.pallas import attention as kernel
 from jspec.pallas import backends, examples
 from jspec.pallas import paged_attention as paged_kernel
-from jspec.pallas.attention import AttentionSettings, Operands
 from jspec.pallas.launch import only_on_cuda
 from jspec.pallas.trial import tried_first
 
@@ -212,7 +212,7 @@ def attend(
     if cache is None or lengths is None:
         output = portable_attention.attend_block(grouped, tree, settings)
     else:
-        operands = Operands(grouped, *tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
+        operands = TreeOperands(grouped, *tree, *cache, jnp.tile(first_slots, (1, group)), lengths)
         short = length <= kernel.MAX_NEW_TOKENS
         if table is not None:
             has_kernel = short and backends.paged_attention_compiler(backend)
@@ -226,7 +226,7 @@ def attend(
 
 
 @tried_first(examples.tree_attention, examples.unsplit_tree_attention, tolerance=0.03)
-def _attend(operands: Operands, settings: AttentionSettings, backend: str) -> Array:
+def _attend(operands: TreeOperands, settings: AttentionSettings, backend: str) -> Array:
     portable = functools.partial(portable_attention.attend, settings=settings, short=True)
     if backend == "jnp":
         return portable(operands)
@@ -242,7 +242,7 @@ def _attend(operands: Operands, settings: AttentionSettings, backend: str) -> Ar
     tolerance=0.03,
 )
 def _attend_pages(
-    operands: Operands, table: Array, settings: AttentionSettings, backend: str
+    operands: TreeOperands, table: Array, settings: AttentionSettings, backend: str
 ) -> Array:
     portable = functools.partial(paged_attention.attend, settings=settings)
     if backend == "jnp":

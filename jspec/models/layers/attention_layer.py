@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jspec._internal import _mesh
 from jspec._internal._flax import nnx
+from jspec._internal._operands import AttentionSettings
 from jspec._internal._pytree import Pytree
 from jspec._internal._types import Cache
 from jspec.cpu import attention as cpu_kernels
@@ -26,7 +27,6 @@ from jspec.models.layers.basic import Linear, Norm, unit_rms
 from jspec.models.layers.view import View
 from jspec.models.packed import PackedView
 from jspec.models.training.texts import TextView
-from jspec.pallas.attention import AttentionSettings
 
 KeysAndValues = tuple[Array, Array]  # [B, kv_heads, S, head_size] each
 

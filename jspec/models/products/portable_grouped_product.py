@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jspec._internal import _control, _device
+from jspec._internal._operands import group_sizes
 from jspec.encoded import EncodedMatrix, Matrix, as_array, is_encoded
 from jspec.models.layers.basic import project, rows_of
 from jspec.models.weights.packing import with_live_rows
-from jspec.pallas.grouped_product import group_sizes
 
 _BY_STACK = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 
