@@ -46,7 +46,8 @@ def integers(name: str, value: object) -> Array:
     """`value` as int32, from any integer type."""
     array = as_array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+        got = repr(value) if isinstance(value, str) else array.dtype
+        raise TypeError(f"{name} must hold integers, got {got}")
     if not np.can_cast(array.dtype, np.int32):
         require(name, array, lambda x: (x >= -INT32_MAX) & (x <= INT32_MAX), "within 32 bits")
     return array.astype(np.int32)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
-from jspec._internal._transformers import import_transformers
+from jspec._internal._transformers import import_transformers, parse_config
 from jspec._internal._types import HfTokenizer
 from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
@@ -62,15 +63,40 @@ def load_tokenizer(
     try:
         if vocabulary.name == _TEKKEN and not source.find("tokenizer_config.json"):
             return _from_tekken(vocabulary)
-        return transformers.AutoTokenizer.from_pretrained(
-            vocabulary.parent, trust_remote_code=False, **options
+        config = _config_for_tokenizer(source, vocabulary.parent)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            vocabulary.parent, config=config, trust_remote_code=False, **options
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         for name in (*_SETTINGS_FILES, vocabulary.name):
-            if name.endswith(".json"):
-                source.read_json(name)  # names a damaged file, which transformers doesn't
+            _require_readable(source, name)
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
+    if isinstance(tokenizer.chat_template, str):  # or a byte order mark would start every chat
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    return tokenizer
+
+
+def _config_for_tokenizer(source: Source, folder: Path) -> Any:
+    """As jspec reads it, which takes more ways of saving than transformers does."""
+    stored = source.read_json("config.json") or {}
+    try:
+        return parse_config(stored | {"name_or_path": str(folder)})
+    except Exception:  # transformers then reads it, and does without it or reports the fault
+        return None
+
+
+def _require_readable(source: Source, name: str) -> None:
+    """Names a file that transformers can't read, which its own errors don't."""
+    if not (name.endswith((".json", ".jinja")) and (path := source.find(name))):
+        return
+    if name.endswith(".json"):
+        source.read_json(name)
+    if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
+        raise CheckpointError(
+            f"{name} of {source} is in {encoding}, which transformers can't read: "
+            "save it as UTF-8 with no byte order mark"
+        )
 
 
 def _from_tekken(path: Path) -> HfTokenizer:

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 
-from jspec._internal._transformers import import_transformers
+from jspec._internal._transformers import import_transformers, parse_config
 from jspec._internal._types import Json, JsonObject
 from jspec.models.checkpoints import companions, rope_scaling
 from jspec.models.checkpoints.architectures import ARCHITECTURES, MULTIMODAL, NESTED
@@ -78,13 +78,12 @@ def configure(source: Source, text: JsonObject) -> tuple[Architecture, Config, H
 
     from jspec.models.layers.basic import ACTIVATIONS
 
-    transformers = import_transformers()
-    if kind not in transformers.CONFIG_MAPPING:
+    if kind not in import_transformers().CONFIG_MAPPING:
         raise CheckpointError(f"{source} is a {kind}, which needs a newer transformers")
-    try:  # transformers fills in the defaults and translates older spellings
+    try:
         _refuse_changes_by_layer(text, ARCHITECTURES[kind])
         settings = ARCHITECTURES[kind].respelled(copy.deepcopy(text))
-        parsed = transformers.AutoConfig.for_model(**settings)
+        parsed = parse_config(settings)
         config = ARCHITECTURES[kind].configure(parsed)
     except Exception as error:  # its validation raises many unrelated types
         reason = " ".join(str(error).split())

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jspec
 from jspec.cli.files.prompt_file import read_prompts, read_records
+from jspec.cli.files.record_settings import checked
 
 FLAGS = ["--plain", "--no-chat-template", "--max-new-tokens", 6, "--temperature", 1, "--seed", 0]
 PREFER = "--prefer-record-settings"
@@ -84,6 +85,13 @@ def test_a_field_that_may_be_data_is_refused(field, flags, message, command, tmp
 def test_settings_as_tables_hold_them(cells, settings, tmp_path):
     (path := tmp_path / "a.csv").write_text(f"prompt,Top-p,Logit bias,stop\na,{cells}")
     assert read_records(str(path))[0].settings == settings
+
+
+def test_a_count_that_may_be_in_thousands_is_not_guessed(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt;max_tokens;top_p\na;2.000;1.000\nb;2000.0;")
+    ambiguous, from_pandas = checked(read_records(str(path)))
+    assert ambiguous.settings == {"top_p": 1} and "'2.000'" in ambiguous.faults["max_new_tokens"]
+    assert from_pandas.settings == {"max_new_tokens": 2000}
 
 
 def test_a_record_with_a_bad_setting_fails_alone(command, checkpoint, tmp_path):

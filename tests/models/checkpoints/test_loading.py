@@ -12,6 +12,8 @@ from safetensors.numpy import load_file, save_file
 import jspec
 from jspec._internal import _memory
 from jspec.models import CheckpointError, load
+from jspec.models.checkpoints.configs import read_config
+from jspec.models.checkpoints.source import Source
 from jspec.text.tokenizer import load_tokenizer
 
 
@@ -85,6 +87,7 @@ HARMLESS = {
 def test_other_ways_to_save_give_the_same_model(change, folder, checkpoint):
     HARMLESS[change](folder)
     chex.assert_trees_all_equal(load(folder), load(checkpoint))
+    assert load_tokenizer(folder).encode("naïve") == load_tokenizer(checkpoint).encode("naïve")
 
 
 @pytest.mark.many_cases
@@ -238,6 +241,26 @@ def test_a_damaged_file_of_the_tokenizer_is_named(name, folder):
     cut(folder / name)
     with pytest.raises(CheckpointError, match=f"^{name} of .* is damaged"):
         load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_the_tokenizer_that_transformers_cannot_decode_is_named(encoding, folder):
+    path = folder / "tokenizer_config.json"
+    path.write_text(path.read_text(), encoding)
+    with pytest.raises(CheckpointError, match=f"^{path.name} of .* is in {encoding}.* as UTF-8"):
+        load_tokenizer(folder)
+
+
+def test_a_chat_template_from_notepad_writes_the_same_text(folder):
+    (folder / "chat_template.jinja").write_text("a\n{{ 1 + 1 }}", "utf-8-sig", newline="\r\n")
+    chat = [{"role": "user", "content": ""}]
+    assert load_tokenizer(folder).apply_chat_template(chat, tokenize=False) == "a\n2"
+
+
+def test_a_float_that_was_written_as_a_whole_number_is_read(folder):
+    configure(folder, model_type="granitemoe", router_aux_loss_coef=0, embedding_multiplier=12)
+    assert read_config(Source(folder))[1].embedding_scale == 12
+    assert load_tokenizer(folder).decode(load_tokenizer(folder).encode("a")) == "a"
 
 
 def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):
