@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jspec.cpu import library
-from jspec.cpu.products import RmsNorm
+from jspec.cpu.portable_products import RmsNorm
 
 
 def split_heads(

@@ -5,7 +5,8 @@ import numpy as np
 from jax import Array
 
 from jspec.cpu import library
-from jspec.cpu.products import RmsNorm, bias_rows, steps_around
+from jspec.cpu.portable_products import RmsNorm
+from jspec.cpu.products import bias_rows, steps_around
 
 
 def add_low_rank(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jspec.cpu.low_rank import add_low_rank
-from jspec.cpu.products import RmsNorm
+from jspec.cpu.portable_products import RmsNorm
 from jspec.models.adapters.low_rank import StackedFactors, updates_in_jnp
 
 

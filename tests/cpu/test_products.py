@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from jspec.cli.check.kernel_cases import QUANTIZED_FORMS
-from jspec.cpu import matrices, products
+from jspec.cpu import matrices, portable_products, products
 from jspec.cpu.matrices import WeightFormat
-from jspec.cpu.products import Product, RmsNorm
+from jspec.cpu.portable_products import Product, RmsNorm
 from jspec.models.checkpoints.codes import Codes
 from jspec.pallas.examples import random_quantized
 from jspec.quantized import FP8, from_codes, quantize_matrix
@@ -30,7 +30,7 @@ def normal(*shape, dtype="float32", seed=0):
 
 
 def multiplied(backend, product):
-    function = products.multiply_in_jnp if backend == "jnp" else products.multiply
+    function = portable_products.multiply if backend == "jnp" else products.multiply
     assert ("jspec_multiply" in str(function.trace(product).jaxpr)) == (backend != "jnp")
     return np.asarray(function(product))
 

@@ -17,7 +17,7 @@ from jspec.cli.check.kernel_cases import (
     routed_tokens,
     shared_pages,
 )
-from jspec.cpu import matrices, products
+from jspec.cpu import matrices, portable_products, products
 from jspec.cpu import sampling as cpu_sampling
 from jspec.cpu.experts import Mixing, mix
 from jspec.drafters.ranking import top_tokens
@@ -138,7 +138,7 @@ def _sampling_cases(
 
 
 def _multiply(product: products.Product, backend: str) -> Array:
-    return (products.multiply_in_jnp if backend == "jnp" else products.multiply)(product)
+    return (portable_products.multiply if backend == "jnp" else products.multiply)(product)
 
 
 def _mix(
