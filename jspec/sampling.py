@@ -1,5 +1,6 @@
 """Sampling settings."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ class _DefaultTemperature(float):
 
 
 GREEDY = _DefaultTemperature()
+UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}  # the filters, with values that keep all
 
 
 def _is_safe_divisor(values: np.ndarray) -> np.ndarray:
@@ -86,12 +88,15 @@ class Sampling(Pytree):
         setting("frequency_penalty", frequency_penalty, real, np.isfinite, "finite")
         setting("min_new_tokens", min_new_tokens, whole, lambda x: x >= 0, "at least 0")
         if temperature is GREEDY:
-            for name, off in (("top_k", 0), ("top_p", 1), ("min_p", 0)):
+            for name, off in UNFILTERED.items():
                 value = _checks.concrete(getattr(self, name))
                 if value is None or np.any(value != off):
                     raise ValueError(
                         f"{name} has no effect on greedy decoding: give a temperature too"
                     )
+
+
+SAMPLING_SETTINGS = tuple(field.name for field in dataclasses.fields(Sampling))
 
 
 def per_row(sampling: Sampling, batch: int) -> Sampling:

@@ -156,7 +156,7 @@ def _verify(
     keys, position = noise.row_keys(key, batch), _checks.per_row("position", position, batch)
     given = None if draft.values is None else draft
     trial = Trial(keys, position, resolved(tree, vocab_size), target, given)
-    return _conclude(trial, rule._judge(trial), refused)
+    return _conclude(trial, rule.judge(trial), refused)
 
 
 def verify_rows(
@@ -164,7 +164,7 @@ def verify_rows(
 ) -> Verdict:
     """`verify` for a resolved tree, with every argument already given for each row."""
     trial = Trial(keys, position, tree, target, draft)
-    return _conclude(trial, rule._judge(trial))
+    return _conclude(trial, rule.judge(trial))
 
 
 def _conclude(trial: Trial, ruling: Ruling, refused: Array | bool = False) -> Verdict:

@@ -20,6 +20,10 @@ _FRACTION_ADVICE = "JAX takes 75% of a card's memory, unless XLA_CLIENT_MEM_FRAC
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
+class RequestTooLong(MemoryError):
+    """A request's text doesn't fit in the KV cache, even alone."""
+
+
 def size_of(values: PyTree) -> int:
     """The bytes in a pytree of arrays or shapes."""
 

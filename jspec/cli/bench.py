@@ -21,7 +21,7 @@ from jspec.drafters.combined import Combined, members
 from jspec.drafters.protocol import Drafter
 from jspec.engine.step_timer import StepTimer
 from jspec.llm import LLM
-from jspec.text.prompts import Prompt, encode
+from jspec.text.prompts import ModelLimits, Prompt, encode
 from jspec.text.results import Completion
 
 _DEFAULT = "all (the default)"
@@ -43,10 +43,11 @@ def run(args: argparse.Namespace) -> int:
     default = LLM(
         args.model, adapter=args.adapter, quantize=args.quantize, **draft, **types, **shared
     )
-    tokenizer, model = default.tokenizer, default._target
+    tokenizer, info = default.tokenizer, default.info
+    limits = ModelLimits(info.vocab_size, info.max_length, info.eos_ids)
     prompts = as_chat(prompts, tokenizer, args)
     for prompt in prompts:  # a bad prompt would spoil the comparison, so check first
-        encode(tokenizer, prompt, model, settings.get("chat_template_kwargs"))
+        encode(tokenizer, prompt, limits, settings.get("chat_template_kwargs"))
 
     assert default.speculative_sampling is not None
     each = members(default.speculative_sampling.drafter)
@@ -56,9 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if args.draft:
         drafters["Ngram + Recycle"] = Combined(*each[:2])
     llms = {
-        name: LLM(
-            model,
-            tokenizer=tokenizer,
+        name: default.sibling(
             drafter=drafter,
             quantize_draft=quantize_draft(args) if name.endswith("DraftModel") else None,
             **shared,
@@ -108,19 +107,15 @@ class _Measurement(NamedTuple):
 def _timed(
     llm: LLM, prompts: list[Prompt], settings: dict[str, Any], waits: bool = False
 ) -> _Measurement:
-    worker = llm._client.engine.worker
-    worker.experience.memory.parts = None  # or the drafters would know the last round's answers
-    worker.history.forget()
-    worker.compiler.timer = timer = StepTimer(worker.compiler.clock, waits)
-    began = worker.compiler.clock()
-    results = llm.generate(prompts, **settings, progress=False, on_error="return")
+    with llm.timed_steps(waits) as timer:
+        began = timer.clock()
+        results = llm.generate(prompts, **settings, progress=False, on_error="return")
+        seconds = timer.clock() - began
     if errors := [result.error for result in results if result.error]:
         raise ValueError(errors[0])
-    seconds = worker.compiler.clock() - began
     seconds -= sum(result.stats.prefill_seconds for result in results)
     if not (tokens := sum(result.stats.tokens for result in results)):
         raise ValueError("--max-new-tokens must be at least 1")
-    worker.compiler.finish()  # compiling would slow the next run
     return _Measurement(results, tokens / seconds, timer)
 
 

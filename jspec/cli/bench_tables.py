@@ -1,11 +1,8 @@
 """What `jspec bench` prints after its speeds: a step's parts, and the drafters' calibration."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from jspec.engine.drafts import draft_programs
-from jspec.engine.passes.scorer import forward, observe
-from jspec.engine.passes.verify import verify
 from jspec.engine.step_timer import StepTimer
 from jspec.text.trees import DraftTree
 
@@ -17,13 +14,9 @@ def step_times(split: Mapping[str, StepTimer], as_run: Mapping[str, Sequence[Ste
     """Both are by drafter. The `split` timers waited for each program."""
     lines = [f"{'ms a step':<20}" + "".join(f"{name:>11}" for name in (*_PARTS, "sum", "as run"))]
     for name, timer in split.items():
-        parts = dict.fromkeys(_PARTS, 0.0)
-        for function, seconds in timer.by_program.items():
-            parts[_part_of(function)] += seconds
-        parts["host"] = timer.seconds - sum(parts.values())
-        cells = [
-            _milliseconds(seconds, timer.steps) for seconds in (*parts.values(), timer.seconds)
-        ]
+        parts = timer.parts | {"host": timer.seconds - sum(timer.parts.values())}
+        columns = *(parts[part] for part in _PARTS), timer.seconds
+        cells = [_milliseconds(seconds, timer.steps) for seconds in columns]
         runs = as_run[name]
         usual = _milliseconds(sum(one.seconds for one in runs), sum(one.steps for one in runs))
         lines.append(f"{name:<20}" + "".join(f"{cell:>11}" for cell in (*cells, usual)))
@@ -32,12 +25,6 @@ def step_times(split: Mapping[str, StepTimer], as_run: Mapping[str, Sequence[Ste
         "overlaps the device.\nUpkeep lays out a pass and keeps its accepted path. Plain steps "
         "count too, and prefill doesn't."
     )
-
-
-def _part_of(function: Callable[..., object]) -> str:
-    if function.__module__ == draft_programs.__name__ or function is observe:
-        return "drafting"
-    return "target" if function is forward else "verifying" if function is verify else "upkeep"
 
 
 def _milliseconds(seconds: float, steps: int) -> str:

@@ -20,7 +20,7 @@ def completions(
     n: int,
 ) -> Iterator[tuple[int, list[Completion]]]:
     """The index and samples of each prompt in `seeds`, as it finishes or fails."""
-    faults = _faults({index: records[index] for index in seeds}, flags, llm._target.vocab_size)
+    faults = _faults({index: records[index] for index in seeds}, flags, llm.info.vocab_size)
     for index, fault in faults.items():
         yield index, [Completion("", [], [], "error", Stats(), error=fault)] * n
 

@@ -32,11 +32,8 @@ from jspec.cli.shared import (
 )
 from jspec.cli.summary import Summary
 from jspec.cli.terminal import colored, printable, wants_color
-from jspec.engine.drafts.speculation import GRAMMAR
 from jspec.llm import LLM
-from jspec.llm.transcript import TARGET
-from jspec.models.checkpoints.digest import digest
-from jspec.text.results import Completion, GenerationError
+from jspec.text.results import GRAMMAR, TARGET, Completion, GenerationError
 from jspec.text.tokenizer import detokenizer_after
 
 _COLORS = {
@@ -142,7 +139,7 @@ def _generate(
     llm = load_llm(args, tune=not args.show_drafts)  # the tuner might draft nothing
     inputs = as_chat([record.prompt for record in records], llm.tokenizer, args)
     if output:
-        files = digest(*llm._sources(with_draft=args.alignment < 1))
+        files = llm.files_digest(with_draft=args.alignment < 1)
         origins = [fingerprint(files, record.stored_settings) for record in records]
         readings = [origins]
         if output.has_origins and not args.ignore_record_settings:

@@ -9,16 +9,19 @@ from typing import Any, NoReturn
 from jspec import __version__
 from jspec._internal._types import JsonObject
 from jspec.cli.terminal import printable
+from jspec.text.spellings import SYNONYMS
 
 USUAL_NEW_TOKENS = 128  # of `generate`
 _DTYPES = ("float32", "bfloat16", "float16")
-_OTHER_SPELLINGS = {"--max-tokens": "--max-new-tokens", "--min-tokens": "--min-new-tokens"}
 
 
 class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        for theirs, ours in _OTHER_SPELLINGS.items():
-            message += f"; for {theirs}, use {ours}" * (theirs in re.split("[ =]", message))
+        words = re.split("[ =]", message)
+        for names in SYNONYMS.items():
+            theirs, ours = (f"--{name.replace('_', '-')}" for name in names)
+            if theirs in words:
+                message += f"; for {theirs}, use {ours}"
         self.exit(2, f"jspec: error: {printable(message)} (see {self.prog} --help)\n")
 
 

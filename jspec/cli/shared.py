@@ -1,15 +1,13 @@
 """Argument handling that several commands share."""
 
 import argparse
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jspec.engine.drafts.speculation import SELF
 from jspec.llm import LLM
 from jspec.llm.call import Call
-from jspec.sampling import Sampling
+from jspec.sampling import SAMPLING_SETTINGS
 from jspec.text.prompts import Prompt
 from jspec.text.tokenizer import Tokenizer
 
@@ -44,9 +42,8 @@ def load_llm(
 
 def call_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM.generate`, checked now rather than after the model has loaded."""
-    sampling = [field.name for field in dataclasses.fields(Sampling)]
-    names = ["max_new_tokens", "seed", "alignment", "stop", "chat_template_kwargs", *sampling]
-    names += ["logit_bias", "regex", "json_schema", "logprobs", "top_logprobs"]
+    names = ["max_new_tokens", "seed", "alignment", "stop", "chat_template_kwargs"]
+    names += [*SAMPLING_SETTINGS, "logit_bias", "regex", "json_schema", "logprobs", "top_logprobs"]
     names += ["skip_special_tokens", "generation_config", "draft_trees"]
     settings = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     check_settings(settings)
@@ -68,8 +65,8 @@ def may_sample(settings: Mapping[str, Any]) -> bool:
 
 def draft_settings(args: argparse.Namespace) -> dict[str, Any]:
     """`--draft self` means self-drafting, unless a folder has that name."""
-    is_self = args.draft == SELF and not (os.path.isdir(SELF) or getattr(args, "plain", False))
-    draft = {"drafter": SELF} if is_self else {"draft_model_uri": args.draft}
+    is_self = args.draft == "self" and not (os.path.isdir("self") or getattr(args, "plain", False))
+    draft = {"drafter": "self"} if is_self else {"draft_model_uri": args.draft}
     return draft | {"quantize_draft": quantize_draft(args)}
 
 

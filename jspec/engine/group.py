@@ -14,7 +14,7 @@ from jspec.decode.proposal import Proposal
 from jspec.drafters.calibration import Evidence
 from jspec.engine import constraints
 from jspec.engine.drafts.sharing import share_out
-from jspec.engine.drafts.speculation import GRAMMAR, drafter_names
+from jspec.engine.drafts.speculation import drafter_names
 from jspec.engine.kv.pool import Pool
 from jspec.engine.kv.rows import RowSettings
 from jspec.engine.launched import LaunchedPass, StepDrafts
@@ -26,6 +26,7 @@ from jspec.engine.passes.verify import VerifyOptions, verify
 from jspec.engine.request import BatchKey, EngineRequest, Features
 from jspec.models.observed import unobserved
 from jspec.models.protocol import can_branch, with_bans
+from jspec.text.results import GRAMMAR
 from jspec.tree import NO_NODE, ROOT, ResolvedTree
 
 T = TypeVar("T")

@@ -26,7 +26,7 @@ class EngineLoop:
         self._threads: list[threading.Thread] = []
         self.has_thread = jax.process_count() == 1
         own = weakref.proxy(self)  # so that an idle engine is freed along with its `LLM`
-        engine.on_message = lambda: own._wake()
+        engine.on_message = lambda: own.wake()
         _loops.add(self)
 
     def wait(self, future: Future[T], timeout: float | None = None) -> T:
@@ -60,7 +60,7 @@ class EngineLoop:
             self.wait(self._engine.reset())
             self._join()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         """Must not lock: `__del__` may call this on a thread that already holds the lock."""
         if self.has_thread and not (self._stepping.locked() or _fork.has_lost_threads()):
             thread = threading.Thread(target=self._serve, name="jspec-engine", daemon=True)

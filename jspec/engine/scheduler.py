@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jspec._internal._memory import RequestTooLong
 from jspec.engine.drafts.history import History
 from jspec.engine.kv.pages import PrefixHit
 from jspec.engine.kv.pool import Join, Pool
@@ -18,10 +19,6 @@ from jspec.models.attention.paged import FULL
 PREFILL_PASSES = 2  # in a step, for each call that has prompts to read
 _ROOM_TO_GROW = 2048  # tokens for each request, unless its budget or recent outputs are shorter
 _NEIGHBOURS = 8  # the next prompts, which a recurrent state is kept for if they begin alike
-
-
-class RequestTooLong(MemoryError):
-    """Its text doesn't fit in the KV cache, even alone."""
 
 
 class Chunk(NamedTuple):

@@ -1,6 +1,5 @@
 """Where the time of an engine's steps goes, for `jspec bench`."""
 
-import collections
 from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
@@ -8,6 +7,11 @@ from typing import TypeVar
 import jax
 
 T = TypeVar("T")
+
+# By their programs' names. Any other program is upkeep.
+_PARTS = {"forward": "target", "verify": "verifying"} | dict.fromkeys(
+    ("draft", "learn", "catch_up", "first_state", "observe"), "drafting"
+)
 
 
 class StepTimer:
@@ -20,18 +24,19 @@ class StepTimer:
     Attributes:
         steps: those that were timed.
         seconds: theirs, without compiling.
-        by_program: the part of that for each program's function, if it `waits`.
+        parts: if it `waits`, the seconds of drafting, the target, verifying and upkeep.
+        clock: seconds that leave out compiling.
     """
 
     def __init__(self, clock: Callable[[], float], waits: bool) -> None:
-        self._clock, self.waits = clock, waits
+        self.clock, self.waits = clock, waits
         self.steps, self.seconds = 0, 0.0
-        self.by_program: dict[Callable[..., object], float] = collections.defaultdict(float)
+        self.parts = dict.fromkeys(("drafting", "target", "verifying", "upkeep"), 0.0)
         self._began: float | None = None
 
     def begin_step(self, is_timed: bool) -> None:
         """Ends the one before."""
-        now = self._clock()
+        now = self.clock()
         if self._began is not None:
             self.steps, self.seconds = self.steps + 1, self.seconds + now - self._began
         self._began = now if is_timed else None
@@ -42,5 +47,5 @@ class StepTimer:
         began = perf_counter()
         results = jax.block_until_ready(launch())
         if self._began is not None:
-            self.by_program[function] += perf_counter() - began
+            self.parts[_PARTS.get(function.__name__, "upkeep")] += perf_counter() - began
         return results

@@ -1,8 +1,9 @@
 """What outlives any one job: programs, the prefix cache, history, and what drafting has taught."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.sharding import Mesh
@@ -27,6 +28,7 @@ from jspec.engine.placement import placed
 from jspec.engine.request import EngineRequest, power_of_two
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import too_long
+from jspec.engine.step_timer import StepTimer
 from jspec.models.attention.paged import FULL
 from jspec.models.protocol import can_branch
 from jspec.rules import Coupled
@@ -123,6 +125,18 @@ class Worker:
     def warm_up(self, example: EngineRequest) -> None:
         self.open([example]).warm_up(example)
         self._warm_lengths.add(self._length_for([example]))
+
+    @contextlib.contextmanager
+    def timed_steps(self, waits: bool) -> Iterator[StepTimer]:
+        """For an engine that is idle at the start and at the end."""
+        self.experience.memory.parts = None  # or the drafters would know earlier answers
+        self.history.forget()
+        self.compiler.timer = timer = StepTimer(self.compiler.clock, waits)
+        try:
+            yield timer
+        finally:
+            self.compiler.timer = None
+        self.compiler.finish()  # compiling would slow whatever is timed next
 
     def usage(self) -> PoolUsage:
         """From any thread."""

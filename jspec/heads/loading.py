@@ -97,7 +97,7 @@ def load_own(source: Source, target: Model) -> Head | None:
     try:
         return load(source, target)
     except CheckpointError as error:
-        warnings.warn(f"drafting without the MTP layer: {error}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"drafting without the MTP layer: {error}", RuntimeWarning, stacklevel=4)
         return None
 
 

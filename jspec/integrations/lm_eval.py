@@ -20,7 +20,7 @@ from jspec._internal._types import HfTokenizer
 from jspec.integrations.lm_eval_arguments import llm_settings
 from jspec.llm import LLM
 from jspec.llm.pairs import split_at_shared, start_token
-from jspec.sampling import Sampling
+from jspec.sampling import SAMPLING_SETTINGS
 from jspec.text import chat
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import all_text
@@ -85,7 +85,7 @@ class JspecLM(TemplateLM):
         settings["batch_size"] = max_batch_size if is_open else int(batch_size)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **settings)
         self.tokenizer: HfTokenizer = self.llm.tokenizer
-        limits = [limit for limit in (max_length, self.llm._target.max_length) if limit]
+        limits = [limit for limit in (max_length, self.llm.info.max_length) if limit]
         self.max_length = min(limits, default=_USUAL_CONTEXT)
         if max_length and max_length > self.max_length:
             message = f"max_length is {self.max_length}, the model's context, not {max_length}"
@@ -247,7 +247,7 @@ class JspecLM(TemplateLM):
         del given["do_sample"]  # which the temperature now tells
         if given.get("num_beams") == 1:
             del given["num_beams"]
-        if unknown := given.keys() - vars(Sampling()).keys():
+        if unknown := given.keys() - set(SAMPLING_SETTINGS):
             raise ValueError(f"jspec doesn't support {min(unknown)} in a task's generation_kwargs")
         if budget >= self.max_length:
             raise ValueError(

@@ -1,99 +1,27 @@
 """A call's settings, checked, with a value for each of its prompts."""
 
-import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jspec._internal import _checks
 from jspec.engine.request import BatchKey, EngineRequest, Features, power_of_two
 from jspec.grammar import Grammar
 from jspec.llm.adapters import NamedAdapters
-from jspec.processors import LogitBias, Processor, Processors
+from jspec.llm.settings import AnySamples, PerPrompt, require_known
+from jspec.processors import LogitBias, Processors
 from jspec.rules import Aligned, Rule
-from jspec.sampling import GREEDY, Sampling, is_filtered, is_penalized
+from jspec.sampling import GREEDY, SAMPLING_SETTINGS, Sampling, is_filtered, is_penalized
 from jspec.text import limits
 from jspec.text.chat import checked_template_kwargs
-from jspec.text.output_text import EndCondition
 from jspec.text.seeds import as_integer, fresh_seed, sample_keys, seed_words
 from jspec.verification import checked_rule
 
-PerPrompt: TypeAlias = ArrayLike | Sequence[float]  # one value, or one for each prompt
-Seed: TypeAlias = ArrayLike | Sequence[ArrayLike | None] | None
-Stop: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None]
-OnError: TypeAlias = Literal["raise", "return"]
-
 _MOST_KEPT_TOKENS = 1024
-
-# Those of vLLM, transformers and OpenAI.
-OTHER_SPELLINGS = {
-    "do_sample": "temperature: 0 is greedy",
-    "eos_token_id": "eos_ids",
-    "guided_grammar": "grammar",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "ignore_eos": "eos_ids=[]",
-    "lora_request": "adapter, with a name from set_adapter",
-    "max_completion_tokens": "max_new_tokens",
-    "max_length": "max_new_tokens, which doesn't count the prompt",
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "num_return_sequences": "n",
-    "response_format": "json_schema",
-    "stop_strings": "stop",
-    "stop_token_ids": "eos_ids, with the model's own among them",
-    "tools": "chat_template_kwargs={'tools': ...}",
-}
-
-
-class MoreSettings(TypedDict, total=False):
-    """The keywords that `LLM.generate` takes as `**settings`."""
-
-    top_k: PerPrompt
-    top_p: PerPrompt
-    min_p: PerPrompt
-    repetition_penalty: PerPrompt
-    presence_penalty: PerPrompt
-    frequency_penalty: PerPrompt
-    min_new_tokens: PerPrompt
-    eos_ids: ArrayLike | Sequence[int] | Sequence[Sequence[int] | None] | None
-    rule: Rule | None
-    logprobs: str
-    top_logprobs: int
-    kept_tokens: int
-    logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None
-    processors: Processor | Iterable[Processor]
-    regex: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None] | None
-    json_schema: Any
-    grammar: str | Sequence[str | None] | None
-    bad_words: str | Sequence[str] | None
-    allowed_token_ids: ArrayLike | Sequence[int] | None
-    thinking_token_budget: int | Sequence[int | None] | None
-    new_end_condition: Callable[[], EndCondition] | None
-    progress: bool | None
-    chat_template_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
-    skip_special_tokens: bool
-    generation_config: bool
-    cache_salt: str | Sequence[str | None] | None
-    adapter: str | Sequence[str | None] | None
-    on_error: OnError
-    draft_trees: bool
-    return_routed_experts: bool
-
-
-class CallSettings(MoreSettings, total=False):
-    """The keywords of `LLM.generate`, but for `n`, which changes the type of its result."""
-
-    alignment: float
-    temperature: PerPrompt
-    seed: Seed
-    stop: Stop
 
 
 class Call:
@@ -111,74 +39,60 @@ class Call:
         draw_seed: Callable[[], int] = fresh_seed,
         adapters: NamedAdapters = NamedAdapters(),
         /,
-        *,
-        alignment: float = 1.0,
-        seed: Seed = None,
-        stop: Stop = (),
-        n: int | None = None,
-        eos_ids: Any = None,
-        rule: Rule | None = None,
-        logprobs: str = "raw",
-        top_logprobs: int = 0,
-        kept_tokens: int = 0,
-        logit_bias: Any = None,
-        processors: Processor | Iterable[Processor] = (),
-        regex: object = None,
-        json_schema: object = None,
-        grammar: object = None,
-        bad_words: object = None,
-        allowed_token_ids: Any = None,
-        thinking_token_budget: object = None,
-        progress: bool | None = None,
-        chat_template_kwargs: Any = None,
-        skip_special_tokens: bool = True,
-        cache_salt: object = None,
-        adapter: object = ...,
-        on_error: OnError = "raise",
-        draft_trees: bool = False,
-        return_routed_experts: bool = False,
-        new_end_condition: Callable[[], EndCondition] | None = None,
-        **sampling: Any,
+        **settings: Unpack[AnySamples],
     ) -> None:
-        _require_known(sampling)
-        self.count, self.n, self.logprobs, self.progress = count, n, logprobs, progress
-        self.samples = 1 if n is None else _checks.count("n", n, 1, limits.MOST_SAMPLES)
+        require_known(settings)
+        given: Callable[..., Any] = settings.get
+        self.count, self.n, self.progress = count, given("n"), given("progress")
+        self.samples = 1 if self.n is None else _checks.count("n", self.n, 1, limits.MOST_SAMPLES)
         if self.samples > 1:
             _checks.count(
                 "n times the prompts", count * self.samples, 0, limits.MOST_SAMPLES_IN_ALL
             )
-        self.eos_ids = self._eos_ids(eos_ids)
-        if on_error not in ("raise", "return"):
+        if (on_error := given("on_error", "raise")) not in ("raise", "return"):
             raise ValueError(f'on_error must be "raise" or "return", got {on_error!r:.60}')
-        self.skips_special, self.raises = bool(skip_special_tokens), on_error == "raise"
-        self._keeps_drafts, self.returns_routes = bool(draft_trees), bool(return_routed_experts)
-        self._cache_salts = self._each("cache_salt", cache_salt, checked_cache_salt)
+        self.raises = on_error == "raise"
+
+        def each(name: str, convert: Callable[[Any], Any]) -> list[Any]:
+            return self._each(name, given(name), convert)
+
+        # What is read.
+        self._cache_salts = each("cache_salt", checked_cache_salt)
+        adapter = given("adapter", ...)
         adapter = adapters.default if adapter is ... else adapter
         self._adapters = self._each("adapter", adapter, adapters.find)
-        self.top_logprobs = _checks.count("top_logprobs", top_logprobs, 0)
-        self._kept_tokens = _checks.count("kept_tokens", kept_tokens, 0, _MOST_KEPT_TOKENS)
-        self.stops, self.new_end_condition = self._stops(stop), new_end_condition
-        self.processors = Processors.of(processors)
-        self.bias = self._bias(logit_bias)
-        self.grammars = self._grammars(regex, json_schema, grammar)
-        self.bad_words, self.allowed_ids = _bad_words(bad_words), _allowed_ids(allowed_token_ids)
-        self.has_bans = bool(self.bad_words) or self.allowed_ids is not None
-        self.thinking_budgets = self._each(
-            "thinking_token_budget", thinking_token_budget, _thinking_budget
+        templates = each("chat_template_kwargs", checked_template_kwargs)
+        self.template_kwargs = [own or {} for own in templates]
+
+        # What is reported.
+        self.logprobs = given("logprobs", "raw")
+        self.top_logprobs = _checks.count("top_logprobs", given("top_logprobs", 0), 0)
+        self._kept_tokens = _checks.count(
+            "kept_tokens", given("kept_tokens", 0), 0, _MOST_KEPT_TOKENS
         )
-        each = self._each("chat_template_kwargs", chat_template_kwargs, checked_template_kwargs)
-        self.template_kwargs = [own or {} for own in each]
-        self.rule = _rule(rule, alignment)
+        self.skips_special = bool(given("skip_special_tokens", True))
+        self._keeps_drafts = bool(given("draft_trees"))
+        self.returns_routes = bool(given("return_routed_experts"))
+
+        # Where an answer ends.
+        self.eos_ids, self.stops = self._eos_ids(given("eos_ids")), self._stops(given("stop"))
+        self.new_end_condition = given("new_end_condition")
         budgets = _checks.integers("max_new_tokens", max_new_tokens)
         _checks.require("max_new_tokens", budgets, lambda budget: budget >= 0, "at least 0")
         self._budgets = self._per_prompt("max_new_tokens", budgets)
-        usual = vars(Sampling()) | dict(defaults or {})
-        given = {name: _filled(x, usual[name]) for name, x in sampling.items() if x is not GREEDY}
-        checked = Sampling(**dict(defaults or {}) | given)
-        self._sampling = checked.replace(
-            **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
-        )
-        words = self._seeds(seed, draw_seed)
+
+        # What it may say.
+        self.processors = Processors.of(given("processors", ()))
+        self.bias = self._bias(given("logit_bias"))
+        self.grammars = self._grammars(given("regex"), given("json_schema"), given("grammar"))
+        self.bad_words = _bad_words(given("bad_words"))
+        self.allowed_ids = _allowed_ids(given("allowed_token_ids"))
+        self.thinking_budgets = each("thinking_token_budget", _thinking_budget)
+
+        # How its tokens are drawn.
+        self.rule = _rule(given("rule"), given("alignment", 1.0))
+        self._sampling = self._sampling_of(settings, dict(defaults or {}))
+        words = self._seeds(given("seed"), draw_seed)
         self._key_data = sample_keys(words, count, self.samples)
         self._seed_words = np.broadcast_to(words, (count, 2))
         if any(map(all, zip(self.grammars, self._sampling.min_new_tokens, strict=True))):
@@ -186,15 +100,16 @@ class Call:
                 "regex, json_schema and grammar decide where an answer ends: drop min_new_tokens"
             )
         self.identity = object()
+        has_bans = bool(self.bad_words) or self.allowed_ids is not None
         limits_thoughts = any(budget is not None for budget in self.thinking_budgets)
         self._features = Features(
-            logprobs,
+            self.logprobs,
             top_logprobs=self.top_logprobs and power_of_two(self.top_logprobs),
             biases=0 if self.bias is None else self.bias.ids.shape[1],
-            grammar=any(self.grammars) or self.has_bans or limits_thoughts,
+            grammar=any(self.grammars) or has_bans or limits_thoughts,
             filters=bool(np.any(is_filtered(self._sampling) | is_penalized(self._sampling))),
-            kept_tokens=self._kept_tokens
-            and power_of_two(self._kept_tokens) + 1,  # to see overflow
+            # One more, to see an overflow.
+            kept_tokens=self._kept_tokens and power_of_two(self._kept_tokens) + 1,
         )
 
     def require_fit(self, vocab_size: int) -> None:
@@ -244,6 +159,14 @@ class Call:
 
     def seed(self, index: int) -> int:
         return as_integer(self._seed_words[index])
+
+    def _sampling_of(self, settings: Mapping[str, Any], defaults: dict[str, Any]) -> Sampling:
+        usual = vars(Sampling()) | defaults
+        names = [name for name in SAMPLING_SETTINGS if settings.get(name, GREEDY) is not GREEDY]
+        checked = Sampling(**defaults | {x: _filled(settings[x], usual[x]) for x in names})
+        return checked.replace(
+            **{name: self._per_prompt(name, value) for name, value in vars(checked).items()}
+        )
 
     def _eos_ids(self, given: object) -> list[np.ndarray | None]:
         """As with stop strings, a prompt's own are a list within the list."""
@@ -354,15 +277,6 @@ def _filled(values: Any, default: Any) -> Any:
     """In a list with a value for each prompt, None stands for the default."""
     is_list = isinstance(values, list | tuple)
     return [default if value is None else value for value in values] if is_list else values
-
-
-def _require_known(names: Iterable[str]) -> None:
-    known = {field.name for field in dataclasses.fields(Sampling)}
-    if unknown := sorted(set(names) - known):
-        advice = f"the settings are n, {', '.join(CallSettings.__annotations__)}"
-        if spelling := OTHER_SPELLINGS.get(unknown[0]):
-            advice = f"in jspec, use {spelling}"
-        raise TypeError(f"unknown setting {unknown[0]!r}; {advice}")
 
 
 def _rule(rule: Rule | None, alignment: float) -> Rule:

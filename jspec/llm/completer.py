@@ -1,23 +1,24 @@
 """One call of an `LLM`, from prompts to requests, and from those to completions."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jspec._internal._memory import RequestTooLong
 from jspec.decode.stepping import check_options
 from jspec.engine.layout import engine_model
 from jspec.engine.models import Models
 from jspec.engine.passes.paged import reads_pages
 from jspec.engine.passes.routes import RouteLog, routes_shape
 from jspec.engine.request import BatchKey, EngineRequest
-from jspec.engine.scheduler import RequestTooLong
 from jspec.grammar import Lexicon
-from jspec.grammar.constraint import TokenBans
+from jspec.llm.bans import BanMaker
 from jspec.llm.call import Call
 from jspec.llm.client import EngineClient
 from jspec.llm.handle import RequestHandle
@@ -30,17 +31,20 @@ from jspec.text.output_text import OutputText
 from jspec.text.padding import Padding
 from jspec.text.progress import progress_bar
 from jspec.text.prompts import EncodedPrompt, ModelLimits, Prompt, encode, padding_of
-from jspec.text.results import CUT_SHORT, Completion, Stats, raise_failures
+from jspec.text.results import CUT_SHORT, Completion, Stats, error_in, raise_failures
 from jspec.text.tokenizer import Tokenizer
 
 
 class Completer:
+    """Runs the prompts of one `call`."""
+
     def __init__(
         self,
         client: EngineClient,
         tokenizer: Tokenizer,
         call: Call,
         poor_drafts: PoorDrafts,
+        ban_maker: BanMaker,
     ) -> None:
         self._client, self._tokenizer, self.call = client, tokenizer, call
         self._poor_drafts = poor_drafts
@@ -53,7 +57,7 @@ class Completer:
         self._limits = ModelLimits(target.vocab_size, target.max_length, target.eos_ids)
         self._is_recurrent = not has_only_slots(target)
         call.require_fit(target.vocab_size)
-        self._bans = _bans_of(call, tokenizer, target.vocab_size) if call.has_bans else None
+        self._bans = ban_maker.bans(tokenizer, target.vocab_size, call.bad_words, call.allowed_ids)
         self._routes_shape = _require_routes(models) if call.returns_routes else None
         speculation = models.speculation_for(call.rule)
         drafter = speculation.drafter if speculation else None
@@ -84,7 +88,36 @@ class Completer:
 
         return pieces()
 
-    def completed(
+    def generate(self, prompts: Sequence[Prompt], is_alone: bool, failures: Collection[str]) -> Any:
+        """`failures` are the finish reasons that raise."""
+        call = self.call
+        finished = self._completed(prompts, (), strict=is_alone and call.raises)
+        results = {index: samples if call.n else samples[0] for index, samples in finished}
+        if call.raises:
+            raise_failures(results, len(prompts), failures)
+        ordered = [results[index] for index in range(len(prompts))]
+        return ordered[0] if is_alone else ordered
+
+    def as_completed(
+        self, prompts: Sequence[Prompt], skip: Collection[int]
+    ) -> Iterator[tuple[int, Any]]:
+        failed = {}
+        with contextlib.closing(self._completed(prompts, skip, strict=False)) as finished:
+            for index, samples in finished:
+                result = samples if self.call.n else samples[0]
+                if self.call.raises and error_in(result):
+                    failed[index] = result
+                else:
+                    yield index, result
+        raise_failures(failed, len(prompts))
+
+    def warm_up(self) -> None:
+        """For calls with these settings, for those with none, and for both together."""
+        self._client.warm_up(
+            self._requests(0, EncodedPrompt(np.zeros(1, np.int32), is_chat=False))[0]
+        )
+
+    def _completed(
         self, prompts: Sequence[Prompt], skip: Collection[int], strict: bool
     ) -> Generator[tuple[int, list[Completion]], None, None]:
         """Each prompt's index and samples, as it finishes. If `strict`, a failure raises."""
@@ -116,12 +149,6 @@ class Completer:
                 if len(finished[index]) == self.call.samples:
                     bar.update()
                     yield index, [one for _, one in sorted(finished.pop(index).items())]
-
-    def warm_up(self) -> None:
-        """For calls with these settings, for those with none, and for both together."""
-        self._client.warm_up(
-            self._requests(0, EncodedPrompt(np.zeros(1, np.int32), is_chat=False))[0]
-        )
 
     def _is_its_own(self, error: Exception, request: EngineRequest, shortest: int) -> bool:
         """Whether the error concerns only this prompt. One that would fail them all is raised."""
@@ -218,15 +245,6 @@ def _require_routes(models: Models) -> tuple[int, int]:
             "layer or observer of your own"
         )
     return shape
-
-
-def _bans_of(call: Call, tokenizer: Tokenizer, vocab_size: int) -> TokenBans:
-    """A word has other tokens after a space than at a text's start."""
-    words = {word.lstrip(" ") or word for word in call.bad_words}
-    texts = [*words, *(f" {word}" for word in words)]
-    spellings = (tokenizers.encode_text(tokenizer, text, False) for text in texts)
-    phrases = [ids for ids in spellings if len(ids) and max(ids) < vocab_size]
-    return TokenBans(vocab_size, call.allowed_ids, phrases)
 
 
 def _refused(error: Exception) -> Completion:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jspec._internal import _checks, _device, _memory
+from jspec._internal import _checks, _device, _memory, _mesh
 from jspec._internal._types import Params
 from jspec.drafters import Combined, Drafter, DraftHead, Ngram, Recycle, SelfDraft, Translation
 from jspec.drafters.combined import map_members, members
@@ -15,6 +15,7 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import require_drafter
 from jspec.engine.drafts.speculation import SELF, Speculation, chain_from, model_drafter
 from jspec.heads.targets import as_tapped
+from jspec.llm.loading import LoadedDraft
 from jspec.models.protocol import Model
 from jspec.models.weights.packing import is_packed
 from jspec.models.weights.replacing import placed_like, with_params
@@ -54,6 +55,32 @@ def read_settings(
     if uri is not None and isinstance(drafter, str) and drafter == SELF:
         raise ValueError('draft_model_uri has no effect with drafter="self": leave one out')
     return uri, Schedule(**given) if given else None
+
+
+def speculation_of(
+    target: Model,
+    drafter: Drafter | str | None,
+    draft: LoadedDraft,
+    draft_model_uri: Any,
+    schedule: Schedule | None,
+    tune: bool,
+) -> Speculation | None:
+    """`drafter` is as in `LLM`, and `read_settings` has checked it."""
+    if drafter is None:
+        return None
+    if isinstance(drafter, str):
+        network = SELF if drafter == SELF else draft.network
+        chosen = choose_drafter(target, network, schedule, draft.translation)
+    else:
+        chosen = _mesh.automatic(drafter)
+    return Speculation(
+        drafter=chosen,
+        draft_model_uri=draft_model_uri,
+        k=schedule.k if schedule else None,
+        scheduler=schedule.scheduler if schedule else None,
+        tune=tune and not schedule,
+        automatic=isinstance(drafter, str) and not schedule,
+    )
 
 
 def free_drafters() -> tuple[Drafter, ...]:

@@ -3,88 +3,65 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, Literal, Self, TypeGuard, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jspec import heads, models
-from jspec._internal import _checks, _device, _disk_cache, _fork, _mesh, _resharding
+from jspec._internal import _checks, _disk_cache, _fork, _mesh
 from jspec._internal._types import HfTokenizer, Params
-from jspec.drafters.draft_head import is_head
 from jspec.drafters.protocol import Drafter
-from jspec.drafters.translated import Translation
-from jspec.encoded import flatten
-from jspec.engine.adapters import AdapterRoom
-from jspec.engine.drafts import history
 from jspec.engine.drafts.speculation import SELF, Speculation
-from jspec.engine.layout import EngineSettings
 from jspec.engine.placement import replica_meshes
 from jspec.engine.replicas import Replicas
 from jspec.engine.stats import EngineStats
+from jspec.engine.step_timer import StepTimer
 from jspec.llm.adapters import checked_copy
-from jspec.llm.call import Call, CallSettings, MoreSettings, PerPrompt, Seed, Stop
+from jspec.llm.bans import BanMaker
+from jspec.llm.call import Call
 from jspec.llm.client import EngineClient
 from jspec.llm.completer import Completer
-from jspec.llm.drafter_choice import choose_drafter, read_settings
+from jspec.llm.drafter_choice import read_settings, speculation_of
+from jspec.llm.engine_forms import QuantizeDraft, check_quantize_draft
 from jspec.llm.handle import RequestHandle
 from jspec.llm.info import ModelInfo, info_of
-from jspec.llm.pairs import encode_pairs
+from jspec.llm.loading import Loader, is_uri
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.scores import (
     PairSettings,
-    ScoreCall,
     ScoreHandle,
     ScoreSettings,
+    score_call,
     scores,
-    with_adapters,
 )
-from jspec.llm.weights import QuantizeDraft, Weights, check_quantize_draft
+from jspec.llm.settings import (
+    AnySamples,
+    CallSettings,
+    MoreSettings,
+    NSamples,
+    OneSample,
+    PerPrompt,
+    Seed,
+    Stop,
+    engine_settings,
+)
+from jspec.llm.weights import Weights
 from jspec.models.adapters.adapter import Adapter, sites_of
-from jspec.models.attention.kv_copies import is_own_decoder
-from jspec.models.checkpoints.companions import holds_draft_head, tokenizer_source
+from jspec.models.checkpoints.digest import digest
 from jspec.models.checkpoints.generation import sampling_defaults
-from jspec.models.checkpoints.loading import load_decoder, type_name
 from jspec.models.checkpoints.quantized_tensors import holds_mtp
-from jspec.models.checkpoints.source import Source, as_source
 from jspec.models.checkpoints.updating import read_params
-from jspec.models.protocol import Model, require_model
-from jspec.models.weights import packing
+from jspec.models.protocol import Model
 from jspec.models.weights.quantizing import check_kind
-from jspec.pallas.backends import resolve
 from jspec.quantized import Kind
-from jspec.sampling import GREEDY, Sampling
+from jspec.sampling import GREEDY
 from jspec.text import tokenizer as tokenizers
-from jspec.text.prompts import OnePrompt, Prompt, Tokenized, split
-from jspec.text.results import CUT_SHORT, FAILED, Completion, Score, error_in, raise_failures
+from jspec.text.prompts import OnePrompt, Prompt, Prompts, Tokenized, split
+from jspec.text.results import CUT_SHORT, FAILED, Completion, Score
 from jspec.text.seeds import SeedStream
-
-_MOST_PASS_TOKENS = 2**14
-
-
-def _is_uri(value: object) -> TypeGuard[str | os.PathLike[str] | Source]:
-    return isinstance(value, str | os.PathLike | Source)
-
-
-def _require_nothing_to_load(model: object, mesh: Mesh | None, **types: DTypeLike | None) -> None:
-    """For a model that is made already, which these settings can't change."""
-    leaves = [leaf for leaf in flatten(model)[0] if hasattr(leaf, "dtype")]
-    floats = {leaf.dtype.name for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
-    computed = getattr(model, "compute_dtype", None)
-    own = {"dtype": floats, "compute_dtype": floats if computed is None else {str(computed)}}
-    unused = [
-        name for name, x in types.items() if x is not None and {type_name(name, x)} != own[name]
-    ]
-    if mesh is not None and mesh.size > 1 and _mesh.mesh_of(model) is None:
-        unused.append("mesh")
-    if unused:
-        raise ValueError(
-            f"{unused[0]} applies while loading: give the model's name or folder, or give "
-            f"{unused[0]} to jspec.models.load"
-        )
 
 
 class LLM:
@@ -183,125 +160,58 @@ class LLM:
         adapter_rank: int = 16,
     ) -> None:
         _fork.require_threads()
-        slots, rank = (
-            _checks.count("adapter_slots", adapter_slots, 0),
-            _checks.count("adapter_rank", adapter_rank),
-        )
-        room = AdapterRoom(slots, rank) if slots else AdapterRoom()
         uri, schedule = read_settings(
             generation_kw_args, drafter, draft_model_uri=draft_model_uri, k=k, scheduler=scheduler
         )
-        if batch_size is not None:
-            batch_size = _checks.count("batch_size", batch_size)
-        resolve(backend)
         check_quantize_draft(quantize_draft)
         if quantize is not None:
             check_kind("quantize", quantize)
-        packs = backend == "auto"
-        if history_bytes is None:
-            history_bytes = 0 if prefix_bytes == 0 else history.USUAL_BYTES
-        history_bytes = _checks.count("history_bytes", history_bytes, 0, 2**63)
-        if prefix_bytes is not None:
-            prefix_bytes = _checks.count("prefix_bytes", prefix_bytes, 0, 2**63)
-        if kv_cache_bytes is not None:
-            kv_cache_bytes = _checks.count("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
-        if pass_tokens is not None:
-            pass_tokens = _checks.count("pass_tokens", pass_tokens, 1, _MOST_PASS_TOKENS)
-        program_folder = _disk_cache.folder_for(compile_cache)
+        settings = engine_settings(
+            batch_size=batch_size,
+            backend=backend,
+            pass_tokens=pass_tokens,
+            prefix_bytes=prefix_bytes,
+            kv_cache_bytes=kv_cache_bytes,
+            history_bytes=history_bytes,
+            adapter_slots=adapter_slots,
+            adapter_rank=adapter_rank,
+        )
+        program_folder, packs = _disk_cache.folder_for(compile_cache), backend == "auto"
 
-        def load(
-            name: str, given: Any, adapter: Source | None = None, kind: Kind | None = None
-        ) -> tuple[Model, Source | None]:
-            source = given if isinstance(given, Source) else None
-            if source is not None:
-                types, packed = (dtype, compute_dtype), packs and not mesh and packing.has_kernels()
-                given = load_decoder(source, *types, adapter, None, mesh, kind, packed=packed)
-            elif kind is not None:
-                given = models.quantize(given, kind)
-            require_model(name, given)
-            given = _mesh.automatic(given)
-            if _mesh.mesh_of(given) and is_own_decoder(given):
-                given = _resharding.only_split_by_model(given)
-            return packing.pack(given) if packs else given, source
-
-        if adapter is not None and not _is_uri(model):
-            raise ValueError("an adapter is merged while loading: give the model's name or folder")
-        if revision is not None and not _is_uri(model):
-            raise ValueError("revision applies while loading: give the model's name")
-        if not (_is_uri(model) or _is_uri(uri)):
-            _require_nothing_to_load(model, mesh, dtype=dtype, compute_dtype=compute_dtype)
-            if mesh_axes:
-                raise ValueError("mesh_axes applies while loading: give it to jspec.models.load")
-        else:
-            mesh = _mesh.with_known_axes(mesh, mesh_axes)
-        adapted = None if adapter is None else Source(adapter)
-        located = as_source(model, revision) if _is_uri(model) else model
-        drafts_itself = isinstance(drafter, str) and drafter == SELF
-        has_draft = uri is not None or drafts_itself
-        if schedule and not (has_draft or (isinstance(located, Source) and holds_mtp(located))):
+        loader = Loader(
+            model,
+            uri,
+            revision=revision,
+            adapter=adapter,
+            dtype=dtype,
+            compute_dtype=compute_dtype,
+            mesh=mesh,
+            mesh_axes=mesh_axes,
+            packs=packs,
+        )
+        takes_built_in = uri is None and isinstance(drafter, str) and drafter != SELF
+        if schedule and takes_built_in and not (loader.source and holds_mtp(loader.source)):
             raise ValueError(
                 "k and scheduler set a chain from a draft model: give draft_model_uri too"
             )
-        target, source = load("model", located, adapted, quantize)
-        if room.slots:
+        target = loader.target(quantize)
+        if settings.adapter_room.slots:
             sites_of(target)  # which refuses a model that takes no adapters
-        if tokenizer is None and source is not None:
-            tokenizer = tokenizers.load_tokenizer(tokenizer_source(source, adapted))
-        elif _is_uri(tokenizer):
-            tokenizer = tokenizers.load_tokenizer(tokenizer)
-        if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
-            raise ValueError(
-                "give the model's tokenizer: a name, or an object with encode and decode"
-            )
-        self.tokenizer: HfTokenizer = tokenizer
+        self.tokenizer: HfTokenizer = loader.tokenizer(tokenizer)
+        draft = loader.draft(target, self.tokenizer, draft_tokenizer)
+        if takes_built_in:
+            draft = loader.built_in_head(target, is_needed=bool(schedule))
+        self._sources, self._draft_source = (loader.source, loader.adapter), draft.source
 
-        draft: Any = as_source(uri) if _is_uri(uri) else uri
-        self._origins = [one for one in (source, adapted) if one]
-        self._draft_origins = [draft] if isinstance(draft, Source) else []
-        if isinstance(draft, Source) and holds_draft_head(draft):
-            draft = heads.load(draft, target)
-        elif not has_draft and source is not None and isinstance(drafter, str):
-            from jspec.heads.loading import load_own  # which needs Flax
-
-            draft = heads.load(source, target) if schedule else load_own(source, target)
-        if draft_tokenizer is not None and (uri is None or is_head(draft)):
-            raise ValueError(
-                "draft_tokenizer is that of a draft model: give one as draft_model_uri"
-            )
-        translation = None
-        if is_head(draft):
-            draft.require_target(target)
-            draft = _mesh.automatic(draft)
-        elif draft is not None:
-            draft, source = load("draft_model_uri", draft)
-            own: Any = source if draft_tokenizer is None else draft_tokenizer
-            own = tokenizers.load_tokenizer(own) if _is_uri(own) else own
-            if not tokenizers.share_vocabulary(tokenizer, own):
-                translation = Translation(tokenizer, own)
-        speculation = None
-        if drafter is not None:
-            automatic = isinstance(drafter, str)
-            speculation = Speculation(
-                drafter=choose_drafter(
-                    target, SELF if drafts_itself else draft, schedule, translation
-                )
-                if isinstance(drafter, str)
-                else _mesh.automatic(drafter),
-                draft_model_uri=uri,
-                k=schedule.k if schedule else None,
-                scheduler=schedule.scheduler if schedule else None,
-                tune=bool(tune) and not schedule,
-                automatic=automatic and not schedule,
-            )
+        speculation = speculation_of(target, drafter, draft, uri, schedule, bool(tune))
         weights = Weights(target, speculation, packs, quantize_draft)
-        bounds = prefix_bytes, kv_cache_bytes, history_bytes
-        batch_size = batch_size or _device.plan().batch_size * len(replica_meshes(target))
-        engine_settings = EngineSettings(batch_size, backend, pass_tokens, *bounds, room)
-        self._client = EngineClient(
-            weights, Replicas(weights.current(), engine_settings, program_folder)
-        )
+        if batch_size is None:
+            settings = settings._replace(
+                batch_size=settings.batch_size * len(replica_meshes(target))
+            )
+        self._client = EngineClient(weights, Replicas(weights.current(), settings, program_folder))
         self._seeds = SeedStream(seed, _mesh.spans_processes(target))
-        self._poor_drafts = PoorDrafts()
+        self._poor_drafts, self._ban_maker = PoorDrafts(), BanMaker()
         self._generation_config = bool(generation_config)
 
     @property
@@ -395,7 +305,7 @@ class LLM:
             version = _checks.count("version", version, 0, 2**63)
         target = self._target
         weights = checked_copy(
-            models.load_adapter(adapter, target) if _is_uri(adapter) else adapter, target
+            models.load_adapter(adapter, target) if is_uri(adapter) else adapter, target
         )
         settings = version, bool(keep_kv_cache), bool(default)
         self._client.change_adapters(lambda old: old.with_one(name, weights, *settings))
@@ -420,6 +330,17 @@ class LLM:
         """What the engine is doing. It doesn't wait for a step."""
         return self._client.engine.stats()
 
+    def timed_steps(self, waits: bool = False) -> contextlib.AbstractContextManager[StepTimer]:
+        """Times the steps inside a `with`, as `jspec bench` does, on the first replica.
+
+        The drafters first forget all earlier answers. The timer has the decoding `steps` and their
+        `seconds`, and a `clock` that stands still during compiling.
+
+        Args:
+            waits: whether to wait for each program, so that its time can be told apart.
+        """
+        return self._client.engine.worker.timed_steps(waits)
+
     def close(self) -> None:
         """Cancels every request, frees the KV cache, and waits for its threads to end.
 
@@ -432,6 +353,20 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def sibling(self, **settings: Any) -> "LLM":
+        """A new `LLM` with these `settings`, which shares this one's target and tokenizer.
+
+        Unlike `LLM(llm.model)`, it copies no weights. Neither sees the other's `set_params`.
+        """
+        return LLM(self._target, tokenizer=self.tokenizer, **settings)
+
+    def files_digest(self, with_draft: bool = False) -> str:
+        """A hash of the files that the target was loaded from, and perhaps the draft's too.
+
+        A job can check by it that it resumes with the same model. It reads a local folder again.
+        """
+        return digest(*filter(None, (*self._sources, self._draft_source if with_draft else None)))
 
     def save(self, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Writes the target and its tokenizer, as `jspec.models.save` does.
@@ -447,21 +382,11 @@ class LLM:
 
     @overload
     def submit(
-        self,
-        prompt: Prompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[OneSample]
     ) -> RequestHandle[Completion]: ...
     @overload
     def submit(
-        self,
-        prompt: Prompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[NSamples]
     ) -> RequestHandle[list[Completion]]: ...
     def submit(
         self, prompt: Prompt, max_new_tokens: PerPrompt = 128, *, seed: Seed = None, **settings: Any
@@ -480,52 +405,27 @@ class LLM:
 
     @overload
     def generate(
-        self,
-        prompt: OnePrompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: OnePrompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[OneSample]
     ) -> Completion: ...
     @overload
     def generate(
-        self,
-        prompt: OnePrompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int,
-        **settings: Unpack[CallSettings],
+        self, prompt: OnePrompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[NSamples]
     ) -> list[Completion]: ...
     @overload
     def generate(
-        self,
-        prompt: Tokenized,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int | None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: Tokenized, max_new_tokens: PerPrompt = ..., **settings: Unpack[AnySamples]
     ) -> Any: ...
     @overload
     def generate(
-        self,
-        prompt: Iterable[Prompt],
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompts, max_new_tokens: PerPrompt = ..., **settings: Unpack[OneSample]
     ) -> list[Completion]: ...
     @overload
     def generate(
-        self,
-        prompt: Iterable[Prompt],
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompts, max_new_tokens: PerPrompt = ..., **settings: Unpack[NSamples]
     ) -> list[list[Completion]]: ...
     def generate(
         self,
-        prompt: Prompt | Iterable[Prompt],
+        prompt: Prompt | Prompts,
         max_new_tokens: PerPrompt = 128,
         *,
         alignment: float = 1.0,
@@ -580,52 +480,27 @@ class LLM:
 
     @overload
     def complete(
-        self,
-        prompt: OnePrompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: OnePrompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[OneSample]
     ) -> list[int]: ...
     @overload
     def complete(
-        self,
-        prompt: OnePrompt,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int,
-        **settings: Unpack[CallSettings],
+        self, prompt: OnePrompt, max_new_tokens: PerPrompt = ..., **settings: Unpack[NSamples]
     ) -> list[list[int]]: ...
     @overload
     def complete(
-        self,
-        prompt: Tokenized,
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int | None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: Tokenized, max_new_tokens: PerPrompt = ..., **settings: Unpack[AnySamples]
     ) -> Any: ...
     @overload
     def complete(
-        self,
-        prompt: Iterable[Prompt],
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompts, max_new_tokens: PerPrompt = ..., **settings: Unpack[OneSample]
     ) -> list[list[int]]: ...
     @overload
     def complete(
-        self,
-        prompt: Iterable[Prompt],
-        max_new_tokens: PerPrompt = ...,
-        *,
-        n: int,
-        **settings: Unpack[CallSettings],
+        self, prompt: Prompts, max_new_tokens: PerPrompt = ..., **settings: Unpack[NSamples]
     ) -> list[list[list[int]]]: ...
     def complete(
         self,
-        prompt: Prompt | Iterable[Prompt],
+        prompt: Prompt | Prompts,
         max_new_tokens: PerPrompt = 128,
         *,
         alignment: float = 1.0,
@@ -670,26 +545,24 @@ class LLM:
     @overload
     def as_completed(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         max_new_tokens: PerPrompt = ...,
         *,
         skip: Collection[int] = ...,
-        n: None = ...,
-        **settings: Unpack[CallSettings],
+        **settings: Unpack[OneSample],
     ) -> Iterator[tuple[int, Completion]]: ...
     @overload
     def as_completed(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         max_new_tokens: PerPrompt = ...,
         *,
         skip: Collection[int] = ...,
-        n: int,
-        **settings: Unpack[CallSettings],
+        **settings: Unpack[NSamples],
     ) -> Iterator[tuple[int, list[Completion]]]: ...
     def as_completed(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         max_new_tokens: PerPrompt = 128,
         *,
         skip: Collection[int] = (),
@@ -704,21 +577,9 @@ class LLM:
         listed, alone = split(prompts)
         if alone:
             raise ValueError("as_completed takes a list of prompts")
-        completer = self._completer(len(listed), max_new_tokens, **settings)
-        call, skipped = completer.call, set(skip)
-
-        def results() -> Iterator[tuple[int, Any]]:
-            failed = {}
-            with contextlib.closing(completer.completed(listed, skipped, strict=False)) as finished:
-                for index, samples in finished:
-                    result = samples if call.n else samples[0]
-                    if call.raises and error_in(result):
-                        failed[index] = result
-                    else:
-                        yield index, result
-            raise_failures(failed, len(listed))
-
-        return results()
+        return self._completer(len(listed), max_new_tokens, **settings).as_completed(
+            listed, set(skip)
+        )
 
     @overload
     def score(
@@ -729,29 +590,23 @@ class LLM:
     ) -> Score: ...
     @overload
     def score(
-        self,
-        prompt: Tokenized,
-        continuation: Prompt | Iterable[Prompt],
-        **settings: Unpack[ScoreSettings],
+        self, prompt: Tokenized, continuation: Prompt | Prompts, **settings: Unpack[ScoreSettings]
+    ) -> Any: ...
+    @overload
+    def score(
+        self, prompt: OnePrompt, continuation: Tokenized, **settings: Unpack[ScoreSettings]
     ) -> Any: ...
     @overload
     def score(
         self,
-        prompt: OnePrompt,
-        continuation: Tokenized,
-        **settings: Unpack[ScoreSettings],
-    ) -> Any: ...
-    @overload
-    def score(
-        self,
-        prompt: OnePrompt | Iterable[Prompt],
-        continuation: Prompt | Iterable[Prompt],
+        prompt: OnePrompt | Prompts,
+        continuation: Prompt | Prompts,
         **settings: Unpack[ScoreSettings],
     ) -> list[Score]: ...
     def score(
         self,
-        prompt: Prompt | Iterable[Prompt],
-        continuation: Prompt | Iterable[Prompt],
+        prompt: Prompt | Prompts,
+        continuation: Prompt | Prompts,
         *,
         progress: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -785,7 +640,7 @@ class LLM:
             GenerationError: if the model's logits were not finite for some pair.
         """
         given = chat_template_kwargs, top_logprobs, cache_salt, adapter, temperature, top_tokens
-        scoring = self._scoring(prompt, continuation, *given)
+        scoring = score_call(self._client, self.tokenizer, prompt, continuation, *given)
         results = scores(self._client, scoring, progress)
         return results[0] if scoring.is_alone else results
 
@@ -793,7 +648,7 @@ class LLM:
         self, prompt: Prompt, continuation: Prompt, **settings: Unpack[PairSettings]
     ) -> ScoreHandle:
         """Starts on one pair, and returns at once. Arguments are those of `score`."""
-        scoring = self._scoring(prompt, continuation, **settings)
+        scoring = score_call(self._client, self.tokenizer, prompt, continuation, **settings)
         if len(scoring.pairs) != 1:
             raise ValueError("submit_score takes one pair: submit each, or use score")
         return ScoreHandle(self._client, scoring)
@@ -815,38 +670,7 @@ class LLM:
     ) -> Any:
         """`failures` are the finish reasons that raise."""
         prompts, alone = split(prompt)
-        completer = self._completer(len(prompts), budget, **settings)
-        call = completer.call
-        finished = completer.completed(prompts, (), strict=alone and call.raises)
-        results = {index: samples if call.n else samples[0] for index, samples in finished}
-        if call.raises:
-            raise_failures(results, len(prompts), failures)
-        ordered = [results[index] for index in range(len(prompts))]
-        return ordered[0] if alone else ordered
-
-    def _scoring(
-        self,
-        prompt: object,
-        continuation: object,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        top_logprobs: int = 0,
-        cache_salt: str | None = None,
-        adapter: object = ...,
-        temperature: float = 1.0,
-        top_tokens: int = 0,
-    ) -> ScoreCall:
-        top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, self._target.vocab_size)
-        top_tokens = _checks.count("top_tokens", top_tokens, 0, self._target.vocab_size)
-        if (divisor := Sampling(temperature).temperature).ndim:
-            raise ValueError(f"temperature must be one number, got {temperature!r:.60}")
-        pairs, alone = encode_pairs(
-            self.tokenizer, self._target, prompt, continuation, chat_template_kwargs, cache_salt
-        )
-        pairs = with_adapters(pairs, adapter, self._client.weights.adapters)
-        return ScoreCall(pairs, alone, top_logprobs, top_tokens, float(divisor) or 1.0)
-
-    def _sources(self, with_draft: bool) -> list[Source]:
-        return self._origins + self._draft_origins * with_draft
+        return self._completer(len(prompts), budget, **settings).generate(prompts, alone, failures)
 
     @property
     def _target(self) -> Model:
@@ -860,4 +684,4 @@ class LLM:
             defaults = sampling_defaults(self._target, has_temperature)
         adapters = self._client.weights.adapters
         call = Call(count, max_new_tokens, defaults, self._seeds.draw, adapters, **settings)
-        return Completer(self._client, self.tokenizer, call, self._poor_drafts)
+        return Completer(self._client, self.tokenizer, call, self._poor_drafts, self._ban_maker)

@@ -1,15 +1,19 @@
-"""`LLM.score`, from encoded pairs to results."""
+"""`LLM.score`, from its arguments to its results."""
 
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from jspec._internal import _checks
 from jspec.engine.passes.score_request import Pair, ScoreRequest, score_requests
 from jspec.llm.adapters import NamedAdapters
 from jspec.llm.client import ChangeSignal, EngineClient
+from jspec.llm.pairs import encode_pairs
 from jspec.llm.waking import when_done
+from jspec.sampling import Sampling
 from jspec.text.progress import progress_bar
 from jspec.text.results import GenerationError, Score
+from jspec.text.tokenizer import Tokenizer
 
 
 class ScoreCancelled(RuntimeError):
@@ -33,7 +37,7 @@ class ScoreSettings(PairSettings, total=False):
     progress: bool | None
 
 
-def with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters) -> list[Pair]:
+def _with_adapters(pairs: Sequence[Pair], names: object, adapters: NamedAdapters) -> list[Pair]:
     """`names` are as the keyword `adapter`, or `...` if that wasn't given."""
     names = adapters.default if names is ... else names
     each = names if isinstance(names, list | tuple) else [names] * len(pairs)
@@ -56,6 +60,30 @@ class ScoreCall(NamedTuple):
 
     def requests(self) -> list[ScoreRequest]:
         return score_requests(self.pairs, max(self.top_logprobs, self.top_tokens), self.temperature)
+
+
+def score_call(
+    client: EngineClient,
+    tokenizer: Tokenizer,
+    prompt: object,
+    continuation: object,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    top_logprobs: int = 0,
+    cache_salt: str | None = None,
+    adapter: object = ...,
+    temperature: float = 1.0,
+    top_tokens: int = 0,
+) -> ScoreCall:
+    target = client.models().target
+    top_logprobs = _checks.count("top_logprobs", top_logprobs, 0, target.vocab_size)
+    top_tokens = _checks.count("top_tokens", top_tokens, 0, target.vocab_size)
+    if (divisor := Sampling(temperature).temperature).ndim:
+        raise ValueError(f"temperature must be one number, got {temperature!r:.60}")
+    pairs, alone = encode_pairs(
+        tokenizer, target, prompt, continuation, chat_template_kwargs, cache_salt
+    )
+    pairs = _with_adapters(pairs, adapter, client.weights.adapters)
+    return ScoreCall(pairs, alone, top_logprobs, top_tokens, float(divisor) or 1.0)
 
 
 def scores(client: EngineClient, scoring: ScoreCall, progress: bool | None) -> list[Score]:

@@ -10,10 +10,8 @@ from jspec.engine.request import EngineRequest, StepRecord
 from jspec.llm.poor_drafts import PoorDrafts
 from jspec.llm.step_trees import trees_of
 from jspec.text.output_text import OutputText
-from jspec.text.results import Completion, Delta, Stats
+from jspec.text.results import TARGET, Completion, Delta, Stats
 from jspec.text.trees import DraftTrees
-
-TARGET = "target"
 
 
 class Transcript:

@@ -1,63 +1,30 @@
-"""The target and the drafter as an `LLM`'s user holds them, and as its engine runs them."""
+"""The target and the drafter as an `LLM`'s user holds them, and when they have changed."""
 
 import dataclasses
-import functools
-import warnings
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 
-from jspec._internal import _memory
 from jspec._internal._types import Params, PyTree
-from jspec.cpu.matrices import Coded, for_drafts
-from jspec.drafters import Drafter, DraftHead, DraftModel, SelfDraft, TranslatedDraftModel
-from jspec.drafters.combined import map_members, members
-from jspec.drafters.network_drafter import NetworkDrafter
-from jspec.drafters.vocabulary import Vocabulary
-from jspec.encoded import Adjusted, flatten
-from jspec.engine.drafts.speculation import SELF, Speculation
+from jspec.drafters import DraftHead
+from jspec.drafters.combined import members
+from jspec.engine.drafts.speculation import Speculation
 from jspec.engine.models import Models
 from jspec.llm.adapters import NamedAdapters
-from jspec.llm.drafter_choice import choose_drafter, model_pass_cost, with_head
-from jspec.models.protocol import Model, require_alive
+from jspec.llm.drafter_choice import with_head
+from jspec.llm.engine_forms import (
+    EngineForms,
+    QuantizeDraft,
+    check_quantizable,
+    drafter_of,
+    drafts_itself,
+)
+from jspec.llm.snapshot import Snapshot
+from jspec.models.protocol import Model
 from jspec.models.weights import packing
 from jspec.models.weights.finite import nonfinite_weights
-from jspec.models.weights.outputs import with_outputs
-from jspec.models.weights.quantizing import quantize, require_quantizable
+from jspec.models.weights.quantizing import require_quantizable
 from jspec.models.weights.replacing import placed_like, with_params
-from jspec.quantized import Quantized
-
-QuantizeDraft: TypeAlias = bool | Literal["int4", "int8"] | None
-
-_BITS = {True: 8, "int4": 4, "int8": 8}
-_WORTH_QUANTIZING = 2**24  # bytes; a smaller draft stays in the CPU's caches as it is
-_WORTH_NARROWING = 2**20  # bytes of a head's output layer
-_WORTH_A_COPY = 2 * 10**9  # bytes of a target; a smaller one's short jobs wouldn't repay compiling
-_SMALL_OUTPUT = 0.1  # of the blocks' bytes; doubling such an output layer costs a pass little
-_ROOM_FOR_A_COPY = 4  # times the target's size, so that its KV cache and a trainer fit too
-
-
-def check_quantize_draft(value: object) -> None:
-    if not (isinstance(value, bool | None) or value in ("int4", "int8")):
-        raise ValueError(f'quantize_draft must be True, False, "int4" or "int8", got {value!r}')
-
-
-class Snapshot:
-    """Recognises weights that an optimiser may replace in place, without keeping them alive."""
-
-    def __init__(self, model: PyTree) -> None:
-        leaves, structure = jax.tree.flatten(model)
-        self._structure: object = structure
-        self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else x for x in leaves]
-
-    def is_of(self, model: PyTree) -> bool:
-        def same(old: object, new: object) -> bool:
-            return (old() if isinstance(old, weakref.ref) else old) is new
-
-        leaves, structure = jax.tree.flatten(model)
-        return self._structure == structure and all(map(same, self._leaves, leaves))
 
 
 class Weights:
@@ -69,20 +36,19 @@ class Weights:
     def __init__(
         self, target: Model, speculation: Speculation | None, packs: bool, quantize: QuantizeDraft
     ) -> None:
-        self._packs, self._quantize, self._is_shown = packs, quantize, False
+        self._quantize, self._is_shown = quantize, False
         self._version, self._stamp = 0, Snapshot(None)
         # Each is replaced by `set_params`, the lineage only if the KV cache is to be dropped.
         self._update, self._stamped_update, self._lineage = object(), object(), object()
         self._latest: tuple[Snapshot, weakref.ref[Models]] | None = None
-        self._made: dict[Hashable, tuple[Snapshot, PyTree]] = {}
         self.adapters = NamedAdapters()
-        self._target = self._packed(target)
-        self._speculation = speculation and _with_members(speculation, self._with_packed_model)
-        if any(map(_wants_copy, members(_drafter_of(speculation)))):
+        self._target = packing.pack(target) if packs else target
+        self._forms = forms = EngineForms(self._target, speculation, packs, quantize)
+        self._speculation = speculation and forms.with_packed_models(speculation)
+        if drafts_itself(speculation):
             require_quantizable(target, "draft for itself")
-        self._adds_copy = quantize is None and _gains_by_a_copy(self._target, speculation)
         if quantize:
-            self._check_quantizable()
+            check_quantizable(self._speculation)
         # A user's model may keep a mask of infinities. This also compiles the check, if need be.
         self._never_finite = nonfinite_weights(_replaceable(self._target, self._speculation))
 
@@ -98,7 +64,7 @@ class Weights:
             if drafter is not held.drafter:
                 self._speculation = dataclasses.replace(held, drafter=drafter)
         held = self._speculation
-        if held is not None and any(map(_wants_copy, members(held.drafter))):
+        if held is not None and drafts_itself(held):
             with_copy = self.current().speculation or held
             return dataclasses.replace(held, drafter=packing.unpack(with_copy.drafter))
         return held
@@ -112,7 +78,7 @@ class Weights:
         given = _replaceable(target, None if head is None else speculation)
         if broken := nonfinite_weights(given) - self._never_finite:
             raise ValueError(f"the new weight {min(broken)} holds NaN or infinity")
-        self._target = target if self._is_shown else self._packed(target)
+        self._target = target if self._is_shown else self._forms.packed(target)
         self._speculation = speculation
         self._version = self._version + 1 if version is None else version
         self._update, self._lineage = object(), self._lineage if keeps_kv_cache else object()
@@ -121,7 +87,7 @@ class Weights:
         """Only a weak reference stays here, so that an update in place frees the old weights."""
         held = (
             self._target,
-            _drafter_of(self._speculation),
+            drafter_of(self._speculation),
             self._update,
             self.adapters,
             packing.has_kernels(),
@@ -133,161 +99,22 @@ class Weights:
         return models
 
     def _for_engine(self) -> Models:
-        target = self._reusing("target", self._packed, self._target)
-        exact, rounded = self._speculation, None
-        if exact is not None:
-            exact = _with_members(exact, functools.partial(self._with_copy, target, exact))
-        if exact is not None and self._packs and packing.has_kernels():
-            exact = _with_members(exact, functools.partial(self._exact, target))
-            if self._quantize is not False:
-                rounded = _with_members(exact, functools.partial(self._rounded, target, exact))
-            if self._adds_copy and packing.is_packed(target):
-                own = dataclasses.replace(exact, drafter=choose_drafter(target, SELF, None))
-                rounded = _with_members(own, functools.partial(self._with_copy, target, own))
-            is_own_copy = any(map(_wants_copy, members(_drafter_of(self._speculation))))
-            if rounded and (is_own_copy or self._adds_copy) and packing.is_packed(target):
-                rounded = _with_members(rounded, functools.partial(self._sharpened, target))
-        if not self._stamp.is_of(weights := (target, _drafter_of(exact), self._update)):
+        target = self._forms.target(self._target)
+        exact, rounded = self._forms.drafters(target, self._speculation)
+        if not self._stamp.is_of(weights := (target, drafter_of(exact), self._update)):
             if self._stamped_update is self._update:  # the user has changed them in place
                 self._lineage = object()
             self._stamp, self._stamped_update = Snapshot(weights), self._update
         speculation = rounded if self._quantize and rounded else exact
         target, drafter, quantized = jax.tree.map(
-            lambda leaf: leaf, (target, _drafter_of(speculation), _drafter_of(rounded))
+            lambda leaf: leaf, (target, drafter_of(speculation), drafter_of(rounded))
         )
         speculation = speculation and dataclasses.replace(speculation, drafter=drafter)
         marks = self._version, self._stamp, self._lineage
         return Models(target, speculation, quantized, *marks, self.adapters.by_identity)
 
-    def _packed(self, model: PyTree) -> PyTree:
-        return packing.pack(model) if self._packs else model
-
-    def _with_packed_model(self, place: int, drafter: Drafter) -> Drafter:
-        if not (_has_draft_model(drafter) or type(drafter) is SelfDraft):
-            return drafter
-        return drafter.replace(model=self._reusing(place, self._packed, drafter.model))
-
-    def _with_copy(self, target: Model, exact: Speculation, place: int, drafter: Any) -> Drafter:
-        if not _wants_copy(drafter):
-            return drafter
-        make = functools.partial(_copy_for_drafts, Vocabulary.unpacked(drafter.vocabulary))
-        copy = self._reusing(("copy", drafter.vocabulary), make, target)
-        if exact.automatic:
-            drafter = drafter.replace(pass_cost=model_pass_cost(copy, target))
-        return drafter.replace(model=copy)
-
-    def _exact(self, target: Model, place: int, drafter: Drafter) -> Drafter:
-        if type(drafter) is not DraftHead or not packing.is_packed(target):
-            return self._with_packed_model(place, drafter)
-        return drafter.replace(head=self._reusing(place, _packed_head, drafter.head, target))
-
-    def _rounded(self, target: Model, exact: Speculation, place: int, drafter: Drafter) -> Drafter:
-        if type(drafter) is DraftHead and packing.is_packed(target):
-            head = self._reusing((place, "rounded"), _with_narrow_output, drafter.head)
-            return drafter.replace(head=head)
-        if not (_has_draft_model(drafter) and packing.is_packed(drafter.model)):
-            return drafter
-        if not self._quantize and _memory.size_of(drafter.model) < _WORTH_QUANTIZING:
-            return drafter
-        narrowed = functools.partial(packing.for_drafts, bits=_BITS[self._quantize or True])
-        model = self._reusing((place, "rounded"), narrowed, drafter.model)
-        if exact.automatic:
-            drafter = drafter.replace(pass_cost=model_pass_cost(model, target))
-        return drafter.replace(model=model)
-
-    def _sharpened(self, target: Model, place: int, drafter: Drafter) -> Drafter:
-        """A third of a 4-bit copy's wrong guesses can come from its output layer alone."""
-        if type(drafter) is not SelfDraft or drafter.model is None:
-            return drafter
-        if _memory.size_of(drafter.model.head) > _SMALL_OUTPUT * _memory.size_of(
-            drafter.model.blocks
-        ):
-            return drafter
-        make = functools.partial(_with_int8_output, Vocabulary.unpacked(drafter.vocabulary))
-        return drafter.replace(model=self._reusing((place, "sharp"), make, drafter.model, target))
-
-    def _reusing(self, name: Hashable, make: Callable[..., PyTree], *models: PyTree) -> PyTree:
-        """`make(*models)`, or what that gave last time if their weights are still the same."""
-        given = models, packing.has_kernels()
-        if name not in self._made or not self._made[name][0].is_of(given):
-            require_alive("the model", models)
-            self._made[name] = Snapshot(given), make(*models)
-        return self._made[name][1]
-
-    def _check_quantizable(self) -> None:
-        drafters = members(_drafter_of(self._speculation))
-        models = [one.model for one in drafters if isinstance(one, DraftModel)]
-        if not models:
-            raise ValueError("quantize_draft needs a draft model: give draft_model_uri too")
-        if not all(map(packing.is_packed, models)):
-            warnings.warn(
-                "quantize_draft has no effect here: it needs the CPU kernels, and a draft from "
-                "jspec.models.load on one device",
-                stacklevel=4,
-            )
-
-
-def _drafter_of(speculation: Speculation | None) -> Drafter | None:
-    return speculation.drafter if speculation else None
-
 
 def _replaceable(target: Model, speculation: Speculation | None) -> dict[str, PyTree]:
     """What `set_params` can replace, by the names of its arguments."""
-    heads = [one.head for one in members(_drafter_of(speculation)) if isinstance(one, DraftHead)]
+    heads = [one.head for one in members(drafter_of(speculation)) if isinstance(one, DraftHead)]
     return {"params": target, "head": heads[0] if heads else None}
-
-
-def _with_members(
-    speculation: Speculation, change: Callable[[int, Drafter], Drafter]
-) -> Speculation:
-    return dataclasses.replace(speculation, drafter=map_members(change, speculation.drafter))
-
-
-def _has_draft_model(drafter: Drafter) -> TypeGuard[DraftModel]:
-    """A user's subclass may read the weights in any way."""
-    return type(drafter) in (DraftModel, TranslatedDraftModel)
-
-
-def _wants_copy(drafter: Drafter) -> bool:
-    return isinstance(drafter, SelfDraft) and drafter.model is None
-
-
-def _gains_by_a_copy(target: Model, speculation: Speculation | None) -> bool:
-    """Whether a target with no draft should draft for itself. Only a CPU has been measured."""
-    if not (
-        speculation and speculation.automatic and speculation.tune and packing.is_packed(target)
-    ):
-        return False
-    if any(isinstance(one, NetworkDrafter) for one in members(speculation.drafter)):
-        return False
-    is_quantized = any(
-        isinstance(leaf, Coded | Quantized | Adjusted) for leaf in flatten(target)[0]
-    )
-    size = _memory.size_of(target)
-    return not is_quantized and _WORTH_A_COPY <= size <= _memory.device_bytes() / _ROOM_FOR_A_COPY
-
-
-def _copy_for_drafts(vocabulary: Vocabulary, target: Model) -> Model:
-    target = with_outputs(target, vocabulary.ids)
-    if packing.is_packed(target):
-        return packing.for_drafts(target, bits=4)
-    return quantize(target, "int4", output_layer=True)
-
-
-def _with_narrow_output(head: Any) -> Any:
-    """Most of what its pass reads. The rest makes notes, which other rules need exact."""
-    if head.output is None or _memory.size_of(head.output) < _WORTH_NARROWING:
-        return head
-    narrow = jax.tree.map(lambda leaf: leaf, head)
-    narrow.output.set_value(for_drafts(head.output[...], bits=8))
-    return narrow
-
-
-def _with_int8_output(vocabulary: Vocabulary, copy: Any, target: Any) -> Model:
-    sharper = jax.tree.map(lambda leaf: leaf, copy)
-    sharper.head.set_value(for_drafts(with_outputs(target, vocabulary.ids).tables[1], bits=8))
-    return sharper
-
-
-def _packed_head(head: Any, target: Model) -> Any:
-    return packing.pack(head.with_own_output(target))

@@ -220,30 +220,30 @@ class Decoder(nnx.Module):
         model = with_backend(self, backend)
         table = with_live_rows(model.tables[1], inputs.wanted_count)
         model = with_live_rows(model, inputs.live_count)
-        with self._precision():
-            x, after, tapped, routes = model._layers(tokens, positions, views, cache, taps)
+        with self.matmul_precision():
+            x, after, tapped, routes = model.run_layers(tokens, positions, views, cache, taps)
             wanted = _mesh.constrain(x[:, inputs.wanted], _mesh.mesh_of(self), [None, _mesh.DATA])
-            logits = self._logits(wanted, table)
+            logits = self.output_layer(wanted, table)
         tapped, routes = jax.tree.map(lambda leaf: leaf[0], (tapped, routes))
         return Scores(logits[0], _written(after), tapped), routes
 
     def _forward(self, inputs: Inputs, cache: Sequence[BlockCache]) -> Scores:
         model = with_backend(self, inputs.backend)
         views = {layer: View.of(inputs, layer) for layer in dict.fromkeys(self.config.layers)}
-        with self._precision():
-            x, after, taps, _ = model._layers(
+        with self.matmul_precision():
+            x, after, taps, _ = model.run_layers(
                 inputs.tokens, inputs.positions, views, cache, inputs.taps
             )
-            logits = self._logits(x, model.tables[1])
+            logits = self.output_layer(x, model.tables[1])
         return Scores(logits, after if inputs.tentative else _written(after), taps)
 
-    def _precision(self) -> AbstractContextManager[None]:
+    def matmul_precision(self) -> AbstractContextManager[None]:
         # Rounded float32 products would flip near ties.
         exact = self.compute_dtype == jnp.float32 and _device.plan().rounds_float32
         precision = jax.default_matmul_precision.value or ("highest" if exact else None)
         return jax.default_matmul_precision(precision)
 
-    def _layers(
+    def run_layers(
         self,
         tokens: Array,
         positions: Array,
@@ -272,10 +272,10 @@ class Decoder(nnx.Module):
             x, entry, chosen = run(
                 block, x, views[layer], cache[index], borrowed, own_input, forced
             )
-            if isinstance(views[layer], PackedView):  # or a head's tap could change what XLA rounds
-                x = jax.lax.optimization_barrier(x[0])[
-                    None
-                ]  # as products see it, or a CPU copies it
+            if isinstance(views[layer], PackedView):
+                # Without a barrier a head's tap could change what XLA rounds. It has the shape
+                # that products see, or a CPU would copy it.
+                x = jax.lax.optimization_barrier(x[0])[None]
             after.append(entry)
             states[index + 1] = x
             if chosen is not None:
@@ -285,7 +285,7 @@ class Decoder(nnx.Module):
         return x, after, tapped, jnp.stack(routes, axis=2) if routes else None
 
     @jax.named_scope("logits")
-    def _logits(self, x: Array, table: Matrix) -> Array:
+    def output_layer(self, x: Array, table: Matrix) -> Array:
         cap, live = self.config.logit_cap, live_rows_of(table)
         bias = self.adapters.biases(x, self.norm, None, live) if self.adapters else None
         logits = project(x, table, norm=self.norm, bias=bias, scale=self.config.logit_scale)

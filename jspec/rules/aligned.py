@@ -30,7 +30,7 @@ class Aligned(Rule):
     def __init__(self, alignment: Numbers) -> None:
         self._set(alignment=_checks.fraction("alignment", alignment))
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         alignment = _checks.per_row("alignment", self.alignment, len(trial.keys))
 
         def visit(nodes: Array) -> PyTree:

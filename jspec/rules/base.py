@@ -69,7 +69,7 @@ class Rule(Pytree, abc.ABC):
     needs_sampled_drafts: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def _judge(self, trial: Trial) -> Ruling: ...
+    def judge(self, trial: Trial) -> Ruling: ...
 
 
 def blank_notes(trial: Trial, one_node: Callable[[Array], Notes]) -> Notes:

@@ -22,7 +22,7 @@ class Coupled(Rule):
     gives the tokens of plain decoding.
     """
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         if or_jnp(trial.target.backend) != "jnp" and trial.target.values.size <= ONE_LAUNCH_LIMIT:
             return _score_every_node(trial)
         leaf, (picks, normalizers) = descend(trial, lambda nodes: follow_pick(trial, nodes))

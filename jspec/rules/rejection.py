@@ -24,7 +24,7 @@ class Rejection(Rule):
     reads_draft_logits = True
     needs_sampled_drafts = True
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         coins, final_coin = trial.coins()
 
         def visit(nodes: Array) -> tuple[Array, Residual]:

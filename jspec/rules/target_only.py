@@ -31,7 +31,7 @@ class TargetOnly(Rule):
             threshold_acc=_checks.fraction("threshold_acc", threshold_acc),
         )
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         target, batch = trial.target, len(trial.keys)
         single = _checks.per_row("threshold_single", self.threshold_single, batch)[:, None]
         scale = _checks.per_row("threshold_acc", self.threshold_acc, batch)[:, None]

@@ -39,7 +39,7 @@ class Traversal(Rule):
     reads_draft_logits = True
     needs_sampled_drafts = True
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         coins, final_coin = trial.coins()
         fresh = jax.jit(lambda nodes: Residual.at(trial, nodes))
 

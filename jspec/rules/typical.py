@@ -32,7 +32,7 @@ class Typical(Rule):
             epsilon=_checks.fraction("epsilon", epsilon), delta=_checks.fraction("delta", delta)
         )
 
-    def _judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> Ruling:
         tree, target = trial.tree, trial.target
         epsilon = _checks.per_row("epsilon", self.epsilon, len(trial.keys))
         delta = _checks.per_row("delta", self.delta, len(trial.keys))

@@ -14,9 +14,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jspec._internal import _checks
+from jspec._internal._memory import RequestTooLong
 from jspec._internal._types import JsonObject
 from jspec.decode.logprobs import KINDS
-from jspec.engine.scheduler import RequestTooLong
 from jspec.llm import LLM
 from jspec.server import bodies
 from jspec.server.access import cache_salt_of, guards

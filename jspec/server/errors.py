@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from jspec._internal._memory import RequestTooLong
 from jspec._internal._types import JsonObject
-from jspec.engine.scheduler import RequestTooLong
 from jspec.server.encoding import JSONResponse
 from jspec.text.results import GenerationError
 

@@ -2,14 +2,11 @@
 
 from typing import Any
 
+from jspec.sampling import SAMPLING_SETTINGS
 from jspec.server.bodies import GenerationFields
 from jspec.server.errors import ApiError
 from jspec.server.served import ServedModel
 
-_SAME_NAMES = {
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-}
 _ESCAPES = str.maketrans({sign: f"\\{sign}" for sign in "\\.+*?()|[]{}^$#&~-"})
 _LEAST_TOP_P = 1e-30  # keeps just the likeliest token, as OpenAI's 0 does
 
@@ -26,7 +23,8 @@ def settings_of(
     if has_grammar and (body.min_tokens or body.ignore_eos):
         param = "min_tokens" if body.min_tokens else "ignore_eos"
         raise ApiError(400, f"a schema decides where an answer ends: leave out {param}", param)
-    sampling = served.sampling_defaults | body.model_dump(include=_SAME_NAMES, exclude_none=True)
+    given = body.model_dump(include=set(SAMPLING_SETTINGS), exclude_none=True)
+    sampling = served.sampling_defaults | given
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
     if sampling.get("top_p") == 0:

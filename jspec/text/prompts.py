@@ -19,6 +19,7 @@ from jspec.text.tokenizer import Tokenizer
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]  # or chat messages
 Tokenized: TypeAlias = np.ndarray | Array | Mapping[str, Any]  # one prompt or many, by its shape
 Prompt: TypeAlias = OnePrompt | Tokenized
+Prompts: TypeAlias = Iterable[Prompt]
 
 # Tokenizing takes hundreds of bytes a character, so text that can't fit is refused before it.
 _CHARACTERS_ALWAYS_ALLOWED = 1_000_000

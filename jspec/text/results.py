@@ -9,6 +9,9 @@ import numpy as np
 
 from jspec.text.trees import DraftTrees
 
+# The sources of tokens that are no drafter's: the target's own choice, and text that was forced.
+TARGET, GRAMMAR = "target", "grammar"
+
 FAILED = ("error",)
 CUT_SHORT = (*FAILED, "cancelled")  # for callers that see no finish reason
 

@@ -6,7 +6,8 @@ from jspec import DraftNode, DraftTree
 from jspec.cli import bench_tables
 from jspec.engine import step_timer
 from jspec.engine.drafts import draft_programs
-from jspec.engine.passes.scorer import forward
+from jspec.engine.passes.scorer import forward, keep, observe
+from jspec.engine.passes.verify import verify
 from jspec.engine.step_timer import StepTimer
 
 
@@ -32,10 +33,14 @@ def test_each_program_is_charged_its_own_time_though_launches_do_not_wait(monkey
         timer.begin_step(is_timed=not is_prefill)
         timer.run(draft_programs.draft, lambda: device.launch(0.002))
         timer.run(forward, lambda: device.launch(1.0 if is_prefill else 0.010))  # noqa: B023
+        for function in draft_programs.learn, draft_programs.catch_up, observe:
+            timer.run(function, lambda: device.launch(0.001))
+        timer.run(verify, lambda: device.launch(0.003))
+        timer.run(keep, lambda: device.launch(0.004))
         device.now += 0.001
     timer.begin_step(is_timed=False)
     row = bench_tables.step_times({"x": timer}, {"x": []}).splitlines()[1]
-    assert row.split() == ["x", "2.00", "10.00", "0.00", "0.00", "1.00", "13.00", "-"]
+    assert row.split() == ["x", "5.00", "10.00", "3.00", "4.00", "1.00", "23.00", "-"]
 
 
 def test_calibration_sets_promises_beside_outcomes_by_drafter_and_depth():

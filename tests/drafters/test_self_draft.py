@@ -85,7 +85,7 @@ def test_new_weights_remake_the_copy_and_compile_nothing(backend, compilations):
 def counts_as_large(monkeypatch):
     if not packing.has_kernels():
         pytest.skip("the CPU kernels are not built")
-    monkeypatch.setattr("jspec.llm.weights._WORTH_A_COPY", 0)
+    monkeypatch.setattr("jspec.llm.engine_forms._WORTH_A_COPY", 0)
 
 
 def drafters_of(llm, rule=jspec.rules.Coupled()):

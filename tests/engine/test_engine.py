@@ -6,8 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from jspec._internal._memory import RequestTooLong
 from jspec.engine import stats
-from jspec.engine.scheduler import PREFILL_PASSES, RequestTooLong
+from jspec.engine.scheduler import PREFILL_PASSES
 from tests.engine.fake import PAGE, PASS_TOKENS, POISON, FakeEngine, is_right, versions
 
 

@@ -12,7 +12,13 @@ import pytest
 
 import jspec
 from jspec import LLM
+from jspec.cli.parser import make_parser
+from jspec.llm.bans import BanMaker
 from jspec.llm.call import Call
+from jspec.llm.settings import CallSettings
+from jspec.sampling import SAMPLING_SETTINGS
+from jspec.server.bodies import SamplingFields
+from jspec.text.spellings import SYNONYMS
 from tests import tiny
 
 WARM = {"temperature": 1.0, "max_new_tokens": 8}
@@ -213,3 +219,31 @@ def test_a_draft_that_is_nearly_always_wrong_gets_one_warning():
     with pytest.warns(match="DraftModel was right in [01] of its first 24 steps") as warned:
         generate(tiny.decoder(1, vocab_size=500))
     assert len(warned) == 1
+
+
+def test_every_front_door_takes_each_field_of_sampling_by_its_name_or_a_synonym():
+    doors = {
+        "LLM": CallSettings.__annotations__,
+        "command": vars(make_parser().parse_args(["generate", "model"])),
+        "server": SamplingFields.model_fields,
+    }
+    for door, names in doors.items():
+        taken = {SYNONYMS.get(name, name) for name in names}
+        assert "min_p" in SAMPLING_SETTINGS and set(SAMPLING_SETTINGS) <= taken, door
+
+
+def test_bad_words_are_tokenized_once_for_calls_in_a_row():
+    class Letters:
+        texts = ()
+
+        def encode(self, text):
+            self.texts += (text,)
+            return [ord(letter) % 32 for letter in text]
+
+    maker, tokenizer = BanMaker(), Letters()
+    for word in "aab":
+        bans = maker.bans(tokenizer, 32, (word,), None)
+        assert [token for token in range(32) if not bans.accepts((), token)] == [ord(word) % 32]
+    assert tokenizer.texts == ("a", " a", "b", " b")
+    maker.bans(other := Letters(), 32, ("b",), None)
+    assert other.texts == ("b", " b")

@@ -11,22 +11,16 @@ from typing import Any
 
 from jspec._internal._types import Json
 from jspec.cli.shared import check_settings
+from jspec.sampling import SAMPLING_SETTINGS, Sampling
 from jspec.text.prompts import Prompt
+from jspec.text.spellings import SYNONYMS
 
-SPELLINGS = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-}
-_FRACTIONS = (
-    *("temperature", "top_p", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
+_FRACTIONS = [name for name, usual in vars(Sampling()).items() if usual.dtype.kind == "f"]
 NAMES = (
-    *SPELLINGS,
+    *SYNONYMS,
+    *SAMPLING_SETTINGS,
     *("max_new_tokens", "seed", "stop", "regex", "json_schema", "logit_bias"),
-    *("top_k", "min_new_tokens", "tools", "chat_template_kwargs"),
-    *_FRACTIONS,
+    *("tools", "chat_template_kwargs"),
 )
 _CONSTRAINTS = ("regex", "json_schema")
 TEMPLATE = "chat_template_kwargs"
@@ -80,7 +74,7 @@ def settings_in(fields: Iterable[tuple[str, Json]]) -> dict[str, Any]:
         written = setting_name(title)
         if written not in NAMES or (value := _value(written, given)) is None:
             continue
-        name = SPELLINGS.get(written, written)
+        name = SYNONYMS.get(written, written)
         if settings.setdefault(name, value) != value:
             settings[name] = [settings[name], value]  # which fails, as it is not one value
     if isinstance(options := settings.get(TEMPLATE, {}), dict) and "tools" in settings:

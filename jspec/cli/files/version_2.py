@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from jspec.cli.files.record_settings import NAMES, SPELLINGS, TEMPLATE, PromptRecord, checked
+from jspec.cli.files.record_settings import NAMES, TEMPLATE, PromptRecord, checked
+from jspec.text.spellings import SYNONYMS
 
 
 def settings_of(records: Sequence[PromptRecord]) -> list[dict[str, Any]]:
@@ -27,7 +28,7 @@ def _settings_in(record: PromptRecord) -> dict[str, Any]:
             value = int(value)
         if name == "logit_bias" and isinstance(value, dict):
             value = {int(key) if str(key).isdecimal() else key: x for key, x in value.items()}
-        settings[SPELLINGS.get(name, name)] = value
+        settings[SYNONYMS.get(name, name)] = value
     if isinstance(options := settings.get(TEMPLATE, {}), dict) and "tools" in settings:
         settings[TEMPLATE] = options | {"tools": settings["tools"]}
     settings.pop("tools", None)

@@ -14,12 +14,11 @@ import numpy as np
 from jspec import heads
 from jspec._internal import _device
 from jspec.cli.train import held_out
-from jspec.cli.train.answers import AnswerWriter
 from jspec.cli.train.work_folder import WorkFolder
-from jspec.engine.request import BatchKey, EngineRequest
 from jspec.heads.head import Head
 from jspec.heads.targets import usual_taps
 from jspec.heads.training.trainer import Trainer, longest_text
+from jspec.llm.answers import AnswerWriter
 from jspec.llm.call import Call
 from jspec.models.inputs import FINAL
 from jspec.models.protocol import TappedModel
@@ -82,7 +81,7 @@ class TimedTraining:
         usual_length = np.mean([len(prompt) for prompt in self._prompts])
         rows = math.ceil(_CHUNKS_AT_ONCE * _device.plan().prefill_chunk / usual_length)
         rows = min(rows, recipe.batch_size)
-        writer, tokens = AnswerWriter(self._target, taps, rows), 0
+        writer, tokens = AnswerWriter(self._target, taps, rows, recipe.eos_ids), 0
         began = record.writing_began = record.writing_began or work.seconds
         end = began + recipe.writing_share * (recipe.seconds - began)
 
@@ -97,7 +96,8 @@ class TimedTraining:
         while goes_on(0):
             first = len(work.examples)
             turns = range(first, first + _ANSWERS_A_ROW * rows)
-            writer.write(self._requests(turns), work.examples, goes_on)
+            prompts = [self._prompts[turn % len(self._prompts)] for turn in turns]
+            writer.write(self._call_for(turns), prompts, work.examples, goes_on)
             if len(work.examples) == first:
                 break
         if not len(work.examples):
@@ -144,15 +144,12 @@ class TimedTraining:
         heads.save(_in_bfloat16(trainer.head), output, target=self._target)
         self._check(trainer.head)
 
-    def _requests(self, turns: range) -> list[EngineRequest]:
+    def _call_for(self, turns: range) -> Call:
         count = len(self._prompts)
         # A prompt's later answers are all sampled, or they would repeat the first.
         temperatures = [_TEMPERATURES[turn % 2 if turn < count else 1] for turn in turns]
         seeds = [self._recipe.seed * 2**32 + turn for turn in turns]
-        call = Call(len(turns), self._recipe.max_new_tokens, temperature=temperatures, seed=seeds)
-        ends = tuple(self._recipe.eos_ids)
-        key, prompts = BatchKey(), [self._prompts[n % count] for n in turns]
-        return [call.requests(index, prompt, key, ends)[0] for index, prompt in enumerate(prompts)]
+        return Call(len(turns), self._recipe.max_new_tokens, temperature=temperatures, seed=seeds)
 
     def _new_head(self) -> Head:
         sample = itertools.islice(self._work.examples, _VOCABULARY_SAMPLE)

@@ -9,7 +9,6 @@ from jspec.drafters.draft_head import is_head
 from jspec.drafters.translated import TranslatedDraftModel, Translation
 from jspec.rules import Coupled, Rule
 
-GRAMMAR = "grammar"  # stands for a drafter where text is forced
 SELF = "self"  # as `drafter`, and in place of a draft model
 
 

@@ -45,7 +45,7 @@ class PrefixBlock:
 
     def closest_child(self, tokens: tuple[int, ...]) -> tuple[int, "PrefixBlock | None"]:
         """How many of `tokens` the child that shares the most has, and that child."""
-        place = self._place_for(tokens)
+        place = self.place_for(tokens)
         if place < len(self.children) and self.children[place].tokens == tokens:
             return len(tokens), self.children[place]
         neighbours = self.children[max(place - 1, 0) : place + 1]
@@ -56,14 +56,14 @@ class PrefixBlock:
 
     def add_child(self, tokens: tuple[int, ...], values: PyTree) -> "PrefixBlock":
         child = PrefixBlock(tokens, self, hash((self.path_hash, tokens)), values)
-        self.children.insert(self._place_for(tokens), child)
+        self.children.insert(self.place_for(tokens), child)
         return child
 
     def detach(self) -> None:
         assert self.parent is not None
-        del self.parent.children[self.parent._place_for(self.tokens)]
+        del self.parent.children[self.parent.place_for(self.tokens)]
 
-    def _place_for(self, tokens: tuple[int, ...]) -> int:
+    def place_for(self, tokens: tuple[int, ...]) -> int:
         return bisect.bisect_left(self.children, tokens, key=lambda child: child.tokens)
 
 

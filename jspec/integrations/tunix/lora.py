@@ -38,7 +38,7 @@ def is_only_adapters(params: nnx.State) -> bool:
 def rules_of(model: nnx.Module) -> list[qwix.LoraRule]:
     """The rules that made the model's adapters. Raises a ValueError unless all can be served."""
     provider = getattr(model, "_qwix_provider", None)
-    rules = provider._rules if provider else []
+    rules = provider._rules if provider else []  # noqa: SLF001, since Qwix has no other way
     if any(rule.weight_qtype is not None or rule.act_qtype is not None for rule in rules):
         raise ValueError("jspec can't roll out a quantised model: unset weight_qtype and act_qtype")
     for path, _ in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):

@@ -7,9 +7,9 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.config import Config
 from jspec.models.protocol import Model
 from jspec.processors import Bans
+from jspec.sampling import SAMPLING_SETTINGS, UNFILTERED
 
-_FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}  # with transformers' defaults
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_new_tokens")
+_IF_SAMPLED = {"temperature": 1.0, **UNFILTERED, "top_k": 50}  # transformers' defaults
 # Settings that jspec lacks, and the value at which each does nothing.
 _UNSUPPORTED = {
     "epsilon_cutoff": 0,
@@ -64,8 +64,8 @@ def sampling_defaults(model: Model, samples: bool) -> JsonObject:
                 f"generation_config.json has {name} = {stored[name]!r}, which jspec lacks: "
                 "leave generation_config off, and give the sampling settings yourself"
             )
-    defaults = {name: stored[name] for name in _PENALTIES if name in stored}
+    penalties = (name for name in SAMPLING_SETTINGS if name not in _IF_SAMPLED)
+    defaults = {name: stored[name] for name in penalties if name in stored}
     if stored.get("do_sample") or (samples and stored):
-        usual = {"temperature": 1.0, **_FILTERS}
-        defaults |= {name: stored.get(name, value) for name, value in usual.items()}
+        defaults |= {name: stored.get(name, value) for name, value in _IF_SAMPLED.items()}
     return defaults

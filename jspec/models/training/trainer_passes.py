@@ -35,8 +35,8 @@ def final_states(model: "Decoder", given: Given) -> Array:
 def logits(model: "Decoder", given: Given) -> Array:
     texts = Texts.of(*given)
     x, _ = _read(model, texts, ())
-    with model._precision():
-        return model._logits(texts.scattered(x), model.tables[1])
+    with model.matmul_precision():
+        return model.output_layer(texts.scattered(x), model.tables[1])
 
 
 @_program.program()
@@ -54,7 +54,7 @@ def logprobs(
     def of_chunk(chunk: tuple[Array, Array, Array | None]) -> Array:
         before, tokens, kept = _mesh.constrain(chunk, mesh, [_mesh.DATA])
         own_table = table if is_encoded(table) else _summed_in(lax.stop_gradient(table), wide_table)
-        return _log_softmax_at(model._logits(before, own_table) / divisors, tokens, kept)
+        return _log_softmax_at(model.output_layer(before, own_table) / divisors, tokens, kept)
 
     batch, length = texts.tokens.shape
     shards = _mesh.shards(mesh, _mesh.split(mesh, _mesh.DATA, batch)) if mesh else 1
@@ -64,7 +64,7 @@ def logprobs(
         array = jnp.pad(array, [(0, 0), (0, -length % count), *[(0, 0)] * (array.ndim - 2)])
         return array.reshape(batch, count, -1, *array.shape[2:]).swapaxes(0, 1)
 
-    with model._precision():
+    with model.matmul_precision():
         chunks = lax.map(
             of_chunk, jax.tree.map(in_chunks, (jnp.roll(x, 1, axis=1), texts.tokens, kept))
         )
@@ -94,8 +94,8 @@ def _read(
         (texts.tokens, texts.positions), _mesh.mesh_of(model), [_mesh.DATA]
     )
     views = {layer: TextView.of(positions, layer) for layer in dict.fromkeys(model.config.layers)}
-    with model._precision():
-        x, _, states, _ = model._layers(
+    with model.matmul_precision():
+        x, _, states, _ = model.run_layers(
             tokens, positions, views, [None] * model.layer_count, taps, routes
         )
     return x, states

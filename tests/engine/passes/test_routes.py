@@ -32,7 +32,7 @@ WANTED = {"return_routed_experts": True, "eos_ids": []}
 def _routes_of(model, tokens):
     positions = np.arange(tokens.size)[None]
     views = {layer: TextView.of(positions, layer) for layer in model.config.layers}
-    return model._layers(tokens[None], positions, views, [None] * model.layer_count, ())[3][0]
+    return model.run_layers(tokens[None], positions, views, [None] * model.layer_count, ())[3][0]
 
 
 def expected(result, model=None):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jspec._internal import _device, _disk_cache
@@ -11,10 +12,11 @@ from jspec.engine.compile import Compiler
 from jspec.engine.engine import Engine
 from jspec.engine.layout import EngineSettings
 from jspec.engine.models import Models
-from jspec.engine.request import EngineRequest
+from jspec.engine.request import BatchKey, EngineRequest
 from jspec.engine.worker import Worker
 from jspec.heads.targets import as_tapped, embedding_of
 from jspec.heads.training.examples import Example, Examples
+from jspec.llm.call import Call
 from jspec.models.observed import Kept, observed
 from jspec.models.protocol import Model, TappedModel
 from jspec.models.weights.packing import for_drafts, is_packed, pack
@@ -42,7 +44,12 @@ def _quick_copy(target: TappedModel) -> Model:
 
 
 class AnswerWriter:
-    def __init__(self, target: TappedModel, taps: tuple[int, ...], rows: int) -> None:
+    """Writes a head's training examples, on an engine of its own that it steps itself."""
+
+    def __init__(
+        self, target: TappedModel, taps: tuple[int, ...], rows: int, eos_ids: Sequence[int]
+    ) -> None:
+        self._eos_ids = tuple(eos_ids)
         self._taps, self._keeps_states = taps, _device.plan().keeps_states
         self._models = Models(
             observed(_quick_copy(target), _Recorder(taps) if self._keeps_states else None)
@@ -51,13 +58,18 @@ class AnswerWriter:
         self._engine = Engine(Worker(self._models, compiler, EngineSettings(rows)))
 
     def write(
-        self, requests: Sequence[EngineRequest], examples: Examples, goes_on: Callable[[int], bool]
+        self,
+        call: Call,
+        prompts: Sequence[np.ndarray],
+        examples: Examples,
+        goes_on: Callable[[int], bool],
     ) -> None:
         """Appends the answers to `examples`.
 
         `goes_on` is told of new tokens as they come. Once it says no, all end where they are.
         """
-        news: list[EngineRequest] = []
+        key, news = BatchKey(), list[EngineRequest]()
+        requests = [call.requests(n, ids, key, self._eos_ids)[0] for n, ids in enumerate(prompts)]
         for request in requests:
             request.listener = news.append
             request.keeps_notes = self._keeps_states and examples.has_room
