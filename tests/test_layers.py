@@ -1,5 +1,6 @@
 import ast
 import collections
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,11 +49,20 @@ def test_jaxs_private_modules_are_used_in_one_file_and_pytorch_in_none():
     assert not [path for path, name in imports() if name.startswith("torch")]
 
 
-def test_the_server_uses_only_the_llms_public_names():
-    sources = [*PACKAGE.glob("server/**/*.py"), PACKAGE / "cli/serve.py"]
-    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
-    used = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
-    assert "llm.submit" in used and not [name for name in used if "llm._" in name]
+def test_front_doors_reach_the_engine_only_through_the_llm():
+    """Ruff keeps them from its private attributes."""
+    doors = [name for path, name in imports() if path.parts[0] in ("cli", "integrations", "server")]
+    assert "jspec.llm.LLM" in doors
+    of_the_engine = {
+        name for name in doors if name.startswith(("jspec.engine", "jspec.llm.client"))
+    }
+    assert of_the_engine == {"jspec.engine.step_timer.StepTimer"}  # which `LLM.timed_steps` gives
+
+
+def test_no_module_imports_anothers_private_name():
+    own = [(path, name) for path, name in imports() if name.startswith("jspec.")]
+    private = [(path, name) for path, name in own if re.search(r"\._[a-zA-Z]\w*$", name)]
+    assert {name.rpartition(".")[0] for _, name in private} == {"jspec._internal"}
 
 
 def test_no_two_classes_share_a_name():
