@@ -78,4 +78,6 @@ def test_importing_loads_neither_flax_nor_transformers():
 
 def test_the_twins_in_jnp_import_nothing_from_a_kernel():
     of_twins = [name for path, name in imports() if path.name.startswith("portable_")]
-    assert of_twins and not [x for x in of_twins if x.startswith(("jspec.pallas", "jspec.cpu"))]
+    of_kernels = [name for name in of_twins if name.startswith(("jspec.pallas", "jspec.cpu"))]
+    # That module only says how weights are stored.
+    assert of_twins and all(name.startswith("jspec.cpu.matrices.") for name in of_kernels)

@@ -137,7 +137,7 @@ def _real_tokens(
     return lengths[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
-def cache_bytes(target: Model, capacity: int) -> int:
+def _cache_bytes(target: Model, capacity: int) -> int:
     """The bytes of one row's KV cache, extrapolated from small ones: it may exceed any limit."""
 
     def row_bytes(slots: int) -> int:
@@ -146,19 +146,6 @@ def cache_bytes(target: Model, capacity: int) -> int:
     # A recurrent state doesn't grow with the slots. Each slot also has a token and a logprob.
     one, two = row_bytes(1), row_bytes(2)
     return one + capacity * (two - one + 8)
-
-
-def require_memory(
-    target: Model, drafter: Drafter | None, rows: int, capacity: int, cache: int, advice: str
-) -> None:
-    """For the weights and `cache` bytes."""
-    _memory.require_room(
-        f"the weights and {rows} rows of {capacity} tokens",
-        weights=_memory.size_of((unobserved(target), drafter)),
-        cache=cache,
-        mesh=_mesh.mesh_of(target),
-        advice=f"{advice}max_new_tokens, or shorten the prompts",
-    )
 
 
 @_program.program(static_argnames=["backend"])
@@ -172,8 +159,13 @@ def start(
     # There is room for a whole tree after the last token.
     capacity = passes.capacity_for(target, length, prompts.capacity + nodes)
 
-    needed = batch * cache_bytes(target, capacity)
-    require_memory(target, drafter, batch, capacity, needed, "lower the batch or ")
+    _memory.require_room(
+        f"the weights and {batch} rows of {capacity} tokens",
+        weights=_memory.size_of((unobserved(target), drafter)),
+        cache=batch * _cache_bytes(target, capacity),
+        mesh=_mesh.mesh_of(target),
+        advice="lower the batch or max_new_tokens, or shorten the prompts",
+    )
 
     # Real tokens move to the front, wherever the padding was.
     places = jnp.where(prompts.mask, prompts.mask.cumsum(1) - 1, -1)

@@ -37,10 +37,8 @@ class Tokenizer(Protocol):
         """The text."""
 
 
-def load_tokenizer(
-    uri: str | os.PathLike[str] | Source, revision: str | None = None
-) -> HfTokenizer:
-    source = as_source(uri, revision)
+def load_tokenizer(uri: str | os.PathLike[str] | Source) -> HfTokenizer:
+    source = as_source(uri)
     # transformers would take a file that it couldn't fetch for one that doesn't exist. The
     # vocabulary comes last, so that a cache which has it has the rest.
     for name in _SETTINGS_FILES:

@@ -11,7 +11,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source
 from jspec.models.checkpoints.unwritten import StoredTensor, first_unwritten
 
-WEIGHT_FILES = SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONVERSION = (
     ". jspec never unpickles pytorch_model.bin: convert it to safetensors, with "
     "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), "
