@@ -70,6 +70,8 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source) -> HfTokenizer:
             _require_readable(source, name)
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"the tokenizer of {source} can't be loaded: {reason}") from error
+    if isinstance(length := tokenizer.model_max_length, str):  # every `encode` would fail
+        raise CheckpointError(f"model_max_length of {source} must be a number, got {length!r}")
     if isinstance(tokenizer.chat_template, str):  # or a byte order mark would start every chat
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer

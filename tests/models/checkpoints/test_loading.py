@@ -251,6 +251,13 @@ def test_a_file_of_the_tokenizer_that_transformers_cannot_decode_is_named(encodi
         load_tokenizer(folder)
 
 
+def test_a_tokenizers_length_in_quotation_marks_is_named(folder):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": "64"}))
+    with pytest.raises(CheckpointError, match=r"model_max_length of .* must be a number, got '64'"):
+        load_tokenizer(folder)
+
+
 def test_a_chat_template_from_notepad_writes_the_same_text(folder):
     (folder / "chat_template.jinja").write_text("a\n{{ 1 + 1 }}", "utf-8-sig", newline="\r\n")
     chat = [{"role": "user", "content": ""}]
