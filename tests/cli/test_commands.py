@@ -55,7 +55,7 @@ def test_draft_trees_follow_the_text_or_join_the_json(command, checkpoint, monke
     record = json.loads(command(*greedy, "--draft-trees", "--json")[1])
     outcomes = [one["outcome"] for tree in record["draft_trees"] for one in tree["drafts"]]
     assert outcomes.count("accepted") == record["stats"]["accepted"] == out.count("%  accepted") > 0
-    assert "draft_trees" not in json.loads(command(*greedy, "--json")[1])
+    assert not {"draft_trees", "kept_tokens"} & {*json.loads(command(*greedy, "--json")[1])}
 
 
 def test_text_with_no_seed_names_the_one_that_repeats_it(command, checkpoint, llm):

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from jspec._internal._types import Json, JsonObject
 from jspec.text.results import Completion
 
-# The record has the prompt itself, and the command never changes the weights or asks for routes.
-_LEFT_OUT = ("prompt_token_ids", "weight_versions", "routed_experts")
+# The record has the prompt itself, and the command changes no weights and trains nothing.
+_LEFT_OUT = ("prompt_token_ids", "weight_versions", "routed_experts", "kept_tokens")
 # Those that only some results have are reserved too, so a field's name doesn't depend on flags.
 _RESERVED = {
     *("index", "sample", "shard", "prompt", "origin", "fingerprint"),
