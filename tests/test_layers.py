@@ -8,7 +8,7 @@ from pathlib import Path
 import jspec
 
 PACKAGE = Path(jspec.__file__).parent
-# A module imports only from its own layer and earlier ones.
+# A module imports only from its own layer and earlier ones, as in docs/architecture.md.
 LAYERS = [
     ["_internal"],
     ["tree", "sampling", "noise", "context", "encoded", "quantized"],
@@ -81,3 +81,13 @@ def test_the_twins_in_jnp_import_nothing_from_a_kernel():
     of_kernels = [name for name in of_twins if name.startswith(("jspec.pallas", "jspec.cpu"))]
     # That module only says how weights are stored.
     assert of_twins and all(name.startswith("jspec.cpu.matrices.") for name in of_kernels)
+
+
+def test_the_docs_and_comments_name_only_files_that_exist():
+    root = PACKAGE.parent
+    folders = "jspec", "tests", "benchmarks", "examples", "docs"
+    files = [str(path) for folder in folders for path in (root / folder).rglob("*.py")]
+    texts = [*root.glob("docs/*.md"), *PACKAGE.rglob("*.py")]
+    named = {name for path in texts for name in re.findall(r"`([\w/]+\.py)`", path.read_text())}
+    assert "engine/engine.py" in named
+    assert not [name for name in named if not any(path.endswith(f"/{name}") for path in files)]
