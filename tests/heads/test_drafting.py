@@ -12,7 +12,7 @@ import jspec
 from jspec._internal import _device
 from jspec.drafters import Combined, DraftHead, Ngram
 from jspec.engine.engine import Engine
-from jspec.engine.passes import paged, scorer
+from jspec.engine.passes import scorer
 from jspec.heads.targets import hidden_states
 from jspec.models.attention.cache import read_cache
 from jspec.models.attention.paged import map_cache
@@ -89,7 +89,7 @@ def test_a_plain_step_lets_a_head_observe_and_moves_nothing(monkeypatch):
     force(monkeypatch, [1])
     llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), draft_model_uri=made.head("dspark"))
     llm.generate([1, 2, 3, 4], 2)
-    assert compiled(llm, paged.observe) and not compiled(llm, scorer.keep)
+    assert compiled(llm, scorer.observe) and not compiled(llm, scorer.keep)
 
 
 def test_a_head_with_new_weights_drops_the_kept_prefixes():
