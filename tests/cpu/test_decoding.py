@@ -17,7 +17,7 @@ from jspec.cpu.matrices import Coded, Exact, WeightFormat
 from jspec.drafters import DraftModel
 from jspec.encoded import flatten
 from jspec.engine.compile import Program
-from jspec.llm import weights
+from jspec.llm import engine_forms
 from jspec.models.layers.basic import Linear
 from jspec.models.weights import packing
 from tests import tiny
@@ -184,7 +184,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
         return formats(drafter) - {WeightFormat.FLOAT32}
 
     assert not drafts_with()  # it is too small to gain
-    monkeypatch.setattr(weights, "_WORTH_QUANTIZING", 0)
+    monkeypatch.setattr(engine_forms, "_WORTH_QUANTIZING", 0)
     usual = drafts_with()
     assert usual and usual == drafts_with(draft_model_uri=None, drafter=DraftModel(DRAFT))
     assert not drafts_with(rules.Rejection()) and not drafts_with(quantize_draft=False)
