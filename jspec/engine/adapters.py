@@ -121,7 +121,7 @@ class AdapterSlots:
         """Each device has all of every adapter."""
         sharding = getattr(jax.tree.leaves(target)[0], "sharding", None)  # NumPy's have none
         if self._mesh is not None and self._mesh.size == 1:
-            return jax.sharding.SingleDeviceSharding(self._mesh.devices.item())
+            return jax.sharding.make_single_device_sharding(self._mesh.devices.item())
         mesh = self._mesh or getattr(sharding, "mesh", None)
         return NamedSharding(mesh, jax.P()) if mesh else sharding
 

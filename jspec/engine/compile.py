@@ -63,7 +63,7 @@ class Program:
     def results(self) -> PyTree:
         """The shapes of what it returns. On a mesh that waits, since XLA chooses the shardings."""
         if len(self._devices) == 1:
-            there = jax.sharding.SingleDeviceSharding(self._devices[0])
+            there = jax.sharding.make_single_device_sharding(self._devices[0])
             return jax.tree.map(lambda shape: shape.update(sharding=there), self._results)
         shardings = self.future.result().output_shardings
         return jax.tree.map(lambda x, own: x.update(sharding=own), self._results, shardings)

@@ -42,7 +42,9 @@ def on_replica(values: T, mesh: Mesh) -> T:
         if not isinstance(array, jax.Array):
             return array
         if mesh.size == 1:
-            return _resharding.moved(array, jax.sharding.SingleDeviceSharding(mesh.devices.item()))
+            return _resharding.moved(
+                array, jax.sharding.make_single_device_sharding(mesh.devices.item())
+            )
         return _resharding.moved(array, NamedSharding(mesh, _resharding.model_spec(array)))
 
     return jax.tree.map(leaf, values)

@@ -60,7 +60,7 @@ rng = np.random.default_rng(0)
 x, weights = np.float32(rng.integers(-9, 9, (5, 512))), np.float32(rng.integers(-9, 9, (999, 512)))
 
 def is_right(device):
-    matrix = matrices.pack(weights, "float32", jax.sharding.SingleDeviceSharding(device))
+    matrix = matrices.pack(weights, "float32", jax.sharding.make_single_device_sharding(device))
     results = [products.multiply(products.Product(x + n, matrix)) for n in range(300)]
     return all(np.array_equal(got, (x + n) @ weights.T) for n, got in enumerate(results))
 

@@ -180,7 +180,7 @@ def test_an_array_moves_between_any_shardings_without_the_host(assembled):
         NamedSharding(Mesh(devices[::-1], "model"), jax.P(None, "model")),
         NamedSharding(Mesh(devices[2:], "model"), jax.P("model")),
         NamedSharding(Mesh(devices[:3], "model"), jax.P("model")),
-        jax.sharding.SingleDeviceSharding(devices[1]),
+        jax.sharding.make_single_device_sharding(devices[1]),
     ]
     for source in shardings:
         for target in shardings:
