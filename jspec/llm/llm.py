@@ -30,13 +30,7 @@ from jspec.llm.handle import RequestHandle
 from jspec.llm.info import ModelInfo, info_of
 from jspec.llm.loading import Loader, is_uri
 from jspec.llm.poor_drafts import PoorDrafts
-from jspec.llm.scores import (
-    PairSettings,
-    ScoreHandle,
-    ScoreSettings,
-    score_call,
-    scores,
-)
+from jspec.llm.scores import PairSettings, ScoreHandle, ScoreSettings, score_call, scores
 from jspec.llm.settings import (
     AnySamples,
     CallSettings,

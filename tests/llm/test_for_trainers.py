@@ -68,3 +68,12 @@ def test_a_trainer_follows_the_samplers_routes_whatever_its_own_router_says():
     assert abs(others - replayed).max() > 0.01
     with pytest.raises(ValueError, match=r"routed_experts must be \(1, 20, 2, 2\)"):
         model.logprobs(text, routed_experts=routes[:, 3:])
+
+
+def test_a_sibling_shares_the_weights_until_one_of_them_gets_new_ones(llm):
+    sibling, before = llm.sibling(drafter=None), llm.complete(PROMPT, 8)
+    ours, theirs = (jax.tree.leaves(one._target) for one in (llm, sibling))
+    assert list(map(id, ours)) == list(map(id, theirs)) and sibling.speculative_sampling is None
+    assert sibling.complete(PROMPT, 8) == before
+    sibling.set_params(tiny.perturbed(MODEL, 0.5))
+    assert sibling.complete(PROMPT, 8) != before == llm.complete(PROMPT, 8)
