@@ -1,13 +1,20 @@
+import contextlib
 import gc
 import os
 import sys
 from pathlib import Path
+
+# The tests run in parallel already, so threads inside each only add work. NumPy's and PyTorch's
+# read this as they load, and would spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
+
+from tests import traces
 
 # Without these, libtpu would look for a cloud's metadata server.
 os.environ.update(
@@ -16,7 +23,6 @@ os.environ.update(
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",
 )
-# The tests run in parallel already, so threads inside each only add work.
 FLAGS = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
 if jax.__version_info__ < (0, 11):  # the older emitters compile small programs much sooner
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
@@ -37,6 +43,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
+MAPPINGS = Path("/proc/self/maps")
+MOST_MAPPINGS = 30_000  # Linux allows 65,530, and the largest module adds about 10,000
 
 
 def pytest_configure(config):
@@ -71,13 +79,24 @@ def programs_on_disk(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def release_programs():
-    """Compiled programs hold memory mappings, of which a process has a limited number."""
+    """Modules share programs until those hold too many memory mappings."""
     yield
-    jax.clear_caches()
+    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # or each collection would walk every trace that is kept
 
 
 @pytest.fixture
-def uncached():
+def retraced():
+    """For a test that patches what is traced, or that other tests' programs would let pass."""
+    with traces.apart():
+        yield
+
+
+@pytest.fixture
+def uncached(retraced):
     """JAX's cache on disk is off, so XLA really runs, and writes its reports."""
     folder = jax.config.jax_compilation_cache_dir
     compilation_cache.set_cache_dir(None)
@@ -96,16 +115,12 @@ def optimized(uncached):
 
 
 @pytest.fixture
-def use_plan(monkeypatch):
-    """Makes this device take another's choices. Programs traced under either are forgotten."""
+def use_plan():
+    """Makes this device take another's choices."""
     from jspec._internal import _device
 
-    def use(plan):
-        monkeypatch.setattr(_device, "plan", lambda: plan)
-        jax.clear_caches()
-
-    yield use
-    jax.clear_caches()
+    with contextlib.ExitStack() as stack:
+        yield lambda plan: stack.enter_context(traces.returning(_device, "plan", plan))
 
 
 @pytest.fixture

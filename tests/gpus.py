@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jspec.logits import Logits
+from tests import traces
 
 NAMES = {"H100": "NVIDIA H100 80GB HBM3", "A100": "NVIDIA A100-SXM4-80GB", "B200": "NVIDIA B200"}
 CALLS = {"H100": "mosaic_gpu", "A100": "triton", "B200": "mosaic_gpu"}
@@ -40,10 +41,7 @@ def pretend(name):
 
 @contextlib.contextmanager
 def filter_sweeps(kept):
-    """Top-k and top-p are the same sweeps in every program, and a third of its compiling.
-
-    Traces are forgotten, so that none with the sweeps is taken for one without, or the reverse.
-    """
+    """Top-k and top-p are the same sweeps in every program, and a third of its compiling."""
 
     def no_sweeps(logits, nodes, *_):
         return jnp.zeros(nodes.shape)
@@ -51,12 +49,8 @@ def filter_sweeps(kept):
     if kept:
         yield
         return
-    jax.clear_caches()
-    try:
-        with mock.patch.object(Logits, "_highest_floor", no_sweeps):
-            yield
-    finally:
-        jax.clear_caches()
+    with mock.patch.object(Logits, "_highest_floor", no_sweeps), traces.apart("no sweeps"):
+        yield
 
 
 def _platform(name):

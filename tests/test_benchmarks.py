@@ -39,6 +39,7 @@ def test_it_starts_nothing_once_its_time_is_up(run):
     assert status == 0 and {one["ms"] for one in records} == {"skipped"}
 
 
+@pytest.mark.usefixtures("retraced")
 def test_attention_whose_bits_depend_on_a_tokens_place_fails_it(run, monkeypatch):
     attend = packed_attention.attend
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jspec
 from jspec import Sampling, Tree, rules
 from jspec.rules.base import Trial
-from tests import backends
+from tests import backends, traces
 from tests.tiny import KEY
 
 LOSSLESS = [rules.Coupled(), rules.TargetOnly(), rules.Rejection(), rules.Traversal()]
@@ -81,11 +81,9 @@ def test_extreme_coins_never_give_an_impossible_token(rule, coin):
     tree = Tree([[0, 2, 2], [0, 0, 1], [0, 0, 0]], [[-1, 0, 0]] * 3)
     p = np.tile(np.float32([0, 0, -1]), (3, 3, 1))  # top-k makes this (.5, .5, 0)
     q = np.concatenate([np.zeros((1, 3, 3), "f"), p[1:]])
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, traces.apart():
         patch.setattr(Trial, "coins", fixed)
-        jspec.verification._verify.clear_cache()
         verdict = jspec.verify(KEY, tree, p, q, sampling=Sampling(1.0, top_k=2), rule=rule)
-        jspec.verification._verify.clear_cache()
     assert set(np.ravel(verdict.tokens).tolist()) <= {-1, 0, 1}
     assert verdict.ok.all() and (verdict.tokens[:, 0] >= 0).all()
 

@@ -58,7 +58,7 @@ def narrow_checkpoint(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture
-def programs(monkeypatch):
+def programs(monkeypatch, retraced):
     """The text of each program that is compiled."""
     texts, start = [], Program.__init__
 
@@ -68,7 +68,6 @@ def programs(monkeypatch):
         start(self, name, lowered, *arguments)
 
     monkeypatch.setattr(Program, "__init__", watched)
-    jax.clear_caches()
     return texts
 
 

@@ -240,6 +240,7 @@ def test_each_other_fault_has_its_own_cause(handler, fault, cause):
         call(handler, **fault)
 
 
+@pytest.mark.usefixtures("retraced")
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     count = len(library.instruction_sets())
     monkeypatch.setattr(library, "instruction_set", lambda: "avx1024")

@@ -155,6 +155,7 @@ def test_every_rule_and_kind_of_logprobs_takes_the_kernels(rule):
 
 
 @pytest.mark.skipif(not library.instruction_set(), reason="no CPU kernels")
+@pytest.mark.usefixtures("retraced")
 def test_a_draft_takes_the_targets_noise_from_the_kernel(monkeypatch):
     context = types.SimpleNamespace(sampling=SAMPLING, keys=KEYS, position=jnp.arange(ROWS))
     request = types.SimpleNamespace(context=context, backend="jnp")

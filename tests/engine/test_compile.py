@@ -10,7 +10,7 @@ import pytest
 from jspec import LLM
 from jspec._internal import _disk_cache as disk_cache
 from jspec.engine.compile import Compiler, ProgramCache
-from tests import tiny
+from tests import tiny, traces
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -21,7 +21,7 @@ def scaled(values, *, factor):
 
 def run(folder, factor=2):
     """As a new process would."""
-    jax.clear_caches()
+    traces.start_anew()
     values = np.arange(3, dtype=np.float32)
     return Compiler(folder).precompile(scaled, values, factor=factor)(values).tolist()
 
@@ -118,7 +118,7 @@ def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(
     tmp_path, compilations, warned
 ):
     def complete():
-        jax.clear_caches()
+        traces.start_anew()
         llm = LLM(tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=tmp_path, tune=False)
         return llm.complete([1, 2, 3], 9)
 
@@ -132,7 +132,7 @@ def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(
 
 def test_each_device_and_each_order_of_a_mesh_has_its_own_program(tmp_path):
     def run_on(sharding):
-        jax.clear_caches()
+        traces.start_anew()
         values = jax.device_put(np.arange(4, dtype=np.float32), sharding)
         result = Compiler(tmp_path).precompile(scaled, values, factor=2)(values)
         assert result.tolist() == [0, 2, 4, 6] and result.sharding.device_set == values.devices()
@@ -183,7 +183,6 @@ def test_a_compilation_that_failed_is_tried_again(monkeypatch):
     def out_of_memory(*_):
         raise MemoryError("in XLA")
 
-    jax.clear_caches()
     llm = LLM(tiny.decoder(layers=1), tokenizer=tiny.Ids(), compile_cache=False, drafter=None)
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="in XLA"):
         patch.setattr(jax.stages.Lowered, "compile", out_of_memory)

@@ -60,6 +60,7 @@ def test_a_draft_model_sleeps_and_wakes_without_loss(plan, use_plan, monkeypatch
 
 @pytest.mark.parametrize("plan", [_device.ACCELERATOR, _device.CPU], ids=["accelerator", "cpu"])
 @pytest.mark.many_cases
+@pytest.mark.usefixtures("retraced")
 def test_no_number_of_requests_length_budget_or_tree_compiles_anything(plan, use_plan, monkeypatch):
     use_plan(plan)
     if plan.pays_for_padding and not packing.has_kernels():
@@ -201,6 +202,7 @@ def test_a_step_is_launched_before_the_last_one_is_recorded(monkeypatch, calls):
 
 
 @pytest.mark.usefixtures("either_cache")
+@pytest.mark.usefixtures("retraced")
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
     llm.warmup()

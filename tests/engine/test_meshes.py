@@ -227,6 +227,7 @@ def test_each_place_along_a_data_axis_is_a_replica(assembled):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("retraced")
 def test_replicas_warm_up_pause_and_cancel_together():
     llm = jspec.LLM(sharded(decoder(), mesh_of(data=2)), drafter=None, batch_size=2, **SETTINGS)
     llm.warmup()
@@ -305,6 +306,7 @@ def test_a_system_prompt_does_not_pull_a_job_to_one_replica():
 
 
 @pytest.mark.parametrize(("heads", "page_share"), [(4, 1 / 4), (2, 1)])
+@pytest.mark.usefixtures("retraced")
 def test_memory_is_budgeted_by_what_a_device_really_holds(heads, page_share, monkeypatch):
     """Two query heads can't be split over four devices."""
     monkeypatch.setattr(_device, "is_cpu", lambda: False)

@@ -152,6 +152,7 @@ def test_a_head_that_taps_the_layers_changes_no_bit(use_plan, monkeypatch):
 
 @pytest.mark.usefixtures("races", "rows_alike")
 @pytest.mark.parametrize("backend", INTERPRETERS)
+@pytest.mark.usefixtures("retraced")
 def test_in_the_kernels_interpreters(backend, use_plan, monkeypatch):
     """An interpreter takes seconds for a pass, so this job is small."""
     use_plan(ACCELERATOR)

@@ -98,6 +98,7 @@ def test_gradients_reach_all_of_the_head_and_none_of_the_target():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", made.KINDS)
+@pytest.mark.usefixtures("retraced")
 def test_training_raises_acceptance_and_reads_each_text_once(kind, monkeypatch):
     prompts, _ = tiny.prompts([3] * 16)
 

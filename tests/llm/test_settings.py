@@ -190,8 +190,8 @@ def test_a_call_past_a_limit_is_refused_before_it_takes_memory(count, settings, 
         tracemalloc.stop()
 
 
+@pytest.mark.usefixtures("retraced")
 def test_threads_share_a_new_llm(checkpoint, llm):
-    jax.clear_caches()
     shared, prompts = LLM(checkpoint, compile_cache=False), [f"abc {n} " * n for n in range(1, 9)]
 
     def work(prompt):

@@ -318,6 +318,7 @@ def test_an_idle_llm_keeps_no_weights_that_were_replaced_in_place():
 @pytest.mark.many_cases
 @pytest.mark.parametrize("draft", [MODEL, None], ids=["draft model", "free drafters"])
 @pytest.mark.usefixtures("either_cache")
+@pytest.mark.usefixtures("retraced")
 def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations):
     model = tiny.decoder(layers=1, max_length=2048)
     llm = new_llm(model, drafter="auto", draft_model_uri=draft, tune=True, compile_cache=False)
@@ -490,11 +491,11 @@ def test_the_callers_jax_settings_reach_the_programs():
     assert set(seen) == {(device, "float32")}
 
 
+@pytest.mark.usefixtures("retraced")
 def test_stats_and_the_logger_say_what_is_going_on(gate, caplog):
     llm = paused(new_llm(drafter="auto", batch_size=2))
     prompts = [[*[1, 2, 3] * 9, n] for n in range(3)]
     requests = [llm.submit(prompt, 60) for prompt in prompts]
-    jax.clear_caches()
     with caplog.at_level(logging.INFO, "jspec"):
         gate.allow(llm, 1)
     stats = llm.stats()

@@ -106,6 +106,7 @@ KERNEL_CASES = {
 @needs_the_kernel
 @pytest.mark.usefixtures("races")
 @pytest.mark.parametrize("name", KERNEL_CASES)
+@pytest.mark.usefixtures("retraced")
 def test_the_kernel_is_dense_attention(name, monkeypatch):
     if name == "a full cache, round the ring":
         monkeypatch.setattr("jspec.pallas.attention._MAX_SPLITS", 2)
@@ -127,6 +128,7 @@ def test_a_broken_node_spoils_only_the_nodes_that_see_it(backend):
 
 
 @pytest.mark.parametrize("backend", ["jnp", *KERNELS])
+@pytest.mark.usefixtures("retraced")
 def test_under_a_mesh_each_device_takes_its_own_rows_and_heads(backend, monkeypatch):
     def one_devices_kernel(build, operands, visits, blocks, settings, interpret):
         """The interpreter can't run on several."""
@@ -158,6 +160,7 @@ def test_under_a_mesh_each_device_takes_its_own_rows_and_heads(backend, monkeypa
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("retraced")
 def test_each_jnp_path_is_dense_attention(way, device, shape, use_plan, monkeypatch):
     use_plan(device)
     taken, real = [], getattr(portable_attention, way)

@@ -17,7 +17,7 @@ from jspec.cli.check.kernel_cases import cases
 from jspec.models.attention import packed_attention
 from jspec.pallas import attention, examples, paged_attention, sweep, trial
 from jspec.pallas.backends import ON_TRIAL, has_triton, paged_attention_compiler, runs_attention
-from tests import gpus, tiny
+from tests import gpus, tiny, traces
 
 TREE = jspec.Tree([[0, 1, 2, 1]], [[-1, 0, 0, 2]])
 LOGITS = np.float32(9 * np.eye(5)[None, [2, 0, 1, 3]])
@@ -32,9 +32,9 @@ def a_gpu_with_no_trials_yet(monkeypatch):
     monkeypatch.setattr(_device, "cuda_major", lambda: 9)
     for name, empty in (("_passed", set()), ("_failed", {}), ("_warned", set())):
         monkeypatch.setattr(trial, name, empty)
-    jax.clear_caches()
+    traces.start_anew()
     yield
-    jax.clear_caches()
+    traces.start_anew()
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def attend_on_a_tpu(monkeypatch):
 def test_a_tpu_kernel_that_fails_its_trial_warns_once_and_leaves_jnp(attend_on_a_tpu):
     with pytest.warns(UserWarning, match="packed_attention failed.*Using jnp") as caught:
         assert "pallas_call" not in attend_on_a_tpu("auto")
-        jax.clear_caches()
+        traces.start_anew()
         attend_on_a_tpu("auto")
     assert len(caught) == 1
     with pytest.raises(jspec.KernelError, match="packed_attention failed"):

@@ -126,6 +126,7 @@ def test_real_vocabularies(name, vocab_size, dtype, backend):
 
 @pytest.mark.many_cases
 @pytest.mark.parametrize("backend", backends.KERNELS)
+@pytest.mark.usefixtures("retraced")
 def test_large_batches_read_only_the_visited_rows(backend, monkeypatch):
     monkeypatch.setattr(coupled, "ONE_LAUNCH_LIMIT", 0)
     monkeypatch.setattr(coupled, "follow_picks", None)

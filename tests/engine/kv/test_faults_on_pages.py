@@ -98,6 +98,7 @@ def assert_logprobs_of_one_pass(result, temperature=1.0):
         (range(5), "auto"),
     ],
 )
+@pytest.mark.usefixtures("retraced")
 def test_rollback_in_ragged_windowed_rows_up_to_the_context(right, backend, expected, cramped):
     llm = cramped(knowing(expected, right), backend=backend)
     compilations = llm.stats().compilations

@@ -221,6 +221,7 @@ def test_the_youngest_is_paused_and_only_what_cannot_fit_alone_is_refused():
         new_llm(kv_cache_bytes=0)
 
 
+@pytest.mark.usefixtures("retraced")
 def test_a_longer_request_that_joins_disturbs_no_other_and_compiles_nothing():
     model = tiny.decoder(layers=1, max_length=2048)
     llm = new_llm(model, batch_size=4, prefix_bytes=0)
@@ -267,6 +268,7 @@ def test_a_pause_can_give_the_memory_back():
     assert request.result().token_ids == plain(MODEL, TEXT[:20], 230)
 
 
+@pytest.mark.usefixtures("retraced")
 def test_an_idle_pool_shrinks_to_the_prefix_cache(monkeypatch):
     monkeypatch.setattr(_device, "is_cpu", lambda: False)
     monkeypatch.setattr(_memory, "device_bytes", lambda: 2**30)

@@ -182,8 +182,8 @@ def test_a_dense_model_is_refused():
         create_app(dense, return_routed_experts=True)
 
 
-def test_a_wider_tree_costs_more_until_every_expert_is_read(monkeypatch):
-    monkeypatch.setattr(_device, "plan", lambda: _device.ACCELERATOR)
+def test_a_wider_tree_costs_more_until_every_expert_is_read(use_plan):
+    use_plan(_device.ACCELERATOR)
 
     def work(routed):
         scorer = SimpleNamespace(pass_tokens=512)

@@ -194,6 +194,7 @@ def test_the_dense_mask_and_the_structure_say_the_same():
         ((0, 1), "must be a CacheAxes"),
     ],
 )
+@pytest.mark.usefixtures("retraced")
 def test_axes_that_do_not_suit_the_cache_are_named(axes, message, monkeypatch):
     monkeypatch.setattr(Transformer, "cache_axes", axes)
     with pytest.raises((ValueError, TypeError), match=message):

@@ -282,10 +282,11 @@ def test_padding_writes_nothing_and_comes_out_as_zeros(way):
 
 
 @through(["triton"])
+@pytest.mark.usefixtures("retraced")
 def test_many_spans_of_growing_length_merge(way, monkeypatch):
     monkeypatch.setattr(packed_gpu_work, "_SHORTEST_SPAN", 1)
     monkeypatch.setattr(packed_gpu_work, "_SPANS_IN_A_DOUBLING", 4)
-    text = Text(heads=1, group=5, size=64)  # no other test's, so it is traced anew
+    text = Text(heads=1, group=5, size=64)
     text.require_kernel(way)
     text.check(*text.attended(way, SHARING))
 

@@ -53,6 +53,7 @@ def test_each_token_meets_its_experts_however_they_are_loaded(count):
         np.testing.assert_allclose(mixed(given, *weights), plain_sum(given, *weights), atol=1e-5)
 
 
+@pytest.mark.usefixtures("retraced")
 def test_only_the_experts_of_live_tokens_are_read(monkeypatch):
     read, of_expert = [], portable_grouped_product._of_expert
 
@@ -92,13 +93,14 @@ def gradients(function, tokens, up, down):
 
 
 @pytest.mark.parametrize("way", ["loop", "quantised", "ragged", "mesh"])
-def test_gradients_are_those_of_the_plain_sum(way, monkeypatch):
+def test_gradients_are_those_of_the_plain_sum(way, monkeypatch, request):
     tokens, weights = routed(10 + 2 * (way == "ragged"), 8), stacks(8)
     tokens.chosen[3] = -1
     if way == "quantised":
         weights = [adjusted(one.shape) for one in weights]
     expected = gradients(plain_sum, tokens, *weights)
     if way == "ragged":
+        request.getfixturevalue("retraced")
         monkeypatch.setattr(_device, "tpu_generation", lambda: 6)
         assert "ragged_dot" in str(jax.make_jaxpr(mixed)(tokens, *weights))
         one_device = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Explicit,))
