@@ -13,9 +13,11 @@ from jspec.engine.layout import EngineSettings
 from jspec.engine.models import Models
 from jspec.engine.request import BatchKey, EngineRequest, StepOutput, StepRecord
 from jspec.engine.worker import Worker
+from jspec.rules import Rejection
 
 PAGE, PASS_TOKENS, POISON = 4, 4, 999
-KEYS = [BatchKey(owner=n) for n in range(8)]
+SAMPLED_DRAFTS = 8  # the one key with another rule
+KEYS = [*(BatchKey(owner=n) for n in range(SAMPLED_DRAFTS)), BatchKey(Rejection())]
 
 
 def next_token(text, version):

@@ -5,12 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import scipy.special
 from jax.sharding import Mesh
 
 import jspec
 from jspec._internal import _device
 from jspec.drafters import Ngram
 from jspec.models import with_adapter
+from jspec.models.adapters.adapter import adapter_for
 from tests import tiny
 from tests.engine.small import new_llm
 from tests.engine.test_same_bits import decoder
@@ -56,6 +58,24 @@ def test_neighbours_use_their_own_and_setting_one_compiles_nothing(llm, compilat
     wanted = [expected(one) for one in (ADAPTERS["a"], None, ADAPTERS["b"], third)]
     assert [one.token_ids for one in results] == wanted and len(set(map(tuple, wanted))) == 4
     assert all(one.stats.drafted for one in results)
+
+
+def test_logits_get_their_own_output_layer_when_the_pass_begins_with_anothers_prompt(llm):
+    prompts, names, answer = [[6] * 9, [7] * 3, [8] * 5], [None, "b", None], [1, 2]
+    scores = llm.score(prompts, [answer] * 3, adapter=names)
+    for prompt, name, score in zip(prompts, names, scores, strict=True):
+        model = with_adapter(MODEL, ADAPTERS[name]) if name else MODEL
+        logprobs = scipy.special.log_softmax(tiny.forward(model, prompt + answer), axis=-1)
+        np.testing.assert_allclose(score.logprobs, logprobs[[-3, -2], answer], atol=1e-4)
+
+
+def test_one_whose_modules_differ_in_rank_gets_room_for_the_highest():
+    ranks = {"layers.0.self_attn.q_proj": 1, "layers.0.self_attn.v_proj": 3}
+    factors = {name: trained(MODEL, rank=rank).factors[name] for name, rank in ranks.items()}
+    adapter = adapter_for(MODEL, factors, dict.fromkeys(ranks, 2.0))
+    llm = new_llm(MODEL)
+    llm.set_adapter("uneven", adapter)
+    assert llm.complete(PROMPT, 8, adapter="uneven") == expected(adapter) != expected(None)
 
 
 def test_the_prefix_cache_never_crosses_adapters_or_their_versions(llm):

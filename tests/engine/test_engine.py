@@ -9,7 +9,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from jspec._internal._memory import RequestTooLong
 from jspec.engine import stats
 from jspec.engine.scheduler import PREFILL_PASSES
-from tests.engine.fake import PAGE, PASS_TOKENS, POISON, FakeEngine, is_right, versions
+from tests.engine.fake import (
+    PAGE,
+    PASS_TOKENS,
+    POISON,
+    SAMPLED_DRAFTS,
+    FakeEngine,
+    is_right,
+    versions,
+)
 
 
 def test_a_request_joins_the_next_step_and_a_free_row_is_refilled():
@@ -99,6 +107,21 @@ def test_the_youngest_gives_way_and_only_what_cannot_fit_alone_fails():
     assert all(map(is_right, requests)) and engine.stats().preemptions
     assert [one.emitted for one in requests] == [30, 10 * PAGE, 30]
     assert isinstance(requests[1].error, RequestTooLong)
+    assert not requests[0].preemptions and requests[1].preemptions
+
+
+def test_a_rule_whose_drafts_shape_its_output_shares_no_draft_models_pages_with_the_default():
+    engine, prompt = FakeEngine(), range(1, 3 * PAGE)
+
+    def cached_tokens(key):
+        (request,) = engine.call(1, prompt=prompt, key=key)
+        engine.run()
+        return request.cached_tokens
+
+    default, other, shared = 0, SAMPLED_DRAFTS, len(prompt) - 1
+    assert [cached_tokens(default), cached_tokens(other)] == [0, shared]
+    engine.worker.pool.layout.draft_structure = "a draft model's"
+    assert [cached_tokens(key) for key in (other, other, default)] == [0, shared, shared]
 
 
 def test_new_weights_take_effect_between_two_steps():

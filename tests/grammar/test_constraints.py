@@ -9,6 +9,7 @@ import llguidance
 import llguidance.hf
 import numpy as np
 import pytest
+import scipy.special
 
 import jspec
 from jspec import LLM
@@ -111,6 +112,13 @@ def test_a_draft_model_sees_the_grammar_and_keeps_up_with_forced_text(llm):
     assert {"DraftModel", "grammar"} <= set(result.sources)
     # It is the target, so only a fault could make its first guess miss, or be dropped.
     assert "target target" not in " ".join(result.sources)
+
+
+def test_logprobs_are_the_models_own_whatever_a_grammar_forbids(llm):
+    result = llm.generate("x", 40, regex=PATTERN)
+    logits = tiny.forward(llm.model, result.prompt_token_ids + result.token_ids)
+    expected = scipy.special.log_softmax(logits, axis=-1)[range(len(logits) - 1), result.token_ids]
+    np.testing.assert_allclose(result.logprobs, expected, atol=1e-4)
 
 
 def test_a_budget_that_ends_mid_answer_says_so(llm):

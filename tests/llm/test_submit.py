@@ -267,17 +267,17 @@ def test_running_requests_go_on_under_new_weights(draft, gate):
     assert again.token_ids == tiny.plain(other, prompt, 5) and again.weight_versions == [1] * 5
 
 
-def test_a_score_comes_from_one_set_of_weights(gate):
+@pytest.mark.parametrize("keep_kv_cache", [False, True])
+def test_a_score_comes_from_one_set_of_weights(keep_kv_cache, gate):
     llm, continuation = paused(new_llm()), tiny.prompts([200])[0][0].tolist()
     with concurrent.futures.ThreadPoolExecutor() as threads:
         future = threads.submit(llm.score, [1], continuation)
         eventually(lambda: llm.stats().waiting)
         gate.allow(llm, 1)
-        llm.set_params(OTHER)
+        llm.set_params(OTHER, keep_kv_cache=keep_kv_cache)
         llm.resume()
-    np.testing.assert_allclose(
-        future.result().logprobs, llm.score([1], continuation).logprobs, atol=1e-4
-    )
+    expected = new_llm(OTHER).score([1], continuation).logprobs
+    np.testing.assert_allclose(future.result().logprobs, expected, atol=1e-4)
 
 
 def test_a_paused_llm_lets_a_trainer_donate_its_weights(gate):

@@ -130,6 +130,13 @@ def test_a_new_one_changes_nothing_and_learns_over_a_quantised_model():
     assert loss(jax.tree.map(lambda x, g: x - 1e-3 * g, adapter, gradient), narrow)[0] < value
 
 
+def test_a_second_one_adds_to_the_first():
+    first, second = trained(MODEL, 1), trained(MODEL, 2, rank=2, targets=["q_proj", "up_proj"])
+    merged = with_params(MODEL, with_adapter(MODEL, first))
+    both, expected = with_adapter(with_adapter(MODEL, first), second), with_adapter(merged, second)
+    np.testing.assert_allclose(tiny.forward(both, IDS), tiny.forward(expected, IDS), atol=1e-3)
+
+
 def test_bad_arguments_are_refused():
     for arguments, message in [
         ({"rank": 0}, "rank must be at least 1"),

@@ -207,6 +207,7 @@ CASES = {
     "float32": (SMALL, MIXED, ANY_SHAPE),
     "odd sizes": (Text("float32", 40, heads=1, size=21, page_size=3), MIXED, ANY_SHAPE),
     "a window inside the tree": (Text(window=3, heads=3, group=1), MIXED[:16], EVERY),
+    "a window with one older key": (Text(window=RECENT + 1, heads=1), MIXED[:16], EVERY),
     "a window, capped": (Text(window=200, cap=3.0, size=16), MIXED, ANY_SHAPE),
     "capped, wide heads": (Text(cap=3.0, heads=1, group=2, size=256), MIXED[:16], GPU + TPU),
     "shared pages, and a run longer than a tile": (Text(heads=1, group=4), SHARING, GPU + TPU),

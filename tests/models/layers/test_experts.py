@@ -12,8 +12,10 @@ from jspec._internal import _device
 from jspec.encoded import Adjusted, as_array
 from jspec.models.layers import experts
 from jspec.models.layers.experts import RoutedTokens
+from jspec.models.layers.routing import RoutingInputs
 from jspec.models.products import grouped_product, portable_grouped_product
 from jspec.pallas.examples import random_quantized
+from tests import tiny
 
 EXPERTS = 6
 
@@ -51,6 +53,19 @@ def test_each_token_meets_its_experts_however_they_are_loaded(count):
     for chosen in tokens.chosen, np.tile(np.int32([5, 2]), (count, 1)), some, nobody:
         given = tokens._replace(chosen=chosen)
         np.testing.assert_allclose(mixed(given, *weights), plain_sum(given, *weights), atol=1e-5)
+
+
+def test_any_expert_can_be_forced_and_a_negative_one_leaves_the_choice_to_the_router():
+    layer = tiny.mixture().blocks[1].mlp.experts
+    x = np.random.default_rng(0).standard_normal((1, 9, 16), np.float32)
+    logits = x @ np.asarray(layer.router.weight).T
+    forced = np.int32([[*([first, (first + 1) % 8] for first in range(8)), [-1, -1]]])
+    gates, chosen = jax.jit(type(layer).route)(layer, x, None, RoutingInputs(forced=forced))
+
+    expected = np.where(forced < 0, np.argsort(-logits)[..., :2], forced)
+    np.testing.assert_array_equal(chosen, expected)
+    weights = np.exp(np.take_along_axis(logits, expected, axis=-1))
+    np.testing.assert_allclose(gates, weights / weights.sum(-1, keepdims=True), atol=1e-5)
 
 
 @pytest.mark.usefixtures("retraced")
