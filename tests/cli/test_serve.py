@@ -31,7 +31,7 @@ def test_sigterm_lets_running_answers_finish_for_a_while(checkpoint, is_paused):
         "--shutdown-timeout",
         "1" if is_paused else "99",
     ]
-    environment = os.environ | {"JSPEC_API_KEY": "secret"}
+    environment = os.environ | {"JSPEC_API_KEY": "secret", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             port = int(re.search(r"http://127.0.0.1:(\d+)/v1", process.stderr.readline())[1])

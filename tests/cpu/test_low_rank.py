@@ -1,5 +1,6 @@
 """The kernel for adapters, against its twin."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -19,8 +20,10 @@ def test_it_matches_its_twin_and_a_row_has_the_same_bits_alone(instruction_set, 
     norm = RmsNorm(rng.standard_normal(37, np.float32), 1e-5, 1.0)
     slots = np.array([0, 1, -1, 0, 0, 2, 1, 0, 0, 0, 0, 1], np.int32)
 
-    together = add_low_rank(x, norm, None, slots, factors, shares, bias)
-    expected = updates_in_jnp(norm(x), slots, StackedFactors(*factors, shares)) + bias[None]
+    kernel = jax.jit(add_low_rank, static_argnums=5)
+    twin = jax.jit(lambda x, factors: updates_in_jnp(norm(x), slots, factors))
+    together = kernel(x, norm, None, slots, factors, shares, bias)
+    expected = np.asarray(twin(x, StackedFactors(*factors, shares))) + bias
     np.testing.assert_allclose(together, expected, atol=1e-4)
-    alone = add_low_rank(x, norm, np.int32(1), slots, factors, shares, bias)
-    np.testing.assert_array_equal(alone[0], together[0])
+    alone = kernel(x, norm, np.int32(1), slots, factors, shares, bias)
+    np.testing.assert_array_equal(np.asarray(alone)[0], np.asarray(together)[0])

@@ -14,6 +14,7 @@ ROWS = 64
 ONES = np.ones(ROWS, np.int32)
 
 
+@jax.jit
 def pooled(calibration, tokens, chances):
     """Each of two drafters guesses one token in each row. Both arguments are [2, B]."""
     keys = jax.random.split(jax.random.key(0), ROWS)
@@ -82,10 +83,14 @@ def test_it_learns_what_agreement_is_worth():
 
 def test_one_rows_infinite_estimate_spoils_no_later_draft():
     tokens, chances = np.stack([ONES, ONES]), np.full((2, ROWS), 0.5)
-    calibration = Calibration.unfitted(2)
-    draft = pooled(calibration, tokens, chances)
-    opinions = jnp.full_like(draft.chances, 0.5).at[0].set(np.inf)
-    draft = draft.revise(opinions, jnp.ones(ROWS))
-    guesses = draft.votes.evidence, draft.depths, draft.parents == 0, draft.tokens == 1
-    calibration = calibration.updated(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), guesses))
+
+    @jax.jit
+    def after_an_infinite_estimate(calibration):
+        draft = pooled(calibration, tokens, chances)
+        opinions = jnp.full_like(draft.chances, 0.5).at[0].set(np.inf)
+        draft = draft.revise(opinions, jnp.ones(ROWS))
+        guesses = draft.votes.evidence, draft.depths, draft.parents == 0, draft.tokens == 1
+        return calibration.updated(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), guesses))
+
+    calibration = after_an_infinite_estimate(Calibration.unfitted(2))
     assert (step(calibration, tokens, chances, ONES)[1][:, 1] > 0.75).all()

@@ -189,7 +189,7 @@ def test_broken_guesses_leave_a_valid_tree():
 def test_agreeing_guesses_become_one_likelier_node():
     draft = Draft.start(jnp.array([9]), 2)
     for tokens in ([[9, 1, 2]], [[9, 1, 3]]):
-        draft = draft.merge(jspec.Tree.chain(tokens), jnp.full((1, 3), 0.5))
+        draft = jax.jit(Draft.merge)(draft, jspec.Tree.chain(tokens), jnp.full((1, 3), 0.5))
     assert draft.chances.tolist() == [[1, 0.75, 0.5, 0, 0.5]]
     assert draft.parents.tolist() == [[-1, 0, 1, -1, 1]]
 

@@ -58,17 +58,15 @@ def test_the_best_tree_holds_the_likeliest_paths_with_their_depths_and_ancestors
 def test_added_nodes_and_replaced_fields_keep_the_scores_right():
     draft = Draft.start(jnp.array([9]), 2).reserve(3)
     for node, parent, chance in ((1, 0, 0.5), (2, 1, 0.5), (3, 1, np.nan)):
-        draft = draft.add(*(jnp.array([[x]]) for x in (node, node + 4, parent, chance)))
+        draft = jax.jit(Draft.add)(
+            draft, *(np.array([[x]]) for x in (node, node + 4, parent, chance))
+        )
     assert draft.ancestors[0, :3].tolist() == [[0, -1, -1], [1, 0, -1], [2, 1, 0]]
 
-    def path_chances(draft):
-        return np.exp(draft.scores[0]).round(3).tolist()
+    def path_chances(**changes):
+        scores = jax.jit(Draft.replace)(draft, **changes).scores
+        return np.exp(scores[0]).round(3).tolist()
 
-    assert path_chances(draft) == [1, 0.5, 0.25, 0]
-    assert path_chances(draft.replace(chances=draft.chances.at[0, 1].set(0.25))) == [
-        1,
-        0.25,
-        0.125,
-        0,
-    ]
-    assert path_chances(draft.replace(parents=jnp.array([[-1, 0, 0, -1]]))) == [1, 0.5, 0.5, 0]
+    assert path_chances() == [1, 0.5, 0.25, 0]
+    assert path_chances(chances=draft.chances.at[0, 1].set(0.25)) == [1, 0.25, 0.125, 0]
+    assert path_chances(parents=jnp.array([[-1, 0, 0, -1]])) == [1, 0.5, 0.5, 0]

@@ -40,7 +40,7 @@ def pool_of(head, guesses=(), temperature=0.0, processors=None, target=TARGET):
     draft = Draft.start(state.context.last_token, DEPTH)
     if guesses:
         chain = jspec.Tree.chain([[TEXT[-1], *guesses]])
-        draft = draft.merge(chain, jnp.full(chain.tokens.shape, 0.5))
+        draft = jax.jit(Draft.merge)(draft, chain, jnp.full(chain.tokens.shape, 0.5))
     draft = drafted(drafter, target, state, draft, Processors.of(processors))
     pool = jax.tree.map(lambda leaf: np.asarray(leaf)[0], draft)
     return state, {
