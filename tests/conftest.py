@@ -44,7 +44,7 @@ settings.load_profile("seeded")
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
 MAPPINGS = Path("/proc/self/maps")
-MOST_MAPPINGS = 30_000  # Linux allows 65,530, and the largest module adds about 10,000
+MOST_MAPPINGS = 10_000  # Linux allows 65,530, but programs with 30,000 already hold 8 GB
 
 
 def pytest_configure(config):
@@ -81,7 +81,7 @@ def programs_on_disk(tmp_path_factory):
 def release_programs():
     """Modules share programs until those hold too many memory mappings."""
     yield
-    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+    if not MAPPINGS.exists() or MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
         jax.clear_caches()
         gc.unfreeze()
     gc.collect()

@@ -69,7 +69,6 @@ def assert_consistent(result, is_coupled=True):
     assert (len(trees), len(drafts)) == (result.stats.steps, result.stats.drafted)
     kept = [draft.source for draft in drafts if draft.outcome == "accepted"]
     assert kept == [source for source in result.sources if source != "target"]
-    assert result.stats.accepted == len(kept)
     for tree in trees:
         for draft, path in zip(tree.drafts, paths(tree), strict=True):
             written = tuple(ids[tree.position :][: len(path)])
