@@ -69,7 +69,7 @@ NO_TPU := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTN
 # What leans on JAX's experimental or private parts, or on its numerics.
 VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/test_pinned.py tests/test_verification.py \
 	tests/decode/test_generate.py tests/engine/test_compile.py tests/llm/test_submit.py \
-	tests/models/test_attention.py tests/models/attention/test_packed_attention.py \
+	tests/models/attention/test_attention.py tests/models/attention/test_packed_attention.py \
 	tests/models/layers/test_experts.py tests/models/weights/test_quantize.py
 # `make test` runs the rest of packed attention's suite.
 ONLY_MOSAIC := -k 'not test_packed_attention.py or hopper or tpu-mixed or on_a_tpu'

@@ -12,7 +12,7 @@ from jspec.models.layers import rope
 from jspec.models.layers.attention_layer import Attention
 from jspec.models.weights import packing
 from tests import tiny
-from tests.models.test_attention import Case
+from tests.models.attention.test_attention import Case
 
 CASES = {
     "one node, ragged and empty rows": Case((0, 1, 64, 200), nodes=1, group=1, heads=3),

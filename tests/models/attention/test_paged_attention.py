@@ -17,7 +17,7 @@ from jspec.models.attention.paged import Paged
 from jspec.pallas import paged_attention
 from jspec.pallas.backends import paged_attention_compiler
 from tests import backends
-from tests.models.test_attention import Case
+from tests.models.attention.test_attention import Case
 
 KERNELS = [backend for backend in backends.KERNELS if paged_attention_compiler(backend)]
 ON_CPU = ["jnp", *[library.CPU_KERNELS] * bool(library.instruction_set())]
