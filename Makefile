@@ -74,10 +74,12 @@ VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/test_pinned.py tests/t
 # `make test` runs the rest of packed attention's suite.
 ONLY_MOSAIC := -k 'not test_packed_attention.py or hopper or tpu-mixed or on_a_tpu'
 
-# With the newest JAX: compiles for GPUs and a TPU with no device, and runs those quick tests.
+# With the newest JAX: compiles for GPUs and a TPU with no device, and runs those tests, with
+# one case of each that has many.
 compile-gpu: $(GPU_VENV)/.tpu
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m compile -rsfE
-	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND) $(ONLY_MOSAIC)
+	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND) $(ONLY_MOSAIC) \
+		-m 'not compile and not (slow and many_cases)'
 
 # Every test that needs neither PyTorch nor a download. CI has no time for it.
 test-newest-jax: $(GPU_VENV)/.tpu

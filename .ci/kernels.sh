@@ -19,5 +19,6 @@ build() {
   test -f jspec/cpu/libkernels.so
 }
 
-KERNEL_TESTS=(-m pytest -q tests/cpu/test_{products,attention,experts,live_rows,sampling,refusals}.py
+KERNEL_TESTS=(-m pytest -q -m 'not compile'
+  tests/cpu/test_{products,attention,experts,live_rows,sampling,refusals}.py
   tests/models/attention/test_packed_attention.py)

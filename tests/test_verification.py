@@ -212,7 +212,9 @@ def test_drafts_that_share_the_targets_noise_are_all_kept():
     assert (jspec.verify(KEY, tree, logits, sampling=WARM, position=7).num_accepted == 4).all()
 
 
-@each([rules.Rejection(), rules.Traversal()])
+@pytest.mark.parametrize(
+    "rule", [rules.Rejection(), pytest.param(rules.Traversal(), marks=pytest.mark.slow)], ids=repr
+)
 def test_a_chain_of_k_drafts_needs_k_rows_of_draft_logits(rule):
     verify = functools.partial(jspec.verify, KEY, sampling=WARM, rule=rule)
     tree, logits = sampled_chain()

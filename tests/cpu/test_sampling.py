@@ -125,17 +125,18 @@ def test_the_top_tokens_come_best_first_and_ties_go_to_the_lowest(backend, size,
 
 
 RULES = [
-    rules.Coupled(),
     rules.Aligned(0.5),
     rules.Rejection(),
     rules.Traversal(),
     rules.TargetOnly(),
     rules.Typical(0.3, 0.3),
+    rules.Coupled(),
 ]
 
 
 @pytest.mark.skipif(not library.instruction_set(), reason="no CPU kernels")
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
+@pytest.mark.many_cases
 def test_every_rule_and_kind_of_logprobs_takes_the_kernels(rule):
     target = random_logits(67)[:, :10:2]
     draft = target + np.random.default_rng(0).standard_normal(target.shape, "f")

@@ -100,6 +100,7 @@ class Stale(Pytree):
         return self.model.score(inputs, cache)
 
 
+@pytest.mark.slow
 def test_stale_slots_change_nothing(expected):
     out = generate(DraftModel(Stale(TARGET), 3), Stale(TARGET))
     assert tiny.rows(out) == expected and out.steps.tolist() == [35, 35, 33]
@@ -125,7 +126,7 @@ def test_a_draft_of_nan_or_with_a_shorter_context_costs_only_speed(expected):
         assert tiny.rows(generate(drafter)) == expected
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])
 def test_output_layers_of_different_sizes(sizes):
     wide = tiny.decoder(vocab_size=72)
@@ -141,6 +142,7 @@ def test_output_layers_of_different_sizes(sizes):
     assert out.steps[0] < 30
 
 
+@pytest.mark.slow
 def test_bfloat16_parts_from_plain_decoding_only_at_a_near_tie():
     model = jax.tree.map(lambda w: w.astype(jnp.bfloat16), tiny.decoder())
     prompts = tiny.prompts([6] * 8)[0]

@@ -38,11 +38,13 @@ def test_works_inside_jit_scan_and_vmap_and_new_weights_trace_nothing():
     chex.assert_trees_all_close(jax.lax.map(one, (keys, stacked)), both, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_no_gradient_flows_through_it():
     grads = jax.grad(lambda model: generate(KEY, model, PROMPTS, LENGTHS).logprobs.sum())(TARGET)
     assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_init_and_step_give_what_generate_gives_at_any_tree_size():
     drafter = DraftModel(TARGET, 3)
     state = jspec.init(
@@ -87,6 +89,7 @@ def test_processed_logprobs_are_those_of_the_distribution_sampled():
     assert not out.logprobs[1].any()
 
 
+@pytest.mark.slow
 def test_the_program_holds_no_weights_and_copies_no_cache(optimized):
     def run(model, drafter):
         return jspec.generate(KEY, model, PROMPTS[:1], max_new_tokens=200, drafter=drafter)

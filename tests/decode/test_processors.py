@@ -91,6 +91,7 @@ def test_tokens_and_each_kind_of_logprobs_are_plain_decodings(kind):
             np.testing.assert_allclose(top.logprobs, logprobs[top.tokens], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_drafts_go_through_them_too_and_new_values_compile_nothing(compilations):
     itself = DraftModel(TARGET, 4)
     generate(itself)

@@ -34,7 +34,7 @@ def expected(checkpoint):
     return tiny.rows(generate(jspec.models.load(checkpoint)))
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "model", "backend"), [(4, 1, "jnp"), (1, 4, "jnp"), (2, 2, "interpret")]
 )
@@ -67,6 +67,7 @@ def test_a_mesh_with_explicit_axes(checkpoint, expected):
 
 
 @pytest.mark.parametrize(("data", "model", "heads"), [(2, 2, 2), (4, 1, 4)])
+@pytest.mark.slow
 def test_an_llm_keeps_its_cache_sharded_between_programs(
     data, model, heads, checkpoint, expected, monkeypatch
 ):

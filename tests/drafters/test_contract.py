@@ -136,6 +136,7 @@ def test_every_row_gets_what_plain_decoding_gives_it_alone(name, seed, batch, en
 
 
 @every_drafter
+@pytest.mark.many_cases
 def test_it_saves_steps_and_new_values_compile_nothing(name, compilations):
     greedy = [Row(7, NEW, 0, {}, (1, 0, 0, 0))] * BATCH
     *_, out = run(name, 3, greedy, -1)

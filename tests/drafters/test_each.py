@@ -108,6 +108,7 @@ def test_rules_that_need_sampled_drafts_refuse_picked_ones():
         Combined(Ngram(), DraftModel(TARGET, sampled=True))
 
 
+@pytest.mark.slow
 def test_a_dynamic_tree_stops_when_a_pass_is_not_worth_its_cost():
     def depth(cost):
         _, info = first_step(DraftModel(TARGET, 6, width=2, nodes=32, pass_cost=cost), [1, 2, 3])

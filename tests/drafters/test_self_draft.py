@@ -38,7 +38,7 @@ def test_an_exact_copy_grows_the_trees_that_it_would_with_a_cache_of_its_own():
     assert (shared.steps <= own.steps).all() and (shared.steps <= 8).all()
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "gemma4 moe", "gemma4", "qwen3.5 moe"])
 def test_an_exact_copy_of_any_architecture_is_never_wrong(name, tmp_path):
     pytest.importorskip("torch")
@@ -54,6 +54,7 @@ def test_an_exact_copy_of_any_architecture_is_never_wrong(name, tmp_path):
     assert llm.stats().accepted["SelfDraft"]
 
 
+@pytest.mark.many_cases
 def test_an_llm_gives_its_own_tokens_and_prefills_only_the_target(either_cache, calls):
     llm, settings = llm_of(batch_size=2), {"temperature": 0.7, "seed": [4, 5, 6]}
     results = llm.generate(PROMPTS, 30, **settings)
@@ -69,7 +70,8 @@ def test_an_llm_gives_its_own_tokens_and_prefills_only_the_target(either_cache, 
     assert sum(leaf.size for leaf in jax.tree.leaves(state.drafter_state)) < 20
 
 
-@pytest.mark.parametrize("backend", ["auto", "jnp"])
+@pytest.mark.parametrize("backend", ["jnp", "auto"])
+@pytest.mark.many_cases
 def test_new_weights_remake_the_copy_and_compile_nothing(backend, compilations):
     llm, other = llm_of(backend=backend), tiny.decoder(1, window=7)
     for _ in range(2):  # the second call begins with what the drafters remember
@@ -143,6 +145,7 @@ def test_it_drafts_beside_a_head_and_on_a_mesh(checkpoint):
     assert result.stats.accepted
 
 
+@pytest.mark.slow
 def test_the_command(checkpoint, capsys):
     command = ["generate", str(checkpoint), "Hi", "--max-new-tokens", "12", "--json"]
     assert main([*command, "--draft", "self", "--no-tune"]) == 0

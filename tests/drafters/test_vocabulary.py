@@ -39,6 +39,7 @@ def test_an_exact_draft_misses_just_the_tokens_that_it_lacks():
     assert 12 < out.steps[0] == steps < 40
 
 
+@pytest.mark.slow
 def test_an_llm_makes_its_copy_with_that_vocabulary():
     llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=SelfDraft(vocabulary=IDS), tune=False)
     result = llm.generate(PROMPT, 30)

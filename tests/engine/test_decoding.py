@@ -90,6 +90,7 @@ def test_nodes_go_to_the_request_whose_guesses_are_best(calls):
     assert [7, 1] in passes(calls) and repeating.stats.steps < novel.stats.steps / 4
 
 
+@pytest.mark.slow
 def test_an_accelerators_spare_room_goes_to_the_likeliest_guesses(use_plan):
     use_plan(_device.ACCELERATOR)
     llm, prompts = new_llm(batch_size=6, pass_tokens=16, tune=False), [[n] for n in range(6)]
@@ -203,6 +204,7 @@ def test_a_step_is_launched_before_the_last_one_is_recorded(monkeypatch, calls):
 
 @pytest.mark.usefixtures("either_cache")
 @pytest.mark.usefixtures("retraced")
+@pytest.mark.many_cases
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
     llm.warmup()
@@ -213,6 +215,7 @@ def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_scores_beside_full_trees_in_two_passes_are_right(use_plan, monkeypatch):
     """Half of the 12 tokens is more than the one tree of the second pass has nodes."""
     use_plan(_device.ACCELERATOR)
@@ -231,6 +234,7 @@ def test_scores_beside_full_trees_in_two_passes_are_right(use_plan, monkeypatch)
     llm.close()
 
 
+@pytest.mark.slow
 def test_a_drafter_may_wrap_several():
     @jax.tree_util.register_static
     class Wrapper:

@@ -95,6 +95,7 @@ def test_tokens_are_constrained_plain_decodings(mode, llm, expected, checkpoint,
         assert {source for result in results for source in result.sources} == {"target"}
 
 
+@pytest.mark.slow
 def test_a_lossy_rule_keeps_to_the_grammar_too(checkpoint, draft_checkpoint):
     llm = LLM(checkpoint, draft_model_uri=draft_checkpoint)
     results = llm.generate("x", 60, regex=PATTERN, temperature=1.0, seed=0, alignment=0.0, n=4)
@@ -103,6 +104,7 @@ def test_a_lossy_rule_keeps_to_the_grammar_too(checkpoint, draft_checkpoint):
     assert {name for result in results for name in result.sources} == {"DraftModel", "target"}
 
 
+@pytest.mark.slow
 def test_a_draft_model_sees_the_grammar_and_keeps_up_with_forced_text(llm):
     itself = jspec.drafters.DraftModel(llm.model, 4)
     drafted = LLM(llm.model, tokenizer=llm.tokenizer, drafter=itself, tune=False)

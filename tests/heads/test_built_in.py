@@ -88,6 +88,7 @@ def drafters_of(folder, **settings):
     )
 
 
+@pytest.mark.slow
 def test_an_llm_drafts_with_the_mtp_layer_unless_it_is_absent_or_unusable(tmp_path):
     reference, _ = with_mtp("qwen3.5", tmp_path)
     llm = jspec.LLM(tmp_path, tokenizer=tiny.Ids(), tune=False)

@@ -106,7 +106,7 @@ def test_a_head_with_new_weights_drops_the_kept_prefixes():
     assert cached_tokens() == 0
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @each_kind
 def test_a_trees_logits_are_those_of_the_chain_to_each_node(kind, use_plan):
     """On an accelerator's plan too, with its fixed number of passes."""
@@ -249,6 +249,7 @@ def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compil
     assert llm.generate([1, 2, 3], 9, alignment=0.0).sources.count("DraftHead") == 6
 
 
+@pytest.mark.slow
 def test_a_kept_prefix_holds_nothing_of_the_text_that_once_followed_it(monkeypatch):
     head, left = made.head("eagle3"), watch_leaving(monkeypatch)
     llm = jspec.LLM(TARGET, tokenizer=tiny.Ids(), drafter=DraftHead(head, 2), tune=False)

@@ -95,6 +95,7 @@ def test_a_forbidden_token_is_drafted_at_no_depth():
     assert max(map(len, pool)) == DEPTH and not banned & {path[-1] for path in pool}
 
 
+@pytest.mark.slow
 def test_a_loaded_dflash_2_head_grows_by_look_ups_and_can_be_trained():
     oracles = Path(__file__).with_name("oracles")
     target = jspec.models.load(oracles / "target")

@@ -106,6 +106,7 @@ def test_an_end_inside_a_step_cuts_the_drafts_after_it(counter, length):
         assert outcomes.count("cut") == max(3 - len(result.draft_trees[-1].token_ids), 0)
 
 
+@pytest.mark.slow
 def test_asking_changes_no_token_and_compiles_nothing_through_preemption(monkeypatch):
     monkeypatch.setattr("jspec.engine.scheduler._ROOM_TO_GROW", 0)
     own = {"drafter": "auto", "batch_size": 3}
@@ -139,6 +140,7 @@ def test_a_grammars_forced_tokens_and_another_rules_drafts_show(checkpoint):
 
 
 @pytest.mark.parametrize("owner", [None, "a"])
+@pytest.mark.many_cases
 def test_no_draft_shows_what_was_written_under_another_salt(owner):
     table = 9 * np.eye(200, dtype=np.float32)[np.arange(200) // 100 * 100 + np.arange(1, 201) % 20]
     model = jspec.models.from_function(lambda table, ids: table[ids], jnp.array(table))

@@ -66,6 +66,7 @@ def test_what_is_shared_is_read_once(prefix_bytes, calls):
     assert sum(89 - score.cached_tokens for score in scores) == 80 + 3 * 9
 
 
+@pytest.mark.slow
 def test_a_score_gives_the_logprobs_of_generate_to_the_bit():
     if not packing.has_kernels():
         pytest.skip("the CPU kernels are not built")

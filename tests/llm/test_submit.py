@@ -161,6 +161,7 @@ def test_threads_share_their_passes(calls):
     assert sum(function is scorer.forward for function, *_ in calls) == 9
 
 
+@pytest.mark.slow
 def test_a_first_bias_grammar_or_kind_of_logprobs_compiles_no_layer(checkpoint, draft_checkpoint):
     llm = LLM(checkpoint, draft_model_uri=draft_checkpoint, tune=False)
     llm.generate("ab", 9)
@@ -185,6 +186,7 @@ def test_deltas_make_up_each_samples_result():
         assert [one.finish_reason for one in own] == [None] * (len(own) - 1) + ["length"]
 
 
+@pytest.mark.slow
 def test_neighbours_may_differ_in_everything_and_join_at_any_time(checkpoint, gate):
     llm = LLM(checkpoint, tune=False, batch_size=4)
     asks = [
@@ -342,6 +344,7 @@ def test_after_warmup_nothing_within_its_bounds_compiles(draft, compilations):
     assert not compilations and llm.stats().compilations == count
 
 
+@pytest.mark.slow
 def test_a_drafter_that_is_being_traced_holds_no_memory_and_stops_no_other(monkeypatch):
     model = jax.tree.map(lambda leaf: leaf + 0, MODEL)
     llm, may_trace = new_llm(model, drafter=jspec.drafters.Ngram(), tune=True), threading.Event()
@@ -465,6 +468,7 @@ def test_nothing_is_left_behind_and_the_next_call_works(ending, monkeypatch):
     assert live_bytes() <= before and llm.complete([1], 250) == expected
 
 
+@pytest.mark.slow
 def test_a_process_ends_quietly_with_requests_under_way():
     code = """
 from tests import tiny

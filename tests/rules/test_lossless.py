@@ -79,6 +79,7 @@ def test_lossless_rules_fit(rule, ways, parents):
 
 
 @pytest.mark.parametrize("rule", [rules.Rejection(), rules.Traversal()], ids=repr)
+@pytest.mark.slow
 def test_a_repeated_sibling_counts_as_padding(rule):
     p, q = [0.1, 0.5, 0.4], [0.7, 0.2, 0.1]
     logits = [np.broadcast_to(np.float32(np.log(x)), (STEPS, 7, 3)) for x in (p, q)]
@@ -113,6 +114,7 @@ def test_filtered_greedy_and_nearly_greedy_drafts_fit(rule):
 @pytest.mark.parametrize(
     ("rule", "mean"), [(rules.Rejection(), 10 / 9), (rules.Traversal(), 11 / 9)]
 )
+@pytest.mark.slow
 def test_the_papers_example_keeps_the_known_number_of_drafts(rule, mean):
     p, q = np.tile([1 / 3, 2 / 3, 1e-30], (121, 1)), np.tile([2 / 3, 1 / 3, 1e-30], (121, 1))
     assert np.mean(run(rule, CHAIN[:3], p=p, q=q).num_accepted) == pytest.approx(mean, abs=0.015)

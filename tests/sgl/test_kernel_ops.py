@@ -93,6 +93,7 @@ def test_target_only(shape, backend):
 
 @backends.every_backend
 @pytest.mark.parametrize(("legacy_rule", "chosen"), [(False, [-1, 5]), (True, [1, 4])])
+@pytest.mark.slow
 def test_an_impossible_draft_and_a_coin_on_the_boundary(legacy_rule, chosen, backend):
     """Request 0 offers only tokens of probability 0, and request 1 tokens of 0.25 and 0.75."""
     links = sgl.from_tree(jspec.Tree([[0, 1, 2]] * 2, [[-1, 0, 0]] * 2))

@@ -165,6 +165,7 @@ def test_recurrent_layers_resume_after_the_examples_that_prompts_share():
     assert [one.token_ids for one in results] == [plain(model, prompt, 5) for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_recurrent_layers_resume_where_a_template_rewrites_the_last_turn(checkpoint):
     model = with_a_recurrent_layer(jspec.models.load(checkpoint))
     llm = new_llm(model, tokenizer=checkpoint)
@@ -198,6 +199,7 @@ def test_a_draft_model_shares_its_pages_too(calls):
     assert kept() == [shared, shared]
 
 
+@pytest.mark.slow
 def test_a_draft_models_tree_has_pages_beyond_the_text(request):
     drafter = DraftModel(MODEL, 4, width=4, nodes=17, pass_cost=0)
     paged = new_llm(drafter=drafter).generate(TEXT[:9], 200)
@@ -250,6 +252,7 @@ def test_requests_under_other_jax_settings_take_turns_at_the_memory():
     ]
 
 
+@pytest.mark.slow
 def test_a_dense_row_that_is_too_long_fails_no_shorter_request(dense):
     model = tiny.decoder(layers=1, max_length=1024)
     llm = new_llm(model, kv_cache_bytes=_memory.size_of(model.init_cache(1, 700)))
@@ -282,6 +285,7 @@ def test_an_idle_pool_shrinks_to_the_prefix_cache(monkeypatch):
         assert llm.stats().kv_cache_bytes == 8 * page_bytes(MODEL)
 
 
+@pytest.mark.slow
 def test_a_users_own_model_keeps_its_cache_within_the_bound():
     model = Transformer(8, nnx.Rngs(0))
     row = _memory.size_of(model.init_cache(1, 2 * model.max_length))

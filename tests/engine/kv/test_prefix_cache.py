@@ -71,6 +71,7 @@ def test_prompts_reuse_a_beginning_of_any_length_within_a_job_and_across_calls(b
 
 
 @pytest.mark.usefixtures("either_cache")
+@pytest.mark.many_cases
 def test_the_next_turn_reuses_the_answer_too():
     llm = new_llm(drafter="auto", tune=False)
     answer = llm.complete(START[:50], 30)
@@ -78,6 +79,7 @@ def test_the_next_turn_reuses_the_answer_too():
 
 
 @pytest.mark.usefixtures("either_cache")
+@pytest.mark.many_cases
 def test_new_weights_drop_what_is_kept_however_they_arrive():
     llm = new_llm(jax.tree.map(jnp.copy, tiny.decoder(window=100)))
     assert cached(llm, [START] * 2) == [0, 149]
@@ -88,6 +90,7 @@ def test_new_weights_drop_what_is_kept_however_they_arrive():
 
 
 @pytest.mark.usefixtures("either_cache")
+@pytest.mark.many_cases
 def test_the_bound_is_kept_and_zero_keeps_nothing():
     block = _memory.size_of(tiny.decoder().init_cache(1, 64))
     for llm, kept in (

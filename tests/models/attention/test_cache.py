@@ -90,7 +90,7 @@ class Pooled(Pytree):
         return jax.lax.dynamic_update_slice(cache, single, [(row + self.row_offset) * len(single)])
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "is_its_own_draft"),
     [

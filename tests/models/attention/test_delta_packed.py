@@ -203,6 +203,7 @@ def test_a_text_is_the_recurrence_with_the_same_bits_in_any_pass():
     [(_device.ACCELERATOR, "bfloat16"), (_device.CPU, "float32")],
     ids=["accelerator", "cpu"],
 )
+@pytest.mark.slow
 def test_the_bits_hold_in_optimised_programs(plan, dtype, use_plan):
     use_plan(plan)
     assert_same_bits(Reader("jnp", dtype))

@@ -55,8 +55,13 @@ def runs_here(way):
     return IMPLEMENTATIONS[name].serves(BACKENDS_AND_SIGNS[name][0])
 
 
-def through(ways):
-    return pytest.mark.parametrize("way", list(filter(runs_here, ways)), indirect=True)
+def through(ways, slow=()):
+    cases = [
+        pytest.param(way, marks=[pytest.mark.slow] * (way in slow))
+        for way in ways
+        if runs_here(way)
+    ]
+    return pytest.mark.parametrize("way", cases, indirect=True)
 
 
 @pytest.fixture
@@ -228,7 +233,12 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("way", "case"),
-    [(way, case) for way in filter(runs_here, EVERY) for case in CASES if way in CASES[case][2]],
+    [
+        pytest.param(way, case, marks=[pytest.mark.slow] * (way in GPU + TPU and case != "mixed"))
+        for way in filter(runs_here, EVERY)
+        for case in CASES
+        if way in CASES[case][2]
+    ],
     indirect=["way"],
 )
 def test_it_is_dense_attention_whatever_hidden_slots_hold(way, case):
@@ -244,7 +254,7 @@ def finest(way, **settings):
 
 @pytest.mark.usefixtures("rows_alike")
 @pytest.mark.parametrize("window", [None, 541])
-@through(EVERY)
+@through(EVERY, slow=[*GPU, *TPU, JNP[1]])
 def test_a_token_has_the_same_bits_in_a_step_a_tree_and_a_prefill(way, window, request):
     """The older keys begin, they enter a new block, and the window leaves one."""
     if not way.is_interpreted:
@@ -262,7 +272,7 @@ def test_a_token_has_the_same_bits_in_a_step_a_tree_and_a_prefill(way, window, r
             np.testing.assert_array_equal(as_steps, prefilled[first : first + 8 : 2])
 
 
-@through(EVERY)
+@through(EVERY, slow=GPU + TPU)
 def test_a_broken_token_spoils_only_those_after_it(way):
     text, tokens = finest(way), chain(0, 100, 6 if way.name == "hopper" else TOKENS)
     _, sound = text.attended(way, tokens)
@@ -272,7 +282,7 @@ def test_a_broken_token_spoils_only_those_after_it(way):
     assert not np.isfinite(output[4:]).all((1, 2)).any()
 
 
-@through(EVERY)
+@through(EVERY, slow=GPU + TPU)
 def test_padding_writes_nothing_and_comes_out_as_zeros(way):
     text = finest(way)
     pools, reach, *new = text.arguments(way, chain(1, 90, 1), wrong=np.inf)
@@ -284,6 +294,7 @@ def test_padding_writes_nothing_and_comes_out_as_zeros(way):
 
 @through(["triton"])
 @pytest.mark.usefixtures("retraced")
+@pytest.mark.slow
 def test_many_spans_of_growing_length_merge(way, monkeypatch):
     monkeypatch.setattr(packed_gpu_work, "_SHORTEST_SPAN", 1)
     monkeypatch.setattr(packed_gpu_work, "_SPANS_IN_A_DOUBLING", 4)
@@ -321,7 +332,7 @@ def test_the_pool_is_never_copied(way):
         assert memory.alias_size_in_bytes >= 4 * pools[0].size
 
 
-@through([*JNP, "triton", "tpu"])  # Hopper's interpreter takes one device
+@through([*JNP, "triton", "tpu"], slow=GPU + TPU)  # Hopper's interpreter takes one device
 def test_on_a_mesh_each_device_takes_its_own_heads(way):
     if way.backend == "pallas":
         pytest.skip("the mesh is of CPU devices")

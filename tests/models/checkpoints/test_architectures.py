@@ -240,6 +240,7 @@ def test_the_text_side_of_multimodal_gemma_3(tmp_path):
     assert_opens_as(tmp_path / "text", reference)
 
 
+@pytest.mark.slow
 def test_stops_and_penalties_match_generate(tmp_path):
     make("llama, biases", tmp_path)
     prompt = np.array([[5, 6, 7, 5, 6]])

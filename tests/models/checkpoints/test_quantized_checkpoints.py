@@ -284,6 +284,7 @@ def test_configs_that_early_releases_wrote(storage, weights, spelling, tmp_path)
         ("gemma4", "fp8"),
     ],
 )
+@pytest.mark.many_cases
 def test_a_quantised_model_is_saved_as_compressed_tensors(name, form, tmp_path):
     pytest.importorskip("compressed_tensors")
     narrow, wide = written(tmp_path, name, form if form in FORMATS else "gptq")
@@ -378,6 +379,7 @@ def test_codes_and_scales_are_split_over_a_mesh(name, form, tmp_path):
     assert max(one.largest_result for one in program.collectives()) <= 4 * 64  # the activations
 
 
+@pytest.mark.slow
 def test_weights_that_are_dequantised_for_a_model_on_a_mesh_are_split_as_its_own(tmp_path):
     narrow, wide = written(tmp_path, form="gptq, reordered")
     model = load(wide, mesh=mesh())

@@ -73,6 +73,7 @@ def test_hidden_states_give_the_logits_and_are_zero_at_padding():
     assert not np.asarray(states)[MASK == 0].any()
 
 
+@pytest.mark.slow
 def test_a_gradient_needs_memory_in_line_with_the_length(optimized):
     config = tiny.decoder(max_length=2**14).config
     config = dataclasses.replace(config, vocab_size=4096, mlp_size=512, layers=config.layers * 2)
