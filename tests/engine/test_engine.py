@@ -107,7 +107,8 @@ def test_the_youngest_gives_way_and_only_what_cannot_fit_alone_fails():
     assert all(map(is_right, requests)) and engine.stats().preemptions
     assert [one.emitted for one in requests] == [30, 10 * PAGE, 30]
     assert isinstance(requests[1].error, RequestTooLong)
-    assert not requests[0].preemptions and requests[1].preemptions
+    prefilled_again = {chunk.request for _, chunks in engine.worker.log for chunk in chunks}
+    assert prefilled_again and requests[0] not in prefilled_again
 
 
 def test_a_rule_whose_drafts_shape_its_output_shares_no_draft_models_pages_with_the_default():
