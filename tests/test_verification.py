@@ -63,6 +63,7 @@ def test_only_an_unusable_visited_row_fails_its_request(rule, poison):
     assert np.isfinite(verdict.logprobs).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", backends.KERNELS)
 def test_kernels_see_unusable_rows_too(backend):
     tree, logits, _ = example()

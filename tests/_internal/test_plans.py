@@ -30,6 +30,7 @@ def test_the_plans_differ_in_every_choice_so_that_running_both_covers_all():
         assert _device.plan() is _device.ACCELERATOR
 
 
+@pytest.mark.slow
 def test_an_accelerators_step_gives_plain_decodings_tokens(use_plan):
     model = tiny.decoder(window=100, layers=1)
     prompts, lengths = tiny.prompts([3, 120])
@@ -99,6 +100,7 @@ def test_compute_dtype_gives_the_float32_models_tokens_at_half_the_weights(check
         load(compute_dtype="int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compute_dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("nodes", [1, 4])
 def test_a_cpu_widens_neither_bfloat16_weights_nor_the_cache(nodes, compute_dtype, optimized):

@@ -213,6 +213,7 @@ def test_quantize_draft_says_when_it_cannot_apply():
         new_llm(draft_model_uri=DRAFT, quantize_draft=True, backend="jnp")
 
 
+@pytest.mark.slow
 def test_a_model_on_a_mesh_of_one_device_is_packed():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",))
 

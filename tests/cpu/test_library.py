@@ -83,6 +83,7 @@ with concurrent.futures.ThreadPoolExecutor(6) as threads:
 """
 
 
+@pytest.mark.slow
 @needs_kernels
 def test_many_callers_share_xlas_threads_which_survive_a_lack_of_memory():
     """The other tests run with XLA's threads turned off. Here there are more of them than cores."""

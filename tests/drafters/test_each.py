@@ -46,6 +46,7 @@ def test_a_perfect_draft_stays_perfect(width, batch):
     assert (out.steps <= (30 if width == 1 else 33)).all()
 
 
+@pytest.mark.slow
 def test_the_drafts_cache_equals_a_fresh_one_after_branching_steps():
     draft = tiny.perturbed(TARGET, 0.08)
     drafter = Combined(Ngram(), DraftModel(draft, 3, width=3, nodes=10))

@@ -29,6 +29,7 @@ def generated(model, drafter, temperature=0.8):
     return jspec.generate(tiny.KEY, model, prompts + 3, lengths, drafter=drafter, **settings)
 
 
+@pytest.mark.slow
 def test_an_exact_copy_grows_the_trees_that_it_would_with_a_cache_of_its_own():
     own, shared = (
         generated(TARGET, Combined(Ngram(), kind(TARGET, 4, width=3, nodes=12, pass_cost=0)))
@@ -70,8 +71,8 @@ def test_an_llm_gives_its_own_tokens_and_prefills_only_the_target(either_cache, 
     assert sum(leaf.size for leaf in jax.tree.leaves(state.drafter_state)) < 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jnp", "auto"])
-@pytest.mark.many_cases
 def test_new_weights_remake_the_copy_and_compile_nothing(backend, compilations):
     llm, other = llm_of(backend=backend), tiny.decoder(1, window=7)
     for _ in range(2):  # the second call begins with what the drafters remember

@@ -111,6 +111,7 @@ def test_a_long_text_keeps_its_beginning_and_its_end_however_it_arrived():
         assert read == whole[:8] + whole[8:][len(whole) - len(read) :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_its_cache_is_always_that_of_its_own_text(width):
     """Tokens alone can't show this. The text repeats, so that long paths of words are accepted."""

@@ -202,9 +202,9 @@ def test_a_step_is_launched_before_the_last_one_is_recorded(monkeypatch, calls):
     assert ahead == [1] * 8 + [0] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_cache")
 @pytest.mark.usefixtures("retraced")
-@pytest.mark.many_cases
 def test_warming_up_leaves_nothing_to_compile(compilations, monkeypatch):
     llm = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 1), batch_size=2, compile_cache=False)
     llm.warmup()

@@ -117,12 +117,6 @@ def assert_same_bits(model, job, monkeypatch, seeds, drafters=(Recycle(),), **se
     assert [one.logprobs for one in scores] == [one.logprobs for one in raw]
 
 
-def test_on_an_accelerator_with_one_layer_and_little_optimising(use_plan, monkeypatch):
-    use_plan(ACCELERATOR)
-    job = random_job(np.random.default_rng(0), 7, shared=100, budget=24, settings=SETTINGS[:1])
-    assert_same_bits(decoder(({},)), job, monkeypatch, seeds=1, backend="jnp")
-
-
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.slow

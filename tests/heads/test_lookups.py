@@ -113,6 +113,7 @@ def test_a_loaded_dflash_2_head_grows_by_look_ups_and_can_be_trained():
     assert all(0 < np.abs(leaf).max() < np.inf for leaf in jax.tree.leaves(of_head))
 
 
+@pytest.mark.slow
 def test_dsparks_confidence_scales_the_chances_below_each_node():
     head = made.head("dspark")
     pool = pool_of(head)[1]

@@ -106,7 +106,7 @@ def set_up(request, checkpoint, monkeypatch):
     return with_a_head(jspec.models.load(checkpoint, mesh=mesh), checkpoint, 4), model
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 def test_any_job_gives_plain_decodings_tokens_and_scores(set_up):
     (llm, model), seen = set_up, []
 

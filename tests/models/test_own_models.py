@@ -74,6 +74,7 @@ def test_check_passes_sound_models_and_catches_a_function_that_looks_ahead():
         models.check(peeking)
 
 
+@pytest.mark.slow
 def test_a_function_is_a_target_and_a_draft_and_branching_drafters_give_it_chains():
     model, (prompts, lengths) = linen_model(), tiny.prompts([1, 6])
     keys = jax.random.split(tiny.KEY, 2)

@@ -102,6 +102,7 @@ def test_the_bound_is_kept_and_zero_keeps_nothing():
         new_llm(prefix_bytes=-1)
 
 
+@pytest.mark.slow
 def test_a_cache_of_another_layout_is_reused_and_a_recurrent_one_too():
     prompts = [START[:30], [*START[:20], 15, 14]]
     assert cached(new_llm(Transformer(8, nnx.Rngs(0))), prompts) == [0, 20]

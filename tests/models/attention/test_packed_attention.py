@@ -318,6 +318,7 @@ def test_a_path_moves_across_pages_and_over_its_own_sources(way):
     np.testing.assert_array_equal(move(pool, table, *moves.T), expected)
 
 
+@pytest.mark.slow
 @through(ANY_SHAPE)  # tests/pallas/test_step_cost.py has the other devices
 @pytest.mark.usefixtures("optimized")
 def test_the_pool_is_never_copied(way):

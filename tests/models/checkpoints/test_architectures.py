@@ -146,13 +146,25 @@ def logits_of(reference, ids):
 def assert_same_logits(model, reference):
     ids = np.random.default_rng(0).integers(3, 50, 250)
     np.testing.assert_allclose(tiny.forward(model, ids), logits_of(reference, ids), atol=2e-4)
-    return ids
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_match_on_text_and_on_a_cached_tree(name, tmp_path):
+def test_logits_match_on_text(name, tmp_path):
+    reference = make(name, tmp_path)
+    assert_same_logits(jspec.models.load(tmp_path), reference)
+
+
+# Between them, these have every kind of position and of cache.
+QUICK = ["gpt2", "gemma2", "qwen3.5", "gemma4"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in ARCHITECTURES],
+)
+def test_logits_match_on_a_cached_tree(name, tmp_path):
     reference, model = make(name, tmp_path), jspec.models.load(tmp_path)
-    ids = assert_same_logits(model, reference)
+    ids = np.random.default_rng(0).integers(3, 50, 250)
 
     @jax.jit
     def score(model, tree, lengths):
