@@ -73,13 +73,15 @@ VERSION_BOUND := tests/pallas tests/rules tests/sgl tests/test_pinned.py tests/t
 	tests/models/layers/test_experts.py tests/models/weights/test_quantize.py
 # `make test` runs the rest of packed attention's suite.
 ONLY_MOSAIC := -k 'not test_packed_attention.py or hopper or tpu-mixed or on_a_tpu'
+# It takes minutes with the newest JAX. `make test-slow` runs it.
+EVERY_TRIAL := tests/pallas/test_trial.py::test_every_kernel_has_a_trial_that_a_sound_one_passes_once
 
 # With the newest JAX: compiles for GPUs and a TPU with no device, and runs those tests, with
 # one case of each that has many.
 compile-gpu: $(GPU_VENV)/.tpu
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m compile -rsfE
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND) $(ONLY_MOSAIC) \
-		-m 'not compile and not (slow and many_cases)'
+		-m 'not compile and not (slow and many_cases)' --deselect $(EVERY_TRIAL)
 
 # Every test that needs neither PyTorch nor a download. CI has no time for it.
 test-newest-jax: $(GPU_VENV)/.tpu
