@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jspec
-from benchmarks import common, counted_job, gpu, gpu_checks
+from benchmarks import common, counted_job, gpu, gpu_checks, gpu_jobs
 from jspec.models.attention import packed_attention
 
 
@@ -64,6 +64,23 @@ def test_wrong_tokens_fail_it_and_the_other_parts_still_run(run, monkeypatch):
     status, records = run("--backend", "jnp", "tokens", "drafting")
     assert status == 1 and "below plain decoding's" in records[0]["remark"]
     assert records[-1]["part"] == "drafting" and records[-1]["ms"] > 0
+
+
+@pytest.mark.slow
+def test_the_gpu_jobs_pass_only_while_drafts_change_no_bit(tmp_path, monkeypatch):
+    def differing(name):
+        status = gpu_jobs.main(["tiny", "--output", str(tmp_path / name)])
+        return status, [one["answers that differ"] for one in common.load_records(tmp_path / name)]
+
+    def hotter_if_it_drafts(llm, *arguments, **settings):
+        wrong = {"temperature": 9.0} if llm.speculative_sampling else {}
+        return generate(llm, *arguments, **settings | wrong)
+
+    generate = jspec.LLM.generate
+    monkeypatch.setattr(gpu_jobs, "KV_CACHE_BYTES", 2**22)
+    assert differing("sound") == (0, [0] * 9)
+    monkeypatch.setattr(jspec.LLM, "generate", hotter_if_it_drafts)
+    assert differing("hotter") == (1, [0, 0, 0, 1, 2, 16, 1, 2, 16])
 
 
 @pytest.mark.slow

@@ -94,8 +94,8 @@ def test_every_kernel_has_a_trial_that_a_sound_one_passes_once(working_compiler,
 
     monkeypatch.setattr(trial, "agree", watched)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        programs, first = trace((2, 5, 300)), len(tried)
-        trace((3, 6, 400))
+        programs, first = trace((2, 6, 300)), len(tried)
+        trace((3, 4, 400))  # as many tokens, since a quantised product has a kernel for each tile
     kernels = {name for name in vars(examples) if f"jspec_{name}" in programs}
     with_twins = {"paged_attention", "packed_attention", "delta_rule", "delta_rule_keep"}
     with_twins.add("grouped_product")
