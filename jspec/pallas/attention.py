@@ -161,11 +161,11 @@ def _attend_split(
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    (outputs, log_totals), (key_ring, value_ring, keys_ready, values_ready) = attended, rings
+    outputs, log_totals = attended
     visits = route if isinstance(route, Visits) else None
     row, head, split, tile, part = index
-    splits, stages = jnp.int32(outputs.shape[2]), key_ring.shape[0]
-    columns = value_ring.shape[-1]
+    splits, stages = jnp.int32(outputs.shape[2]), rings.keys.shape[0]
+    columns = rings.values.shape[-1]
     own_queries, own_columns = pl.ds(tile * BLOCK, BLOCK), pl.ds(part * columns, columns)
 
     # Splits take the row's blocks in turns, so that they stay even at any length.
@@ -194,9 +194,11 @@ def _attend_split(
     def fetch(step: Array) -> None:
         def copy(keys: Ref, values: Ref, *place: Index) -> None:
             stage = stage_of(step)
-            plgpu.copy_gmem_to_smem(keys.at[place], key_ring.at[stage], keys_ready.at[stage])
+            plgpu.copy_gmem_to_smem(
+                keys.at[place], rings.keys.at[stage], rings.keys_ready.at[stage]
+            )
             values = values.at[(*place, own_columns)]
-            plgpu.copy_gmem_to_smem(values, value_ring.at[stage], values_ready.at[stage])
+            plgpu.copy_gmem_to_smem(values, rings.values.at[stage], rings.values_ready.at[stage])
 
         @pl.when(step < cache_steps)
         def from_cache() -> None:
@@ -216,13 +218,13 @@ def _attend_split(
         stage = stage_of(step)
 
         def add_values(weights: Array, output: Array) -> Array:
-            plgpu.barrier_wait(values_ready.at[stage])
+            plgpu.barrier_wait(rings.values_ready.at[stage])
             if filled is not None:
-                clear_values_on_hopper(value_ring, stage, 0, filled)
-            return add_values_on_hopper(value_ring.at[stage], weights, output)
+                clear_values_on_hopper(rings.values, stage, 0, filled)
+            return add_values_on_hopper(rings.values.at[stage], weights, output)
 
-        plgpu.barrier_wait(keys_ready.at[stage])
-        products = multiply_keys_on_hopper(queries, key_ring.at[stage])
+        plgpu.barrier_wait(rings.keys_ready.at[stage])
+        products = multiply_keys_on_hopper(queries, rings.keys.at[stage])
         softmax = softmax.absorb(settings.exponents(products, visible), add_values)
         fetch(step + stages)
         return softmax
@@ -256,9 +258,9 @@ def _attend_split(
     if outputs.dtype == jnp.float32:
         result[...] = output
     else:  # a thread's 16-bit results are too scattered to store directly
-        value_ring[0] = output.astype(outputs.dtype)
+        rings.values[0] = output.astype(outputs.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(value_ring.at[0], result)
+        plgpu.copy_smem_to_gmem(rings.values.at[0], result)
         plgpu.wait_smem_to_gmem(0)
 
     @pl.when(part == 0)

@@ -152,7 +152,9 @@ class GpuKernels:
         if not self.on_triton:
             return mosaic_kernel(take_turns, [blocks], results, name, self.interpret)
         # With one warp, a sum over the tile's rows waits for no other.
-        return triton_kernel(take_turns, [blocks], results, name, self.interpret, 1, aliases)
+        return triton_kernel(
+            take_turns, [blocks], results, name, self.interpret, warps=1, aliases=aliases
+        )
 
 
 def _as_columns(vector: Array, tile: Array) -> Array:
