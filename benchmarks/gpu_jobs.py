@@ -69,14 +69,13 @@ def measure(model: jspec.models.Model, scale: int, **settings: object) -> Iterat
             llm.warmup(temperature=1.0)
             for job in every_job:
                 results, seconds = job.run(llm)
+                tokens, steps = sum(job.budgets), sum(one.stats.steps for one in results)
                 pairs = zip(results, plain.setdefault(job.name, results), strict=True)
                 yield {
                     "job": job.name,
                     "drafts": way,
-                    "tokens a second": round(sum(job.budgets) / seconds, 1),
-                    "tokens a step": round(
-                        sum(job.budgets) / sum(x.stats.steps for x in results), 2
-                    ),
+                    "tokens a second": round(tokens / seconds, 1),
+                    "tokens a step": round(tokens / steps, 2),
                     "answers that differ": sum(_bits(a) != _bits(b) for a, b in pairs),
                 }
 

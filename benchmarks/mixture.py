@@ -39,12 +39,12 @@ def theirs(model, prompt, outputs) -> tuple[float, list]:
     return time.perf_counter() - began, np.transpose(picks).tolist()
 
 
-def speed(args, tokenizer, prompts):
+def speed(args, prompts):
     from benchmarks import llama_cpp_peer as peer
 
     path = peer.convert(GRANITE, "F16", args.gguf)
     plain = jspec.LLM(GRANITE, drafter=None, batch_size=STREAMS)
-    default = jspec.LLM(plain._target, tokenizer=tokenizer, batch_size=STREAMS, history_bytes=0)
+    default = plain.sibling(batch_size=STREAMS, history_bytes=0)
     for llm in plain, default:
         llm.warmup()
     unused = itertools.cycle(prompts)
@@ -62,7 +62,7 @@ def speed(args, tokenizer, prompts):
             yield {"streams": streams, "tokens/s": rates, "llama.cpp agrees": agreement}
 
 
-def tokens(args, tokenizer, prompts):
+def tokens(args, prompts):
     """Every greedy token, its logprob and its route, against one pass of transformers'."""
     import torch
 
@@ -99,7 +99,7 @@ def main():
     args = parser.parse_args()
     tokenizer = load_tokenizer(GRANITE)
     prompts = [common.chat_ids(tokenizer, text) for text in read_prompts(args.prompts)]
-    for record in parts[args.part](args, tokenizer, [ids for ids in prompts if len(ids) < 200]):
+    for record in parts[args.part](args, [ids for ids in prompts if len(ids) < 200]):
         print(record, flush=True)
         common.append_record(args.output, {"machine": common.machine(), "part": args.part} | record)
 
