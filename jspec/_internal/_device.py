@@ -31,6 +31,7 @@ class DevicePlan:
     threshold_bits: int  # of a top-k or top-p cut that one sweep decides
     writes_slices: bool  # to the cache; on a TPU they would change its layout, unlike a scatter
     wide_cache: bool  # float32 always; a CPU would widen all of a 16-bit one to write to it
+    plain_seconds: float  # of decoding before a drafter is compiled, which slows a CPU's steps
     # Sizes
     slot_multiple: int  # of a cache's capacity
     prefill_chunk: int  # tokens, in `jspec.generate` and a draft model's prefill
@@ -67,6 +68,7 @@ CPU = DevicePlan(
     threshold_bits=1,
     writes_slices=True,
     wide_cache=True,
+    plain_seconds=10.0,  # about twice what compiling takes on two cores
     slot_multiple=1,
     prefill_chunk=64,  # longer chunks only add padding, and 48 tokens cost AVX-512 as much
     page_size=64,
@@ -96,6 +98,7 @@ ACCELERATOR = DevicePlan(
     threshold_bits=4,
     writes_slices=False,
     wide_cache=False,
+    plain_seconds=1.0,
     slot_multiple=128,
     prefill_chunk=512,
     page_size=64,

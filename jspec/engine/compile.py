@@ -34,6 +34,7 @@ logger = logging.getLogger("jspec")
 
 _POLL_SECONDS = 0.05
 _slots = threading.Semaphore(4)
+_is_exiting = threading.Event()
 _threads: dict[threading.Thread, Future[Any]] = {}
 # By JAX's trace, so that `LLM`s share programs, and `jax.clear_caches` frees them.
 _shared: weakref.WeakKeyDictionary[object, dict[Hashable, "Program"]] = weakref.WeakKeyDictionary()
@@ -123,6 +124,8 @@ class Compiler:
 
     def precompile(self, function: Function, *examples: PyTree, **static: Hashable) -> Program:
         """Traces now, under this thread's JAX settings, and compiles in the background."""
+        if _is_exiting.is_set():  # or the exit would wait for the rest of a rehearsal
+            raise CancelledError
         with self._waiting():
             split = [Argument.split(example) for example in examples]
             shapes = _on_one_mesh([list(map(shape_of, argument.traced)) for argument in split])
@@ -244,6 +247,7 @@ def _in_thread(work: Callable[[], T], turn: AbstractContextManager[object]) -> F
 @atexit.register
 def _finish_threads() -> None:
     """A thread that is inside XLA while Python shuts down would abort the process."""
+    _is_exiting.set()
     while threads := _threads.copy():
         for future in threads.values():
             future.cancel()
@@ -251,6 +255,7 @@ def _finish_threads() -> None:
             if thread.is_alive():
                 thread.join()
             _threads.pop(thread, None)
+    _is_exiting.clear()
 
 
 def shape_of(leaf: object) -> jax.ShapeDtypeStruct:

@@ -11,6 +11,7 @@ import numpy as np
 from jspec._internal import _device
 from jspec._internal._program import Argument
 from jspec.engine.compile import Program, shape_of
+from jspec.engine.drafts.draft_programs import DraftOptions
 from jspec.engine.drafts.planner import DraftPlanner, Experience
 from jspec.engine.drafts.tuner import DraftBudget
 from jspec.engine.group import RequestGroup
@@ -33,8 +34,15 @@ class Rehearsal:
     """
 
     def __init__(
-        self, key: BatchKey, features: Features, models: Models, model: Argument, real: Pool
+        self,
+        key: BatchKey,
+        features: Features,
+        models: Models,
+        model: Argument,
+        real: Pool,
+        only: DraftOptions | None,
     ) -> None:
+        """It drafts in blocks of every size that the planner may use, or with `only` in one."""
         self.programs: list[Program] = []
         self._pool, prompt = real.for_rehearsal(self.programs), np.zeros(1, np.int32)
         self._models = jax.tree.map(shape_of, (model, Argument.split(usual_drafter(models))))
@@ -44,7 +52,8 @@ class Rehearsal:
         group.admit([self._request], [self._request])
         speculation, group.speculation = group.speculation, None
         planner = DraftPlanner(group, speculation, Experience(None)) if speculation else None
-        self._runners = planner.runners if planner else []
+        runners = planner.runners if planner else []
+        self._runners = [runner for runner in runners if only in (None, runner.options)]
         group.model, group.drafter = jax.tree.map(shape_of, (group.model, group.drafter))
 
     def steps(self, shapes: Sequence[PassShape], drafts: bool) -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 from jspec._internal import _device
 from jspec._internal._program import Argument
+from jspec.engine.drafts.draft_programs import DraftOptions
 from jspec.engine.drafts.planner import DraftPlanner, Experience
 from jspec.engine.group import RequestGroup, on_device
 from jspec.engine.kv.pool import Pool
@@ -16,10 +17,6 @@ from jspec.engine.passes.segments import into_passes
 from jspec.engine.rehearsal import Rehearsal
 from jspec.engine.request import BatchKey, EngineRequest, Features, StepOutput
 from jspec.engine.scheduler import StepPlan
-
-# A job that decodes for less than this is over before a drafter could be compiled.
-PLAIN_SECONDS = 1.0
-_DRAFTERS_COMPILING = 2  # times as long as the target's
 
 
 class Runner:
@@ -80,8 +77,9 @@ class Runner:
         now = self._compiler.clock()
         seconds, self._finished_at = now - max(step.began, self._finished_at), now
         seconds = max(seconds - step.drafts.seconds - step.drafts.resume_seconds, 1e-9)
-        self._share_out_time(step, seconds)
+        decode_seconds = self._share_out_time(step, seconds)
         if planner := self._groups[step.plan.key][1]:
+            self._experience.decode_seconds[planner.runner.options.block_size] += decode_seconds
             planner.record(step, seconds)
         version = self._models.version
         return [one for own in step.passes for one in own.outputs(step.sources, version)]
@@ -114,8 +112,10 @@ class Runner:
         self._groups[key] = group, planner
         return group, planner
 
-    def _rehearsal(self, key: BatchKey, features: Features) -> Rehearsal:
-        return Rehearsal(key, features, self._models, self._model, self.pool)
+    def _rehearsal(
+        self, key: BatchKey, features: Features, only: DraftOptions | None = None
+    ) -> Rehearsal:
+        return Rehearsal(key, features, self._models, self._model, self.pool, only)
 
     def _compile_ahead(self, group: RequestGroup, plan: StepPlan) -> None:
         """The largest program first, so that the others are traced while it compiles."""
@@ -127,17 +127,18 @@ class Runner:
 
     def _can_draft(self, group: RequestGroup, planner: DraftPlanner, plan: StepPlan) -> bool:
         """Whether its programs are ready. If not, they are made while plain steps go on."""
-        shapes = self._scorer.shapes_for(len(plan.decoding))
+        shapes, options = self._scorer.shapes_for(len(plan.decoding)), planner.runner.options
         futures = [group.programs.prepared.get((planner.runner.variant, x)) for x in shapes]
-        # On a CPU compiling slows the steps, so they must first have taken as long as it will.
-        cost = _DRAFTERS_COMPILING * self._compiler.waited if _device.is_cpu() else 0.0
-        if None in futures and self._experience.decode_seconds >= max(PLAIN_SECONDS, cost):
-            rehearsal = self._rehearsal(group.key, group.features)
+        # A short job would be over before they could repay their compiling.
+        is_due = self._experience.decode_seconds[options.block_size] >= _device.plan().plain_seconds
+        if None in futures and is_due:
+            rehearsal = self._rehearsal(group.key, group.features, options)
             future = self._compiler.in_background("the drafter", lambda: rehearsal.drafts(shapes))
             rehearsal.note_prepared(shapes, future)
         return all(future and future.done() for future in futures)
 
-    def _share_out_time(self, step: LaunchedStep, seconds: float) -> None:
+    def _share_out_time(self, step: LaunchedStep, seconds: float) -> float:
+        """Among the requests' timings. Returns the share that went to decoding."""
         plan, now = step.plan, self._finished_at
         waited, self._waited = self._compiler.waited - self._waited, self._compiler.waited
         for request in plan.started if waited else ():
@@ -147,9 +148,8 @@ class Runner:
         for request, start, end in plan.chunks:
             request.timings.prefill_seconds += a_token * (end - start)
         seconds += step.drafts.seconds + step.drafts.resume_seconds - a_token * text
-        if plan.decoding:
-            self._experience.decode_seconds += seconds
         for request in plan.decoding:
             request.timings.decode_seconds += seconds
             if not request.emitted:
                 request.timings.time_to_first_token = now - (request.began_at or now)
+        return seconds if plan.decoding else 0.0

@@ -9,6 +9,7 @@ import pytest
 
 from jspec import LLM
 from jspec._internal import _disk_cache as disk_cache
+from jspec.engine import compile
 from jspec.engine.compile import Compiler, ProgramCache
 from tests import tiny, traces
 
@@ -49,6 +50,22 @@ def test_a_damaged_file_is_replaced(damage, tmp_path, compilations, warned):
     assert run(tmp_path) == run(tmp_path) == [0, 2, 4] and len(compilations) == 2
     (warning,) = warned()
     assert f"can't load a program from {tmp_path}" in warning and "decompressing" in warning
+
+
+def test_an_exit_waits_for_no_program_that_a_rehearsal_has_yet_to_trace():
+    compiler, values = Compiler(None), np.arange(3, dtype=np.float32)
+    has_begun = threading.Event()
+
+    def rehearse():
+        has_begun.set()
+        assert compile._is_exiting.wait(120)
+        compiler.precompile(scaled, values, factor=7)
+
+    rehearsal = compiler.in_background("a drafter", rehearse)
+    has_begun.wait()
+    compile._finish_threads()
+    assert isinstance(rehearsal.exception(), concurrent.futures.CancelledError)
+    assert compiler.compilations == 0
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time_and_is_named_once(tmp_path, warned):

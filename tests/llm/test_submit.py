@@ -27,6 +27,7 @@ from jspec.engine import compile, runner
 from jspec.engine.drafts import draft_programs
 from jspec.engine.engine import Engine
 from jspec.engine.passes import scorer
+from jspec.engine.drafts.draft_programs import draft
 from jspec.engine.rehearsal import Rehearsal
 from tests import tiny
 from tests.engine.inside import compiled, worker
@@ -349,7 +350,7 @@ def test_a_drafter_that_is_being_traced_holds_no_memory_and_stops_no_other(monke
     model = jax.tree.map(lambda leaf: leaf + 0, MODEL)
     llm, may_trace = new_llm(model, drafter=jspec.drafters.Ngram(), tune=True), threading.Event()
     llm.warmup()
-    worker(llm).experience.decode_seconds = 10**6
+    worker(llm).experience.decode_seconds[1] = 10**6
     monkeypatch.setattr(Rehearsal, "drafts", lambda *_: may_trace.wait(120))
     try:
         llm.generate([1, 2] * 4, 9, processors=[lambda logits, prefix: logits])
@@ -369,7 +370,7 @@ def test_steps_go_on_plainly_until_the_drafters_programs_are_ready(monkeypatch):
     llm, prompt = new_llm(drafter=jspec.drafters.DraftModel(MODEL, 3), tune=True), [1, 2]
     may_compile, compile_now = threading.Event(), compile._compile
     llm.complete(prompt, 2), llm.complete(prompt, 2)
-    worker(llm).experience.decode_seconds = 10**6
+    worker(llm).experience.decode_seconds[1] = 10**6
     monkeypatch.setattr(compile, "_compile", lambda *a: may_compile.wait(120) and compile_now(*a))
     monkeypatch.setattr(compile, "_shared", weakref.WeakKeyDictionary())
     try:
@@ -381,6 +382,24 @@ def test_steps_go_on_plainly_until_the_drafters_programs_are_ready(monkeypatch):
     worker(llm).compiler.finish()
     compilations, again = llm.stats().compilations, llm.generate(prompt, 40)
     assert again == result and again.stats.accepted and llm.stats().compilations == compilations
+
+
+@pytest.mark.slow
+def test_only_blocks_of_a_size_that_has_long_been_wanted_are_compiled():
+    llm, prompt = new_llm(drafter="auto", tune=True), [1, 2] * 4
+    waited = worker(llm).experience.decode_seconds
+
+    def compiled_for(prompts):
+        llm.generate(prompts, 6)
+        worker(llm).compiler.finish()
+        caches = worker(llm).pool.programs.narrower.values()
+        names = [name for cache in caches for name in cache.programs]
+        return {variant[0].block_size for program, variant in names if program is draft}
+
+    assert compiled_for([prompt]) == set() and waited[1] > 0 == waited[8]
+    waited[8] = 10**6
+    assert compiled_for([prompt]) == set()
+    assert compiled_for([prompt] * 4) == {8}
 
 
 def fussy(logits, prefix):

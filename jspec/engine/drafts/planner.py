@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -34,14 +35,14 @@ class Experience:
     """What the engine has learned about drafting, from job to job.
 
     Attributes:
-        decode_seconds: that it has spent on steps.
+        decode_seconds: that it has spent on steps, by the size of block that would draft for them.
         off_because: why the latest steps had no drafts, or None.
     """
 
     def __init__(self, speculation: Speculation | None) -> None:
         drafters = members(speculation.drafter if speculation else None)
         self.tuner = Tuner(any(isinstance(one, NetworkDrafter) for one in drafters))
-        self.memory, self.decode_seconds = DrafterMemory(), 0.0
+        self.memory, self.decode_seconds = DrafterMemory(), defaultdict[int, float](float)
         self.off_because = None if speculation else "the LLM has no drafter"
         self._plain_steps = _PLAIN_STEPS
 
