@@ -27,7 +27,6 @@ from jspec.engine import compile, runner
 from jspec.engine.drafts import draft_programs
 from jspec.engine.engine import Engine
 from jspec.engine.passes import scorer
-from jspec.engine.drafts.draft_programs import draft
 from jspec.engine.rehearsal import Rehearsal
 from tests import tiny
 from tests.engine.inside import compiled, worker
@@ -394,7 +393,9 @@ def test_only_blocks_of_a_size_that_has_long_been_wanted_are_compiled():
         worker(llm).compiler.finish()
         caches = worker(llm).pool.programs.narrower.values()
         names = [name for cache in caches for name in cache.programs]
-        return {variant[0].block_size for program, variant in names if program is draft}
+        return {
+            variant[0].block_size for program, variant in names if program is draft_programs.draft
+        }
 
     assert compiled_for([prompt]) == set() and waited[1] > 0 == waited[8]
     waited[8] = 10**6
