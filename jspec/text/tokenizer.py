@@ -16,6 +16,7 @@ from jspec.models.checkpoints.errors import CheckpointError
 from jspec.models.checkpoints.source import Source, as_source
 from jspec.text.detokenizer import BROKEN, Decode, Detokenizer
 
+_NAMING_FIELDS = "model_type", "model_name", "tokenizer_class"  # of config.json
 _TEKKEN = "tekken.json"
 _DECODING = "decode", "_decode"
 _SETTINGS_FILES = (
@@ -78,12 +79,13 @@ def load_tokenizer(uri: str | os.PathLike[str] | Source) -> HfTokenizer:
 
 
 def _config_for_tokenizer(source: Source, folder: Path) -> Any:
-    """As jspec reads it, which takes more ways of saving than transformers does."""
-    stored = source.read_json("config.json") or {}
-    try:
-        return parse_config(stored | {"name_or_path": str(folder)})
-    except Exception:  # transformers then reads it, and does without it or reports the fault
-        return None
+    """Only what chooses its class. transformers would refuse some configs that jspec reads."""
+    stored, transformers = source.read_json("config.json") or {}, import_transformers()
+    settings = {key: stored[key] for key in _NAMING_FIELDS if key in stored}
+    settings["name_or_path"] = str(folder)
+    if settings.get("model_type") in transformers.CONFIG_MAPPING:
+        return parse_config(settings)
+    return transformers.PreTrainedConfig(**settings)
 
 
 def _require_readable(source: Source, name: str) -> None:

@@ -270,6 +270,13 @@ def test_a_float_that_was_written_as_a_whole_number_is_read(folder):
     assert load_tokenizer(folder).decode(load_tokenizer(folder).encode("a")) == "a"
 
 
+@pytest.mark.parametrize("changes", [{"model_type": "my_own"}, {"hidden_size": "wide"}], ids=str)
+def test_a_tokenizer_loads_beside_a_config_that_transformers_cannot_read(changes, folder):
+    expected, path = load_tokenizer(folder).encode("a b"), folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes), "utf-8-sig")
+    assert load_tokenizer(folder).encode("a b") == expected
+
+
 def test_bad_arguments_and_weights_that_cannot_fit(checkpoint, monkeypatch):
     with pytest.raises(ValueError, match="dtype must be one of"):
         load(checkpoint, "int8")
