@@ -1,5 +1,6 @@
 import ast
 import collections
+import functools
 import re
 import subprocess
 import sys
@@ -29,7 +30,12 @@ LAYERS = [
 LAYER = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 
+@functools.cache
 def imports():
+    return list(find_imports())
+
+
+def find_imports():
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jspec._internal._operands import AttentionSettings, Pass, Scoring
 from jspec.cpu import library
 from jspec.cpu.portable_products import RmsNorm
 
@@ -50,8 +51,7 @@ def attend(
     table: Array | None,
     first_slots: Array,
     lengths: Array,
-    scale: float,
-    cap: float | None,
+    settings: AttentionSettings,
 ) -> Array:
     """As `tree_attention.attend`, reading the cache in place. No hidden value is touched.
 
@@ -63,8 +63,6 @@ def attend(
         table: [B, W] each row's pages. With None, row b is page b.
         first_slots: [B, T] where each token's window starts.
         lengths: [B] of the prefix.
-        scale: of the scores.
-        cap: their soft bound.
     """
     (output,) = library.call(
         "jspec_attend",
@@ -75,35 +73,26 @@ def attend(
         lengths.astype(jnp.int32),
         first_slots.astype(jnp.int32),
         visible,
-        scale=np.float32(scale),
-        cap=np.float32(cap or 0),
+        scale=np.float32(settings.scale),
+        cap=np.float32(settings.cap or 0),
     )
     return output.astype(queries.dtype)
 
 
-def attend_packed(
-    queries: Array,
-    pools: tuple[Array, Array],
-    table: Array,
-    rows: Array,
-    positions: Array,
-    recent: Array,
-    scale: float,
-    window: int | None,
-    cap: float | None,
-) -> Array:
-    """As `packed_attention.attend`, with the fields of its `Reach`."""
+def attend_packed(given: Pass, scoring: Scoring) -> Array:
+    """As `packed_attention.attend`."""
     (output,) = library.call(
         "jspec_attend_packed",
-        [queries.shape],
-        queries.astype(jnp.float32),
-        *pools,
-        *_integers(table, rows, positions, recent),
-        scale=np.float32(scale),
-        window=np.int64(window or 0),
-        cap=np.float32(cap or 0),
+        [given.queries.shape],
+        given.queries.astype(jnp.float32),
+        given.keys,
+        given.values,
+        *_integers(given.table, given.rows, given.positions, given.recent),
+        scale=np.float32(scoring.scale),
+        window=np.int64(scoring.window or 0),
+        cap=np.float32(scoring.cap or 0),
     )
-    return output.astype(queries.dtype)
+    return output.astype(given.queries.dtype)
 
 
 def write_slots(pool: Array, table: Array, rows: Array, slots: Array, values: Array) -> Array:

@@ -40,17 +40,12 @@ class AttentionImplementation(NamedTuple):
     platform: str = ""
 
 
-def _attend_on_cpu(given: Pass, scoring: Scoring) -> Array:
-    places = given.table, given.rows, given.positions, given.recent
-    return cpu_kernels.attend_packed(given.queries, (given.keys, given.values), *places, *scoring)
-
-
 # The first that serves the backend and covers the pass is taken.
 IMPLEMENTATIONS = {
     "cpu": AttentionImplementation(
         serves=lambda backend: backend == CPU_KERNELS,
         covers=lambda given: True,
-        attend=_attend_on_cpu,
+        attend=cpu_kernels.attend_packed,
     ),
     "hopper": AttentionImplementation(
         serves=lambda backend: backends.paged_attention_compiler(backend) == "mosaic",

@@ -201,7 +201,7 @@ def attend(
         table, cache = cache[0].table, (cache[0].pages, cache[1].pages)
     if backend == CPU_KERNELS and cache is not None and lengths is not None:
         arrays = queries, (tree.keys, tree.values), tree.visible, cache, table, first_slots, lengths
-        return cpu_kernels.attend(*arrays, settings.scale, settings.cap)
+        return cpu_kernels.attend(*arrays, settings)
     batch, length, _, size = queries.shape
     heads = tree.keys.shape[1]
     # The query heads that share a key head become more queries of that head.
