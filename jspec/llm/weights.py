@@ -101,7 +101,9 @@ class Weights:
     def _for_engine(self) -> Models:
         target = self._forms.target(self._target)
         exact, rounded = self._forms.drafters(target, self._speculation)
-        if not self._stamp.is_of(weights := (target, drafter_of(exact), self._update)):
+        # The drafter as it is held, since its forms have arrays that are made anew each time.
+        weights = target, drafter_of(self._speculation), self._update
+        if not self._stamp.is_of(weights):
             if self._stamped_update is self._update:  # the user has changed them in place
                 self._lineage = object()
             self._stamp, self._stamped_update = Snapshot(weights), self._update

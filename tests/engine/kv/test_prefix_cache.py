@@ -78,6 +78,25 @@ def test_the_next_turn_reuses_the_answer_too():
     assert cached(llm, [[*START[:50], *answer, 22, 23]]) == [79]
 
 
+DRAFT = tiny.perturbed(tiny.decoder(window=100))
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"drafter": "auto"},
+        {"drafter": "auto", "draft_model_uri": DRAFT},
+        {"drafter": "auto", "draft_model_uri": DRAFT, "quantize_draft": True},
+        {"drafter": "self"},
+    ],
+    ids=["free drafters", "a draft model", "a quantised one", "self"],
+)
+def test_prefixes_outlive_a_call_whatever_drafts(settings):
+    llm = new_llm(**settings)
+    assert [llm.generate(START, 2).stats.cached_tokens for _ in range(3)] == [0, 149, 149]
+
+
 @pytest.mark.usefixtures("either_cache")
 @pytest.mark.many_cases
 def test_new_weights_drop_what_is_kept_however_they_arrive():
