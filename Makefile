@@ -81,7 +81,7 @@ EVERY_TRIAL := tests/pallas/test_trial.py::test_every_kernel_has_a_trial_that_a_
 compile-gpu: $(GPU_VENV)/.tpu
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) -m compile -rsfE
 	$(NO_TPU) $(GPU_VENV)/bin/python $(PYTEST) $(VERSION_BOUND) $(ONLY_MOSAIC) \
-		-m 'not compile and not (slow and many_cases)' --deselect $(EVERY_TRIAL)
+		-m 'not compile and not further_case' --deselect $(EVERY_TRIAL)
 
 # Every test that needs neither PyTorch nor a download. CI has no time for it.
 test-newest-jax: $(GPU_VENV)/.tpu

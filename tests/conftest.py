@@ -7,6 +7,8 @@ from pathlib import Path
 # The tests run in parallel already, so threads inside each only add work. NumPy's and PyTorch's
 # read this as they load, and would spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Compiling is most of the suite's time. Set here, it also reaches the processes that tests start.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 import jax
 import numpy as np
@@ -29,7 +31,6 @@ if jax.__version_info__ < (0, 11):  # the older emitters compile small programs 
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 gc.set_threshold(100_000)  # tracing makes many objects and few cycles
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -65,6 +66,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("many_cases"):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
+                item.add_marker(pytest.mark.further_case)
             seen.add(item.function)
 
 

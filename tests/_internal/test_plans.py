@@ -73,6 +73,7 @@ def test_float32_over_bfloat16_weights_loses_no_bits(plan, use_plan):
     np.testing.assert_allclose(got, np.float64(x) @ np.float64(matrix).T, atol=4e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_compute_dtype_gives_the_float32_models_tokens_at_half_the_weights(checkpoint):
     def load(**types):
         return jspec.models.load(checkpoint, "bfloat16", **types)

@@ -163,6 +163,7 @@ def test_bench_has_a_row_for_each_drafter(command, checkpoint, tmp_path, monkeyp
     assert re.search(r"^(Ngram|Recycle) +1 +[1-9]\d* +\d+% +\d+%$", out, re.M)
 
 
+@pytest.mark.slow
 def test_check_says_what_it_ran_and_fails_on_a_mismatch(command, monkeypatch):
     sound = list(kernel_cases.cases(2, 4, 300))[-2:]
     monkeypatch.setattr(check, "cases", lambda *size: sound)

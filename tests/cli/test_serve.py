@@ -21,6 +21,7 @@ def is_refused(port):
         return connection.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("is_paused", [True, False])
 def test_sigterm_lets_running_answers_finish_for_a_while(checkpoint, is_paused):
@@ -31,7 +32,7 @@ def test_sigterm_lets_running_answers_finish_for_a_while(checkpoint, is_paused):
         "--shutdown-timeout",
         "1" if is_paused else "99",
     ]
-    environment = os.environ | {"JSPEC_API_KEY": "secret", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JSPEC_API_KEY": "secret"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             port = int(re.search(r"http://127.0.0.1:(\d+)/v1", process.stderr.readline())[1])

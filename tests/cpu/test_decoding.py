@@ -193,6 +193,7 @@ def test_a_draft_is_quantized_only_where_that_changes_no_token(monkeypatch):
     assert drafts_with(quantize_draft="int8") == {WeightFormat.INT8}
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("bits", ["int8", "int4"])
 def test_a_quantized_draft_guesses_well_and_changes_nothing(bits):

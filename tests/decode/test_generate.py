@@ -19,6 +19,7 @@ generate = functools.partial(
 )
 
 
+@pytest.mark.slow
 def test_works_inside_jit_scan_and_vmap_and_new_weights_trace_nothing():
     models, keys = [TARGET, tiny.decoder(1, layers=1)], jax.random.split(KEY)
     expected = [

@@ -9,7 +9,6 @@ from jax.experimental import multihost_utils
 address, checkpoint, rank = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 
 import jspec  # noqa: E402

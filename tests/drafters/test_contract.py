@@ -135,6 +135,7 @@ def test_every_row_gets_what_plain_decoding_gives_it_alone(name, seed, batch, en
         assert out.steps[b] + out.accepted[b] - len(new) in (0, 1)
 
 
+@pytest.mark.slow
 @every_drafter
 @pytest.mark.many_cases
 def test_it_saves_steps_and_new_values_compile_nothing(name, compilations):

@@ -95,6 +95,7 @@ def drafters_of(llm, rule=jspec.rules.Coupled()):
     return drafter_names(llm._client.models().speculation_for(rule).drafter)
 
 
+@pytest.mark.slow
 def test_a_large_target_drafts_for_itself_unasked_where_that_changes_no_token(counts_as_large):
     llm = llm_of(drafter="auto", tune=True)
     llm.warmup()

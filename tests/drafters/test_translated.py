@@ -156,6 +156,7 @@ def twin(checkpoint, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_an_llm_takes_any_tokenizer_and_keeps_its_acceptance_when_it_samples(checkpoint, twin):
     llm = jspec.LLM(checkpoint, draft_model_uri=twin, k=4, scheduler=0, batch_size=2)
     prompts = ["Hello there", "Hello you", "é" * 9]

@@ -163,6 +163,7 @@ def test_they_serve_replicas_whose_key_heads_are_repeated(tmp_path):
     assert_serves_each(llm, model, {"a": trained(model, 1, scale=0.1), "b": trained(model, 2, 2)})
 
 
+@pytest.mark.slow
 def test_in_bfloat16_neighbours_and_their_adapters_change_no_bit(use_plan):
     use_plan(dataclasses.replace(_device.ACCELERATOR, pass_tokens=32))
     model = decoder(({},))

@@ -131,6 +131,7 @@ def test_the_users_own_settings_come_first(monkeypatch, tmp_path):
         LLM("x", compile_cache=None)
 
 
+@pytest.mark.slow
 def test_an_llm_starts_from_disk_and_changes_nothing_for_other_programs(
     tmp_path, compilations, warned
 ):

@@ -83,6 +83,7 @@ def assert_only_activations_cross(llm):
     return dict(programs)
 
 
+@pytest.mark.slow
 def test_neither_the_cache_nor_the_logits_cross_between_devices():
     model = sharded(decoder(), mesh_of(model=4))
     drafter = DraftModel(model, 2, width=2, sampled=True)

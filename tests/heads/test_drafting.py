@@ -233,6 +233,7 @@ def test_what_a_head_cannot_work_with_is_refused():
         DraftHead(TARGET)
 
 
+@pytest.mark.slow
 def test_an_llm_drafts_a_chain_from_a_head_for_a_schedule_or_a_lossy_rule(compilations):
     llm = jspec.LLM(
         TARGET, tokenizer=tiny.Ids(), draft_model_uri=made.head("dspark"), k=2, scheduler=0

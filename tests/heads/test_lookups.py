@@ -88,6 +88,7 @@ def test_it_judges_other_drafters_guesses_unless_it_lacks_their_tokens():
     assert pool[guesses[:2]] == 0.5
 
 
+@pytest.mark.slow
 def test_a_forbidden_token_is_drafted_at_no_depth():
     head = made.head("selector", FEW)
     banned = {path[-1] for path in pool_of(head)[1]}

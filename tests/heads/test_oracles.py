@@ -61,6 +61,7 @@ def assert_close(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=2e-4)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", NAMES)
 def test_training_pass_equals_the_oracle(name):
     found, oracle = chains(name), expected(name)

@@ -151,6 +151,7 @@ for use in (
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it can't fork")
 def test_a_fork_after_jax_has_started_is_told_to_spawn():
     ran = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, timeout=200)

@@ -214,6 +214,7 @@ def test_neighbours_may_differ_in_everything_and_join_at_any_time(checkpoint, ga
             assert ours == pytest.approx(theirs, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("drafter", ["own rows", "a chain"])
 def test_under_another_rule_neighbours_change_no_token(drafter, gate):
@@ -317,6 +318,7 @@ def test_an_idle_llm_keeps_no_weights_that_were_replaced_in_place():
     assert old() is None and llm.complete([1], 3) == tiny.plain(OTHER, [1], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("draft", [MODEL, None], ids=["draft model", "free drafters"])
 @pytest.mark.usefixtures("either_cache")

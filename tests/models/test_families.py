@@ -36,6 +36,7 @@ def mesh():
     return jax.make_mesh((2, 2), ("data", "model"), automatic, devices=jax.devices("cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4"])
 def test_drafts_and_refilled_rows_give_the_greedy_tokens_of_transformers(name, tmp_path):

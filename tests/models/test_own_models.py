@@ -152,6 +152,7 @@ def test_weights_are_swapped_without_a_copy():
         models.with_params(model, tiny.decoder(vocab_size=30))
 
 
+@pytest.mark.slow
 def test_a_decoder_trains_with_optax():
     tokens, optimizer = tiny.prompts([9, 9])[0], optax.adam(0.02)
 

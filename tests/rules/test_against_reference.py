@@ -124,6 +124,7 @@ def test_real_vocabularies(name, vocab_size, dtype, backend):
         compare(name, backend, seed, (1, 3, vocab_size), SETTINGS[0], dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("backend", backends.KERNELS)
 @pytest.mark.usefixtures("retraced")

@@ -97,6 +97,7 @@ def test_the_check_has_power():
     assert fit(run(rules.Aligned(0.5), TREE)) < 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.many_cases
 @pytest.mark.parametrize("rule", [rules.Rejection(), rules.Traversal()], ids=repr)
 def test_filtered_greedy_and_nearly_greedy_drafts_fit(rule):

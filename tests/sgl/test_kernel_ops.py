@@ -239,6 +239,7 @@ def test_broken_links_end_and_spare_the_other_requests(backend):
     assert cyclic.positions[:3].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_trees_convert_both_ways():
     def check(rng):
         tree = jspec.Tree(rng.integers(0, 9, (1, 9)), [random_parents(rng, 9)])

@@ -34,6 +34,7 @@ def results(text):
     return sorted([line.get(key) for key in keys] for line in map(json.loads, text.splitlines()))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("flags", [[], ["--n", 2], ["--alignment", 0.2]], ids=str)
 def test_the_shards_together_are_the_whole_job(flags, job):
     flags = [*flags, "--seed", 1, "--prefer-record-settings"]

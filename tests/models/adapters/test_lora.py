@@ -112,6 +112,7 @@ def test_peft_opens_one_for_a_multimodal_model_and_a_save_loses_no_vision_part(t
         save_adapter(adapter, tmp_path / "base" / "config.json")
 
 
+@pytest.mark.slow
 def test_a_new_one_changes_nothing_and_learns_over_a_quantised_model():
     narrow, tokens = jspec.models.quantize(MODEL, "int4"), IDS[None, :16]
     adapter = create_adapter(tiny.KEY, narrow)

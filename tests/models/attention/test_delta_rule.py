@@ -73,6 +73,7 @@ def model():
     return tiny.perturbed(jax.tree.map(lambda leaf: np.zeros(leaf.shape, "f"), shapes), 0.5)
 
 
+@pytest.mark.slow
 def test_rejected_nan_stays_out_of_the_state(model):
     prompts = np.array([[1, 2, 3, 0], [4, 5, 6, 7]])
     expected = [tiny.plain(model, prompt, 12) for prompt in prompts]

@@ -24,7 +24,8 @@ def test_a_draft_changes_no_token(target, draft):
     """In a process without the suite's compiler settings, as users have it."""
     if not importlib.util.find_spec("torch"):
         pytest.skip("the reference needs PyTorch")
-    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    suites = "XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"
+    environment = {name: value for name, value in os.environ.items() if name not in suites}
     subprocess.run([sys.executable, __file__, target, draft], env=environment, check=True)
 
 

@@ -274,6 +274,7 @@ def test_configs_that_early_releases_wrote(storage, weights, spelling, tmp_path)
     assert "compression_config" not in json.loads((tmp_path / "config.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form"),
     [

@@ -148,6 +148,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(folder, new):
     assert contents(folder) == before
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("first", [{}, SHARDED], ids=["from one file", "from shards"])
 @pytest.mark.parametrize("second", [{}, SHARDED], ids=["to one file", "to shards"])
 def test_a_kill_at_any_moment_leaves_one_whole_model(

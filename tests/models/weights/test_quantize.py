@@ -68,6 +68,7 @@ def test_quantised_weights_never_change_a_models_format():
         with_params(narrow, quantize(other, "int8"))
 
 
+@pytest.mark.slow
 def test_speculation_gives_a_quantised_targets_own_tokens_also_after_new_weights(compilations):
     settings = {"tokenizer": tiny.Ids(), "draft_model_uri": MODEL, "k": 3, "scheduler": 0}
     llm, other = jspec.LLM(MODEL, quantize="int4", **settings), tiny.perturbed(MODEL, 0.1)
