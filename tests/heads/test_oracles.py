@@ -71,6 +71,7 @@ def test_training_pass_equals_the_oracle(name):
         assert_close(1 / (1 + np.exp(-found.confidence)), oracle["chances"])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", NAMES)
 def test_any_tap_that_is_off_by_one_would_show(name):
     taps = np.array(head_of(name).taps)
