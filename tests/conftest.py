@@ -45,7 +45,7 @@ settings.load_profile("seeded")
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
 MAPPINGS = Path("/proc/self/maps")
-MOST_MAPPINGS = 20_000  # about 6 GB. Linux allows 65,530, and letting go takes seconds
+MOST_MAPPINGS = 10_000  # Linux allows 65,530, but 20,000 already take 9 GB and save no time
 
 
 def pytest_configure(config):

@@ -54,6 +54,7 @@ def test_without_the_library_it_says_so_once(content, reason, tmp_path, monkeypa
 THREADED = """
 import concurrent.futures, resource, sys, jax, numpy as np
 from jspec._internal import _memory
+from jspec._internal._operands import AttentionSettings
 from jspec.cpu import attention, matrices, products
 
 rng = np.random.default_rng(0)
@@ -68,7 +69,8 @@ def attend(pages):
     page, new = np.zeros((1, 8, 1024, 16), np.float32), np.zeros((1, 8, 1, 16), np.float32)
     queries, visible = np.zeros((1, 48, 8, 16), np.float32), np.ones((1, 48, 1), bool)
     places = np.zeros((1, pages), int), np.zeros((1, 48), int), np.array([pages * 1024])
-    attention.attend(queries, (new, new), visible, (page, page), *places, 1, 0).block_until_ready()
+    arrays = queries, (new, new), visible, (page, page), *places
+    attention.attend(*arrays, AttentionSettings(1, None, 2)).block_until_ready()
 
 if sys.platform == "linux":  # elsewhere the limit may not hold
     resource.setrlimit(resource.RLIMIT_AS, (2**37, resource.getrlimit(resource.RLIMIT_AS)[1]))
