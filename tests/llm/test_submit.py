@@ -393,11 +393,7 @@ def test_only_blocks_of_a_size_that_has_long_been_wanted_are_compiled():
     def compiled_for(prompts):
         llm.generate(prompts, 6)
         worker(llm).compiler.finish()
-        caches = worker(llm).pool.programs.narrower.values()
-        names = [name for cache in caches for name in cache.programs]
-        return {
-            variant[0].block_size for program, variant in names if program is draft_programs.draft
-        }
+        return {options.block_size for options, *_ in compiled(llm, draft_programs.draft)}
 
     assert compiled_for([prompt]) == set() and waited[1] > 0 == waited[8]
     waited[8] = 10**6
