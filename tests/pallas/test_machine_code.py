@@ -48,17 +48,24 @@ def build(gpu, tmp_path, monkeypatch, optimized):
     return run
 
 
+@pytest.fixture(scope="module")
+def large_cases():
+    """A fixture, since they take seconds to make, and every run of the tests imports this file."""
+    return {case.name: case for case in cases(2, 33, 50_257)}
+
+
 # Attention and the default rule in float32 have tests of their own below.
-CASES = [
-    case
-    for case in cases(2, 33, 50_257)
+NAMES = [
+    case.name
+    for case in cases(2, 5, 2100)
     if "attention" not in case.name and case.name != "verify, Coupled"
 ]
 
 
 @every_gpu
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_kernel_compiles(case, gpu, build):
+@pytest.mark.parametrize("name", NAMES)
+def test_every_kernel_compiles(name, large_cases, gpu, build):
+    case = large_cases[name]
     with gpus.pretend(gpu):
         if not case.runs_on("pallas"):
             pytest.skip("this kernel is Hopper's")
@@ -261,7 +268,7 @@ def test_the_default_rule_needs_little_memory_and_loads_widely(gpu, dtype, build
 
     logits = np.zeros((8, 32, 128_256), dtype)
     tree = jspec.Tree.chain(np.zeros((8, 32), int))
-    with gpus.filter_sweeps(kept=dtype == jnp.bfloat16):  # one of `CASES` has them in float32
+    with gpus.filter_sweeps(kept=dtype == jnp.bfloat16):  # one of `cases` has them in float32
         program, reports = build(verify, tiny.KEY, tree, logits, jspec.Sampling(1.0))
     assert program.memory_analysis().temp_size_in_bytes < 0.05 * logits.nbytes
     if gpu == "H100":
